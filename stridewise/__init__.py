@@ -1,0 +1,55 @@
+"""Stridewise: PyTorch-style tensors, and a compiler that fuses them into native code.
+
+The names here and in the documented namespaces are public. The subpackages `eager`, `ir`,
+`passes`, `codegen` and `capture` are internal.
+"""
+
+from stridewise._version import __version__ as __version__
+from stridewise.eager import dtypes as _dtypes
+from stridewise.eager import layout as _layout
+from stridewise.eager.autograd.modes import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from stridewise.eager.devices import Device as device
+from stridewise.eager.dtypes import DType as dtype
+from stridewise.eager.dtypes import (
+    bfloat16,
+    can_cast,
+    complex64,
+    complex128,
+    finfo,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+)
+from stridewise.eager.functions import *
+from stridewise.eager.generator import Generator, default_generator, manual_seed
+from stridewise.eager.layout import Layout as layout
+from stridewise.eager.layout import MemoryFormat as memory_format
+from stridewise.eager.spec import Size
+from stridewise.eager.tensor import Tensor
+
+bool = _dtypes.bool_
+short, int, long = int16, int32, int64
+half, float, double = float16, float32, float64
+cfloat, cdouble = complex64, complex128
+
+strided = _layout.Layout.strided
+contiguous_format = memory_format.contiguous_format
+preserve_format = memory_format.preserve_format
+channels_last = memory_format.channels_last
+channels_last_3d = memory_format.channels_last_3d

@@ -1,0 +1,172 @@
+"""The Autograd key: put a primitive on the tape, saving only what its formulas ask for.
+
+A formula is tensor code, so it can be differentiated again. Its parameters say what it needs:
+
+    grad       the result's gradient; for several results, a tuple, with zeros for unused ones
+    out        the result, or the tuple of results
+    x          the operand that the schema calls `x`; for `*xs`, a list
+    x_spec     that operand's spec alone, which keeps no memory alive; for `*xs`, a list
+    dim        the attribute of that name
+    position   in the formula for `*xs`, which of them the gradient is for
+
+A formula filed under several names, as in "a, b", returns a gradient for each.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.eager.autograd import history
+from stridewise.eager.autograd.history import SavedTensor, gradient_edge, set_producer
+from stridewise.eager.autograd.nodes import Edge, Gradients, Node
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.primitive import HANDLERS, Attrs, Formula, Primitive, specs_of
+from stridewise.eager.state import AUTOGRAD
+from stridewise.eager.tensor import Tensor
+from stridewise.eager.writes import WRITE
+
+
+class Plan:
+    """Which formula serves each operand of a primitive, and what that formula needs saved."""
+
+    def __init__(self, primitive: Primitive, count: int) -> None:
+        self.places: dict[str, int | slice] = {}
+        for position, name in enumerate(primitive.operand_names):
+            self.places[name.lstrip("*")] = slice(position, None) if name[0] == "*" else position
+        self.formulas: list[tuple[Formula, tuple[str, ...], list[int], bool]] = []
+        self.saves: list[set[int]] = [set() for _ in range(count)]
+        self.saves_result = [False] * count
+        self.differentiable = [False] * count
+        for names, formula in (primitive.derivatives or {}).items():
+            parameters = formula.__code__.co_varnames[: formula.__code__.co_argcount]
+            served = self._positions(names.split(", "), count)
+            self.formulas.append((formula, parameters, served, "," in names))
+            for position in served:
+                self.differentiable[position] = True
+                self.saves[position] = set(self._positions(parameters, count))
+                self.saves_result[position] = "out" in parameters
+
+    def _positions(self, names: Sequence[str], count: int) -> list[int]:
+        places = [self.places[name] for name in names if name in self.places]
+        runs = [range(count)[at if isinstance(at, slice) else slice(at, at + 1)] for at in places]
+        return [position for run in runs for position in run]
+
+
+plan_of = functools.lru_cache(maxsize=1024)(Plan)
+
+
+class PrimitiveBackward(Node):
+    """One call of a primitive."""
+
+    __slots__ = ("primitive", "attrs", "specs", "operands", "results")
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Any],
+        attrs: Attrs,
+        results: Sequence[Tensor],
+        edges: Sequence[Edge | None],
+    ) -> None:
+        super().__init__(edges, [result._spec for result in results])
+        self.primitive, self.attrs, self.specs = primitive, attrs, specs_of(operands)
+        plan = plan_of(primitive, len(operands))
+        wanted = [position for position, edge in enumerate(edges) if edge]
+        self.operands: dict[int, Any] | None = {
+            at: SavedTensor(operands[at]) if isinstance(operands[at], Tensor) else operands[at]
+            for position in wanted
+            for at in plan.saves[position]
+        }
+        saves_result = any(plan.saves_result[position] for position in wanted)
+        self.results = [SavedTensor(result) for result in results] if saves_result else []
+
+    def name(self) -> str:
+        return self.primitive.name.title().replace("_", "") + "Backward0"
+
+    def release(self) -> None:
+        if self.results or SavedTensor in map(type, (self.operands or {}).values()):
+            self.operands, self.results = None, []
+
+    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
+        if self.operands is None:
+            raise history.freed_error(self)
+        plan = plan_of(self.primitive, len(self.edges))
+        answers: list[Tensor | None] = [None] * len(self.edges)
+        for formula, parameters, served, is_joint in plan.formulas:
+            wanted = [position for position in served if needed[position]]
+            if not wanted:
+                continue
+            given = {
+                name: self._argument(name, plan, gradients)
+                for name in parameters
+                if name != "position"
+            }
+            if is_joint:
+                for position, answer in zip(served, formula(**given)):
+                    answers[position] = answer
+                continue
+            for position in wanted:
+                if "position" in parameters:
+                    given["position"] = position - served[0]
+                answers[position] = formula(**given)
+        return answers
+
+    def _argument(self, name: str, plan: Plan, gradients: Gradients) -> Any:
+        if name == "grad":
+            return gradients[0] if len(gradients) == 1 else self._with_zeros(gradients)
+        if name == "out":
+            results = [
+                saved.unpack(self._own_edge(at), self) for at, saved in enumerate(self.results)
+            ]
+            return results[0] if len(results) == 1 else tuple(results)
+        if name in plan.places:
+            place = plan.places[name]
+            if isinstance(place, int):
+                return self._operand(place)
+            return [self._operand(position) for position in range(len(self.edges))[place]]
+        if name in self.attrs:
+            return self.attrs[name]
+        return self.specs[plan.places[name.removesuffix("_spec")]]
+
+    def _operand(self, position: int) -> Any:
+        assert self.operands is not None
+        saved = self.operands[position]
+        return saved.unpack(self.edges[position], self) if type(saved) is SavedTensor else saved
+
+    def _own_edge(self, result: int) -> Edge | None:
+        return (self, result) if self.result_specs[result].dtype.kind >= Kind.FLOAT else None
+
+    def _with_zeros(self, gradients: Gradients) -> tuple[Tensor, ...]:
+        some = next(gradient for gradient in gradients if gradient is not None)
+        return tuple(
+            some.new_zeros(spec.shape, dtype=spec.dtype) if gradient is None else gradient
+            for gradient, spec in zip(gradients, self.result_specs)
+        )
+
+
+def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
+    if primitive.derivatives is None and primitive is not WRITE:
+        return primitive.dispatch(keys, operands, attrs)
+    edges = [gradient_edge(each) if isinstance(each, Tensor) else None for each in operands]
+    if not any(edges):
+        return primitive.dispatch(keys, operands, attrs)
+    if primitive is WRITE:
+        history.refuse_write_to_variable(operands[0])
+    returned = primitive.dispatch(keys, operands, attrs)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]
+    if tracked and primitive is WRITE:
+        history.record_write(returned, edges[1])
+    elif tracked:
+        differentiable = plan_of(primitive, len(operands)).differentiable
+        edges = [edge if has_formula else None for edge, has_formula in zip(edges, differentiable)]
+        if any(edges):
+            node = PrimitiveBackward(primitive, operands, attrs, results, edges)
+            for at in tracked:
+                set_producer(results[at], (node, at))
+    return returned
+
+
+HANDLERS[AUTOGRAD] = _autograd

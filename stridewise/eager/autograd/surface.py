@@ -1,0 +1,151 @@
+"""The attributes and methods through which a tensor shows its history."""
+
+from __future__ import annotations
+
+import weakref
+
+from stridewise.eager.autograd import engine, history
+from stridewise.eager.autograd.history import history_of, producer
+from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
+from stridewise.eager.declare import attribute, method, operator
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Callable, Sequence, Tensor
+from stridewise.eager.state import AUTOGRAD
+from stridewise.eager.tensor import wrap
+
+
+@method
+def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
+    """Choose whether operations on this leaf are recorded."""
+    if producer(input) is not None:
+        if not requires_grad:
+            raise RuntimeError(
+                "you can only change requires_grad flags of leaf variables; use .detach()"
+            )
+    elif requires_grad:
+        if input.dtype.kind < Kind.FLOAT:
+            raise RuntimeError("only floating-point and complex Tensors can require gradients")
+        history_of(input).is_variable = True
+        input._storage.keys |= AUTOGRAD
+    elif input._history is not None:
+        input._history.is_variable = False
+    return input
+
+
+def requires_grad(input: Tensor) -> bool:
+    return history.requires_grad(input)
+
+
+def grad(input: Tensor) -> Tensor | None:
+    return input._history.grad if input._history else None
+
+
+def _set_grad(input: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        if not isinstance(gradient, Tensor):
+            raise TypeError(f"a gradient must be a Tensor or None, not {type(gradient).__name__}")
+        for field in ("shape", "dtype", "device"):
+            if (given := getattr(gradient, field)) != (own := getattr(input, field)):
+                raise RuntimeError(f"cannot assign a gradient of {field} {given} to one of {own}")
+    history_of(input).grad = gradient
+
+
+def data(input: Tensor) -> Tensor:
+    """The same memory, outside the tape and with a version counter of its own."""
+    return wrap(input._storage, input._spec, input._offset, input._array)
+
+
+def _set_data(input: Tensor, other: Tensor) -> None:
+    if not isinstance(other, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(other).__name__}")
+    if history.requires_grad(input):
+        if other.dtype.kind < Kind.FLOAT:
+            raise RuntimeError("the data of a tensor that requires grad must be floating-point")
+        other._storage.keys |= AUTOGRAD
+    input._point_at(other)._base = None
+
+
+attribute(requires_grad, requires_grad_)
+attribute(grad, _set_grad)
+attribute(data, _set_data)
+
+
+@attribute
+def grad_fn(input: Tensor) -> Node | None:
+    edge = producer(input)
+    return edge[0] if edge else None
+
+
+@attribute
+def is_leaf(input: Tensor) -> bool:
+    return producer(input) is None
+
+
+@attribute
+def retains_grad(input: Tensor) -> bool:
+    return producer(input) is not None and _hooks(input).retainer is not None
+
+
+@operator(out=False)
+def detach(input: Tensor) -> Tensor:
+    """The same memory and version counter, outside the tape."""
+    return input._alias(input._spec, input._offset)
+
+
+@method
+def detach_(input: Tensor) -> Tensor:
+    if input._base is not None:
+        raise RuntimeError("Can't detach views in-place; use detach() instead")
+    if input._history is not None:
+        input._history.edge, input._history.is_variable = None, False
+    return input
+
+
+@method
+def backward(
+    input: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Tensor | Sequence[Tensor] | None = None,
+) -> None:
+    """Add this tensor's gradient to the `.grad` of the leaves that it came from."""
+    engine.backward(input, gradient, retain_graph, create_graph, inputs)
+
+
+@method
+def register_hook(input: Tensor, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+    """Call `hook` on this tensor's gradient; what it returns replaces the gradient."""
+    return RemovableHandle(_hooks(input).transforms, hook)
+
+
+@method
+def register_post_accumulate_grad_hook(
+    input: Tensor, hook: Callable[[Tensor], Any]
+) -> RemovableHandle:
+    """Call `hook` on this leaf each time that its `.grad` has been updated."""
+    state = history_of(input)
+    if not state.is_variable:
+        raise RuntimeError("post accumulate grad hooks need a leaf that requires grad")
+    if state.after_accumulation is None:
+        state.after_accumulation = {}
+    return RemovableHandle(state.after_accumulation, hook)
+
+
+@method
+def retain_grad(input: Tensor) -> None:
+    """Fill `.grad` although this tensor is not a leaf."""
+    hooks = _hooks(input)
+    if producer(input) is not None:
+        hooks.retainer = weakref.ref(input)
+
+
+def _hooks(tensor: Tensor) -> ResultHooks:
+    if edge := producer(tensor):
+        return edge[0].hooks_of(edge[1])
+    state = history_of(tensor)
+    if not state.is_variable:
+        raise RuntimeError("cannot watch the gradient of a tensor that doesn't require grad")
+    if state.hooks is None:
+        state.hooks = ResultHooks()
+    return state.hooks

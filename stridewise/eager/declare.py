@@ -1,0 +1,251 @@
+"""One declaration gives an operator all its forms.
+
+    @operator(inplace=True, symbol="add")
+    def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor: ...
+
+makes `add(a, b)`, `add(a, b, out=c)`, `a.add(b)`, `a.add_(b)`, `a + b`, `2 + a` and `a += b`.
+`tools/generate_stubs.py` writes the same forms into stubs, for editors and type checkers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from stridewise.eager import dtypes, overrides
+from stridewise.eager._methods import TensorMethods
+from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.tensor import Tensor
+from stridewise.eager.writes import refuse_partial_overlap, shape_mismatch, update_directly, write
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+@dataclasses.dataclass
+class Declaration:
+    """An operator, and which forms it has."""
+
+    name: str
+    body: Function
+    function: bool = True  # `stridewise.name(...)`
+    method: bool = True  # `tensor.name(...)`
+    inplace: bool = False  # `tensor.name_(...)`
+    out: bool = True  # `name(..., out=tensor)`
+    symbol: str | None = None  # `__symbol__`, with its reflected and in-place forms.
+    aliases: Sequence[str] = ()
+    # The primitive that the body comes down to when given only that primitive's operands.
+    primitive: Primitive | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+
+DECLARATIONS: list[Declaration] = []
+FUNCTIONS: dict[str, Function] = {}  # What the package exports.
+PROPERTIES: dict[str, property] = {}
+
+
+def operator(*, name: str | None = None, **forms: Any) -> Callable[[F], F]:
+    """Declare an operator. `forms` are the fields of `Declaration`."""
+
+    def register(body: F) -> F:
+        return cast(F, declare(Declaration(name or body.__name__, body, **forms)))
+
+    return register
+
+
+def function(body: F) -> F:
+    """Declare an operator that is not a method."""
+    return cast(F, declare(Declaration(body.__name__, body, method=False)))
+
+
+def method(body: F) -> F:
+    """Declare an operator that is only a method."""
+    return cast(F, declare(Declaration(body.__name__, body, function=False, out=False)))
+
+
+def namespaced(body: F) -> F:
+    """Declare an operator that a namespace such as `linalg` exports by importing it."""
+    return cast(F, declare(Declaration(body.__name__, body, function=False, method=False)))
+
+
+def attribute(getter: Callable[[Tensor], Any], setter: Function | None = None) -> None:
+    """Declare a property of tensors."""
+    PROPERTIES[getter.__name__] = property(getter, setter)
+    setattr(TensorMethods, getter.__name__, PROPERTIES[getter.__name__])
+
+
+def declare(declaration: Declaration) -> Function:
+    """Install every form of an operator, and return its function form."""
+    DECLARATIONS.append(declaration)
+    plain = _entry_point(declaration.name, declaration.body, declaration.out)
+    methods = dict.fromkeys(declaration.names if declaration.method else (), plain)
+    if declaration.function:
+        assert not FUNCTIONS.keys() & set(declaration.names), f"{declaration.name} exists"
+        FUNCTIONS.update(dict.fromkeys(declaration.names, plain))
+    if declaration.inplace:
+        in_place = _entry_point(f"{declaration.name}_", _in_place_form(declaration), out=False)
+        methods.update({f"{name}_": in_place for name in declaration.names})
+    if declaration.symbol:
+        methods.update(_symbol_forms(declaration, plain, methods.get(f"{declaration.name}_")))
+    for name, implementation in methods.items():
+        assert name not in vars(TensorMethods) or name == "__eq__", f"Tensor.{name} exists"
+        setattr(TensorMethods, name, implementation)
+    return plain
+
+
+def _entry_point(name: str, body: Function, out: bool) -> Function:
+    """Wrap a body in what every call needs: overrides, foreign arguments, `out=`, clear errors."""
+    plain_types = overrides.PLAIN_TYPES
+
+    @functools.wraps(body)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if not kwargs:
+                for argument in args:
+                    if type(argument) not in plain_types:
+                        break
+                else:
+                    return body(*args)
+            if overriders := overrides.find_overriders(args, kwargs):
+                return overrides.call_overriders(overriders, entry, args, kwargs)
+            args = tuple(map(_from_numpy_scalar, args))
+            kwargs = {NUMPY_SPELLINGS.get(k, k): _from_numpy_scalar(v) for k, v in kwargs.items()}
+            target = kwargs.pop("out", None) if out else None
+            result = body(*args, **kwargs)
+            return result if target is None else _store(name, result, target)
+        except AttributeError:
+            _refuse_non_tensors(name, body, args, kwargs)
+            raise
+
+    entry.__name__ = entry.__qualname__ = name
+    return entry
+
+
+def _from_numpy_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _refuse_non_tensors(name: str, body: Function, args: Any, kwargs: Any) -> None:
+    signature = inspect.signature(body)
+    for parameter, value in signature.bind(*args, **kwargs).arguments.items():
+        expected = str(signature.parameters[parameter].annotation)
+        wants_many = expected == "Sequence[Tensor]" and isinstance(value, (list, tuple))
+        wants_many |= expected == "Tensor" and isinstance(value, tuple) and parameter != "input"
+        for item in value if wants_many else [value]:
+            if expected in ("Tensor", "Sequence[Tensor]") and not isinstance(item, Tensor):
+                raise TypeError(
+                    f"{name}(): argument '{parameter}' must be Tensor, not {type(item).__name__}"
+                ) from None
+
+
+def _store(name: str, result: Any, target: Any) -> Any:
+    """The `out=` form."""
+    if isinstance(result, tuple):
+        stored = [_store(name, each, into) for each, into in zip(result, target, strict=True)]
+        return getattr(type(result), "_make", tuple)(stored)
+    if is_tracked(result) or is_tracked(target):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic "
+            "differentiation, but one of the arguments requires grad"
+        )
+    _refuse_narrowing(result, target)
+    if target.shape != result.shape:
+        if target._spec.numel:
+            message = f"{name}(): resized `out` from {list(target.shape)} to {list(result.shape)}"
+            warnings.warn(message, stacklevel=3)
+        target.resize_(result.shape)
+    return write(target, result)
+
+
+def _refuse_narrowing(result: Tensor, target: Tensor) -> None:
+    if not dtypes.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype.name} can't be cast to the desired output type "
+            f"{target.dtype.name}"
+        )
+
+
+def _in_place_form(declaration: Declaration) -> Function:
+    body, primitive = declaration.body, declaration.primitive
+
+    @functools.wraps(body)
+    def in_place(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for argument in args:
+            refuse_partial_overlap(target, argument)
+        if (
+            primitive is not None
+            and not kwargs
+            and len(args) + 1 == len(primitive.operand_names)
+            and update_directly(primitive, (target, *args), {})
+        ):
+            return target
+        before = target
+        if any(map(is_tracked, (target, *args, *kwargs.values()))):
+            # A derivative may need the values that are about to be overwritten.
+            before = target.clone()
+            args = tuple([before if argument is target else argument for argument in args])
+        result = body(before, *args, **kwargs)
+        if result._spec.shape != target._spec.shape:
+            raise shape_mismatch(target.shape, result.shape)
+        _refuse_narrowing(result, target)
+        return write(target, result)
+
+    return in_place
+
+
+def _symbol_forms(
+    declaration: Declaration, plain: Function, in_place: Function | None
+) -> dict[str, Function]:
+    """`a + b`, `2 + a` and `a += b`; for an operator of one operand, `-a`."""
+    symbol, primitive = declaration.symbol, declaration.primitive
+    if declaration.body.__code__.co_argcount == 1:
+        return {f"__{symbol}__": plain}
+    direct = primitive.binary_function() if isinstance(primitive, Elementwise) else declaration.body
+    operand_types = (Tensor, *dtypes.NUMBER_KINDS)
+
+    def forward(self: Tensor, other: Any) -> Any:
+        if type(self) is Tensor and type(other) in operand_types:
+            return direct(self, other)
+        other = _as_operand(other)
+        return NotImplemented if other is None else plain(self, other)
+
+    def reflected(self: Tensor, other: Any) -> Any:
+        other = _as_operand(other)
+        return NotImplemented if other is None else plain(other, self)
+
+    def augmented(self: Tensor, other: Any) -> Any:
+        assert in_place is not None
+        other = _as_operand(other)
+        return NotImplemented if other is None else in_place(self, other)
+
+    forms: dict[str, Function] = {f"__{symbol}__": forward}
+    if symbol not in COMPARISON_SYMBOLS:
+        forms[f"__r{symbol}__"] = reflected
+        if in_place is not None:
+            forms[f"__i{symbol}__"] = augmented
+    return forms
+
+
+COMPARISON_SYMBOLS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _as_operand(value: Any) -> Any:
+    """What may stand beside a tensor in an expression, or None."""
+    if isinstance(value, np.ndarray):
+        return FUNCTIONS["tensor"](value)
+    if isinstance(value, (Tensor, int, float, complex, np.generic)):
+        return value
+    return value if hasattr(type(value), "__torch_function__") else None

@@ -1,0 +1,67 @@
+"""Where a tensor lives."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from stridewise.eager.state import local
+
+KNOWN_TYPES = {"cpu", "meta", "cuda", "mps", "xpu"}
+
+
+class Device:
+    """A device such as `cpu` or `cuda:0`. As a context, it is the default for new tensors."""
+
+    __slots__ = ("type", "index", "_outer")
+    _interned: ClassVar[dict[tuple[str, int | None], Device]] = {}
+    type: str
+    index: int | None
+    _outer: dict[int, list[Device | None]]
+
+    def __new__(cls, type: str | int | Device, index: int | None = None) -> Device:
+        if isinstance(type, Device):
+            return type
+        if isinstance(type, int):
+            type = f"cuda:{type}"
+        if not isinstance(type, str):
+            raise TypeError(f"a device is a string such as 'cpu', not {type!r}")
+        name, colon, number = type.partition(":")
+        if name not in KNOWN_TYPES or (colon and not number.isdigit()):
+            known = ", ".join(sorted(KNOWN_TYPES))
+            raise RuntimeError(f"invalid device string {type!r}: expected one of {known}")
+        device = super().__new__(cls)
+        device.type, device.index, device._outer = name, int(number) if colon else index, {}
+        return cls._interned.setdefault((device.type, device.index), device)
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        index = "" if self.index is None else f", index={self.index}"
+        return f"device(type={self.type!r}{index})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (str(self),)
+
+    def __enter__(self) -> Device:
+        state = local.state
+        self._outer.setdefault(id(state), []).append(state.default_device)
+        state.default_device = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state = local.state
+        state.default_device = self._outer[id(state)].pop()
+
+
+CPU = Device("cpu")
+META = Device("meta")
+DeviceLike = Device | str | int | None
+
+
+def resolve(device: DeviceLike, default: Device | None = None) -> Device:
+    """Interpret a `device=` argument."""
+    if device is None:
+        return default or local.state.default_device or CPU
+    device = Device(device)
+    return CPU if device.type == "cpu" else device

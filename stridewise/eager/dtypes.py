@@ -1,0 +1,210 @@
+"""Element types, and the rules that decide the type of a mixed operation."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Number = bool | int | float | complex
+
+
+class Kind(enum.IntEnum):
+    """The categories of dtypes, in the order in which they outrank each other."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class DType:
+    """An element type. There is one instance of each, so they compare by identity."""
+
+    __slots__ = (
+        "name", "kind", "numpy", "itemsize", "is_floating_point", "is_complex", "is_signed",
+    )  # fmt: skip
+
+    def __init__(self, name: str, kind: Kind) -> None:
+        self.name = name
+        self.kind = kind
+        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+        self.itemsize = self.numpy.itemsize
+        self.is_floating_point = kind is Kind.FLOAT
+        self.is_complex = kind is Kind.COMPLEX
+        self.is_signed = name not in ("bool", "uint8")
+
+    def __repr__(self) -> str:
+        return f"stridewise.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.name,)
+
+    def to_real(self) -> DType:
+        return {complex64: float32, complex128: float64}.get(self, self)
+
+    def to_complex(self) -> DType:
+        return complex128 if self in (float64, complex128) else complex64
+
+
+bool_ = DType("bool", Kind.BOOL)
+uint8 = DType("uint8", Kind.INTEGER)
+int8 = DType("int8", Kind.INTEGER)
+int16 = DType("int16", Kind.INTEGER)
+int32 = DType("int32", Kind.INTEGER)
+int64 = DType("int64", Kind.INTEGER)
+float16 = DType("float16", Kind.FLOAT)
+bfloat16 = DType("bfloat16", Kind.FLOAT)
+float32 = DType("float32", Kind.FLOAT)
+float64 = DType("float64", Kind.FLOAT)
+complex64 = DType("complex64", Kind.COMPLEX)
+complex128 = DType("complex128", Kind.COMPLEX)
+
+INTEGERS = (uint8, int8, int16, int32, int64)
+HALVES = (float16, bfloat16)
+ALL = (bool_, *INTEGERS, *HALVES, float32, float64, complex64, complex128)
+NUMBER_KINDS: dict[type, Kind] = {
+    bool: Kind.BOOL,
+    int: Kind.INTEGER,
+    float: Kind.FLOAT,
+    complex: Kind.COMPLEX,
+}
+
+_BY_NAME = {dtype.name: dtype for dtype in ALL}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+_default = float32
+
+
+def named(name: str) -> DType:
+    return _BY_NAME[name]
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    if dtype not in _BY_NUMPY:
+        raise TypeError(f"can't convert NumPy dtype {dtype}; supported are {', '.join(_BY_NAME)}")
+    return _BY_NUMPY[dtype]
+
+
+def resolve(dtype: object, default: DType) -> DType:
+    """Interpret a `dtype=` argument, which may also be None or a Python number type."""
+    if dtype is None:
+        return default
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, type) and dtype in NUMBER_KINDS:
+        return (bool_, int64, float64, complex128)[NUMBER_KINDS[dtype]]
+    raise TypeError(f"argument 'dtype' must be a stridewise dtype, not {dtype!r}")
+
+
+def get_default_dtype() -> DType:
+    """The dtype that Python floats become."""
+    return _default
+
+
+def set_default_dtype(d: DType) -> None:
+    """Choose the dtype that Python floats become."""
+    global _default
+    if not (isinstance(d, DType) and d.is_floating_point):
+        raise TypeError("only floating-point types are supported as the default type")
+    _default = d
+
+
+def default_of(kind: Kind) -> DType:
+    """The dtype of a Python number of this kind."""
+    return (bool_, int64, _default, _default.to_complex())[kind]
+
+
+def computed_in(dtype: DType) -> DType:
+    """The dtype that arithmetic runs in: half types are widened, and rounded once at the end."""
+    return float32 if dtype in HALVES else dtype
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """The smallest dtype that holds both, where any float holds any integer."""
+    low, high = sorted((type1, type2), key=lambda dtype: (dtype.kind, dtype.itemsize))
+    if high.is_complex and low is float64:
+        return complex128
+    if low is high or low.kind is not high.kind:
+        return high
+    if low.itemsize == high.itemsize:  # uint8 with int8, or float16 with bfloat16.
+        return float32 if low.is_floating_point else int16
+    return high
+
+
+def promote_ranks(ranks: Iterable[Iterable[DType]]) -> DType:
+    """Promote groups of operands, where a later group counts only if its kind is higher."""
+    result: DType | None = None
+    for rank in ranks:
+        joint: DType | None = None
+        for dtype in rank:
+            joint = dtype if joint is None else promote_types(joint, dtype)
+        if joint is not None and (result is None or joint.kind > result.kind):
+            keeps_precision = result is not None and result.is_floating_point
+            result = result.to_complex() if result and keeps_precision else joint
+    assert result is not None
+    return result
+
+
+def can_cast(from_: DType, to: DType) -> bool:
+    """Whether a result of one dtype may be written into a tensor of another."""
+    return from_.kind <= to.kind
+
+
+def cast_number(value: Number, dtype: DType) -> Any:
+    """A Python number as a NumPy scalar. Integers wrap, as they do in a cast of a tensor."""
+    if dtype.kind is Kind.INTEGER:
+        return np.int64(int(value.real)).astype(dtype.numpy)
+    return dtype.numpy.type(value.real if dtype.is_floating_point else value)
+
+
+def check_fits(value: Number, dtype: DType) -> None:
+    """Refuse a number that is to be stored in a dtype too narrow for it."""
+    if dtype.kind is Kind.INTEGER:
+        limits = np.iinfo(dtype.numpy)
+        # A negative number wraps into uint8.
+        fits = (limits.min or -limits.max) <= value.real <= limits.max
+    elif dtype.is_floating_point:
+        fits = not _LARGEST[dtype] < abs(value.real) < float("inf")
+    else:
+        return
+    if not fits or value.imag:
+        raise RuntimeError(f"value {value} cannot be converted to {dtype.name} without overflow")
+
+
+class finfo:
+    """The limits of a floating-point dtype."""
+
+    def __init__(self, type: DType | None = None) -> None:
+        dtype = resolve(type, _default).to_real()
+        if not dtype.is_floating_point:
+            raise TypeError(f"finfo() requires a floating-point dtype; use iinfo for {dtype}")
+        limits: Any = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        self.dtype = dtype.name
+        self.bits = 8 * dtype.itemsize
+        self.eps, self.max, self.min = float(limits.eps), float(limits.max), float(limits.min)
+        self.tiny = self.smallest_normal = float(limits.tiny)
+        self.resolution = 10.0 ** -int(limits.precision)
+
+    def __repr__(self) -> str:
+        return f"finfo(min={self.min:g}, max={self.max:g}, eps={self.eps:g}, dtype={self.dtype})"
+
+
+class iinfo:
+    """The limits of an integer dtype."""
+
+    def __init__(self, type: DType) -> None:
+        dtype = resolve(type, int64)
+        if dtype.kind is not Kind.INTEGER:
+            raise TypeError(f"iinfo() requires an integer dtype, not {dtype}")
+        limits = np.iinfo(dtype.numpy)
+        self.dtype = dtype.name
+        self.bits, self.max, self.min = limits.bits, int(limits.max), int(limits.min)
+
+    def __repr__(self) -> str:
+        return f"iinfo(min={self.min}, max={self.max}, dtype={self.dtype})"
+
+
+_LARGEST = {dtype: finfo(dtype).max for dtype in ALL if dtype.is_floating_point}

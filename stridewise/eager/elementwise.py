@@ -1,0 +1,184 @@
+"""What all elementwise primitives share: broadcasting, type promotion and a fast path."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.eager.devices import CPU
+from stridewise.eager.dtypes import DType, Kind, cast_number, computed_in
+from stridewise.eager.memory import Array
+from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive, specs_of
+from stridewise.eager.spec import (
+    OperandSpec,
+    Spec,
+    common_device,
+    common_dtype,
+    elementwise_layout,
+    make_spec,
+)
+from stridewise.eager.state import local
+from stridewise.eager.tensor import Tensor, own
+
+ANY_KIND = frozenset(Kind)
+NUMERIC = ANY_KIND - {Kind.BOOL}
+REAL = ANY_KIND - {Kind.COMPLEX}
+REAL_NUMERIC = REAL & NUMERIC
+INTEGRAL = frozenset({Kind.BOOL, Kind.INTEGER})
+FLOATING = frozenset({Kind.FLOAT})
+
+
+class Promotion(enum.Enum):
+    """How the result's dtype follows from the operands' common dtype."""
+
+    SAME = enum.auto()
+    TO_FLOAT = enum.auto()  # Integers are converted to the default float first.
+    TO_BOOL = enum.auto()
+    TO_REAL = enum.auto()  # Complex operands give a real result.
+
+
+class Ufunc:
+    """A kernel that is one function of the array library. Such a kernel can work in place."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, xp: Any, *arrays: Array, **options: Any) -> Array:
+        return getattr(xp, self.name)(*arrays, **options)
+
+
+class Elementwise(Primitive):
+    """A primitive whose kernel gets broadcastable arrays of one dtype, never a half type.
+
+    accepts: the kinds of dtype that it can be computed in.
+    conditions: how many leading operands are boolean and take no part in promotion.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        *,
+        promotion: Promotion = Promotion.SAME,
+        accepts: Collection[Kind] = ANY_KIND,
+        conditions: int = 0,
+        **parts: Any,
+    ) -> None:
+        super().__init__(name, schema, rule=self._rule, **parts)
+        self.promotion, self.accepts, self.conditions = promotion, accepts, conditions
+        self._promoted: dict[tuple[Any, ...], DType] = {}
+        # Operands that the kernel can take as they are, with the spec of its result.
+        self._ready: dict[tuple[Any, ...], Spec] = {}
+        self._ufunc = getattr(np, self.kernel.name) if isinstance(self.kernel, Ufunc) else None
+
+    def promoted(self, specs: Sequence[OperandSpec]) -> DType:
+        """The dtype that the operands are converted to."""
+        key = (dtypes._default, *specs)
+        dtype = self._promoted.get(key)
+        if dtype is None:
+            dtype = common_dtype(specs[self.conditions :])
+            if self.promotion is Promotion.TO_FLOAT and dtype.kind < Kind.FLOAT:
+                dtype = dtypes.get_default_dtype()
+            if len(self._promoted) >= CACHED_RULES:
+                self._promoted.clear()
+                self._ready.clear()
+            self._promoted[key] = dtype
+        return dtype
+
+    def number_dtype(self, promoted: DType) -> DType:
+        """What a Python number is rounded to: a half type only where it is compared with one."""
+        return promoted if self.promotion is Promotion.TO_BOOL else computed_in(promoted)
+
+    def positions_to_check(self, specs: Sequence[OperandSpec]) -> range:
+        """Only integers can fail: floats have infinities and NaN."""
+        is_integer = self.promoted(specs).kind is Kind.INTEGER
+        return super().positions_to_check(specs) if is_integer else range(0)
+
+    def compute(
+        self, xp: Any, specs: Sequence[OperandSpec], arrays: Sequence[Array], attrs: Attrs
+    ) -> Array:
+        promoted = self.promoted(specs)
+        prepared = list(arrays)
+        for position in range(self.conditions, len(arrays)):
+            value = arrays[position]
+            if type(specs[position]) is not Spec:
+                value = cast_number(value, self.number_dtype(promoted))
+            elif value.dtype is not promoted.numpy:
+                value = value.astype(promoted.numpy)
+            prepared[position] = value.astype("float32") if promoted in dtypes.HALVES else value
+        return self.kernel(xp, *prepared, **attrs)
+
+    def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
+        """A kernel that writes into its first operand, if one exists for these operands."""
+        first, dtype = specs[0], self.promoted(specs)
+        if self._ufunc is None or not self._needs_no_conversion(specs):
+            return None
+        assert isinstance(first, Spec)
+
+        def update(xp: Any, target: Array, *rest: Array) -> None:
+            others = [x if hasattr(x, "dtype") else cast_number(x, dtype) for x in rest]
+            self.kernel(xp, target, *others, out=target)
+
+        return update
+
+    def binary_function(self) -> Callable[[Any, Any], Tensor]:
+        """This primitive as a function of two operands, with a short way for plain CPU tensors.
+
+        Small operations are all overhead, and most of a program's operations are binary.
+        """
+        ready, ufunc = self._ready, self._ufunc
+
+        def call(a: Any, b: Any) -> Tensor:
+            state = local.state
+            if type(a) is Tensor and not (state.included | a._storage.keys):
+                if type(b) is Tensor:
+                    spec = None if b._storage.keys else ready.get((a._spec, b._spec))
+                    right = b._array
+                else:
+                    spec, right = ready.get((a._spec, type(b))), b
+                if spec is not None and a._array is not None and right is not None:
+                    return own(state.quietly(ufunc, a._array, right), spec)
+            result: Tensor = self(a, b)
+            return result
+
+        return call
+
+    def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
+        result: Tensor = super().execute(operands, attrs)
+        if self._ufunc is not None and len(operands) == 2:
+            self._note_if_ready(tuple(specs_of(operands)), result._spec)
+        return result
+
+    def _note_if_ready(self, specs: tuple[OperandSpec, ...], result: Spec) -> None:
+        """Open the short way where NumPy's own result is certain to be the right one."""
+        if specs in self._ready or not (result.ndim and result.is_contiguous):
+            return
+        numbers_allowed = self.promoted(specs).is_floating_point  # NumPy refuses to wrap integers.
+        if (
+            result.device is CPU
+            and result.numel < 1 << 28  # The long way reports a failed allocation properly.
+            and not self.positions_to_check(specs)
+            and self._needs_no_conversion(specs)
+            and all(s.is_contiguous if isinstance(s, Spec) else numbers_allowed for s in specs)
+        ):
+            self._ready[specs] = result
+
+    def _needs_no_conversion(self, specs: Sequence[OperandSpec]) -> bool:
+        dtype = self.promoted(specs)
+        tensors = [spec for spec in specs if isinstance(spec, Spec)]
+        return dtype not in dtypes.HALVES and all(spec.dtype is dtype for spec in tensors)
+
+    def _rule(self, *specs: OperandSpec, **attrs: Any) -> Spec:
+        shape, strides = elementwise_layout(specs)
+        dtype = self.promoted(specs)
+        if dtype.kind not in self.accepts:
+            raise NotImplementedError(f"{self.name} is not implemented for {dtype.name} tensors")
+        if self.promotion is Promotion.TO_BOOL:
+            dtype = dtypes.bool_
+        elif self.promotion is Promotion.TO_REAL:
+            dtype = dtype.to_real()
+        return make_spec(shape, dtype, common_device(specs), strides)

@@ -1,0 +1,74 @@
+"""Host memory: aligned blocks, of which the large ones are used again."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from stridewise.eager.spec import Spec
+
+Array = Any  # A NumPy array, or its counterpart on another device.
+
+ALIGNMENT = 64  # A cache line, and the widest vector.
+ALIGNED_FROM = 1 << 14  # Below this many bytes, aligning costs more than it saves.
+KEPT_BYTES = 1 << 30
+KEPT_BLOCKS = 128
+
+
+class BlockCache:
+    """Remembers recent blocks, and hands one out again once no array refers to it.
+
+    Filling freshly mapped memory takes twice as long as filling memory that was used before.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks: list[tuple[Array, int]] = []  # With the aligned offset; the latest last.
+        self._nbytes = 0
+
+    def take(self, nbytes: int) -> tuple[Array, int]:
+        """A block, and an aligned offset in it that has `nbytes` behind it."""
+        # Never wait: the lock's holder may be a thread that a fork left behind.
+        if not self._lock.acquire(blocking=False):
+            return _new_block(nbytes)
+        try:
+            block, offset = self._reuse(nbytes) or _new_block(nbytes)
+            self._blocks.append((block, offset))
+            self._nbytes += block.size
+            while self._nbytes > KEPT_BYTES or len(self._blocks) > KEPT_BLOCKS:
+                self._nbytes -= self._blocks.pop(0)[0].size
+            return block, offset
+        finally:
+            self._lock.release()
+
+    def _reuse(self, nbytes: int) -> tuple[Array, int] | None:
+        size, position = nbytes + ALIGNMENT, len(self._blocks)
+        for entry in reversed(self._blocks):
+            position -= 1
+            # An unused block has two references: the entry's, and this call's argument.
+            if entry[0].size == size and sys.getrefcount(entry[0]) == 2:
+                self._nbytes -= size
+                return self._blocks.pop(position)
+        return None
+
+
+def _new_block(nbytes: int) -> tuple[Array, int]:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block, -block.ctypes.data % ALIGNMENT
+
+
+_cache = BlockCache()
+
+
+def allocate(spec: Spec) -> Array:
+    """An uninitialised array with exactly the spec's strides."""
+    dtype = spec.dtype
+    nbytes = spec.span * dtype.itemsize
+    if nbytes >= ALIGNED_FROM:
+        return np.ndarray(spec.shape, dtype.numpy, *_cache.take(nbytes), spec.byte_strides)
+    if spec.is_contiguous:
+        return np.empty(spec.shape, dtype.numpy)
+    return np.ndarray(spec.shape, dtype.numpy, np.empty(nbytes, np.uint8), 0, spec.byte_strides)

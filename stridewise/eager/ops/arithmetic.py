@@ -1,0 +1,205 @@
+"""The four operations, powers, and division with rounding."""
+
+from __future__ import annotations
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import operator
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
+from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.primitive import specs_of
+from stridewise.eager.spec import common_dtype
+
+
+def conjugate(value: Any) -> Any:
+    """Gradients of complex functions are conjugated. Real values pass through."""
+    if isinstance(value, Tensor):
+        return value.conj() if value.dtype.is_complex else value
+    return value.conjugate()
+
+
+ADD = Elementwise(
+    "add", "a, b", kernel=Ufunc("add"), derivatives={"a": lambda grad: grad, "b": lambda grad: grad}
+)
+SUB = Elementwise(
+    "sub",
+    "a, b",
+    kernel=Ufunc("subtract"),
+    accepts=NUMERIC,
+    derivatives={"a": lambda grad: grad, "b": lambda grad: -grad},
+)
+MUL = Elementwise(
+    "mul",
+    "a, b",
+    kernel=Ufunc("multiply"),
+    derivatives={
+        "a": lambda grad, b: grad * conjugate(b),
+        "b": lambda grad, a: grad * conjugate(a),
+    },
+)
+DIV = Elementwise(
+    "div",
+    "a, b",
+    kernel=Ufunc("true_divide"),
+    promotion=Promotion.TO_FLOAT,
+    derivatives={
+        "a": lambda grad, b: grad / conjugate(b),
+        "b": lambda grad, a, b: -grad * conjugate(a / b / b),
+    },
+)
+NEG = Elementwise(
+    "neg", "x", kernel=Ufunc("negative"), accepts=NUMERIC, derivatives={"x": lambda grad: -grad}
+)
+
+
+def _scaled(input: Operand, other: Operand, alpha: Number) -> Operand:
+    if alpha == 1:
+        return other
+    dtype = common_dtype(specs_of((input, other)))
+    if dtypes.NUMBER_KINDS[type(alpha)] > max(dtype.kind, Kind.INTEGER):
+        raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {type(alpha).__name__}")
+    alpha = bool(alpha) if dtype is dtypes.bool_ else alpha
+    return (other.to(dtype) if isinstance(other, Tensor) else other) * alpha
+
+
+@operator(inplace=True, symbol="add", primitive=ADD)
+def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`input + alpha * other`."""
+    return ADD(input, _scaled(input, other, alpha))
+
+
+@operator(inplace=True, symbol="sub", aliases=["subtract"], primitive=SUB)
+def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`input - alpha * other`."""
+    return SUB(input, _scaled(input, other, alpha))
+
+
+@operator(inplace=True, symbol="mul", aliases=["multiply"], primitive=MUL)
+def mul(input: Operand, other: Operand) -> Tensor:
+    return MUL(input, other)
+
+
+@operator(inplace=True, symbol="truediv", primitive=DIV)
+def true_divide(input: Operand, other: Operand) -> Tensor:
+    return DIV(input, other)
+
+
+@operator(inplace=True, symbol="neg", aliases=["negative"], primitive=NEG)
+def neg(input: Tensor) -> Tensor:
+    return NEG(input)
+
+
+def _refuse_zero(xp: Any, specs: Any, position: int, divisor: Any) -> None:
+    if not xp.all(divisor):
+        raise RuntimeError("ZeroDivisionError: integer division or modulo by zero")
+
+
+def _trunc_divide(xp: Any, a: Any, b: Any) -> Any:
+    return xp.trunc(a / b) if a.dtype.kind == "f" else (a - xp.fmod(a, b)) // b
+
+
+def _division(name: str, kernel: Any, **derivatives: Any) -> Elementwise:
+    return Elementwise(
+        name,
+        "a, b",
+        kernel=kernel,
+        accepts=REAL_NUMERIC,
+        check=_refuse_zero,
+        checked=slice(1, 2),
+        derivatives=derivatives,
+    )
+
+
+def flat(grad: Tensor) -> Tensor:
+    """The derivative of a step function."""
+    return grad.new_zeros(grad.shape)
+
+
+FLOOR_DIVIDE = _division("floor_divide", Ufunc("floor_divide"), a=flat, b=flat)
+TRUNC_DIVIDE = _division("trunc_divide", _trunc_divide, a=flat, b=flat)
+REMAINDER = _division(
+    "remainder",
+    Ufunc("remainder"),
+    a=lambda grad: grad,
+    b=lambda grad, a, b: -grad * FLOOR_DIVIDE(a, b),
+)
+FMOD = _division(
+    "fmod", Ufunc("fmod"), a=lambda grad: grad, b=lambda grad, a, b: -grad * TRUNC_DIVIDE(a, b)
+)
+
+
+@operator(inplace=True, aliases=["divide"], primitive=DIV)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """True division, or with `rounding_mode` "floor" or "trunc", a whole quotient."""
+    divisions = {None: DIV, "floor": FLOOR_DIVIDE, "trunc": TRUNC_DIVIDE}
+    if rounding_mode not in divisions:
+        raise RuntimeError(f"rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+    return divisions[rounding_mode](input, other)
+
+
+@operator(inplace=True, symbol="floordiv", primitive=FLOOR_DIVIDE)
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    return FLOOR_DIVIDE(input, other)
+
+
+@operator(inplace=True, symbol="mod", primitive=REMAINDER)
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """The remainder that has the divisor's sign, as Python's `%` does."""
+    return REMAINDER(input, other)
+
+
+@operator(inplace=True, primitive=FMOD)
+def fmod(input: Tensor, other: Operand) -> Tensor:
+    """The remainder that has the dividend's sign, as C's `fmod` does."""
+    return FMOD(input, other)
+
+
+def _power(xp: Any, a: Any, b: Any) -> Any:
+    if a.dtype.kind != "i":
+        return xp.power(a, b)
+    # NumPy refuses negative integer exponents. They round to zero, unless the base is 1 or -1.
+    return xp.where(b < 0, xp.where(abs(a) == 1, xp.power(a, b & 1), 0), xp.power(a, b * (b >= 0)))
+
+
+def _power_by_base(grad: Tensor, a: Tensor, b: Any) -> Tensor:
+    if not isinstance(b, Tensor):
+        return flat(grad) if b == 0 else grad * conjugate(b * a ** (b - 1))
+    return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
+
+
+def _power_by_exponent(grad: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
+    base = a.to(out.dtype) if isinstance(a, Tensor) else out.new_full((), a)
+    return grad * conjugate(where((base == 0) & (b.real >= 0), 0, out * base.log()))
+
+
+POW = Elementwise(
+    "pow",
+    "a, b",
+    kernel=_power,
+    accepts=NUMERIC,
+    derivatives={"a": _power_by_base, "b": _power_by_exponent},
+)
+
+# PyTorch computes these powers so, which differs from `pow` at -0 and at minus infinity.
+_SIMPLE_POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: x.rsqrt(),
+}
+
+
+@operator(inplace=True, symbol="pow")
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(input, Tensor) and isinstance(exponent, (int, float)):
+        dtype = common_dtype(specs_of((input, exponent)))
+        if dtype.kind <= Kind.INTEGER and exponent < 0:
+            raise RuntimeError("Integers to negative integer powers are not allowed.")
+        if dtype is dtypes.bool_:
+            return input.clone() if exponent else input.new_ones(input.shape)
+        if exponent in _SIMPLE_POWERS:
+            return _SIMPLE_POWERS[exponent](input.to(dtypes.computed_in(dtype))).to(dtype)
+    return POW(input, exponent)

@@ -1,0 +1,150 @@
+"""Copying: to another dtype, layout or device, and into an existing tensor."""
+
+from __future__ import annotations
+
+import builtins
+
+from stridewise.eager import devices, dtypes
+from stridewise.eager.backends import HOST
+from stridewise.eager.declare import method, operator
+from stridewise.eager.hints import Any, Device, DType, MemoryFormat, Operand, Tensor
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.writes import refuse_partial_overlap, write
+
+PRESERVE = MemoryFormat.preserve_format
+
+
+def _copy_rule(x: Spec, *, like: Spec) -> Spec:
+    if x.device is devices.META and like.device is not devices.META:
+        raise NotImplementedError("Cannot copy out of a meta tensor; it has no data")
+    return like
+
+
+def _copy_kernel(xp: Any, x: Any, *, like: Spec) -> Any:
+    copy = HOST.allocate(like)
+    drops_imaginary = not like.dtype.is_complex and like.dtype is not dtypes.bool_
+    xp.copyto(copy, x.real if drops_imaginary else x, casting="unsafe")
+    return copy
+
+
+COPY = Primitive(
+    "copy", "x", rule=_copy_rule, kernel=_copy_kernel, derivatives={"x": lambda grad: grad}
+)
+
+
+def _copy(input: Tensor, dtype: DType, device: Device, memory_format: MemoryFormat) -> Tensor:
+    spec = input._spec
+    return COPY(input, like=make_spec(spec.shape, dtype, device, spec.strides_in(memory_format)))
+
+
+@operator(out=False)
+def clone(input: Tensor, *, memory_format: MemoryFormat = PRESERVE) -> Tensor:
+    return _copy(input, input.dtype, input.device, memory_format)
+
+
+@method
+def _clone_like(input: Tensor, model: Tensor) -> Tensor:
+    """A copy with the layout of another tensor of the same shape."""
+    spec = model._spec
+    return COPY(input, like=spec if spec.is_dense else spec.new())
+
+
+@method
+def contiguous(
+    input: Tensor, memory_format: MemoryFormat = MemoryFormat.contiguous_format
+) -> Tensor:
+    """The tensor itself if it has the format, and otherwise a copy that does."""
+    if input._spec.has_format(memory_format):
+        return input
+    return _copy(input, input.dtype, input.device, memory_format)
+
+
+@method
+def to(
+    input: Tensor,
+    *targets: Any,
+    dtype: DType | None = None,
+    device: Any = None,
+    non_blocking: builtins.bool = False,
+    copy: builtins.bool = False,
+    memory_format: MemoryFormat = PRESERVE,
+) -> Tensor:
+    """Convert to a device, a dtype or both, or to those of another tensor. May return `input`."""
+    flags = [target for target in targets if isinstance(target, builtins.bool)]
+    for target in targets[: len(targets) - len(flags)]:
+        if isinstance(target, Tensor):
+            dtype, device = target.dtype, target.device
+        elif isinstance(target, (DType, type)):
+            dtype = dtypes.resolve(target, input.dtype)
+        elif target is not None:
+            device = target
+    spec = input._spec
+    dtype, device = dtypes.resolve(dtype, spec.dtype), devices.resolve(device, spec.device)
+    same_format = memory_format is PRESERVE or spec.has_format(memory_format)
+    if (
+        dtype is spec.dtype
+        and device is spec.device
+        and same_format
+        and not any([copy, *flags[1:]])
+    ):
+        return input
+    return _copy(input, dtype, device, memory_format)
+
+
+@method
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    return to(input, other)
+
+
+@method
+def cpu(input: Tensor, memory_format: MemoryFormat = PRESERVE) -> Tensor:
+    return to(input, devices.CPU, memory_format=memory_format)
+
+
+def _declare_conversion(name: str, dtype: DType) -> None:
+    @operator(name=name, function=False, out=False)
+    def convert(input: Tensor, memory_format: MemoryFormat = PRESERVE) -> Tensor:
+        return to(input, dtype, memory_format=memory_format)
+
+
+SHORT_NAMES = {
+    "bool": dtypes.bool_,
+    "byte": dtypes.uint8,
+    "char": dtypes.int8,
+    "short": dtypes.int16,
+    "int": dtypes.int32,
+    "long": dtypes.int64,
+    "half": dtypes.float16,
+    "bfloat16": dtypes.bfloat16,
+    "float": dtypes.float32,
+    "double": dtypes.float64,
+    "cfloat": dtypes.complex64,
+    "cdouble": dtypes.complex128,
+}
+for _name, _dtype in SHORT_NAMES.items():
+    _declare_conversion(_name, _dtype)
+
+
+@method
+def copy_(input: Tensor, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
+    """Overwrite with `src`, which is broadcast and converted."""
+    refuse_partial_overlap(input, src)
+    return write(input, src)
+
+
+@method
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"fill_ needs a 0-d value, but got one with {value.ndim} dimensions")
+    # One value for all is well defined even where elements share memory.
+    distinct = input
+    for dim, (size, stride) in enumerate(zip(input.shape, input.stride())):
+        distinct = distinct.narrow(dim, 0, 1) if size > 1 and not stride else distinct
+    write(distinct, value)
+    return input
+
+
+@method
+def zero_(input: Tensor) -> Tensor:
+    return fill_(input, 0)

@@ -1,0 +1,167 @@
+"""New tensors of a given shape."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.eager import devices, dtypes
+from stridewise.eager.backends import HOST
+from stridewise.eager.declare import function, method, operator
+from stridewise.eager.dtypes import NUMBER_KINDS, Kind
+from stridewise.eager.hints import (
+    Any,
+    DeviceLike,
+    DType,
+    Layout,
+    MemoryFormat,
+    Number,
+    Sequence,
+    Tensor,
+)
+from stridewise.eager.layout import integers
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, make_spec
+
+
+def _full_kernel(xp: Any, value: Number, *, like: Spec) -> Any:
+    array = HOST.allocate(like)
+    array.fill(dtypes.cast_number(value, like.dtype))
+    return array
+
+
+EMPTY = Primitive("empty", "", rule=lambda like: like, kernel=lambda xp, like: HOST.allocate(like))
+FULL = Primitive("full", "value", rule=lambda value, like: like, kernel=_full_kernel)
+IOTA = Primitive(
+    "iota",
+    "",
+    rule=lambda like: like,
+    kernel=lambda xp, like: xp.arange(like.numel, dtype="int64"),
+    bounds=lambda like: (0, like.numel - 1),
+)
+
+
+def new_spec(
+    shape: Sequence[int],
+    default: DType,
+    model: Tensor | None = None,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    layout: Layout | None = None,
+    pin_memory: bool = False,
+    memory_format: MemoryFormat = MemoryFormat.contiguous_format,
+) -> Spec:
+    """Interpret the options that every factory takes. `model` gives the default device."""
+    if layout not in (None, Layout.strided):
+        raise NotImplementedError(f"only the strided layout is supported, not {layout}")
+    device = devices.resolve(device, None if model is None else model.device)
+    spec = make_spec(shape, dtypes.resolve(dtype, default), device)
+    if memory_format is MemoryFormat.contiguous_format:
+        return spec
+    ordered = model._spec if model is not None and model.shape == spec.shape else spec
+    return spec.restrided(shape, ordered.strides_in(memory_format))
+
+
+def like_spec(model: Tensor, **options: Any) -> Spec:
+    options.setdefault("memory_format", MemoryFormat.preserve_format)
+    return new_spec(model._spec.shape, model.dtype, model, **options)
+
+
+def filled(spec: Spec, value: Number | Tensor | None, requires_grad: bool = False) -> Tensor:
+    """A tensor that holds one value, or nothing in particular for None."""
+    tensor: Tensor
+    if isinstance(value, Tensor):
+        tensor = EMPTY(like=spec).fill_(value.detach())
+    elif value is None:
+        tensor = EMPTY(like=spec)
+    else:
+        tensor = FULL(value, like=spec)
+        dtypes.check_fits(value, spec.dtype)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _declare_constant_factories(name: str, value: int | None) -> None:
+    """`zeros`, `zeros_like` and `new_zeros`, and their counterparts."""
+
+    @operator(name=name, method=False)
+    def make(*sizes: Any, size: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
+        shape = integers(sizes if size is None else (size,))
+        return filled(new_spec(shape, dtypes.get_default_dtype(), **options), value, requires_grad)
+
+    @operator(name=f"{name}_like", method=False)
+    def make_like(input: Tensor, *, requires_grad: bool = False, **options: Any) -> Tensor:
+        return filled(like_spec(input, **options), value, requires_grad)
+
+    @operator(name=f"new_{name}", function=False, out=False)
+    def make_new(
+        input: Tensor, *sizes: Any, size: Any = None, requires_grad: bool = False, **options: Any
+    ) -> Tensor:
+        shape = integers(sizes if size is None else (size,))
+        return filled(new_spec(shape, input.dtype, input, **options), value, requires_grad)
+
+
+_declare_constant_factories("empty", None)
+_declare_constant_factories("zeros", 0)
+_declare_constant_factories("ones", 1)
+
+
+@function
+def full(
+    size: Sequence[int], fill_value: Number | Tensor, *, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    kind = (
+        fill_value.dtype.kind if isinstance(fill_value, Tensor) else NUMBER_KINDS[type(fill_value)]
+    )
+    spec = new_spec(integers((size,)), dtypes.default_of(kind), **options)
+    return filled(spec, fill_value, requires_grad)
+
+
+@function
+def full_like(
+    input: Tensor, fill_value: Number | Tensor, *, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    return filled(like_spec(input, **options), fill_value, requires_grad)
+
+
+@method
+def new_full(
+    input: Tensor,
+    size: Sequence[int],
+    fill_value: Number | Tensor,
+    *,
+    requires_grad: bool = False,
+    **options: Any,
+) -> Tensor:
+    spec = new_spec(integers((size,)), input.dtype, input, **options)
+    return filled(spec, fill_value, requires_grad)
+
+
+@method
+def _new_arange(input: Tensor, count: int) -> Tensor:
+    """0, 1, ..., count - 1 as int64, on the same device."""
+    return IOTA(like=input._spec.new((count,), dtypes.int64))
+
+
+@function
+def arange(
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    requires_grad: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`start, start + step, ...`, stopping before `end`."""
+    given = (0, start, step) if end is None else (start or 0, end, step)
+    start, end, step = (each.item() if isinstance(each, Tensor) else each for each in given)
+    if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:
+        raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
+    whole = all(isinstance(each, int) for each in (start, end, step))
+    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
+    if spec.dtype.kind is Kind.INTEGER:
+        start, step, whole = int(start), int(step), True
+    values: Tensor = IOTA(like=spec.new(dtype=dtypes.int64 if whole else dtypes.float64))
+    values = values if step == 1 else values * step
+    values = (values if start == 0 else values + start).to(spec.dtype)
+    return values.requires_grad_() if requires_grad else values

@@ -1,0 +1,224 @@
+"""Reading and writing at positions that tensors give.
+
+Both primitives index the leading dimensions with int64 tensors of one shape:
+`INDEX(x, i, j)[b..., rest...]` is `x[i[b...], j[b...], rest...]`. Every other form of
+advanced indexing is these two between views.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from stridewise.eager import dtypes, layout
+from stridewise.eager.declare import function, method, operator
+from stridewise.eager.hints import Any, Operand, Sequence, Tensor
+from stridewise.eager.layout import wrap_dim
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, common_device, make_spec
+from stridewise.eager.writes import update
+
+
+class Bounds(enum.Enum):
+    """Each of PyTorch's operators has its own idea of a bad index, and of what to raise."""
+
+    WRAP = (True, IndexError)
+    INDEX_ERROR = (False, IndexError)
+    RUNTIME_ERROR = (False, RuntimeError)
+
+    def __init__(self, allows_negative: bool, error: type[Exception]) -> None:
+        self.allows_negative, self.error = allows_negative, error
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+
+def _check_bounds(xp: Any, size: int, index: Any, bounds: Bounds) -> None:
+    if not index.size:
+        return
+    # Look at a broadcast index only once.
+    index = index[tuple(slice(None) if stride else slice(1) for stride in index.strides)]
+    for extreme in (int(index.min()), int(index.max())):
+        if not (-size if bounds.allows_negative else 0) <= extreme < size:
+            raise bounds.error(f"index {extreme} is out of bounds for a dimension with size {size}")
+
+
+def _index_rule(x: Spec, *indices: Spec, bounds: Bounds) -> Spec:
+    return make_spec(
+        indices[0].shape + x.shape[len(indices) :], x.dtype, common_device([x, *indices])
+    )
+
+
+def _index_kernel(xp: Any, x: Any, *indices: Any, bounds: Bounds) -> Any:
+    return xp.take(x, indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
+
+
+def _index_put_rule(
+    x: Spec, values: Spec, *indices: Spec, accumulate: bool, bounds: Bounds
+) -> Spec:
+    common_device([x, values, *indices])
+    return x if x.is_dense else x.new()
+
+
+def _index_put_update(
+    xp: Any, x: Any, values: Any, *indices: Any, accumulate: bool, bounds: Bounds
+) -> None:
+    if accumulate:
+        xp.add.at(x, indices, values)
+    else:
+        x[indices] = values
+
+
+def _overwritten_derivative(grad: Tensor, indices: list[Tensor], accumulate: bool) -> Tensor:
+    return grad if accumulate else put(grad, indices, grad.new_zeros(()), False)
+
+
+INDEX = Primitive(
+    "index",
+    "x, *indices",
+    rule=_index_rule,
+    kernel=_index_kernel,
+    check=lambda xp, specs, at, index, bounds: _check_bounds(
+        xp, specs[0].shape[at - 1], index, bounds
+    ),
+    checked=slice(1, None),
+    derivatives={
+        "x": lambda grad, x_spec, indices: put(grad.new_zeros(x_spec.shape), indices, grad, True)
+    },
+)
+INDEX_PUT = Primitive(
+    "index_put",
+    "x, values, *indices",
+    rule=_index_put_rule,
+    update=_index_put_update,
+    check=lambda xp, specs, at, index, accumulate, bounds: _check_bounds(
+        xp, specs[0].shape[at - 2], index, bounds
+    ),
+    checked=slice(2, None),
+    derivatives={"x": _overwritten_derivative, "values": lambda grad, indices: pick(grad, indices)},
+)
+
+
+def _broadcast(indices: Sequence[Tensor], bounds: Bounds) -> list[Tensor]:
+    for index in indices:
+        if index.dtype not in (dtypes.int64, dtypes.int32):
+            raise bounds.error(f"indices must be int64 or int32, not {index.dtype.name}")
+    try:
+        shape = layout.broadcast_shapes(*[index._spec.shape for index in indices])
+    except RuntimeError:
+        shapes = ", ".join(str(list(index.shape)) for index in indices)
+        raise IndexError(f"indexing tensors could not be broadcast together: {shapes}") from None
+    widened = [index.long() for index in indices]
+    return [index if index._spec.shape == shape else index.expand(shape) for index in widened]
+
+
+def pick(x: Tensor, indices: Sequence[Tensor], bounds: Bounds = Bounds.WRAP) -> Tensor:
+    """`x[indices]`, where the indices are broadcast together."""
+    return INDEX(x, *_broadcast(indices, bounds), bounds=bounds)
+
+
+def put(
+    x: Tensor,
+    indices: Sequence[Tensor],
+    values: Tensor,
+    accumulate: bool,
+    bounds: Bounds = Bounds.WRAP,
+    in_place: bool = False,
+) -> Tensor:
+    """`x[indices] = values`, or `+=` with every duplicate counted; on a copy unless `in_place`."""
+    if values.dtype is not x.dtype:
+        raise RuntimeError(f"cannot put {values.dtype.name} values into a {x.dtype.name} tensor")
+    indices = _broadcast(indices, bounds)
+    operands = (x, values.expand(indices[0].shape + x.shape[len(indices) :]), *indices)
+    if in_place:
+        return update(INDEX_PUT, *operands, accumulate=accumulate, bounds=bounds)
+    return INDEX_PUT(*operands, accumulate=accumulate, bounds=bounds)
+
+
+def coordinates(input: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    """Each element's own position in `index`, except along `dim`, where it is the element."""
+    if max(index.ndim, 1) != max(input.ndim, 1):
+        raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
+    dim, result = wrap_dim(dim, input.ndim), []
+    for other, size in enumerate(index.shape or (1,)):
+        if other == dim:
+            result.append(index)
+        elif size > input.shape[other]:
+            raise RuntimeError(
+                f"Size does not match at dimension {other}: expected index {list(index.shape)} to "
+                f"be no larger than input {list(input.shape)} apart from dimension {dim}"
+            )
+        else:
+            result.append(index._new_arange(size).view(size, *[1] * (index.ndim - 1 - other)))
+    return result
+
+
+def at_least_vector(input: Tensor) -> Tensor:
+    return input if input.ndim else input.view(1)
+
+
+@operator()
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """Pick along `dim`: for 0, `out[i][j] = input[index[i][j]][j]`."""
+    if not index.numel():
+        wrap_dim(dim, input.ndim)
+        return input.flatten()[:0].clone().view(index.shape)
+    return pick(at_least_vector(input), coordinates(input, dim, index), Bounds.RUNTIME_ERROR)
+
+
+@operator()
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` that a vector of indices names."""
+    if index.ndim > 1:
+        raise IndexError("index_select(): Index is supposed to be a vector")
+    dim = wrap_dim(dim, input.ndim)
+    moved = at_least_vector(input).transpose(0, dim)
+    picked = pick(
+        moved, [at_least_vector(index)], Bounds.RUNTIME_ERROR if dim else Bounds.INDEX_ERROR
+    )
+    return picked.transpose(0, dim).contiguous() if input.ndim else picked.view(())
+
+
+@function
+def embedding(weight: Tensor, indices: Tensor) -> Tensor:
+    """The rows of a table."""
+    if weight.ndim != 2:
+        raise RuntimeError("'weight' must be 2-D")
+    return pick(weight, [indices], Bounds.INDEX_ERROR)
+
+
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Operand, accumulate: bool, in_place: bool
+) -> Tensor:
+    if not index.numel():
+        wrap_dim(dim, input.ndim)
+        return input if in_place else input.clone()
+    positions = coordinates(input, dim, at_least_vector(index))
+    if isinstance(src, Tensor):
+        values, wanted = at_least_vector(src), index.shape or (1,)
+        if values.ndim != len(wanted) or any(map(int.__gt__, wanted, values.shape)):
+            raise RuntimeError(f"Expected index {list(wanted)} to fit in src {list(src.shape)}")
+        values = values[tuple(map(slice, wanted))]
+    else:
+        values = input.new_full((), src)
+    result = put(
+        at_least_vector(input), positions, values, accumulate, Bounds.RUNTIME_ERROR, in_place
+    )
+    return input if in_place else result.view(input.shape) if not input.ndim else result
+
+
+@operator()
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """The adjoint of `gather`: for 0, `out[index[i][j]][j] += src[i][j]`."""
+    return _scatter(input, dim, index, src, accumulate=True, in_place=False)
+
+
+@method
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter(input, dim, index, src, accumulate=True, in_place=True)
+
+
+@method
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    return put(input, indices, values, bool(accumulate), in_place=True)

@@ -1,0 +1,173 @@
+"""`tensor[...]`: integers and slices make a view, on which tensors and lists then gather."""
+
+from __future__ import annotations
+
+from operator import index as as_index
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import FUNCTIONS, method
+from stridewise.eager.hints import Any, Iterator, Tensor
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.gathers import pick, put
+from stridewise.eager.ops.views import SELECT, SLICE, UNSQUEEZE
+
+MASKS = (dtypes.bool_, dtypes.uint8)
+
+
+@method
+def __getitem__(input: Tensor, key: Any) -> Tensor:
+    view, indices = _apply_basic(input, key)
+    if not indices:
+        return input.view(input.shape) if view is input else view
+    moved, tensors, first = _gathered_dims_first(view, indices)
+    picked = pick(moved, tensors)
+    if not first:
+        return picked
+    rank = picked.ndim - (moved.ndim - len(tensors))
+    order = [*range(rank, rank + first), *range(rank), *range(rank + first, picked.ndim)]
+    return picked.permute(order).contiguous()
+
+
+@method
+def __setitem__(input: Tensor, key: Any, value: Any) -> None:
+    if not isinstance(value, (Tensor, bool, int, float, complex)):
+        raise TypeError(f"can't assign a {type(value).__name__} to a tensor")
+    view, indices = _apply_basic(input, key)
+    if not indices:
+        if isinstance(value, Tensor) and value.ndim:
+            view.copy_(_without_leading_ones(value, view.ndim))
+        else:
+            view.fill_(value)
+        return
+    if not isinstance(value, Tensor):
+        value = input.new_full((), value)
+    elif not value.ndim:
+        value = value.to(input.dtype)
+    assign_at(view, indices, value, accumulate=False)
+
+
+@method
+def __iter__(input: Tensor) -> Iterator[Tensor]:
+    if not input.ndim:
+        raise TypeError("iteration over a 0-d tensor")
+    return (SELECT(input, dim=0, index=index) for index in range(len(input)))
+
+
+def assign_at(view: Tensor, indices: dict[int, Tensor], value: Tensor, accumulate: bool) -> None:
+    """Write `value` where the tensors in `indices`, filed by their first dimension, point."""
+    (dim, mask), *others = indices.items()
+    if mask.dtype in MASKS and not others and value.numel() == 1 and value.dtype is view.dtype:
+        # One value under one mask needs no positions, so it does not break a graph.
+        _check_mask(view, dim, mask)
+        mask = mask.bool().view(*mask.shape, *[1] * (view.ndim - dim - mask.ndim))
+        value = value.view(())
+        view.copy_(where(mask, view + value if accumulate else value, view))
+        return
+    moved, tensors, first = _gathered_dims_first(view, indices)
+    rank = max(tensor.ndim for tensor in tensors)
+    total = rank + moved.ndim - len(tensors)
+    value = _without_leading_ones(value, total)
+    if first and value.ndim <= total:
+        value = value.view(*[1] * (total - value.ndim), *value.shape)
+        value = value.permute(
+            *range(first, first + rank), *range(first), *range(first + rank, total)
+        )
+    put(moved, tensors, value, accumulate, in_place=True)
+
+
+def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
+    while value.ndim > rank and value.shape[0] == 1:
+        value = SELECT(value, dim=0, index=0)
+    return value
+
+
+def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """The view that the key's plain parts select, and its tensors by the dimension they start at."""
+    items = [_normalised(item, input) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = input._spec.ndim - sum(map(_dims_consumed, items))
+    if spare < 0:
+        raise IndexError(f"too many indices for tensor of dimension {input.ndim}")
+    view, dim, indices = input, 0, {}
+    for item in items:
+        if type(item) is slice:
+            view, dim = _slice(view, dim, item), dim + 1
+        elif type(item) is int:
+            view = view.select(dim, item)
+        elif item is None:
+            view, dim = UNSQUEEZE(view, dim=dim), dim + 1
+        elif item is Ellipsis:
+            dim, spare = dim + spare, 0
+        elif item.dtype in MASKS and not item.ndim:
+            view, indices[dim], dim = UNSQUEEZE(view, dim=dim), item.view(1), dim + 1
+        else:
+            indices[dim], dim = item, dim + _dims_consumed(item)
+    return view, indices
+
+
+def _normalised(item: Any, input: Tensor) -> Any:
+    """One part of a key as an int, a slice, None, Ellipsis or a tensor."""
+    if type(item) in (int, slice) or item is None or item is Ellipsis:
+        return item
+    if isinstance(item, (bool, np.bool_, list, tuple, range, np.ndarray)):
+        is_empty = isinstance(item, (list, tuple, range)) and not item
+        return FUNCTIONS["tensor"](
+            item, dtype=dtypes.int64 if is_empty else None, device=input.device
+        )
+    if isinstance(item, Tensor) and (item.ndim or item.dtype in MASKS):
+        return item
+    if not hasattr(item, "__index__") or (
+        isinstance(item, Tensor) and item.dtype.is_floating_point
+    ):
+        raise IndexError(
+            "only integers, slices, ellipsis, None and integer or bool tensors are valid indices "
+            f"(got {type(item).__name__})"
+        )
+    return as_index(item)
+
+
+def _dims_consumed(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype in MASKS else 1
+    return item is not None and item is not Ellipsis
+
+
+def _slice(view: Tensor, dim: int, item: slice) -> Tensor:
+    size = view._spec.shape[dim]
+    start, stop, step = item.indices(size)
+    if step < 0:
+        raise ValueError("step must be greater than zero; use flip() to reverse a tensor")
+    length = len(range(start, stop, step))
+    if length == size and step == 1:
+        return view
+    return SLICE(view, dim=dim, start=start, length=length, step=step)
+
+
+def _check_mask(view: Tensor, dim: int, mask: Tensor) -> None:
+    if mask.shape != view.shape[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
+            f"tensor {list(view.shape)} at dimension {dim}"
+        )
+
+
+def _gathered_dims_first(
+    view: Tensor, indices: dict[int, Tensor]
+) -> tuple[Tensor, list[Tensor], int]:
+    """The view with its indexed dimensions in front, their indices, and where the result goes.
+
+    As in NumPy, gathered dimensions stay in place if they are adjacent, and otherwise lead.
+    """
+    by_dim: dict[int, Tensor] = {}
+    for dim, index in indices.items():
+        if index.dtype in MASKS:
+            _check_mask(view, dim, index)
+            by_dim.update(enumerate(index.nonzero(as_tuple=True), dim))
+        else:
+            by_dim[dim] = index
+    dims = list(by_dim)
+    order = dims + [dim for dim in range(view.ndim) if dim not in by_dim]
+    adjacent = dims[-1] - dims[0] == len(dims) - 1
+    moved = view if order == sorted(order) else view.permute(order)
+    return moved, list(by_dim.values()), dims[0] if adjacent else 0

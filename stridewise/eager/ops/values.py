@@ -1,0 +1,57 @@
+"""Tensors as Python values. Each of these needs the data, so under `compile` it is a break."""
+
+from __future__ import annotations
+
+from stridewise.eager.declare import method, operator
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Tensor
+
+
+def _only_value(input: Tensor, asker: str, error: type[Exception] = ValueError) -> Any:
+    if input._spec.numel != 1:
+        raise error(f"{asker} is ambiguous for a tensor with {input._spec.numel} elements")
+    return input._read(f"{asker} needs the value of a tensor").item()
+
+
+@method
+def item(input: Tensor) -> Any:
+    """The only element, as a Python number."""
+    return _only_value(input, "item()", RuntimeError)
+
+
+@method
+def tolist(input: Tensor) -> Any:
+    """The elements as nested lists of Python numbers."""
+    return input._read("tolist() needs the values of a tensor").tolist()
+
+
+@method
+def __bool__(input: Tensor) -> bool:
+    return bool(_only_value(input, "bool()", RuntimeError))
+
+
+@method
+def __int__(input: Tensor) -> int:
+    return int(_only_value(input, "int()"))
+
+
+@method
+def __float__(input: Tensor) -> float:
+    return float(_only_value(input, "float()"))
+
+
+@method
+def __complex__(input: Tensor) -> complex:
+    return complex(_only_value(input, "complex()"))
+
+
+@method
+def __index__(input: Tensor) -> int:
+    if input.dtype.kind > Kind.INTEGER or input._spec.numel != 1:
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    return int(_only_value(input, "using it as a size or an index"))
+
+
+@operator(out=False)
+def numel(input: Tensor) -> int:
+    return input._spec.numel

@@ -1,0 +1,249 @@
+"""Primitives, the few operations that everything else is written in, and their dispatcher.
+
+A primitive is called as `primitive(*operands, **attrs)`. Operands are data: tensors and Python
+numbers. Attributes are hashable, and with the operands' specs they decide the result's spec.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from stridewise.eager import dtypes
+from stridewise.eager.autograd.history import history_of
+from stridewise.eager.backends import Backend, backend_of
+from stridewise.eager.devices import META
+from stridewise.eager.dtypes import NUMBER_KINDS
+from stridewise.eager.memory import Array
+from stridewise.eager.spec import OperandSpec, Spec, common_device, make_spec
+from stridewise.eager.state import AUTOGRAD, CAPTURE, local
+from stridewise.eager.tensor import Tensor, own
+
+Attrs = dict[str, Any]
+Formula = Callable[..., Any]
+# A handler gets the keys that remain, to pass on to `dispatch` when it has done its part.
+Handler = Callable[["Primitive", int, Sequence[Any], Attrs], Any]
+
+PRIMITIVES: dict[str, Primitive] = {}
+HANDLERS: dict[int, Handler] = {}
+CACHED_RULES = 1024
+ABSURD_BYTES = 1 << 42
+
+
+class Primitive:
+    """One operation, whole: its shape rule, its eager kernel and its derivatives.
+
+    schema: the operands' names, as in "x, *indices".
+    rule: `(*operand specs, **attrs)` to the result's `Spec`, or a tuple of them. It raises every
+        error that does not depend on values. None if the values decide the shape.
+    kernel: `(xp, *arrays, **attrs)` to an array, or a tuple of them. Any layout and dtype will
+        do: the result is converted to what the rule says.
+    derivatives: a formula for each operand that has a gradient; see `autograd.formulas`.
+    decomposition: the same operation in simpler tensor operations, for the compiler.
+    check: `(xp, operand specs, position, array, **attrs)`, which raises if the values of an
+        operand are invalid. It is called for the operands that `checked` selects.
+    may_fail: the kernel itself can raise on some values, so it must never be deferred.
+    bounds: `(*operand specs, **attrs)` to the least and greatest value of an integer result.
+    update: `(xp, *arrays, **attrs)`, a kernel that leaves the result in its first operand.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        *,
+        rule: Callable[..., Any] | None,
+        kernel: Callable[..., Any] | None = None,
+        derivatives: Mapping[str, Formula] | None = None,
+        decomposition: Callable[..., Any] | None = None,
+        check: Callable[..., None] | None = None,
+        checked: slice = slice(0),
+        may_fail: bool = False,
+        bounds: Callable[..., tuple[int, int]] | None = None,
+        update: Callable[..., Any] | None = None,
+    ) -> None:
+        assert name not in PRIMITIVES, f"two primitives are called {name}"
+        PRIMITIVES[name] = self
+        self.name = name
+        self.operand_names = tuple(schema.replace(",", " ").split())
+        self.rule, self.kernel, self.update = rule, kernel or self._update_a_copy, update
+        self.derivatives, self.decomposition = derivatives, decomposition
+        self.check, self.checked, self.may_fail, self.bounds = check, checked, may_fail, bounds
+        self._results: dict[tuple[Any, ...], Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<primitive {self.name}>"
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
+        state = local.state
+        keys = state.included
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                keys |= operand._storage.keys
+        keys &= state.allowed
+        result: Tensor = (
+            self.dispatch(keys, operands, attrs) if keys else self.execute(operands, attrs)
+        )
+        return result
+
+    def several(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
+        """Call a primitive that has several results."""
+        return cast("tuple[Tensor, ...]", self(*operands, **attrs))
+
+    def dispatch(self, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """Hand the operation to the highest of `keys`, or run it when none is left."""
+        if not keys:
+            return self.execute(operands, attrs)
+        key = 1 << (keys.bit_length() - 1)
+        return HANDLERS[key](self, keys ^ key, operands, attrs)
+
+    def infer(self, specs: Sequence[OperandSpec], attrs: Attrs) -> Any:
+        """The shape rule, remembered."""
+        key = (dtypes._default, *specs, *attrs.items())
+        result = self._results.get(key)
+        if result is None:
+            self._check_operand_types(specs)
+            assert self.rule is not None
+            result = self.rule(*specs, **attrs)
+            self._check_result(result)
+            if len(self._results) >= CACHED_RULES:
+                self._results.clear()
+            self._results[key] = result
+        return result
+
+    def execute(self, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """Run the kernel on the backend of the result's device."""
+        specs = specs_of(operands)
+        if self.rule is None:
+            return self._execute_without_rule(specs, operands, attrs)
+        result = self.infer(specs, attrs)
+        device = result.device if type(result) is Spec else result[0].device
+        if device is META:
+            return map_results(lambda spec: own(None, spec), result)
+        arrays = arrays_of(operands)
+        computed = local.state.quietly(self.run, backend_of(device), specs, arrays, attrs, result)
+        return own(computed, result) if type(result) is Spec else tuple(map(own, computed, result))
+
+    def run(
+        self,
+        backend: Backend,
+        specs: Sequence[OperandSpec],
+        arrays: Sequence[Array],
+        attrs: Attrs,
+        result: Any,
+    ) -> Any:
+        """From arrays to arrays that are laid out as `result`, the rule's answer, says."""
+        if self.check is not None:
+            self.check_values(backend, specs, arrays, attrs)
+        try:
+            computed = self.compute(backend.xp, specs, arrays, attrs)
+        except MemoryError as error:
+            raise RuntimeError(f"{self.name}: can't allocate memory: {error}") from None
+        if type(result) is Spec:
+            return backend.conform(computed, result, arrays)
+        return [backend.conform(array, spec, arrays) for array, spec in zip(computed, result)]
+
+    def compute(
+        self, xp: Any, specs: Sequence[OperandSpec], arrays: Sequence[Array], attrs: Attrs
+    ) -> Any:
+        """Call the kernel. Subclasses prepare its arguments."""
+        return self.kernel(xp, *arrays, **attrs)
+
+    def check_values(
+        self, backend: Backend, specs: Sequence[OperandSpec], arrays: Sequence[Array], attrs: Attrs
+    ) -> None:
+        assert self.check is not None
+        for position in self.positions_to_check(specs):
+            self.check(backend.xp, specs, position, arrays[position], **attrs)
+
+    def positions_to_check(self, specs: Sequence[OperandSpec]) -> range:
+        """The operands whose values can make the operation fail."""
+        return range(len(specs))[self.checked]
+
+    def _update_a_copy(self, xp: Any, first: Array, *rest: Array, **attrs: Any) -> Array:
+        assert self.update is not None
+        copy = first.copy(order="K")
+        self.update(xp, copy, *rest, **attrs)
+        return copy
+
+    def _execute_without_rule(
+        self, specs: Sequence[OperandSpec], operands: Sequence[Any], attrs: Attrs
+    ) -> Any:
+        device = common_device(specs)
+        if device is META:
+            raise NotImplementedError(f"{self.name} needs values, and a meta tensor has none")
+        backend, arrays = backend_of(device), arrays_of(operands)
+
+        def adopt(array: Array) -> Tensor:
+            spec = make_spec(array.shape, dtypes.from_numpy(array.dtype), device)
+            return own(backend.conform(array, spec, arrays), spec)
+
+        return map_results(
+            adopt, local.state.quietly(self.compute, backend.xp, specs, arrays, attrs)
+        )
+
+    def _check_operand_types(self, specs: Sequence[OperandSpec]) -> None:
+        for spec in specs:
+            if isinstance(spec, type) and spec not in NUMBER_KINDS:
+                raise TypeError(f"{self.name}() expected a Tensor or a number, not {spec.__name__}")
+
+    def _check_result(self, result: Any) -> None:
+        for spec in result if isinstance(result, tuple) else (result,):
+            nbytes = spec.span * spec.dtype.itemsize
+            if nbytes >= ABSURD_BYTES and spec.device is not META:
+                raise RuntimeError(f"can't allocate memory: {spec.shape} needs {nbytes} bytes")
+
+
+class View(Primitive):
+    """A primitive that only makes new metadata, so it has no kernel and is never recorded.
+
+    Its rule returns the view's spec and how far the storage offset moves.
+    """
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
+        state = local.state
+        keys = (state.included | operands[0]._storage.keys) & ~CAPTURE
+        if not keys:
+            return self.execute(operands, attrs)
+        view: Tensor = self.dispatch(keys & state.allowed, operands, attrs)
+        if keys & ~state.allowed & AUTOGRAD:
+            # Under `no_grad`, earlier writes to the base must not pull the view onto the tape.
+            history_of(view).version = view._version
+        return view
+
+    def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
+        source: Tensor = operands[0]
+        spec, step = self.infer((source._spec,), attrs)
+        view = source._alias(spec, source._offset + step)
+        view._base = source if source._base is None else source._base
+        return view
+
+    def _check_result(self, result: Any) -> None:
+        """A view of any size costs nothing."""
+
+
+def specs_of(operands: Sequence[Any]) -> list[OperandSpec]:
+    return [each._spec if isinstance(each, Tensor) else type(each) for each in operands]
+
+
+def arrays_of(operands: Sequence[Any]) -> list[Array]:
+    return [each._raw_array() if isinstance(each, Tensor) else each for each in operands]
+
+
+def map_results(function: Callable[[Any], Any], results: Any) -> Any:
+    """Apply a function to one result, or to each of a tuple."""
+    return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
+
+
+def _capture(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
+    """Record the operation if this thread is capturing; otherwise, finish its operands."""
+    recorder = local.state.recorder
+    if recorder is not None:
+        return recorder.record(primitive, operands, attrs)
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            operand._storage.settle("a tensor is used outside the compiled call")
+    return primitive.dispatch(keys, operands, attrs)
+
+
+HANDLERS[CAPTURE] = _capture

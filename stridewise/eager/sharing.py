@@ -1,0 +1,82 @@
+"""Memory that NumPy can reach too, and so can change without our knowing."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.eager.backends import HOST
+from stridewise.eager.memory import Array
+from stridewise.eager.spec import make_spec
+from stridewise.eager.storage import Storage
+from stridewise.eager.tensor import Tensor, wrap
+
+
+class Window:
+    """Shows an array's bytes to NumPy. Every array made from it keeps it, not the owner, alive."""
+
+    def __init__(self, owner: Array, nbytes: int, read_only: bool) -> None:
+        self.owner = owner
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (owner.__array_interface__["data"][0], read_only),
+        }
+
+
+class SharedMemory:
+    """Tracks who else can reach a storage, so that sharing that has ended costs nothing."""
+
+    def __init__(self, borrowed: Window | None = None, read_only: bool = False) -> None:
+        self.borrowed = borrowed
+        self.read_only = read_only
+        self.lent: weakref.WeakSet[Window] = weakref.WeakSet()
+
+    def is_live(self) -> bool:
+        if self.lent or self.borrowed is None:
+            return bool(self.lent)
+        array = self.borrowed.owner
+        # An array that is ours alone has three references: its holder's, `array`, the argument.
+        while type(array) is np.ndarray and sys.getrefcount(array) == 3:
+            if array.base is None:
+                return not array.flags.owndata
+            array = array.base
+        return True
+
+
+def borrow(array: Array) -> Tensor:
+    """A tensor over an array's memory."""
+    if not array.dtype.isnative:
+        raise ValueError("the array has a foreign byte order; convert it with astype() first")
+    dtype = dtypes.from_numpy(array.dtype)
+    strides = [
+        step if size > 1 and array.size else abs(step)
+        for size, step in zip(array.shape, array.strides)
+    ]
+    if min(strides, default=0) < 0:
+        raise ValueError("the array has a negative stride, which a tensor cannot; copy() it first")
+    if any(stride % dtype.itemsize for stride in strides) or not array.flags.aligned:
+        raise ValueError("the array's elements are not aligned to their size; copy() it first")
+    spec = make_spec(array.shape, dtype, strides=[stride // dtype.itemsize for stride in strides])
+    nbytes, read_only = spec.span * dtype.itemsize, not array.flags.writeable
+    window = Window(array, nbytes, read_only)
+    storage = Storage(np.asarray(window), nbytes, spec.device)
+    storage.sharing = SharedMemory(window, read_only)
+    return wrap(storage, spec)
+
+
+def lend(tensor: Tensor, reason: str) -> Array:
+    """An array over a tensor's memory."""
+    storage = tensor._storage
+    storage.settle_readers(reason)
+    tensor._read(reason)
+    if not isinstance(storage.sharing, SharedMemory):
+        storage.sharing = SharedMemory()
+    window = Window(storage.memory, storage.nbytes(), storage.sharing.read_only)
+    storage.sharing.lent.add(window)
+    return HOST.view(np.asarray(window), tensor._spec, tensor._offset)

@@ -1,0 +1,47 @@
+"""Dispatch keys, and the state that each thread keeps for itself."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from stridewise.eager.devices import Device
+    from stridewise.eager.storage import Recorder
+
+# An operation visits the handler of each key that is set, highest first, and then a backend.
+# Keys are plain integers because every operation pays for combining them.
+CAPTURE = 1 << 0
+AUTOGRAD = 1 << 1
+PROFILE = 1 << 2
+EVERY_KEY = CAPTURE | AUTOGRAD | PROFILE
+
+
+class ThreadState:
+    """What the modes (`no_grad`, `compile`, the profiler) have set on one thread."""
+
+    __slots__ = ("included", "allowed", "recorder", "default_device", "inference", "quietly")
+
+    def __init__(self) -> None:
+        self.included = 0  # Keys that apply whatever the operands: a factory has none.
+        self.allowed = EVERY_KEY
+        self.recorder: Recorder | None = None
+        self.default_device: Device | None = None
+        self.inference = False
+        # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
+        # context where the warnings are off costs far less than `np.errstate` around each.
+        context = contextvars.Context()
+        context.run(np.seterr, all="ignore")
+        self.quietly: Callable[..., Any] = context.run
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+local = _Local()

@@ -1,0 +1,82 @@
+"""The bytes that a tensor and its views share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from stridewise.eager.devices import Device
+from stridewise.eager.memory import Array
+
+if TYPE_CHECKING:
+    from stridewise.eager.primitive import Primitive
+
+
+class Recorder(Protocol):
+    """What the runtime needs to know of graph capture, which defers operations."""
+
+    def record(self, primitive: Primitive, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        """Defer an operation, and return its pending result."""
+
+    def flush(self, reason: str) -> None:
+        """Run everything that was deferred, because of `reason`."""
+
+    def uses(self, storage: Storage) -> bool:
+        """Whether a deferred operation reads or writes the storage."""
+
+
+class Sharing(Protocol):
+    """Memory that another library was given, or gave to us."""
+
+    read_only: bool
+
+    def is_live(self) -> bool:
+        """Whether anyone else can still reach the memory."""
+
+
+ACTIVE_RECORDERS: set[Recorder] = set()
+
+
+class Storage:
+    """An untyped buffer. While `recorder` is set, its contents have yet to be computed."""
+
+    __slots__ = ("memory", "device", "keys", "recorder", "sharing", "_nbytes", "__weakref__")
+
+    def __init__(self, memory: Array, nbytes: int, device: Device) -> None:
+        self.memory = memory  # Any array without gaps that covers the bytes; None if none exist.
+        self.device = device
+        self.keys = 0  # Dispatch keys. They are here because a write through one view affects all.
+        self.recorder: Recorder | None = None
+        self.sharing: Sharing | None = None
+        self._nbytes = nbytes
+
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    size = __len__ = nbytes
+
+    def data_ptr(self) -> int:
+        self.settle("data_ptr() needs a tensor's memory")
+        if self.memory is None or not self._nbytes:
+            return 0
+        address: int = self.memory.__array_interface__["data"][0]
+        return address
+
+    def bytes(self) -> Array:
+        """The memory as a flat array of bytes."""
+        return self.memory.ravel("K").view("uint8")
+
+    def settle(self, reason: str) -> None:
+        """Make the contents current, before they are read."""
+        recorder = self.recorder
+        if recorder is not None:
+            recorder.flush(reason)
+
+    def settle_readers(self, reason: str, but: Recorder | None = None) -> None:
+        """Finish every deferred use of the contents, before they are changed."""
+        for recorder in tuple(ACTIVE_RECORDERS):
+            if recorder is not but and recorder.uses(self):
+                recorder.flush(reason)
+
+    def __repr__(self) -> str:
+        return f"<storage of {self._nbytes} bytes on {self.device}>"

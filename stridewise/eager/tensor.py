@@ -1,0 +1,176 @@
+"""The tensor: a handle on a storage, with a shape and strides.
+
+Only what needs a tensor's fields is here. Operators add themselves as methods (see `declare`).
+"""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING, Self, overload
+
+from stridewise.eager._methods import TensorMethods
+from stridewise.eager.backends import backend_of
+from stridewise.eager.devices import CPU, META, Device
+from stridewise.eager.dtypes import DType
+from stridewise.eager.layout import Layout, MemoryFormat, wrap_dim
+from stridewise.eager.memory import Array
+from stridewise.eager.spec import Size, Spec
+from stridewise.eager.storage import Storage
+
+if TYPE_CHECKING:
+    from stridewise.eager.autograd.history import History
+
+
+class Tensor(TensorMethods):
+    """A strided view of a storage: element `i` lies at `offset + sum(i * strides)`."""
+
+    __slots__ = (
+        "_storage", "_spec", "_offset", "_array", "_base", "_history", "_writes",
+        "__dict__", "__weakref__",
+    )  # fmt: skip
+
+    _storage: Storage
+    _spec: Spec
+    _offset: builtins.int
+    _array: Array  # This tensor as an array, once a kernel has needed it; otherwise None.
+    _base: Tensor | None  # The tensor that this is a view of, itself never a view.
+    _history: History | None  # Allocated when autograd first takes an interest.
+    _writes: list[builtins.int] | None  # The version counter, allocated when first shared or used.
+
+    __array_priority__ = 1000  # `array + tensor` is ours to answer.
+
+    def __hash__(self) -> builtins.int:
+        return id(self)
+
+    @property
+    def shape(self) -> Size:
+        return self._spec.size
+
+    @property
+    def ndim(self) -> builtins.int:
+        return self._spec.ndim
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._spec.device
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.strided
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        return self._spec.device is CPU
+
+    @property
+    def is_meta(self) -> builtins.bool:
+        return self._spec.device is META
+
+    @property
+    def _version(self) -> builtins.int:
+        return self._writes[0] if self._writes else 0
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
+        return self._spec.size if dim is None else self._spec.shape[self._existing_dim(dim)]
+
+    @overload
+    def stride(self, dim: None = None) -> tuple[builtins.int, ...]: ...
+    @overload
+    def stride(self, dim: builtins.int) -> builtins.int: ...
+    def stride(self, dim: builtins.int | None = None) -> tuple[builtins.int, ...] | builtins.int:
+        return self._spec.strides if dim is None else self._spec.strides[self._existing_dim(dim)]
+
+    def dim(self) -> builtins.int:
+        return self._spec.ndim
+
+    def element_size(self) -> builtins.int:
+        return self._spec.dtype.itemsize
+
+    def storage_offset(self) -> builtins.int:
+        return self._offset
+
+    def untyped_storage(self) -> Storage:
+        return self._storage
+
+    def data_ptr(self) -> builtins.int:
+        start = self._storage.data_ptr()
+        return start + self._offset * self.element_size() if start and self._spec.numel else 0
+
+    def is_contiguous(
+        self, memory_format: MemoryFormat = MemoryFormat.contiguous_format
+    ) -> builtins.bool:
+        return self._spec.has_format(memory_format)
+
+    def __len__(self) -> builtins.int:
+        if not self._spec.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def _existing_dim(self, dim: builtins.int) -> builtins.int:
+        if not self._spec.ndim:
+            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+        return wrap_dim(dim, self._spec.ndim)
+
+    def _write_counter(self) -> list[builtins.int]:
+        if self._writes is None:
+            self._writes = [0]
+        return self._writes
+
+    def _raw_array(self) -> Array:
+        """This tensor as an array. Deferred writes are not in it: most callers want `_read`."""
+        if self._array is None:
+            if self._storage.memory is None:
+                raise RuntimeError(
+                    "a meta tensor has no data"
+                    if self.is_meta
+                    else "this tensor has no data: the compiled graph that produces it failed"
+                )
+            backend = backend_of(self._spec.device)
+            self._array = backend.view(self._storage.bytes(), self._spec, self._offset)
+        return self._array
+
+    def _read(self, reason: str) -> Array:
+        """The current values. Under `compile`, this is a graph break, reported with `reason`."""
+        self._storage.settle(reason)
+        return self._raw_array()
+
+    def _alias(self, spec: Spec, offset: builtins.int) -> Tensor:
+        """Another handle on the storage and its version counter, with no history."""
+        alias = wrap(self._storage, spec, offset)
+        alias._writes = self._writes or self._write_counter()
+        return alias
+
+    def _point_at(self, other: Tensor) -> Self:
+        """Take another tensor's storage and metadata."""
+        self._storage, self._spec = other._storage, other._spec
+        self._offset, self._array = other._offset, other._array
+        return self
+
+
+_blank = object.__new__
+
+
+def wrap(
+    storage: Storage, spec: Spec, offset: int = 0, array: Array = None, cls: type[Tensor] = Tensor
+) -> Tensor:
+    """Build a tensor from its parts. `Tensor(...)` is taken by PyTorch's legacy constructor."""
+    tensor = _blank(cls)
+    tensor._storage = storage
+    tensor._spec = spec
+    tensor._offset = offset
+    tensor._array = array
+    tensor._base = tensor._history = tensor._writes = None
+    return tensor
+
+
+def own(array: Array, spec: Spec) -> Tensor:
+    """A tensor on a new storage. The array has the spec's layout, or is None for no data."""
+    return wrap(Storage(array, spec.span * spec.dtype.itemsize, spec.device), spec, 0, array)

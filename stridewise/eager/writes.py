@@ -1,0 +1,148 @@
+"""The one way in which a tensor's values change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.eager import layout
+from stridewise.eager.backends import backend_of
+from stridewise.eager.devices import META
+from stridewise.eager.dtypes import Number, cast_number, check_fits
+from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
+from stridewise.eager.spec import OperandSpec, Spec
+from stridewise.eager.state import local
+from stridewise.eager.storage import ACTIVE_RECORDERS
+from stridewise.eager.tensor import Tensor
+
+
+class Write(Primitive):
+    """Overwrite the first operand with the second, which is broadcast and converted."""
+
+    def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
+        target: Tensor = operands[0]
+        self.infer(specs_of(operands), attrs)
+        if target._spec.device is not META:
+            _finish_deferred_uses(target)
+            xp = backend_of(target.device).xp
+            local.state.quietly(self.kernel, xp, *arrays_of(operands), target.dtype)
+        return target
+
+
+def _write_rule(target: Spec, source: OperandSpec) -> Spec:
+    if isinstance(source, Spec):
+        if (shape := layout.broadcast_shapes(target.shape, source.shape)) != target.shape:
+            raise shape_mismatch(target.shape, shape)
+        if source.numel > 1 or target.numel:
+            _refuse_expanded(target)
+    return target
+
+
+def _write_kernel(xp: Any, target: Any, source: Any, dtype: Any) -> None:
+    if not hasattr(source, "dtype"):
+        source = cast_number(source, dtype)
+    elif not dtype.is_complex and dtype.name != "bool":
+        source = source.real
+    xp.copyto(target, source, casting="unsafe")
+
+
+WRITE = Write("write", "target, source", rule=_write_rule, kernel=_write_kernel)
+
+
+def write(target: Tensor, source: Tensor | Number) -> Tensor:
+    """`target[...] = source`, with everything that autograd and capture need to know of it."""
+    _refuse_read_only(target)
+    if not isinstance(source, Tensor):
+        WRITE.infer((target._spec, type(source)), {})
+        check_fits(source, target.dtype)
+    WRITE(target, source)
+    target._write_counter()[0] += 1
+    return target
+
+
+def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> bool:
+    """Leave a primitive's result in its first operand without a temporary, if that is possible.
+
+    It is only when no dispatch key wants to see the operation.
+    """
+    state, target = local.state, operands[0]
+    keys = state.included
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            keys |= operand._storage.keys
+    if keys & state.allowed or target._spec.device is META:
+        return False
+    specs = specs_of(operands)
+    result = primitive.infer(specs, attrs)
+    kernel = (
+        primitive.update_kernel(specs) if isinstance(primitive, Elementwise) else primitive.update
+    )
+    if kernel is None or (result.shape, result.dtype) != (target._spec.shape, target.dtype):
+        return False
+    _refuse_read_only(target)
+    WRITE.infer((target._spec, result), {})
+    _finish_deferred_uses(target)
+    backend, arrays = backend_of(target.device), arrays_of(operands)
+    if primitive.check is not None:
+        primitive.check_values(backend, specs, arrays, attrs)
+    state.quietly(kernel, backend.xp, *arrays, **attrs)
+    target._write_counter()[0] += 1
+    return True
+
+
+def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -> Tensor:
+    """`target[...] = primitive(target, ...)`, at the cost of only the elements that change.
+
+    The primitive's derivatives must not need the target's old values.
+    """
+    if update_directly(primitive, (target, *operands), attrs):
+        return target
+    return write(target, primitive(target, *operands, **attrs))
+
+
+def refuse_partial_overlap(target: Tensor, source: object) -> None:
+    """PyTorch's result would depend on the order of its loop, so it refuses what it can detect."""
+    if not isinstance(source, Tensor) or source._storage is not target._storage:
+        return
+    if not (target._spec.is_dense and source._spec.is_dense):
+        return
+    (start, end), (other_start, other_end) = _byte_range(target), _byte_range(source)
+    identical = (start, end, target.stride()) == (other_start, other_end, source.stride())
+    if max(start, other_start) < min(end, other_end) and not identical:
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor "
+            "refer to a single memory location; clone() the input first"
+        )
+
+
+def shape_mismatch(target: Sequence[int], result: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"output with shape {list(target)} doesn't match the broadcast shape {list(result)}"
+    )
+
+
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    itemsize = tensor.dtype.itemsize
+    return tensor._offset * itemsize, (tensor._offset + tensor._spec.span) * itemsize
+
+
+def _refuse_expanded(target: Spec) -> None:
+    if target.numel and any(
+        size > 1 and not step for size, step in zip(target.shape, target.strides)
+    ):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            "single memory location; clone() it first"
+        )
+
+
+def _refuse_read_only(target: Tensor) -> None:
+    sharing = target._storage.sharing
+    if sharing is not None and sharing.read_only:
+        raise RuntimeError("this tensor shares the memory of a read-only array; clone() it first")
+
+
+def _finish_deferred_uses(target: Tensor) -> None:
+    if ACTIVE_RECORDERS:
+        target._storage.settle_readers("a tensor is written outside the graph")
