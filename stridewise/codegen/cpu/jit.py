@@ -1,0 +1,70 @@
+"""From the text of a module to machine code in this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as binding
+
+from stridewise.codegen.cpu.target import Target, host
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+def _optimised(source: str, target: Target) -> Any:
+    module = binding.parse_assembly(source)
+    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+    module.verify()
+    # The emitter has already vectorised, hoisted and shared subexpressions. LLVM's full
+    # pipeline would double the time to compile, and find little more.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_dead_code_elimination_pass()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    passes.run(module, binding.create_pass_builder(_machine(target), options))
+    return module
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _lock:
+        code: bytes = _machine(target).emit_object(_optimised(source, target))
+        return code
+
+
+def assembly(source: str, target: Target) -> str:
+    with _lock:
+        text: str = _machine(target).emit_assembly(_optimised(source, target))
+        return text
+
+
+@functools.cache
+def _linker() -> Any:
+    return binding.create_lljit_compiler(_machine(host()), use_jit_link=True)
+
+
+class Library:
+    """Loaded machine code. It is unloaded when this object goes."""
+
+    def __init__(self, code: bytes, exports: Iterable[str]) -> None:
+        with _lock:
+            builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name in exports:
+                builder.export_symbol(name)
+            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,36 @@
+"""What code generation needs to know of a processor."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import llvmlite.binding as binding
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The processor that code is generated for."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bits: int
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
+
+
+@functools.cache
+def host() -> Target:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features()
+    bits = 512 if features.get("avx512bw") else 256 if features.get("avx2") else 128
+    return Target(
+        binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten(), bits
+    )
