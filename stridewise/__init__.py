@@ -4,6 +4,7 @@ The names here and in the documented namespaces are public. The subpackages `eag
 `passes`, `codegen` and `capture` are internal.
 """
 
+from stridewise import autograd
 from stridewise._version import __version__ as __version__
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from stridewise.eager import dtypes
-from stridewise.eager.autograd.history import history_of
+from stridewise.eager.autograd.history import note_view
 from stridewise.eager.backends import Backend, backend_of
 from stridewise.eager.devices import META
 from stridewise.eager.dtypes import NUMBER_KINDS
@@ -206,9 +206,8 @@ class View(Primitive):
         if not keys:
             return self.execute(operands, attrs)
         view: Tensor = self.dispatch(keys & state.allowed, operands, attrs)
-        if keys & ~state.allowed & AUTOGRAD:
-            # Under `no_grad`, earlier writes to the base must not pull the view onto the tape.
-            history_of(view).version = view._version
+        if keys & AUTOGRAD:
+            note_view(view, operands[0])
         return view
 
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:

@@ -115,7 +115,7 @@ class PrimitiveBackward(Node):
 
     def _argument(self, name: str, plan: Plan, gradients: Gradients) -> Any:
         if name == "grad":
-            return gradients[0] if len(gradients) == 1 else self._with_zeros(gradients)
+            return gradients[0] if len(gradients) == 1 else self.with_zeros(gradients)
         if name == "out":
             results = [
                 saved.unpack(self._own_edge(at), self) for at, saved in enumerate(self.results)
@@ -138,22 +138,15 @@ class PrimitiveBackward(Node):
     def _own_edge(self, result: int) -> Edge | None:
         return (self, result) if self.result_specs[result].dtype.kind >= Kind.FLOAT else None
 
-    def _with_zeros(self, gradients: Gradients) -> tuple[Tensor, ...]:
-        some = next(gradient for gradient in gradients if gradient is not None)
-        return tuple(
-            some.new_zeros(spec.shape, dtype=spec.dtype) if gradient is None else gradient
-            for gradient, spec in zip(gradients, self.result_specs)
-        )
-
 
 def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
     if primitive.derivatives is None and primitive is not WRITE:
         return primitive.dispatch(keys, operands, attrs)
+    if primitive is WRITE:
+        history.refuse_write_to_variable(operands[0])
     edges = [gradient_edge(each) if isinstance(each, Tensor) else None for each in operands]
     if not any(edges):
         return primitive.dispatch(keys, operands, attrs)
-    if primitive is WRITE:
-        history.refuse_write_to_variable(operands[0])
     returned = primitive.dispatch(keys, operands, attrs)
     results = returned if isinstance(returned, tuple) else (returned,)
     tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]

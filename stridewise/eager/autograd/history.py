@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stridewise.eager import layout
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks
@@ -16,14 +17,31 @@ from stridewise.eager.state import AUTOGRAD, local
 from stridewise.eager.tensor import Tensor
 
 
+class Restriction(NamedTuple):
+    """Marks a view whose history is not its base's, so that no write can be put on the tape."""
+
+    origin: str
+    base_edge: Edge | None  # The base's producer when the view was made.
+
+    def error(self, event: str) -> RuntimeError:
+        return RuntimeError(
+            f"a view was created {self.origin} and {event} modified inplace with grad mode "
+            "enabled, which would give wrong gradients; clone() the view first"
+        )
+
+
 class History:
     """A tensor's autograd state."""
 
-    __slots__ = ("edge", "version", "is_variable", "leaf", "grad", "hooks", "after_accumulation")
+    __slots__ = (
+        "edge", "version", "restriction", "is_variable", "leaf", "grad", "hooks",
+        "after_accumulation",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.edge: Edge | None = None  # The operation that produced the tensor.
         self.version = 0  # For a view: the version at which `edge` was right.
+        self.restriction: Restriction | None = None
         self.is_variable = False  # A leaf that requires grad.
         self.leaf: weakref.ref[Leaf] | None = None  # Weak, since the node holds the tensor.
         self.grad: Tensor | None = None
@@ -55,13 +73,22 @@ def producer(tensor: Tensor) -> Edge | None:
     """The operation that the tensor's current values came from."""
     history, base = tensor._history, tensor._base
     if base is not None and tensor._version != (history.version if history else 0):
-        # A view of a variable that was made under `no_grad` stays outside the tape.
-        base_edge = gradient_edge(base) if history and history.edge else producer(base)
-        if base_edge is not None and _is_differentiable_view(tensor, base):
-            node = RegionBackward([base_edge], Region(base, tensor))
-            set_producer(tensor, (node, 0))
-            history = tensor._history
+        _renew_view(tensor, base)
+        history = tensor._history
     return history.edge if history else None
+
+
+def _renew_view(view: Tensor, base: Tensor) -> None:
+    """Derive a view's history again, because its memory has been written."""
+    history = view._history
+    if history is not None and history.restriction is not None:
+        if producer(base) is not history.restriction.base_edge and local.state.allowed & AUTOGRAD:
+            raise history.restriction.error("its base or another view of its base has been")
+        return
+    # A view that was made before its base became a variable stays outside the tape.
+    base_edge = gradient_edge(base) if history and history.edge else producer(base)
+    if base_edge is not None and view.dtype.to_real() is base.dtype.to_real():
+        set_producer(view, (RegionBackward([base_edge], Region(base, view)), 0))
 
 
 def gradient_edge(tensor: Tensor) -> Edge | None:
@@ -95,18 +122,34 @@ def record_write(target: Tensor, source_edge: Edge | None) -> None:
         set_producer(base, (CopySlices([producer(base), source_edge], Region(base, target)), 0))
 
 
+def note_view(view: Tensor, source: Tensor) -> None:
+    """Restrict a new view if the tape does not lead from it to its base."""
+    if restriction := _restriction_of(source):
+        history_of(view).restriction = restriction
+    elif not local.state.allowed & AUTOGRAD and requires_grad(source):
+        restrict(view, "in no_grad mode")
+
+
+def restrict(view: Tensor, origin: str) -> None:
+    assert view._base is not None
+    history_of(view).restriction = Restriction(origin, producer(view._base))
+
+
+def _restriction_of(tensor: Tensor) -> Restriction | None:
+    history = tensor._history
+    return None if history is None or tensor._base is None else history.restriction
+
+
 def refuse_write_to_variable(target: Tensor) -> None:
-    for tensor, what in ((target, "a leaf"), (target._base, "a view of a leaf")):
-        if tensor is not None and tensor._history and tensor._history.is_variable:
-            raise RuntimeError(
-                f"{what} Variable that requires grad is being used in an in-place operation; "
-                "do it under no_grad(), or on a clone()"
-            )
-
-
-def _is_differentiable_view(view: Tensor, base: Tensor) -> bool:
-    is_own_variable = view._history is not None and view._history.is_variable
-    return view.dtype.to_real() is base.dtype.to_real() and not is_own_variable
+    """Raise unless a write to the tensor can be put on the tape."""
+    if restriction := _restriction_of(target):
+        raise restriction.error("is being")
+    base = target if target._base is None else target._base
+    if producer(base) is None and (requires_grad(target) or requires_grad(base)):
+        raise RuntimeError(
+            f"{'a leaf' if base is target else 'a view of a leaf'} Variable that requires grad is "
+            "being used in an in-place operation; do it under no_grad(), or on a clone()"
+        )
 
 
 class Region:

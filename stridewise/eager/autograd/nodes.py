@@ -16,6 +16,14 @@ Hooks = dict[int, Callable[..., Any]]
 _ticks = itertools.count()
 
 
+def zeros(spec: Spec) -> Tensor:
+    """Zeros with the layout of a dense spec."""
+    # Operators are declared on top of autograd, so they can only be imported this late.
+    from stridewise.eager.ops.factories import FULL
+
+    return FULL(0, like=spec)
+
+
 class Node:
     """A `grad_fn`."""
 
@@ -37,6 +45,13 @@ class Node:
 
     def name(self) -> str:
         return type(self).__name__
+
+    def with_zeros(self, gradients: Gradients) -> tuple[Tensor, ...]:
+        """The results' gradients, with zeros for those that have none."""
+        return tuple(
+            zeros(spec.new()) if gradient is None else gradient
+            for gradient, spec in zip(gradients, self.result_specs)
+        )
 
     def hooks_of(self, result: int) -> ResultHooks:
         if self.result_hooks is None:

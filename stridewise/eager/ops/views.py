@@ -11,6 +11,7 @@ from stridewise.eager.autograd.history import (
     RegionBackward,
     gradient_edge,
     is_tracked,
+    note_view,
     set_producer,
 )
 from stridewise.eager.declare import attribute, method, operator
@@ -156,6 +157,7 @@ def restride(input: Tensor, spec: Spec, offset: int) -> Tensor:
     """Any view of the storage at all. It is differentiable if it holds the same real numbers."""
     view = input._alias(spec, offset)
     view._base = input if input._base is None else input._base
+    note_view(view, input)
     if is_tracked(input) and spec.dtype.to_real() is input.dtype.to_real():
         set_producer(view, (RegionBackward([gradient_edge(input)], Region(input, view)), 0))
     return view
