@@ -4,7 +4,9 @@ The names here and in the documented namespaces are public. The subpackages `eag
 `passes`, `codegen` and `capture` are internal.
 """
 
-from stridewise import autograd
+from math import e, inf, nan, pi
+
+from stridewise import autograd, testing
 from stridewise._version import __version__ as __version__
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout
@@ -41,6 +43,18 @@ from stridewise.eager.functions import *
 from stridewise.eager.generator import Generator, default_generator, manual_seed
 from stridewise.eager.layout import Layout as layout
 from stridewise.eager.layout import MemoryFormat as memory_format
+from stridewise.eager.ops.legacy import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
 
@@ -49,6 +63,7 @@ short, int, long = int16, int32, int64
 half, float, double = float16, float32, float64
 cfloat, cdouble = complex64, complex128
 
+newaxis = None
 strided = _layout.Layout.strided
 contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format

@@ -44,6 +44,7 @@ class Declaration:
     out: bool = True  # `name(..., out=tensor)`
     symbol: str | None = None  # `__symbol__`, with its reflected and in-place forms.
     aliases: Sequence[str] = ()
+    verbatim: bool = False  # The body takes its arguments as they come, and has no overrides.
     # The primitive that the body comes down to when given only that primitive's operands.
     primitive: Primitive | None = None
 
@@ -91,6 +92,7 @@ def declare(declaration: Declaration) -> Function:
     """Install every form of an operator, and return its function form."""
     DECLARATIONS.append(declaration)
     plain = _entry_point(declaration.name, declaration.body, declaration.out)
+    plain = declaration.body if declaration.verbatim else plain
     methods = dict.fromkeys(declaration.names if declaration.method else (), plain)
     if declaration.function:
         assert not FUNCTIONS.keys() & set(declaration.names), f"{declaration.name} exists"

@@ -6,11 +6,11 @@ Only what needs a tensor's fields is here. Operators add themselves as methods (
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 from stridewise.eager._methods import TensorMethods
 from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import CPU, META, Device
+from stridewise.eager.devices import CPU, META, Device, DeviceLike
 from stridewise.eager.dtypes import DType
 from stridewise.eager.layout import Layout, MemoryFormat, wrap_dim
 from stridewise.eager.memory import Array
@@ -38,6 +38,12 @@ class Tensor(TensorMethods):
     _writes: list[builtins.int] | None  # The version counter, allocated when first shared or used.
 
     __array_priority__ = 1000  # `array + tensor` is ours to answer.
+
+    if TYPE_CHECKING:  # These need operators, so `ops.legacy` and `ops.subclasses` supply them.
+        __torch_function__: ClassVar[Any]
+        _make_subclass: ClassVar[Any]
+
+        def __new__(cls, *args: Any, device: DeviceLike = None) -> Self: ...
 
     def __hash__(self) -> builtins.int:
         return id(self)

@@ -4,17 +4,39 @@ from __future__ import annotations
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes, sharing
+from stridewise.eager import devices, dtypes, nested, sharing
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.backends import HOST
-from stridewise.eager.declare import function, method
-from stridewise.eager.hints import Any, DeviceLike, DType, Tensor
+from stridewise.eager.declare import method, operator
+from stridewise.eager.hints import Any, DeviceLike, DType, MemoryFormat, Tensor
+from stridewise.eager.memory import Array
 from stridewise.eager.spec import make_spec
 from stridewise.eager.state import local
 from stridewise.eager.tensor import own
 
+# These take data, not operands: a NumPy scalar has a dtype to give, and nothing is overridden.
+converter = operator(method=False, out=False, verbatim=True)
+converting_method = operator(function=False, out=False, verbatim=True)
 
-@function
+
+def _copy_of(array: Array, dtype: DType) -> Tensor:
+    """A tensor with an array's values, and its dimensions in the same order in memory."""
+    spec = make_spec(array.shape, dtype)
+    if not array.flags.c_contiguous:
+        steps = [abs(stride) // array.itemsize for stride in array.strides]
+        strides = spec.restrided(spec.shape, steps).strides_in(MemoryFormat.preserve_format)
+        spec = spec.restrided(spec.shape, strides)
+    copy = HOST.allocate(spec)
+    drops_imaginary = not dtype.is_complex and dtype is not dtypes.bool_
+    local.state.quietly(np.copyto, copy, array.real if drops_imaginary else array, "unsafe")
+    return own(copy, spec)
+
+
+def _resolved(dtype: DType | None) -> DType | None:
+    return None if dtype is None else dtypes.resolve(dtype, dtypes.float32)
+
+
+@converter
 def tensor(
     data: Any,
     *,
@@ -24,23 +46,94 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of numbers, nested sequences, an array or a tensor."""
+    dtype = _resolved(dtype)
     if isinstance(data, Tensor):
-        return data.detach().to(device, dtype, copy=True).requires_grad_(requires_grad)
-    array = np.asarray(data)
-    found = dtypes.from_numpy(array.dtype.newbyteorder("="))
-    natural = found if isinstance(data, np.ndarray) else dtypes.default_of(found.kind)
-    spec = make_spec(array.shape, dtypes.resolve(dtype, natural))
-    copy = HOST.allocate(spec)
-    local.state.quietly(np.copyto, copy, array, "unsafe")
-    return own(copy, spec).to(devices.resolve(device)).requires_grad_(requires_grad)
+        plain = data._alias(data._spec, data._offset) if type(data) is not Tensor else data.detach()
+        result = plain.to(device or local.state.default_device, dtype, copy=True)
+    else:
+        if isinstance(data, np.ndarray):
+            result = _copy_of(nested.numeric(np.asarray(data)), dtype or nested.dtype_of(data))
+        else:
+            result = _copy_of(*nested.read(data, dtype))
+        if (target := devices.resolve(device)) is not devices.CPU:
+            result = result.to(target)
+    return result.requires_grad_() if requires_grad else result
 
 
-@function
+@converter
+def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of the data that shares its memory and history where it can."""
+    if isinstance(data, np.ndarray) and (dtype is None or _resolved(dtype) is _dtype_if_any(data)):
+        data = sharing.borrow(data)
+    if isinstance(data, Tensor):
+        return data.to(device or local.state.default_device, dtype)
+    return tensor(data, dtype=dtype, device=device)
+
+
+def _dtype_if_any(array: Array) -> DType | None:
+    return next((dtype for dtype in dtypes.ALL if dtype.numpy == array.dtype), None)
+
+
+@converter
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """Like `as_tensor`, and for buffers too. `copy` demands a copy, or forbids one."""
+    if isinstance(obj, np.ndarray) and not copy:
+        obj = sharing.borrow(obj)
+    elif isinstance(obj, (bytes, bytearray, memoryview)):
+        obj = frombuffer(obj, dtype=dtype or dtypes.get_default_dtype())
+    if isinstance(obj, Tensor):
+        result = obj.to(device or local.state.default_device, dtype, copy=bool(copy))
+    else:
+        result = tensor(obj, dtype=dtype, device=device)
+    if copy is False and result is not obj:
+        raise ValueError(f"can't alias this {type(obj).__name__}: the conversion needs a copy")
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
+
+
+@converter
 def from_numpy(ndarray: Any) -> Tensor:
     """A tensor that shares the array's memory."""
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(ndarray).__name__})")
     return sharing.borrow(ndarray)
+
+
+@converter
+def frombuffer(
+    buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False
+) -> Tensor:
+    """A vector that shares the memory of a Python buffer. The offset counts bytes."""
+    array = np.frombuffer(buffer, dtypes.resolve(dtype, dtype).numpy, count, offset)
+    return sharing.borrow(array).requires_grad_(requires_grad)
+
+
+@converter
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, Tensor)
+
+
+@converting_method
+def new_tensor(
+    input: Tensor,
+    data: Any,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A copy of the data, by default with this tensor's dtype and device."""
+    dtype, device = dtype or input.dtype, devices.resolve(device, input.device)
+    return tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 @method
@@ -50,6 +143,19 @@ def numpy(input: Tensor, *, force: bool = False) -> Any:
         raise RuntimeError(
             "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
         )
-    if input.device is not devices.CPU and not force:
-        raise TypeError(f"can't convert a tensor on {input.device} to NumPy; use .cpu() first")
-    return sharing.lend(input.detach().cpu(), "numpy() needs a tensor's memory")
+    if input.device is not devices.CPU:
+        if not force:
+            raise TypeError(f"can't convert a tensor on {input.device} to NumPy; use .cpu() first")
+        input = input.detach().cpu()
+    return sharing.lend(input, "numpy() needs a tensor's memory")
+
+
+@converting_method
+def __array__(input: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+    return np.array(numpy(input), dtype, copy=copy)
+
+
+@converting_method
+def __array_wrap__(input: Tensor, array: Any, context: Any = None, scalar: bool = False) -> Tensor:
+    """Makes a NumPy function of a tensor, such as `np.sin(x)`, give a tensor."""
+    return sharing.borrow(np.asarray(array))
