@@ -1,0 +1,194 @@
+"""Calling a module, and the hooks that run around its forward and backward passes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise.eager.autograd.history import gradient_edge, is_tracked, set_producer
+from stridewise.eager.autograd.nodes import Gradients, Node, RemovableHandle
+from stridewise.eager.tensor import Tensor
+
+Hook = Callable[..., Any]
+HookTable = OrderedDict[int, Hook]
+
+
+@dataclasses.dataclass
+class FlaggedHook:
+    """A hook that was registered with options."""
+
+    hook: Hook
+    with_kwargs: bool = False
+    always_call: bool = False
+    with_module: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        return self.hook(*args)
+
+
+def add_hook(table: HookTable, hook: Hook, prepend: bool = False, **flags: bool) -> RemovableHandle:
+    handle = RemovableHandle(table, FlaggedHook(hook, **flags) if any(flags.values()) else hook)
+    table.move_to_end(handle.id, last=not prepend)
+    return handle
+
+
+def hooks_in(table: HookTable) -> list[FlaggedHook]:
+    """A snapshot, since a hook may remove itself."""
+    return [each if isinstance(each, FlaggedHook) else FlaggedHook(each) for each in table.values()]
+
+
+class Hooked:
+    """The part of `Module` that makes it callable."""
+
+    forward: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self._forward_pre_hooks = HookTable()
+        self._forward_hooks = HookTable()
+        self._backward_pre_hooks = HookTable()
+        self._backward_hooks = HookTable()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self._forward_pre_hooks
+            or self._forward_hooks
+            or self._backward_pre_hooks
+            or self._backward_hooks
+        ):
+            return self._call_with_hooks(args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`. It may return other arguments."""
+        return add_hook(self._forward_pre_hooks, hook, prepend, with_kwargs=with_kwargs)
+
+    def register_forward_hook(
+        self,
+        hook: Hook,
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return another output."""
+        return add_hook(
+            self._forward_hooks, hook, prepend, with_kwargs=with_kwargs, always_call=always_call
+        )
+
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_output)`. It may return another `grad_output`."""
+        return add_hook(self._backward_pre_hooks, hook, prepend)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`."""
+        return add_hook(self._backward_hooks, hook, prepend)
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output, backward, called = None, None, 0
+
+        def notify(hook: FlaggedHook) -> Any:
+            return (
+                hook(self, args, kwargs, output) if hook.with_kwargs else hook(self, args, output)
+            )
+
+        try:
+            for hook in hooks_in(self._forward_pre_hooks):
+                args, kwargs = self._call_pre_hook(hook, args, kwargs)
+            if self._backward_pre_hooks or self._backward_hooks:
+                backward = BackwardHooks(self)
+                args = backward.watch_inputs(args)
+            output = self.forward(*args, **kwargs)
+            for hook in hooks_in(self._forward_hooks):
+                called += 1
+                output = _unless_none(notify(hook), output)
+        except Exception:
+            for hook in hooks_in(self._forward_hooks)[called:]:
+                if hook.always_call:
+                    notify(hook)
+            raise
+        return output if backward is None else backward.watch_output(output)
+
+    def _call_pre_hook(
+        self, hook: FlaggedHook, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not hook.with_kwargs:
+            changed = _unless_none(hook(self, args), args)
+            return changed if isinstance(changed, tuple) else (changed,), kwargs
+        changed = _unless_none(hook(self, args, kwargs), (args, kwargs))
+        if not (isinstance(changed, tuple) and len(changed) == 2):
+            raise RuntimeError("a forward pre-hook with kwargs must return None or (args, kwargs)")
+        return changed
+
+
+class BackwardHooks:
+    """The backward hooks of one call. A node on each side of the module sees the gradients."""
+
+    def __init__(self, module: Hooked) -> None:
+        self.module = module
+        self.pre_hooks = list(module._backward_pre_hooks.values())
+        self.hooks = list(module._backward_hooks.values())
+        self.input_count, self.inputs_are_tracked = 0, False
+        self.grad_output: Gradients | None = None
+
+    def watch_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.input_count, self.inputs_are_tracked = len(args), any(map(is_tracked, args))
+        return tuple(_watched(args, self._leave))
+
+    def watch_output(self, output: Any) -> Any:
+        if not isinstance(output, tuple):
+            return _watched([output], self._enter)[0]
+        return getattr(type(output), "_make", tuple)(_watched(output, self._enter))
+
+    def _enter(self, grad_output: Gradients) -> Gradients:
+        for hook in self.pre_hooks:
+            grad_output = _replaced(grad_output, hook(self.module, grad_output))
+        self.grad_output = grad_output
+        if not self.inputs_are_tracked:
+            self._leave((None,) * self.input_count)
+        return grad_output
+
+    def _leave(self, grad_input: Gradients) -> Gradients:
+        grad_output, self.grad_output = self.grad_output, None
+        for hook in self.hooks if grad_output is not None else ():
+            grad_input = _replaced(grad_input, hook(self.module, grad_input, grad_output))
+        return grad_input
+
+
+class ModuleBoundary(Node):
+    """Shows the gradients of some values to `watcher`, and passes on what it returns."""
+
+    def __init__(self, values: Sequence[Any], watcher: Callable[[Gradients], Gradients]) -> None:
+        self.places = [place for place, value in enumerate(values) if is_tracked(value)]
+        self.count, self.watcher = len(values), watcher
+        tensors = [values[place] for place in self.places]
+        super().__init__(list(map(gradient_edge, tensors)), [tensor._spec for tensor in tensors])
+
+    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
+        by_place = dict(zip(self.places, gradients))
+        answer = self.watcher(tuple(map(by_place.get, range(self.count))))
+        return [answer[place] for place in self.places]
+
+
+def _watched(values: Sequence[Any], watcher: Callable[[Gradients], Gradients]) -> list[Any]:
+    node, watched = ModuleBoundary(values, watcher), list(values)
+    for result, place in enumerate(node.places):
+        tensor: Tensor = values[place]
+        watched[place] = tensor.view(tensor.shape)
+        set_producer(watched[place], (node, result))
+    return watched
+
+
+def _unless_none(answer: Any, original: Any) -> Any:
+    return original if answer is None else answer
+
+
+def _replaced(gradients: Gradients, answer: Gradients | None) -> Gradients:
+    if answer is not None and len(answer) != len(gradients):
+        raise RuntimeError(
+            f"a backward hook returned {len(answer)} gradients, but {len(gradients)} are expected"
+        )
+    return gradients if answer is None else answer

@@ -1,0 +1,1 @@
+"""Utilities around training: data loading, activation checkpoints and interchange."""
