@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
+from stridewise.eager.declare import function, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.primitive import specs_of
-from stridewise.eager.spec import common_dtype
+from stridewise.eager.ops.promotion import dtype_of, require_inexact, widened
 
 
 def conjugate(value: Any) -> Any:
@@ -56,7 +55,7 @@ NEG = Elementwise(
 def _scaled(input: Operand, other: Operand, alpha: Number) -> Operand:
     if alpha == 1:
         return other
-    dtype = common_dtype(specs_of((input, other)))
+    dtype = dtype_of(input, other)
     if dtypes.NUMBER_KINDS[type(alpha)] > max(dtype.kind, Kind.INTEGER):
         raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {type(alpha).__name__}")
     alpha = bool(alpha) if dtype is dtypes.bool_ else alpha
@@ -88,6 +87,68 @@ def true_divide(input: Operand, other: Operand) -> Tensor:
 @operator(inplace=True, symbol="neg", aliases=["negative"], primitive=NEG)
 def neg(input: Tensor) -> Tensor:
     return NEG(input)
+
+
+@function
+def rsub(input: Tensor, other: Operand, alpha: Number = 1) -> Tensor:
+    """`other - alpha * input`."""
+    return sub(other, input, alpha=alpha)
+
+
+@operator(out=False, symbol="pos")
+def positive(input: Tensor) -> Tensor:
+    if input.dtype is dtypes.bool_:
+        raise RuntimeError("the `+` operator is not supported on a bool tensor")
+    return input
+
+
+@operator(inplace=True)
+def reciprocal(input: Tensor) -> Tensor:
+    return DIV(1, input)
+
+
+def _times(value: Operand, tensor: Tensor) -> Tensor:
+    """Scale by a number, which is converted to the tensor's dtype instead of promoting it."""
+    if isinstance(value, Tensor):
+        return tensor * value.to(tensor.dtype)
+    dtypes.check_fits(value, tensor.dtype)
+    if tensor.dtype.kind is Kind.INTEGER:
+        value = int(value.real)
+    return tensor if value == 1 else tensor * value
+
+
+@operator(inplace=True)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
+    dtype = dtype_of(input, tensor1, tensor2)
+    total, a, b = widened(dtype, input, tensor1, tensor2)
+    return (total + _times(value, a) * b).to(dtype)
+
+
+@operator(inplace=True)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
+    require_inexact("addcdiv", dtype_of(tensor1, tensor2))
+    dtype = dtype_of(input, tensor1, tensor2)
+    total, a, b = widened(dtype, input, tensor1, tensor2)
+    return (total + _times(value, a) / b).to(dtype)
+
+
+@operator(inplace=True)
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`input + weight * (end - input)`, measured from the nearer end so that both are exact."""
+    dtype = input.dtype
+    require_inexact("lerp", dtype)
+    for other in (end, weight if isinstance(weight, Tensor) and weight.ndim else end):
+        if other.dtype is not dtype:
+            raise RuntimeError(f"lerp() expected dtype {dtype.name} but got {other.dtype.name}")
+    start, end = widened(dtype, input, end)
+    step = end - start
+    if not isinstance(weight, Tensor):
+        return (start + step * weight if abs(weight) < 0.5 else end - step * (1 - weight)).to(dtype)
+    weight = weight.to(step.dtype)
+    near_start = weight.abs() < 0.5
+    return (where(near_start, start, end) + step * where(near_start, weight, weight - 1)).to(dtype)
 
 
 def _refuse_zero(xp: Any, specs: Any, position: int, divisor: Any) -> None:
@@ -195,7 +256,7 @@ _SIMPLE_POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
 @operator(inplace=True, symbol="pow")
 def pow(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(input, Tensor) and isinstance(exponent, (int, float)):
-        dtype = common_dtype(specs_of((input, exponent)))
+        dtype = dtype_of(input, exponent)
         if dtype.kind <= Kind.INTEGER and exponent < 0:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
         if dtype is dtypes.bool_:
@@ -203,3 +264,8 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
         if exponent in _SIMPLE_POWERS:
             return _SIMPLE_POWERS[exponent](input.to(dtypes.computed_in(dtype))).to(dtype)
     return POW(input, exponent)
+
+
+@operator(inplace=True)
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)

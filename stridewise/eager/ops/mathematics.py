@@ -1,11 +1,13 @@
-"""Elementary functions of one operand."""
+"""Elementary functions."""
 
 from __future__ import annotations
 
 import math
 
-from stridewise.eager.declare import operator
+from stridewise.eager import dtypes
+from stridewise.eager.declare import method, operator
 from stridewise.eager.elementwise import (
+    FLOATING,
     NUMERIC,
     REAL,
     REAL_NUMERIC,
@@ -13,9 +15,12 @@ from stridewise.eager.elementwise import (
     Promotion,
     Ufunc,
 )
-from stridewise.eager.hints import Any, Callable, Sequence, Tensor
-from stridewise.eager.ops.arithmetic import conjugate, flat
+from stridewise.eager.hints import Any, Callable, Operand, Sequence, Tensor
+from stridewise.eager.ops.arithmetic import conjugate, flat, pow
 from stridewise.eager.ops.comparison import maximum, where
+from stridewise.eager.ops.promotion import dtype_of, float_dtype_of, require_real, widened
+
+LN2, LN10 = math.log(2), math.log(10)
 
 
 def unary(
@@ -25,6 +30,7 @@ def unary(
     *,
     aliases: Sequence[str] = (),
     symbol: str | None = None,
+    inplace: bool = True,
     promotion: Promotion = Promotion.TO_FLOAT,
     **parts: Any,
 ) -> Callable[[Tensor], Tensor]:
@@ -34,7 +40,7 @@ def unary(
         name, "x", kernel=kernel, derivatives=derivatives, promotion=promotion, **parts
     )
 
-    @operator(name=name, inplace=True, aliases=aliases, symbol=symbol, primitive=primitive)
+    @operator(name=name, inplace=inplace, aliases=aliases, symbol=symbol, primitive=primitive)
     def apply(input: Tensor) -> Tensor:
         return primitive(input)
 
@@ -52,27 +58,65 @@ def special(name: str) -> Callable[..., Any]:
     return kernel
 
 
+def _with_inverse_alias(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
+    """`asin` is also called `arcsin`, as it is in NumPy."""
+    alias = f"arc{name[1:]}"
+    return unary(name, Ufunc(alias), derivative, aliases=[alias])
+
+
+def _sigmoid_kernel(xp: Any, x: Any) -> Any:
+    result = xp.negative(x, out=xp.empty_like(x))
+    xp.exp(result, out=result)
+    result += 1
+    return xp.divide(1, result, out=result)
+
+
 exp = unary("exp", Ufunc("exp"), lambda grad, out: grad * conjugate(out))
+exp2 = unary("exp2", Ufunc("exp2"), lambda grad, out: grad * conjugate(out) * LN2)
+expm1 = unary("expm1", Ufunc("expm1"), lambda grad, out: grad * conjugate(out + 1))
 log = unary("log", Ufunc("log"), lambda grad, x: grad / conjugate(x))
+log2 = unary("log2", Ufunc("log2"), lambda grad, x: grad / conjugate(x * LN2))
+log10 = unary("log10", Ufunc("log10"), lambda grad, x: grad / conjugate(x * LN10))
+log1p = unary("log1p", Ufunc("log1p"), lambda grad, x: grad / conjugate(x + 1))
+
 sin = unary("sin", Ufunc("sin"), lambda grad, x: grad * conjugate(x.cos()))
 cos = unary("cos", Ufunc("cos"), lambda grad, x: grad * -conjugate(x.sin()))
+tan = unary("tan", Ufunc("tan"), lambda grad, out: grad * conjugate(1 + out * out))
+sinh = unary("sinh", Ufunc("sinh"), lambda grad, x: grad * conjugate(x.cosh()))
+cosh = unary("cosh", Ufunc("cosh"), lambda grad, x: grad * conjugate(x.sinh()))
 tanh = unary("tanh", Ufunc("tanh"), lambda grad, out: grad * conjugate(1 - out * out))
+
+asin = _with_inverse_alias("asin", lambda grad, x: grad * conjugate((1 - x * x).rsqrt()))
+acos = _with_inverse_alias("acos", lambda grad, x: grad * -conjugate((1 - x * x).rsqrt()))
+atan = _with_inverse_alias("atan", lambda grad, x: grad / conjugate(1 + x * x))
+asinh = _with_inverse_alias("asinh", lambda grad, x: grad * conjugate((1 + x * x).rsqrt()))
+atanh = _with_inverse_alias("atanh", lambda grad, x: grad / conjugate(1 - x * x))
+
+
+def _acosh_derivative(grad: Tensor, x: Tensor) -> Tensor:
+    if x.dtype.is_complex:  # One root of the product would be on the wrong branch left of zero.
+        return grad * ((x + 1).rsqrt() * (x - 1).rsqrt()).conj()
+    return grad * (x * x - 1).rsqrt()
+
+
+acosh = _with_inverse_alias("acosh", _acosh_derivative)
+
 sqrt = unary("sqrt", Ufunc("sqrt"), lambda grad, out: grad / conjugate(2 * out))
-erf = unary(
-    "erf",
-    special("erf"),
-    lambda grad, x: grad * (2 / math.sqrt(math.pi)) * (-x * x).exp(),
-    accepts=REAL,
-)
 rsqrt = unary(
     "rsqrt",
     lambda xp, x: 1 / xp.sqrt(x),
     lambda grad, out: grad * conjugate(-0.5 * out * out * out),
     decomposition=lambda x: 1 / x.sqrt(),
 )
+erf = unary(
+    "erf",
+    special("erf"),
+    lambda grad, x: grad * (2 / math.sqrt(math.pi)) * (-x * x).exp(),
+    accepts=REAL,
+)
 sigmoid = unary(
     "sigmoid",
-    lambda xp, x: 1 / (1 + xp.exp(-x)),
+    _sigmoid_kernel,
     lambda grad, out: grad * conjugate((1 - out) * out),
     decomposition=lambda x: 1 / (1 + (-x).exp()),
 )
@@ -93,27 +137,173 @@ abs = unary(
     promotion=Promotion.TO_REAL,
     accepts=NUMERIC,
 )
-
-
-def _rounding(name: str, *aliases: str) -> Callable[[Tensor], Tensor]:
-    return unary(
-        name, Ufunc(name), flat, aliases=aliases, promotion=Promotion.SAME, accepts=REAL_NUMERIC
-    )
-
-
-floor = _rounding("floor")
-ceil = _rounding("ceil")
-trunc = _rounding("trunc", "fix")
-
-ROUND = Elementwise(
-    "round", "x", kernel=lambda xp, x: xp.round(x), accepts=REAL_NUMERIC, derivatives={"x": flat}
+# Unlike NumPy's, this sign of NaN is 0.
+sign = unary(
+    "sign",
+    lambda xp, x: (x > 0).view("int8") - (x < 0).view("int8"),
+    flat,
+    promotion=Promotion.SAME,
+    accepts=REAL,
+    decomposition=lambda x: where(x < 0, -1, (x > 0).to(x.dtype)).to(x.dtype),
 )
 
 
 @operator(inplace=True)
-def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    """Round to the nearest, and halves to even."""
-    if not decimals:
-        return ROUND(input)
-    scale = 10.0 ** math.fabs(decimals)
-    return ROUND(input * scale) / scale if decimals > 0 else ROUND(input / scale) * scale
+def deg2rad(input: Tensor) -> Tensor:
+    require_real("deg2rad", input)
+    return input * (math.pi / 180)
+
+
+@operator(inplace=True)
+def rad2deg(input: Tensor) -> Tensor:
+    require_real("rad2deg", input)
+    return input * (180 / math.pi)
+
+
+def _atan2_derivatives(grad: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    squared_radius = x * x + y * y
+    scale = grad / where(squared_radius == 0, math.inf, squared_radius)
+    return scale * x, scale * -y
+
+
+ATAN2 = Elementwise(
+    "atan2",
+    "y, x",
+    kernel=Ufunc("arctan2"),
+    promotion=Promotion.TO_FLOAT,
+    accepts=REAL,
+    derivatives={"y, x": _atan2_derivatives},
+)
+HYPOT = Elementwise(
+    "hypot",
+    "a, b",
+    kernel=Ufunc("hypot"),
+    accepts=FLOATING,
+    derivatives={
+        "a": lambda grad, a, out: grad * (a / out),
+        "b": lambda grad, b, out: grad * (b / out),
+    },
+)
+
+
+@operator(inplace=True, aliases=["arctan2"], primitive=ATAN2)
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point whose y is `input` and whose x is `other`."""
+    return ATAN2(input, other)
+
+
+@operator(inplace=True, primitive=HYPOT)
+def hypot(input: Tensor, other: Tensor) -> Tensor:
+    """`sqrt(input**2 + other**2)`, without overflow in the squares."""
+    return HYPOT(input, other)
+
+
+def _log_of_sum(name: str, log_base: float) -> Callable[[Tensor, Tensor], Tensor]:
+    def decomposition(a: Tensor, b: Tensor) -> Tensor:
+        gap = where(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
+        return maximum(a, b) + (gap * -log_base).exp().log1p() / log_base
+
+    primitive = Elementwise(
+        name,
+        "a, b",
+        kernel=Ufunc(name),
+        accepts=FLOATING,
+        decomposition=decomposition,
+        derivatives={
+            "a": lambda grad, a, b: grad * ((a - b) * log_base).sigmoid(),
+            "b": lambda grad, a, b: grad * ((b - a) * log_base).sigmoid(),
+        },
+    )
+
+    @operator(name=name)
+    def add_powers(input: Tensor, other: Tensor) -> Tensor:
+        """The logarithm of the sum of two powers, given their exponents."""
+        return primitive(input, other)
+
+    return add_powers
+
+
+logaddexp = _log_of_sum("logaddexp", 1.0)
+logaddexp2 = _log_of_sum("logaddexp2", LN2)
+
+
+def scaled_logarithm(name: str, logarithm: str, shift: int) -> Elementwise:
+    """`x * log(shift + y)`, which is 0 wherever x is, unless y is NaN."""
+
+    def kernel(xp: Any, x: Any, y: Any) -> Any:
+        return xp.where((x == 0) & (y == y), 0, x * getattr(xp, logarithm)(y))
+
+    def decomposition(x: Tensor, y: Tensor) -> Tensor:
+        return where((x == 0) & (y == y), 0, x * getattr(y, logarithm)())
+
+    def by_x(grad: Tensor, x: Tensor, y: Tensor | float) -> Tensor:
+        return where((x == 0) & (y <= -shift), 0, primitive(grad, y))
+
+    primitive: Elementwise = Elementwise(
+        name,
+        "x, y",
+        kernel=kernel,
+        promotion=Promotion.TO_FLOAT,
+        accepts=REAL,
+        decomposition=decomposition,
+        derivatives={"x": by_x, "y": lambda grad, x, y: grad * x / (y + shift)},
+    )
+    return primitive
+
+
+XLOGY = scaled_logarithm("xlogy", "log", 0)
+
+
+@operator(inplace=True)
+def xlogy(input: Operand, other: Operand) -> Tensor:
+    """`input * log(other)`, and 0 where `input` is 0."""
+    return XLOGY(input, other)
+
+
+LOGIT = Elementwise(
+    "logit",
+    "p",
+    kernel=lambda xp, p: xp.log(p / (1 - p)),
+    decomposition=lambda p: (p / (1 - p)).log(),
+    derivatives={"p": lambda grad, p: where((p >= 0) & (p <= 1), grad / (p * (1 - p)), math.nan)},
+)
+
+
+@operator(inplace=True)
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """The inverse of `sigmoid`. With `eps`, the input is first kept that far from 0 and 1."""
+    require_real("logit", input)
+    dtype = float_dtype_of(input)
+    (p,) = widened(dtype, input)
+    if eps is not None and eps >= 0:
+        p = where(p < eps, eps, where(p > 1 - eps, 1 - eps, p))
+    return LOGIT(p).to(dtype)
+
+
+@operator(inplace=True)
+def sinc(input: Tensor) -> Tensor:
+    """`sin(pi * input) / (pi * input)`, and 1 at 0."""
+    dtype = float_dtype_of(input)
+    angle = widened(dtype, input)[0] * math.pi
+    is_zero = angle == 0
+    safe = where(is_zero, 1, angle)
+    # The start of the series gives the first derivatives their right values at zero.
+    near = where(is_zero, angle, 0)
+    return where(is_zero, 1 - near * near / 6, safe.sin() / safe).to(dtype)
+
+
+@operator()
+def float_power(input: Operand, exponent: Operand) -> Tensor:
+    """`pow`, computed in double precision."""
+    dtype = dtypes.promote_types(dtype_of(input, exponent), dtypes.float64)
+    base, power = (
+        each.to(dtype) if isinstance(each, Tensor) else each for each in (input, exponent)
+    )
+    return pow(base, power)
+
+
+@method
+def float_power_(input: Tensor, exponent: Operand) -> Tensor:
+    if dtypes.promote_types(dtype_of(input, exponent), dtypes.float64) is not input.dtype:
+        raise RuntimeError(f"float_power_ gives double precision, which {input.dtype} cannot hold")
+    return input.pow_(exponent.to(input.dtype) if isinstance(exponent, Tensor) else exponent)

@@ -11,6 +11,7 @@ from stridewise.eager.dtypes import Kind, computed_in
 from stridewise.eager.hints import Any, Dims, DType, Tensor
 from stridewise.eager.layout import Shape, integers, wrap_dims
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import float_dtype_of, require_inexact, require_real, widened
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -19,7 +20,7 @@ SUM_BLOCK = 128  # How many floats are added one after another before a wider su
 
 
 class Reduction(Primitive):
-    """A primitive that combines the elements along `dims`, which remain with size 1 if `keepdim`."""
+    """A primitive that combines the elements along `dims`, which keep size 1 if `keepdim`."""
 
     def __init__(self, name: str, result_dtype: DType | None = None, **parts: Any) -> None:
         def rule(x: Spec, *, dims: Axes, keepdim: bool) -> Spec:
@@ -43,20 +44,32 @@ def reduced_shape(shape: Shape, dims: Axes, keepdim: bool) -> Shape:
     return tuple(1 if dim in dims else size for dim, size in sizes if keepdim or dim not in dims)
 
 
+def count_along(input: Tensor, dims: Axes) -> int:
+    """How many elements go into each result."""
+    return math.prod([input._spec.shape[dim] for dim in dims])
+
+
+def positions_along(input: Tensor, dim: int) -> Tensor:
+    """Each element's position along a dimension, in a shape that broadcasts to the input's."""
+    size = input.shape[dim]
+    return input._new_arange(size).view(size, *[1] * (input.ndim - 1 - dim))
+
+
 def restore(reduced: Tensor, source: Spec, dims: Axes) -> Tensor:
     """Broadcast a reduction's result, or its gradient, back over what was reduced."""
     return reduced.reshape(reduced_shape(source.shape, dims, True)).expand(source.shape)
 
 
-def _widened(x: Any) -> Any:
+def without_halves(x: Any) -> Any:
+    """An array that kernels can compute on: half types become float32."""
     return x.astype("float32") if x.dtype.itemsize == 2 and x.dtype.kind != "i" else x
 
 
 def _sum_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
     """NumPy sums pairwise only along the innermost dimension; the others are blocked here."""
-    shape, x = x.shape, _widened(x)
-    if x.size <= SUM_BLOCK or x.dtype.name not in ("float32", "complex64"):
-        return xp.add.reduce(x, dims, keepdims=keepdim)
+    shape, x = x.shape, without_halves(x)
+    if x.size <= SUM_BLOCK or x.dtype.char not in "fF":  # Only single precision needs the care.
+        return xp.add.reduce(x, dims, x.dtype, keepdims=keepdim)
     if len(dims) == x.ndim and x.flags.forc:
         return xp.add.reduce(x, None, keepdims=keepdim)
     for dim in sorted(dims, key=lambda dim: x.strides[dim]):
@@ -69,6 +82,11 @@ def _sum_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
         partial = body.reshape(*x.shape[:dim], blocks, SUM_BLOCK, *x.shape[dim + 1 :]).sum(dim + 1)
         x = partial.sum(dim, xp.promote_types(x.dtype, "float64"), keepdims=True) + rest
     return x.reshape(reduced_shape(shape, dims, keepdim))
+
+
+def _prod_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
+    x = without_halves(x)
+    return xp.multiply.reduce(x, dims, x.dtype, keepdims=keepdim)
 
 
 def _prod_derivative(grad: Tensor, x: Tensor, dims: Axes) -> Tensor:
@@ -95,19 +113,22 @@ SUM = Reduction(
     kernel=_sum_kernel,
     derivatives={"x": lambda grad, x_spec, dims: restore(grad, x_spec, dims)},
 )
-PROD = Reduction(
-    "prod",
-    kernel=lambda xp, x, dims, keepdim: xp.prod(_widened(x), dims, keepdims=keepdim),
-    derivatives={"x": _prod_derivative},
+# Converts as it goes, where `SUM` would need an int64 copy of, say, a whole mask.
+INTEGER_SUM = Reduction(
+    "integer_sum",
+    dtypes.int64,
+    kernel=lambda xp, x, dims, keepdim: xp.add.reduce(x, dims, "int64", keepdims=keepdim),
+    decomposition=lambda x, dims, keepdim: SUM(x.long(), dims=dims, keepdim=keepdim),
 )
+PROD = Reduction("prod", kernel=_prod_kernel, derivatives={"x": _prod_derivative})
 AMAX = Reduction(
     "amax",
-    kernel=lambda xp, x, dims, keepdim: xp.max(x, dims, keepdims=keepdim),
+    kernel=lambda xp, x, dims, keepdim: xp.max(without_halves(x), dims, keepdims=keepdim),
     derivatives={"x": _extreme_derivative},
 )
 AMIN = Reduction(
     "amin",
-    kernel=lambda xp, x, dims, keepdim: xp.min(x, dims, keepdims=keepdim),
+    kernel=lambda xp, x, dims, keepdim: xp.min(without_halves(x), dims, keepdims=keepdim),
     derivatives={"x": _extreme_derivative},
 )
 
@@ -116,11 +137,10 @@ def _position_of(extreme: Reduction, name: str) -> Reduction:
     """Where the first extreme is along one dimension. NaN counts as the most extreme."""
 
     def kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
-        return getattr(xp, name)(_widened(x), dims[0], keepdims=keepdim)
+        return getattr(xp, name)(without_halves(x), dims[0], keepdims=keepdim)
 
     def decomposition(x: Tensor, *, dims: Axes, keepdim: bool) -> Tensor:
-        size = x.shape[dims[0]]
-        positions = x._new_arange(size).view(size, *[1] * (x.ndim - 1 - dims[0]))
+        size, positions = x.shape[dims[0]], positions_along(x, dims[0])
         found = (x == extreme(x, dims=dims, keepdim=True)) | (x != x)
         narrow = dtypes.int32 if size < 2**31 else dtypes.int64
         return AMIN(where(found, positions.to(narrow), size), dims=dims, keepdim=keepdim).long()
@@ -148,6 +168,8 @@ def accumulated(input: Tensor, dtype: DType | None) -> Tensor:
 def sum(
     input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    if dtype is None and input._spec.dtype.kind < Kind.FLOAT:
+        return INTEGER_SUM.over(input, dim, keepdim)
     return SUM.over(accumulated(input, dtype), dim, keepdim)
 
 
@@ -163,11 +185,10 @@ def mean(
     input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     dtype = dtypes.resolve(dtype, input.dtype)
-    if dtype.kind < Kind.FLOAT:
-        raise RuntimeError(f"mean() needs a floating-point or complex dtype, but got {dtype.name}")
+    require_inexact("mean", dtype)
     dims = reduced_dims(input, dim)
-    count = math.prod([input._spec.shape[dim] for dim in dims])
-    return (SUM.over(input.to(computed_in(dtype)), dims, keepdim) / count).to(dtype)
+    total = SUM(input.to(computed_in(dtype)), dims=dims, keepdim=bool(keepdim))
+    return (total / count_along(input, dims)).to(dtype)
 
 
 @method
@@ -185,9 +206,8 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     return sum(input, dims, keepdim=True).view(shape) if dims else input
 
 
-def _extreme(reduction: Reduction, input: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
-    if input.dtype.is_complex:
-        raise NotImplementedError(f"{reduction.name} is not implemented for complex tensors")
+def reduce_nonempty(reduction: Reduction, input: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
+    require_real(reduction.name, input)
     dims = reduced_dims(input, dim)
     if builtins.any(input._spec.shape[each] == 0 for each in dims):
         error = RuntimeError if dim is None or dim == () else IndexError
@@ -197,20 +217,20 @@ def _extreme(reduction: Reduction, input: Tensor, dim: Dims | None, keepdim: boo
 
 @operator()
 def amax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return _extreme(AMAX, input, dim, keepdim)
+    return reduce_nonempty(AMAX, input, dim, keepdim)
 
 
 @operator()
 def amin(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
-    return _extreme(AMIN, input, dim, keepdim)
+    return reduce_nonempty(AMIN, input, dim, keepdim)
 
 
 def _arg_extreme(reduction: Reduction, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if input.dtype is dtypes.bool_:
         raise RuntimeError(f"{reduction.name}() does not support bool input")
     if dim is not None and input.ndim:
-        return _extreme(reduction, input, dim, keepdim)
-    position = _extreme(reduction, input.reshape(-1), dim or 0, False)
+        return reduce_nonempty(reduction, input, dim, keepdim)
+    position = reduce_nonempty(reduction, input.reshape(-1), dim or 0, False)
     return position.view([1] * input.ndim) if keepdim else position
 
 
@@ -240,3 +260,22 @@ def any(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor
 @operator()
 def all(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     return _logical(PROD, input, dim, keepdim)
+
+
+@operator(out=False)
+def count_nonzero(input: Tensor, dim: Dims | None = None) -> Tensor:
+    return sum(input if input.dtype is dtypes.bool_ else input != 0, dim)
+
+
+@operator()
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))`, without overflow."""
+    dtype, dims = float_dtype_of(input), reduced_dims(input, dim)
+    (x,) = widened(dtype, input)
+    if not x.numel():
+        return sum(x, dims, keepdim).log().to(dtype)
+    # Any shift gives the same result, so it needs no gradient; but an infinite one gives NaN.
+    shift = amax(x.detach().real, dims, keepdim=True)
+    shift = where(shift.isinf(), 0, shift)
+    total = sum((x - shift).exp(), dims, keepdim)
+    return (total.log() + shift.view(total.shape)).to(dtype)

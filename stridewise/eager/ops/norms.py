@@ -1,0 +1,96 @@
+"""Vector norms."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.hints import Dims, DType, Tensor
+from stridewise.eager.layout import wrap_dim
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import require_inexact, widened
+from stridewise.eager.ops.reductions import Axes, count_along, reduced_dims
+
+
+def flat_at_zero(input: Tensor) -> Tensor:
+    """The same values, with no gradient at zero, where a root's slope would be infinite."""
+    return where(input == 0, 0, input)
+
+
+def squared_magnitude(input: Tensor) -> Tensor:
+    if input.dtype.is_complex:
+        return squared_magnitude(input.real) + squared_magnitude(input.imag)
+    return input * input
+
+
+def _norm(x: Tensor, order: float, dims: Axes, keepdim: bool) -> Tensor:
+    if order == 2:
+        return flat_at_zero(squared_magnitude(x).sum(dims, keepdim)).sqrt()
+    magnitude = x.abs()
+    if order == 1:
+        return magnitude.sum(dims, keepdim)
+    if order == 0:
+        return where(x != 0, 1, magnitude).sum(dims, keepdim)
+    if math.isinf(order):
+        return magnitude.amax(dims, keepdim) if order > 0 else magnitude.amin(dims, keepdim)
+    powers = (magnitude if order > 1 else flat_at_zero(magnitude)) ** order
+    return flat_at_zero(powers.sum(dims, keepdim)) ** (1 / order)
+
+
+@namespaced
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    """`sum(abs(x)**ord) ** (1 / ord)`, or its limit. The gradient at zero is zero."""
+    require_inexact("vector_norm", x.dtype)
+    dtype, dims = dtypes.resolve(dtype, x.dtype), reduced_dims(x, dim)
+    if dtype.kind is not x.dtype.kind or dtypes.promote_types(x.dtype, dtype) is not dtype:
+        raise RuntimeError(f"vector_norm(): dtype {dtype.name} cannot stand for {x.dtype.name}")
+    if (ord < 0 or ord == math.inf) and not count_along(x, dims):
+        raise RuntimeError(f"vector_norm(): the norm of order {ord} of no elements is undefined")
+    return _norm(widened(dtype, x)[0], ord, dims, keepdim).to(dtype.to_real())
+
+
+@operator()
+def norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    dtype: DType | None = None,
+) -> Tensor:
+    """The vector norm of order `p`; "fro" is order 2, and "nuc" sums a matrix's singular values."""
+    if p == "nuc":
+        from stridewise.linalg import matrix_norm  # It is written in terms of this module.
+
+        return matrix_norm(
+            input, p, range(input.ndim) if dim is None else dim, keepdim, dtype=dtype
+        )
+    if isinstance(p, str) and p != "fro":
+        raise RuntimeError(f"norm(): the order must be a number, 'fro' or 'nuc', not {p!r}")
+    order = 2 if p is None or isinstance(p, str) else p
+    return vector_norm(input, order, dim, keepdim, dtype=dtype)
+
+
+@operator(out=False)
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The norm of order `p` of the difference."""
+    return vector_norm(input - other, p)
+
+
+@operator(inplace=True)
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Scale down each slice along `dim` whose norm is above `maxnorm`."""
+    if p <= 0 or maxnorm < 0:
+        raise RuntimeError(f"renorm() needs p > 0 and maxnorm >= 0, but got {p} and {maxnorm}")
+    if input.ndim < 2:
+        raise RuntimeError(f"renorm() needs at least 2 dimensions, but got {input.ndim}")
+    (x,), dim = widened(input.dtype, input), wrap_dim(dim, input.ndim)
+    norms = vector_norm(x, p, [other for other in range(x.ndim) if other != dim], keepdim=True)
+    return (x * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)).to(input.dtype)
