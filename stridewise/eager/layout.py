@@ -195,3 +195,16 @@ def view_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | Non
         if covered != elements:
             return None
     return tuple(reversed(result))
+
+
+def suggested_format(shape: Shape, strides: Strides) -> MemoryFormat:
+    """The format that strides resemble, gaps or not. Where it is ambiguous, contiguous wins."""
+    candidate = {4: MemoryFormat.channels_last, 5: MemoryFormat.channels_last_3d}.get(len(shape))
+    if candidate is None or 0 in shape or not strides[1]:
+        return MemoryFormat.contiguous_format
+    reach = 0
+    for dim in format_order(candidate, len(shape)) or ():
+        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
+            return MemoryFormat.contiguous_format
+        reach = strides[dim] * shape[dim]
+    return candidate

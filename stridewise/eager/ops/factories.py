@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from stridewise.eager import devices, dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import NUMBER_KINDS, Kind
+from stridewise.eager.dtypes import NUMBER_KINDS
 from stridewise.eager.hints import (
     Any,
     DeviceLike,
@@ -18,7 +16,7 @@ from stridewise.eager.hints import (
     Sequence,
     Tensor,
 )
-from stridewise.eager.layout import integers
+from stridewise.eager.layout import dense_strides, integers
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, make_spec
 
@@ -142,26 +140,44 @@ def _new_arange(input: Tensor, count: int) -> Tensor:
     return IOTA(like=input._spec.new((count,), dtypes.int64))
 
 
+def _empty_as(spec: Spec, stride: Sequence[int], requires_grad: bool) -> Tensor:
+    strides = integers((stride,))
+    if len(strides) != spec.ndim or min(strides, default=0) < 0:
+        raise RuntimeError(f"strides {list(strides)} are invalid for shape {list(spec.shape)}")
+    spec = spec.restrided(spec.shape, strides)
+    # A primitive's result has no gaps, so the strides are laid over a vector.
+    return EMPTY(like=spec.new((spec.span,)))._alias(spec, 0).requires_grad_(requires_grad)
+
+
 @function
-def arange(
-    start: Any = None,
-    end: Any = None,
-    step: Any = 1,
+def empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    spec = new_spec(integers((size,)), dtypes.get_default_dtype(), **options)
+    return _empty_as(spec, stride, requires_grad)
+
+
+@method
+def new_empty_strided(
+    input: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
     *,
     requires_grad: bool = False,
     **options: Any,
 ) -> Tensor:
-    """`start, start + step, ...`, stopping before `end`."""
-    given = (0, start, step) if end is None else (start or 0, end, step)
-    start, end, step = (each.item() if isinstance(each, Tensor) else each for each in given)
-    if step == 0 or not (math.isfinite(start) and math.isfinite(end)) or (end - start) * step < 0:
-        raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
-    whole = all(isinstance(each, int) for each in (start, end, step))
-    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
-    spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
-    if spec.dtype.kind is Kind.INTEGER:
-        start, step, whole = int(start), int(step), True
-    values: Tensor = IOTA(like=spec.new(dtype=dtypes.int64 if whole else dtypes.float64))
-    values = values if step == 1 else values * step
-    values = (values if start == 0 else values + start).to(spec.dtype)
-    return values.requires_grad_() if requires_grad else values
+    spec = new_spec(integers((size,)), input.dtype, input, **options)
+    return _empty_as(spec, stride, requires_grad)
+
+
+@function
+def empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Any) -> Tensor:
+    """An uninitialised tensor whose dimensions lie in the given order, outermost first."""
+    if sorted(physical_layout) != list(range(len(size))):
+        raise RuntimeError(f"{list(physical_layout)} does not order {len(size)} dimensions")
+    return empty_strided(size, dense_strides(tuple(size), reversed(physical_layout)), **options)
+
+
+@function
+def scalar_tensor(s: Number, *, requires_grad: bool = False, **options: Any) -> Tensor:
+    return filled(new_spec((), dtypes.get_default_dtype(), **options), s, requires_grad)

@@ -10,8 +10,8 @@ from __future__ import annotations
 import enum
 
 from stridewise.eager import dtypes, layout
-from stridewise.eager.declare import function, method, operator
-from stridewise.eager.hints import Any, Operand, Sequence, Tensor
+from stridewise.eager.declare import function, operator
+from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.layout import wrap_dim
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
@@ -22,6 +22,7 @@ class Bounds(enum.Enum):
     """Each of PyTorch's operators has its own idea of a bad index, and of what to raise."""
 
     WRAP = (True, IndexError)
+    WRAP_RUNTIME_ERROR = (True, RuntimeError)
     INDEX_ERROR = (False, IndexError)
     RUNTIME_ERROR = (False, RuntimeError)
 
@@ -90,7 +91,7 @@ INDEX_PUT = Primitive(
     "x, values, *indices",
     rule=_index_put_rule,
     update=_index_put_update,
-    check=lambda xp, specs, at, index, accumulate, bounds: _check_bounds(
+    check=lambda xp, specs, at, index, bounds, **how: _check_bounds(
         xp, specs[0].shape[at - 2], index, bounds
     ),
     checked=slice(2, None),
@@ -98,7 +99,7 @@ INDEX_PUT = Primitive(
 )
 
 
-def _broadcast(indices: Sequence[Tensor], bounds: Bounds) -> list[Tensor]:
+def broadcast_indices(indices: Sequence[Tensor], bounds: Bounds) -> list[Tensor]:
     for index in indices:
         if index.dtype not in (dtypes.int64, dtypes.int32):
             raise bounds.error(f"indices must be int64 or int32, not {index.dtype.name}")
@@ -113,7 +114,7 @@ def _broadcast(indices: Sequence[Tensor], bounds: Bounds) -> list[Tensor]:
 
 def pick(x: Tensor, indices: Sequence[Tensor], bounds: Bounds = Bounds.WRAP) -> Tensor:
     """`x[indices]`, where the indices are broadcast together."""
-    return INDEX(x, *_broadcast(indices, bounds), bounds=bounds)
+    return INDEX(x, *broadcast_indices(indices, bounds), bounds=bounds)
 
 
 def put(
@@ -127,7 +128,7 @@ def put(
     """`x[indices] = values`, or `+=` with every duplicate counted; on a copy unless `in_place`."""
     if values.dtype is not x.dtype:
         raise RuntimeError(f"cannot put {values.dtype.name} values into a {x.dtype.name} tensor")
-    indices = _broadcast(indices, bounds)
+    indices = broadcast_indices(indices, bounds)
     operands = (x, values.expand(indices[0].shape + x.shape[len(indices) :]), *indices)
     if in_place:
         return update(INDEX_PUT, *operands, accumulate=accumulate, bounds=bounds)
@@ -186,39 +187,28 @@ def embedding(weight: Tensor, indices: Tensor) -> Tensor:
     return pick(weight, [indices], Bounds.INDEX_ERROR)
 
 
-def _scatter(
-    input: Tensor, dim: int, index: Tensor, src: Operand, accumulate: bool, in_place: bool
-) -> Tensor:
-    if not index.numel():
-        wrap_dim(dim, input.ndim)
-        return input if in_place else input.clone()
-    positions = coordinates(input, dim, at_least_vector(index))
-    if isinstance(src, Tensor):
-        values, wanted = at_least_vector(src), index.shape or (1,)
-        if values.ndim != len(wanted) or any(map(int.__gt__, wanted, values.shape)):
-            raise RuntimeError(f"Expected index {list(wanted)} to fit in src {list(src.shape)}")
-        values = values[tuple(map(slice, wanted))]
-    else:
-        values = input.new_full((), src)
-    result = put(
-        at_least_vector(input), positions, values, accumulate, Bounds.RUNTIME_ERROR, in_place
-    )
-    return input if in_place else result.view(input.shape) if not input.ndim else result
+@operator()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """Pick from the tensor as if it were a flat vector."""
+    require_int64("take", index)
+    return pick(input.reshape(-1), [index])
 
 
 @operator()
-def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """The adjoint of `gather`: for 0, `out[index[i][j]][j] += src[i][j]`."""
-    return _scatter(input, dim, index, src, accumulate=True, in_place=False)
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """As `gather`, but the other dimensions are broadcast."""
+    require_int64("take_along_dim", indices)
+    if dim is None:
+        return gather(input.reshape(-1), 0, indices.reshape(-1))
+    if input.ndim != indices.ndim:
+        raise RuntimeError("take_along_dim(): input and indices must have the same rank")
+    dim = wrap_dim(dim, input.ndim)
+    others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :])[: x.ndim] for x in (input, indices)]
+    shape = [-1 if at == dim else n for at, n in enumerate(layout.broadcast_shapes(*others))]
+    input, indices = input.expand(shape), indices.expand(shape)
+    return pick(at_least_vector(input), coordinates(input, dim, indices), Bounds.WRAP_RUNTIME_ERROR)
 
 
-@method
-def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return _scatter(input, dim, index, src, accumulate=True, in_place=True)
-
-
-@method
-def index_put_(
-    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
-) -> Tensor:
-    return put(input, indices, values, bool(accumulate), in_place=True)
+def require_int64(name: str, index: Tensor) -> None:
+    if index.dtype is not dtypes.int64:
+        raise RuntimeError(f"{name}() needs int64 indices, but got {index.dtype.name}")

@@ -7,10 +7,10 @@ from operator import index as as_index
 import numpy as np
 
 from stridewise.eager import dtypes
-from stridewise.eager.declare import FUNCTIONS, method
-from stridewise.eager.hints import Any, Iterator, Tensor
+from stridewise.eager.declare import FUNCTIONS, method, operator
+from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import pick, put
+from stridewise.eager.ops.gathers import at_least_vector, pick, put
 from stridewise.eager.ops.views import SELECT, SLICE, UNSQUEEZE
 
 MASKS = (dtypes.bool_, dtypes.uint8)
@@ -171,3 +171,23 @@ def _gathered_dims_first(
     adjacent = dims[-1] - dims[0] == len(dims) - 1
     moved = view if order == sorted(order) else view.permute(order)
     return moved, list(by_dim.values()), dims[0] if adjacent else 0
+
+
+@method
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """`input[indices] = values`, or `+=` with every duplicate counted. None skips a dimension."""
+    key = [slice(None) if index is None else at_least_vector(index) for index in indices]
+    view, tensors = _apply_basic(input, tuple(key))
+    if not tensors:
+        raise IndexError("index_put needs at least one tensor of indices")
+    assign_at(view, tensors, values, bool(accumulate))
+    return input
+
+
+@operator(out=False)
+def index_put(
+    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    return index_put_(input.clone(), indices, values, accumulate)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import operator
-from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Number, Tensor
 from stridewise.eager.ops.arithmetic import conjugate
+from stridewise.eager.ops.comparison import where
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
 
@@ -55,3 +57,111 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         # One large product is faster than a batch, and so is its gradient.
         return MATMUL(input.flatten(0, -2), other).view(*input.shape[:-1], other.shape[-1])
     return MATMUL(input, other)
+
+
+def _require_ranks(name: str, *operands: tuple[Tensor, int]) -> None:
+    for tensor, rank in operands:
+        if tensor.ndim != rank:
+            raise RuntimeError(f"{name}() needs a {rank}D tensor, but got {list(tensor.shape)}")
+
+
+def require_same_dtype(name: str, first: Tensor, second: Tensor) -> None:
+    if first.dtype is not second.dtype:
+        raise RuntimeError(
+            f"{name}() needs tensors of the same dtype, but got {first.dtype.name} and "
+            f"{second.dtype.name}"
+        )
+
+
+@operator()
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks("mm", (input, 2), (mat2, 2))
+    return matmul(input, mat2)
+
+
+@operator()
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks("bmm", (input, 3), (mat2, 3))
+    if len(input) != len(mat2):
+        raise RuntimeError(f"bmm() needs batches of one size, but got {len(input)} and {len(mat2)}")
+    return matmul(input, mat2)
+
+
+@operator()
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    _require_ranks("mv", (input, 2), (vec, 1))
+    return matmul(input, vec)
+
+
+@operator()
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    _require_ranks("dot", (input, 1), (tensor, 1))
+    return matmul(input, tensor)
+
+
+@operator()
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    """As `dot`, with the first vector conjugated."""
+    return dot(conjugate(input), other)
+
+
+@operator(aliases=["ger"])
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    _require_ranks("outer", (input, 1), (vec2, 1))
+    return input.unsqueeze(1) * vec2
+
+
+def _scaled(tensor: Tensor, factor: Number) -> Tensor:
+    if factor == 1:
+        return tensor
+    return tensor * (factor if tensor.dtype.kind >= Kind.FLOAT else tensor.new_full((), factor))
+
+
+def _added(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    """`beta * input + alpha * product`, where a `beta` of zero also cancels NaN."""
+    require_same_dtype(name, input, product)
+    if beta == 0:
+        input = where(input.new_zeros((), dtype=dtypes.bool_), input, False)
+    return _scaled(product, alpha) + _scaled(input, beta or 1).expand(product.shape)
+
+
+@operator(inplace=True)
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`."""
+    return _added("addmm", input, mm(mat1, mat2), beta, alpha)
+
+
+@operator(inplace=True)
+def addmv(
+    input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * mv(mat, vec)`."""
+    return _added("addmv", input, mv(mat, vec), beta, alpha)
+
+
+@operator(inplace=True)
+def addr(
+    input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * outer(vec1, vec2)`."""
+    product = outer(vec1, vec2)
+    dtype = dtypes.promote_types(input.dtype, product.dtype)
+    return _added("addr", input.to(dtype), product.to(dtype), beta, alpha)
+
+
+@operator(inplace=True)
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`."""
+    return _added("baddbmm", input, bmm(batch1, batch2), beta, alpha)
+
+
+@operator(inplace=True)
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
+    return _added("addbmm", input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
