@@ -30,7 +30,7 @@ class Stub:
         for name in re.findall(r"(?<![\w.\"'])[A-Z]\w*", text):
             if name in hints.__all__:
                 self.imports.add(f"from {hints.__name__} import {name}")
-            elif name != "None":
+            elif name not in ("None", "True", "False"):
                 module = inspect.unwrap(function).__globals__[name].__module__
                 self.imports.add(f"from {module} import {name}")
         return SHADOWED.sub(r"builtins.\1", text)
