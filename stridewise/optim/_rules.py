@@ -1,0 +1,363 @@
+"""Optimizers that update each element from its own gradient and state.
+
+A step must record the same operations every time, so that it compiles once. So no rule reads a
+tensor's value, step counts are Python numbers, and a number that changes (a learning rate, a bias
+correction) is only ever a plain operand: `alpha=` and `**` choose operations by its value.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from stridewise.eager import dtypes
+from stridewise.eager.autograd.modes import enable_grad, no_grad
+from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
+from stridewise.eager.tensor import Tensor
+from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
+
+NON_NEGATIVE = (
+    "lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value",
+)  # fmt: skip
+
+
+class UpdateRule(Optimizer):
+    """The loop over parameters. The options `foreach`, `fused` and `capturable` are only hints."""
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        for name in NON_NEGATIVE:
+            if name in defaults and not defaults[name] >= 0:
+                raise ValueError(f"Invalid {name} value: {defaults[name]}; it cannot be negative")
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and (self.defaults | param_group)["differentiable"]:
+            raise NotImplementedError("differentiable=True is not supported")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, and return the loss that `closure` gives."""
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        with no_grad():
+            for group in self.param_groups:
+                for param in group["params"]:
+                    grad = param.grad
+                    if grad is not None:
+                        self._step_one(param, _descent_gradient(param, grad, group), group)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for key, state in saved["state"].items():
+            if isinstance(state, dict) and isinstance(state.get("step"), int):
+                step = full((), state["step"], dtype=dtypes.get_default_dtype(), device="cpu")
+                saved["state"][key] = state | {"step": step}
+        return saved
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for each in self.state.values():
+            if isinstance(each, dict) and "step" in each:
+                each["step"] = int(each["step"])
+
+    def _step_one(self, param: Tensor, grad: Tensor, group: Group) -> None:
+        state = self.state[param]
+        if "step" not in state:
+            state.update(step=0, **self._new_state(param, group))
+        state["step"] += 1
+        if param.dtype.is_complex:
+            # The real and imaginary parts are optimized as separate numbers.
+            param, grad = view_as_real(param), view_as_real(grad)
+            state = {k: view_as_real(v) if isinstance(v, Tensor) else v for k, v in state.items()}
+        self._update(param, grad, state, group)
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        raise NotImplementedError
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        raise NotImplementedError
+
+
+def _descent_gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
+    """The gradient of what is minimized, the penalty on weights included."""
+    grad = -grad if group["maximize"] else grad
+    if group["weight_decay"] and not group.get("decoupled_weight_decay"):
+        grad = grad + param * group["weight_decay"]
+    return grad
+
+
+def _zeros(param: Tensor, **wanted: bool) -> State:
+    return {name: zeros_like(param) for name, is_wanted in wanted.items() if is_wanted}
+
+
+def _average(mean: Tensor, value: Tensor, decay: float) -> Tensor:
+    """Take a value into a moving average, in place."""
+    return mean.add_((value - mean) * (1 - decay))
+
+
+def _average_square(mean: Tensor, value: Tensor, decay: float) -> Tensor:
+    return mean.mul_(decay).add_(value * (1 - decay) * value)
+
+
+class SGD(UpdateRule):
+    """Gradient descent, optionally with classical or Nesterov momentum."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+    def _step_one(self, param: Tensor, grad: Tensor, group: Group) -> None:
+        momentum, dampening = group["momentum"], group["dampening"]
+        if momentum:
+            velocity = self.state[param].get("momentum_buffer")
+            if velocity is None:
+                velocity = self.state[param]["momentum_buffer"] = grad.clone()
+            else:
+                velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
+            grad = grad + velocity * momentum if group["nesterov"] else velocity
+        param.sub_(grad * group["lr"])
+
+
+class Adam(UpdateRule):
+    """The gradient's moving average, divided by the root of its square's (Kingma and Ba)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Invalid betas: {betas}; they must be two numbers in [0, 1)")
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        return _zeros(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        lr, (beta1, beta2), step = group["lr"], group["betas"], state["step"]
+        if group["weight_decay"] and group["decoupled_weight_decay"]:
+            param.mul_(1 - lr * group["weight_decay"])
+        mean = _average(state["exp_avg"], grad, beta1)
+        square = _average_square(state["exp_avg_sq"], grad, beta2)
+        if group["amsgrad"]:
+            square = state["max_exp_avg_sq"].copy_(maximum(state["max_exp_avg_sq"], square))
+        # Both averages start at zero, and are scaled up to make good that bias.
+        spread = square.sqrt() / math.sqrt(1 - beta2**step) + group["eps"]
+        param.sub_(mean * (lr / (1 - beta1**step)) / spread)
+
+
+class AdamW(Adam):
+    """Adam with a weight decay that bypasses the averages (Loshchilov and Hutter)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+        )
+
+
+class RMSprop(UpdateRule):
+    """The gradient, divided by the root of its square's moving average."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            capturable=capturable,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+        )
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        has_momentum, is_centered = group["momentum"] > 0, group["centered"]
+        return _zeros(param, square_avg=True, momentum_buffer=has_momentum, grad_avg=is_centered)
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        square = _average_square(state["square_avg"], grad, group["alpha"])
+        if group["centered"]:
+            mean = _average(state["grad_avg"], grad, group["alpha"])
+            square = square - mean * mean
+        change = grad / (square.sqrt() + group["eps"])
+        if group["momentum"]:
+            change = state["momentum_buffer"].mul_(group["momentum"]).add_(change)
+        param.sub_(change * group["lr"])
+
+
+class Adagrad(UpdateRule):
+    """The gradient, divided by the root of the sum of all its squares so far."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.state[param].update(step=0, **self._new_state(param, group))
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        start = self.defaults["initial_accumulator_value"]
+        return {"sum": zeros_like(param).fill_(start * (1 + 1j if param.dtype.is_complex else 1))}
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        lr = group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"])
+        squares = state["sum"].add_(grad * grad)
+        param.sub_(grad * lr / (squares.sqrt() + group["eps"]))
+
+
+class Adadelta(UpdateRule):
+    """The gradient, scaled by how large recent steps were for their gradients (Zeiler)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        if not 0 <= rho <= 1:
+            raise ValueError(f"Invalid rho value: {rho}; it must be in [0, 1]")
+        super().__init__(
+            params,
+            lr=lr,
+            rho=rho,
+            eps=eps,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            capturable=capturable,
+            maximize=maximize,
+            differentiable=differentiable,
+        )
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        return _zeros(param, square_avg=True, acc_delta=True)
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        rho, eps = group["rho"], group["eps"]
+        square = _average_square(state["square_avg"], grad, rho)
+        change = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
+        _average_square(state["acc_delta"], change, rho)
+        param.sub_(change * group["lr"])

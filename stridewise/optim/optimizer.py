@@ -1,0 +1,191 @@
+"""What every optimizer has: groups of parameters, and a state that can be saved."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.autograd.nodes import Hooks, RemovableHandle
+from stridewise.eager.tensor import Tensor
+
+__all__ = ["Optimizer"]
+
+Group = dict[str, Any]
+State = dict[str, Any]
+ParamsT = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+class _Required:
+    def __repr__(self) -> str:
+        return "<required parameter>"
+
+
+required = _Required()  # The default of an option that every group must give.
+
+
+class Optimizer:
+    """Subclass this and define `step`. `defaults` are the options of groups that omit them."""
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("params must be an iterable of Tensors or dicts, but got a Tensor")
+        self.defaults = defaults
+        self.state: dict[Tensor, State] = collections.defaultdict(dict)
+        self.param_groups: list[Group] = []
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("optimizer got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. `closure` computes the loss and the gradients."""
+        raise NotImplementedError(f"{type(self).__name__} must implement step")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the parameters' gradients, or with `set_to_none=False` fill them with zeros."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if set_to_none:
+                    param.grad = None
+                elif param.grad is not None:
+                    param.grad = param.grad.detach() if param.grad.requires_grad else param.grad
+                    param.grad.zero_()
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Start to optimize more parameters, with options of their own."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group).__name__}")
+        _list_parameters(param_group)
+        for name, default in self.defaults.items():
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(f"the parameter group has no value for the required option {name}")
+        if any(
+            ("param_names" in old) != ("param_names" in param_group) for old in self.param_groups
+        ):
+            raise ValueError("either all parameter groups have names, or none has")
+        params = set(param_group["params"])
+        if len(params) != len(param_group["params"]):
+            warnings.warn("a parameter group contains duplicate parameters", stacklevel=3)
+        if not params.isdisjoint(self._parameters()):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self.param_groups.append(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the options, with each parameter replaced by its position."""
+        positions: dict[Any, int] = {}
+        for position, param in enumerate(self._parameters()):
+            positions.setdefault(param, position)
+        groups = [
+            {name: value for name, value in group.items() if name != "params"}
+            | {"params": [positions[param] for param in group["params"]]}
+            for group in self.param_groups
+        ]
+        state = {positions.get(key, key): value for key, value in self.state.items()}
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy what `state_dict` returned, converted to each parameter's dtype and device."""
+        saved_groups = state_dict["param_groups"]
+        saved_sizes = [len(group["params"]) for group in saved_groups]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if saved_sizes != sizes:
+            raise ValueError(
+                f"the loaded state dict has parameter groups of sizes {saved_sizes}, which "
+                f"doesn't match the optimizer's {sizes}"
+            )
+        keys = [key for group in saved_groups for key in group["params"]]
+        params = dict(zip(keys, self._parameters()))
+        state: dict[Any, Any] = collections.defaultdict(dict)
+        with no_grad():
+            for key, value in state_dict["state"].items():
+                state[params.get(key, key)] = _moved(value, params[key]) if key in params else value
+        groups = []
+        for own, saved in zip(self.param_groups, saved_groups):
+            names = {"param_names": own["param_names"]} if "param_names" in own else {}
+            groups.append(self.defaults | names | copy.deepcopy(saved) | {"params": own["params"]})
+        self.__setstate__({"state": state, "param_groups": groups})
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` before each step. It may return new arguments."""
+        return RemovableHandle(self._hooked_step().before, hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` after each step."""
+        return RemovableHandle(self._hooked_step().after, hook)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for position, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {position}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+            lines.append("")
+        return "\n".join([*lines[:-1], ")"])
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _hooked_step(self) -> _HookedStep:
+        """Hooks shadow the `step` method, so an optimizer without any pays nothing."""
+        step = vars(self).get("step")
+        if not isinstance(step, _HookedStep):
+            step = vars(self)["step"] = _HookedStep(self)
+        return step
+
+
+class _HookedStep:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self.step = optimizer, optimizer.step
+        self.before: Hooks = {}
+        self.after: Hooks = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = (self.optimizer, *args)
+        for hook in list(self.before.values()):
+            args, kwargs = hook(self.optimizer, args, kwargs) or (args, kwargs)
+        loss = self.step(*args[1:], **kwargs)
+        for hook in list(self.after.values()):
+            hook(self.optimizer, args, kwargs)
+        return loss
+
+
+def _list_parameters(group: Group) -> None:
+    """Make a group's parameters a list of leaves, and file their names separately."""
+    given = group["params"]
+    if isinstance(given, set):
+        raise TypeError("optimizer parameters need a fixed order, which a set does not have")
+    items: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+    group["params"] = [item[1] if isinstance(item, tuple) else item for item in items]
+    if names := [item[0] for item in items if isinstance(item, tuple)]:
+        if len(names) != len(items):
+            raise ValueError("either all parameters have names, or none has")
+        group["param_names"] = names
+    for param in group["params"]:
+        if not isinstance(param, Tensor):
+            raise TypeError(f"an optimizer can only optimize Tensors, not {type(param).__name__}")
+        if not (param.is_leaf or param.retains_grad):
+            raise ValueError("can't optimize a non-leaf Tensor")
+
+
+def _moved(value: Any, param: Tensor, name: str | None = None) -> Any:
+    """A copy of a parameter's saved state."""
+    if isinstance(value, Tensor):
+        if name == "step":
+            return value.clone()
+        dtype = param.dtype if param.dtype.is_floating_point else value.dtype
+        return value.to(param.device, dtype, copy=True)
+    if isinstance(value, dict):
+        return {key: _moved(item, param, key) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_moved(item, param) for item in value])
+    return value

@@ -1,0 +1,143 @@
+import copy
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+
+torch = pytest.importorskip("torch")
+
+CONFIGURATIONS = [
+    ("SGD", {"lr": 0.05}),
+    ("SGD", {"lr": 0.02, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.001, "momentum": 0.5, "nesterov": True, "maximize": True}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.3, 0.6), "amsgrad": True, "weight_decay": 0.1}),
+    ("Adam", {"maximize": True, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("AdamW", {"lr": 0.1, "foreach": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
+    ("LBFGS", {"lr": 0.3, "max_iter": 3, "history_size": 4}),
+    ("LBFGS", {"max_iter": 4, "line_search_fn": "strong_wolfe"}),
+    ("LBFGS", {"lr": 40, "max_iter": 3, "max_eval": 30, "line_search_fn": "strong_wolfe"}),
+    ("LBFGS", {"lr": 1e-3, "max_iter": 2, "max_eval": 9, "line_search_fn": "strong_wolfe"}),
+]
+
+
+class Problem:
+    """A small network, with one parameter that never gets a gradient."""
+
+    def __init__(self, lib, name, options, is_complex=False):
+        random = np.random.default_rng(0)
+        arrays = [random.normal(size=shape) for shape in [(3, 4), (4,), (), (2,)]]
+        arrays = [a + 0.3j * a * a if is_complex else a for a in arrays]
+        self.params = [lib.tensor(np.array(a) / 2, requires_grad=True) for a in arrays]
+        self.data = lib.tensor(random.normal(size=(6, 3))).to(self.params[0].dtype)
+        groups = [{"params": self.params[:1]}, {"params": self.params[1:], "lr": 0.03}]
+        self.optimizer = getattr(lib.optim, name)(
+            self.params if name == "LBFGS" else groups, **options
+        )
+
+    def closure(self):
+        self.optimizer.zero_grad()
+        weight, bias, scale, _ = self.params
+        error = ((self.data @ weight + bias).sin() * scale - self.data[:, :1]).abs()
+        loss = (error * error).mean()
+        loss.backward()
+        return loss.detach()
+
+    def run(self, steps):
+        losses = [self.optimizer.step(self.closure).item() for _ in range(steps)]
+        return np.concatenate([losses, *[p.detach().numpy().ravel() for p in self.params]])
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+@pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
+def test_follows_pytorch(name, options, is_complex):
+    ours, theirs = (Problem(lib, name, options, is_complex) for lib in (sw, torch))
+    steps = 4 if name == "LBFGS" else 12
+    np.testing.assert_allclose(ours.run(steps), theirs.run(steps), rtol=1e-9, atol=1e-11)
+    saved, expected = ours.optimizer.state_dict(), theirs.optimizer.state_dict()
+    assert saved["param_groups"] == expected["param_groups"]
+    assert saved["state"].keys() == expected["state"].keys()
+    for key, state in expected["state"].items():
+        assert saved["state"][key].keys() == state.keys() - {"al"}
+        for counter in state.keys() & {"step", "n_iter", "func_evals"}:
+            assert float(saved["state"][key][counter]) == float(state[counter])
+
+
+@pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
+def test_resumes_exactly(name, options):
+    first, second = Problem(sw, name, options), Problem(sw, name, {})
+    first.run(2)
+    for old, new in zip(first.params, second.params):
+        new.data.copy_(old.data)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    np.testing.assert_array_equal(second.run(2), first.run(2))
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in CONFIGURATIONS}))
+def test_signature_is_pytorchs(name):
+    def described(lib):
+        parameters = inspect.signature(getattr(lib.optim, name)).parameters.values()
+        return [(each.name, each.kind, each.default) for each in parameters]
+
+    assert described(sw) == described(torch)
+
+
+def test_step_counts_are_numbers_inside_and_tensors_outside():
+    problem = Problem(sw, "Adam", {})
+    problem.run(2)
+    saved = problem.optimizer.state_dict()
+    assert saved["state"][0]["step"].shape == ()
+    problem.optimizer.load_state_dict(saved)
+    assert type(problem.optimizer.state[problem.params[0]]["step"]) is int
+
+
+def test_copies_keep_state_with_their_own_parameters():
+    problem = Problem(sw, "AdamW", {})
+    problem.run(1)
+    for twin in (copy.deepcopy(problem.optimizer), pickle.loads(pickle.dumps(problem.optimizer))):
+        assert twin.state[twin.param_groups[0]["params"][0]]["step"] == 1
+
+
+def test_hooks_surround_a_step_until_removed():
+    problem, seen = Problem(sw, "SGD", {}), []
+    with problem.optimizer.register_step_post_hook(lambda *_: seen.append("after")):
+        problem.optimizer.register_step_pre_hook(lambda *_: seen.append("before"))
+        problem.run(1)
+    problem.run(1)
+    assert seen == ["before", "after", "before"]
+
+
+def test_zero_grad_can_keep_the_buffers():
+    problem = Problem(sw, "SGD", {})
+    problem.run(1)
+    grad = problem.params[1].grad
+    problem.optimizer.zero_grad(set_to_none=False)
+    assert problem.params[1].grad is grad and grad.tolist() == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("error", "build"),
+    [
+        (TypeError, lambda optim, p: optim.SGD(p)),
+        (TypeError, lambda optim, p: optim.SGD([1.0])),
+        (TypeError, lambda optim, p: optim.SGD([{"params": {p}}])),
+        (ValueError, lambda optim, p: optim.SGD([])),
+        (ValueError, lambda optim, p: optim.SGD([p * 2])),
+        (ValueError, lambda optim, p: optim.SGD([p], lr=-1)),
+        (ValueError, lambda optim, p: optim.SGD([p], nesterov=True)),
+        (ValueError, lambda optim, p: optim.SGD([{"params": p}, {"params": p}])),
+        (ValueError, lambda optim, p: optim.Adam([p], betas=(0.9, 1.0))),
+        (ValueError, lambda optim, p: optim.Adam([p]).load_state_dict({"param_groups": []})),
+    ],
+)
+@pytest.mark.parametrize("lib", [sw, torch])
+def test_bad_arguments(lib, error, build):
+    with pytest.raises(error):
+        build(lib.optim, lib.ones(2, requires_grad=True))

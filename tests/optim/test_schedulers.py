@@ -1,0 +1,113 @@
+import copy
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about call order.
+
+SIMPLE = [
+    ("LambdaLR", {"lr_lambda": [lambda e: 1 / (1 + e), lambda e: 0.9**e]}),
+    ("MultiplicativeLR", {"lr_lambda": lambda e: 0.95}),
+    ("StepLR", {"step_size": 3, "gamma": 0.5}),
+    ("MultiStepLR", {"milestones": [0, 2, 9, 9], "gamma": 0.5}),
+    ("ConstantLR", {"total_iters": 9}),
+    ("LinearLR", {"start_factor": 0.1, "end_factor": 0.7, "total_iters": 11}),
+    ("LinearLR", {"start_factor": 1.0, "end_factor": 0.0}),
+    ("ExponentialLR", {"gamma": 0.9}),
+    ("PolynomialLR", {"total_iters": 12, "power": 2.0}),
+    ("CosineAnnealingLR", {"T_max": 6, "eta_min": 0.001}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 3, "T_mult": 2, "eta_min": 0.001}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 7}),
+    ("OneCycleLR", {"max_lr": [1, 2], "total_steps": 25}),
+    (
+        "OneCycleLR",
+        {"max_lr": 1, "total_steps": 25, "three_phase": True, "anneal_strategy": "linear"},
+    ),
+]
+
+
+def simple(name, options):
+    return lambda module, optimizer: getattr(module, name)(optimizer, **options)
+
+
+def sequential(module, optimizer):
+    warm_up = module.LinearLR(optimizer, 0.1, total_iters=4)
+    later = [module.CosineAnnealingLR(optimizer, 8), module.ConstantLR(optimizer, 0.5, 3)]
+    return module.SequentialLR(optimizer, [warm_up, *later], [4, 10])
+
+
+def chained(module, optimizer):
+    parts = [module.ConstantLR(optimizer, 0.5, 3), module.ExponentialLR(optimizer, 0.9)]
+    return module.ChainedScheduler([*parts, module.CosineAnnealingLR(optimizer, 30)])
+
+
+BUILDERS = [*[simple(*each) for each in SIMPLE], sequential, chained]
+
+
+def build(lib, builder, name="SGD"):
+    groups = [{"params": lib.ones(1, requires_grad=True), "lr": lr} for lr in (0.1, 0.5)]
+    return builder(lib.optim.lr_scheduler, getattr(lib.optim, name)(groups))
+
+
+def trajectory(scheduler, arguments):
+    rows = []
+    for each in arguments:
+        groups = scheduler.optimizer.param_groups
+        assert scheduler.get_last_lr() == [group["lr"] for group in groups]
+        rows.append([(g["lr"], g["betas"][0] if "betas" in g else g["momentum"]) for g in groups])
+        scheduler.step(*each)
+    return rows
+
+
+def assert_same(run):
+    np.testing.assert_allclose(run(sw), run(torch), rtol=1e-9, atol=1e-15)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam"])
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_follows_pytorch(builder, optimizer):
+    assert_same(lambda lib: trajectory(build(lib, builder, optimizer), [()] * 24))
+
+
+@pytest.mark.parametrize(("name", "options"), SIMPLE)
+def test_jumps_to_an_epoch(name, options):
+    epochs = [(3,), (10,), (1,), (2.5 if "Restarts" in name else 2,), (20,), (0,)]
+    assert_same(lambda lib: trajectory(build(lib, simple(name, options)), epochs))
+
+
+@pytest.mark.parametrize(("name", "options"), SIMPLE)
+def test_resumes_from_last_epoch(name, options):
+    def run(lib):
+        first = build(lib, simple(name, options))
+        trajectory(first, [()] * 2)
+        return trajectory(type(first)(first.optimizer, **options, last_epoch=1), [()] * 12)
+
+    assert_same(run)
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_resumes_from_a_state_dict(builder):
+    first, second = build(sw, builder), build(sw, builder)
+    trajectory(first, [()] * 7)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert trajectory(second, [()] * 9) == trajectory(first, [()] * 9)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("threshold_mode", ["rel", "abs"])
+def test_reduces_on_a_plateau(mode, threshold_mode):
+    options = {"factor": 0.5, "patience": 1, "threshold": 0.1, "cooldown": 2, "min_lr": [0.02, 0]}
+    options |= {"mode": mode, "threshold_mode": threshold_mode}
+    metrics = np.random.default_rng(0).normal(size=(40, 1)).cumsum(0)
+    assert_same(lambda lib: trajectory(build(lib, simple("ReduceLROnPlateau", options)), metrics))
+
+
+def test_a_tensor_rate_is_updated_in_place():
+    rate = sw.tensor(0.5)
+    optimizer = sw.optim.Adam([sw.ones(1, requires_grad=True)], lr=rate)
+    sw.optim.lr_scheduler.ExponentialLR(optimizer, 0.5).step()
+    assert optimizer.param_groups[0]["lr"] is rate and rate.item() == 0.25
