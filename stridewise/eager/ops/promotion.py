@@ -41,6 +41,12 @@ def widened(dtype: DType, *operands: Operand) -> list[Tensor]:
     ]
 
 
+def upcast(x: Tensor) -> Tensor:
+    """The tensor in the dtype that arithmetic on it runs in."""
+    dtype = computed_in(x.dtype)
+    return x if dtype is x.dtype else x.to(dtype)
+
+
 def require_real(name: str, *operands: Operand) -> None:
     if dtype_of(*operands).is_complex:
         raise NotImplementedError(f"{name} is not implemented for complex tensors")

@@ -1,0 +1,21 @@
+"""The layout of what operations on images return."""
+
+from __future__ import annotations
+
+from stridewise.eager.hints import MemoryFormat, Sequence
+from stridewise.eager.spec import Spec
+
+
+def image_format(*specs: Spec) -> MemoryFormat:
+    """Channels-last if one of the operands is, which operations on images keep."""
+    for spec in specs:
+        last = MemoryFormat.channels_last if spec.ndim == 4 else MemoryFormat.channels_last_3d
+        if spec.has_format(last) and not spec.is_contiguous:
+            return last
+    return MemoryFormat.contiguous_format
+
+
+def image_spec(shape: Sequence[int], *operands: Spec) -> Spec:
+    """The spec of a result that has the operands' rank and keeps their format."""
+    result = operands[0].new(shape)
+    return result.restrided(shape, result.strides_in(image_format(*operands)))

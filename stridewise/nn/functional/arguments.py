@@ -1,0 +1,92 @@
+"""Reading and checking the arguments that many of the functions share."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+from stridewise.eager import dtypes
+from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.hints import Callable, Dims, DType, Tensor
+from stridewise.eager.layout import integers
+from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.writes import write
+
+Formula = Callable[[Tensor], Tensor]
+
+
+def require_floating(name: str, input: Tensor) -> None:
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+
+
+def require_one_dtype(name: str, input: Tensor, **others: Tensor | None) -> None:
+    for role, other in others.items():
+        if other is not None and other.dtype is not input.dtype:
+            raise RuntimeError(
+                f"{name}: expected {role} to have the same dtype as the input, "
+                f"{input.dtype.name}, but got {other.dtype.name}"
+            )
+
+
+def promoted(*tensors: Tensor) -> DType:
+    return functools.reduce(dtypes.promote_types, [tensor.dtype for tensor in tensors])
+
+
+def apply(formula: Formula, input: Tensor, inplace: bool) -> Tensor:
+    """The formula's result, which with `inplace` is left in the input."""
+    if not inplace:
+        return formula(input)
+    # A derivative may need the values that are about to be overwritten.
+    return write(input, formula(input.clone() if is_tracked(input) else input))
+
+
+def apply_in_float(name: str, formula: Formula, input: Tensor, inplace: bool = False) -> Tensor:
+    """Like `apply`, for a formula of several steps: a half type is rounded only after the last."""
+    require_floating(name, input)
+    return apply(lambda x: formula(upcast(x)).to(x.dtype), input, inplace)
+
+
+def per_dimension(name: str, value: Dims, rank: int, least: int) -> tuple[int, ...]:
+    """An argument that is one integer for all spatial dimensions, or one for each."""
+    values = integers((value,))
+    if len(values) not in (1, rank):
+        raise RuntimeError(f"expected {name} to be one integer or {rank}, but got {list(values)}")
+    if min(values) < least:
+        raise RuntimeError(f"{name} must be at least {least}, but got {list(values)}")
+    return values if len(values) == rank else values * rank
+
+
+def require_spatial(name: str, input: Tensor, rank: int) -> None:
+    """Images have channels and `rank` spatial dimensions, and may come in a batch."""
+    if input.ndim - rank not in (1, 2):
+        raise RuntimeError(
+            f"Expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input to {name}, but got "
+            f"input of size {list(input.shape)}"
+        )
+
+
+def per_channel(vector: Tensor, rank: int) -> Tensor:
+    """A vector that broadcasts along the second of `rank` dimensions."""
+    return vector.reshape(vector.numel(), *[1] * (rank - 2))
+
+
+def reduction_of(
+    reduction: str, size_average: bool | None = None, reduce: bool | None = None
+) -> str:
+    """A loss's reduction, which the two deprecated flags override."""
+    if size_average is not None or reduce is not None:
+        averaged = "mean" if size_average is None or size_average else "sum"
+        reduction = averaged if reduce is None or reduce else "none"
+        message = f"size_average and reduce are deprecated; use reduction='{reduction}' instead"
+        warnings.warn(message, stacklevel=4)
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    return reduction
+
+
+def reduced(losses: Tensor, reduction: str, dtype: DType) -> Tensor:
+    """Reduce losses, and round them to the inputs' dtype if that is a half type."""
+    if reduction != "none":
+        losses = losses.mean() if reduction == "mean" else losses.sum()
+    return losses.to(dtype) if dtype in dtypes.HALVES else losses
