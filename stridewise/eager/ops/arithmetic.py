@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stridewise.eager import dtypes
-from stridewise.eager.declare import function, operator
+from stridewise.eager.declare import function, method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
@@ -82,6 +82,11 @@ def mul(input: Operand, other: Operand) -> Tensor:
 @operator(inplace=True, symbol="truediv", primitive=DIV)
 def true_divide(input: Operand, other: Operand) -> Tensor:
     return DIV(input, other)
+
+
+@method
+def __rdiv__(input: Tensor, other: Operand) -> Tensor:
+    return DIV(other, input)
 
 
 @operator(inplace=True, symbol="neg", aliases=["negative"], primitive=NEG)

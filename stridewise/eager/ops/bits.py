@@ -1,13 +1,15 @@
-"""Bitwise operations."""
+"""Operations that only integers have: bits and divisors."""
 
 from __future__ import annotations
 
 from stridewise.eager.declare import operator
 from stridewise.eager.elementwise import INTEGRAL, NUMERIC, Elementwise, Ufunc
-from stridewise.eager.hints import Any, Operand, Tensor
+from stridewise.eager.hints import Any, Callable, Operand, Tensor
 
 
-def _bitwise(name: str, ufunc: str, symbol: str, accepts: Any = INTEGRAL) -> Any:
+def _binary(
+    name: str, ufunc: str, symbol: str | None, accepts: Any = INTEGRAL
+) -> Callable[[Operand, Operand], Tensor]:
     primitive = Elementwise(name, "a, b", kernel=Ufunc(ufunc), accepts=accepts)
 
     @operator(name=name, inplace=True, symbol=symbol, primitive=primitive)
@@ -17,11 +19,13 @@ def _bitwise(name: str, ufunc: str, symbol: str, accepts: Any = INTEGRAL) -> Any
     return combine
 
 
-bitwise_and = _bitwise("bitwise_and", "bitwise_and", "and")
-bitwise_or = _bitwise("bitwise_or", "bitwise_or", "or")
-bitwise_xor = _bitwise("bitwise_xor", "bitwise_xor", "xor")
-bitwise_left_shift = _bitwise("bitwise_left_shift", "left_shift", "lshift", INTEGRAL & NUMERIC)
-bitwise_right_shift = _bitwise("bitwise_right_shift", "right_shift", "rshift", INTEGRAL & NUMERIC)
+bitwise_and = _binary("bitwise_and", "bitwise_and", "and")
+bitwise_or = _binary("bitwise_or", "bitwise_or", "or")
+bitwise_xor = _binary("bitwise_xor", "bitwise_xor", "xor")
+bitwise_left_shift = _binary("bitwise_left_shift", "left_shift", "lshift", INTEGRAL & NUMERIC)
+bitwise_right_shift = _binary("bitwise_right_shift", "right_shift", "rshift", INTEGRAL & NUMERIC)
+gcd = _binary("gcd", "gcd", None, INTEGRAL & NUMERIC)
+lcm = _binary("lcm", "lcm", None, INTEGRAL & NUMERIC)
 
 BITWISE_NOT = Elementwise("bitwise_not", "x", kernel=Ufunc("invert"), accepts=INTEGRAL)
 

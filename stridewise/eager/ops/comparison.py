@@ -7,12 +7,11 @@ from typing import overload
 from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
 from stridewise.eager.elementwise import ANY_KIND, REAL, Elementwise, Promotion, Ufunc
-from stridewise.eager.hints import Any, Operand, Tensor
-from stridewise.eager.primitive import specs_of
-from stridewise.eager.spec import common_dtype
+from stridewise.eager.hints import Any, Callable, Operand, Tensor
+from stridewise.eager.ops.promotion import dtype_of
 
 
-def _comparison(name: str, ufunc: str, *aliases: str) -> Any:
+def _comparison(name: str, ufunc: str, *aliases: str) -> Callable[[Tensor, Operand], Tensor]:
     accepts = ANY_KIND if name in ("eq", "ne") else REAL
     primitive = Elementwise(
         name, "a, b", kernel=Ufunc(ufunc), promotion=Promotion.TO_BOOL, accepts=accepts
@@ -141,6 +140,19 @@ CLAMP_MAX = Elementwise(
         "bound": lambda grad, x, bound: where(x > bound, grad, 0),
     },
 )
+# Both bounds in one pass. Where they cross, the upper one wins.
+CLAMP = Elementwise(
+    "clamp",
+    "x, low, high",
+    kernel=lambda xp, x, low, high: x.clip(low, high),
+    accepts=REAL,
+    decomposition=lambda x, low, high: MINIMUM(MAXIMUM(x, low), high),
+    derivatives={
+        "x": lambda grad, x, low, high: where((x >= low) & (x <= high), grad, 0),
+        "low": lambda grad, x, low, high: where((x < low) & (low < high), grad, 0),
+        "high": lambda grad, x, low, high: where((x > high) | (high < low), grad, 0),
+    },
+)
 
 
 @operator(inplace=True, aliases=["clip"])
@@ -148,13 +160,13 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
-    dtype = common_dtype(specs_of((input, *bounds)))
+    dtype = dtype_of(input, *bounds)
     for bound in bounds:
         if not isinstance(bound, Tensor):
             dtypes.check_fits(bound, dtype)
-    result = input.to(dtype)
-    result = result if min is None else CLAMP_MIN(result, min)
-    return result if max is None else CLAMP_MAX(result, max)
+    if min is None or max is None:
+        return CLAMP_MAX(input, max) if min is None else CLAMP_MIN(input, min)
+    return CLAMP(input, min, max)
 
 
 @operator(inplace=True)

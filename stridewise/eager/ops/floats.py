@@ -68,7 +68,7 @@ def _predicate(name: str, accepts: Any = ANY_KIND, **parts: Any) -> Callable[[Te
         name,
         Ufunc(name),
         None,
-        inplace=False,
+        forms={},
         promotion=Promotion.TO_BOOL,
         accepts=accepts,
         **parts,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
@@ -29,33 +30,21 @@ def unary(
     derivative: Callable[..., Tensor] | None,
     *,
     aliases: Sequence[str] = (),
-    symbol: str | None = None,
-    inplace: bool = True,
+    forms: Mapping[str, Any] = {"inplace": True},
     promotion: Promotion = Promotion.TO_FLOAT,
     **parts: Any,
 ) -> Callable[[Tensor], Tensor]:
-    """Declare a primitive of one operand `x`, and all its forms."""
+    """Declare a primitive of one operand `x`. `forms` are fields of its `Declaration`."""
     derivatives = derivative and {"x": derivative}
     primitive = Elementwise(
         name, "x", kernel=kernel, derivatives=derivatives, promotion=promotion, **parts
     )
 
-    @operator(name=name, inplace=inplace, aliases=aliases, symbol=symbol, primitive=primitive)
+    @operator(name=name, aliases=aliases, primitive=primitive, **forms)
     def apply(input: Tensor) -> Tensor:
         return primitive(input)
 
     return apply
-
-
-def special(name: str) -> Callable[..., Any]:
-    """A kernel from SciPy, which is slow to import and so is loaded on first use."""
-
-    def kernel(xp: Any, *arrays: Any) -> Any:
-        import scipy.special
-
-        return getattr(scipy.special, name)(*arrays)
-
-    return kernel
 
 
 def _with_inverse_alias(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
@@ -108,12 +97,6 @@ rsqrt = unary(
     lambda grad, out: grad * conjugate(-0.5 * out * out * out),
     decomposition=lambda x: 1 / x.sqrt(),
 )
-erf = unary(
-    "erf",
-    special("erf"),
-    lambda grad, x: grad * (2 / math.sqrt(math.pi)) * (-x * x).exp(),
-    accepts=REAL,
-)
 sigmoid = unary(
     "sigmoid",
     _sigmoid_kernel,
@@ -133,7 +116,7 @@ abs = unary(
     Ufunc("absolute"),
     lambda grad, x: grad * x.sgn(),
     aliases=["absolute"],
-    symbol="abs",
+    forms={"inplace": True, "symbol": "abs"},
     promotion=Promotion.TO_REAL,
     accepts=NUMERIC,
 )

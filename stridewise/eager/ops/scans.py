@@ -6,6 +6,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Callable, DType, Tensor
 from stridewise.eager.layout import wrap_dim
+from stridewise.eager.ops.calculus import neighbours
 from stridewise.eager.ops.extremes import ValuesAndIndices
 from stridewise.eager.ops.gathers import at_least_vector
 from stridewise.eager.ops.joins import cat
@@ -42,20 +43,14 @@ def _carry_back(terms: Tensor, links: Tensor, dim: int) -> Tensor:
     return terms
 
 
-def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """All but the last element along a dimension, and all but the first."""
-    pairs = x.shape[dim] - 1
-    return x.narrow(dim, 0, pairs), x.narrow(dim, 1, pairs)
-
-
 def _cumprod_derivative(grad: Tensor, x: Tensor, out: Tensor, dim: int) -> Tensor:
     first = out.narrow(dim, 0, 1)
-    before = cat([first.new_ones(first.shape), _neighbours(out, dim)[0]], dim)
-    return before.conj() * _carry_back(grad, _neighbours(x, dim)[1].conj(), dim)
+    before = cat([first.new_ones(first.shape), neighbours(out, dim)[0]], dim)
+    return before.conj() * _carry_back(grad, neighbours(x, dim)[1].conj(), dim)
 
 
 def _logcumsumexp_derivative(grad: Tensor, x: Tensor, out: Tensor, dim: int) -> Tensor:
-    earlier, later = _neighbours(out, dim)
+    earlier, later = neighbours(out, dim)
     return (x - out).exp() * _carry_back(grad, (earlier - later).exp(), dim)
 
 
