@@ -6,7 +6,7 @@ The names here and in the documented namespaces are public. The subpackages `eag
 
 from math import e, inf, nan, pi
 
-from stridewise import autograd, nn, optim, testing, utils
+from stridewise import autograd, nn, optim, special, testing, utils
 from stridewise._version import __version__ as __version__
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout

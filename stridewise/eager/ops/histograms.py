@@ -111,7 +111,9 @@ def histogram(
         limits = None if range is None else tuple(map(float, range))
         edges = BIN_EDGES(input, bins=_check_bins("histogram", input, bins), limits=limits)
     elif bins.ndim != 1 or bins.dtype is not input.dtype or range is not None:
-        raise RuntimeError("histogram(): edges must be a vector of the input's dtype, with no range")
+        raise RuntimeError(
+            "histogram(): edges must be a vector of the input's dtype, with no range"
+        )
     else:
         _check_bins("histogram", input, len(bins) - 1)
         edges = bins.detach().clone()

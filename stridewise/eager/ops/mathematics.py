@@ -47,6 +47,17 @@ def unary(
     return apply
 
 
+def special(name: str) -> Callable[..., Any]:
+    """A kernel from SciPy, which is slow to import and so is loaded on first use."""
+
+    def kernel(xp: Any, *arrays: Any) -> Any:
+        import scipy.special
+
+        return getattr(scipy.special, name)(*arrays)
+
+    return kernel
+
+
 def _with_inverse_alias(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
     """`asin` is also called `arcsin`, as it is in NumPy."""
     alias = f"arc{name[1:]}"

@@ -91,7 +91,11 @@ def _at_ranks(ascending: Tensor, ranks: Tensor, interpolation: str) -> Tensor:
     def at(whole: Tensor) -> Tensor:
         return ascending.gather(-1, whole.long())
 
-    roundings: dict[str, Any] = {"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round}
+    roundings: dict[str, Any] = {
+        "lower": Tensor.floor,
+        "higher": Tensor.ceil,
+        "nearest": Tensor.round,
+    }
     if interpolation in roundings:
         return at(roundings[interpolation](ranks))
     if interpolation not in ("linear", "midpoint"):

@@ -8,23 +8,12 @@ from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.elementwise import FLOATING, REAL, Elementwise, Promotion
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.mathematics import scaled_logarithm, unary
+from stridewise.eager.ops.mathematics import scaled_logarithm, special, unary
 from stridewise.eager.ops.promotion import float_dtype_of, require_real, widened
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
 SQRT_TAU = math.sqrt(math.tau)
 ONLY_IN_NAMESPACE = {"function": False, "method": False}
-
-
-def special(name: str) -> Callable[..., Any]:
-    """A kernel from SciPy, which is slow to import and so is loaded on first use."""
-
-    def kernel(xp: Any, *arrays: Any) -> Any:
-        import scipy.special
-
-        return getattr(scipy.special, name)(*arrays)
-
-    return kernel
 
 
 def _real(
@@ -84,7 +73,9 @@ def _polygamma_kernel(xp: Any, x: Any, *, order: int) -> Any:
 
 
 lgamma = _real("lgamma", _lgamma_kernel, lambda grad, x: grad * digamma(x))
-digamma: Callable[[Tensor], Tensor] = _real("digamma", "psi", lambda grad, x: grad * polygamma(1, x))
+digamma: Callable[[Tensor], Tensor] = _real(
+    "digamma", "psi", lambda grad, x: grad * polygamma(1, x)
+)
 
 POLYGAMMA = Elementwise(
     "polygamma",
