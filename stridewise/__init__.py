@@ -6,7 +6,22 @@ The names here and in the documented namespaces are public. The subpackages `eag
 
 from math import e, inf, nan, pi
 
-from stridewise import autograd, nn, optim, special, testing, utils
+from stridewise import (
+    _namespace,
+    _pickling,
+    accelerator,
+    autograd,
+    backends,
+    cuda,
+    nn,
+    optim,
+    overrides,
+    special,
+    testing,
+    utils,
+    version,
+    xpu,
+)
 from stridewise._version import __version__ as __version__
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout
@@ -69,3 +84,5 @@ contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format
 channels_last = memory_format.channels_last
 channels_last_3d = memory_format.channels_last_3d
+
+_namespace.install(globals())

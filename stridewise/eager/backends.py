@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.eager import memory
+from stridewise.eager import devices, memory
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import Spec
 
 
 class Backend:
-    """Kernels on NumPy arrays. Another device overrides `xp` and the handling of memory."""
+    """Kernels on NumPy arrays. Another device has its own `xp` or handling of memory."""
 
-    xp: Any = np  # The array library that kernels receive as their first argument.
+    def __init__(self, xp: Any = np) -> None:
+        self.xp = xp  # The array library that kernels receive as their first argument.
+        # Replacements for primitives' kernels, by name. They are called as `Primitive.run` is.
+        self.kernels: dict[str, Callable[..., Any]] = {}
 
     def allocate(self, spec: Spec) -> Array:
         """An uninitialised array with the spec's strides."""
@@ -53,5 +56,14 @@ BACKENDS: dict[str, Backend] = {"cpu": HOST}
 
 def backend_of(device: Device) -> Backend:
     if device.type not in BACKENDS:
-        raise RuntimeError(f"no backend is available for the device '{device}'")
+        raise devices.unavailable(device.type)
     return BACKENDS[device.type]
+
+
+def register(device_type: str, backend: Backend) -> None:
+    """Let tensors live on a new type of device."""
+    if device_type in devices.AVAILABLE_TYPES:
+        raise RuntimeError(f"the device type '{device_type}' already has a backend")
+    BACKENDS[device_type] = backend
+    devices.KNOWN_TYPES.add(device_type)
+    devices.AVAILABLE_TYPES.add(device_type)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from stridewise.eager.state import local
 
 KNOWN_TYPES = {"cpu", "meta", "cuda", "mps", "xpu"}
+AVAILABLE_TYPES = {"cpu", "meta"}  # Those that can hold a tensor.
 
 
 class Device:
@@ -29,6 +30,8 @@ class Device:
         if name not in KNOWN_TYPES or (colon and not number.isdigit()):
             known = ", ".join(sorted(KNOWN_TYPES))
             raise RuntimeError(f"invalid device string {type!r}: expected one of {known}")
+        if index is not None and (colon or index < 0):
+            raise RuntimeError(f"invalid device index {index} for {type!r}")
         device = super().__new__(cls)
         device.type, device.index, device._outer = name, int(number) if colon else index, {}
         return cls._interned.setdefault((device.type, device.index), device)
@@ -40,13 +43,10 @@ class Device:
         index = "" if self.index is None else f", index={self.index}"
         return f"device(type={self.type!r}{index})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Device, (str(self),)
-
     def __enter__(self) -> Device:
-        state = local.state
+        state, resolved = local.state, resolve(self)
         self._outer.setdefault(id(state), []).append(state.default_device)
-        state.default_device = self
+        state.default_device = resolved
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -64,4 +64,13 @@ def resolve(device: DeviceLike, default: Device | None = None) -> Device:
     if device is None:
         return default or local.state.default_device or CPU
     device = Device(device)
-    return CPU if device.type == "cpu" else device
+    if device.type == "cpu":
+        return CPU
+    if device.type not in AVAILABLE_TYPES:
+        raise unavailable(device.type)
+    return META if device.type == "meta" else Device(device.type, device.index or 0)
+
+
+def unavailable(device_type: str) -> RuntimeError:
+    available = ", ".join(sorted(AVAILABLE_TYPES))
+    return RuntimeError(f"Stridewise has no backend for '{device_type}'; it has {available}")

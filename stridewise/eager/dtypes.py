@@ -40,9 +40,6 @@ class DType:
     def __repr__(self) -> str:
         return f"stridewise.{self.name}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return named, (self.name,)
-
     def to_real(self) -> DType:
         return {complex64: float32, complex128: float64}.get(self, self)
 

@@ -110,7 +110,7 @@ def _converted(numbers: list[Any], natural: DType, dtype: DType) -> Array:
     if natural.is_complex and dtype.kind in (Kind.INTEGER, Kind.FLOAT):
         raise TypeError(f"cannot store complex numbers in a tensor of {dtype.name}")
     try:
-        array = np.array(numbers, WIDEST[dtype.kind])
+        array: Array = np.array(numbers, WIDEST[dtype.kind])
     except (OverflowError, ValueError) as error:
         kind = RuntimeError if natural.is_floating_point else ValueError
         raise kind(f"a value cannot be converted to {dtype.name}: overflow ({error})") from None

@@ -10,6 +10,7 @@ import numpy as np
 
 from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST
+from stridewise.eager.devices import CPU, Device
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
@@ -49,8 +50,8 @@ class SharedMemory:
         return True
 
 
-def borrow(array: Array) -> Tensor:
-    """A tensor over an array's memory."""
+def borrow(array: Array, read_only: bool | None = None, device: Device = CPU) -> Tensor:
+    """A tensor over an array's memory. By default it is read-only if the array is."""
     if not array.dtype.isnative:
         raise ValueError("the array has a foreign byte order; convert it with astype() first")
     dtype = dtypes.from_numpy(array.dtype)
@@ -62,8 +63,9 @@ def borrow(array: Array) -> Tensor:
         raise ValueError("the array has a negative stride, which a tensor cannot; copy() it first")
     if any(stride % dtype.itemsize for stride in strides) or not array.flags.aligned:
         raise ValueError("the array's elements are not aligned to their size; copy() it first")
-    spec = make_spec(array.shape, dtype, strides=[stride // dtype.itemsize for stride in strides])
-    nbytes, read_only = spec.span * dtype.itemsize, not array.flags.writeable
+    spec = make_spec(array.shape, dtype, device, [stride // dtype.itemsize for stride in strides])
+    nbytes = spec.span * dtype.itemsize
+    read_only = not array.flags.writeable if read_only is None else read_only
     window = Window(array, nbytes, read_only)
     storage = Storage(np.asarray(window), nbytes, spec.device)
     storage.sharing = SharedMemory(window, read_only)

@@ -77,6 +77,14 @@ class Tensor(TensorMethods):
         return self._spec.device is META
 
     @property
+    def itemsize(self) -> builtins.int:
+        return self._spec.dtype.itemsize
+
+    @property
+    def nbytes(self) -> builtins.int:
+        return self._spec.numel * self._spec.dtype.itemsize
+
+    @property
     def _version(self) -> builtins.int:
         return self._writes[0] if self._writes else 0
 
@@ -96,6 +104,11 @@ class Tensor(TensorMethods):
 
     def dim(self) -> builtins.int:
         return self._spec.ndim
+
+    ndimension = dim
+
+    def nelement(self) -> builtins.int:
+        return self._spec.numel
 
     def element_size(self) -> builtins.int:
         return self._spec.dtype.itemsize

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes, nested, sharing
+from stridewise.eager import devices, dlpack, dtypes, nested, sharing
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import method, operator
@@ -159,3 +159,40 @@ def __array__(input: Tensor, dtype: Any = None, copy: bool | None = None) -> Any
 def __array_wrap__(input: Tensor, array: Any, context: Any = None, scalar: bool = False) -> Tensor:
     """Makes a NumPy function of a tensor, such as `np.sin(x)`, give a tensor."""
     return sharing.borrow(np.asarray(array))
+
+
+@converter
+def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares the memory of another library's array, or of a DLPack capsule."""
+    shared = dlpack.consume(ext_tensor)
+    return asarray(shared, device=device or shared.device, copy=copy)
+
+
+@converter
+def to_dlpack(tensor: Tensor) -> Any:
+    """A DLPack capsule that shares the tensor's memory. It can be consumed once."""
+    return __dlpack__(tensor.detach())
+
+
+@converting_method
+def __dlpack__(
+    input: Tensor,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    if input.requires_grad:
+        raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+    if stream not in (None, -1) or dl_device not in (None, dlpack.HOST_DEVICE):
+        raise BufferError("a tensor can be exported only to the CPU, which has no streams")
+    __dlpack_device__(input)
+    return dlpack.export(input, max_version, bool(copy))
+
+
+@converting_method
+def __dlpack_device__(input: Tensor) -> tuple[int, int]:
+    if not input.is_cpu:
+        raise BufferError(f"can't export a tensor on {input.device}; use .cpu() first")
+    return dlpack.HOST_DEVICE

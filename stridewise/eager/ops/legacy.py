@@ -11,7 +11,7 @@ from stridewise.eager.declare import method
 from stridewise.eager.hints import Any, DeviceLike, DType, Size, Tensor
 from stridewise.eager.ops.factories import filled, new_spec
 from stridewise.eager.ops.interchange import as_tensor
-from stridewise.eager.ops.subclasses import recast
+from stridewise.eager.ops.subclasses import ALIAS, recast
 
 
 def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> Tensor:
@@ -23,7 +23,7 @@ def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> T
     if isinstance(first, Tensor):
         if first.dtype is not dtype:
             raise TypeError(f"expected a tensor of {dtype}, but got {first.dtype}; use .to()")
-        return first.as_subclass(Tensor)
+        return ALIAS(first)
     if isinstance(first, (float, complex)):
         raise TypeError(f"data must be a sequence (got {first!r}); use tensor() for a number")
     return as_tensor(first, dtype, device)

@@ -55,3 +55,8 @@ def __index__(input: Tensor) -> int:
 @operator(out=False)
 def numel(input: Tensor) -> int:
     return input._spec.numel
+
+
+@method
+def __reversed__(input: Tensor) -> Tensor:
+    return input.flip(0) if input.ndim else input

@@ -1,0 +1,5 @@
+"""Switches for GPU libraries. Programs set them on any machine; here they change no result."""
+
+from stridewise.backends import cuda, cudnn, mps
+
+__all__ = ["cuda", "cudnn", "mps"]

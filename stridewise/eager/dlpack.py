@@ -1,0 +1,100 @@
+"""DLPack, the protocol by which array libraries share memory.
+
+NumPy makes and reads the capsules. It knows no bfloat16, so those cross as 16-bit integers, and
+the type code in the capsule is changed on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from stridewise.eager import dtypes, sharing
+from stridewise.eager.tensor import Tensor
+
+HOST_DEVICE = (1, 0)  # The protocol's type and index for the CPU.
+UNSIGNED, BFLOAT = 1, 4
+VERSION = (1, 0)
+
+
+class Header(ctypes.Structure):
+    """The start of a `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_index", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+# A versioned capsule starts with a version, two pointers and 64 bits of flags.
+HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _header_of(capsule: object) -> Header:
+    for name, offset in HEADER_OFFSETS.items():
+        if _is_named(capsule, name):
+            return Header.from_address(_pointer_in(capsule, name) + offset)
+    raise RuntimeError(
+        f"expected an object with __dlpack__ or an unused DLPack capsule, not {capsule!r}; "
+        "a capsule can be consumed only once"
+    )
+
+
+def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> object:
+    """A capsule that keeps the tensor's memory alive, and lent, until its consumer is done."""
+    array = sharing.lend(tensor, "DLPack needs a tensor's memory")
+    if not (array.flags.writeable or copy):
+        # The protocol has a flag for this, but consumers ignore it.
+        raise BufferError("this tensor shares the memory of a read-only array; clone() it first")
+    is_bfloat = tensor.dtype is dtypes.bfloat16
+    array = array.view(np.uint16) if is_bfloat else array
+    capsule = array.__dlpack__(max_version=max_version, copy=copy)
+    if is_bfloat:
+        _header_of(capsule).type_code = BFLOAT
+    return capsule
+
+
+class _Offer:
+    """Hands NumPy a capsule that has already been made."""
+
+    def __init__(self, capsule: object) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST_DEVICE
+
+
+def consume(source: Any) -> Tensor:
+    """A tensor over the memory of a capsule, or of an object that can make one."""
+    capsule = _capsule_of(source) if hasattr(source, "__dlpack__") else source
+    header = _header_of(capsule)
+    is_bfloat = (header.type_code, header.bits) == (BFLOAT, 16)
+    # An old capsule cannot say that it is read-only, so only one that the user made is written to.
+    read_only = capsule is not source if _is_named(capsule, b"dltensor") else None
+    if is_bfloat:
+        header.type_code = UNSIGNED
+    array = np.from_dlpack(_Offer(capsule))
+    return sharing.borrow(array.view(dtypes.bfloat16.numpy) if is_bfloat else array, read_only)
+
+
+def _capsule_of(source: Any) -> object:
+    try:
+        return source.__dlpack__(max_version=VERSION)
+    except TypeError:  # The producer is older than the keyword.
+        return source.__dlpack__()

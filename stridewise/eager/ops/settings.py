@@ -1,0 +1,51 @@
+"""Settings that programs choose at their start."""
+
+from __future__ import annotations
+
+from stridewise.eager import devices
+from stridewise.eager.declare import operator
+from stridewise.eager.hints import Device, DeviceLike
+from stridewise.eager.state import local
+
+setting = operator(method=False, out=False, verbatim=True)
+
+PRECISIONS = ("highest", "high", "medium")
+_matmul_precision = "highest"
+_deterministic = False
+
+
+@setting
+def set_default_device(device: DeviceLike) -> None:
+    """Choose where this thread's factories put tensors. None restores the CPU."""
+    local.state.default_device = None if device is None else devices.resolve(device)
+
+
+@setting
+def get_default_device() -> Device:
+    return devices.resolve(None)
+
+
+@setting
+def set_float32_matmul_precision(precision: str) -> None:
+    """Permit less precise products. It is a hint: they are always computed in float32."""
+    global _matmul_precision
+    if precision not in PRECISIONS:
+        raise ValueError(f"unknown precision {precision!r}: expected one of {PRECISIONS}")
+    _matmul_precision = precision
+
+
+@setting
+def get_float32_matmul_precision() -> str:
+    return _matmul_precision
+
+
+@setting
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Demand the same results on every run. It is a hint: they always are."""
+    global _deterministic
+    _deterministic = mode
+
+
+@setting
+def are_deterministic_algorithms_enabled() -> bool:
+    return _deterministic
