@@ -13,6 +13,8 @@ from stridewise import (
     autograd,
     backends,
     cuda,
+    fft,
+    linalg,
     nn,
     optim,
     overrides,

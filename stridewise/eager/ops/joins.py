@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 from stridewise.eager import dtypes
-from stridewise.eager.declare import function, operator
-from stridewise.eager.hints import Any, MemoryFormat, Sequence, Tensor
-from stridewise.eager.layout import wrap_dim
+from stridewise.eager.declare import FUNCTIONS, function, operator
+from stridewise.eager.hints import Any, Callable, Sequence, Tensor
+from stridewise.eager.layout import suggested_format, wrap_dim
+from stridewise.eager.ops.reshaping import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
 
@@ -24,10 +26,8 @@ def _cat_rule(*parts: Spec, dim: int) -> Spec:
             )
     shape[dim] = sum(part.shape[dim] for part in parts)
     result = make_spec(shape, parts[0].dtype, common_device(parts))
-    last = MemoryFormat.channels_last
-    if all(part.has_format(last) and not part.is_contiguous for part in parts):
-        return result.restrided(shape, result.strides_in(last))
-    return result
+    formats = {suggested_format(part.shape, part.strides) for part in parts}
+    return result.restrided(shape, result.strides_in(*formats)) if len(formats) == 1 else result
 
 
 def _cat_derivative(grad: Tensor, parts_spec: list[Spec], dim: int, position: int) -> Tensor:
@@ -73,3 +73,76 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors[:8])
         raise RuntimeError(f"stack expects each tensor to be equal size, but got {shapes}")
     return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _raised(name: str, tensors: Sequence[Tensor], raise_rank: Callable[..., Any]) -> list[Tensor]:
+    require_tensors(name, tensors)
+    return [raise_rank(tensor) for tensor in tensors]
+
+
+@function
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join side by side: vectors end to end, and anything else along dimension 1."""
+    parts = _raised("hstack", tensors, atleast_1d)
+    return cat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@operator(method=False, aliases=["row_stack"])
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along dimension 0, with vectors as rows."""
+    return cat(_raised("vstack", tensors, atleast_2d), 0)
+
+
+@function
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along dimension 2."""
+    return cat(_raised("dstack", tensors, atleast_3d), 2)
+
+
+@function
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along dimension 1, with vectors as columns."""
+    parts = _raised("column_stack", tensors, lambda x: x if x.ndim > 1 else x.view(x.numel(), 1))
+    return cat(parts, 1)
+
+
+@operator(method=False, out=False)
+def block_diag(*tensors: Tensor) -> Tensor:
+    """A matrix of zeros with the given ones along its diagonal."""
+    if not tensors:
+        return FUNCTIONS["empty"](1, 0)
+    blocks = _raised("block_diag", tensors, atleast_2d)
+    if any(block.ndim > 2 for block in blocks):
+        raise RuntimeError("block_diag() needs tensors of at most 2 dimensions")
+    edges = [0, *itertools.accumulate(block.shape[1] for block in blocks)]
+    rows = [
+        cat(
+            [
+                block.new_zeros(len(block), start),
+                block,
+                block.new_zeros(len(block), edges[-1] - end),
+            ],
+            1,
+        )
+        for block, start, end in zip(blocks, edges, edges[1:])
+    ]
+    return cat(rows)
+
+
+@operator(method=False, out=False)
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """Every way to take one element from each vector, a row each."""
+    if any(tensor.ndim != 1 for tensor in tensors):
+        raise RuntimeError("cartesian_prod() needs vectors")
+    return tensors[0] if len(tensors) == 1 else stack(meshgrid(*tensors), -1).flatten(0, -2)
+
+
+@operator(method=False, out=False)
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    """Every way to take `r` elements of a vector in order, a row each."""
+    if input.ndim != 1 or r < 0:
+        raise RuntimeError("combinations() needs a vector, and an r that is not negative")
+    if r == 0:
+        return input.new_empty(0)
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    return input[[*itertools.chain(*choose(range(len(input)), r))]].view(-1, r)

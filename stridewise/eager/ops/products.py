@@ -17,9 +17,8 @@ def _matmul_rule(a: Spec, b: Spec) -> Spec:
         shapes = " and ".join("x".join(map(str, spec.shape)) for spec in (a, b))
         raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({shapes})")
     if a.dtype is not b.dtype:
-        raise RuntimeError(
-            f"expected both matrices to have the same dtype, but got {a.dtype.name} and {b.dtype.name}"
-        )
+        names = f"{a.dtype.name} and {b.dtype.name}"
+        raise RuntimeError(f"expected both matrices to have the same dtype, but got {names}")
     if a.dtype is dtypes.bool_:
         raise NotImplementedError("matmul is not implemented for bool tensors")
     batch = layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -1,0 +1,51 @@
+"""Linear algebra on matrices and batches of them."""
+
+from stridewise.eager.ops.factorizations import (
+    cholesky,
+    cholesky_ex,
+    lu,
+    lu_factor,
+    lu_factor_ex,
+    lu_solve,
+    qr,
+)
+from stridewise.eager.ops.matrices import LinAlgError
+from stridewise.eager.ops.matrix_functions import (
+    cond,
+    cross,
+    diagonal,
+    lstsq,
+    matrix_exp,
+    matrix_norm,
+    matrix_power,
+    matrix_rank,
+    multi_dot,
+    norm,
+    pinv,
+    vander,
+    vecdot,
+)
+from stridewise.eager.ops.norms import vector_norm
+from stridewise.eager.ops.products import matmul
+from stridewise.eager.ops.solving import (
+    det,
+    inv,
+    inv_ex,
+    slogdet,
+    solve,
+    solve_ex,
+    solve_triangular,
+    tensorinv,
+    tensorsolve,
+)
+from stridewise.eager.ops.spectra import eig, eigh, eigvals, eigvalsh, svd, svdvals
+
+__all__ = [
+    "LinAlgError",
+    "norm", "vector_norm", "matrix_norm", "diagonal", "det", "slogdet", "cond", "matrix_rank",
+    "cholesky", "cholesky_ex", "qr", "lu", "lu_factor", "lu_factor_ex",
+    "eig", "eigvals", "eigh", "eigvalsh", "svd", "svdvals",
+    "solve", "solve_ex", "solve_triangular", "lu_solve", "lstsq", "tensorsolve",
+    "inv", "inv_ex", "pinv", "tensorinv", "matrix_exp", "matrix_power",
+    "cross", "matmul", "vecdot", "multi_dot", "vander",
+]  # fmt: skip
