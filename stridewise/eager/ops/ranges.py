@@ -1,0 +1,102 @@
+"""Evenly spaced numbers."""
+
+from __future__ import annotations
+
+import math
+from operator import index as as_index
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import function
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Operand, Tensor
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.factories import IOTA, new_spec
+from stridewise.eager.primitive import specs_of
+from stridewise.eager.spec import Spec, common_dtype
+
+
+@function
+def arange(
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    requires_grad: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`start, start + step, ...`, stopping before `end`."""
+    given = (0, start, step) if end is None else (0 if start is None else start, end, step)
+    start, end, step = (each.item() if isinstance(each, Tensor) else each for each in given)
+    if not (math.isfinite(start) and math.isfinite(end) and abs(step) > 0) or (
+        (end - start) * step < 0
+    ):
+        raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
+    whole = all(isinstance(each, int) for each in (start, end, step))
+    count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
+    spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
+    if spec.dtype.kind in (Kind.BOOL, Kind.COMPLEX):
+        raise NotImplementedError(f"arange is not implemented for {spec.dtype.name}")
+    if spec.dtype.kind is Kind.INTEGER:
+        start, step, whole = int(start), int(step), True
+    values: Tensor = IOTA(like=spec.new(dtype=dtypes.int64))
+    values = values if whole else values.double()
+    values = values if step == 1 else values * step
+    values = (values if start == 0 else values + start).to(spec.dtype)
+    return values.requires_grad_() if requires_grad else values
+
+
+def _spec_between(start: Operand, end: Operand, steps: int, options: dict[str, Any]) -> Spec:
+    if any(isinstance(each, Tensor) and each.ndim for each in (start, end)):
+        raise RuntimeError("the start and the end must be numbers or 0-dimensional tensors")
+    kind = max(common_dtype(specs_of((start, end))).kind, Kind.FLOAT)
+    spec = new_spec((as_index(steps),), dtypes.default_of(kind), **options)
+    if kind is Kind.COMPLEX and not spec.dtype.is_complex:
+        raise RuntimeError(f"complex end points need a complex dtype, not {spec.dtype.name}")
+    return spec
+
+
+def _between(start: Operand, end: Operand, spec: Spec) -> Tensor:
+    """In double precision, each half counted from its own end, so that both ends are exact."""
+    wide = dtypes.complex128 if spec.dtype.is_complex else dtypes.float64
+    positions, last = IOTA(like=spec.new(dtype=dtypes.int64)), spec.numel - 1
+    first, final = (
+        each.detach().to(wide)
+        if isinstance(each, Tensor)
+        else positions.new_full((), each, dtype=wide)
+        for each in (start, end)
+    )
+    if last < 1:
+        return first.expand(spec.shape).clone()
+    step = (final - first) / last
+    counted = positions.to(wide)
+    return where(
+        positions < spec.numel // 2, first + step * counted, final - step * (last - counted)
+    )
+
+
+@function
+def linspace(
+    start: Operand, end: Operand, steps: int, *, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    """`steps` numbers from `start` to `end`, both included."""
+    spec = _spec_between(start, end, steps, options)
+    if spec.dtype.kind is Kind.INTEGER:
+        start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
+    return _between(start, end, spec).to(spec.dtype).requires_grad_(requires_grad)
+
+
+@function
+def logspace(
+    start: Operand,
+    end: Operand,
+    steps: int,
+    base: float = 10.0,
+    *,
+    requires_grad: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`base ** linspace(start, end, steps)`."""
+    spec = _spec_between(start, end, steps, options)
+    if spec.dtype.kind is Kind.INTEGER and steps > 1:
+        start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
+    return (base ** _between(start, end, spec)).to(spec.dtype).requires_grad_(requires_grad)
