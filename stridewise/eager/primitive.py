@@ -135,6 +135,8 @@ class Primitive:
         """From arrays to arrays that are laid out as `result`, the rule's answer, says."""
         if self.check is not None:
             self.check_values(backend, specs, arrays, attrs)
+        if self.name in backend.kernels:
+            return backend.kernels[self.name](specs, arrays, attrs, result)
         try:
             computed = self.compute(backend.xp, specs, arrays, attrs)
         except MemoryError as error:

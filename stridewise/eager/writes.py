@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.eager import layout
+from stridewise.eager import layout, profiling
 from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import META
 from stridewise.eager.dtypes import Number, cast_number, check_fits
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
 from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import local
+from stridewise.eager.state import PROFILE, local
 from stridewise.eager.storage import ACTIVE_RECORDERS
 from stridewise.eager.tensor import Tensor
 
@@ -71,7 +71,7 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
     for operand in operands:
         if isinstance(operand, Tensor):
             keys |= operand._storage.keys
-    if keys & state.allowed or target._spec.device is META:
+    if keys & state.allowed & ~PROFILE or target._spec.device is META:
         return False
     specs = specs_of(operands)
     result = primitive.infer(specs, attrs)
@@ -80,13 +80,20 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
     )
     if kernel is None or (result.shape, result.dtype) != (target._spec.shape, target.dtype):
         return False
+    backend = backend_of(target.device)
+    if primitive.name in backend.kernels:
+        return False
     _refuse_read_only(target)
     WRITE.infer((target._spec, result), {})
     _finish_deferred_uses(target)
-    backend, arrays = backend_of(target.device), arrays_of(operands)
+    arrays = arrays_of(operands)
     if primitive.check is not None:
         primitive.check_values(backend, specs, arrays, attrs)
-    state.quietly(kernel, backend.xp, *arrays, **attrs)
+    if keys & PROFILE:
+        with profiling.primitive_kernel(primitive, operands):
+            state.quietly(kernel, backend.xp, *arrays, **attrs)
+    else:
+        state.quietly(kernel, backend.xp, *arrays, **attrs)
     target._write_counter()[0] += 1
     return True
 

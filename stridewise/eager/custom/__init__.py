@@ -1,0 +1,1 @@
+"""Operators that users define, and the kernels that they give for them."""
