@@ -11,7 +11,8 @@ from stridewise.eager.layout import integers
 from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.normalization import RESCALE, VARIANCE_AROUND
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import per_channel, require_floating
+from stridewise.eager.ops.windows import WINDOW_SUM, Window
+from stridewise.nn.functional.arguments import per_channel, reduced, require_floating
 
 NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
@@ -211,3 +212,20 @@ def instance_norm(
     dims = range(2, input.ndim) if use_input_stats else None
     input, running = input.contiguous(), (running_mean, running_var)
     return _normalize_channels("instance_norm", input, dims, running, (weight, bias), momentum, eps)
+
+
+@namespaced
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """Divide by a power of the mean square over `size` neighbouring channels."""
+    if input.ndim < 3:
+        raise ValueError(f"local_response_norm expects 3 or more dimensions, not {input.ndim}")
+    if size < 1:
+        raise RuntimeError(f"local_response_norm needs a positive size, but got {size}")
+    if not input.numel():
+        return input
+    x, channels = upcast(input), input.shape[1]
+    sums = WINDOW_SUM(x * x, window=Window(1 - x.ndim, channels, channels, size, 1, size // 2))
+    means = sums.div(size, rounding_mode=None if x.dtype.is_floating_point else "trunc")
+    return reduced(x / (means * float(alpha) + k) ** beta, "none", input.dtype)

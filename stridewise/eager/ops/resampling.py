@@ -1,0 +1,54 @@
+"""Picking slices along one dimension by indices that are known to be in range.
+
+Resizing an image picks each of a few rows several times. That needs no check, and its adjoint
+needs no scatter of single elements.
+"""
+
+from __future__ import annotations
+
+from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.ops.images import image_spec
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec
+
+
+def _resized(x: Spec, dim: int, length: int) -> Spec:
+    return image_spec((*x.shape[:dim], length, *x.shape[dim + 1 :]), x)
+
+
+def _collect_kernel(xp: Any, x: Any, index: Any, *, dim: int, length: int) -> Any:
+    """Each round adds one more of the slices that share a destination."""
+    result = xp.zeros((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype)
+    order, counts = xp.argsort(index, kind="stable"), xp.bincount(index, minlength=length)
+    starts = xp.cumsum(counts) - counts
+    for turn in range(int(counts.max())):
+        (places,) = xp.nonzero(counts > turn)
+        destination = slice(None) if len(places) == length else places
+        result[*[slice(None)] * dim, destination] += xp.take(x, order[starts[places] + turn], dim)
+    return result
+
+
+def _collect(x: Tensor, index: Tensor, *, dim: int, length: int) -> Tensor:
+    return x.new_zeros((*x.shape[:dim], length, *x.shape[dim + 1 :])).index_add(dim, index, x)
+
+
+RESAMPLE: Primitive = Primitive(
+    "resample",
+    "x, index",
+    rule=lambda x, index, dim: _resized(x, dim, index.numel),
+    kernel=lambda xp, x, index, dim: xp.take(x, index, dim),
+    decomposition=lambda x, index, dim: x.index_select(dim, index),
+    derivatives={
+        "x": lambda grad, x_spec, index, dim: COLLECT(
+            grad, index, dim=dim, length=x_spec.shape[dim]
+        )
+    },
+)
+COLLECT: Primitive = Primitive(
+    "collect",
+    "x, index",
+    rule=lambda x, index, dim, length: _resized(x, dim, length),
+    kernel=_collect_kernel,
+    decomposition=_collect,
+    derivatives={"x": lambda grad, index, dim: RESAMPLE(grad, index, dim=dim)},
+)

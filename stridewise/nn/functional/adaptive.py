@@ -1,0 +1,135 @@
+"""Pooling to a given size, over windows that need not be equally wide."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.eager.declare import namespaced
+from stridewise.eager.hints import Any, Sequence, Tensor
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.resampling import RESAMPLE
+from stridewise.eager.ops.windows import Window
+from stridewise.nn.functional.arguments import per_dimension, require_floating
+from stridewise.nn.functional.pooling import (
+    flat_places,
+    like_images,
+    pooled_maxima,
+    require_poolable,
+    window_maxima,
+    window_sums,
+)
+
+OutputSize = int | Sequence[int | None]  # None keeps a dimension's size.
+
+
+class Bins:
+    """`count` windows that cover a dimension evenly. Bin `i` starts at `i * length // count`."""
+
+    def __init__(self, x: Tensor, dim: int, count: int) -> None:
+        length = x.shape[dim]
+        self.dim, self.is_even = x.ndim + dim, length % count == 0
+        # Bins start at multiples of the common divisor, in units of 1 / count.
+        size = math.ceil((length + count - math.gcd(length, count)) / count)
+        # The window over what `spread` returns.
+        self.window = Window(dim, count * size, count, size, size)
+        if not self.is_even:
+            bins = x._new_arange(count).unsqueeze(1)
+            starts, ends = bins * length // count, ((bins + 1) * length + count - 1) // count
+            self._elements, self._ends = starts + x._new_arange(size), ends
+            self._widths = ends - starts
+
+    def spread(self, x: Tensor) -> Tensor:
+        """The bins side by side. A short one repeats its last element."""
+        if self.is_even:
+            return x
+        return RESAMPLE(x, self._elements.minimum(self._ends - 1).flatten(), dim=self.dim)
+
+    def means(self, x: Tensor) -> Tensor:
+        if self.is_even:
+            return window_sums(x, self.window) / self.window.size
+        along = (-1, *[1] * (x.ndim - 1 - self.dim))
+        inside = (self._elements < self._ends).view(along)
+        return window_sums(where(inside, self.spread(x), 0), self.window) / self._widths.view(along)
+
+
+def _counts(name: str, rank: int, input: Tensor, output_size: OutputSize) -> tuple[int, ...]:
+    require_poolable(name, input, rank)
+    require_floating(name, input)
+    sizes = input.shape[-rank:]
+    if not isinstance(output_size, Sequence):
+        return per_dimension("output_size", output_size, rank, 0)
+    if len(output_size) != rank:
+        raise RuntimeError(f"{name}: output_size must have {rank} elements, not {output_size}")
+    counts = [size if count is None else count for count, size in zip(output_size, sizes)]
+    return per_dimension("output_size", counts, rank, 0)
+
+
+def _nothing(input: Tensor, counts: Sequence[int]) -> Tensor:
+    return input.flatten()[:0].clone().view(*input.shape[: -len(counts)], *counts)
+
+
+def adaptive_average(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    counts, x = _counts(f"adaptive_avg_pool{rank}d", rank, input, output_size), upcast(input)
+    if 0 in counts:
+        return _nothing(input, counts)
+    if max(counts) == 1:
+        return input.mean(tuple(range(-rank, 0)), keepdim=True)
+    for dim, count in enumerate(counts, -rank):
+        x = Bins(x, dim, count).means(x)
+    return like_images(x, input, rank).to(input.dtype)
+
+
+def _adaptive_max(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
+    counts, x = _counts(f"adaptive_max_pool{rank}d", rank, input, output_size), upcast(input)
+    places = flat_places(input, rank) if return_indices else None
+    if 0 in counts:
+        places = None if places is None else _nothing(places, counts)
+        return pooled_maxima(_nothing(input, counts), places, input, rank)
+    for dim in range(-1, -rank - 1, -1):
+        bins = Bins(x, dim, counts[dim])
+        places = None if places is None else bins.spread(places)
+        x, places = window_maxima(bins.spread(x), places, bins.window)
+    return pooled_maxima(x, places, input, rank)
+
+
+@namespaced
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Shrink sequences to a given size by averaging."""
+    return adaptive_average(1, input, output_size)
+
+
+@namespaced
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Shrink images to a given size by averaging."""
+    return adaptive_average(2, input, output_size)
+
+
+@namespaced
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Shrink volumes to a given size by averaging."""
+    return adaptive_average(3, input, output_size)
+
+
+@namespaced
+def adaptive_max_pool1d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """Shrink sequences to a given size by taking maxima."""
+    return _adaptive_max(1, input, output_size, return_indices)
+
+
+@namespaced
+def adaptive_max_pool2d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """Shrink images to a given size by taking maxima."""
+    return _adaptive_max(2, input, output_size, return_indices)
+
+
+@namespaced
+def adaptive_max_pool3d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """Shrink volumes to a given size by taking maxima."""
+    return _adaptive_max(3, input, output_size, return_indices)

@@ -1,0 +1,191 @@
+"""Resizing images, one dimension at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import warnings
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import namespaced
+from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
+from stridewise.eager.layout import integers
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.resampling import RESAMPLE
+from stridewise.nn.functional.adaptive import adaptive_average
+from stridewise.nn.functional.arguments import require_floating
+from stridewise.nn.functional.pooling import like_images
+
+Factors = float | Sequence[float]
+Taps = list[tuple[Tensor, Tensor]]  # Which element each result takes, and with what weight.
+
+NEAREST = ("nearest", "nearest-exact")
+RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+def cubic(distance: Tensor, slope: float = -0.75) -> Tensor:
+    """Keys' interpolation kernel at distances up to 2, given its slope at 1."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    return where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * slope)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A dimension that is resized from `length` to `count`."""
+
+    dim: int
+    length: int
+    count: int
+    factor: float | None  # The user's, where it and not the ratio of the sizes is the scale.
+    align_corners: bool
+
+    @property
+    def step(self) -> float:
+        """How far apart the results lie, in elements of the input."""
+        if self.align_corners:
+            return (self.length - 1) / (self.count - 1) if self.count > 1 else 0
+        return 1 / self.factor if self.factor else self.length / self.count
+
+    def centres(self, like: Tensor, dtype: DType, offset: float = 0.5) -> Tensor:
+        """Where the results lie, measured from the input's edge."""
+        return (like._new_arange(self.count).to(dtype) + offset) * self.step
+
+    def sources(self, x: Tensor) -> Tensor:
+        """Where the results lie, measured from the middle of the input's first element."""
+        return self.centres(x, x.dtype, 0) if self.align_corners else self.centres(x, x.dtype) - 0.5
+
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        return RESAMPLE(x, index.long().clamp(0, self.length - 1), dim=self.dim)
+
+
+def _nearest(x: Tensor, axis: Axis, exact: bool) -> Tensor:
+    return axis.take(x, axis.centres(x, dtypes.float32, 0.5 if exact else 0))
+
+
+def _linear_taps(x: Tensor, axis: Axis) -> Taps:
+    sources = axis.sources(x).clamp(min=0)
+    below = sources.floor()
+    return [(below, 1 - (sources - below)), (below + 1, sources - below)]
+
+
+def _cubic_taps(x: Tensor, axis: Axis) -> Taps:
+    sources = axis.sources(x)
+    below = sources.floor()
+    return [(below + tap, cubic((sources - below - tap).abs())) for tap in range(-1, 3)]
+
+
+def _smoothing_taps(x: Tensor, axis: Axis, is_cubic: bool) -> Taps:
+    """A filter that widens as the image shrinks, so that every element has its share."""
+    width, radius = max(axis.step, 1), 2 if is_cubic else 1
+    centres = axis.centres(x, x.dtype)
+    first = (centres - radius * width + 0.5).floor().clamp(min=0)
+    elements = first + x._new_arange(2 * math.ceil(radius * width) + 1).unsqueeze(1)
+    distances = ((elements - centres + 0.5) / width).abs()
+    weights = cubic(distances, -0.5) if is_cubic else 1 - distances
+    weights = where((distances < radius) & (elements < axis.length), weights, 0)
+    return list(zip(elements, weights / weights.sum(0)))
+
+
+def _blend(x: Tensor, axis: Axis, taps: Taps) -> Tensor:
+    along = (-1, *[1] * (x.ndim - 1 - axis.dim))
+    terms = (axis.take(x, elements) * weights.view(along) for elements, weights in taps)
+    return functools.reduce(Tensor.add, terms)
+
+
+def _resize(x: Tensor, axis: Axis, mode: str, antialias: bool) -> Tensor:
+    if mode in NEAREST:
+        return _nearest(x, axis, exact=mode == "nearest-exact")
+    if antialias:
+        is_kept = axis.count == axis.length
+        return (
+            x.clone() if is_kept else _blend(x, axis, _smoothing_taps(x, axis, mode == "bicubic"))
+        )
+    if mode == "bicubic":
+        return _blend(x, axis, _cubic_taps(x, axis))
+    return x.clone() if axis.count == axis.length else _blend(x, axis, _linear_taps(x, axis))
+
+
+def _each(name: str, value: Any, rank: int) -> Sequence[Any]:
+    values = value if isinstance(value, (list, tuple)) else [value] * rank
+    if len(values) != rank:
+        raise ValueError(f"the input has {rank} spatial dimensions, but {name} is {value}")
+    return values
+
+
+def _check_mode(mode: str, rank: int, align_corners: bool | None, antialias: bool) -> None:
+    if mode not in RANKS and align_corners is not None:
+        raise ValueError(f"align_corners can only be set with the modes {', '.join(RANKS)}")
+    if antialias and not (mode in ("bilinear", "bicubic") and rank == 2):
+        raise ValueError("antialias is only for the bilinear and bicubic modes, on 4D tensors")
+    if not (1 <= rank <= 3 if mode in (*NEAREST, "area") else RANKS.get(mode) == rank):
+        raise NotImplementedError(f"interpolate has no mode {mode!r} for a {rank + 2}D input")
+
+
+@namespaced
+def interpolate(
+    input: Tensor,
+    size: Dims | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resize the dimensions after the batch and the channels, to a size or by a factor."""
+    lengths, rank = input.shape[2:], input.ndim - 2
+    _check_mode(mode, rank, align_corners, antialias)
+    if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):
+        raise ValueError("give either size, or scale_factor and perhaps recompute_scale_factor")
+    factors = _each("scale_factor", scale_factor, rank)
+    if size is None:
+        size = [math.floor(length * float(factor)) for length, factor in zip(lengths, factors)]
+    counts = integers((_each("size", size, rank),))
+    if mode == "area":
+        return adaptive_average(rank, input, counts)
+    if min(*lengths, *counts) < 1:
+        raise RuntimeError(f"sizes should be greater than 0, but got {list(lengths)} and {counts}")
+    if mode not in NEAREST or input.dtype is not dtypes.uint8:
+        require_floating("interpolate", input)
+    x = upcast(input)
+    for dim in reversed(range(rank)):
+        factor = None if recompute_scale_factor or factors[dim] is None else float(factors[dim])
+        axis = Axis(dim + 2, lengths[dim], counts[dim], factor, bool(align_corners))
+        x = _resize(x, axis, mode, antialias)
+    return like_images(x, input, rank).to(input.dtype)
+
+
+def _warn_of_deprecation(function: Callable[..., Tensor]) -> None:
+    warnings.warn(f"{function.__name__} is deprecated; use interpolate instead", stacklevel=4)
+
+
+@namespaced
+def upsample(
+    input: Tensor,
+    size: Dims | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """An old name of `interpolate`."""
+    _warn_of_deprecation(upsample)
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+@namespaced
+def upsample_nearest(
+    input: Tensor, size: Dims | None = None, scale_factor: Factors | None = None
+) -> Tensor:
+    """An old name of `interpolate` in its "nearest" mode."""
+    _warn_of_deprecation(upsample_nearest)
+    return interpolate(input, size, scale_factor)
+
+
+@namespaced
+def upsample_bilinear(
+    input: Tensor, size: Dims | None = None, scale_factor: Factors | None = None
+) -> Tensor:
+    """An old name of `interpolate` in its "bilinear" mode, with aligned corners."""
+    _warn_of_deprecation(upsample_bilinear)
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)

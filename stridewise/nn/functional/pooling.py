@@ -1,0 +1,353 @@
+"""Pooling over sliding windows."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import namespaced
+from stridewise.eager.hints import Any, Dims, Sequence, Tensor
+from stridewise.eager.layout import integers
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.images import image_format
+from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
+from stridewise.nn.functional.arguments import per_dimension, require_spatial
+
+MANY_TAPS = 16  # A lone window with more is better served by a plain reduction.
+
+
+def sliding_windows(
+    sizes: Sequence[int],
+    kernel_size: Dims,
+    stride: Dims | None,
+    padding: Dims,
+    dilation: Dims,
+    ceil_mode: bool = False,
+) -> list[Window]:
+    """A window for each of the last dimensions, which have the given sizes; the last first."""
+    rank, windows = len(sizes), []
+    dimensions = zip(
+        range(-rank, 0),
+        sizes,
+        per_dimension("kernel_size", kernel_size, rank, 1),
+        per_dimension("stride", kernel_size if stride in (None, (), []) else stride, rank, 1),
+        per_dimension("padding", padding, rank, 0),
+        per_dimension("dilation", dilation, rank, 1),
+    )
+    for dim, length, size, step, margin, spacing in dimensions:
+        room = length + 2 * margin - (size - 1) * spacing - 1
+        count = room // step + 1
+        # A last window that hangs over the end counts if it starts within the input.
+        if ceil_mode and room % step and count * step < length + margin:
+            count += 1
+        if count < 1:
+            raise RuntimeError(
+                f"Output size is too small: no window of size {kernel_size} fits in {list(sizes)}"
+            )
+        windows.append(Window(dim, length, count, size, step, margin, spacing))
+    return windows[::-1]
+
+
+def require_poolable(name: str, input: Tensor, rank: int) -> None:
+    require_spatial(name, input, rank)
+    if input.dtype is dtypes.bool_ or input.dtype.is_complex:
+        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+    if 0 in input.shape[-rank:]:
+        raise RuntimeError(f"{name}: only the batch may be empty, but got {list(input.shape)}")
+
+
+def _pooling_windows(name: str, rank: int, input: Tensor, *geometry: Any) -> list[Window]:
+    require_poolable(name, input, rank)
+    windows = sliding_windows(input.shape[-rank:], *geometry)
+    if any(window.padding > window.size // 2 for window in windows):
+        raise RuntimeError(f"{name}: pad should be at most half of the kernel size")
+    return windows
+
+
+def _is_plain_reduction(window: Window) -> bool:
+    is_lone = (window.count, window.padding, window.dilation) == (1, 0, 1)
+    return is_lone and MANY_TAPS < window.size <= window.length
+
+
+def window_sums(x: Tensor, window: Window) -> Tensor:
+    if _is_plain_reduction(window):
+        return x.narrow(window.dim, 0, window.size).sum(window.dim, keepdim=True)
+    return WINDOW_SUM(x, window=window)
+
+
+def window_maxima(x: Tensor, places: Tensor | None, window: Window) -> tuple[Tensor, Tensor | None]:
+    """The maxima and, given a tensor that goes along with `x`, its elements in their places."""
+    if _is_plain_reduction(window):
+        maxima, taps = x.narrow(window.dim, 0, window.size).max(window.dim, keepdim=True)
+        return maxima.clone(), None if places is None else places.gather(window.dim, taps)
+    if places is not None:
+        places = where(is_chosen(x, window), WINDOWS(places, window=window, at=0), 0).sum(0)
+    return WINDOW_MAX(x, window=window), places
+
+
+def flat_places(input: Tensor, rank: int) -> Tensor:
+    """Each element's position among the flattened spatial dimensions."""
+    sizes = input.shape[-rank:]
+    return input._new_arange(math.prod(sizes)).view(sizes).expand(input.shape)
+
+
+def like_images(result: Tensor, input: Tensor, rank: int) -> Tensor:
+    """The result in the input's memory format, if that is a batch."""
+    specs = [input._spec] if input.ndim == rank + 2 else []
+    return result.contiguous(image_format(*specs))
+
+
+def pooled_maxima(maxima: Tensor, places: Tensor | None, input: Tensor, rank: int) -> Any:
+    maxima = like_images(maxima, input, rank).to(input.dtype)
+    return maxima if places is None else (maxima, like_images(places, input, rank))
+
+
+def _max_pool(rank: int, input: Tensor, return_indices: bool, *geometry: Any) -> Any:
+    windows = _pooling_windows(f"max_pool{rank}d", rank, input, *geometry)
+    x, places = upcast(input), flat_places(input, rank) if return_indices else None
+    # Rows come before columns, so that a tie goes to the first element in row-major order.
+    for window in windows:
+        x, places = window_maxima(x, places, window)
+    return pooled_maxima(x, places, input, rank)
+
+
+def _taps_counted(window: Window, like: Tensor, include_padding: bool) -> Tensor | int:
+    """How many taps meet the input, or its padding, at each position."""
+    margin = window.padding if include_padding else 0
+    end = (window.count - 1) * window.stride + window.size - window.padding
+    if margin == window.padding and end <= window.length + margin:
+        return window.size
+    starts = window.starts(like)
+    return (starts + window.size).clamp(max=window.length + margin) - starts.clamp(min=-margin)
+
+
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None,
+    padding: Dims,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: Tensor | int | None,
+) -> Tensor:
+    name, x = f"avg_pool{rank}d", upcast(input)
+    windows = _pooling_windows(name, rank, input, kernel_size, stride, padding, 1, ceil_mode)
+    if not input.dtype.is_floating_point and input.dtype is not dtypes.int64:
+        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+    if divisor == 0:
+        raise RuntimeError(f"{name}: divisor must be not zero")
+    if divisor is None:
+        divisor = 1
+        for window in windows:
+            divisor = divisor * _taps_counted(window, x, count_include_pad)
+    # The last dimension comes last: its passes are strided, so they should be short.
+    for window in reversed(windows):
+        x = window_sums(x, window)
+    x = x.div(divisor, rounding_mode=None if x.dtype.is_floating_point else "trunc")
+    return like_images(x, input, rank).to(input.dtype)
+
+
+def _lp_pool(
+    rank: int, input: Tensor, p: float, kernel_size: Dims, stride: Dims | None, ceil_mode: bool
+) -> Tensor:
+    if not p:
+        raise ValueError("norm_type must not be zero")
+    if math.isinf(p):
+        sign = 1 if p > 0 else -1
+        extremes: Tensor = _max_pool(
+            rank, sign * input.abs(), False, kernel_size, stride, 0, 1, ceil_mode
+        )
+        return sign * extremes
+    means = _avg_pool(rank, upcast(input) ** p, kernel_size, stride, 0, ceil_mode, True, None)
+    sums = means * math.prod(per_dimension("kernel_size", kernel_size, rank, 1))
+    # The root's slope at zero is infinite, and the gradient there is taken to be zero.
+    return (where(sums == 0, 0, sums) ** (1 / p)).to(input.dtype)
+
+
+def _max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None,
+    padding: Dims,
+    output_size: Sequence[int] | None,
+) -> Tensor:
+    name = f"max_unpool{rank}d"
+    require_spatial(name, input, rank)
+    if indices.shape != input.shape or indices.dtype is not dtypes.int64:
+        raise RuntimeError(f"{name}: expected int64 indices of shape {list(input.shape)}")
+    kernel = per_dimension("kernel_size", kernel_size, rank, 1)
+    steps = per_dimension("stride", kernel if stride is None else stride, rank, 1)
+    dimensions = zip(input.shape[-rank:], kernel, steps, per_dimension("padding", padding, rank, 0))
+    least = [(count - 1) * step + size - 2 * margin for count, size, step, margin in dimensions]
+    sizes = least if output_size is None else integers((output_size,))
+    sizes = sizes[2:] if len(sizes) == rank + 2 else sizes
+    if len(sizes) != rank or any(abs(a - b) >= step for a, b, step in zip(sizes, least, steps)):
+        raise ValueError(f"{name}: output_size {list(sizes)} is not within a stride of {least}")
+    zeros = input.new_zeros(*input.shape[:-rank], math.prod(sizes))
+    return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+
+
+@namespaced
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    dilation: Dims = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window of sequences, and with `return_indices` its flat position too."""
+    return _max_pool(1, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@namespaced
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    dilation: Dims = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window of images, and with `return_indices` its flat position too."""
+    return _max_pool(2, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@namespaced
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    dilation: Dims = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window of volumes, and with `return_indices` its flat position too."""
+    return _max_pool(3, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@namespaced
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of sequences."""
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+
+
+@namespaced
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of images."""
+    return _avg_pool(
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+@namespaced
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of volumes."""
+    return _avg_pool(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+@namespaced
+def lp_pool1d(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The p-th root of the sum of p-th powers in each window of sequences."""
+    return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@namespaced
+def lp_pool2d(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The p-th root of the sum of p-th powers in each window of images."""
+    return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@namespaced
+def lp_pool3d(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The p-th root of the sum of p-th powers in each window of volumes."""
+    return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@namespaced
+def max_unpool1d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put the maxima from `max_pool1d` back where they were, among zeros."""
+    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+@namespaced
+def max_unpool2d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put the maxima from `max_pool2d` back where they were, among zeros."""
+    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+@namespaced
+def max_unpool3d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put the maxima from `max_pool3d` back where they were, among zeros."""
+    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
