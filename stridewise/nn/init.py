@@ -73,7 +73,7 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 def uniform_(
     tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
-    return tensor.copy_(stridewise.rand(tensor.shape, generator=generator) * (b - a) + a)
+    return tensor.uniform_(a, b, generator=generator)
 
 
 @no_grad()

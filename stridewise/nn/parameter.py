@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Self
 
 import stridewise
-from stridewise.eager.overrides import PLAIN_TYPES
 from stridewise.eager.tensor import Tensor, wrap
 
 __all__ = ["Buffer", "Parameter"]
@@ -38,6 +37,9 @@ class Parameter(_Registered):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
 
 class Buffer(_Registered):
     """State that is not trained. A persistent buffer is part of the state dict."""
@@ -45,6 +47,3 @@ class Buffer(_Registered):
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self.persistent = persistent
         self.requires_grad_(data is not None and data.requires_grad)
-
-
-PLAIN_TYPES.update((Parameter, Buffer))

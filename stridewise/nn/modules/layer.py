@@ -12,6 +12,8 @@ from stridewise.nn import init
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter
 
+Sizes = int | Sequence[int]  # One number for every spatial dimension, or one for each.
+
 
 class Layer(Module):
     """A built-in layer. Its `repr` is `_shown`, filled in from its attributes."""
@@ -23,6 +25,11 @@ class Layer(Module):
 
     def extra_repr(self) -> str:
         return self._shown.format_map(self.__dict__)
+
+    def _show_changed(self, **defaults: object) -> str:
+        """For the end of a `repr`: the settings that differ from these defaults."""
+        changed = [name for name, default in defaults.items() if self.__dict__[name] != default]
+        return "".join(f", {name}={self.__dict__[name]}" for name in changed)
 
 
 L = TypeVar("L", bound=Layer)
@@ -40,6 +47,8 @@ def settings(cls: type[L]) -> type[L]:
         for name, annotation in inspect.get_annotations(cls).items()
     ]
     signature = inspect.Signature([inspect.Parameter("self", kind), *fields])
+    for name in vars(cls).keys() & signature.parameters:
+        delattr(cls, name)  # A class attribute would keep a parameter from taking the name.
 
     def __init__(self: L, *args: Any, **kwargs: Any) -> None:
         try:

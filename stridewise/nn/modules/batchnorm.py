@@ -1,0 +1,124 @@
+"""Layers that normalise each channel, and can keep running statistics for evaluation."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import stridewise
+from stridewise.eager.hints import DeviceLike, DType, Tensor
+from stridewise.nn import functional as F
+from stridewise.nn.modules.normalization import _Affine
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
+
+class _NormBase(_Affine):
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+    _ranks: ClassVar[tuple[int, ...]]  # Of the inputs that are accepted.
+    _version = 2
+    _shown = (
+        "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, bias={bias}, "
+        "track_running_stats={track_running_stats}"
+    )
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self._add_affine((num_features,), affine, bias, device, dtype)
+        statistics = {
+            "running_mean": stridewise.zeros(num_features, device=device, dtype=dtype),
+            "running_var": stridewise.ones(num_features, device=device, dtype=dtype),
+            "num_batches_tracked": stridewise.zeros((), device=device, dtype=stridewise.int64),
+        }
+        for name, tensor in statistics.items():
+            self.register_buffer(name, tensor if track_running_stats else None)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        for tensor, value in (
+            (self.running_mean, 0),
+            (self.running_var, 1),
+            (self.num_batches_tracked, 0),
+        ):
+            if tensor is not None and self.track_running_stats:
+                tensor.fill_(value)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim not in self._ranks:
+            expected = " or ".join([f"{rank}D" for rank in self._ranks])
+            raise ValueError(f"expected {expected} input (got {input.ndim}D input)")
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *reports: Any
+    ) -> None:
+        # Many published checkpoints are older than the counter.
+        count = self.num_batches_tracked
+        if count is not None and local_metadata.get("version", 1) < 2:
+            count = stridewise.tensor(0) if count.is_meta else count
+            state_dict.setdefault(f"{prefix}num_batches_tracked", count)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *reports)
+
+
+class _BatchNorm(_NormBase):
+    """Training uses the batch's statistics, and evaluation the running ones.
+
+    With `momentum=None`, those are a plain average of all batches.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
+        if not self.training or mean is None or var is None:
+            return self._normalize(input, mean, var, mean is None, 0.0)
+        if not self.track_running_stats:
+            return self._normalize(input, None, None, True, 0.0)
+        if count is not None:
+            count.add_(1)
+        if self.momentum is not None or count is None:
+            return self._normalize(input, mean, var, True, self.momentum or 0.0)
+        # The momentum is `1 / count`, and reading that as a number would break a graph.
+        batch_mean, batch_var = mean.clone(), var.clone()
+        output = self._normalize(input, batch_mean, batch_var, True, 1.0)
+        mean.add_((batch_mean - mean) / count)
+        var.add_((batch_var - var) / count)
+        return output
+
+    def _normalize(
+        self,
+        input: Tensor,
+        mean: Tensor | None,
+        var: Tensor | None,
+        by_batch: bool,
+        momentum: float,
+    ) -> Tensor:
+        return F.batch_norm(input, mean, var, self.weight, self.bias, by_batch, momentum, self.eps)
+
+
+class BatchNorm1d(_BatchNorm):
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _ranks = (5,)

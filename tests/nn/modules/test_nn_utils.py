@@ -1,0 +1,104 @@
+"""`nn.init` and `nn.utils`."""
+
+import math
+
+import numpy as np
+import pytest
+
+import stridewise
+from stridewise import nn
+from stridewise.testing import assert_close
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    stridewise.manual_seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("uniform_", {"a": -1, "b": 3}),
+        ("normal_", {"mean": 1, "std": 2}),
+        ("trunc_normal_", {"std": 0.02}),
+        ("trunc_normal_", {"mean": 0.5, "a": 0, "b": 2}),
+        ("xavier_uniform_", {"gain": 2}),
+        ("xavier_normal_", {}),
+        ("kaiming_uniform_", {"a": 2}),
+        ("kaiming_normal_", {"mode": "fan_out", "nonlinearity": "relu"}),
+        ("orthogonal_", {"gain": 3}),
+    ],
+)
+def test_initialisers_have_pytorchs_distribution(name, options):
+    ours, theirs = (
+        getattr(lib.nn.init, name)(lib.empty(100, 50, 4, requires_grad=True), **options).detach()
+        for lib in (stridewise, torch)
+    )
+    got, expected = (np.quantile(x.numpy(), [0.02, 0.3, 0.5, 0.7, 0.98]) for x in (ours, theirs))
+    np.testing.assert_allclose(got, expected, atol=0.08 * float(theirs.std()))
+
+
+def test_structured_initialisers():
+    q = nn.init.orthogonal_(stridewise.empty(3, 7))
+    assert_close(q @ q.T, nn.init.eye_(stridewise.empty(3, 3)))
+    assert (nn.init.sparse_(stridewise.empty(10, 4), 0.25) == 0).sum(0).tolist() == [3] * 4
+    ours, theirs = (lib.nn.init.dirac_(lib.empty(6, 2, 3, 4), 2) for lib in (stridewise, torch))
+    assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize("order", [2, 1, math.inf, "inf"])
+@pytest.mark.parametrize("limit", [0.5, 100])
+def test_clipping_matches_pytorch(order, limit):
+    def clip(lib):
+        parameters = [lib.zeros(2, requires_grad=True) for _ in range(3)]
+        parameters[0].grad, parameters[2].grad = lib.tensor([3.0, -4]), lib.tensor([0.1, 12])
+        total = lib.nn.utils.clip_grad_norm_(iter(parameters), limit, order)
+        lib.nn.utils.clip_grad_value_(parameters[0], 3.5)
+        return [total.item(), *parameters[0].grad.tolist(), *parameters[2].grad.tolist()]
+
+    assert clip(stridewise) == pytest.approx(clip(torch))
+
+
+def test_clipping_reads_no_values_unless_asked_to():
+    parameter = stridewise.zeros(2, device="meta")
+    parameter.grad = stridewise.zeros(2, device="meta")
+    assert nn.utils.clip_grad_norm_(parameter, 1.0).is_meta
+    with pytest.raises(RuntimeError, match="non-finite"):
+        nn.utils.get_total_norm(stridewise.tensor([math.nan]), error_if_nonfinite=True)
+
+
+def test_parameters_round_trip_through_a_vector():
+    layer = nn.Linear(2, 2)
+    nn.utils.vector_to_parameters(stridewise.arange(6.0), layer.parameters())
+    assert layer.bias.tolist() == [4, 5]
+    assert nn.utils.parameters_to_vector(layer.parameters()).tolist() == list(range(6))
+
+
+def test_padding_and_packing_round_trip():
+    rnn, sequences = nn.utils.rnn, [stridewise.tensor([1]), stridewise.tensor([2, 3])]
+    assert rnn.pad_sequence(sequences, True, 9, "left").tolist() == [[9, 1], [2, 3]]
+    assert_close(rnn.unpack_sequence(rnn.pack_sequence(sequences, False)), sequences)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
+@pytest.mark.parametrize(("layer", "name"), [("Linear", "weight"), ("GRU", "weight_hh_l0")])
+def test_reparametrized_weights_match_pytorch(kind, layer, name):
+    def run(lib, model):
+        def loss():
+            return model(lib.arange(6.0).view(2, 3))[0].sum()
+
+        (loss() * loss()).backward()
+        gradients = [parameter.grad.flatten() for parameter in model.parameters()]
+        getattr(lib.nn.utils, f"remove_{kind}")(model, name)
+        return [loss().item(), *lib.cat(gradients).tolist()]
+
+    ours, theirs = (
+        getattr(lib.nn.utils, kind)(getattr(lib.nn, layer)(3, 4), name)
+        for lib in (stridewise, torch)
+    )
+    ours.load_state_dict({k: stridewise.tensor(v.numpy()) for k, v in theirs.state_dict().items()})
+    assert run(stridewise, ours) == pytest.approx(run(torch, theirs), abs=1e-4)
