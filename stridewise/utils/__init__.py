@@ -1,1 +1,3 @@
 """Utilities around training: data loading, activation checkpoints and interchange."""
+
+from stridewise.utils import data as data

@@ -26,7 +26,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, np.generic):
         return stridewise.tensor(np.array(batch))
     if isinstance(first, (int, float)):
-        return stridewise.tensor(batch, dtype=stridewise.float64 if isinstance(first, float) else None)
+        return stridewise.tensor(
+            batch, dtype=stridewise.float64 if isinstance(first, float) else None
+        )
     if isinstance(first, Mapping):
         return _like(first, {key: default_collate([each[key] for each in batch]) for key in first})
     if isinstance(first, Sequence):

@@ -11,7 +11,14 @@ import stridewise
 from stridewise.eager.generator import Generator
 from stridewise.utils.data.collation import default_collate, default_convert
 from stridewise.utils.data.dataset import Dataset, IterableDataset, Sample, TensorDataset
-from stridewise.utils.data.sampler import BatchSampler, RandomSampler, Sampler, SequentialSampler, batches_of, draw_seed
+from stridewise.utils.data.sampler import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    batches_of,
+    draw_seed,
+)
 from stridewise.utils.data.workers import Fetch, Workers, get_worker_info
 
 __all__ = [
@@ -27,7 +34,27 @@ class DataLoader(Generic[Sample]):
     `pin_memory`, `pin_memory_device` and `in_order` are hints that change nothing.
     """
 
-    def __init__(self, dataset: Any, batch_size: int | None = 1, shuffle: bool | None = None, sampler: Iterable[Any] | None = None, batch_sampler: Iterable[list[Any]] | None = None, num_workers: int = 0, collate_fn: Callable[[Any], Any] | None = None, pin_memory: bool = False, drop_last: bool = False, timeout: float = 0, worker_init_fn: Callable[[int], object] | None = None, multiprocessing_context: Any = None, generator: Generator | None = None, *, prefetch_factor: int | None = None, persistent_workers: bool = False, pin_memory_device: str = "", in_order: bool = True) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
         self.dataset, self.generator, self.pin_memory = dataset, generator, pin_memory
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.multiprocessing_context = multiprocessing_context
@@ -59,7 +86,9 @@ class DataLoader(Generic[Sample]):
             raise ValueError("shuffle, sampler and batch_sampler are mutually exclusive")
         if self.batch_sampler is not None:
             if self.batch_size != 1 or self.drop_last:
-                raise ValueError("batch_sampler is mutually exclusive with batch_size and drop_last")
+                raise ValueError(
+                    "batch_sampler is mutually exclusive with batch_size and drop_last"
+                )
             self.batch_size = None
         elif self.batch_size is None and self.drop_last:
             raise ValueError("drop_last needs a batch_size")
@@ -124,7 +153,9 @@ def _fetcher(collate: Callable[[Any], Any], is_batched: bool, dataset: Any) -> F
     return lambda indices: collate([dataset[index] for index in indices])
 
 
-def _streamer(collate: Callable[[Any], Any], batch_size: int | None, drop_last: bool, dataset: Any) -> Fetch:
+def _streamer(
+    collate: Callable[[Any], Any], batch_size: int | None, drop_last: bool, dataset: Any
+) -> Fetch:
     """A function that returns the next batch, and raises StopIteration at the end."""
     groups = iter(dataset) if batch_size is None else batches_of(dataset, batch_size, drop_last)
     return lambda _: collate(next(groups))

@@ -119,7 +119,9 @@ class Subset(Dataset[Any]):
         return len(self.indices)
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: Generator | None = None
+) -> list[Subset]:
     """Disjoint random subsets, of the given lengths or of fractions that add up to 1."""
     total = len(dataset)
     if min(lengths) < 0:

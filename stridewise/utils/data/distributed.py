@@ -18,7 +18,15 @@ class DistributedSampler(Sampler[int]):
     The shares are made equal by repeating the first indices, or with `drop_last`, by dropping.
     """
 
-    def __init__(self, dataset: Sized, num_replicas: int | None = None, rank: int | None = None, shuffle: bool = True, seed: int = 0, drop_last: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
         if num_replicas is None or rank is None:
             raise RuntimeError("there is no process group; pass num_replicas and rank")
         if not 0 <= rank < num_replicas:
@@ -37,7 +45,9 @@ class DistributedSampler(Sampler[int]):
         if self.shuffle:
             generator = Generator().manual_seed(self.seed + self.epoch)
             order = stridewise.randperm(len(order), generator=generator, device="cpu").tolist()
-        return itertools.islice(itertools.cycle(order), self.rank, self.total_size, self.num_replicas)
+        return itertools.islice(
+            itertools.cycle(order), self.rank, self.total_size, self.num_replicas
+        )
 
     def __len__(self) -> int:
         return self.num_samples

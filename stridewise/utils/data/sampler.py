@@ -42,7 +42,13 @@ class SequentialSampler(Sampler[int]):
 class RandomSampler(Sampler[int]):
     """Independent draws, or without `replacement`, as many permutations as it takes."""
 
-    def __init__(self, data_source: Sized, replacement: bool = False, num_samples: int | None = None, generator: Generator | None = None) -> None:
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Generator | None = None,
+    ) -> None:
         if not isinstance(replacement, bool):
             raise TypeError(f"replacement must be a bool, not {replacement!r}")
         self.data_source, self.replacement = data_source, replacement
@@ -79,7 +85,9 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        for place in stridewise.randperm(len(self), generator=self.generator, device="cpu").tolist():
+        for place in stridewise.randperm(
+            len(self), generator=self.generator, device="cpu"
+        ).tolist():
             yield self.indices[place]
 
     def __len__(self) -> int:
@@ -89,7 +97,13 @@ class SubsetRandomSampler(Sampler[int]):
 class WeightedRandomSampler(Sampler[int]):
     """Draws index `i` with a probability in proportion to `weights[i]`."""
 
-    def __init__(self, weights: Sequence[float] | Tensor, num_samples: int, replacement: bool = True, generator: Generator | None = None) -> None:
+    def __init__(
+        self,
+        weights: Sequence[float] | Tensor,
+        num_samples: int,
+        replacement: bool = True,
+        generator: Generator | None = None,
+    ) -> None:
         _require_count("num_samples", num_samples)
         self.weights = stridewise.as_tensor(weights, dtype=stridewise.float64)
         if self.weights.ndim != 1:

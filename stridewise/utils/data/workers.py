@@ -89,11 +89,15 @@ class Workers:
             turns.append(worker)
         return map(Answer.unwrap, self._collect(self._epoch, turns, requests))
 
-    def _collect(self, epoch: int, turns: collections.deque[_Worker], requests: Iterator[Any]) -> Iterator[Answer]:
+    def _collect(
+        self, epoch: int, turns: collections.deque[_Worker], requests: Iterator[Any]
+    ) -> Iterator[Answer]:
         try:
             while turns:
                 if epoch != self._epoch:
-                    raise RuntimeError("persistent workers serve only their loader's newest iterator")
+                    raise RuntimeError(
+                        "persistent workers serve only their loader's newest iterator"
+                    )
                 worker = turns.popleft()
                 answer = self._receive(worker, epoch)
                 if isinstance(answer.error, StopIteration):  # This worker's stream has ended.
@@ -180,7 +184,9 @@ def _messages(inbox: Any) -> Iterator[tuple[int, Any]]:
             yield message
 
 
-def _answers(info: WorkerInfo, start: Start, set_up: SetUp, messages: Iterator[tuple[int, Any]]) -> Iterator[bytes]:
+def _answers(
+    info: WorkerInfo, start: Start, set_up: SetUp, messages: Iterator[tuple[int, Any]]
+) -> Iterator[bytes]:
     global _this_worker
     _this_worker = info
     manual_seed(info.seed)
