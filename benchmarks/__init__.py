@@ -1,0 +1,1 @@
+"""Comparisons with PyTorch and JAX. Run `kernels`, `training` or `eager` with `python -m`."""

@@ -1,0 +1,96 @@
+"""What eager mode costs: small operations against PyTorch's, large ones against plain NumPy."""
+
+import argparse
+import functools
+
+import numpy as np
+
+import stridewise
+from benchmarks import processes, report
+from benchmarks.engines import ENGINES
+from benchmarks.suite import positive
+from stridewise.bench.measures import ROUNDS, duration, median_seconds, relative_error
+from stridewise.bench.workloads import Random
+
+SMALL_SIDE = 8
+
+
+def numpy_softmax(a, b):
+    out = a - a.max(-1, keepdims=True)
+    np.exp(out, out=out)
+    out /= out.sum(-1, keepdims=True)
+    return out
+
+
+def forward_and_backward(a, b):
+    leaf = a.detach().requires_grad_()
+    (leaf * b).sum().backward()
+    return leaf.grad
+
+
+SMALL = {
+    "a + b": lambda a, b: a + b,
+    "a * 2": lambda a, b: a * 2,
+    "a.add_(b)": lambda a, b: a.add_(b),
+    "a.exp()": lambda a, b: a.exp(),
+    "a.sum()": lambda a, b: a.sum(),
+    "a @ b": lambda a, b: a @ b,
+    "a.view(-1)": lambda a, b: a.view(-1),
+    "a[1:, 0]": lambda a, b: a[1:, 0],
+    "a.softmax(-1)": lambda a, b: a.softmax(-1),
+    "forward and backward": forward_and_backward,
+}
+
+# The tensor code, and the same written for NumPy.
+LARGE = {
+    "a + b": (lambda a, b: a + b, np.add),
+    "a * b + a": (lambda a, b: a * b + a,) * 2,
+    "a.exp()": (lambda a, b: a.exp(), lambda a, b: np.exp(a)),
+    "a.relu()": (lambda a, b: a.relu(), lambda a, b: np.maximum(a, 0)),
+    "a.sum(0)": (lambda a, b: a.sum(0),) * 2,
+    "a.sum(1)": (lambda a, b: a.sum(1),) * 2,
+    "a.t().contiguous()": (lambda a, b: a.t().contiguous(), lambda a, b: a.T.copy()),
+    "a.softmax(-1)": (lambda a, b: a.softmax(-1), numpy_softmax),
+    "a @ b": (lambda a, b: a @ b, np.matmul),
+}
+
+
+def compare(ours, theirs, convert, side, rounds):
+    """The cells of one row. `convert` makes the rival's operand from an array."""
+    arrays = Random().normal(2, side, side)
+    calls = {
+        "ours": functools.partial(ours, *map(stridewise.tensor, arrays)),
+        "theirs": functools.partial(theirs, *map(convert, arrays)),
+    }
+    error = relative_error(calls["ours"]().numpy(), np.asarray(calls["theirs"]()))
+    if not error <= report.TOLERANCE:
+        raise AssertionError(f"the results differ by {error:.1e}")
+    seconds = median_seconds(calls, rounds)
+    return [*map(duration, seconds.values()), f"{seconds['ours'] / seconds['theirs']:.2f}"]
+
+
+def tables(side, rounds):
+    pairs = {name: (function, function) for name, function in SMALL.items()}
+    contests = [("NumPy", np.array, LARGE, side)]
+    if ENGINES["torch"].is_installed:
+        contests.insert(0, ("PyTorch", ENGINES["torch"].library.tensor, pairs, SMALL_SIDE))
+    return "\n\n".join(
+        report.table(
+            [f"float32, {n} x {n}", "stridewise", rival, "ratio"],
+            [[name, *compare(*pair, convert, n, rounds)] for name, pair in operations.items()],
+        )
+        for rival, convert, operations, n in contests
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--side", type=positive, default=2000, help="of the large matrices")
+    parser.add_argument("--rounds", type=positive, default=ROUNDS)
+    options = parser.parse_args()
+    with processes.spawned(processes.KEEP_MEMORY) as run:
+        print(run(tables, options.side, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""What runs in an engine's own process. Arrays arrive in files, as they may be large."""
+
+import gc
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import ENGINES
+from stridewise.bench.measures import median_seconds, relative_error, seconds_per_call, timed
+
+_prepared = None
+
+
+def save(path, arrays):
+    np.savez(path, *arrays)
+
+
+def load(path):
+    with np.load(path) as archive:
+        return list(archive.values())
+
+
+def prepare(name, workload, inputs_path, expected_path):
+    """Compile and check a workload, and keep its fastest variant for `measure`."""
+    global _prepared
+    _prepared = None
+    engine, inputs, expected = ENGINES[name], load(inputs_path), load(expected_path)
+    engine.forget()
+    calls, facts = {}, {}
+    for variant, options in enumerate(engine.variants(workload)):
+        calls[variant] = engine.bind(workload, inputs, options)
+        first_call, result = timed(calls[variant])
+        error = _worst_error(engine.to_numpy(result), expected)
+        facts[variant] = {"options": options, "first_call": first_call, "error": error}
+        for _ in range(2):  # An engine may specialise further on its next calls.
+            calls[variant]()
+    seconds = median_seconds(calls, rounds=3) if len(calls) > 1 else {0: 0}
+    fastest = min(seconds, key=seconds.get)
+    _prepared = calls[fastest]
+    inspected = engine.inspect(workload, inputs)
+    gc.collect()
+    return facts[fastest] | inspected
+
+
+def measure():
+    return seconds_per_call(_prepared)
+
+
+def peak_bytes(name, workload, inputs_path, options):
+    """How far three calls raise the resident memory above the inputs. Needs a fresh process."""
+    engine = ENGINES[name]
+    engine.bind(workload, workload.arrays("tiny"), options)()  # This loads the compiler.
+    engine.forget()
+    call = engine.bind(workload, load(inputs_path), options)
+    gc.collect()
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # Linux then starts its peak afresh.
+    except OSError:
+        return None
+    before = _peak_resident_bytes()
+    for _ in range(3):
+        call()
+    return _peak_resident_bytes() - before
+
+
+def _peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _worst_error(actual, expected):
+    return max(map(relative_error, actual, expected)) if len(actual) == len(expected) else math.inf

@@ -1,0 +1,1 @@
+"""Measuring what compiling gains: `stridewise.benchmark`, and the built-in workloads."""
