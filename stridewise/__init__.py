@@ -28,6 +28,7 @@ from stridewise import (
     xpu,
 )
 from stridewise._version import __version__ as __version__
+from stridewise.bench.comparison import benchmark
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout
 from stridewise.eager.autograd.modes import (

@@ -6,6 +6,7 @@ Where PyTorch has a fused operator the code calls it, so that PyTorch is seen at
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
@@ -176,14 +177,14 @@ def small_ops(torch: ModuleType) -> Function:
     return twenty_five_operations
 
 
-def _matrices(count: int, vectors: int = 0) -> Callable[..., list[Array]]:
+def _dense(matrices: int, vectors: int, random: Random, rows: int, columns: int) -> list[Array]:
     """So many matrices, and then so many vectors as long as their rows."""
+    shapes = [(rows, columns)] * matrices + [(columns,)] * vectors
+    return [random.normal(*shape) for shape in shapes]
 
-    def inputs(random: Random, rows: int, columns: int) -> list[Array]:
-        shapes = [(rows, columns)] * count + [(columns,)] * vectors
-        return [random.normal(*shape) for shape in shapes]
 
-    return inputs
+def _matrices(count: int, vectors: int = 0) -> Callable[..., list[Array]]:
+    return functools.partial(_dense, count, vectors)  # Unlike a closure, this can be pickled.
 
 
 def _options(random: Random, count: int) -> list[Array]:

@@ -1,0 +1,151 @@
+"""`benchmark`: one function, eager against compiled."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import stridewise
+from stridewise.bench.measures import duration, median_seconds, relative_error, timed
+from stridewise.eager.tensor import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What `benchmark` found. Times are in seconds."""
+
+    name: str
+    eager: float
+    fused: float
+    first_call: float  # Of the compiled function, so it includes compiling.
+    kernels: int
+    breaks: int
+    fallbacks: int
+    agrees: bool  # Whether the results, and the arguments afterwards, are equal up to rounding.
+
+    @property
+    def speedup(self) -> float:
+        return self.eager / self.fused
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.name}: fused runs at {self.speedup:.2f}x the speed of eager",
+            f"  eager       {duration(self.eager)}",
+            f"  fused       {duration(self.fused)}",
+            f"  first call  {duration(self.first_call)}",
+            f"  kernels {self.kernels}, breaks {self.breaks}, fallbacks {self.fallbacks}",
+            "  results agree" if self.agrees else "  RESULTS DIFFER",
+        ]
+        return "\n".join(lines)
+
+
+def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    """Time `fn(*args, **kwargs)` eager and compiled, as medians over alternating rounds.
+
+    `fn` is a function or a module, compiled or not. It runs many times, on deep copies of itself
+    and its arguments, so those are left as they were. State that it reaches in another way, such
+    as a global, is not protected, and changing it may make the results differ.
+    """
+    if not callable(fn):
+        raise TypeError(f"benchmark() needs a function or a module, not {type(fn).__name__}")
+    original = _uncompiled(fn)
+    eager, fused = (
+        _copied_call(original, args, kwargs, wrap) for wrap in (None, stridewise.compile)
+    )
+    start = stridewise.get_rng_state()
+    try:
+        expected = eager()
+        stridewise.set_rng_state(start)
+        first_call, actual = timed(fused)
+        agrees = _agree(
+            (actual, fused.args, fused.keywords), (expected, eager.args, eager.keywords)
+        )
+        del actual, expected
+        seconds = median_seconds({"eager": eager, "fused": fused})
+        report = _copied_call(original, args, kwargs, stridewise.explain)()
+    finally:
+        stridewise.set_rng_state(start)
+    return Comparison(
+        name=getattr(original, "__name__", type(original).__name__),
+        eager=seconds["eager"],
+        fused=seconds["fused"],
+        first_call=first_call,
+        kernels=len(report.kernels),
+        breaks=len(report.breaks),
+        fallbacks=len(report.fallbacks),
+        agrees=agrees,
+    )
+
+
+def _uncompiled(fn: Any) -> Any:
+    return fn.__wrapped__ if type(fn).__module__.startswith("stridewise.capture") else fn
+
+
+def _copied_call(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any] | None
+) -> functools.partial[Any]:
+    """A call on copies, which share memory with each other as the originals do."""
+    # A tensor inside an autograd graph refuses a deep copy, so a new leaf stands in for it.
+    memo: dict[int, Any] = {
+        id(leaf): leaf.detach().clone().requires_grad_()
+        for leaf in _leaves((args, kwargs))
+        if isinstance(leaf, Tensor) and not leaf.is_leaf
+    }
+
+    def copied(value: Any) -> Any:
+        try:
+            return copy.deepcopy(value, memo)
+        except TypeError:  # Such as a file or a lock.
+            return value
+
+    target = wrap(copied(fn)) if wrap else copied(fn)
+    return functools.partial(
+        target, *map(copied, args), **{name: copied(value) for name, value in kwargs.items()}
+    )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Everything inside nested sequences, mappings and dataclasses."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _agree(actual: Any, expected: Any) -> bool:
+    ours, theirs = list(_leaves(actual)), list(_leaves(expected))
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+
+
+def _is_close(actual: Any, expected: Any) -> bool:
+    """Inexact numbers must share half their digits. Objects that hold no numbers always pass."""
+    if type(actual) is not type(expected):
+        return False
+    if isinstance(expected, Tensor):
+        if actual.dtype != expected.dtype:
+            return False
+        if expected.is_floating_point() or expected.is_complex():
+            eps = stridewise.finfo(expected.dtype).eps
+            return relative_error(_values(actual), _values(expected)) <= eps**0.5
+        actual, expected = _values(actual), _values(expected)
+    if not isinstance(expected, (np.ndarray, np.generic, int, float, complex)):
+        return True
+    actual, expected = np.atleast_1d(actual, expected)
+    if expected.dtype.kind in "fc":  # These may well have come from a float32 tensor.
+        return bool(relative_error(actual, expected) <= np.finfo(np.float32).eps ** 0.5)
+    return expected.dtype.kind not in "biu" or bool(np.array_equal(actual, expected))
+
+
+def _values(tensor: Tensor) -> Any:
+    is_half = tensor.is_floating_point() and tensor.element_size() == 2
+    return (tensor.float() if is_half else tensor).numpy(force=True)
