@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
+import struct
 import threading
 
-from stridewise.eager import devices
+import numpy as np
+
+from stridewise.eager import devices, dtypes
 from stridewise.eager.devices import DeviceLike
+from stridewise.eager.spec import make_spec
+from stridewise.eager.tensor import Tensor, own
+
+STATE = struct.Struct("<QQ")  # The seed and the position.
 
 
 class Generator:
@@ -31,8 +38,37 @@ class Generator:
     def initial_seed(self) -> int:
         return self._seed
 
+    def get_state(self) -> Tensor:
+        """The seed and the position in its stream, as bytes."""
+        state = np.frombuffer(self.__getstate__()[1], np.uint8).copy()
+        return own(state, make_spec(state.shape, dtypes.uint8))
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
+            raise TypeError("a generator's state must be a uint8 tensor, as get_state() returns")
+        if new_state.numel() != STATE.size:
+            raise RuntimeError(
+                f"a generator's state has {STATE.size} bytes, not {new_state.numel()}; "
+                "PyTorch's states are those of another algorithm"
+            )
+        state = new_state._read("set_state() needs the values of a tensor").tobytes()
+        with self._lock:
+            self._seed, self._position = STATE.unpack(state)
+        return self
+
+    def clone_state(self) -> Generator:
+        return Generator(self.device).set_state(self.get_state())
+
+    def __getstate__(self) -> tuple[str, bytes]:
+        with self._lock:
+            return str(self.device), STATE.pack(self._seed, self._position)
+
+    def __setstate__(self, state: tuple[str, bytes]) -> None:
+        self.device, self._lock = devices.resolve(state[0]), threading.Lock()
+        self._seed, self._position = STATE.unpack(state[1])
+
     def _reserve(self, count: int) -> tuple[int, int]:
-        """The seed as a signed integer, and the first of `count` positions that no one else gets."""
+        """The seed as a signed integer, and the first of `count` positions that are now taken."""
         with self._lock:
             start, self._position = self._position, self._position + count
             return (self._seed + 2**63) % 2**64 - 2**63, start
@@ -40,8 +76,3 @@ class Generator:
 
 default_generator = Generator()
 default_generator.seed()
-
-
-def manual_seed(seed: int) -> Generator:
-    """Restart the default stream."""
-    return default_generator.manual_seed(seed)

@@ -6,6 +6,7 @@ however the work is fused, split or dropped.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from stridewise.eager.memory import Array
@@ -17,16 +18,32 @@ LOW = 0xFFFFFFFF
 CHUNK = 8192  # Blocks at a time, so that the rounds run in the cache.
 
 
-def blocks(xp: Any, seed: int, counters: Array) -> Array:
-    """Four 32-bit words for each uint64 counter, along a new last dimension."""
-    zero = xp.zeros_like(counters)
-    a, b, c, d = counters & LOW, counters >> 32, zero, zero
-    for round in range(ROUNDS):
-        first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
-        a = (second >> 32) ^ b ^ ((seed + round * KEY_STEPS[0]) & LOW)
-        c = (first >> 32) ^ d ^ (((seed >> 32) + round * KEY_STEPS[1]) & LOW)
-        b, d = second & LOW, first & LOW
-    return xp.stack([a, b, c, d], axis=-1)
+def blocks(xp: Any, seed: int, counters: Array, out: Array = None) -> Array:
+    """Four 32-bit words for each uint64 counter, along a new last dimension.
+
+    The even words are one array and the odd words another, so a round is five operations. An
+    odd word is the low half of a product, and keeps the high half until the end.
+    """
+    even, odd, product = xp.zeros((3, 2, counters.size), "uint64")
+    even[0], odd[0] = counters.ravel() & LOW, counters.ravel() >> 32
+    multipliers = xp.asarray(MULTIPLIERS[::-1], "uint64")[:, None]
+    for key in xp.asarray(_round_keys(seed), "uint64")[..., None]:
+        xp.multiply(even[::-1], multipliers, out=product)
+        xp.right_shift(product, 32, out=even)
+        even ^= odd
+        even ^= key
+        even &= LOW
+        odd, product = product, odd
+    odd &= LOW
+    out = xp.empty((counters.size, 4), "uint64") if out is None else out
+    out[:, 0], out[:, 1], out[:, 2], out[:, 3] = even[0], odd[0], even[1], odd[1]
+    return out.reshape(*counters.shape, 4)
+
+
+@functools.lru_cache(maxsize=8)
+def _round_keys(seed: int) -> list[list[int]]:
+    halves = list(zip((seed, seed >> 32), KEY_STEPS))
+    return [[(half + round * step) & LOW for half, step in halves] for round in range(ROUNDS)]
 
 
 def words_at(xp: Any, seed: int, positions: Array) -> Array:
@@ -39,8 +56,8 @@ def words_at(xp: Any, seed: int, positions: Array) -> Array:
 def words(xp: Any, seed: int, start: int, count: int) -> Array:
     """`count` consecutive words of a seed's stream, as int64."""
     first, end = start // 4, -(-(start + count) // 4)
-    result = xp.empty((end - first, 4), "int64")
+    result = xp.empty((end - first, 4), "uint64")
     for at in range(first, end, CHUNK):
         counters = xp.arange(at, min(at + CHUNK, end), dtype="uint64")
-        result[at - first : at - first + CHUNK] = blocks(xp, seed, counters)
-    return result.reshape(-1)[start % 4 :][:count]
+        blocks(xp, seed, counters, out=result[at - first : at - first + CHUNK])
+    return result.view("int64").reshape(-1)[start % 4 :][:count]

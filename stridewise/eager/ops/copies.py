@@ -8,11 +8,13 @@ from stridewise.eager import devices, dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Device, DType, MemoryFormat, Operand, Tensor
+from stridewise.eager.layout import suggested_format
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.writes import refuse_partial_overlap, write
 
 PRESERVE = MemoryFormat.preserve_format
+UNCHANGED = ((), None, False, PRESERVE)  # The arguments of `to` that ask for nothing.
 
 
 def _copy_rule(x: Spec, *, like: Spec) -> Spec:
@@ -71,6 +73,10 @@ def to(
     memory_format: MemoryFormat = PRESERVE,
 ) -> Tensor:
     """Convert to a device, a dtype or both, or to those of another tensor. May return `input`."""
+    if len(targets) == 1 and type(targets[0]) is DType and dtype is None:
+        dtype, targets = targets[0], ()
+    if dtype is input._spec.dtype and (targets, device, copy, memory_format) == UNCHANGED:
+        return input  # Composites ask for the dtype that they already have all the time.
     flags = [target for target in targets if isinstance(target, builtins.bool)]
     for target in targets[: len(targets) - len(flags)]:
         if isinstance(target, Tensor):
@@ -81,7 +87,7 @@ def to(
             device = target
     spec = input._spec
     dtype, device = dtypes.resolve(dtype, spec.dtype), devices.resolve(device, spec.device)
-    same_format = memory_format is PRESERVE or spec.has_format(memory_format)
+    same_format = memory_format in (PRESERVE, suggested_format(spec.shape, spec.strides))
     if (
         dtype is spec.dtype
         and device is spec.device
@@ -129,22 +135,30 @@ for _name, _dtype in SHORT_NAMES.items():
 @method
 def copy_(input: Tensor, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
     """Overwrite with `src`, which is broadcast and converted."""
+    if not isinstance(src, (Tensor, *dtypes.NUMBER_KINDS)):
+        raise TypeError(f"copy_(): argument 'other' must be Tensor, not {type(src).__name__}")
     refuse_partial_overlap(input, src)
     return write(input, src)
 
 
-@method
+@operator(out=False)
 def fill_(input: Tensor, value: Operand) -> Tensor:
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError(f"fill_ needs a 0-d value, but got one with {value.ndim} dimensions")
     # One value for all is well defined even where elements share memory.
     distinct = input
-    for dim, (size, stride) in enumerate(zip(input.shape, input.stride())):
-        distinct = distinct.narrow(dim, 0, 1) if size > 1 and not stride else distinct
+    for dim, stride in enumerate(input._spec.strides):
+        if not stride and input._spec.shape[dim] > 1:
+            distinct = distinct.narrow(dim, 0, 1)
     write(distinct, value)
     return input
 
 
-@method
+@operator(method=False, out=False)
+def fill(input: Tensor, value: Operand) -> Tensor:
+    return fill_(input.clone(), value)
+
+
+@operator(out=False)
 def zero_(input: Tensor) -> Tensor:
     return fill_(input, 0)

@@ -6,7 +6,7 @@ import math
 
 from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import FUNCTIONS, function, method, operator
+from stridewise.eager.declare import function, method, operator
 from stridewise.eager.elementwise import FLOATING, Elementwise
 from stridewise.eager.hints import Any, Generator, Operand, Sequence, Tensor
 from stridewise.eager.layout import integers
@@ -20,6 +20,7 @@ from stridewise.eager.ops.random import (
     unit_uniform,
 )
 from stridewise.eager.ops.requirements import require
+from stridewise.eager.ops.searching import searchsorted
 from stridewise.eager.spec import Spec
 from stridewise.eager.writes import write
 
@@ -202,8 +203,7 @@ def multinomial(
     if replacement and num_samples > 1:
         totals = weights.cumsum(-1)
         levels = open_uniform(totals._spec.new((*input.shape[:-1], num_samples)), generator)
-        found: Tensor = FUNCTIONS["searchsorted"](totals / totals[..., -1:], levels)
-        return found
+        return searchsorted(totals / totals[..., -1:], levels)
     # Each category waits for an exponential time, and the earliest are drawn.
     speeds = weights / -open_uniform(weights._spec, generator).log()
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]

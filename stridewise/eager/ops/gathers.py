@@ -11,11 +11,14 @@ import enum
 
 from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import function, operator
-from stridewise.eager.hints import Any, Sequence, Tensor
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Dims, Sequence, Tensor
 from stridewise.eager.layout import wrap_dim
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
 from stridewise.eager.writes import update
+
+FLATTENED_FROM = 512  # With fewer values, computing their addresses costs more than it saves.
 
 
 class Bounds(enum.Enum):
@@ -33,24 +36,52 @@ class Bounds(enum.Enum):
         return self.name.lower()
 
 
+def _unbroadcast(array: Any) -> Any:
+    """The same array, with a size of 1 wherever it only repeats itself."""
+    if all(array.strides):
+        return array
+    return array[tuple([slice(None) if stride else slice(1) for stride in array.strides])]
+
+
 def _check_bounds(xp: Any, size: int, index: Any, bounds: Bounds) -> None:
-    if not index.size:
+    index = _unbroadcast(index)
+    # Read as unsigned, a negative index is huge, so one pass settles the usual case.
+    if not index.size or index.view("uint64").max() < size:
         return
-    # Look at a broadcast index only once.
-    index = index[tuple(slice(None) if stride else slice(1) for stride in index.strides)]
     for extreme in (int(index.min()), int(index.max())):
         if not (-size if bounds.allows_negative else 0) <= extreme < size:
             raise bounds.error(f"index {extreme} is out of bounds for a dimension with size {size}")
 
 
+def _outer_dims(strides: Sequence[int], indexed: int) -> int:
+    """How many of the dimensions after the indexed ones lie outside them in memory.
+
+    They do so in the result too, which spares `x[:, index]` two transpositions.
+    """
+    rest = strides[indexed:]
+    return next((at for at, step in enumerate(rest) if not 0 < strides[0] < step), len(rest))
+
+
+def moved_behind(count: int, behind: int, rank: int) -> list[int]:
+    """The permutation that moves the first `count` dimensions behind the `behind` next ones."""
+    return [*range(count, count + behind), *range(count), *range(count + behind, rank)]
+
+
 def _index_rule(x: Spec, *indices: Spec, bounds: Bounds) -> Spec:
-    return make_spec(
-        indices[0].shape + x.shape[len(indices) :], x.dtype, common_device([x, *indices])
-    )
+    shape = indices[0].shape + x.shape[len(indices) :]
+    order = moved_behind(indices[0].ndim, _outer_dims(x.strides, len(indices)), len(shape))
+    strides = layout.dense_strides(shape, reversed(order))
+    return make_spec(shape, x.dtype, common_device([x, *indices]), strides)
 
 
 def _index_kernel(xp: Any, x: Any, *indices: Any, bounds: Bounds) -> Any:
-    return xp.take(x, indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
+    outer = _outer_dims(x.strides, len(indices))
+    x = x.transpose(moved_behind(len(indices), outer, x.ndim)) if outer else x
+    if len(indices) == 1 and x.flags.c_contiguous:
+        picked = x.take(indices[0], outer)
+    else:
+        picked = x[(slice(None),) * outer + indices]
+    return picked.transpose(moved_behind(outer, indices[0].ndim, picked.ndim)) if outer else picked
 
 
 def _index_put_rule(
@@ -60,11 +91,27 @@ def _index_put_rule(
     return x if x.is_dense else x.new()
 
 
+def combine_at(xp: Any, ufunc: Any, x: Any, values: Any, indices: tuple[Any, ...]) -> None:
+    """`ufunc.at(x, indices, values)`, which NumPy does many times faster on a flat vector."""
+    in_memory_order = x.transpose(sorted(range(x.ndim), key=lambda dim: -x.strides[dim]))
+    if x.ndim == 1 or values.size < FLATTENED_FROM or not in_memory_order.flags.c_contiguous:
+        ufunc.at(x, indices, values)
+        return
+    trailing = x.shape[len(indices) :]
+    leading = [_unbroadcast(index)[(..., *[None] * len(trailing))] for index in indices]
+    addresses = 0
+    for position, size, stride in zip([*leading, *xp.indices(trailing, sparse=True)], x.shape, x.strides):
+        wrapped = position % size if position.min() < 0 else position
+        addresses = addresses + wrapped * (stride // x.itemsize)
+    addresses = xp.broadcast_to(addresses, values.shape)
+    ufunc.at(in_memory_order.reshape(-1), addresses.ravel(), values.ravel())
+
+
 def _index_put_update(
     xp: Any, x: Any, values: Any, *indices: Any, accumulate: bool, bounds: Bounds
 ) -> None:
     if accumulate:
-        xp.add.at(x, indices, values)
+        combine_at(xp, xp.add, x, values, indices)
     else:
         x[indices] = values
 
@@ -108,13 +155,20 @@ def broadcast_indices(indices: Sequence[Tensor], bounds: Bounds) -> list[Tensor]
     except RuntimeError:
         shapes = ", ".join(str(list(index.shape)) for index in indices)
         raise IndexError(f"indexing tensors could not be broadcast together: {shapes}") from None
-    widened = [index.long() for index in indices]
+    widened = [index if index.dtype is dtypes.int64 else index.long() for index in indices]
     return [index if index._spec.shape == shape else index.expand(shape) for index in widened]
 
 
 def pick(x: Tensor, indices: Sequence[Tensor], bounds: Bounds = Bounds.WRAP) -> Tensor:
     """`x[indices]`, where the indices are broadcast together."""
-    return INDEX(x, *broadcast_indices(indices, bounds), bounds=bounds)
+    return pick_behind(0, x, indices, bounds).contiguous()
+
+
+def pick_behind(outer: int, x: Tensor, indices: Sequence[Tensor], bounds: Bounds) -> Tensor:
+    """As `pick`, but in any layout, and with the indices' dimensions behind `outer` others."""
+    indices = broadcast_indices(indices, bounds)
+    picked = INDEX(x, *indices, bounds=bounds)
+    return picked.permute(moved_behind(indices[0].ndim, outer, picked.ndim)) if outer else picked
 
 
 def put(
@@ -171,12 +225,15 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` that a vector of indices names."""
     if index.ndim > 1:
         raise IndexError("index_select(): Index is supposed to be a vector")
-    dim = wrap_dim(dim, input.ndim)
-    moved = at_least_vector(input).transpose(0, dim)
-    picked = pick(
-        moved, [at_least_vector(index)], Bounds.RUNTIME_ERROR if dim else Bounds.INDEX_ERROR
-    )
-    return picked.transpose(0, dim).contiguous() if input.ndim else picked.view(())
+    require_indices("index_select", index)
+    dim, index = wrap_dim(dim, input.ndim), at_least_vector(index)
+    if not input.ndim:
+        if len(index) != 1:
+            raise RuntimeError("index_select(): a 0-dimensional tensor takes exactly one index")
+        return pick(input.view(1), [index], Bounds.INDEX_ERROR).view(())
+    moved = input.permute(moved_behind(dim, 1, input.ndim)) if dim else input
+    bounds = Bounds.RUNTIME_ERROR if dim else Bounds.INDEX_ERROR
+    return pick_behind(dim, moved, [index], bounds).contiguous()
 
 
 @function
@@ -184,6 +241,7 @@ def embedding(weight: Tensor, indices: Tensor) -> Tensor:
     """The rows of a table."""
     if weight.ndim != 2:
         raise RuntimeError("'weight' must be 2-D")
+    require_indices("embedding", indices)
     return pick(weight, [indices], Bounds.INDEX_ERROR)
 
 
@@ -207,6 +265,23 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     shape = [-1 if at == dim else n for at, n in enumerate(layout.broadcast_shapes(*others))]
     input, indices = input.expand(shape), indices.expand(shape)
     return pick(at_least_vector(input), coordinates(input, dim, indices), Bounds.WRAP_RUNTIME_ERROR)
+
+
+@operator(method=False, out=False)
+def unravel_index(indices: Tensor, shape: Dims) -> tuple[Tensor, ...]:
+    """The coordinates that positions in a flat vector have in a tensor of this shape."""
+    if indices.dtype.kind is not Kind.INTEGER:
+        raise TypeError(f"unravel_index() needs integers, but got {indices.dtype.name}")
+    sizes = layout.integers((shape,))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"unravel_index(): the shape {list(sizes)} has a negative size")
+    steps = layout.contiguous_strides(sizes)
+    return tuple([indices.long() // step % size for size, step in zip(sizes, steps)])
+
+
+def require_indices(name: str, index: Tensor) -> None:
+    if index.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"{name}() needs int64 or int32 indices, but got {index.dtype.name}")
 
 
 def require_int64(name: str, index: Tensor) -> None:

@@ -2,32 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 from operator import index as as_index
+from types import EllipsisType, NoneType
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, layout
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import FUNCTIONS, method, operator
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import at_least_vector, pick, put
-from stridewise.eager.ops.views import SELECT, SLICE, UNSQUEEZE
+from stridewise.eager.ops.gathers import Bounds, at_least_vector, moved_behind, pick_behind, put
+from stridewise.eager.ops.copies import COPY
+from stridewise.eager.primitive import CACHED_RULES
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import local
+from stridewise.eager.writes import refuse_partial_overlap
+from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE
 
 MASKS = (dtypes.bool_, dtypes.uint8)
+KEY_PARTS = (Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType)
+LONGEST_KEY = 32
 
 
 @method
 def __getitem__(input: Tensor, key: Any) -> Tensor:
+    shape = input._spec.shape
+    if type(key) is int and shape and 0 <= key < shape[0]:
+        return SELECT(input, dim=0, index=key)
     view, indices = _apply_basic(input, key)
     if not indices:
-        return input.view(input.shape) if view is input else view
+        return EXPAND(input, shape=shape) if view is input else view
     moved, tensors, first = _gathered_dims_first(view, indices)
-    picked = pick(moved, tensors)
-    if not first:
+    picked = pick_behind(first, moved, tensors, Bounds.WRAP)
+    spec = _result_spec(picked._spec, first, moved._spec, *[tensor._spec for tensor in tensors])
+    return picked if spec is picked._spec else COPY(picked, like=spec)
+
+
+@functools.lru_cache(CACHED_RULES)
+def _result_spec(picked: Spec, first: int, source: Spec, *indices: Spec) -> Spec:
+    """PyTorch lays a result out as it would an elementwise one of the source and the indices."""
+    rest = source.strides[len(indices) :]
+    rank = picked.ndim - len(rest)
+    operands = [(*rest[:first], *[0] * rank, *rest[first:])]
+    for index in indices:
+        own = layout.broadcast_strides(index.shape, index.strides, picked.shape[first:][:rank])
+        operands.append((*[0] * first, *own, *[0] * (len(rest) - first)))
+    order = layout.operand_order(picked.shape, operands)
+    if not picked.numel or layout.is_packed(picked.shape, picked.strides, order):
         return picked
-    rank = picked.ndim - (moved.ndim - len(tensors))
-    order = [*range(rank, rank + first), *range(rank), *range(rank + first, picked.ndim)]
-    return picked.permute(order).contiguous()
+    return picked.restrided(picked.shape, layout.dense_strides(picked.shape, order))
 
 
 @method
@@ -52,28 +77,31 @@ def __setitem__(input: Tensor, key: Any, value: Any) -> None:
 def __iter__(input: Tensor) -> Iterator[Tensor]:
     if not input.ndim:
         raise TypeError("iteration over a 0-d tensor")
+    if is_tracked(input):
+        return iter(input.unbind())
     return (SELECT(input, dim=0, index=index) for index in range(len(input)))
 
 
 def assign_at(view: Tensor, indices: dict[int, Tensor], value: Tensor, accumulate: bool) -> None:
     """Write `value` where the tensors in `indices`, filed by their first dimension, point."""
+    refuse_partial_overlap(view, value)
     (dim, mask), *others = indices.items()
-    if mask.dtype in MASKS and not others and value.numel() == 1 and value.dtype is view.dtype:
-        # One value under one mask needs no positions, so it does not break a graph.
-        _check_mask(view, dim, mask)
-        mask = mask.bool().view(*mask.shape, *[1] * (view.ndim - dim - mask.ndim))
-        value = value.view(())
-        view.copy_(where(mask, view + value if accumulate else value, view))
-        return
+    if mask.dtype in MASKS and not others and value.numel() == 1 and not accumulate:
+        value = value.view(()).to(view.dtype)
+        # One value under one mask needs no positions, so it does not break a graph. Eagerly,
+        # it is only worth it if finding the positions would visit every element anyway.
+        if mask.ndim == view.ndim or view.is_meta or local.state.recorder is not None:
+            _check_mask(view, dim, mask)
+            mask = mask.bool().view([*mask.shape, *[1] * (view.ndim - dim - mask.ndim)])
+            view.copy_(where(mask, value, view))
+            return
     moved, tensors, first = _gathered_dims_first(view, indices)
     rank = max(tensor.ndim for tensor in tensors)
     total = rank + moved.ndim - len(tensors)
     value = _without_leading_ones(value, total)
-    if first and value.ndim <= total:
+    if first and 0 < value.ndim <= total:
         value = value.view(*[1] * (total - value.ndim), *value.shape)
-        value = value.permute(
-            *range(first, first + rank), *range(first), *range(first + rank, total)
-        )
+        value = value.permute(moved_behind(first, rank, total))
     put(moved, tensors, value, accumulate, in_place=True)
 
 
@@ -84,8 +112,8 @@ def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
 
 
 def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
-    """The view that the key's plain parts select, and its tensors by the dimension they start at."""
-    items = [_normalised(item, input) for item in (key if isinstance(key, tuple) else (key,))]
+    """The view that the key's plain parts select, and its tensors by their first dimension."""
+    items = [_normalised(item, input) for item in _parts(key)]
     spare = input._spec.ndim - sum(map(_dims_consumed, items))
     if spare < 0:
         raise IndexError(f"too many indices for tensor of dimension {input.ndim}")
@@ -106,15 +134,20 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     return view, indices
 
 
+def _parts(key: Any) -> Sequence[Any]:
+    """As in PyTorch, a short list stands for a tuple unless it holds nothing but numbers."""
+    if isinstance(key, list) and len(key) < LONGEST_KEY:
+        return key if any(isinstance(item, KEY_PARTS) for item in key) else (key,)
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _normalised(item: Any, input: Tensor) -> Any:
     """One part of a key as an int, a slice, None, Ellipsis or a tensor."""
     if type(item) in (int, slice) or item is None or item is Ellipsis:
         return item
     if isinstance(item, (bool, np.bool_, list, tuple, range, np.ndarray)):
-        is_empty = isinstance(item, (list, tuple, range)) and not item
-        return FUNCTIONS["tensor"](
-            item, dtype=dtypes.int64 if is_empty else None, device=input.device
-        )
+        index: Tensor = FUNCTIONS["tensor"](item, device=input.device)
+        return index if index.dtype in MASKS else index.long()
     if isinstance(item, Tensor) and (item.ndim or item.dtype in MASKS):
         return item
     if not hasattr(item, "__index__") or (

@@ -8,7 +8,9 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import operator
 from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import pick
+from stridewise.eager.ops.gathers import pick, unravel_index
+from stridewise.eager.ops.joins import stack
+from stridewise.eager.ops.searching import searchsorted
 from stridewise.eager.ops.requirements import require
 from stridewise.eager.ops.reshaping import broadcast_tensors
 from stridewise.eager.primitive import Primitive
@@ -46,6 +48,19 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 @operator(out=False)
 def argwhere(input: Tensor) -> Tensor:
     return nonzero(input)
+
+
+@operator()
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """As `nonzero`, cut or filled to `size` rows, so that no shape depends on values."""
+    if size < 0:
+        raise RuntimeError("nonzero_static: 'size' must be a non-negative integer")
+    if not (input.ndim and input.numel()):
+        return input.new_full((size, input.ndim), fill_value, dtype=dtypes.int64)
+    seen = (input != 0).reshape(-1).cumsum(0)
+    flat = searchsorted(seen, input._new_arange(size) + 1)
+    found = stack(unravel_index(flat, input.shape), 1)
+    return where((flat < len(seen)).unsqueeze(1), found, fill_value)
 
 
 def _broadcast_with_mask(name: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:

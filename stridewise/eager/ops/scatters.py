@@ -18,7 +18,9 @@ from stridewise.eager.ops.gathers import (
     Bounds,
     at_least_vector,
     broadcast_indices,
+    combine_at,
     coordinates,
+    require_indices,
     pick,
     put,
     require_int64,
@@ -72,8 +74,8 @@ INDEX_REDUCE: Primitive = Primitive(
     rule=lambda *specs, reduce, bounds: INDEX_PUT.infer(
         specs, {"accumulate": True, "bounds": bounds}
     ),
-    update=lambda xp, x, values, *indices, reduce, bounds: getattr(xp, UFUNCS[reduce]).at(
-        x, indices, values
+    update=lambda xp, x, values, *indices, reduce, bounds: combine_at(
+        xp, getattr(xp, UFUNCS[reduce]), x, values, indices
     ),
     check=INDEX_PUT.check,
     checked=INDEX_PUT.checked,
@@ -180,8 +182,7 @@ def _slices(input: Tensor, dim: int, index: Tensor, source: Tensor, **how: Any) 
     dim = wrap_dim(dim, input.ndim)
     if index.ndim > 1:
         raise IndexError(f"index should be a vector, but has shape {list(index.shape)}")
-    if index.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"indices must be int64 or int32, not {index.dtype.name}")
+    require_indices("index_add", index)
     index, source = at_least_vector(index), at_least_vector(source)
     wanted = (*input.shape[:dim], len(index), *input.shape[dim + 1 :])
     if source.shape != wanted:
@@ -288,38 +289,3 @@ def _put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
     return Delivery([flat, *reversed(indices)], source.reshape(-1), Bounds.WRAP, reduce=reduce)
 
 
-def _with_part(input: Tensor, part_of: Callable[[Tensor], Tensor], src: Tensor) -> Tensor:
-    result = input.clone()
-    part = part_of(result)
-    if part.shape != src.shape:
-        raise RuntimeError(f"src must have shape {list(part.shape)}, not {list(src.shape)}")
-    part.copy_(src)
-    return result
-
-
-@operator(out=False)
-def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    """A copy with `src` in place of `input.select(dim, index)`."""
-    return _with_part(input, lambda whole: whole.select(dim, index), src)
-
-
-@operator()
-def slice_scatter(
-    input: Tensor,
-    src: Tensor,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> Tensor:
-    """A copy with `src` in place of a slice along `dim`."""
-    key = (slice(None),) * wrap_dim(dim, input.ndim) + (slice(start, end, step),)
-    return _with_part(input, lambda whole: whole[key], src)
-
-
-@operator(out=False)
-def diagonal_scatter(
-    input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
-) -> Tensor:
-    """A copy with `src` in place of a diagonal."""
-    return _with_part(input, lambda whole: whole.diagonal(offset, dim1, dim2), src)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from operator import index as as_index
 
@@ -17,7 +18,7 @@ from stridewise.eager.autograd.history import (
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import Shape, Strides, integers, wrap_dim, wrap_dims
-from stridewise.eager.primitive import View
+from stridewise.eager.primitive import CACHED_RULES, View
 from stridewise.eager.spec import Spec, make_spec
 
 
@@ -64,9 +65,7 @@ def _expand_rule(x: Spec, *, shape: Shape) -> tuple[Spec, int]:
 
 
 def _slice_rule(x: Spec, *, dim: int, start: int, length: int, step: int) -> tuple[Spec, int]:
-    shape, strides = list(x.shape), list(x.strides)
-    shape[dim], strides[dim] = length, strides[dim] * step
-    return x.restrided(shape, strides), start * x.strides[dim]
+    return _narrowed(x, dim, length, step), start * x.strides[dim]
 
 
 def _select_rule(x: Spec, *, dim: int, index: int) -> tuple[Spec, int]:
@@ -103,7 +102,16 @@ def _unfold_derivative(grad: Tensor, x_spec: Spec, dim: int, size: int, step: in
     return Region(whole, UNFOLD(whole, dim=dim, size=size, step=step)).spread(grad)
 
 
-def _without(x: Spec, dims: Sequence[int]) -> Spec:
+# A loop over positions misses the cache of rules each time, but only the offset differs.
+@functools.lru_cache(CACHED_RULES)
+def _narrowed(x: Spec, dim: int, length: int, step: int) -> Spec:
+    shape, strides = list(x.shape), list(x.strides)
+    shape[dim], strides[dim] = length, strides[dim] * step
+    return x.restrided(shape, strides)
+
+
+@functools.lru_cache(CACHED_RULES)
+def _without(x: Spec, dims: tuple[int, ...]) -> Spec:
     kept = [dim for dim in range(x.ndim) if dim not in dims]
     return _permute_rule(x, dims=tuple(kept))[0]
 
@@ -205,6 +213,8 @@ def view(input: Tensor, *shape: Any, dtype: DType | None = None, size: Any = Non
     """The same elements in another shape, or the same bytes as another dtype. It never copies."""
     if dtype is not None or (shape and isinstance(shape[0], DType)):
         return _view_as_dtype(input, dtype or shape[0])
+    if not shape and size is None:
+        raise TypeError("view() needs a shape or a dtype")
     return VIEW(input, shape=integers(shape if size is None else (size,)))
 
 
