@@ -21,6 +21,7 @@ from stridewise import (
     optim,
     overrides,
     profiler,
+    random,
     special,
     testing,
     utils,
@@ -61,7 +62,7 @@ from stridewise.eager.dtypes import (
     uint8,
 )
 from stridewise.eager.functions import *
-from stridewise.eager.generator import Generator, default_generator, manual_seed
+from stridewise.eager.generator import Generator, default_generator
 from stridewise.eager.layout import Layout as layout
 from stridewise.eager.layout import MemoryFormat as memory_format
 from stridewise.eager.ops.legacy import (
@@ -78,6 +79,7 @@ from stridewise.eager.ops.legacy import (
 )
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
+from stridewise.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 bool = _dtypes.bool_
 short, int, long = int16, int32, int64

@@ -100,7 +100,9 @@ def combine_at(xp: Any, ufunc: Any, x: Any, values: Any, indices: tuple[Any, ...
     trailing = x.shape[len(indices) :]
     leading = [_unbroadcast(index)[(..., *[None] * len(trailing))] for index in indices]
     addresses = 0
-    for position, size, stride in zip([*leading, *xp.indices(trailing, sparse=True)], x.shape, x.strides):
+    for position, size, stride in zip(
+        [*leading, *xp.indices(trailing, sparse=True)], x.shape, x.strides
+    ):
         wrapped = position % size if position.min() < 0 else position
         addresses = addresses + wrapped * (stride // x.itemsize)
     addresses = xp.broadcast_to(addresses, values.shape)

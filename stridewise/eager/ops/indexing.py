@@ -13,13 +13,13 @@ from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import FUNCTIONS, method, operator
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import Bounds, at_least_vector, moved_behind, pick_behind, put
 from stridewise.eager.ops.copies import COPY
+from stridewise.eager.ops.gathers import Bounds, at_least_vector, moved_behind, pick_behind, put
+from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE
 from stridewise.eager.primitive import CACHED_RULES
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
 from stridewise.eager.writes import refuse_partial_overlap
-from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE
 
 MASKS = (dtypes.bool_, dtypes.uint8)
 KEY_PARTS = (Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType)

@@ -10,9 +10,9 @@ from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import pick, unravel_index
 from stridewise.eager.ops.joins import stack
-from stridewise.eager.ops.searching import searchsorted
 from stridewise.eager.ops.requirements import require
 from stridewise.eager.ops.reshaping import broadcast_tensors
+from stridewise.eager.ops.searching import searchsorted
 from stridewise.eager.primitive import Primitive
 
 

@@ -150,6 +150,9 @@ def pinv(
     rtol: Tolerance = None,
 ) -> Tensor:
     """The pseudo-inverse. Singular values count as zero as they do in `matrix_rank`."""
+    require_factorable("pinv", A)
+    if not A.numel():
+        return A.mT.clone()
     if hermitian:
         values, u = eigh(A.detach())
         vh = u.mH

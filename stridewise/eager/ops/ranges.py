@@ -27,6 +27,8 @@ def arange(
     """`start, start + step, ...`, stopping before `end`."""
     given = (0, start, step) if end is None else (0 if start is None else start, end, step)
     start, end, step = (each.item() if isinstance(each, Tensor) else each for each in given)
+    if options.get("dtype") is dtypes.int64 and math.isfinite(start + end + step):
+        start, end, step = int(start), int(end), int(step)
     if not (math.isfinite(start) and math.isfinite(end) and abs(step) > 0) or (
         (end - start) * step < 0
     ):

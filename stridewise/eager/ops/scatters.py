@@ -20,9 +20,9 @@ from stridewise.eager.ops.gathers import (
     broadcast_indices,
     combine_at,
     coordinates,
-    require_indices,
     pick,
     put,
+    require_indices,
     require_int64,
 )
 from stridewise.eager.primitive import Primitive
@@ -287,5 +287,3 @@ def _put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
         flat = flat // max(size, 1)
     reduce = "sum" if accumulate else None
     return Delivery([flat, *reversed(indices)], source.reshape(-1), Bounds.WRAP, reduce=reduce)
-
-
