@@ -18,7 +18,8 @@ from stridewise.eager.ops.matrices import (
     routine,
     status_spec,
 )
-from stridewise.eager.ops.solving import solve_triangular
+from stridewise.eager.ops.products import require_same_dtype
+from stridewise.eager.ops.solving import solution_spec, solve_triangular, substitute
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -98,11 +99,33 @@ def cholesky(input: Tensor, upper: bool = False) -> Tensor:
     return cholesky_ex(input, upper=upper, check_errors=True).L
 
 
+def _cholesky_solve_kernel(xp: Any, lower: Any, b: Any) -> Any:
+    half_done = substitute(xp, lower, b, upper=False, unit=False)
+    return substitute(xp, lower.conj().mT, half_done, upper=True, unit=False)
+
+
+def _cholesky_solve_derivatives(grad: Tensor, lower: Tensor, out: Tensor) -> Tensors:
+    """As in PyTorch, the triangle that is not read gets the gradient that it would have."""
+    by_b = CHOLESKY_SOLVE(lower, grad)
+    by_product = by_b @ out.mH
+    return -(by_product + by_product.mH) @ lower, by_b
+
+
+CHOLESKY_SOLVE: Primitive = Primitive(
+    "cholesky_solve",
+    "lower, b",
+    rule=solution_spec,
+    kernel=_cholesky_solve_kernel,
+    derivatives={"lower, b": _cholesky_solve_derivatives},
+)
+
+
 @operator()
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     """Solve for the right-hand side `input`, given the Cholesky factor `input2`."""
-    lower = input2.mH if upper else input2
-    return solve_triangular(lower.mH, solve_triangular(lower, input, upper=False), upper=True)
+    require_factorable("cholesky_solve", input2, square=True)
+    require_same_dtype("cholesky_solve", input, input2)
+    return CHOLESKY_SOLVE(input2.mH if upper else input2, input)
 
 
 @operator()
@@ -189,7 +212,7 @@ def _lu_derivative(grad: Tensors, out: Tensors) -> Tensor:
     by_upper = (by_packed[..., :size, :size] - lower[..., size:, :].mH @ below).triu()
     middle = (square_lower.mH @ by_lower).tril(-1) + (by_upper @ square_upper.mH).triu()
     square = over_lower(over_upper(middle))
-    return permutation @ (cat([square, right], -1) if right.numel() else cat([square, below], -2))
+    return permutation @ (cat([square, right], -1) if right.shape[-1] else cat([square, below], -2))
 
 
 def _row_order_kernel(xp: Any, pivots: Any, *, rows: int) -> Any:

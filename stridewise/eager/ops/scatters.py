@@ -272,7 +272,14 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Delive
     if index.ndim > 1 or (isinstance(value, Tensor) and value.ndim):
         raise RuntimeError("index_fill() needs a vector of indices and a 0-dimensional value")
     value = value.to(input.dtype) if isinstance(value, Tensor) else input.new_full((), value)
-    return Delivery([at_least_vector(index)], value, Bounds.WRAP, wrap_dim(dim, input.ndim))
+    dim, index = wrap_dim(dim, input.ndim), at_least_vector(index)
+    if is_tracked(value):
+        # A slice that is named twice must still count once in the value's gradient.
+        order = index._new_arange(len(index))
+        latest = put(index.new_zeros(at_least_vector(input).shape[dim]), [index], order, False)
+        counts = (pick(latest, [index]) == order).view([len(index), *[1] * (input.ndim - 1)])
+        value = where(counts, value, value.detach())
+    return Delivery([index], value, Bounds.WRAP, dim)
 
 
 @_both_forms

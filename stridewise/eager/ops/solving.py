@@ -43,7 +43,7 @@ class SignedLogarithm(NamedTuple):
     logabsdet: Tensor
 
 
-def _solution_spec(a: Spec, b: Spec, **how: bool) -> Spec:
+def solution_spec(a: Spec, b: Spec, **how: bool) -> Spec:
     common_device([a, b])
     if b.ndim < 2 or a.shape[-1] != b.shape[-2]:
         raise RuntimeError(f"cannot solve with shapes {list(a.shape)} and {list(b.shape)}")
@@ -60,9 +60,9 @@ def _solve_kernel(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
         return xp.linalg.solve(a, b), xp.zeros(a.shape[:-2], "int32")
     except xp.linalg.LinAlgError:
         # NumPy refuses a whole batch for one singular matrix, and does not say which.
-        factor, substitute = routine("getrf", a), routine("getrs", a)
+        factor, finish = routine("getrf", a), routine("getrs", a)
         pairs = _broadcast_batches(xp, a, b)
-        solutions = each_matrix(lambda a, b: substitute(*factor(a)[:2], b), *pairs)[0]
+        solutions = each_matrix(lambda a, b: finish(*factor(a)[:2], b), *pairs)[0]
         return solutions, each_matrix(factor, a)[2]
 
 
@@ -76,13 +76,14 @@ def _solve_derivatives(
 SOLVE: Primitive = Primitive(
     "solve",
     "a, b",
-    rule=lambda a, b: (_solution_spec(a, b), status_spec(a)),
+    rule=lambda a, b: (solution_spec(a, b), status_spec(a)),
     kernel=_solve_kernel,
     derivatives={"a, b": _solve_derivatives},
 )
 
 
-def _substitute_kernel(xp: Any, a: Any, b: Any, *, upper: bool, unit: bool) -> Any:
+def substitute(xp: Any, a: Any, b: Any, *, upper: bool, unit: bool) -> Any:
+    """Solve triangular systems, as arrays."""
     (a, b), size = _broadcast_batches(xp, a, b), a.shape[-1]
     if b.size and math.prod(b.shape[:-2]) <= size:
         from scipy.linalg import blas
@@ -109,8 +110,8 @@ def _substitute_derivatives(
 SUBSTITUTE: Primitive = Primitive(
     "solve_triangular",
     "a, b",
-    rule=_solution_spec,
-    kernel=_substitute_kernel,
+    rule=solution_spec,
+    kernel=substitute,
     derivatives={"a, b": _substitute_derivatives},
 )
 
@@ -137,7 +138,7 @@ def triangular_solve(
 ) -> TriangularSolution:
     system = A.mT if transpose else A
     x = solve_triangular(system, input, upper=upper != transpose, unitriangular=unitriangular)
-    return TriangularSolution(x, A.detach().expand(x.shape[:-2] + A.shape[-2:]).clone())
+    return TriangularSolution(x, A.expand(x.shape[:-2] + A.shape[-2:]).clone())
 
 
 def holds_vectors(A: Tensor, B: Tensor) -> bool:

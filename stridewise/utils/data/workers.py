@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from stridewise.eager.generator import manual_seed
+from stridewise.random import manual_seed
 
 if TYPE_CHECKING:
     from stridewise.utils.data.dataloader import DataLoader
