@@ -20,6 +20,7 @@ from stridewise.eager.memory import Array
 from stridewise.eager.spec import Size, make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
+from stridewise.nn.parameter import Parameter
 
 Reduced = tuple[Any, ...]
 
@@ -113,7 +114,8 @@ def _copy_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
             "protocol; use .detach() or .clone()"
         )
     twin: Tensor = copy._reconstruct(tensor, memo, *_reduce_tensor(tensor, 4))  # type: ignore[attr-defined]
-    twin.grad = copy.deepcopy(tensor.grad, memo)
+    if not isinstance(tensor, Parameter):  # A copy of a model starts without gradients.
+        twin.grad = copy.deepcopy(tensor.grad, memo)
     return twin
 
 

@@ -55,7 +55,7 @@ def assert_close(
         with overrides.suspended():
             left, right = _as_tensor(left), _as_tensor(right)
             problem = _metadata_problem(
-                left, right, check_device, check_dtype and not numbers, check_stride
+                left, right, check_device, check_dtype, check_stride
             ) or _value_problem(left, right, tolerance, equal_nan)
         if problem:
             problem += f"\n\nThe failure occurred for item {path}" if path else ""

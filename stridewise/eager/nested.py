@@ -60,7 +60,7 @@ def _is_sequence(item: Any) -> bool:
         return item.ndim > 0
     if isinstance(item, (Tensor, str, bytes, Mapping)):
         return False
-    return hasattr(type(item), "__len__") and hasattr(type(item), "__getitem__")
+    return hasattr(item, "__len__") and hasattr(item, "__getitem__")
 
 
 def _shape_of_first(data: Any) -> tuple[int, ...]:

@@ -7,12 +7,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
+from stridewise.eager.layout import MemoryFormat
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
 
 # Arguments of these exact types need no second look.
-PLAIN_TYPES: set[type] = {Tensor, bool, int, float, complex, str, type(None), slice, DType, Size}
+PLAIN_TYPES: set[type] = {Tensor, bool, int, float, complex, str, type(None), slice, type(...)}
+PLAIN_TYPES |= {Device, DType, MemoryFormat, Size}
 
 
 class _Suspension(threading.local):
@@ -35,14 +38,22 @@ def suspended() -> Iterator[None]:
 def find_overriders(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """One argument of each type that overrides operators; subclasses before their bases."""
     found: list[Any] = []
-    for argument in _flattened((*args, *kwargs.values())):
-        kind = type(argument)
-        if kind in PLAIN_TYPES or getattr(kind, "__torch_function__", None) is None:
+    for argument in (*args, *kwargs.values()):
+        if type(argument) in PLAIN_TYPES:
             continue
-        if kind not in map(type, found) and not _suspension.active:
-            bases = (at for at, other in enumerate(found) if isinstance(argument, type(other)))
-            found.insert(next(bases, len(found)), argument)
+        for item in argument if isinstance(argument, (list, tuple)) else (argument,):
+            if type(item) not in PLAIN_TYPES:
+                _consider(item, found)
     return found
+
+
+def _consider(argument: Any, found: list[Any]) -> None:
+    kind = type(argument)
+    if getattr(kind, "__torch_function__", None) is None or _suspension.active:
+        return
+    if kind not in map(type, found):
+        bases = (at for at, other in enumerate(found) if isinstance(argument, type(other)))
+        found.insert(next(bases, len(found)), argument)
 
 
 def call_overriders(
@@ -61,11 +72,3 @@ def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
     if overriders := find_overriders(args, kwargs):
         return call_overriders(overriders, func, args, kwargs)
     return func(*args, **kwargs)
-
-
-def _flattened(arguments: Sequence[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        if isinstance(argument, (list, tuple)):
-            yield from argument
-        else:
-            yield argument

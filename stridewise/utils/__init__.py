@@ -1,3 +1,4 @@
 """Utilities around training: data loading, activation checkpoints and interchange."""
 
 from stridewise.utils import data as data
+from stridewise.utils import dlpack as dlpack

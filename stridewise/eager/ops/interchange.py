@@ -8,7 +8,7 @@ from stridewise.eager import devices, dlpack, dtypes, nested, sharing
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import method, operator
-from stridewise.eager.hints import Any, DeviceLike, DType, MemoryFormat, Tensor
+from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import make_spec
 from stridewise.eager.state import local
@@ -36,6 +36,10 @@ def _resolved(dtype: DType | None) -> DType | None:
     return None if dtype is None else dtypes.resolve(dtype, dtypes.float32)
 
 
+def _target(device: DeviceLike, source: Tensor) -> Device:
+    return devices.resolve(device, local.state.default_device or source.device)
+
+
 @converter
 def tensor(
     data: Any,
@@ -48,8 +52,8 @@ def tensor(
     """A copy of numbers, nested sequences, an array or a tensor."""
     dtype = _resolved(dtype)
     if isinstance(data, Tensor):
-        plain = data._alias(data._spec, data._offset) if type(data) is not Tensor else data.detach()
-        result = plain.to(device or local.state.default_device, dtype, copy=True)
+        plain = data._alias(data._spec, data._offset)
+        result = plain.to(_target(device, data), dtype, copy=True)
     else:
         if isinstance(data, np.ndarray):
             result = _copy_of(nested.numeric(np.asarray(data)), dtype or nested.dtype_of(data))
@@ -66,7 +70,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
     if isinstance(data, np.ndarray) and (dtype is None or _resolved(dtype) is _dtype_if_any(data)):
         data = sharing.borrow(data)
     if isinstance(data, Tensor):
-        return data.to(device or local.state.default_device, dtype)
+        return data.to(_target(device, data), dtype)
     return tensor(data, dtype=dtype, device=device)
 
 
@@ -89,7 +93,7 @@ def asarray(
     elif isinstance(obj, (bytes, bytearray, memoryview)):
         obj = frombuffer(obj, dtype=dtype or dtypes.get_default_dtype())
     if isinstance(obj, Tensor):
-        result = obj.to(device or local.state.default_device, dtype, copy=bool(copy))
+        result = obj.to(_target(device, obj), dtype, copy=bool(copy))
     else:
         result = tensor(obj, dtype=dtype, device=device)
     if copy is False and result is not obj:
@@ -165,7 +169,7 @@ def __array_wrap__(input: Tensor, array: Any, context: Any = None, scalar: bool 
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of another library's array, or of a DLPack capsule."""
     shared = dlpack.consume(ext_tensor)
-    return asarray(shared, device=device or shared.device, copy=copy)
+    return asarray(shared, device=devices.resolve(device, shared.device), copy=copy)
 
 
 @converter

@@ -38,7 +38,7 @@ def _as_size(size: Any) -> int:
 def _new_tensor(cls: builtins.type[Tensor], *args: Any, device: DeviceLike = None) -> Tensor:
     is_alias = len(args) == 1 and isinstance(args[0], Tensor)
     dtype = args[0].dtype if is_alias else dtypes.get_default_dtype()
-    return recast(construct(args, dtype, device or devices.CPU), cls)
+    return recast(construct(args, dtype, devices.resolve(device, devices.CPU)), cls)
 
 
 Tensor.__new__ = staticmethod(_new_tensor)  # type: ignore[assignment, method-assign]
@@ -51,7 +51,7 @@ class TensorType(builtins.type):
     is_cuda = False
 
     def __call__(cls, *args: Any, device: DeviceLike = None) -> Tensor:
-        return construct(args, cls.dtype, device or devices.CPU)
+        return construct(args, cls.dtype, devices.resolve(device, devices.CPU))
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor) and instance.dtype is cls.dtype and instance.is_cpu
@@ -93,7 +93,7 @@ def _dtype_named(name: str) -> DType:
 @method
 def new(input: Tensor, *args: Any, device: DeviceLike = None) -> Tensor:
     """`Tensor(...)`, with this tensor's dtype and device."""
-    return construct(args, input.dtype, device or input.device)
+    return construct(args, input.dtype, devices.resolve(device, input.device))
 
 
 @method

@@ -7,7 +7,7 @@ import inspect
 
 from stridewise.eager import overrides
 from stridewise.eager.declare import PROPERTIES, operator
-from stridewise.eager.hints import Any, Callable, Sequence, Tensor
+from stridewise.eager.hints import Any, Callable, Iterator, Sequence, Tensor
 from stridewise.eager.primitive import View
 from stridewise.eager.tensor import wrap
 
@@ -54,6 +54,8 @@ def _keep_subclass(
 def _converted(result: Any, cls: type[Tensor]) -> Any:
     if isinstance(result, Tensor):
         return result if isinstance(result, cls) else as_subclass(result, cls)
+    if isinstance(result, Iterator):
+        return (_converted(each, cls) for each in result)
     if isinstance(result, (tuple, list)) and any(isinstance(each, Tensor) for each in result):
         rebuild = getattr(type(result), "_make", type(result))
         return rebuild([_converted(each, cls) for each in result])
@@ -67,8 +69,9 @@ def _overridable(plain: property) -> property:
     return property(get, plain.fset)
 
 
-def _prepare_subclass(cls: type[Tensor]) -> None:
+def _prepare_subclass(cls: type[Tensor], /, **options: Any) -> None:
     """Properties such as `.T` learn of overrides only here, so plain tensors pay nothing."""
+    super(Tensor, cls).__init_subclass__(**options)
     if cls.__torch_function__ is None:
         overrides.PLAIN_TYPES.add(cls)
         return
