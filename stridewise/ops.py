@@ -5,6 +5,7 @@ The namespace `aten` holds the built-in functions.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from stridewise.eager.custom.operators import OPERATORS
@@ -48,6 +49,9 @@ class _Overloads:
         return last(*args, **kwargs)
 
 
+_overloads_named = functools.cache(_Overloads)  # One object for a name, so that it can be a key.
+
+
 class _Namespace:
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
@@ -58,7 +62,7 @@ class _Namespace:
     def __getattr__(self, name: str) -> _Overloads:
         if name.startswith("__") or not _overloads_of(f"{self._namespace}::{name}"):
             raise AttributeError(f"the namespace has no operator named {name!r}")
-        return _Overloads(f"{self._namespace}::{name}")
+        return _overloads_named(f"{self._namespace}::{name}")
 
 
 def __getattr__(namespace: str) -> _Namespace:

@@ -1,6 +1,7 @@
 """Automatic differentiation."""
 
 from stridewise.autograd import function
+from stridewise.autograd import profiler as profiler
 from stridewise.autograd.function import Function
 from stridewise.autograd.variable import Variable
 from stridewise.eager.autograd.engine import backward, grad

@@ -32,7 +32,14 @@ def test_routing_by_device_and_schema(lib):
         outcome(scale.default, x, 1, 2),
         outcome(library.define, "oops"),
     ]
-    return results, seen, missing, errors, hasattr(lib.ops.routed, "other")
+    return (
+        results,
+        seen,
+        missing,
+        errors,
+        scale is lib.ops.routed.scale,
+        hasattr(lib.ops.routed, "other"),
+    )
 
 
 @as_in_pytorch
@@ -85,7 +92,7 @@ def test_mutation_and_misuse(lib):
     x = lib.zeros(3)
     define = lib.library.custom_op("writing::bad", mutates_args=())
     return (
-        (bump(x[1:]), x, x._version, bump(x.to("meta"))),
+        (bump(x[1:]), bump(x, lib.ones(1, requires_grad=True)), x, x._version, bump(x.to("meta"))),
         (outcome(same, x), outcome(define, lambda x: x), outcome(bump.register_autograd, print)),
     )
 
