@@ -32,6 +32,7 @@ from stridewise._version import __version__ as __version__
 from stridewise.bench.comparison import benchmark
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout
+from stridewise.eager.autograd.anomaly import is_anomaly_enabled
 from stridewise.eager.autograd.modes import (
     enable_grad,
     inference_mode,

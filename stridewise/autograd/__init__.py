@@ -1,13 +1,15 @@
 """Automatic differentiation."""
 
-from stridewise.autograd import function
-from stridewise.autograd import profiler as profiler
+from stridewise.autograd import function, functional, graph, profiler
 from stridewise.autograd.function import Function
+from stridewise.autograd.gradcheck import gradcheck, gradgradcheck
 from stridewise.autograd.variable import Variable
+from stridewise.eager.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from stridewise.eager.autograd.engine import backward, grad
 from stridewise.eager.autograd.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 
 __all__ = [
-    "Function", "Variable", "backward", "enable_grad", "function", "grad", "inference_mode",
-    "no_grad", "set_grad_enabled",
+    "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "function", "functional",
+    "grad", "gradcheck", "gradgradcheck", "graph", "inference_mode", "no_grad", "profiler",
+    "set_detect_anomaly", "set_grad_enabled",
 ]  # fmt: skip

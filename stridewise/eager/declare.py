@@ -20,7 +20,8 @@ import numpy as np
 
 from stridewise.eager import dtypes, overrides
 from stridewise.eager._methods import TensorMethods
-from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.autograd.formulas import saves_first_operand
+from stridewise.eager.autograd.history import inherit_producer, is_tracked, producer
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.tensor import Tensor
@@ -82,9 +83,11 @@ def namespaced(body: F) -> F:
     return cast(F, declare(Declaration(body.__name__, body, function=False, method=False)))
 
 
-def attribute(getter: Callable[[Tensor], Any], setter: Function | None = None) -> None:
+def attribute(
+    getter: Callable[[Tensor], Any], setter: Function | None = None, deleter: Function | None = None
+) -> None:
     """Declare a property of tensors."""
-    PROPERTIES[getter.__name__] = property(getter, setter)
+    PROPERTIES[getter.__name__] = property(getter, setter, deleter)
     setattr(TensorMethods, getter.__name__, PROPERTIES[getter.__name__])
 
 
@@ -158,6 +161,8 @@ def _store(name: str, result: Any, target: Any) -> Any:
     if isinstance(result, tuple):
         stored = [_store(name, each, into) for each, into in zip(result, target, strict=True)]
         return getattr(type(result), "_make", tuple)(stored)
+    if not isinstance(target, Tensor):
+        raise TypeError(f"{name}(): argument 'out' must be Tensor, not {type(target).__name__}")
     if is_tracked(result) or is_tracked(target):
         raise RuntimeError(
             f"{name}(): functions with out=... arguments don't support automatic "
@@ -182,30 +187,47 @@ def _refuse_narrowing(result: Tensor, target: Tensor) -> None:
 
 def _in_place_form(declaration: Declaration) -> Function:
     body, primitive = declaration.body, declaration.primitive
+    arity = len(primitive.operand_names) if primitive else None
 
     @functools.wraps(body)
     def in_place(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         for argument in args:
             refuse_partial_overlap(target, argument)
-        if (
-            primitive is not None
-            and not kwargs
-            and len(args) + 1 == len(primitive.operand_names)
-            and update_directly(primitive, (target, *args), {})
-        ):
+        operands = (target, *args)
+        direct = primitive if not kwargs and len(operands) == arity else None
+        if direct is not None and update_directly(direct, operands, {}):
             return target
-        before = target
-        if any(map(is_tracked, (target, *args, *kwargs.values()))):
-            # A derivative may need the values that are about to be overwritten.
-            before = target.clone()
-            args = tuple([before if argument is target else argument for argument in args])
-        result = body(before, *args, **kwargs)
-        if result._spec.shape != target._spec.shape:
-            raise shape_mismatch(target.shape, result.shape)
-        _refuse_narrowing(result, target)
-        return write(target, result)
+        if any(map(is_tracked, (*operands, *kwargs.values()))):
+            return _update_on_tape(body, direct, operands, kwargs)
+        return _overwrite(target, body(*operands, **kwargs))
 
     return in_place
+
+
+def _update_on_tape(
+    body: Function, direct: Primitive | None, operands: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
+    """An in-place operation that is differentiated. `direct` is all that its body calls."""
+    target = operands[0]
+    is_repeated = any(operand is target for operand in operands[1:])
+    if direct is None or is_repeated or saves_first_operand(direct, operands):
+        # A derivative may need the values that are about to be overwritten.
+        before = target.clone()
+        operands = [before if operand is target else operand for operand in operands]
+    result = body(*operands, **kwargs)
+    _overwrite(target, result)
+    if not any(result is operand for operand in (*operands[1:], *kwargs.values())):
+        inherit_producer(target, result)
+    if direct is not None and result.dtype is target.dtype and (edge := producer(result)):
+        edge[0].follow_result(edge[1], target)
+    return target
+
+
+def _overwrite(target: Tensor, result: Tensor) -> Tensor:
+    if result._spec.shape != target._spec.shape:
+        raise shape_mismatch(target.shape, result.shape)
+    _refuse_narrowing(result, target)
+    return write(target, result)
 
 
 def _symbol_forms(

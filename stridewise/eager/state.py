@@ -24,7 +24,9 @@ EVERY_KEY = CAPTURE | AUTOGRAD | PROFILE
 class ThreadState:
     """What the modes (`no_grad`, `compile`, the profiler) have set on one thread."""
 
-    __slots__ = ("included", "allowed", "recorder", "default_device", "inference", "quietly")
+    __slots__ = (
+        "included", "allowed", "recorder", "default_device", "inference", "saving_hooks", "quietly",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.included = 0  # Keys that apply whatever the operands: a factory has none.
@@ -32,6 +34,7 @@ class ThreadState:
         self.recorder: Recorder | None = None
         self.default_device: Device | None = None
         self.inference = False
+        self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.
         context = contextvars.Context()

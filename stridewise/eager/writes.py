@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.eager import layout, profiling
+from stridewise.eager.autograd.history import inherit_producer
 from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import META
 from stridewise.eager.dtypes import Number, cast_number, check_fits
@@ -105,7 +106,9 @@ def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -
     """
     if update_directly(primitive, (target, *operands), attrs):
         return target
-    return write(target, primitive(target, *operands, **attrs))
+    result = primitive(target, *operands, **attrs)
+    inherit_producer(write(target, result), result)
+    return target
 
 
 def refuse_partial_overlap(target: Tensor, source: object) -> None:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.history import gradient_edge, history_of
-from stridewise.eager.autograd.modes import GradMode
-from stridewise.eager.autograd.nodes import Edge, Leaf, Node, ResultHooks
-from stridewise.eager.spec import Spec
+from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
+from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks
+from stridewise.eager.autograd.sums import GradientSum, gradient_layout
 from stridewise.eager.tensor import Tensor
 
-Tensors = Tensor | Sequence[Tensor]
+Tensors = Tensor | Iterable[Tensor]
 OptionalTensors = Tensor | Sequence[Tensor | None] | None
+Seed = tuple[Edge, Tensor]
+
+_accumulating = threading.RLock()  # Several threads may add to one `.grad`.
 
 
 def backward(
@@ -23,15 +28,16 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or only of `inputs`."""
-    seeds = _seeds(tensors, grad_tensors)
-    targets = None if inputs is None else {_target(x): x for x in _nonempty(inputs)}
+    seeds, targets = _seeds(tensors, grad_tensors), None
+    if inputs is not None:
+        variables = _nonempty(inputs)
+        targets = [_target(variable) for variable in variables]
+        for variable in variables:
+            variable.retain_grad()
     with GradMode(create_graph):
-        for (node, result), gradient in _walk(seeds, targets, retain_graph, create_graph):
-            if targets is None:
-                assert isinstance(node, Leaf)
-                _accumulate(node.variable, gradient)
-            elif isinstance(node, Leaf) or not _is_retained(node, result):
-                _accumulate(targets[node, result], gradient)
+        for node, sums in _walk(seeds, targets, retain_graph, create_graph):
+            if isinstance(node, Leaf):
+                _finish_leaf(node, sums[0])
 
 
 def grad(
@@ -42,66 +48,74 @@ def grad(
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Tensor, ...]:
     """Return the gradients of `outputs` with respect to `inputs`, leaving `.grad` alone."""
+    if is_grads_batched:
+        raise NotImplementedError("is_grads_batched is not supported; call grad for each vector")
     if materialize_grads and allow_unused is False:
         raise ValueError("Expected allow_unused to be True or not passed when materialize_grads")
     seeds, variables = _seeds(outputs, grad_outputs), _nonempty(inputs)
     targets = [_target(variable) for variable in variables]
+    found: dict[Edge, Tensor | None] = dict.fromkeys(targets)
     with GradMode(create_graph):
-        found = dict(_walk(seeds, targets, retain_graph, create_graph))
+        for node, sums in _walk(seeds, targets, retain_graph, create_graph):
+            for result, total in enumerate(sums):
+                if (node, result) in found:
+                    found[node, result], total.is_private = total.value, False
     for position, (target, variable) in enumerate(zip(targets, variables)):
-        if target not in found and materialize_grads:
+        if found[target] is None and materialize_grads:
             found[target] = variable.new_zeros(variable.shape).requires_grad_(create_graph)
-        elif target not in found and not allow_unused:
+        elif found[target] is None and not allow_unused:
             raise RuntimeError(
                 f"The differentiated Tensor at index {position} appears to not have been used in "
                 "the graph. Set allow_unused=True if this is the desired behavior."
             )
-    return tuple([found.get(target) for target in targets])  # type: ignore[misc]
+    return tuple([found[target] for target in targets])  # type: ignore[misc]
 
 
 def _walk(
-    seeds: list[tuple[Edge, Tensor]],
-    targets: Iterable[Edge] | None,
+    seeds: list[Seed],
+    targets: Collection[Edge] | None,
     retain_graph: bool | None,
     create_graph: bool,
-) -> Iterable[tuple[Edge, Tensor]]:
-    """Yield the finished gradient of each target; with no targets, of each leaf."""
-    wanted = None if targets is None else set(targets)
-    useful = None if wanted is None else _nodes_leading_to(wanted, seeds)
-    pending: dict[Node, list[Tensor | None]] = {}
+) -> Iterator[tuple[Node, list[GradientSum]]]:
+    """Yield each node with its results' finished gradients, and then send those further back."""
+    releases = not (create_graph if retain_graph is None else retain_graph)
+    useful = None if targets is None else _nodes_leading_to(targets, seeds)
+    pending: dict[Node, list[GradientSum]] = {}
     newest_first: list[tuple[int, Node]] = []
 
-    def send(edge: Edge, gradient: Tensor) -> None:
+    def sum_at(edge: Edge | None) -> GradientSum | None:
+        if edge is None or (useful is not None and edge[0] not in useful):
+            return None
         node, result = edge
         if node not in pending:
-            pending[node] = [None] * len(node.result_specs)
+            pending[node] = list(map(GradientSum, node.result_specs))
             heapq.heappush(newest_first, (-node.tick, node))
-        gradient, earlier = _conform(gradient, node.result_specs[result]), pending[node][result]
-        pending[node][result] = gradient if earlier is None else earlier + gradient
+        return pending[node][result]
 
-    for seed in seeds:
-        send(*seed)
+    for edge, gradient in seeds:
+        if total := sum_at(edge):
+            total.add(gradient)
     while newest_first:
         node = heapq.heappop(newest_first)[1]
-        gradients = pending.pop(node)
-        for result, gradient in enumerate(gradients):
-            if gradient is not None:
-                gradients[result] = gradient = _run_hooks(node, result, gradient)
-                if isinstance(node, Leaf) if wanted is None else (node, result) in wanted:
-                    yield (node, result), gradient
-        needed = [edge is not None and (useful is None or edge[0] in useful) for edge in node.edges]
-        if any(needed):
-            for edge, is_needed, answer in zip(node.edges, needed, node.apply(gradients, needed)):
-                if edge and is_needed and answer is not None:
-                    send(edge, answer)
-            if not (create_graph if retain_graph is None else retain_graph):
+        incoming = pending.pop(node)
+        for result, hooks in node.hooked_results():
+            _run_tensor_hooks(hooks, incoming[result])
+        yield node, incoming
+        outgoing = list(map(sum_at, node.edges))
+        if any(outgoing):
+            if node.notes is None and not anomaly.Settings.enabled:
+                node.propagate(incoming, outgoing)
+            else:
+                _propagate_watched(node, incoming, outgoing)
+            if releases:
                 node.release()
 
 
-def _nodes_leading_to(targets: set[Edge], seeds: list[tuple[Edge, Tensor]]) -> set[Node]:
+def _nodes_leading_to(targets: Collection[Edge], seeds: list[Seed]) -> set[Node]:
     useful = {node for node, _ in targets}
     oldest = min(node.tick for node in useful)
     reached, stack = set[Node](), [edge[0] for edge, _ in seeds]
@@ -116,56 +130,88 @@ def _nodes_leading_to(targets: set[Edge], seeds: list[tuple[Edge, Tensor]]) -> s
     return useful
 
 
-def _conform(gradient: Tensor, spec: Spec) -> Tensor:
-    """Undo the broadcasting and promotion that the forward operation did."""
-    if gradient._spec.shape != spec.shape:
-        gradient = gradient.sum_to_size(spec.shape)
-    if gradient.dtype is not spec.dtype or gradient.device is not spec.device:
-        gradient = gradient.to(spec.device, spec.dtype)
-    return gradient
-
-
-def _hooks(node: Node, result: int) -> ResultHooks | None:
-    if isinstance(node, Leaf):
-        return history_of(node.variable).hooks
-    return node.result_hooks.get(result) if node.result_hooks else None
-
-
-def _is_retained(node: Node, result: int) -> bool:
-    hooks = _hooks(node, result)
-    return hooks is not None and hooks.retainer is not None
-
-
-def _run_hooks(node: Node, result: int, gradient: Tensor) -> Tensor:
-    hooks = _hooks(node, result)
-    if hooks is None:
-        return gradient
-    for hook in list(hooks.transforms.values()):
-        replacement = hook(gradient)
-        if replacement is not None:
-            if (replacement.shape, replacement.dtype) != (gradient.shape, gradient.dtype):
-                raise RuntimeError("a hook has changed the size or the type of a gradient")
-            gradient = replacement
-    if hooks.retainer is not None and (tensor := hooks.retainer()) is not None:
-        _accumulate(tensor, gradient)
-    return gradient
-
-
-def _accumulate(variable: Tensor, gradient: Tensor) -> None:
-    history = history_of(variable)
-    if history.grad is None:
-        # Others may hold the gradient too, and `.grad` is laid out like its tensor.
-        history.grad = gradient._clone_like(variable)
-    elif gradient.requires_grad or history.grad.requires_grad:
-        history.grad = history.grad + gradient
+def _propagate_watched(
+    node: Node, incoming: list[GradientSum], outgoing: list[GradientSum | None]
+) -> None:
+    """`Node.propagate`, with the node's hooks and the checks for anomalies."""
+    notes = node.take_notes()
+    gradients = _run_node_hooks(notes.pre_hooks, [total.value for total in incoming])
+    sums = [total and GradientSum(total.spec) for total in outgoing]
+    if anomaly.Settings.enabled:
+        with anomaly.blaming(node.name(), notes.metadata.get("traceback_")):
+            node.send(gradients, sums)
+            anomaly.refuse_nan(node.name(), [total and total.value for total in sums])
     else:
-        history.grad.add_(gradient)
+        node.send(gradients, sums)
+    answers = _run_node_hooks(notes.hooks, [total and total.value for total in sums], gradients)
+    for total, answer in zip(outgoing, answers):
+        if total is not None and answer is not None:
+            total.add(answer)
+
+
+def _run_node_hooks(hooks: Hooks, gradients: Gradients, *context: Gradients) -> Gradients:
+    for hook in list(hooks.values()):
+        replacements = hook(tuple(gradients), *map(tuple, context))
+        if replacements is None:
+            continue
+        if len(replacements) != len(gradients):
+            raise RuntimeError(
+                f"a hook returned {len(replacements)} gradients instead of {len(gradients)}"
+            )
+        for replacement, gradient in zip(replacements, gradients):
+            if replacement is not None and gradient is not None:
+                _check_replacement(replacement, gradient)
+        gradients = replacements
+    return gradients
+
+
+def _run_tensor_hooks(hooks: ResultHooks, total: GradientSum) -> None:
+    if total.value is None:
+        return
+    total.is_private = False
+    for hook in list(hooks.transforms.values()):
+        replacement = hook(total.value)
+        if replacement is not None:
+            _check_replacement(replacement, total.value)
+            total.value = replacement
+    if hooks.retainer is not None and (tensor := hooks.retainer()) is not None:
+        history = history_of(tensor)
+        history.grad = (
+            total.value._clone_like(tensor._spec.new())
+            if history.grad is None
+            else history.grad + total.value
+        )
+
+
+def _check_replacement(new: object, old: Tensor) -> None:
+    if not isinstance(new, Tensor):
+        raise TypeError(f"a hook must return a Tensor or None, not {type(new).__name__}")
+    if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
+        raise RuntimeError("a hook has changed the size, the type or the device of a gradient")
+
+
+def _finish_leaf(leaf: Leaf, total: GradientSum) -> None:
+    variable, notes, history = leaf.variable, leaf.notes, history_of(leaf.variable)
+    if notes is not None:
+        (total.value,), total.is_private = _run_node_hooks(notes.pre_hooks, [total.value]), False
+    if total.value is None or not history.is_variable:
+        return
+    with _accumulating:
+        if history.grad is None:
+            history.grad = total.writable(gradient_layout(variable._spec))
+        elif is_grad_enabled():
+            history.grad = history.grad + total.value
+        else:
+            history.grad.add_(total.value)
     for hook in list((history.after_accumulation or {}).values()):
-        hook(variable)
+        if hook(variable) is not None:
+            raise RuntimeError("a post accumulate grad hook must return None")
+    if notes is not None:
+        _run_node_hooks(notes.hooks, [], [total.value])
 
 
-def _seeds(outputs: Tensors, gradients: OptionalTensors) -> list[tuple[Edge, Tensor]]:
-    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+def _seeds(outputs: Tensors, gradients: OptionalTensors) -> list[Seed]:
+    outputs = _listed(outputs)
     if gradients is None:
         gradients = [None] * len(outputs)
     gradients = [gradients] if isinstance(gradients, Tensor) else list(gradients)
@@ -178,22 +224,41 @@ def _seeds(outputs: Tensors, gradients: OptionalTensors) -> list[tuple[Edge, Ten
             raise RuntimeError(
                 f"element {position} of tensors does not require grad and does not have a grad_fn"
             )
-        if gradient is None:
-            if output.numel() != 1 or output.dtype.is_complex:
-                raise RuntimeError("grad can be implicitly created only for real scalar outputs")
-            gradient = output.new_ones(output.shape)
-        elif gradient.shape != output.shape:
-            raise RuntimeError(
-                f"Mismatch in shape: grad_output[{position}] has shape {list(gradient.shape)} "
-                f"and output[{position}] has shape {list(output.shape)}"
-            )
-        seeds.append((edge, gradient))
+        seeds.append((edge, _seed(output, gradient)))
     return seeds
 
 
+def _seed(output: Tensor, gradient: Tensor | None) -> Tensor:
+    if gradient is None:
+        if output.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        if output.dtype.is_complex:
+            raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+        return output.new_ones(output.shape)
+    if not isinstance(gradient, Tensor):
+        raise TypeError(f"gradients can be either Tensors or None, not {type(gradient).__name__}")
+    if gradient.shape != output.shape:
+        raise RuntimeError(
+            f"Mismatch in shape: a gradient has shape {list(gradient.shape)} and its output "
+            f"{list(output.shape)}"
+        )
+    if gradient.dtype.is_complex != output.dtype.is_complex:
+        raise RuntimeError(
+            f"a {output.dtype.name} output cannot have a {gradient.dtype.name} gradient"
+        )
+    return gradient
+
+
+def _listed(tensors: Tensors) -> list[Tensor]:
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    for tensor in listed:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"only Tensors can be differentiated, not {type(tensor).__name__}")
+    return listed
+
+
 def _nonempty(inputs: Tensors) -> list[Tensor]:
-    tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    if not tensors:
+    if not (tensors := _listed(inputs)):
         raise RuntimeError("`inputs` cannot be empty")
     return tensors
 

@@ -18,11 +18,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.eager import layout
 from stridewise.eager.autograd import history
-from stridewise.eager.autograd.history import SavedTensor, gradient_edge, set_producer
-from stridewise.eager.autograd.nodes import Edge, Gradients, Node
+from stridewise.eager.autograd.history import gradient_edge, set_producer
+from stridewise.eager.autograd.nodes import Edge, Gradients, Node, Sums
+from stridewise.eager.autograd.saved import SavedTensor, freed_error, save
+from stridewise.eager.autograd.sums import GradientSum, gradient_layout
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.primitive import HANDLERS, Attrs, Formula, Primitive, specs_of
+from stridewise.eager.primitive import HANDLERS, Attrs, Formula, Primitive, View, specs_of
+from stridewise.eager.spec import Spec
 from stridewise.eager.state import AUTOGRAD
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.writes import WRITE
@@ -75,23 +79,30 @@ class PrimitiveBackward(Node):
         plan = plan_of(primitive, len(operands))
         wanted = [position for position, edge in enumerate(edges) if edge]
         self.operands: dict[int, Any] | None = {
-            at: SavedTensor(operands[at]) if isinstance(operands[at], Tensor) else operands[at]
+            at: save(operands[at]) if isinstance(operands[at], Tensor) else operands[at]
             for position in wanted
             for at in plan.saves[position]
         }
         saves_result = any(plan.saves_result[position] for position in wanted)
-        self.results = [SavedTensor(result) for result in results] if saves_result else []
+        self.results = [save(result) for result in results] if saves_result else []
 
     def name(self) -> str:
         return self.primitive.name.title().replace("_", "") + "Backward0"
 
+    def follow_result(self, result: int, target: Tensor) -> None:
+        if self.results and type(self.results[result]) is SavedTensor:
+            self.results[result] = SavedTensor(target)
+
     def release(self) -> None:
-        if self.results or SavedTensor in map(type, (self.operands or {}).values()):
+        operands = (self.operands or {}).values()
+        saves_tensors = self.results or any(isinstance(each, SavedTensor) for each in operands)
+        # PyTorch saves a factor as a tensor even if it is a number, so a second pass fails there.
+        if saves_tensors or self.primitive.name == "mul":
             self.operands, self.results = None, []
 
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         if self.operands is None:
-            raise history.freed_error(self)
+            raise freed_error(self)
         plan = plan_of(self.primitive, len(self.edges))
         answers: list[Tensor | None] = [None] * len(self.edges)
         for formula, parameters, served, is_joint in plan.formulas:
@@ -133,10 +144,39 @@ class PrimitiveBackward(Node):
     def _operand(self, position: int) -> Any:
         assert self.operands is not None
         saved = self.operands[position]
-        return saved.unpack(self.edges[position], self) if type(saved) is SavedTensor else saved
+        return saved.unpack(self.edges[position], self) if isinstance(saved, SavedTensor) else saved
 
     def _own_edge(self, result: int) -> Edge | None:
         return (self, result) if self.result_specs[result].dtype.kind >= Kind.FLOAT else None
+
+
+class ViewBackward(PrimitiveBackward):
+    """One view. If it takes a part, its gradient needs no zeros around it."""
+
+    __slots__ = ()
+
+    def propagate(self, incoming: Sequence[GradientSum], outgoing: Sums) -> None:
+        gradient, (total,) = incoming[0].value, outgoing
+        (whole,), (part,) = self.specs, self.result_specs
+        assert total is not None and isinstance(whole, Spec)
+        if gradient is not None and _is_part(part, whole) and total.takes_part(whole, part):
+            total.add_to_part(gradient_layout(total.spec), self._view_of, gradient)
+        else:
+            super().propagate(incoming, outgoing)
+
+    def _view_of(self, whole: Tensor) -> Tensor:
+        return self.primitive(whole, **self.attrs)
+
+
+def _is_part(view: Spec, source: Spec) -> bool:
+    is_smaller = view.numel < source.numel and view.dtype is source.dtype
+    return is_smaller and not layout.may_overlap_itself(view.shape, view.strides)
+
+
+def saves_first_operand(primitive: Primitive, operands: Sequence[Any]) -> bool:
+    """Whether a call now would keep its first operand for the backward pass."""
+    saves = plan_of(primitive, len(operands)).saves
+    return any(0 in saved and history.is_tracked(each) for saved, each in zip(saves, operands))
 
 
 def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -156,7 +196,8 @@ def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: A
         differentiable = plan_of(primitive, len(operands)).differentiable
         edges = [edge if has_formula else None for edge, has_formula in zip(edges, differentiable)]
         if any(edges):
-            node = PrimitiveBackward(primitive, operands, attrs, results, edges)
+            kind = ViewBackward if type(primitive) is View else PrimitiveBackward
+            node = kind(primitive, operands, attrs, results, edges)
             for at in tracked:
                 set_producer(results[at], (node, at))
     return returned

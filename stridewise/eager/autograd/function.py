@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from stridewise.eager.autograd import history
-from stridewise.eager.autograd.history import SavedTensor, gradient_edge, set_producer
+from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
+from stridewise.eager.autograd.saved import SavedForUser, freed_error
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.spec import Spec
 from stridewise.eager.tensor import Tensor
@@ -135,27 +136,12 @@ def _untracked(output: Any, ctx: FunctionCtx) -> Any:
     return output.detach() if is_tracked and not _is_among(output, ctx._dirty) else output
 
 
-class Saved:
-    """A tensor that a context saved. The user gets the same object back while it lives."""
-
-    def __init__(self, tensor: Tensor, result: int | None) -> None:
-        self.values, self.original = SavedTensor(tensor), weakref.ref(tensor)
-        # An edge to the node itself would be a cycle, so a result is known by its position.
-        self.result, self.edge = result, gradient_edge(tensor) if result is None else None
-
-    def unpack(self, node: Node) -> Tensor:
-        with GradMode(True):
-            tied = self.values.unpack(
-                self.edge if self.result is None else (node, self.result), node
-            )
-        original = self.original()
-        return original if original is not None and original._storage is tied._storage else tied
-
-
 class FunctionBackward(Node):
     """One call of a `Function`."""
 
-    __slots__ = ("function", "ctx", "input_specs", "is_tensor_output", "saved")
+    __slots__ = ("function", "ctx", "input_specs", "is_tensor_output", "saved", "saved_results")
+
+    runs_without_gradients = True
 
     def __init__(
         self,
@@ -169,7 +155,8 @@ class FunctionBackward(Node):
         self.function, self.ctx = function, ctx
         self.input_specs = [each._spec if isinstance(each, Tensor) else None for each in inputs]
         self.is_tensor_output = [isinstance(each, Tensor) for each in outputs]
-        self.saved: list[Saved | None] | None = []
+        self.saved: list[SavedForUser | None] | None = []
+        self.saved_results: list[int | None] = []  # Which result each saved tensor is, if any.
         ctx._node = weakref.ref(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -195,8 +182,9 @@ class FunctionBackward(Node):
                 others = [*inputs, *outputs[:place], *outputs[place + 1 :]]
                 results[place] = self._adopt_new(output, result, others)
             produced[id(results[place])] = result
+        self.saved_results = [produced.get(id(tensor)) for tensor in ctx._to_save]
         self.saved = [
-            None if tensor is None else Saved(tensor, produced.get(id(tensor)))
+            None if tensor is None else SavedForUser(tensor, is_result=id(tensor) in produced)
             for tensor in ctx._to_save
         ]
         ctx._to_save = ctx._dirty = ctx._non_differentiable = ()
@@ -225,8 +213,9 @@ class FunctionBackward(Node):
 
     def unpack_saved(self) -> tuple[Tensor | None, ...]:
         if self.saved is None:
-            raise history.freed_error(self)
-        return tuple([saved and saved.unpack(self) for saved in self.saved])
+            raise freed_error(self)
+        edges = [None if result is None else (self, result) for result in self.saved_results]
+        return tuple([saved and saved.unpack(self, edge) for saved, edge in zip(self.saved, edges)])
 
     def release(self) -> None:
         if self.saved:

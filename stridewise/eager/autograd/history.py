@@ -6,15 +6,16 @@ base finds out from the version counter that its own history is stale, and deriv
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.eager import layout
-from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks
-from stridewise.eager.spec import Spec
+from stridewise.eager.autograd.nodes import Edge, Hooks, Leaf, ResultHooks
+from stridewise.eager.autograd.regions import CopyBackwards, CopySlices, Region, RegionBackward
 from stridewise.eager.state import AUTOGRAD, local
 from stridewise.eager.tensor import Tensor
+
+_making_leaf = threading.Lock()  # Two threads must not give one variable two nodes.
 
 
 class Restriction(NamedTuple):
@@ -98,9 +99,18 @@ def gradient_edge(tensor: Tensor) -> Edge | None:
         return edge
     leaf = history.leaf() if history.leaf else None
     if leaf is None or leaf.result_specs[0] is not tensor._spec:
-        leaf = Leaf(tensor)
-        history.leaf = weakref.ref(leaf)
+        leaf = _leaf_of(tensor, history)
     return leaf, 0
+
+
+def _leaf_of(variable: Tensor, history: History) -> Leaf:
+    """The variable's node. Assigning to `.data` ends the old one, unless only strides change."""
+    with _making_leaf:
+        leaf = history.leaf() if history.leaf else None
+        if leaf is None or leaf.result_specs[0].new() is not variable._spec.new():
+            leaf = Leaf(variable)
+            history.leaf = weakref.ref(leaf)
+        return leaf
 
 
 def set_producer(tensor: Tensor, edge: Edge) -> None:
@@ -120,14 +130,25 @@ def record_write(target: Tensor, source_edge: Edge | None) -> None:
         set_producer(target, (CopyBackwards([producer(base), source_edge], [base._spec]), 0))
     else:
         set_producer(base, (CopySlices([producer(base), source_edge], Region(base, target)), 0))
+        if (edge := producer(target)) and edge[0].result_hooks:
+            _renew_view(target, base)  # At once, or `retain_grad` would watch the old values.
 
 
-def note_view(view: Tensor, source: Tensor) -> None:
-    """Restrict a new view if the tape does not lead from it to its base."""
+def inherit_producer(target: Tensor, result: Tensor) -> None:
+    """After a temporary was written to the whole target, take the copy out of its history."""
+    edge = producer(result)
+    if edge is not None and target._base is None and target.dtype is result.dtype:
+        set_producer(target, edge)
+
+
+def note_view(made: Tensor | tuple[Tensor, ...], source: Tensor) -> None:
+    """Restrict new views if the tape does not lead from them to their base."""
     if restriction := _restriction_of(source):
-        history_of(view).restriction = restriction
+        for view in made if isinstance(made, tuple) else (made,):
+            history_of(view).restriction = restriction
     elif not local.state.allowed & AUTOGRAD and requires_grad(source):
-        restrict(view, "in no_grad mode")
+        for view in made if isinstance(made, tuple) else (made,):
+            restrict(view, "in no_grad mode")
 
 
 def restrict(view: Tensor, origin: str) -> None:
@@ -150,143 +171,3 @@ def refuse_write_to_variable(target: Tensor) -> None:
             f"{'a leaf' if base is target else 'a view of a leaf'} Variable that requires grad is "
             "being used in an in-place operation; do it under no_grad(), or on a clone()"
         )
-
-
-class Region:
-    """Where a view lies in its base, without keeping either's memory alive."""
-
-    __slots__ = ("base", "view", "base_offset", "view_offset")
-
-    def __init__(self, base: Tensor, view: Tensor) -> None:
-        self.base, self.base_offset = base._spec, base._offset
-        self.view, self.view_offset = view._spec, view._offset
-
-    def stand_ins(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Zeros laid out as the base, and the view of them."""
-        real = self.base.dtype.to_real()
-        end = max(_end(self.base, self.base_offset), _end(self.view, self.view_offset))
-        start = min(_start(self.base, self.base_offset), _start(self.view, self.view_offset))
-        start -= start % 2  # Keeps complex numbers on even offsets.
-        memory = like.new_zeros(end - start, dtype=real)
-        return (
-            _window(memory, self.base, _start(self.base, self.base_offset) - start),
-            _window(memory, self.view, _start(self.view, self.view_offset) - start),
-        )
-
-    def spread(self, gradient: Tensor) -> Tensor:
-        """The base's gradient, given the view's."""
-        base, view = self.stand_ins(gradient)
-        _accumulate(view, gradient)
-        if not layout.may_overlap_itself(self.base.shape, self.base.strides):
-            return base
-        # Elements of the base that are one in memory share its gradient equally.
-        counts, _ = self.stand_ins(gradient)
-        _accumulate(counts, gradient.new_ones(self.base.shape))
-        return base / counts
-
-
-def _start(spec: Spec, offset: int) -> int:
-    """An offset, counted in real numbers."""
-    return offset * (2 if spec.dtype.is_complex else 1)
-
-
-def _end(spec: Spec, offset: int) -> int:
-    return _start(spec, offset + spec.span)
-
-
-def _window(memory: Tensor, spec: Spec, start: int) -> Tensor:
-    if not spec.dtype.is_complex:
-        return memory.as_strided(spec.shape, spec.strides, start)
-    pairs = memory.as_strided((*spec.shape, 2), (*[2 * step for step in spec.strides], 1), start)
-    return pairs._view_as_complex()
-
-
-def _accumulate(view: Tensor, values: Tensor) -> None:
-    """`view += values` for zeros, also where several elements of the view are one in memory."""
-    if not layout.may_overlap_itself(view.shape, view.stride()):
-        view.copy_(values)
-        return
-    span = view._spec.span
-    addresses = view._new_arange(span).as_strided(view.shape, view.stride())
-    view.as_strided((span,), (1,)).index_put_((addresses,), values, accumulate=True)
-
-
-class RegionBackward(Node):
-    """Any view, known only by where it lies in its base."""
-
-    __slots__ = ("region",)
-
-    def __init__(self, edges: Sequence[Edge | None], region: Region) -> None:
-        super().__init__(edges, [region.view])
-        self.region = region
-
-    def name(self) -> str:
-        return "AsStridedBackward0"
-
-    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
-        (gradient,) = gradients
-        assert gradient is not None
-        return [self.region.spread(gradient)]
-
-
-class CopyBackwards(Node):
-    """A whole tensor was overwritten."""
-
-    __slots__ = ()
-
-    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
-        (gradient,) = gradients
-        assert gradient is not None
-        return [None, gradient]
-
-
-class CopySlices(Node):
-    """Part of a tensor was overwritten: that part's gradient goes to the source instead."""
-
-    __slots__ = ("region",)
-
-    def __init__(self, edges: Sequence[Edge | None], region: Region) -> None:
-        super().__init__(edges, [region.base])
-        self.region = region
-
-    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
-        (gradient,) = gradients
-        assert gradient is not None
-        base, view = self.region.stand_ins(gradient)
-        base.copy_(gradient)
-        written = view.clone() if needed[1] else None
-        view.zero_()
-        return [base, written]
-
-
-class SavedTensor:
-    """A tensor kept for the backward pass. It holds no history, so it makes no cycle."""
-
-    __slots__ = ("alias", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.alias = tensor._alias(tensor._spec, tensor._offset)
-        self.alias._array = tensor._array
-        self.version = tensor._version
-
-    def unpack(self, edge: Edge | None, saver: Node) -> Tensor:
-        """The tensor again; tied to `edge` if the backward pass is itself being recorded."""
-        alias = self.alias
-        if alias._version != self.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: {alias.dtype.name}{list(alias.shape)}, saved by "
-                f"{saver.name()}, is at version {alias._version}; expected version {self.version}"
-            )
-        if edge is None or not local.state.allowed & AUTOGRAD:
-            return alias
-        tied = alias._alias(alias._spec, alias._offset)
-        set_producer(tied, edge)
-        return tied
-
-
-def freed_error(node: Node) -> RuntimeError:
-    return RuntimeError(
-        f"Trying to backward through the graph a second time, but what {node.name()} saved has "
-        "been freed; pass retain_graph=True to the first call"
-    )

@@ -25,7 +25,8 @@ def is_inference_mode_enabled() -> bool:
 def _switch(enabled: bool, inference: bool) -> tuple[bool, bool]:
     state = local.state
     before = bool(state.allowed & AUTOGRAD), state.inference
-    state.allowed = state.allowed | AUTOGRAD if enabled else state.allowed & ~AUTOGRAD
+    records = enabled and not inference
+    state.allowed = state.allowed | AUTOGRAD if records else state.allowed & ~AUTOGRAD
     state.inference = inference
     return before
 
@@ -95,7 +96,7 @@ class inference_mode(_BareOrCalled):
     """Record nothing for `backward`. Results are ordinary tensors, as under `no_grad`."""
 
     def __init__(self, mode: bool = True) -> None:
-        super().__init__(not mode, inference=mode)
+        super().__init__(not mode, inference=bool(mode))
 
 
 class set_grad_enabled(GradMode):

@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from stridewise.eager.autograd import anomaly
+from stridewise.eager.autograd.sums import GradientSum, zeros
 from stridewise.eager.spec import Spec
 from stridewise.eager.tensor import Tensor
 
 Gradients = Sequence[Tensor | None]
+Sums = Sequence[GradientSum | None]  # For each edge; None where no gradient is needed.
 Edge = tuple["Node", int]  # A node, and which of its results is meant.
 Hooks = dict[int, Callable[..., Any]]
 
 _ticks = itertools.count()
 
 
-def zeros(spec: Spec) -> Tensor:
-    """Zeros with the layout of a dense spec."""
-    # Operators are declared on top of autograd, so they can only be imported this late.
-    from stridewise.eager.ops.factories import FULL
-
-    return FULL(0, like=spec)
-
-
 class Node:
     """A `grad_fn`."""
 
-    __slots__ = ("edges", "result_specs", "tick", "result_hooks", "__weakref__")
+    __slots__ = ("edges", "result_specs", "tick", "result_hooks", "notes", "__weakref__")
+
+    runs_without_gradients = False  # Whether to call `apply` even if every gradient is None.
 
     def __init__(self, edges: Sequence[Edge | None], result_specs: Sequence[Spec]) -> None:
         self.edges = edges  # Where each operand's gradient goes.
@@ -35,10 +32,28 @@ class Node:
         # Operands exist before their results, so descending ticks are a topological order.
         self.tick = next(_ticks)
         self.result_hooks: dict[int, ResultHooks] | None = None
+        self.notes: NodeNotes | None = None
+        if anomaly.Settings.enabled:
+            self.metadata["traceback_"] = anomaly.user_stack()
 
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         """One gradient for each edge. The engine sums it to the operand's shape and dtype."""
         raise NotImplementedError
+
+    def send(self, gradients: Gradients, outgoing: Sums) -> None:
+        """Add what `apply` answers to the operands' sums."""
+        if self.runs_without_gradients or any(each is not None for each in gradients):
+            needed = [total is not None for total in outgoing]
+            for total, answer in zip(outgoing, self.apply(gradients, needed)):
+                if total is not None and answer is not None:
+                    total.add(answer)
+
+    def propagate(self, incoming: Sequence[GradientSum], outgoing: Sums) -> None:
+        """`send`, which a node that concerns only part of a tensor can do at that part's cost."""
+        self.send([total.value for total in incoming], outgoing)
+
+    def follow_result(self, result: int, target: Tensor) -> None:
+        """A result has been written to `target`, as the last step of an in-place operation."""
 
     def release(self) -> None:
         """Free what was saved for `apply`."""
@@ -58,12 +73,43 @@ class Node:
             self.result_hooks = {}
         return self.result_hooks.setdefault(result, ResultHooks())
 
+    def hooked_results(self) -> Iterable[tuple[int, ResultHooks]]:
+        return sorted(self.result_hooks.items()) if self.result_hooks else ()
+
+    def take_notes(self) -> NodeNotes:
+        if self.notes is None:
+            self.notes = NodeNotes()
+        return self.notes
+
+    def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(grad_outputs)` before this node runs. It may return other gradients."""
+        return RemovableHandle(self.take_notes().pre_hooks, hook)
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(grad_inputs, grad_outputs)` afterwards. It may return other `grad_inputs`."""
+        return RemovableHandle(self.take_notes().hooks, hook)
+
+    @property
+    def metadata(self) -> dict[Any, Any]:
+        return self.take_notes().metadata
+
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         return tuple(edge or (None, 0) for edge in self.edges)
 
     def __repr__(self) -> str:
         return f"<{self.name()} object at {id(self):#x}>"
+
+
+class NodeNotes:
+    """What users have attached to a node."""
+
+    __slots__ = ("pre_hooks", "hooks", "metadata")
+
+    def __init__(self) -> None:
+        self.pre_hooks: Hooks = {}
+        self.hooks: Hooks = {}
+        self.metadata: dict[Any, Any] = {}
 
 
 class ResultHooks:
@@ -87,6 +133,10 @@ class Leaf(Node):
 
     def name(self) -> str:
         return "AccumulateGrad"
+
+    def hooked_results(self) -> Iterable[tuple[int, ResultHooks]]:
+        history = self.variable._history
+        return [(0, history.hooks)] if history and history.hooks else ()
 
 
 class RemovableHandle:

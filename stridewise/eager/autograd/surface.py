@@ -9,7 +9,7 @@ from stridewise.eager.autograd.history import history_of, producer
 from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.hints import Any, Callable, Sequence, Tensor
+from stridewise.eager.hints import Any, Callable, Iterable, Tensor
 from stridewise.eager.state import AUTOGRAD
 from stridewise.eager.tensor import wrap
 
@@ -36,6 +36,14 @@ def requires_grad(input: Tensor) -> bool:
     return history.requires_grad(input)
 
 
+def _set_requires_grad(input: Tensor, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise RuntimeError(f"requires_grad must be a bool, not {type(value).__name__}")
+    if producer(input) is not None:
+        raise RuntimeError("you can only change requires_grad flags of leaf variables")
+    requires_grad_(input, value)
+
+
 def grad(input: Tensor) -> Tensor | None:
     return input._history.grad if input._history else None
 
@@ -44,6 +52,8 @@ def _set_grad(input: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None:
         if not isinstance(gradient, Tensor):
             raise TypeError(f"a gradient must be a Tensor or None, not {type(gradient).__name__}")
+        if gradient is input:
+            raise RuntimeError("can't assign a tensor as its own grad")
         for field in ("shape", "dtype", "device"):
             if (given := getattr(gradient, field)) != (own := getattr(input, field)):
                 raise RuntimeError(f"cannot assign a gradient of {field} {given} to one of {own}")
@@ -65,8 +75,8 @@ def _set_data(input: Tensor, other: Tensor) -> None:
     input._point_at(other)._base = None
 
 
-attribute(requires_grad, requires_grad_)
-attribute(grad, _set_grad)
+attribute(requires_grad, _set_requires_grad)
+attribute(grad, _set_grad, lambda input: _set_grad(input, None))
 attribute(data, _set_data)
 
 
@@ -74,6 +84,13 @@ attribute(data, _set_data)
 def grad_fn(input: Tensor) -> Node | None:
     edge = producer(input)
     return edge[0] if edge else None
+
+
+@attribute
+def output_nr(input: Tensor) -> int:
+    """Which of its `grad_fn`'s results this is."""
+    edge = producer(input)
+    return edge[1] if edge else 0
 
 
 @attribute
@@ -107,7 +124,7 @@ def backward(
     gradient: Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    inputs: Tensor | Sequence[Tensor] | None = None,
+    inputs: Tensor | Iterable[Tensor] | None = None,
 ) -> None:
     """Add this tensor's gradient to the `.grad` of the leaves that it came from."""
     engine.backward(input, gradient, retain_graph, create_graph, inputs)
@@ -125,7 +142,7 @@ def register_post_accumulate_grad_hook(
 ) -> RemovableHandle:
     """Call `hook` on this leaf each time that its `.grad` has been updated."""
     state = history_of(input)
-    if not state.is_variable:
+    if not state.is_variable or producer(input) is not None:
         raise RuntimeError("post accumulate grad hooks need a leaf that requires grad")
     if state.after_accumulation is None:
         state.after_accumulation = {}

@@ -46,10 +46,9 @@ def clone(input: Tensor, *, memory_format: MemoryFormat = PRESERVE) -> Tensor:
 
 
 @method
-def _clone_like(input: Tensor, model: Tensor) -> Tensor:
-    """A copy with the layout of another tensor of the same shape."""
-    spec = model._spec
-    return COPY(input, like=spec if spec.is_dense else spec.new())
+def _clone_like(input: Tensor, like: Spec) -> Tensor:
+    """A copy with the given dense spec, which has the same shape."""
+    return COPY(input, like=like)
 
 
 @method

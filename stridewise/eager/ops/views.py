@@ -7,14 +7,8 @@ import math
 from operator import index as as_index
 
 from stridewise.eager import layout
-from stridewise.eager.autograd.history import (
-    Region,
-    RegionBackward,
-    gradient_edge,
-    is_tracked,
-    note_view,
-    set_producer,
-)
+from stridewise.eager.autograd.history import gradient_edge, is_tracked, note_view, set_producer
+from stridewise.eager.autograd.regions import Region, RegionBackward
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import Shape, Strides, integers, wrap_dim, wrap_dims

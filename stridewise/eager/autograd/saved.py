@@ -1,0 +1,109 @@
+"""Tensors that are kept for the backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from stridewise.eager.autograd.history import gradient_edge, set_producer
+from stridewise.eager.autograd.modes import GradMode
+from stridewise.eager.autograd.nodes import Edge
+from stridewise.eager.state import AUTOGRAD, local
+from stridewise.eager.tensor import Tensor
+
+
+class Saver(Protocol):
+    def name(self) -> str:
+        """What errors call it."""
+
+
+class SavedTensor:
+    """A tensor's values. It holds no history, so it makes no cycle."""
+
+    __slots__ = ("alias", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.alias = tensor._alias(tensor._spec, tensor._offset)
+        self.alias._array = tensor._array
+        self.version = tensor._version
+
+    def unpack(self, edge: Edge | None, saver: Saver) -> Tensor:
+        """The tensor again; tied to `edge` if the backward pass is itself being recorded."""
+        values = self._values(saver)
+        if edge is None or not local.state.allowed & AUTOGRAD:
+            return values
+        tied = values._alias(values._spec, values._offset)
+        set_producer(tied, edge)
+        return tied
+
+    def _values(self, saver: Saver) -> Tensor:
+        alias = self.alias
+        if alias._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {alias.dtype.name}{list(alias.shape)}, saved by "
+                f"{saver.name()}, is at version {alias._version}; expected version {self.version}"
+            )
+        return alias
+
+
+class PackedTensor(SavedTensor):
+    """A tensor that `saved_tensors_hooks` has turned into something else, so it has no alias."""
+
+    __slots__ = ("packed", "unpack_hook")
+
+    def __init__(
+        self, tensor: Tensor, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+    ) -> None:
+        with GradMode(False):
+            self.packed, self.unpack_hook = pack(tensor.detach()), unpack
+
+    def _values(self, saver: Saver) -> Tensor:
+        values = self.unpack_hook(self.packed)
+        if not isinstance(values, Tensor):
+            raise TypeError(f"an unpack hook must return a Tensor, not {type(values).__name__}")
+        return values.detach()
+
+
+def save(tensor: Tensor) -> SavedTensor:
+    hooks = local.state.saving_hooks
+    return SavedTensor(tensor) if hooks is None else PackedTensor(tensor, *hooks)
+
+
+@contextlib.contextmanager
+def saved_tensors_hooks(
+    pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
+) -> Iterator[None]:
+    """Keep `pack_hook(tensor)` for each saved tensor, and restore it with `unpack_hook`."""
+    state = local.state
+    outer, state.saving_hooks = state.saving_hooks, (pack_hook, unpack_hook)
+    try:
+        yield
+    finally:
+        state.saving_hooks = outer
+
+
+class SavedForUser:
+    """A tensor that goes back to a user's code: with its history, and if possible as itself."""
+
+    __slots__ = ("values", "original", "edge")
+
+    def __init__(self, tensor: Tensor, is_result: bool = False) -> None:
+        self.values, self.original = save(tensor), weakref.ref(tensor)
+        self.edge = None if is_result else gradient_edge(tensor)
+
+    def unpack(self, saver: Saver, result_edge: Edge | None = None) -> Tensor:
+        """The saver supplies the edge of its own result, since keeping that would be a cycle."""
+        with GradMode(True):
+            tied = self.values.unpack(result_edge or self.edge, saver)
+        original = self.original()
+        return original if original is not None and original._storage is tied._storage else tied
+
+
+def freed_error(saver: Saver) -> RuntimeError:
+    return RuntimeError(
+        f"Trying to backward through the graph a second time, but what {saver.name()} saved has "
+        "been freed; pass retain_graph=True to the first call"
+    )

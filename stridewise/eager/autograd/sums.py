@@ -1,0 +1,104 @@
+"""Adding up the gradients that reach one tensor, with as few copies as is safe."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import AUTOGRAD, CAPTURE, local
+from stridewise.eager.tensor import Tensor, wrap
+
+IN_PLACE_ELEMENTS = 1 << 13  # Below this, a new tensor costs less than an update does.
+FUSED_PARTS = 16
+
+
+def zeros(spec: Spec) -> Tensor:
+    """Zeros with the layout of a dense spec."""
+    # Operators are declared on top of autograd, so they can only be imported this late.
+    from stridewise.eager.ops.factories import FULL
+
+    return FULL(0, like=spec)
+
+
+def gradient_layout(spec: Spec) -> Spec:
+    """A gradient is laid out like its tensor, unless that has gaps or overlaps."""
+    return spec if spec.is_dense else spec.new()
+
+
+class GradientSum:
+    """The gradient so far of a tensor with the given spec. `value` is None until one arrives."""
+
+    __slots__ = ("spec", "value", "is_private")
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.value: Tensor | None = None
+        self.is_private = False  # Whether `value` was made here, and has been shown to no one.
+
+    def add(self, gradient: Tensor) -> None:
+        if gradient._spec is not self.spec:
+            gradient = _conform(gradient, self.spec)
+        if self.value is None:
+            self.value = gradient
+        elif self.spec.numel >= IN_PLACE_ELEMENTS and _is_plain_eager() and self._reclaim():
+            self.value.add_(gradient)
+        else:
+            self.value, self.is_private = self.value + gradient, True
+
+    def takes_part(self, whole: Spec, part: Spec) -> bool:
+        """Whether to use `add_to_part` for a view of a tensor with the spec `whole`."""
+        if whole.shape != self.spec.shape or whole.dtype is not self.spec.dtype:
+            return False
+        # The compiler makes one kernel of a few padded parts, which beats a series of writes.
+        return local.state.recorder is None or part.numel * FUSED_PARTS < whole.numel
+
+    def add_to_part(self, layout: Spec, part_of: Callable[[Tensor], Tensor], value: Tensor) -> None:
+        """Add a gradient that is zero outside a view, at the cost of that view alone."""
+        is_first = self.value is None
+        part = part_of(self.writable(layout))
+        if is_first:
+            part.copy_(value)
+        else:
+            part.add_(value)
+
+    def writable(self, layout: Spec) -> Tensor:
+        """The sum as a tensor of the given dense spec, whose memory no one else can see."""
+        if self.value is None:
+            self.value = zeros(layout)
+        elif self.value._spec is not layout or not (self.is_private or self._reclaim()):
+            self.value = self.value._clone_like(layout)
+        self.is_private = True
+        return self.value
+
+    def take_over(self, other: GradientSum) -> None:
+        """Add a sum that is no longer needed."""
+        assert other.value is not None
+        is_first = self.value is None
+        self.add(other.value)
+        self.is_private = other.is_private if is_first else self.is_private
+
+    def _reclaim(self) -> bool:
+        """Whether the value can be overwritten, because nothing else refers to its memory."""
+        assert self.value is not None
+        storage, spec, array = self.value._storage, self.value._spec, self.value._array
+        fills_storage = spec.is_dense and spec.numel * spec.dtype.itemsize == storage.nbytes()
+        if not fills_storage or storage.keys or storage.sharing or local.state.included & CAPTURE:
+            return False
+        # This frees the old handle and its base, unless someone else holds them.
+        self.value = wrap(storage, spec, 0, array)
+        return sys.getrefcount(storage) == 3  # The new handle, the variable and the argument.
+
+
+def _is_plain_eager() -> bool:
+    return not local.state.allowed & AUTOGRAD and local.state.recorder is None
+
+
+def _conform(gradient: Tensor, spec: Spec) -> Tensor:
+    """Undo the broadcasting and promotion that the forward operation did."""
+    if gradient._spec.shape != spec.shape:
+        gradient = gradient.sum_to_size(spec.shape)
+    if gradient.dtype is not spec.dtype or gradient.device is not spec.device:
+        gradient = gradient if spec.dtype.is_complex else gradient.real
+        gradient = gradient.to(spec.device, spec.dtype)
+    return gradient
