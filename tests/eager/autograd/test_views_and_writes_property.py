@@ -66,7 +66,7 @@ WRITES = {
     "add": lambda x, y: x.add_(y),
     "add_scaled": lambda x, y: x.add_(y, alpha=2),
     "multiply": lambda x, y: x.mul_(y),
-    "scatter": lambda x, y: x.__setitem__([0], y.sum()),
+    "scatter": lambda x, y: x.numel() and x.__setitem__([0], y.sum()),
     "mask": lambda x, y: x.masked_fill_(y > 0.5, 3),
     "sin": lambda x, y: x.sin_(),
     "tanh": lambda x, y: x.tanh_(),
@@ -96,6 +96,7 @@ class Run:
         if kind == "view":
             self.tensors.append(VIEWS[name](x, a, b, c))
             return
+        _ = x.grad_fn  # Until asked, PyTorch takes a view with a stale history for a leaf.
         ramp = self.lib.arange(x.numel(), dtype=x.dtype).view(x.shape) / 9
         source = ramp + self.tensors[a % len(self.tensors)].sum() / 9 * (b % 2)
         with self.lib.set_grad_enabled(c > 0):
