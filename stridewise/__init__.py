@@ -80,6 +80,46 @@ from stridewise.eager.ops.legacy import (
 )
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
+from stridewise.nn.functional import (
+    adaptive_avg_pool1d,
+    avg_pool1d,
+    bilinear,
+    celu,
+    celu_,
+    channel_shuffle,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    cosine_similarity,
+    hardshrink,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    pairwise_distance,
+    pdist,
+    pixel_shuffle,
+    pixel_unshuffle,
+    prelu,
+    relu_,
+    rms_norm,
+    rrelu,
+    rrelu_,
+    selu,
+    selu_,
+    threshold,
+    threshold_,
+)
+from stridewise.nn.functional.toplevel import (
+    batch_norm,
+    dropout,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    native_layer_norm,
+)
 from stridewise.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 bool = _dtypes.bool_

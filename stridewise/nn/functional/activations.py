@@ -25,6 +25,7 @@ from stridewise.nn.functional.arguments import (
     per_channel,
     require_floating,
     require_one_dtype,
+    rounded,
 )
 
 # The constants with which SELU maps zero mean and unit variance to themselves.
@@ -84,7 +85,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 @namespaced
 def logsigmoid(input: Tensor) -> Tensor:
-    return apply_in_float("logsigmoid", lambda x: -SOFTPLUS(-x), input)
+    return apply_in_float("logsigmoid", lambda x: -SOFTPLUS(-x), input.contiguous())
 
 
 @namespaced
@@ -119,7 +120,7 @@ def rrelu(
 
     def formula(x: Tensor) -> Tensor:
         share = unit_uniform(x._spec, generator) if training else 0.5
-        return LEAKY_RELU(x, lower + (upper - lower) * share)
+        return LEAKY_RELU(x.contiguous(), lower + (upper - lower) * share)
 
     return apply_in_float("rrelu", formula, input, inplace)
 
@@ -208,12 +209,14 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 @namespaced
 def softsign(input: Tensor) -> Tensor:
-    return input / (input.abs() + 1)
+    x = upcast(input)
+    return rounded(x / (x.abs() + 1), input.dtype)
 
 
 @namespaced
 def tanhshrink(input: Tensor) -> Tensor:
-    return input - input.tanh()
+    x = upcast(input)
+    return rounded(x - x.tanh(), input.dtype)
 
 
 @namespaced

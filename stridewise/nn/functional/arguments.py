@@ -33,6 +33,11 @@ def promoted(*tensors: Tensor) -> DType:
     return functools.reduce(dtypes.promote_types, [tensor.dtype for tensor in tensors])
 
 
+def rounded(result: Tensor, dtype: DType) -> Tensor:
+    """Undo `upcast` for inputs of the given dtype. Other inputs keep the result's own."""
+    return result.to(dtype) if dtype in dtypes.HALVES else result
+
+
 def apply(formula: Formula, input: Tensor, inplace: bool) -> Tensor:
     """The formula's result, which with `inplace` is left in the input."""
     if not inplace:
@@ -89,4 +94,4 @@ def reduced(losses: Tensor, reduction: str, dtype: DType) -> Tensor:
     """Reduce losses, and round them to the inputs' dtype if that is a half type."""
     if reduction != "none":
         losses = losses.mean() if reduction == "mean" else losses.sum()
-    return losses.to(dtype) if dtype in dtypes.HALVES else losses
+    return rounded(losses, dtype)

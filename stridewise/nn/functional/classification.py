@@ -22,6 +22,7 @@ from stridewise.nn.functional.arguments import (
     require_floating,
     require_one_dtype,
 )
+from stridewise.nn.functional.products import linear
 
 PROBABILITY = Range(0, 1, RuntimeError, "probabilities should be between 0 and 1, but got {}")
 
@@ -142,6 +143,32 @@ def cross_entropy(
     if spread:
         losses = losses * (1 - label_smoothing) + _soft_cross_entropy(scores, spread, weight)
     return _over_samples(losses, labels != ignore_index, weights, input, reduction)
+
+
+@namespaced
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: object = None,
+) -> Tensor:
+    """`cross_entropy` of a linear layer's logits. `options` is only a hint on how to chunk it."""
+    bias = None if linear_bias is None else linear_bias.flatten()
+    logits = linear(input, linear_weight.flatten(0, -2), bias)
+    return cross_entropy(
+        logits.unflatten(-1, linear_weight.shape[:-1]),
+        target,
+        weight,
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
 
 
 def _require_one_shape(input: Tensor, target: Tensor) -> None:

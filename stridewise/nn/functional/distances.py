@@ -9,7 +9,7 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.norms import vector_norm
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import promoted
+from stridewise.nn.functional.arguments import promoted, rounded
 
 
 @namespaced
@@ -40,7 +40,7 @@ def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
     """The p-norm of `x1 - x2 + eps` along the last dimension."""
-    return vector_norm(x1 - x2 + eps, p, -1, keepdim)
+    return rounded(vector_norm(upcast(x1) - upcast(x2) + eps, p, -1, keepdim), promoted(x1, x2))
 
 
 @namespaced
@@ -50,5 +50,7 @@ def pdist(input: Tensor, p: float = 2.0) -> Tensor:
         raise RuntimeError(f"pdist needs a matrix and p >= 0, but got {list(input.shape)} and {p}")
     if len(input) < 2 or not input.numel():
         return input.sum().expand(len(input) * (len(input) - 1) // 2).clone()
+    x = upcast(input)
     # A row at a time: all differences at once would take the cube of the size in memory.
-    return cat([vector_norm(input[row + 1 :] - input[row], p, 1) for row in range(len(input) - 1)])
+    distances = [vector_norm(x[row + 1 :] - x[row], p, 1) for row in range(len(x) - 1)]
+    return cat(distances).to(input.dtype)

@@ -12,7 +12,9 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import Bounds, pick, put
 from stridewise.eager.ops.norms import vector_norm
 from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import Range
+from stridewise.eager.ops.requirements import require
+from stridewise.eager.ops.searching import searchsorted
+from stridewise.eager.ops.validation import Range, within
 
 
 @namespaced
@@ -37,11 +39,14 @@ def _limit_norms(weight: Tensor, indices: Tensor, max_norm: float, norm_type: fl
     put(weight, [indices], limited.to(weight.dtype), False, Bounds.INDEX_ERROR, in_place=True)
 
 
+def _occurrences(indices: Tensor, size: int) -> Tensor:
+    return put(indices.new_zeros(size), [indices], indices.new_ones(()), accumulate=True)
+
+
 def _share_gradients(rows: Tensor, indices: Tensor, size: int) -> Tensor:
     """The same rows, whose gradients are divided by how often their index occurs."""
-    counts = put(indices.new_zeros(size), [indices], indices.new_ones(()), accumulate=True)
     fixed = rows.detach()
-    shared = fixed + (rows - fixed) / pick(counts, [indices]).unsqueeze(-1)
+    shared = fixed + (rows - fixed) / pick(_occurrences(indices, size), [indices]).unsqueeze(-1)
     return where(fixed.abs() < math.inf, shared, fixed)
 
 
@@ -77,3 +82,56 @@ def embedding(
     if padding is not None and rows.requires_grad:
         rows = where((input == padding).unsqueeze(-1), rows.detach(), rows)
     return rows.contiguous()
+
+
+def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
+    """Which bag each index is in, and how many bags there are."""
+    places = input._new_arange(input.numel())
+    if input.ndim == 2 and offsets is None:
+        return places // max(input.shape[1], 1), len(input)
+    if input.ndim != 1 or offsets is None or offsets.ndim != 1:
+        raise ValueError("embedding_bag needs a matrix of indices, or a vector and its offsets")
+    require(offsets[:1] == 0, "offsets[0] has to be 0")
+    starts = within(offsets.long(), 0, len(input), "offsets")
+    return searchsorted(starts, places, right=True) - 1, len(offsets) - include_last_offset
+
+
+@namespaced
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The "sum", "mean" or "max" of each bag of embeddings. An empty bag gives zeros."""
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+    bags, count = _bags(input, offsets, include_last_offset)
+    indices = input.flatten()
+    rows = upcast(embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse))
+    if per_sample_weights is not None:
+        if mode != "sum":
+            raise NotImplementedError(f"per_sample_weights is only for mode 'sum', not {mode!r}")
+        if per_sample_weights.shape != input.shape:
+            raise ValueError("per_sample_weights must have the same shape as the input")
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    # What belongs to no bag goes in an extra one.
+    bags = where(bags < 0, count, bags)
+    if padding_idx is not None:
+        bags = where(indices == _padding_row(padding_idx, weight), count, bags)
+    result = rows.new_zeros(count + 1, weight.shape[1])
+    if mode == "max":
+        places = bags.unsqueeze(1).expand(rows.shape)
+        result = result.scatter_reduce(0, places, rows, "amax", include_self=False)
+    else:
+        result = result.index_add(0, bags, rows)
+    if mode == "mean":
+        result = result / _occurrences(bags, count + 1).clamp(min=1).unsqueeze(1)
+    return result[:count].to(weight.dtype, copy=True)

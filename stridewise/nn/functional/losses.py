@@ -11,7 +11,13 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.validation import Range
 from stridewise.eager.spec import common_dtype
-from stridewise.nn.functional.arguments import promoted, reduced, reduction_of, require_floating
+from stridewise.nn.functional.arguments import (
+    promoted,
+    reduced,
+    reduction_of,
+    require_floating,
+    rounded,
+)
 from stridewise.nn.functional.distances import pairwise_distance
 
 VARIANCE = Range(0, math.inf, ValueError, "var has a negative entry: {}", exempt=math.nan)
@@ -38,7 +44,7 @@ def _regression(
     if weight.shape != input.shape:
         raise ValueError("Weights and input must have the same size.")
     if reduction == "mean" and mean_by_weight:
-        return reduced((losses * weight).sum() / upcast(weight).sum(), "none", dtype)
+        return rounded((losses * weight).sum() / upcast(weight).sum(), dtype)
     return reduced(losses * weight, reduction, dtype)
 
 
@@ -286,12 +292,11 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` with the p-norm as the distance."""
-    return triplet_margin_with_distance_loss(
-        anchor,
-        positive,
-        negative,
+    loss = triplet_margin_with_distance_loss(
+        *map(upcast, (anchor, positive, negative)),
         distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
         margin=margin,
         swap=swap,
         reduction=reduction_of(reduction, size_average, reduce),
     )
+    return rounded(loss, promoted(anchor, positive, negative))

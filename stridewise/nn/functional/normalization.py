@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stridewise.eager import dtypes
+from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
@@ -12,7 +13,7 @@ from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.normalization import RESCALE, VARIANCE_AROUND
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.windows import WINDOW_SUM, Window
-from stridewise.nn.functional.arguments import per_channel, reduced, require_floating
+from stridewise.nn.functional.arguments import per_channel, require_floating, rounded
 
 NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
@@ -114,7 +115,7 @@ def _channels(name: str, input: Tensor) -> int:
 
 
 @namespaced
-def grouvector_norm(
+def group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
@@ -122,12 +123,10 @@ def grouvector_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalize each sample's groups of channels."""
-    channels = _channels("grouvector_norm", input)
+    channels = _channels("group_norm", input)
     if num_groups <= 0 or channels % num_groups:
-        raise RuntimeError(
-            f"grouvector_norm: cannot divide {channels} channels in {num_groups} groups"
-        )
-    _check_parameters("grouvector_norm", input, [channels], weight=weight, bias=bias)
+        raise RuntimeError(f"group_norm: cannot divide {channels} channels in {num_groups} groups")
+    _check_parameters("group_norm", input, [channels], weight=weight, bias=bias)
     x = upcast(input).contiguous(image_format(input._spec))
     groups = x.view(len(x), num_groups, channels // num_groups, *x.shape[2:])
     ones = (1,) * (x.ndim - 2)
@@ -141,9 +140,8 @@ def grouvector_norm(
 def _track(running: Tensor | None, statistic: Tensor, momentum: float) -> None:
     """Move a running statistic towards this batch's. It is no part of any gradient."""
     if running is not None:
-        # Through `data`, so that an evaluation earlier on the tape can still be differentiated.
         latest = statistic.flatten(1).mean(0) if len(statistic) > 1 else statistic.flatten()
-        running.data.copy_(latest * momentum + upcast(running.data) * (1 - momentum))
+        running.detach().copy_(latest * momentum + upcast(running.detach()) * (1 - momentum))
 
 
 def _normalize_channels(
@@ -163,7 +161,9 @@ def _normalize_channels(
     if dims is None:
         if mean is None or variance is None:
             raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
-        mean, variance = (per_channel(upcast(each.data), x.ndim) for each in (mean, variance))
+        # The mean is saved for the gradient, and training may well change it before then.
+        mean = mean.clone() if is_grad_enabled() else mean
+        mean, variance = (per_channel(upcast(each.detach()), x.ndim) for each in (mean, variance))
     elif not x.numel():
         mean = variance = x.new_ones(())
     else:
@@ -192,6 +192,8 @@ def batch_norm(
     """Normalize each channel: in training over the batch, which updates the running statistics."""
     if eps < 0 or (training and not eps):
         raise ValueError(f"batch_norm: eps must be positive, but got {eps}")
+    if input.shape == (0,):
+        return input.clone()
     dims = (0, *range(2, input.ndim)) if training else None
     running = running_mean, running_var
     return _normalize_channels("batch_norm", input, dims, running, (weight, bias), momentum, eps)
@@ -228,4 +230,4 @@ def local_response_norm(
     x, channels = upcast(input), input.shape[1]
     sums = WINDOW_SUM(x * x, window=Window(1 - x.ndim, channels, channels, size, 1, size // 2))
     means = sums.div(size, rounding_mode=None if x.dtype.is_floating_point else "trunc")
-    return reduced(x / (means * float(alpha) + k) ** beta, "none", input.dtype)
+    return rounded(x / (means * float(alpha) + k) ** beta, input.dtype)
