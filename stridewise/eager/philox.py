@@ -16,6 +16,7 @@ KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 ROUNDS = 10
 LOW = 0xFFFFFFFF
 CHUNK = 8192  # Blocks at a time, so that the rounds run in the cache.
+PAGE = 2048  # Words that small draws compute together.
 
 
 def blocks(xp: Any, seed: int, counters: Array, out: Array = None) -> Array:
@@ -40,7 +41,6 @@ def blocks(xp: Any, seed: int, counters: Array, out: Array = None) -> Array:
     return out.reshape(*counters.shape, 4)
 
 
-@functools.lru_cache(maxsize=8)
 def _round_keys(seed: int) -> list[list[int]]:
     halves = list(zip((seed, seed >> 32), KEY_STEPS))
     return [[(half + round * step) & LOW for half, step in halves] for round in range(ROUNDS)]
@@ -55,6 +55,19 @@ def words_at(xp: Any, seed: int, positions: Array) -> Array:
 
 def words(xp: Any, seed: int, start: int, count: int) -> Array:
     """`count` consecutive words of a seed's stream, as int64."""
+    page, within = divmod(start, PAGE)
+    if within + count <= PAGE:
+        return _page(xp, seed, page)[within : within + count].copy()
+    return _computed_words(xp, seed, start, count)
+
+
+@functools.lru_cache(maxsize=8)
+def _page(xp: Any, seed: int, page: int) -> Array:
+    """A few words cost as much as a few thousand, and the next draw will want the next ones."""
+    return _computed_words(xp, seed, page * PAGE, PAGE)
+
+
+def _computed_words(xp: Any, seed: int, start: int, count: int) -> Array:
     first, end = start // 4, -(-(start + count) // 4)
     result = xp.empty((end - first, 4), "uint64")
     for at in range(first, end, CHUNK):

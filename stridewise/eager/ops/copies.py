@@ -26,7 +26,13 @@ def _copy_rule(x: Spec, *, like: Spec) -> Spec:
 def _copy_kernel(xp: Any, x: Any, *, like: Spec) -> Any:
     copy = HOST.allocate(like)
     drops_imaginary = not like.dtype.is_complex and like.dtype is not dtypes.bool_
-    xp.copyto(copy, x.real if drops_imaginary else x, casting="unsafe")
+    x = x.real if drops_imaginary else x
+    if like.numel > 4096 and x.shape[-1] <= 4 and like.is_contiguous and not x.flags.c_contiguous:
+        # NumPy pays for each run along the last dimension, so short ones go by columns.
+        for column in range(x.shape[-1]):
+            xp.copyto(copy[..., column], x[..., column], casting="unsafe")
+    else:
+        xp.copyto(copy, x, casting="unsafe")
     return copy
 
 
@@ -58,6 +64,8 @@ def contiguous(
     """The tensor itself if it has the format, and otherwise a copy that does."""
     if input._spec.has_format(memory_format):
         return input
+    if memory_format is PRESERVE:
+        raise RuntimeError("contiguous() needs a definite memory format, not preserve_format")
     return _copy(input, input.dtype, input.device, memory_format)
 
 

@@ -9,7 +9,7 @@ from stridewise.eager.declare import function, operator
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.factories import IOTA, new_spec
+from stridewise.eager.ops.factories import IOTA, new_spec, refuse_absurd_size
 from stridewise.eager.spec import Spec
 
 
@@ -17,7 +17,10 @@ def _grid(matrices: Spec, offset: int) -> tuple[Tensor, Tensor]:
     """For each row, the column that a diagonal crosses it in; and all the columns."""
     if matrices.ndim < 2:
         raise RuntimeError(f"expected at least 2 dimensions, but got {list(matrices.shape)}")
+    refuse_absurd_size(matrices.new(matrices.shape[-2:], dtypes.bool_))
     rows, columns = (IOTA(like=matrices.new((n,), dtypes.int64)) for n in matrices.shape[-2:])
+    if len(rows) + len(columns) < 2**31:  # Narrow integers are quicker to compare.
+        rows, columns = rows.int(), columns.int()
     offset = max(-len(rows), min(as_index(offset), len(columns)))
     return (rows + offset if offset else rows).unsqueeze(1), columns
 
@@ -53,15 +56,12 @@ def identity_like(matrices: Tensor) -> Tensor:
 @operator(out=False)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Square matrices of zeros, with the last dimension on a diagonal."""
-    size = input.size(-1) + abs(offset)
-    dims = wrap_dims((dim1, dim2), input.ndim + 1)
-    crossing, column = _grid(input._spec.new((size, size)), offset)
-    if offset:
-        input = input.new_zeros(*input.shape[:-1], size).slice_scatter(
-            input, -1, max(offset, 0), size + min(offset, 0)
-        )
-    matrices = where(column == crossing, input.unsqueeze(-2), False)
-    return matrices.movedim((-2, -1), dims).contiguous()
+    size, shape = input.size(-1) + abs(offset), list(input.shape[:-1])
+    for dim in sorted(wrap_dims((dim1, dim2), input.ndim + 1)):
+        shape.insert(dim, size)
+    matrices = input.new_zeros(shape)
+    matrices.diagonal(offset, dim1, dim2).copy_(input)
+    return matrices
 
 
 @operator()

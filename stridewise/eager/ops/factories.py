@@ -17,8 +17,8 @@ from stridewise.eager.hints import (
     Tensor,
 )
 from stridewise.eager.layout import dense_strides, integers
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.primitive import Primitive, specs_of
+from stridewise.eager.spec import Spec, common_dtype, make_spec
 
 
 def _full_kernel(xp: Any, value: Number, *, like: Spec) -> Any:
@@ -60,6 +60,18 @@ def new_spec(
     return spec.restrided(shape, ordered.strides_in(memory_format))
 
 
+def refuse_absurd_size(spec: Spec) -> None:
+    """Fail as allocating would, before the smaller steps on the way to it take memory."""
+    EMPTY.infer((), {"like": spec})
+
+
+def requested_shape(sizes: Sequence[Any], size: Sequence[int] | None) -> tuple[int, ...]:
+    """Read a shape that was passed as separate integers, as a sequence, or by name."""
+    if bool(sizes) == (size is not None):
+        raise TypeError("expected one size: integers, or a sequence of them")
+    return integers(sizes or (size,))
+
+
 def like_spec(model: Tensor, **options: Any) -> Spec:
     options.setdefault("memory_format", MemoryFormat.preserve_format)
     return new_spec(model._spec.shape, model.dtype, model, **options)
@@ -72,9 +84,11 @@ def filled(spec: Spec, value: Number | Tensor | None, requires_grad: bool = Fals
         tensor = EMPTY(like=spec).fill_(value.detach())
     elif value is None:
         tensor = EMPTY(like=spec)
+    elif not isinstance(value, (int, float, complex)):
+        raise TypeError(f"a tensor is filled with a number, not {type(value).__name__}")
     else:
-        tensor = FULL(value, like=spec)
         dtypes.check_fits(value, spec.dtype)
+        tensor = FULL(value, like=spec)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
@@ -83,7 +97,7 @@ def _declare_constant_factories(name: str, value: int | None) -> None:
 
     @operator(name=name, method=False)
     def make(*sizes: Any, size: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
-        shape = integers(sizes if size is None else (size,))
+        shape = requested_shape(sizes, size)
         return filled(new_spec(shape, dtypes.get_default_dtype(), **options), value, requires_grad)
 
     @operator(name=f"{name}_like", method=False)
@@ -94,7 +108,7 @@ def _declare_constant_factories(name: str, value: int | None) -> None:
     def make_new(
         input: Tensor, *sizes: Any, size: Any = None, requires_grad: bool = False, **options: Any
     ) -> Tensor:
-        shape = integers(sizes if size is None else (size,))
+        shape = requested_shape(sizes, size)
         return filled(new_spec(shape, input.dtype, input, **options), value, requires_grad)
 
 
@@ -107,9 +121,9 @@ _declare_constant_factories("ones", 1)
 def full(
     size: Sequence[int], fill_value: Number | Tensor, *, requires_grad: bool = False, **options: Any
 ) -> Tensor:
-    kind = (
-        fill_value.dtype.kind if isinstance(fill_value, Tensor) else NUMBER_KINDS[type(fill_value)]
-    )
+    if not (isinstance(size, Sequence) and isinstance(fill_value, (Tensor, *NUMBER_KINDS))):
+        raise TypeError(f"full() needs a sequence of sizes and a number: {size!r}, {fill_value!r}")
+    kind = common_dtype(specs_of((fill_value,))).kind
     spec = new_spec(integers((size,)), dtypes.default_of(kind), **options)
     return filled(spec, fill_value, requires_grad)
 

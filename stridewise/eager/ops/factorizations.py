@@ -84,10 +84,12 @@ CHOLESKY = Primitive(
 
 
 @namespaced
-def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CholeskyFactor:
+def cholesky_ex(
+    input: Tensor, *, upper: bool = False, check_errors: bool = False
+) -> CholeskyFactor:
     """As `cholesky`, but a failure is reported in `info`."""
-    require_factorable("cholesky", A, square=True)
-    lower, info = CHOLESKY.several(A.mH if upper else A)
+    require_factorable("cholesky", input, square=True)
+    lower, info = CHOLESKY.several(input.mH if upper else input)
     if check_errors:
         require_success(info, "cholesky(): the input is not positive-definite")
     return CholeskyFactor(lower.mH if upper else lower, info)
@@ -193,7 +195,7 @@ def _lu_kernel(xp: Any, a: Any) -> tuple[Any, ...]:
 
 
 def _lu_derivative(grad: Tensors, out: Tensors) -> Tensor:
-    permutation, lower, upper = lu_unpack(*out[:2])
+    permutation, lower, upper = lu_unpack(out[0], out[1])
     size, by_packed = upper.shape[-2], grad[0]
     square_lower, square_upper = lower[..., :size, :], upper[..., :size]
 

@@ -8,6 +8,8 @@ advanced indexing is these two between views.
 from __future__ import annotations
 
 import enum
+import functools
+import math
 
 from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import function, operator
@@ -25,7 +27,6 @@ class Bounds(enum.Enum):
     """Each of PyTorch's operators has its own idea of a bad index, and of what to raise."""
 
     WRAP = (True, IndexError)
-    WRAP_RUNTIME_ERROR = (True, RuntimeError)
     INDEX_ERROR = (False, IndexError)
     RUNTIME_ERROR = (False, RuntimeError)
 
@@ -74,7 +75,33 @@ def _index_rule(x: Spec, *indices: Spec, bounds: Bounds) -> Spec:
     return make_spec(shape, x.dtype, common_device([x, *indices]), strides)
 
 
+def _flattened(
+    xp: Any, x: Any, indices: tuple[Any, ...], bounds: Bounds
+) -> tuple[Any, tuple[Any, ...]]:
+    """A vector and an index that name the same elements, if that is worth it; else those given.
+
+    NumPy is several times faster with one index into a vector than in any other case.
+    """
+    trailing = x.shape[len(indices) :]
+    if x.ndim == 1 or indices[0].size * math.prod(trailing) < FLATTENED_FROM:
+        return x, indices
+    in_memory_order = x.transpose(sorted(range(x.ndim), key=lambda dim: -x.strides[dim]))
+    if not in_memory_order.flags.c_contiguous:
+        return x, indices
+    positions = [_unbroadcast(index)[(..., *[None] * len(trailing))] for index in indices]
+    positions += xp.indices(trailing, sparse=True)
+    terms = []
+    for position, size, stride in zip(positions, x.shape, x.strides):
+        wrapped = position % size if bounds.allows_negative and position.min() < 0 else position
+        terms.append(wrapped if stride == x.itemsize else wrapped * (stride // x.itemsize))
+    addresses = functools.reduce(xp.add, sorted(terms, key=xp.size))
+    return in_memory_order.reshape(-1), (xp.broadcast_to(addresses, indices[0].shape + trailing),)
+
+
 def _index_kernel(xp: Any, x: Any, *indices: Any, bounds: Bounds) -> Any:
+    if len(indices) == x.ndim:
+        x, indices = _flattened(xp, x, indices, bounds)
+        return x[indices]
     outer = _outer_dims(x.strides, len(indices))
     x = x.transpose(moved_behind(len(indices), outer, x.ndim)) if outer else x
     if len(indices) == 1 and x.flags.c_contiguous:
@@ -91,31 +118,25 @@ def _index_put_rule(
     return x if x.is_dense else x.new()
 
 
-def combine_at(xp: Any, ufunc: Any, x: Any, values: Any, indices: tuple[Any, ...]) -> None:
-    """`ufunc.at(x, indices, values)`, which NumPy does many times faster on a flat vector."""
-    in_memory_order = x.transpose(sorted(range(x.ndim), key=lambda dim: -x.strides[dim]))
-    if x.ndim == 1 or values.size < FLATTENED_FROM or not in_memory_order.flags.c_contiguous:
-        ufunc.at(x, indices, values)
-        return
-    trailing = x.shape[len(indices) :]
-    leading = [_unbroadcast(index)[(..., *[None] * len(trailing))] for index in indices]
-    addresses = 0
-    for position, size, stride in zip(
-        [*leading, *xp.indices(trailing, sparse=True)], x.shape, x.strides
-    ):
-        wrapped = position % size if position.min() < 0 else position
-        addresses = addresses + wrapped * (stride // x.itemsize)
-    addresses = xp.broadcast_to(addresses, values.shape)
-    ufunc.at(in_memory_order.reshape(-1), addresses.ravel(), values.ravel())
+def combine_at(
+    xp: Any, ufunc: Any, x: Any, values: Any, indices: tuple[Any, ...], bounds: Bounds
+) -> None:
+    """`x[indices] = ufunc(x[indices], values)`, with every duplicate counted."""
+    x, indices = _flattened(xp, x, indices, bounds)
+    if x.ndim == 1:
+        indices, values = (indices[0].ravel(),), values.ravel()
+    ufunc.at(x, indices, values)
 
 
 def _index_put_update(
     xp: Any, x: Any, values: Any, *indices: Any, accumulate: bool, bounds: Bounds
 ) -> None:
     if accumulate:
-        combine_at(xp, xp.add, x, values, indices)
-    else:
-        x[indices] = values
+        combine_at(xp, xp.add, x, values, indices, bounds)
+        return
+    if len(indices) == x.ndim:  # Whole rows are quicker to copy as rows.
+        x, indices = _flattened(xp, x, indices, bounds)
+    x[indices] = values
 
 
 def _overwritten_derivative(grad: Tensor, indices: list[Tensor], accumulate: bool) -> Tensor:
@@ -262,11 +283,13 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return gather(input.reshape(-1), 0, indices.reshape(-1))
     if input.ndim != indices.ndim:
         raise RuntimeError("take_along_dim(): input and indices must have the same rank")
+    if not input.ndim:
+        return gather(input, dim, indices)
     dim = wrap_dim(dim, input.ndim)
-    others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :])[: x.ndim] for x in (input, indices)]
+    others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)]
     shape = [-1 if at == dim else n for at, n in enumerate(layout.broadcast_shapes(*others))]
-    input, indices = input.expand(shape), indices.expand(shape)
-    return pick(at_least_vector(input), coordinates(input, dim, indices), Bounds.WRAP_RUNTIME_ERROR)
+    # PyTorch wraps every index round here, however large.
+    return gather(input.expand(shape), dim, (indices % max(input.size(dim), 1)).expand(shape))
 
 
 @operator(method=False, out=False)

@@ -15,7 +15,7 @@ from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.gathers import Bounds, at_least_vector, moved_behind, pick_behind, put
-from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE
+from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE, select_position
 from stridewise.eager.primitive import CACHED_RULES
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
@@ -29,8 +29,8 @@ LONGEST_KEY = 32
 @method
 def __getitem__(input: Tensor, key: Any) -> Tensor:
     shape = input._spec.shape
-    if type(key) is int and shape and 0 <= key < shape[0]:
-        return SELECT(input, dim=0, index=key)
+    if type(key) is int and shape:
+        return select_position(input, 0, key)
     view, indices = _apply_basic(input, key)
     if not indices:
         return EXPAND(input, shape=shape) if view is input else view
@@ -68,9 +68,12 @@ def __setitem__(input: Tensor, key: Any, value: Any) -> None:
         return
     if not isinstance(value, Tensor):
         value = input.new_full((), value)
-    elif not value.ndim:
-        value = value.to(input.dtype)
     assign_at(view, indices, value, accumulate=False)
+
+
+@method
+def __delitem__(input: Tensor, key: Any) -> None:
+    raise TypeError("a tensor does not support deleting items")
 
 
 @method
@@ -122,7 +125,7 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
         if type(item) is slice:
             view, dim = _slice(view, dim, item), dim + 1
         elif type(item) is int:
-            view = view.select(dim, item)
+            view = select_position(view, dim, item)
         elif item is None:
             view, dim = UNSQUEEZE(view, dim=dim), dim + 1
         elif item is Ellipsis:

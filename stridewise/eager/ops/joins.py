@@ -6,9 +6,10 @@ import functools
 import itertools
 
 from stridewise.eager import dtypes
-from stridewise.eager.declare import FUNCTIONS, function, operator
+from stridewise.eager.declare import function, operator
 from stridewise.eager.hints import Any, Callable, Sequence, Tensor
 from stridewise.eager.layout import suggested_format, wrap_dim
+from stridewise.eager.ops.factories import filled, new_spec
 from stridewise.eager.ops.reshaping import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
@@ -110,7 +111,7 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
 def block_diag(*tensors: Tensor) -> Tensor:
     """A matrix of zeros with the given ones along its diagonal."""
     if not tensors:
-        return FUNCTIONS["empty"](1, 0)
+        return filled(new_spec((1, 0), dtypes.get_default_dtype()), None)
     blocks = _raised("block_diag", tensors, atleast_2d)
     if any(block.ndim > 2 for block in blocks):
         raise RuntimeError("block_diag() needs tensors of at most 2 dimensions")

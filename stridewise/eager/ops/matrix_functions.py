@@ -35,23 +35,23 @@ class LeastSquares(NamedTuple):
 
 @namespaced
 def matrix_norm(
-    A: Tensor,
+    input: Tensor,
     ord: float | str = "fro",
     dim: Sequence[int] = (-2, -1),
     keepdim: bool = False,
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    """Of order "fro", "nuc", 1, 2 or infinity. A negative order takes the least instead."""
-    require_matrices("matrix_norm", A)
-    dims = wrap_dims(dim, A.ndim)
+    """Of order "fro", "nuc", 1, 2 or infinity. input negative order takes the least instead."""
+    require_matrices("matrix_norm", input)
+    dims = wrap_dims(dim, input.ndim)
     if len(dims) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
         raise RuntimeError(f"matrix_norm() has no order {ord!r} over dimensions {list(dims)}")
     if ord == "fro":
-        return vector_norm(A, 2, dims, keepdim, dtype=dtype)
-    matrices = A.movedim(dims, (-2, -1))
+        return vector_norm(input, 2, dims, keepdim, dtype=dtype)
+    matrices = input.movedim(dims, (-2, -1))
     if ord in ("nuc", 2, -2):
-        sizes = svdvals(matrices.to(dtype or A.dtype))
+        sizes = svdvals(matrices.to(dtype or input.dtype))
     else:
         sizes = vector_norm(matrices, 1, -2 if ord in (1, -1) else -1, dtype=dtype)
     if isinstance(ord, str) or (ord > 0 and not sizes.shape[-1]):
@@ -63,33 +63,33 @@ def matrix_norm(
 
 @namespaced
 def norm(
-    A: Tensor,
+    input: Tensor,
     ord: float | str | None = None,
     dim: Dims | None = None,
     keepdim: bool = False,
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    """A vector norm over one dimension, and a matrix norm over two."""
-    dims = tuple(range(A.ndim)) if dim is None else integers((dim,))
+    """input vector norm over one dimension, and a matrix norm over two."""
+    dims = tuple(range(input.ndim)) if dim is None else integers((dim,))
     if len(dims) not in (1, 2) and (ord is not None or dim is not None):
         raise RuntimeError(f"norm() needs one or two dimensions, but got {len(dims)}")
     if isinstance(ord, str) or (ord is not None and len(dims) == 2):
-        return matrix_norm(A, ord, dims, keepdim, dtype=dtype)
-    return vector_norm(A, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+        return matrix_norm(input, ord, dims, keepdim, dtype=dtype)
+    return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 
 @namespaced
-def cond(A: Tensor, p: float | str | None = None) -> Tensor:
+def cond(input: Tensor, p: float | str | None = None) -> Tensor:
     """The norm of a matrix times that of its inverse."""
-    require_factorable("cond", A)
-    if not A.numel():
-        return A.new_zeros(A.shape[:-2], dtype=A.dtype.to_real())
+    require_factorable("cond", input)
+    if not input.numel():
+        return input.new_zeros(input.shape[:-2], dtype=input.dtype.to_real())
     if p is None or p in (2, -2):
-        values = svdvals(A)
+        values = svdvals(input)
         return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
-    inverse, info = inv_ex(A)
-    return where(info == 0, matrix_norm(A, p) * matrix_norm(inverse, p), math.inf)
+    inverse, info = inv_ex(input)
+    return where(info == 0, matrix_norm(input, p) * matrix_norm(inverse, p), math.inf)
 
 
 def _significant(A: Tensor, values: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
@@ -106,7 +106,7 @@ def _significant(A: Tensor, values: Tensor, atol: Tolerance, rtol: Tolerance) ->
 
 @namespaced
 def matrix_rank(
-    A: Tensor,
+    input: Tensor,
     tol: Tolerance = None,
     hermitian: bool = False,
     *,
@@ -116,8 +116,8 @@ def matrix_rank(
     """How many singular values exceed both `atol`, and `rtol` times the largest."""
     if tol is not None:
         atol, rtol = tol, 0.0
-    values = eigvalsh(A.detach()) if hermitian else svdvals(A.detach())
-    return _significant(A, values, atol, rtol).sum(-1)
+    values = eigvalsh(input.detach()) if hermitian else svdvals(input.detach())
+    return _significant(input, values, atol, rtol).sum(-1)
 
 
 def _pinv_derivative(grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ PSEUDO_INVERSE = Primitive(
 
 @namespaced
 def pinv(
-    A: Tensor,
+    input: Tensor,
     rcond: Tolerance = None,
     hermitian: bool = False,
     *,
@@ -150,16 +150,16 @@ def pinv(
     rtol: Tolerance = None,
 ) -> Tensor:
     """The pseudo-inverse. Singular values count as zero as they do in `matrix_rank`."""
-    require_factorable("pinv", A)
-    if not A.numel():
-        return A.mT.clone()
+    require_factorable("pinv", input)
+    if not input.numel():
+        return input.mT.clone()
     if hermitian:
-        values, u = eigh(A.detach())
+        values, u = eigh(input.detach())
         vh = u.mH
     else:
-        u, values, vh = svd(A.detach(), full_matrices=False)
-    kept = _significant(A, values, atol, rtol if rcond is None else rcond)
-    return PSEUDO_INVERSE(A, (vh.mH * where(kept, 1 / values, 0).unsqueeze(-2)) @ u.mH)
+        u, values, vh = svd(input.detach(), full_matrices=False)
+    kept = _significant(input, values, atol, rtol if rcond is None else rcond)
+    return PSEUDO_INVERSE(input, (vh.mH * where(kept, 1 / values, 0).unsqueeze(-2)) @ u.mH)
 
 
 @operator(out=False)
@@ -169,29 +169,29 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
 
 @namespaced
 def lstsq(
-    A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
+    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> LeastSquares:
-    """The least `X` that minimises `A @ X - B`. `driver` only decides what else is returned."""
+    """The least `X` that minimises `input @ X - b`. `driver` only decides what else is returned."""
     driver = (driver or "gelsy").lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise RuntimeError(f"lstsq(): driver must be gels, gelsy, gelsd or gelss, not {driver!r}")
-    require_factorable("lstsq", A)
-    require_same_dtype("lstsq", A, B)
-    if A.ndim - B.ndim not in (0, 1):
-        raise RuntimeError(f"lstsq() cannot pair shapes {list(A.shape)} and {list(B.shape)}")
-    vectors = holds_vectors(A, B)
-    targets = B.unsqueeze(-1) if vectors else B
+    require_factorable("lstsq", input)
+    require_same_dtype("lstsq", input, b)
+    if input.ndim - b.ndim not in (0, 1):
+        raise RuntimeError(f"lstsq() cannot pair shapes {list(input.shape)} and {list(b.shape)}")
+    vectors = holds_vectors(input, b)
+    targets = b.unsqueeze(-1) if vectors else b
     rcond = 0.0 if driver == "gels" else rcond
-    solution = pinv(A, rcond) @ targets
-    values = svdvals(A.detach()).expand(*solution.shape[:-2], -1)
-    rank = _significant(A, values, None, rcond).sum(-1)
-    rows, columns = A.shape[-2:]
+    solution = pinv(input, rcond) @ targets
+    values = svdvals(input.detach()).expand(*solution.shape[:-2], -1)
+    rank = _significant(input, values, None, rcond).sum(-1)
+    rows, columns = input.shape[-2:]
     has_residuals = rows > columns and driver != "gelsy"
     has_residuals = has_residuals and (driver == "gels" or bool((rank == columns).all()))
     nothing = values.new_empty(0)
     return LeastSquares(
         solution.squeeze(-1) if vectors else solution,
-        squared_magnitude(A @ solution - targets).sum(-2) if has_residuals else nothing,
+        squared_magnitude(input @ solution - targets).sum(-2) if has_residuals else nothing,
         nothing.long() if driver == "gels" else rank,
         values.clone() if driver in ("gelsd", "gelss") else nothing,
     )

@@ -46,6 +46,8 @@ MATMUL: Primitive = Primitive(
 @operator(symbol="matmul")
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The product of matrices, batches of them, or vectors."""
+    if not (isinstance(input, Tensor) and isinstance(other, Tensor)):
+        raise TypeError(f"matmul() needs two tensors, not {type(input)} and {type(other)}")
     if not (input.ndim and other.ndim):
         raise RuntimeError("both arguments to matmul need to be at least 1D")
     if other.ndim == 1:

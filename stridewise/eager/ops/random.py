@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from operator import index as as_index
 
@@ -13,7 +14,7 @@ from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
 from stridewise.eager.layout import integers
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import COPY
-from stridewise.eager.ops.factories import like_spec, new_spec
+from stridewise.eager.ops.factories import like_spec, new_spec, refuse_absurd_size, requested_shape
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.writes import write
@@ -35,7 +36,7 @@ def random_bits(spec: Spec, generator: Generator | None) -> Tensor:
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"argument 'generator' must be a Generator, not {type(generator).__name__}")
     like = spec.new(dtype=dtypes.int64)
-    RANDOM_BITS.infer((int, int), {"like": like})  # A call that fails must not move the stream.
+    refuse_absurd_size(like)  # A call that fails must not move the stream.
     return RANDOM_BITS(*(generator or default_generator)._reserve(spec.numel), like=like)
 
 
@@ -45,6 +46,7 @@ def _wide_bits(spec: Spec, generator: Generator | None, count: int) -> Tensor:
     return (high << (count - 32)) | (low >> (64 - count))
 
 
+@functools.cache
 def _digits(dtype: DType) -> int:
     return 1 - round(math.log2(dtypes.finfo(dtype).eps))
 
@@ -81,7 +83,9 @@ def unit_normal(spec: Spec, generator: Generator | None) -> Tensor:
         return _complex_from(unit_normal, spec, generator) * math.sqrt(0.5)
     require_floats("normal", spec.dtype)
     radius = (-2 * open_uniform(spec, generator).log()).sqrt()
-    return (radius * (2 * math.pi * open_uniform(spec, generator)).cos()).to(spec.dtype)
+    # Half a turn gives the sine every value once, and needs no reduction of its argument.
+    angle = (random_bits(spec, generator).double() - (2**31 - 0.5)) * (math.pi * 2.0**-32)
+    return (radius * angle.sin()).to(spec.dtype)
 
 
 def _integers_between(low: int, high: int, spec: Spec, generator: Generator | None) -> Tensor:
@@ -129,7 +133,7 @@ def _declare_factories(name: str, sampler: Sampler) -> None:
         requires_grad: bool = False,
         **options: Any,
     ) -> Tensor:
-        shape = integers(sizes if size is None else (size,))
+        shape = requested_shape(sizes, size)
         spec = new_spec(shape, dtypes.get_default_dtype(), **options)
         return _finished(sampler(spec, generator), spec, requires_grad)
 

@@ -9,8 +9,8 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import function
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Operand, Tensor
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.factories import IOTA, new_spec
+from stridewise.eager.ops.factories import IOTA, filled, new_spec
+from stridewise.eager.ops.joins import cat
 from stridewise.eager.primitive import specs_of
 from stridewise.eager.spec import Spec, common_dtype
 
@@ -57,23 +57,15 @@ def _spec_between(start: Operand, end: Operand, steps: int, options: dict[str, A
     return spec
 
 
-def _between(start: Operand, end: Operand, spec: Spec) -> Tensor:
-    """In double precision, each half counted from its own end, so that both ends are exact."""
-    wide = dtypes.complex128 if spec.dtype.is_complex else dtypes.float64
-    positions, last = IOTA(like=spec.new(dtype=dtypes.int64)), spec.numel - 1
-    first, final = (
-        each.detach().to(wide)
-        if isinstance(each, Tensor)
-        else positions.new_full((), each, dtype=wide)
-        for each in (start, end)
-    )
-    if last < 1:
-        return first.expand(spec.shape).clone()
-    step = (final - first) / last
-    counted = positions.to(wide)
-    return where(
-        positions < spec.numel // 2, first + step * counted, final - step * (last - counted)
-    )
+def _between(start: Operand, end: Operand, spec: Spec) -> list[Tensor]:
+    """Two halves in double precision, each counted from its own end so that both are exact."""
+    wide = spec.new((), dtypes.complex128 if spec.dtype.is_complex else dtypes.float64)
+    first, last, steps = filled(wide, start), filled(wide, end), spec.numel
+    step, half = (last - first) / max(steps - 1, 1), steps // 2
+    if steps < 2:
+        return [first.expand(steps)]
+    counts = first._new_arange(steps - half).double()
+    return [first + step * counts[:half], last - step * counts.flip(0)]
 
 
 @function
@@ -84,7 +76,8 @@ def linspace(
     spec = _spec_between(start, end, steps, options)
     if spec.dtype.kind is Kind.INTEGER:
         start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
-    return _between(start, end, spec).to(spec.dtype).requires_grad_(requires_grad)
+    halves = [half.to(spec.dtype) for half in _between(start, end, spec)]
+    return cat(halves).requires_grad_(requires_grad)
 
 
 @function
@@ -101,4 +94,4 @@ def logspace(
     spec = _spec_between(start, end, steps, options)
     if spec.dtype.kind is Kind.INTEGER and steps > 1:
         start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
-    return (base ** _between(start, end, spec)).to(spec.dtype).requires_grad_(requires_grad)
+    return (base ** cat(_between(start, end, spec))).to(spec.dtype).requires_grad_(requires_grad)

@@ -9,9 +9,10 @@ from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
 from stridewise.eager.layout import integers, wrap_dim, wrap_dims
+from stridewise.eager.ops.factories import refuse_absurd_size
 from stridewise.eager.ops.joins import CAT
 from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
+from stridewise.eager.spec import Spec, make_spec
 
 Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes before and after.
 
@@ -103,6 +104,7 @@ def _repeated_positions(xp: Any, counts: Any, *, total: int | None = None) -> An
         raise RuntimeError("repeats can not be negative")
     if total not in (None, needed := int(counts.sum())):
         raise RuntimeError(f"output_size is {total}, but the repeats add up to {needed}")
+    refuse_absurd_size(make_spec((needed,), dtypes.int64))
     return xp.repeat(xp.arange(len(counts), dtype=counts.dtype), counts)
 
 

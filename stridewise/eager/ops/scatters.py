@@ -75,7 +75,7 @@ INDEX_REDUCE: Primitive = Primitive(
         specs, {"accumulate": True, "bounds": bounds}
     ),
     update=lambda xp, x, values, *indices, reduce, bounds: combine_at(
-        xp, getattr(xp, UFUNCS[reduce]), x, values, indices
+        xp, getattr(xp, UFUNCS[reduce]), x, values, indices, bounds
     ),
     check=INDEX_PUT.check,
     checked=INDEX_PUT.checked,
@@ -103,9 +103,10 @@ class Delivery:
     dim: int = 0
     reduce: str | None = None  # None overwrites.
     include_self: bool = True
+    keeps_layout: bool = False  # Otherwise a copy is contiguous. PyTorch's operators vary.
 
     def into(self, input: Tensor, in_place: bool) -> Tensor:
-        target = at_least_vector(input if in_place else input.contiguous())
+        target = at_least_vector(input if in_place or self.keeps_layout else input.contiguous())
         target = target.movedim(self.dim, 0) if self.dim else target
         result = self._combine(target, in_place)
         if in_place:
@@ -279,7 +280,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Delive
         latest = put(index.new_zeros(at_least_vector(input).shape[dim]), [index], order, False)
         counts = (pick(latest, [index]) == order).view([len(index), *[1] * (input.ndim - 1)])
         value = where(counts, value, value.detach())
-    return Delivery([index], value, Bounds.WRAP, dim)
+    return Delivery([index], value, Bounds.WRAP, dim, keeps_layout=True)
 
 
 @_both_forms
@@ -290,7 +291,7 @@ def _put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
         raise IndexError(f"put() got {index.numel()} indices for {source.numel()} values")
     flat, indices = index.reshape(-1), []
     for size in reversed(input.shape[1:]):
-        indices.append(flat % max(size, 1))
+        indices.insert(0, flat % max(size, 1))
         flat = flat // max(size, 1)
-    reduce = "sum" if accumulate else None
-    return Delivery([flat, *reversed(indices)], source.reshape(-1), Bounds.WRAP, reduce=reduce)
+    values, reduce = source.reshape(-1), "sum" if accumulate else None
+    return Delivery([flat, *indices], values, Bounds.WRAP, reduce=reduce, keeps_layout=True)

@@ -118,14 +118,14 @@ SUBSTITUTE: Primitive = Primitive(
 
 @namespaced
 def solve_triangular(
-    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+    input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    """`X` with `A @ X = B`, or unless `left`, with `X @ A = B`. Only one triangle is read."""
-    require_factorable("solve_triangular", A, square=True)
-    require_same_dtype("solve_triangular", A, B)
+    """As `solve`, reading only one triangle of the matrix."""
+    require_factorable("solve_triangular", input, square=True)
+    require_same_dtype("solve_triangular", input, B)
     if left:
-        return SUBSTITUTE(A, B, upper=bool(upper), unit=bool(unitriangular))
-    return SUBSTITUTE(A.mT, B.mT, upper=not upper, unit=bool(unitriangular)).mT
+        return SUBSTITUTE(input, B, upper=bool(upper), unit=bool(unitriangular))
+    return SUBSTITUTE(input.mT, B.mT, upper=not upper, unit=bool(unitriangular)).mT
 
 
 @operator()
@@ -186,22 +186,24 @@ def inverse(input: Tensor) -> Tensor:
 
 
 @namespaced
-def tensorinv(A: Tensor, ind: int = 2) -> Tensor:
+def tensorinv(input: Tensor, ind: int = 2) -> Tensor:
     """The inverse of a tensor whose first `ind` dimensions together are its rows."""
-    rows, columns = A.shape[:ind], A.shape[ind:]
+    rows, columns = input.shape[:ind], input.shape[ind:]
     if ind <= 0 or rows.numel() != columns.numel():
-        raise RuntimeError(f"tensorinv(): {list(A.shape)} is not square when cut at {ind}")
-    return inv(A.reshape(rows.numel(), rows.numel())).reshape(columns + rows)
+        raise RuntimeError(f"tensorinv(): {list(input.shape)} is not square when cut at {ind}")
+    return inv(input.reshape(rows.numel(), rows.numel())).reshape(columns + rows)
 
 
 @namespaced
-def tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
-    """`X` with `tensordot(A, X, X.ndim) = B`, once `dims` of `A` are moved to the end."""
-    moved = A.movedim(dims, range(-len(dims), 0)) if dims else A
-    shape = moved.shape[B.ndim :]
-    if shape.numel() != B.numel():
-        raise RuntimeError(f"tensorsolve(): {list(A.shape)} is not square for {list(B.shape)}")
-    return solve(moved.reshape(B.numel(), B.numel()), B.reshape(-1)).view(shape)
+def tensorsolve(input: Tensor, other: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    """`X` with `tensordot(input, X, X.ndim) = other`, once `dims` are moved to the end."""
+    moved = input.movedim(dims, range(-len(dims), 0)) if dims else input
+    shape = moved.shape[other.ndim :]
+    if shape.numel() != other.numel():
+        raise RuntimeError(
+            f"tensorsolve(): {list(input.shape)} is not square for {list(other.shape)}"
+        )
+    return solve(moved.reshape(other.numel(), other.numel()), other.reshape(-1)).view(shape)
 
 
 def _adjugate_kernel(xp: Any, a: Any) -> Any:

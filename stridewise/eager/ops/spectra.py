@@ -163,23 +163,23 @@ def _triangle(name: str, A: Tensor, UPLO: str) -> str:
 
 
 @namespaced
-def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
+def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
     """Of a Hermitian matrix, read from one triangle. The eigenvalues ascend."""
-    return Eigensystem(*EIGH.several(A, UPLO=_triangle("eigh", A, UPLO)))
+    return Eigensystem(*EIGH.several(input, UPLO=_triangle("eigh", input, UPLO)))
 
 
 @namespaced
-def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
-    return EIGVALSH(A, UPLO=_triangle("eigvalsh", A, UPLO))
+def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
+    return EIGVALSH(input, UPLO=_triangle("eigvalsh", input, UPLO))
 
 
 @namespaced
-def eig(A: Tensor) -> Eigensystem:
+def eig(input: Tensor) -> Eigensystem:
     """Of any square matrix. The results are complex, and in no particular order."""
-    require_factorable("eig", A, square=True)
-    return Eigensystem(*EIG.several(A))
+    require_factorable("eig", input, square=True)
+    return Eigensystem(*EIG.several(input))
 
 
 @namespaced
-def eigvals(A: Tensor) -> Tensor:
-    return eig(A).eigenvalues
+def eigvals(input: Tensor) -> Tensor:
+    return eig(input).eigenvalues

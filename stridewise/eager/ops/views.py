@@ -291,7 +291,11 @@ def squeeze(input: Tensor, dim: Dims | None = None, *more: int) -> Tensor:
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     if not input._spec.ndim:
         raise IndexError("select() cannot be applied to a 0-dim tensor")
-    dim, index = wrap_dim(dim, input._spec.ndim), as_index(index)
+    return select_position(input, wrap_dim(dim, input._spec.ndim), as_index(index))
+
+
+def select_position(input: Tensor, dim: int, index: int) -> Tensor:
+    """`select`, for a dimension that is known to be valid."""
     size = input._spec.shape[dim]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
