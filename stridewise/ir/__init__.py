@@ -1,0 +1,1 @@
+"""The two intermediate representations: a graph of tensors, and loops over elements. Internal."""

@@ -1,0 +1,201 @@
+"""The graph IR: SSA values that are whole tensors, and operations with no effects.
+
+Operations, with their inputs and attributes:
+
+    input                                   given with each call
+    constant            value               one number everywhere; None for undefined contents
+    iota                index               an int64 computed from each element's position
+    as_strided x        strides, offset     a view as the runtime describes it
+    write x, v          strides, offset     `x` with that view of it replaced by `v`
+    view x              map                 a view as an index map; what `as_strided` becomes
+    update x, v         map                 `x` with a view replaced; what `write` becomes
+    store x, v          map                 an `update` that takes over the memory of `x`
+    gather x, i...                          `x[i...]`
+    scatter x, v, i...  map, viewed, accumulate  `x` after `view(x)[i...] = v`, in its memory
+    convert x                               a copy, in any dtype
+    sum x, ...          dims                reductions, which keep their dimensions
+    add a, b, ...                           elementwise, on operands of one shape and dtype
+    call a...           primitive, ...      an eager kernel
+    result c            position            one of a call's results
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise.eager import dtypes
+from stridewise.eager.dtypes import DType
+from stridewise.eager.source import SourceLine
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.index_maps import IndexMap, Order, Shape
+from stridewise.ir.symbolic import Index
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+REDUCTIONS = ("sum", "prod", "amax", "amin")
+IN_PLACE = ("store", "scatter")
+
+# The elementwise operations that every back end has, and roughly the instructions each takes.
+ELEMENTWISE: dict[str, int] = {
+    "convert": 0,
+    **dict.fromkeys(COMPARISONS, 1),
+    **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum"), 1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "copysign", "signbit"), 1),
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"), 1),
+    **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), 2),
+    **dict.fromkeys(("div", "sqrt"), 8),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf"), 16),
+    **dict.fromkeys(("sin", "cos", "pow", "floor_divide", "trunc_divide", "remainder", "fmod"), 30),
+    **dict.fromkeys(("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh"), 200),
+    **dict.fromkeys(("acosh", "atanh", "log10", "erfc", "lgamma", "hypot", "nextafter"), 200),
+    "philox": 200,
+}
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """An operation and the tensor that it yields."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    order: Order  # How the tensor lies in memory, if it is ever stored: as it does in eager mode.
+    attrs: dict[str, Any]
+    source: SourceLine | None
+
+    @property
+    def numel(self) -> Index:
+        return symbolic.product(self.shape)
+
+    @property
+    def strides(self) -> tuple[Index, ...]:
+        return index_maps.dense_strides(self.shape, self.order)
+
+
+class Graph:
+    """Nodes in program order. Adding a node that is already there returns the old one."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        self.outputs: list[tuple[Node, Order]] = []  # Each with the layout that it must have.
+        self.writes: dict[Node, Node] = {}  # Inputs, and the values that they must end up with.
+        self.source: SourceLine | None = None  # The user's line, for the nodes that are added next.
+        self._known: dict[tuple[Any, ...], Node] = {}
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Node],
+        shape: Shape,
+        dtype: DType,
+        order: Order | None = None,
+        *,
+        unique: bool = False,
+        **attrs: Any,
+    ) -> Node:
+        order = index_maps.natural_order(shape) if order is None else order
+        node = Node(op, tuple(inputs), shape, dtype, order, attrs, self.source)
+        if not unique:
+            # 0.0 and -0.0 are equal but not the same, and NaN is the same but not equal.
+            details = repr(attrs["value"]) if op == "constant" else tuple(attrs.items())
+            known = self._known.setdefault((op, node.inputs, shape, dtype, order, details), node)
+            if known is not node:
+                return known
+        self.nodes.append(node)
+        return node
+
+    def like(self, model: Node, op: str, inputs: Sequence[Node], **attrs: Any) -> Node:
+        """A node with the shape, dtype and layout of another."""
+        return self.add(op, inputs, model.shape, model.dtype, model.order, **attrs)
+
+    def rebuilt(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """The same operation on other inputs."""
+        # A call may be to a user's kernel, which need not give the same result twice.
+        return self.like(node, node.op, inputs, unique=node.op == "call", **node.attrs)
+
+    def input(self, shape: Shape, dtype: DType, order: Order | None = None) -> Node:
+        self.inputs.append(self.add("input", (), shape, dtype, order, unique=True))
+        return self.inputs[-1]
+
+    def constant(self, value: Any, shape: Shape, dtype: DType, order: Order | None = None) -> Node:
+        return self.add("constant", (), shape, dtype, order, value=value)
+
+    def view(self, source: Node, shape: Shape, index_map: IndexMap) -> Node:
+        if shape == source.shape and index_map == index_maps.coordinates(shape):
+            return source
+        layout = index_maps.as_strides(index_maps.address(index_map, source.strides), shape)
+        order = index_maps.order_of(shape, layout[0]) if layout else None
+        return self.add("view", [source], shape, source.dtype, order, map=index_map)
+
+    def broadcast(self, source: Node, shape: Shape) -> Node:
+        position = index_maps.coordinates(shape)[len(shape) - len(source.shape) :]
+        return self.view(source, shape, tuple(0 if n == 1 else i for n, i in zip(source.shape, position)))
+
+    def reshape(self, source: Node, shape: Shape) -> Node:
+        strides = index_maps.dense_strides(shape, index_maps.natural_order(shape))
+        flat = index_maps.address(index_maps.coordinates(shape), strides)
+        order = index_maps.natural_order(source.shape)
+        return self.view(source, shape, index_maps.position_at(flat, source.shape, order))
+
+    def convert(self, source: Node, dtype: DType) -> Node:
+        if source.dtype is dtype:
+            return source
+        return self.add("convert", [source], source.shape, dtype, source.order)
+
+    def elementwise(self, op: str, *operands: Node, order: Order | None = None) -> Node:
+        dtype = dtypes.bool_ if op in (*COMPARISONS, "signbit") else operands[-1].dtype
+        order = operands[0].order if order is None else order
+        return self.add(op, operands, operands[0].shape, dtype, order)
+
+    def reduce(self, op: str, source: Node, dims: Sequence[int]) -> Node:
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
+        return self.add(op, [source], shape, source.dtype, dims=tuple(dims))
+
+    def results(self) -> list[Node]:
+        """The nodes whose values leave the graph."""
+        return [node for node, _ in self.outputs] + list(self.writes.values())
+
+    def versions_of_inputs(self) -> set[Node]:
+        """The written inputs, and each write on the way to their final values."""
+        versions = set(self.writes.values())
+        for node in reversed(self.nodes):
+            if node in versions:
+                versions.update(node.inputs[:1])
+        return versions
+
+
+# Given the new graph, an old node and its inputs' replacements: its own replacement, None to
+# keep it as it is.
+Rule = Callable[[Graph, Node, list[Node]], Node | None]
+
+
+def rewrite(graph: Graph, rule: Rule, nodes: Sequence[Node] | None = None) -> Graph:
+    """A new graph, built by a rule from the old one's nodes, or from some of them."""
+    new, replaced = Graph(), dict[Node, Node]()
+    for node in graph.inputs:
+        new.source = node.source
+        replaced[node] = new.input(node.shape, node.dtype, node.order)
+    for node in graph.nodes if nodes is None else nodes:
+        if node.op != "input":
+            new.source, inputs = node.source, [replaced[each] for each in node.inputs]
+            replaced[node] = rule(new, node, inputs) or new.rebuilt(node, inputs)
+    new.outputs = [(replaced[node], order) for node, order in graph.outputs]
+    new.writes = {replaced[old]: replaced[value] for old, value in graph.writes.items()}
+    return new
+
+
+def identity_of(reduction: str, dtype: DType) -> Any:
+    """The value that a reduction starts from."""
+    if reduction in ("sum", "prod"):
+        return int(reduction == "prod")
+    if dtype.is_floating_point:
+        return float("-inf" if reduction == "amax" else "inf")
+    if dtype is dtypes.bool_:
+        return reduction == "amin"
+    return dtypes.iinfo(dtype).min if reduction == "amax" else dtypes.iinfo(dtype).max
+
+
+COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}

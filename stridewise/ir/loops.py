@@ -1,0 +1,284 @@
+"""The loop IR: what to compute for one element, and which loops share a kernel.
+
+It says nothing of vectors, threads or the order of loops. Each back end schedules for itself.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from stridewise.eager import dtypes
+from stridewise.eager.dtypes import DType
+from stridewise.eager.source import SourceLine
+from stridewise.ir import symbolic
+from stridewise.ir.graph import ELEMENTWISE
+from stridewise.ir.index_maps import Shape
+from stridewise.ir.symbolic import Atom, Axis, Bounds, Index, Ranges, Substitution, substitute
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """Memory that holds a tensor without gaps."""
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[Index, ...]
+
+    @functools.cached_property
+    def numel(self) -> Index:
+        return symbolic.product(self.shape)
+
+
+class Expr:
+    """The value of one element. Equal expressions are one object.
+
+    op         operands           indices       detail
+    constant                                    the number
+    index                         the value
+    load                          the address   the buffer, and how often it has been overwritten
+    guarded    inside, outside    conditions    `inside` is evaluated only where none is negative
+    add, ...   its operands
+    """
+
+    __slots__ = ("op", "dtype", "operands", "indices", "detail", "axes", "__weakref__")
+    _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    op: str
+    dtype: DType
+    operands: tuple[Expr, ...]
+    indices: tuple[Index, ...]
+    detail: Any
+    axes: frozenset[Axis]
+
+    def __new__(
+        cls,
+        op: str,
+        dtype: DType,
+        operands: tuple[Expr, ...] = (),
+        indices: tuple[Index, ...] = (),
+        detail: Any = None,
+    ) -> Expr:
+        key = (op, dtype, operands, indices, repr(detail) if op == "constant" else detail)
+        self = cls._interned.get(key)
+        if self is None:
+            self = cls._interned[key] = super().__new__(cls)
+            self.op, self.dtype, self.operands = op, dtype, operands
+            self.indices, self.detail = indices, detail
+            self.axes = frozenset[Axis]().union(
+                *[operand.axes for operand in operands], *map(symbolic.axes_of, indices)
+            )
+        return self
+
+    def substituted(self, mapping: Substitution) -> Expr:
+        if self not in mapping:
+            operands = tuple([operand.substituted(mapping) for operand in self.operands])
+            indices = tuple([substitute(index, mapping) for index in self.indices])
+            mapping[self] = (
+                guarded(indices, *operands)
+                if self.op == "guarded"
+                else Expr(self.op, self.dtype, operands, indices, self.detail)
+            )
+        result: Expr = mapping[self]
+        return result
+
+    def lookups(self) -> Iterator[Lookup]:
+        return (a for index in self.indices for a in symbolic.atoms_of(index) if type(a) is Lookup)
+
+
+def guarded(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
+    open_questions = undecided(conditions, {})
+    if not open_questions:
+        return outside if open_questions is None else inside
+    return Expr("guarded", inside.dtype, (inside, outside), open_questions)
+
+
+def undecided(conditions: Iterable[Index], ranges: Ranges) -> tuple[Index, ...] | None:
+    """The conditions that may or may not hold; None if one is certain not to."""
+    remaining = tuple([each for each in conditions if not symbolic.is_nonnegative(each, ranges)])
+    return None if any(symbolic.is_nonnegative(-1 - each, ranges) for each in remaining) else remaining
+
+
+class Lookup(Atom):
+    """An index that is data. A negative one counts from the end.
+
+    Its value was checked when the operation was recorded. Kernels clamp it all the same, so that
+    no value whatever can take them outside a buffer.
+    """
+
+    __slots__ = ("value", "size")
+    _interned: weakref.WeakValueDictionary[Any, Lookup] = weakref.WeakValueDictionary()
+
+    def __init__(self, value: Expr, size: Index) -> None:
+        super().__init__(value.axes)
+        self.value, self.size = value, size
+
+    @classmethod
+    def of(cls, value: Expr, size: Index) -> Index:
+        if size == 1:
+            return 0
+        if value.op == "index" and symbolic.is_within(value.indices[0], size):
+            return value.indices[0]
+        return cls._interned.setdefault((value, size), cls(value, size)).index
+
+    def bounds(self, ranges: Ranges) -> Bounds:
+        return 0, self.size - 1
+
+    def substituted(self, mapping: Substitution) -> Index:
+        return Lookup.of(self.value.substituted(mapping), substitute(self.size, mapping))
+
+    def parts(self) -> Iterable[Index]:
+        return (self.size,)
+
+    def text(self, names: Mapping[Any, str]) -> str:
+        return f"clamp({names.get(self.value, '?')}, {symbolic.text(self.size, names)})"
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    address: Index
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage:
+    """`buffer[address] = value` at every point of `axes`, or its reduction over `reduced`."""
+
+    buffer: Buffer
+    address: Index
+    value: Expr
+    axes: tuple[Axis, ...]
+    reduced: tuple[Axis, ...] = ()
+    reduction: str | None = None
+    scatters: bool = False  # The address is data: points may collide, so their order matters.
+    accumulates: bool = False  # `+=` instead of `=`.
+    sources: tuple[SourceLine, ...] = ()
+
+    @functools.cached_property
+    def exprs(self) -> list[Expr]:
+        """Every expression that the stage evaluates, operands before their users."""
+        ordered: dict[Expr, None] = {}
+
+        def visit(expr: Expr) -> None:
+            if expr not in ordered:
+                for operand in (*expr.operands, *[lookup.value for lookup in expr.lookups()]):
+                    visit(operand)
+                ordered[expr] = None
+
+        for lookup in Expr("index", dtypes.int64, indices=(self.address,)).lookups():
+            visit(lookup.value)
+        visit(self.value)
+        return list(ordered)
+
+    @functools.cached_property
+    def reads(self) -> list[Access]:
+        return [Access(expr.detail[0], expr.indices[0]) for expr in self.exprs if expr.op == "load"]
+
+    @property
+    def write(self) -> Access:
+        return Access(self.buffer, self.address)
+
+    @functools.cached_property
+    def indices(self) -> list[Index]:
+        return [self.address, *[index for expr in self.exprs for index in expr.indices]]
+
+    @functools.cached_property
+    def points(self) -> int:
+        return points(self.axes)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Roughly the instructions for one point."""
+        return 1 + sum(ELEMENTWISE.get(expr.op, expr.op != "constant") for expr in self.exprs)
+
+    def substituted(self, mapping: Substitution) -> Stage:
+        """The stage with some axes replaced by expressions of others."""
+
+        def replaced(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            return tuple(new for old in axes for new in axes_replacing(old, mapping))
+
+        if not any(axis in mapping for axis in self.axes):
+            return self
+        return dataclasses.replace(
+            self,
+            address=substitute(self.address, mapping),
+            value=self.value.substituted(mapping),
+            axes=replaced(self.axes),
+            reduced=replaced(self.reduced),
+        )
+
+
+def axes_replacing(axis: Axis, mapping: Substitution) -> list[Axis]:
+    """The axes that take an axis's place, outermost first."""
+    index = mapping.get(axis, axis.index)
+    return sorted(
+        symbolic.axes_of(index), key=lambda new: -symbolic.hint(symbolic.coefficient(index, new) or 0)
+    )
+
+
+def points(axes: Iterable[Axis]) -> int:
+    """A typical number of iterations."""
+    return symbolic.hint(symbolic.product([axis.extent for axis in axes]))
+
+
+class Phase(NamedTuple):
+    """Stages that run together in one loop nest, once for each row."""
+
+    axes: tuple[Axis, ...]
+    stages: tuple[Stage, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each point of `rows`, the phases one after another.
+
+    Rows are independent unless a stage scatters. A reduction runs over all its phase's axes.
+    """
+
+    rows: tuple[Axis, ...]
+    phases: tuple[Phase, ...]
+    private: frozenset[Buffer]  # Used nowhere else, so they need not be in memory.
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for phase in self.phases for stage in phase.stages]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        accesses = [access for stage in self.stages for access in (*stage.reads, stage.write)]
+        return list(dict.fromkeys(access.buffer for access in accesses))
+
+
+class Operand(NamedTuple):
+    """What an eager kernel is given: a strided view of a buffer, or with no buffer, a constant."""
+
+    buffer: Buffer | None
+    shape: Shape
+    dtype: DType
+    strides: tuple[Index, ...]
+    offset: Index = 0
+    value: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """An eager kernel between the generated ones. It allocates its own results."""
+
+    attrs: dict[str, Any]
+    operands: tuple[Operand, ...]
+    results: tuple[Buffer, ...]
+    source: SourceLine | None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.operands if operand.buffer] + list(self.results)
+
+
+@dataclasses.dataclass
+class Program:
+    """What the passes make of a graph."""
+
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Kernel | Call]

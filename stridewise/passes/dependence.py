@@ -1,0 +1,70 @@
+"""Which iterations of two loops touch the same memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from stridewise.ir import symbolic
+from stridewise.ir.loops import Access
+from stridewise.ir.symbolic import Axis, Division, Index, Substitution, hint
+
+
+def may_collide(first: Access, second: Access) -> bool:
+    """False if the two can be shown never to touch the same element."""
+    if first.buffer is not second.buffer:
+        return False
+    (low, high), (other_low, other_high) = map(symbolic.bounds, (first.address, second.address))
+    return not any(map(symbolic.is_nonnegative, (other_low - high - 1, low - other_high - 1)))
+
+
+def digits(address: Index) -> tuple[list[tuple[Axis, Index]], Index] | None:
+    """An address as a number in mixed radix: its axes and strides, outermost first, and its start.
+
+    Returns None if it is not one, as when two iterations may share an address.
+    """
+    strides = []
+    for axis in sorted(symbolic.axes_of(address)):
+        stride = symbolic.coefficient(address, axis)
+        if stride is None or symbolic.axes_of(stride):
+            return None
+        strides.append((axis, stride))
+        address = address - stride * axis.index
+    strides.sort(key=lambda pair: hint(pair[1]))
+    reach: Index = 0
+    for axis, stride in strides:
+        if not symbolic.is_nonnegative(stride - reach - 1):
+            return None
+        reach = reach + stride * (axis.extent - 1)
+    return strides[::-1], address
+
+
+def iteration_touching(address: Index, other: Index) -> dict[Axis, Index] | None:
+    """The iteration, if any, in which `address` is the element that `other` names."""
+    if address == other and (form := digits(address)):
+        return {axis: axis.index for axis, _ in form[0]}
+    if (form := digits(address)) is None:
+        return None
+    iteration, rest = {}, other - form[1]
+    for axis, stride in form[0]:
+        iteration[axis], rest = symbolic.divide(rest, stride)
+    return iteration
+
+
+def splitting(indices: Iterable[Index]) -> Substitution:
+    """Split one axis in two so that a division disappears; empty if none would.
+
+    With `i = 4*j + k`, `i // 4` is `j` and `i % 4` is `k`.
+    """
+    for atom in (atom for index in indices for atom in symbolic.atoms_of(index)):
+        if not isinstance(atom, Division):
+            continue
+        for axis in sorted(atom.axes):
+            stride = symbolic.coefficient(atom.dividend, axis)
+            if stride is None or not symbolic.is_nonnegative(stride - 1):
+                continue
+            inner, misfit = symbolic.divide(atom.divisor, stride)
+            if misfit == 0 and inner != 1:
+                outer, misfit = symbolic.divide(axis.extent, inner)
+                if misfit == 0 and outer != 1:
+                    return {axis: Axis(outer).index * inner + Axis(inner).index}
+    return {}

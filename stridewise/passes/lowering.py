@@ -1,0 +1,172 @@
+"""Turn a graph into loops: one kernel for each stored node, with all else inlined.
+
+A view leaves no trace but the index at which its source is asked for.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+
+from stridewise.eager.source import SourceLine
+from stridewise.ir import index_maps, loops, symbolic
+from stridewise.ir.graph import IN_PLACE, REDUCTIONS, Graph, Node
+from stridewise.ir.index_maps import Position, Shape
+from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
+from stridewise.ir.symbolic import Axis
+from stridewise.passes.dependence import may_collide, splitting
+from stridewise.passes.materialise import choose_stored, strided_layout
+
+
+def lower(graph: Graph) -> Program:
+    lowering = Lowering()
+    stored = choose_stored(graph)
+    for node in graph.nodes:
+        if node in stored:
+            lowering.store(node)
+    inputs = [lowering.buffers[node] for node in graph.inputs]
+    return Program(inputs, [lowering.buffers[node] for node, _ in graph.outputs], lowering.steps)
+
+
+def _fresh_axes(shape: Shape) -> tuple[dict[int, Axis], Position]:
+    axes = {dim: Axis(size) for dim, size in enumerate(shape) if size != 1}
+    return axes, tuple([axes[dim].index if dim in axes else 0 for dim in range(len(shape))])
+
+
+class Lowering:
+    """Emits the stored nodes in order."""
+
+    def __init__(self) -> None:
+        self.steps: list[Kernel | Call] = []
+        self.buffers: dict[Node, Buffer] = {}
+        self._results: dict[Node, tuple[Buffer, ...]] = {}
+        self._overwrites: collections.Counter[Buffer] = collections.Counter()
+        # These two belong to the stage that is being built.
+        self._values: dict[tuple[Node, Position], Expr] = {}
+        self._sources: dict[SourceLine | None, None] = {}
+
+    def store(self, node: Node) -> None:
+        if node.op == "call":
+            self._call(node)
+        elif node.op == "result":
+            self.buffers[node] = self._results[node.inputs[0]][node.attrs["position"]]
+        elif node.op in IN_PLACE:
+            self._overwrite(node)
+        else:
+            buffer = Buffer(node.shape, node.dtype, node.strides)
+            is_undefined = node.op == "constant" and node.attrs["value"] is None
+            if node.op != "input" and not is_undefined:
+                self._emit(self._computation(node, buffer), node)
+            self.buffers[node] = buffer
+
+    def _computation(self, node: Node, buffer: Buffer) -> Stage:
+        source = node.inputs[0] if node.op in REDUCTIONS else node
+        axes, position = _fresh_axes(source.shape)
+        address = index_maps.address(position, buffer.strides)
+        stage = Stage(buffer, address, self._value(source, position), tuple(axes.values()))
+        if source is node:
+            return stage
+        reduced = tuple([axes[dim] for dim in node.attrs["dims"] if dim in axes])
+        return dataclasses.replace(stage, reduced=reduced, reduction=node.op)
+
+    def _overwrite(self, node: Node) -> None:
+        buffer, stage = self.buffers[node.inputs[0]], self._in_place_stage(node)
+        # A loop cannot read one element of a buffer while it writes another.
+        if any(
+            may_collide(read, stage.write) and (read != stage.write or stage.scatters)
+            for read in stage.reads
+        ):
+            self._values = {}
+            for operand in node.inputs[1:]:
+                copy = Buffer(operand.shape, operand.dtype, operand.strides)
+                self._emit(self._computation(operand, copy), operand)
+                self.buffers[operand] = copy
+            stage = self._in_place_stage(node)
+        self._emit(stage, node)
+        self._overwrites[buffer] += 1
+        self.buffers[node] = buffer
+
+    def _in_place_stage(self, node: Node) -> Stage:
+        target, value, *indices = node.inputs
+        axes, position = _fresh_axes(value.shape)
+        shape = node.attrs.get("viewed", value.shape)
+        viewed = self._picked(shape, indices, position) if indices else position
+        buffer = self.buffers[target]
+        return Stage(
+            buffer,
+            index_maps.address(index_maps.apply(node.attrs["map"], shape, viewed), buffer.strides),
+            self._value(value, position),
+            tuple(axes.values()),
+            scatters=bool(indices),
+            accumulates=node.attrs.get("accumulate", False),
+        )
+
+    def _emit(self, stage: Stage, node: Node) -> None:
+        sources = tuple(sorted({line for line in (*self._sources, node.source) if line}))
+        stage = dataclasses.replace(stage, sources=sources)
+        while mapping := splitting(stage.indices):
+            stage = stage.substituted(mapping)
+        rows = tuple([axis for axis in stage.axes if axis not in stage.reduced])
+        self.steps.append(Kernel(rows, (Phase(stage.reduced, (stage,)),), frozenset()))
+        self._values, self._sources = {}, {}
+
+    def _call(self, node: Node) -> None:
+        self._results[node] = results = tuple(Buffer(*layout) for layout in node.attrs["results"])
+        self.steps.append(Call(node.attrs, tuple(map(self._operand, node.inputs)), results, node.source))
+
+    def _operand(self, node: Node) -> Operand:
+        if node in self.buffers:
+            return Operand(self.buffers[node], node.shape, node.dtype, node.strides)
+        if node.op == "constant":
+            return Operand(None, node.shape, node.dtype, node.strides, value=node.attrs["value"])
+        layout = strided_layout(node)
+        assert layout is not None
+        return Operand(self.buffers[node.inputs[0]], node.shape, node.dtype, *layout)
+
+    def _value(self, node: Node, position: Position) -> Expr:
+        """The expression for one element of a node."""
+        key = (node, position)
+        if key not in self._values:
+            self._values[key] = self._expand(node, position)
+        return self._values[key]
+
+    def _expand(self, node: Node, position: Position) -> Expr:
+        if node in self.buffers:
+            buffer = self.buffers[node]
+            address = index_maps.address(position, buffer.strides)
+            return Expr("load", node.dtype, (), (address,), (buffer, self._overwrites[buffer]))
+        self._sources[node.source] = None
+        match node.op:
+            case "constant":
+                value = node.attrs["value"]
+                return Expr("constant", node.dtype, detail=0 if value is None else value)
+            case "iota":
+                index = index_maps.apply([node.attrs["index"]], node.shape, position)
+                return Expr("index", node.dtype, indices=index)
+            case "view":
+                inner = index_maps.apply(node.attrs["map"], node.shape, position)
+                return self._value(node.inputs[0], inner)
+            case "gather":
+                source, *indices = node.inputs
+                return self._value(source, self._picked(source.shape, indices, position))
+            case "update":
+                return self._updated(node, position)
+        operands = tuple([self._value(each, position) for each in node.inputs])
+        if node.op == "convert" and operands[0].dtype is node.dtype:
+            return operands[0]
+        return Expr(node.op, node.dtype, operands)
+
+    def _picked(self, shape: Shape, indices: list[Node], position: Position) -> Position:
+        rank = len(indices[0].shape)
+        values = [self._value(index, position[:rank]) for index in indices]
+        return (*map(Lookup.of, values, shape), *position[rank:])
+
+    def _updated(self, node: Node, position: Position) -> Expr:
+        target, value = node.inputs
+        found = index_maps.invert(node.attrs["map"], value.shape, position)
+        assert found is not None
+        conditions = loops.undecided(map(symbolic.recombine, found[0]), {})
+        if conditions is None:
+            return self._value(target, position)
+        inside = self._value(value, found[1])
+        return loops.guarded(conditions, inside, self._value(target, position)) if conditions else inside

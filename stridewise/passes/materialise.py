@@ -1,0 +1,103 @@
+"""Choose the nodes that get a loop and a buffer. All others are computed where they are used.
+
+Storing too much costs little, since `fusion` puts loops together again and drops the buffers
+between them. Storing too little repeats work, so doubts are resolved towards storing.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+
+from stridewise.ir import index_maps
+from stridewise.ir.graph import ELEMENTWISE, IN_PLACE, REDUCTIONS, Graph, Node
+from stridewise.ir.symbolic import Index, hint
+from stridewise.passes.reductions import TINY
+
+LOAD = 2  # What reading a stored tensor costs; a broadcast one stays in the cache and costs 1.
+CHEAP = 6  # An expression up to this cost is computed again rather than stored.
+DEEPEST = 40  # Bounds the recursion of everything that walks an expression.
+
+
+def choose_stored(graph: Graph) -> set[Node]:
+    stored = _must_be_stored(graph)
+    costs = _store_early(graph, stored)
+    _store_shared(graph, stored, costs)
+    return stored
+
+
+def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
+    """The strides and offset of a view in its source's memory, if it has any."""
+    address = index_maps.address(view.attrs["map"], view.inputs[0].strides)
+    return index_maps.as_strides(address, view.shape)
+
+
+def _must_be_stored(graph: Graph) -> set[Node]:
+    stored = set(graph.results())
+    for node in graph.nodes:
+        if node.op in ("input", "call", "result", *REDUCTIONS, *IN_PLACE):
+            stored.add(node)
+        if node.op in IN_PLACE:
+            stored.add(node.inputs[0])
+        for operand in node.inputs if node.op == "call" else ():
+            if operand.op == "view" and strided_layout(operand):
+                stored.add(operand.inputs[0])
+            elif operand.op != "constant":
+                stored.add(operand)
+    return stored
+
+
+def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:
+    """Store what cannot wait for its users, and return what each node costs a user."""
+    last_use = {used: at for at, node in enumerate(graph.nodes) for used in node.inputs}
+    overwritten = {node.inputs[0]: at for at, node in enumerate(graph.nodes) if node.op in IN_PLACE}
+    costs: dict[Node, int] = {}
+    depths: dict[Node, int] = {}
+    deadlines: dict[Node, float] = {}  # When the first memory that a node reads is overwritten.
+
+    def store(node: Node) -> None:
+        stored.add(node)
+        costs[node], depths[node], deadlines[node] = LOAD, 0, overwritten.get(node, math.inf)
+
+    for node in graph.nodes:
+        repeats = 1
+        if node.op in ("view", "gather"):
+            source = node.inputs[0]
+            repeats = hint(node.numel) // max(hint(source.numel), 1)
+            # A tiny broadcast is unrolled, and its copies then share the work.
+            if repeats > TINY and costs[source] > CHEAP:
+                store(source)
+        own = ELEMENTWISE.get(node.op, node.op in ("iota", "gather", "update"))
+        cost = own + sum(costs[each] for each in set(node.inputs))
+        costs[node] = min(cost - (repeats > 1 and cost == LOAD), 1000)
+        depths[node] = 1 + max((depths[each] for each in node.inputs), default=0)
+        deadlines[node] = min((deadlines[each] for each in node.inputs), default=math.inf)
+        is_too_deep = depths[node] > DEEPEST and node.op != "view"
+        if node in stored or is_too_deep or last_use.get(node, 0) > deadlines[node]:
+            store(node)
+    return costs
+
+
+def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> None:
+    """Store what is costly and would be computed more than once.
+
+    A demand is one way of reaching a node from a loop. Two paths that pass through the same
+    views ask for the same elements, and so are one demand.
+    """
+    demands: dict[Node, dict[object, int]] = collections.defaultdict(dict)  # With how many points.
+    paths: dict[tuple[object, Node], int] = {}
+    for node in reversed(graph.nodes):
+        own, numel = demands.pop(node, {}), hint(node.numel)
+        is_repeated = len(own) > TINY or (len(own) > 1 and sum(own.values()) > numel)
+        if is_repeated and costs[node] > CHEAP and node.op != "view":
+            stored.add(node)
+        if node in stored:
+            own = {node: hint(node.inputs[0].numel) if node.op in REDUCTIONS else numel}
+        for position, source in enumerate(node.inputs):
+            if source in stored:
+                continue
+            moves = node.op in ("view", "gather") or (node.op in ("update", *IN_PLACE) and position)
+            for demand, points in own.items():
+                path = paths.setdefault((demand, node), len(paths)) if moves else demand
+                is_part = moves and node.op not in ("view", "gather")
+                demands[source][path] = points * hint(source.numel) // numel if is_part else points

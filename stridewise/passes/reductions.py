@@ -1,0 +1,85 @@
+"""Give reductions a shape that runs well: unroll the tiny ones, and split the long ones.
+
+How a reduction is split depends only on shapes, so no result depends on the number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import COMBINERS, REDUCTIONS, Graph, Node, identity_of, rewrite
+from stridewise.ir.symbolic import Index, hint
+from stridewise.passes.simplify import view
+
+TINY = 4  # A dimension up to this size is unrolled, not looped over.
+FEW_ROWS = 8  # With fewer results than this, the threads must share each one.
+ROW_BLOCK = 8192  # A split along memory gives pieces of about so many elements.
+COLUMN_BLOCK = 128  # A split across memory gives pieces of about so many rows.
+
+
+def reshape_reductions(graph: Graph) -> Graph:
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        if node.op == "view":
+            return view(new, inputs[0], node.shape, node.attrs["map"])
+        return _reduce(new, node.op, inputs[0], node.attrs["dims"]) if node.op in REDUCTIONS else None
+
+    return rewrite(graph, rule)
+
+
+def _reduce(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:
+    dims = tuple(dim for dim in source.order if dim in dims)  # Outermost first.
+    length = symbolic.product([source.shape[dim] for dim in dims])
+    if isinstance(length, int) and length <= TINY:
+        return _unrolled(graph, op, source, dims)
+    block = _block_length(source, dims, hint(length))
+    if block is None:
+        return graph.reduce(op, source, sorted(dims))
+    # Cut the outermost dimensions off, and into the first one that does not fit a block.
+    inner, cut = 1, len(dims) - 1
+    while inner * hint(source.shape[dims[cut]]) <= block:
+        inner, cut = inner * hint(source.shape[dims[cut]]), cut - 1
+    dim = dims[cut]
+    pieces = _in_pieces(graph, op, source, dim, block // inner)
+    within = [dim + 1] + [each + (each > dim) for each in dims[cut + 1 :]]
+    partial = graph.reduce(op, pieces, sorted(within))
+    merged = graph.reshape(partial, partial.shape[: dim + 1] + partial.shape[dim + 2 :])
+    return _reduce(graph, op, merged, dims)
+
+
+def _block_length(source: Node, dims: tuple[int, ...], length: int) -> int | None:
+    """How many elements each partial result should combine; None to leave the reduction whole."""
+    looped = [dim for dim in source.order if hint(source.shape[dim]) > TINY]
+    if looped and looped[-1] not in dims:
+        return COLUMN_BLOCK if length > 2 * COLUMN_BLOCK else None
+    rows = hint(source.numel) // length
+    return ROW_BLOCK if rows < FEW_ROWS and length > 8 * ROW_BLOCK else None
+
+
+def _unrolled(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:
+    for dim in dims:
+        shape = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
+        at = index_maps.coordinates(shape)
+        slices = [
+            view(graph, source, shape, (*at[:dim], position, *at[dim + 1 :]))
+            for position in range(hint(source.shape[dim]))
+        ]
+        source = functools.reduce(lambda a, b: graph.elementwise(COMBINERS[op], a, b), slices)
+    if op == "sum" and source.dtype.is_floating_point:  # A sum starts from 0.0, so is never -0.0.
+        return graph.elementwise("add", source, graph.constant(0.0, source.shape, source.dtype))
+    return graph.add("convert", [source], source.shape, source.dtype)
+
+
+def _in_pieces(graph: Graph, op: str, source: Node, dim: int, about: int) -> Node:
+    """View a dimension as (pieces, length), padding it if no good length divides it."""
+    size = source.shape[dim]
+    divisors = (n for n in range(about, about // 2, -1) if isinstance(size, int) and size % n == 0)
+    length = next(divisors, about)
+    count: Index = (size + length - 1) // length
+    if count * length != size:
+        shape = (*source.shape[:dim], count * length, *source.shape[dim + 1 :])
+        padding = graph.constant(identity_of(op, source.dtype), shape, source.dtype, source.order)
+        source = graph.like(padding, "update", [padding, source], map=index_maps.coordinates(source.shape))
+    shape = (*source.shape[:dim], count, length, *source.shape[dim + 1 :])
+    at = index_maps.coordinates(shape)
+    return graph.view(source, shape, (*at[:dim], at[dim] * length + at[dim + 1], *at[dim + 2 :]))

@@ -1,0 +1,118 @@
+"""Local rewrites that leave every bit of every value as it was.
+
+There is no algebra here that floats do not obey: `x * 0` and `x - x` stay, and nothing is
+contracted into a fused multiply-add.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import ELEMENTWISE, Graph, Node, rewrite
+from stridewise.ir.index_maps import IndexMap, Shape
+from stridewise.ir.interpreter import Interpreter
+from stridewise.ir.symbolic import Index
+
+
+def simplify(graph: Graph) -> Graph:
+    written = graph.versions_of_inputs()
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        if node.op == "view":
+            return view(new, inputs[0], node.shape, node.attrs["map"])
+        if node.op == "update":
+            return _update(new, node, *inputs, is_input=node in written)
+        return _elementwise(new, node, inputs) if node.op in ELEMENTWISE else None
+
+    return rewrite(graph, rule)
+
+
+def view(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
+    """Add a view, looking through whatever its source merely passes on."""
+    if shape == source.shape and index_map == index_maps.coordinates(shape):
+        return source
+    if source.op == "constant":
+        return graph.constant(source.attrs["value"], shape, source.dtype)
+    if source.op == "iota":
+        (index,) = index_maps.apply([source.attrs["index"]], source.shape, index_map)
+        return graph.add("iota", (), shape, source.dtype, index=index)
+    if source.op == "view":
+        composed = index_maps.apply(source.attrs["map"], source.shape, index_map)
+        return view(graph, source.inputs[0], shape, composed)
+    if source.op == "update":  # Reading back what was just written.
+        value = source.inputs[1]
+        if (source.attrs["map"], value.shape) == (index_map, shape):
+            return value
+        found = index_maps.invert(source.attrs["map"], value.shape, index_map)
+        if found is not None and not found[0]:
+            return view(graph, value, shape, found[1])
+    return graph.view(source, shape, index_map)
+
+
+def _update(graph: Graph, node: Node, target: Node, value: Node, is_input: bool) -> Node:
+    index_map = node.attrs["map"]
+    if value.op == "scatter" and _scatters_into(value, target, index_map):
+        attrs = {**value.attrs, "map": index_map}
+        return graph.like(node, "scatter", [target, *value.inputs[1:]], **attrs)
+    found = index_maps.invert(index_map, value.shape, index_maps.coordinates(node.shape))
+    if found is not None and not found[0] and not is_input:  # Nothing is left of the target.
+        return _snapshot(graph, view(graph, value, node.shape, found[1]), node)
+    return graph.like(node, "update", [target, _snapshot(graph, value, value)], map=index_map)
+
+
+def _snapshot(graph: Graph, value: Node, layout: Node) -> Node:
+    """A value that later views cannot look through, to memory that may be overwritten by then."""
+    is_computed = value.op in ELEMENTWISE or value.op in ("constant", "iota", "gather")
+    if is_computed and value.order == layout.order:
+        return value
+    return graph.like(layout, "convert", [value])
+
+
+def _scatters_into(scatter: Node, target: Node, index_map: IndexMap) -> bool:
+    """Whether a scatter works on a copy of just this view of the target."""
+    source, identity = scatter.inputs[0], index_maps.coordinates(scatter.shape)
+    if (scatter.attrs["map"], scatter.attrs["viewed"]) != (identity, scatter.shape):
+        return False
+    if source is target:
+        return index_map == identity
+    return source.op == "view" and (source.inputs[0], source.attrs["map"]) == (target, index_map)
+
+
+def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
+    constants = [each.attrs["value"] if each.op == "constant" else None for each in inputs]
+    if None not in constants:
+        return graph.constant(_folded(node, inputs), node.shape, node.dtype, node.order)
+    if node.dtype is dtypes.int64 and node.op in ("add", "sub", "mul"):
+        return _index_arithmetic(graph, node, inputs)
+    if node.op == "div" and constants[1] is not None and _has_exact_reciprocal(constants[1]):
+        factor = graph.constant(1 / constants[1], node.shape, node.dtype)
+        return graph.like(node, "mul", [inputs[0], factor])
+    return None
+
+
+def _folded(node: Node, inputs: list[Node]) -> object:
+    scalar = Node(node.op, (), (), node.dtype, (), {}, None)
+    operands = [np.asarray(dtypes.cast_number(x.attrs["value"], x.dtype)) for x in inputs]
+    with np.errstate(all="ignore"):
+        return Interpreter({}).run(scalar, operands).item()
+
+
+def _has_exact_reciprocal(number: float) -> bool:
+    mantissa, exponent = math.frexp(number)
+    return abs(mantissa) == 0.5 and abs(exponent) < 100
+
+
+def _index_arithmetic(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
+    """Keep `2 * arange(n) + 1` an index, so that gathering with it becomes a plain load."""
+    if not all(each.op in ("iota", "constant") for each in inputs):
+        return None
+    a, b = (each.attrs["index" if each.op == "iota" else "value"] for each in inputs)
+    if a is None or b is None or (node.op == "mul" and symbolic.axes_of(a) and symbolic.axes_of(b)):
+        return None
+    index: Index = a + b if node.op == "add" else a - b if node.op == "sub" else a * b
+    can_wrap = any(abs(symbolic.hint(end)) >= 2**62 for end in symbolic.bounds(index))
+    return None if can_wrap else graph.like(node, "iota", (), index=index)

@@ -1,0 +1,95 @@
+"""Decide which writes happen in place, and give every result memory of its own.
+
+An `update` that stays one is fused: its readers choose between the old and the new value, which
+is how `cat`, padding and slice assignment cost nothing. One that becomes a `store` touches only
+its own elements, which is how writing a row of a cache costs a row.
+"""
+
+from __future__ import annotations
+
+import collections
+
+from stridewise.ir import index_maps
+from stridewise.ir.graph import IN_PLACE, Graph, Node, rewrite
+from stridewise.passes.dead_nodes import remove_dead_nodes
+
+WRITES = ("update", "scatter")
+MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
+
+
+def drop_overwritten(graph: Graph) -> Graph:
+    """Skip an update whose every element the next one overwrites."""
+    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        if node.op != "update" or inputs[0].op != "update" or uses[node.inputs[0]] > 1:
+            return None
+        earlier, value = inputs
+        if (earlier.attrs["map"], earlier.inputs[1].shape) != (node.attrs["map"], value.shape):
+            return None
+        return new.rebuilt(node, [earlier.inputs[0], value])
+
+    return remove_dead_nodes(rewrite(graph, rule))
+
+
+def write_in_place(graph: Graph) -> Graph:
+    """Afterwards, no node uses a value whose memory a `store` or `scatter` has taken over."""
+    versions = graph.versions_of_inputs()
+    outputs = {node for node, _ in graph.outputs}
+    last_user = {used: node for node in graph.nodes for used in node.inputs}
+    first_target: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.op in WRITES:
+            first_target[node] = first_target.get(node.inputs[0], node.inputs[0])
+    chain_lengths = collections.Counter(first_target.values())
+    rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        inputs = [rescued.get(each, each) for each in inputs]
+        if node.op not in WRITES:
+            return new.rebuilt(node, inputs)
+        old, target = node.inputs[0], inputs[0]
+        is_needed_later = last_user[old] is not node or old in outputs
+        if node in versions:
+            if is_needed_later:
+                rescued[target] = _copy(new, target, node)
+        else:
+            is_ours = old not in versions and old.op not in ("input", "view")
+            is_free = is_ours and not is_needed_later and old.order == node.order
+            is_in_memory = is_free and target.op in ("result", *IN_PLACE)
+            is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
+            if _is_box(node) and not is_in_memory and not is_long:
+                return new.rebuilt(node, inputs)
+            if not is_free:
+                target = _copy(new, target, node)
+        op = "store" if node.op == "update" else node.op
+        return new.like(node, op, [target, *inputs[1:]], unique=True, **node.attrs)
+
+    result = rewrite(graph, rule)
+    result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
+    _separate_outputs(result)
+    return result
+
+
+def _is_box(write: Node) -> bool:
+    if write.op != "update":
+        return False
+    everywhere = index_maps.coordinates(write.shape)
+    return index_maps.invert(write.attrs["map"], write.inputs[1].shape, everywhere) is not None
+
+
+def _copy(graph: Graph, value: Node, layout: Node) -> Node:
+    if value.op == "constant":
+        return graph.like(layout, "constant", (), unique=True, **value.attrs)
+    return graph.like(layout, "convert", [value], unique=True)
+
+
+def _separate_outputs(graph: Graph) -> None:
+    """Results that are equal to an input, or to each other, are still separate tensors."""
+    taken = {*graph.inputs, *graph.writes.values()}
+    for position, (node, order) in enumerate(graph.outputs):
+        if node in taken or node.op == "view" or node.order != order:
+            graph.source = node.source
+            node = graph.add("convert", [node], node.shape, node.dtype, order, unique=True)
+            graph.outputs[position] = (node, order)
+        taken.add(node)
