@@ -33,6 +33,10 @@ def _fresh_axes(shape: Shape) -> tuple[dict[int, Axis], Position]:
     return axes, tuple([axes[dim].index if dim in axes else 0 for dim in range(len(shape))])
 
 
+def _number(constant: Node) -> object:
+    return 0 if constant.attrs["value"] is None else constant.attrs["value"]
+
+
 class Lowering:
     """Emits the stored nodes in order."""
 
@@ -77,11 +81,10 @@ class Lowering:
             for read in stage.reads
         ):
             self._values = {}
-            for operand in node.inputs[1:]:
-                copy = Buffer(operand.shape, operand.dtype, operand.strides)
-                self._emit(self._computation(operand, copy), operand)
-                self.buffers[operand] = copy
-            stage = self._in_place_stage(node)
+            copies = [dataclasses.replace(x, op="convert", inputs=(x,)) for x in node.inputs[1:]]
+            for copy in copies:
+                self.store(copy)
+            stage = self._in_place_stage(dataclasses.replace(node, inputs=(node.inputs[0], *copies)))
         self._emit(stage, node)
         self._overwrites[buffer] += 1
         self.buffers[node] = buffer
@@ -118,7 +121,7 @@ class Lowering:
         if node in self.buffers:
             return Operand(self.buffers[node], node.shape, node.dtype, node.strides)
         if node.op == "constant":
-            return Operand(None, node.shape, node.dtype, node.strides, value=node.attrs["value"])
+            return Operand(None, node.shape, node.dtype, node.strides, value=_number(node))
         layout = strided_layout(node)
         assert layout is not None
         return Operand(self.buffers[node.inputs[0]], node.shape, node.dtype, *layout)
@@ -138,8 +141,7 @@ class Lowering:
         self._sources[node.source] = None
         match node.op:
             case "constant":
-                value = node.attrs["value"]
-                return Expr("constant", node.dtype, detail=0 if value is None else value)
+                return Expr("constant", node.dtype, detail=_number(node))
             case "iota":
                 index = index_maps.apply([node.attrs["index"]], node.shape, position)
                 return Expr("index", node.dtype, indices=index)

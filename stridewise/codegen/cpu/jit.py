@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +21,9 @@ def _machine(target: Target) -> Any:
     )
 
 
-_lock = threading.RLock()
+LOCK = threading.RLock()
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 _library_numbers = itertools.count()
 
 
@@ -40,19 +43,19 @@ def _optimised(source: str, target: Target) -> Any:
 
 
 def object_code(source: str, target: Target) -> bytes:
-    with _lock:
+    with LOCK:
         code: bytes = _machine(target).emit_object(_optimised(source, target))
         return code
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock:
+    with LOCK:
         text: str = _machine(target).emit_assembly(_optimised(source, target))
         return text
 
 
 @functools.cache
-def _linker() -> Any:
+def linker() -> Any:
     return binding.create_lljit_compiler(_machine(host()), use_jit_link=True)
 
 
@@ -60,11 +63,11 @@ class Library:
     """Loaded machine code. It is unloaded when this object goes."""
 
     def __init__(self, code: bytes, exports: Iterable[str]) -> None:
-        with _lock:
+        with LOCK:
             builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in exports:
                 builder.export_symbol(name)
-            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+            self._tracker = builder.link(linker(), f"library{next(_library_numbers)}")
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

@@ -1,0 +1,84 @@
+"""The running results of reductions."""
+
+from __future__ import annotations
+
+import functools
+
+from stridewise.codegen.cpu import operations
+from stridewise.codegen.cpu.llvm import F32, F64, I64, Function, Value, Variable
+from stridewise.eager import dtypes
+from stridewise.ir.graph import COMBINERS, identity_of
+from stridewise.ir.loops import Stage
+
+BLOCK = 64  # A float32 sum moves into float64 after so many steps, so its error stays bounded.
+
+
+class Reducer:
+    """What one stage's reduction starts from, and how it combines values."""
+
+    def __init__(self, function: Function, stage: Stage, lanes: int) -> None:
+        assert stage.reduction is not None
+        self.op, self.dtype = COMBINERS[stage.reduction], stage.buffer.dtype
+        identity = identity_of(stage.reduction, self.dtype)
+        self.identity = operations.constant(function, identity, self.dtype).splat(lanes)
+
+    def combine(self, a: Value, b: Value, mask: Value | None = None) -> Value:
+        combined = operations.apply(self.op, self.dtype, a, b)
+        return combined if mask is None else mask.select(combined, a)
+
+
+class InRegisters(Reducer):
+    """One vector for each copy of an unrolled loop, so that their additions overlap."""
+
+    def __init__(self, function: Function, stage: Stage, lanes: int, copies: int, is_long: bool) -> None:
+        super().__init__(function, stage, lanes)
+        self._partials = [Variable(self.identity) for _ in range(copies)]
+        self._wide: Variable | None = None
+        if is_long and self.op == "add" and self.dtype is dtypes.float32:
+            self._wide = Variable(function.constant(F64.times(lanes), 0))
+            self._steps = Variable(function.constant(I64, 0))
+
+    def add(self, value: Value, mask: Value | None, copy: int) -> None:
+        if self._wide is not None and copy == 0:
+            steps = self._steps.get() + 1
+            self._steps.set(steps)
+            with value.function.when((steps & (BLOCK - 1)).eq(0), rarely=True):
+                self._wide.set(self._wide.get() + self._combined().cast("fpext", F64))
+                for partial in self._partials:
+                    partial.set(self.identity)
+        self._partials[copy].set(self.combine(self._partials[copy].get(), value, mask))
+
+    def result(self, over_lanes: bool) -> Value:
+        total = self._combined()
+        if self._wide is not None:
+            total = (self._wide.get() + total.cast("fpext", F64)).cast("fptrunc", F32)
+        while over_lanes and (lanes := total.type.lanes) > 1:
+            total = self.combine(total.shuffle(range(lanes // 2)), total.shuffle(range(lanes // 2, lanes)))
+        return total
+
+    def _combined(self) -> Value:
+        return functools.reduce(self.combine, [partial.get() for partial in self._partials])
+
+
+class InStrip(Reducer):
+    """One element for each row of a strip, on the stack."""
+
+    def __init__(self, function: Function, stage: Stage, lanes: int, length: int) -> None:
+        super().__init__(function, stage, lanes)
+        self._lanes = lanes
+        self._memory = function.stack(self.identity.type, length // lanes)
+        with function.loop(0, length, lanes) as row:
+            self._set(row, self.identity)
+
+    def add(self, value: Value, row: Value) -> None:
+        self._set(row, self.combine(self.get(row), value))
+
+    def get(self, row: Value) -> Value:
+        return row.function.emit(self.identity.type, f"load {self.identity.type}, {self._slot(row)}")
+
+    def _set(self, row: Value, value: Value) -> None:
+        row.function.do(f"store {value}, {self._slot(row)}")
+
+    def _slot(self, row: Value) -> Value:
+        number = row.binary("udiv exact", self._lanes)
+        return row.function.emit(self._memory.type, f"getelementptr {self.identity.type}, {self._memory}, {number}")

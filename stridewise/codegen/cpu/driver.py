@@ -1,0 +1,92 @@
+"""The native driver: one call from Python runs a list of kernels, without the interpreter's lock.
+
+It is compiled once and steered by a table of 64-bit words, so a new graph compiles only kernels:
+
+    pool, number of kernels,
+    then for each: address, tasks, grain, number of arguments,
+        then for each: which array (-1 for none), and what to add to that array's address
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value, Variable
+from stridewise.codegen.cpu.pool import Pool, define_pool
+from stridewise.codegen.cpu.target import host
+from stridewise.eager.memory import Array
+
+NO_ARRAY = -1
+METH_FASTCALL = 0x80
+# Fields of CPython's and NumPy's objects, both part of their binary interfaces.
+ARRAY_DATA = object.__basicsize__
+LIST_ITEMS = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+
+
+class Runtime(NamedTuple):
+    drive: Callable[[Array, list[Array]], object]  # Takes the table and the arrays.
+    pool: Pool
+
+
+class MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def runtime() -> Runtime:
+    with jit.LOCK:
+        return _start()
+
+
+@functools.cache
+def _start() -> Runtime:
+    module = Module(host())
+    define_pool(module)
+    _define_drive(module)
+    library = jit.Library(jit.object_code(str(module), host()), ["drive", "worker"])
+    pool = Pool(library.address("worker"))
+    # As a builtin, the driver is entered ten times faster than through ctypes.
+    definition = MethodDefinition(b"drive", library.address("drive"), METH_FASTCALL, None)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), None, None)
+    # Workers outlive the interpreter, so nothing that they use may ever be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition, jit.linker())))
+    return Runtime(builtin, pool)
+
+
+def _define_drive(module: Module) -> None:
+    function = module.define("drive", POINTER, self=POINTER, arguments=POINTER, count=I64)
+    table, array_list = (function.parameters[1].offset(at, POINTER).load(POINTER) for at in (0, 1))
+    arrays = array_list.offset(LIST_ITEMS).load(POINTER)
+    cursor = Variable(table.offset(ARRAY_DATA).load(POINTER))
+
+    def next_word() -> Value:
+        here = cursor.get()
+        cursor.set(here.offset(1, I64))
+        return here.load(I64)
+
+    pool = next_word().cast("inttoptr", POINTER)
+    thread_state = function.call(POINTER, "PyEval_SaveThread")
+    with function.loop(0, next_word()):
+        kernel, tasks, grain, count = (next_word() for _ in range(4))
+        stack = function.call(POINTER, "llvm.stacksave.p0")
+        arguments = function.emit(POINTER, f"alloca i64, {count}")
+        with function.loop(0, count) as position:
+            array, argument = next_word(), Variable(next_word())
+            with function.when(array.ne(NO_ARRAY)):
+                data = arrays.offset(array, POINTER).load(POINTER).offset(ARRAY_DATA).load(I64)
+                argument.set(argument.get() + data)
+            arguments.offset(position, I64).store(argument.get())
+        function.call(VOID, "run", pool, kernel.cast("inttoptr", POINTER), arguments, tasks, grain)
+        function.call(VOID, "llvm.stackrestore.p0", stack)
+    function.call(VOID, "PyEval_RestoreThread", thread_state)
+    function.call(VOID, "Py_IncRef", table)
+    function.leave(table)

@@ -1,0 +1,259 @@
+"""A scheduled kernel as an LLVM function that runs a range of its tasks.
+
+    void kernel(int64 *arguments, int64 begin, int64 end)
+
+The arguments are the addresses of the schedule's buffers, and then the values of its symbols.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from stridewise.codegen.cpu import access, operations
+from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
+from stridewise.codegen.cpu.evaluator import Evaluator
+from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.schedule import TILE, Schedule
+from stridewise.codegen.cpu.target import Target
+from stridewise.eager import dtypes
+from stridewise.ir import loops, symbolic
+from stridewise.ir.loops import Access, Expr, Phase, Stage
+from stridewise.ir.symbolic import Axis, Index
+
+KERNEL = "kernel"
+MOST_SEGMENTS = 5
+
+
+class Span(NamedTuple):
+    """The part of an axis that a task has, when that is not all of it."""
+
+    start: Value
+    stop: Value
+
+
+def emit(plan: Schedule, target: Target) -> str:
+    module = Module(target)
+    Emitter(module, plan).kernel()
+    return str(module)
+
+
+class Emitter:
+    def __init__(self, module: Module, plan: Schedule) -> None:
+        self.plan = plan
+        self.function = function = module.define(KERNEL, VOID, arguments=POINTER, begin=I64, end=I64)
+        slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
+        pointers = {buffer: next(slots).load(POINTER) for buffer in plan.buffers}
+        self.sizes = {symbol: next(slots).load(I64) for symbol in plan.symbols}
+        for buffer, scratch in plan.scratch.items():
+            pointers[buffer] = function.stack(operations.memory_type(buffer.dtype), scratch.length)
+        self.code = Evaluator(function, plan, pointers)
+        self.spans: dict[Axis, Span] = {}
+
+    def kernel(self) -> None:
+        plan, (_, begin, end) = self.plan, self.function.parameters
+        with self.function.loop(begin, end) as task, self.code.inside(self.sizes):
+            self._locate(task)
+            if plan.transposed is not None:
+                self._tile(plan.transposed)
+            elif plan.vector is None:
+                for phase in plan.phases:
+                    self._phase_along(phase)
+            elif plan.in_strips:
+                for phase in plan.phases:
+                    self._phase_in_strip(phase, plan.vector)
+            else:
+                self._vector_loop(plan.vector, plan.stages, self._phases_across)
+
+    def _locate(self, task: Value) -> None:
+        """Find a task's place on each axis from its number."""
+        positions = dict(self.code.scope.positions)
+        blocks = [(axis, size) for axis, size in self.plan.blocks if (axis.extent + size - 1) // size != 1]
+        for number, (axis, size) in reversed(list(enumerate(blocks))):
+            count = self.code.index((axis.extent + size - 1) // size)
+            block, task = (task.binary("urem", count), task.binary("udiv", count)) if number else (task, task)
+            if axis in self.plan.outer:
+                positions[axis] = block
+            else:
+                start = block * size
+                self.spans[axis] = Span(start, (start + size).intrinsic("smin", self.code.index(axis.extent)))
+        self.code.scope.positions = positions
+
+    def _span(self, axis: Axis) -> Span:
+        return self.spans.get(axis) or Span(self.code.index(0), self.code.index(axis.extent))
+
+    @contextlib.contextmanager
+    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with contextlib.ExitStack() as nest:
+            for axis in axes:
+                span = self._span(axis)
+                nest.enter_context(self.code.about_to_nest())
+                position = nest.enter_context(self.function.loop(*span))
+                nest.enter_context(self.code.inside({axis: position}))
+            yield
+
+    def _vector_loop(
+        self, axis: Axis, stages: Sequence[Stage], body: Callable[[int], None], copies: int = 1
+    ) -> None:
+        """Run `body` on each vector of an axis. It is told which copy it is of an unrolled loop."""
+        lanes, code = self.plan.lanes, self.code
+        segments = _segments(axis, stages, lanes)
+        step = lanes * (copies if len(segments) == 1 else 1)
+        for low, high in segments:
+            whole = low + (high - low) // step * step
+            ranges = {**code.scope.ranges, axis: (low, high - 1)}
+            for start, stop, stride in ((low, whole, step), (whole, high, lanes)):
+                if start == stop:
+                    continue
+                first, last = self._clipped(axis, start, stop)
+                with code.about_to_nest(), self.function.loop(first, last, stride) as position:
+                    mask = None if (stop - start) % lanes == 0 else self._lanes_before(last, position)
+                    for copy in range(stride // lanes):
+                        at = {axis: position + copy * lanes if copy else position}
+                        with code.inside(at, vector=axis if lanes > 1 else None, mask=mask, ranges=ranges):
+                            body(copy)
+
+    def _clipped(self, axis: Axis, start: Index, stop: Index) -> Span:
+        first, last = self.code.index(start), self.code.index(stop)
+        if axis not in self.spans:
+            return Span(first, last)
+        own = self.spans[axis]
+        return Span(own.start.intrinsic("smax", first), own.stop.intrinsic("smin", last))
+
+    def _lanes_before(self, stop: Value, position: Value) -> Value:
+        count = (stop - position).intrinsic("smin", self.plan.lanes).cast("trunc", I32)
+        return self.function.vector(I32, range(self.plan.lanes)) < count
+
+    def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
+        """One iteration of a phase."""
+        for stage in phase.stages:
+            value = self.code.value(stage.value)
+            if stage.reduction:
+                accumulate(stage, value)
+                continue
+            if stage.accumulates:
+                value = self._added(stage, value)
+            self.code.store(stage.write, value)
+
+    def _added(self, stage: Stage, value: Value) -> Value:
+        dtype = stage.buffer.dtype
+        wide = dtypes.computed_in(dtype)
+        terms = [operations.convert(each, dtype, wide) for each in (self.code.load(stage.write), value)]
+        return operations.convert(operations.apply("add", wide, *terms), wide, dtype)
+
+    def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:
+        is_long = steps > 2 * BLOCK or not all(isinstance(axis.extent, int) for axis in phase.axes)
+        return {
+            stage: InRegisters(self.function, stage, self.plan.lanes, copies, is_long)
+            for stage in phase.stages
+            if stage.reduction
+        }
+
+    def _phase_along(self, phase: Phase) -> None:
+        copies = _copies(phase, self.plan.lanes)
+        totals = self._accumulators(phase, copies, loops.points(phase.axes) // (self.plan.lanes * copies))
+
+        def body(copy: int) -> None:
+            self._step(phase, lambda stage, value: totals[stage].add(value, self.code.scope.mask, copy))
+
+        with self._loops(phase.axes[:-1]):
+            if phase.axes:
+                self._vector_loop(phase.axes[-1], phase.stages, body, copies)
+            else:
+                body(0)
+        for stage, total in totals.items():
+            self.code.store(stage.write, total.result(over_lanes=True))
+
+    def _phases_across(self, copy: int) -> None:
+        for phase in self.plan.phases:
+            totals = self._accumulators(phase, 1, loops.points(phase.axes))
+            with self._loops(phase.axes):
+                self._step(phase, lambda stage, value: totals[stage].add(value, None, 0))  # noqa: B023
+            for stage, total in totals.items():
+                self.code.store(stage.write, total.result(over_lanes=False))
+
+    def _phase_in_strip(self, phase: Phase, vector: Axis) -> None:
+        plan, start = self.plan, self._span(vector).start
+        length = min(plan.chunk, -(-symbolic.hint(vector.extent) // plan.lanes) * plan.lanes)
+        length = length if isinstance(vector.extent, int) else plan.chunk
+        totals = {s: InStrip(self.function, s, plan.lanes, length) for s in phase.stages if s.reduction}
+
+        def row() -> Value:
+            return self.code.index(vector.index) - start
+
+        def body(copy: int) -> None:
+            self._step(phase, lambda stage, value: totals[stage].add(value, row()))
+
+        def finish(copy: int) -> None:
+            for stage, total in totals.items():
+                self.code.store(stage.write, total.get(row()))
+
+        with self._loops(phase.axes):
+            self._vector_loop(vector, phase.stages, body)
+        if totals:
+            self._vector_loop(vector, (), finish)
+
+    def _tile(self, axis: Axis) -> None:
+        """Transpose a block of each crosswise operand into the stack, and compute from there."""
+        vector, lanes = self.plan.vector, self.plan.lanes
+        assert vector is not None
+        tiles = {load: self._transposed_block(load, axis, vector) for load in self.plan.tiled}
+
+        def body(copy: int) -> None:
+            row = self.code.index(axis.index) - self._span(axis).start
+            column = self.code.index(vector.index) - self._span(vector).start
+            for load, tile in tiles.items():
+                element = operations.memory_type(load.dtype)
+                value = tile.offset(row * TILE[1] + column, element).load(element.times(lanes))
+                self.code.scope.known[load] = value.ne(0) if load.dtype is dtypes.bool_ else value
+            self._phases_across(copy)
+
+        with self._loops([axis]):
+            self._vector_loop(vector, (), body)
+
+    def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
+        lanes, function = self.plan.lanes, self.function
+        element, place = operations.memory_type(load.dtype), Access(load.detail[0], load.indices[0])
+        tile, rows, columns = function.stack(element, TILE[0] * TILE[1]), self._span(axis), self._span(vector)
+        with (
+            self.code.about_to_nest(),
+            function.loop(*columns, lanes) as column,
+            function.loop(*rows, lanes) as row,
+        ):
+            mask = None if axis.extent % lanes == 0 else self._lanes_before(rows.stop, row)
+            square = []
+            for lane in range(lanes):
+                # Past the end, the last column is read again.
+                at = column + lane
+                at = at if vector.extent % lanes == 0 else at.intrinsic("smin", columns.stop - 1)
+                with self.code.inside({axis: row, vector: at}):
+                    square.append(access.load(self.code.pointer(place), element.times(lanes), 1, mask))
+            corner = (row - rows.start) * TILE[1] + (column - columns.start)
+            for lane, value in enumerate(access.transposed(square)):
+                tile.offset(corner + lane * TILE[1], element).store(value)
+        return tile
+
+
+def _copies(phase: Phase, lanes: int) -> int:
+    """How far to unroll: a light reduction would otherwise wait for each addition in turn."""
+    reductions = sum(stage.reduction is not None for stage in phase.stages)
+    if not reductions or symbolic.hint(phase.axes[-1].extent) < 8 * lanes:
+        return 1
+    cost = sum(stage.cost for stage in phase.stages)
+    return 4 if cost <= 8 * reductions and reductions <= 2 else 2 if cost <= 16 * reductions else 1
+
+
+def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Index, Index]]:
+    """Cut an axis at whole vectors around where guards change, so that most need no mask."""
+    cuts = set()
+    guards = [expr for stage in stages for expr in stage.exprs if expr.op == "guarded"]
+    for condition in (condition for guard in guards for condition in guard.indices):
+        slope = symbolic.coefficient(condition, axis)
+        if isinstance(slope, int) and slope and isinstance(start := condition - slope * axis.index, int):
+            change = -(start // slope) if slope > 0 else start // -slope + 1
+            cuts |= {change // lanes * lanes, -(-change // lanes) * lanes}
+    extent = axis.extent
+    ends: list[Index] = [0, *sorted(cut for cut in cuts if isinstance(extent, int) and 0 < cut < extent), extent]
+    return list(itertools.pairwise(ends)) if len(ends) <= MOST_SEGMENTS + 1 else [(0, extent)]

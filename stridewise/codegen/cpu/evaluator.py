@@ -1,0 +1,208 @@
+"""Expressions and indices as instructions, each computed once and in the outermost loop it can be."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from stridewise.codegen.cpu import access, operations
+from stridewise.codegen.cpu.llvm import I8, I32, I64, Function, Lines, Value, Variable
+from stridewise.codegen.cpu.schedule import SHUFFLED_STRIDES, Schedule
+from stridewise.eager import dtypes
+from stridewise.ir import loops, symbolic
+from stridewise.ir.loops import Access, Buffer, Expr, Lookup
+from stridewise.ir.symbolic import Atom, Axis, Division, Index, Quotient, Ranges
+
+
+@dataclasses.dataclass
+class Scope:
+    """The body of a loop or of a branch."""
+
+    positions: Mapping[Any, Value]  # Of the axes that it binds; for the vector axis, of lane 0.
+    vector: Axis | None = None
+    mask: Value | None = None  # The lanes that are in use; None for all.
+    ranges: Ranges = dataclasses.field(default_factory=dict)
+    is_branch: bool = False  # Loads may be valid only here, so they cannot move out.
+    known: dict[Any, Value] = dataclasses.field(default_factory=dict)
+    before_child: Lines = dataclasses.field(default_factory=list)
+
+
+class Evaluator:
+    def __init__(self, function: Function, plan: Schedule, pointers: Mapping[Buffer, Value]) -> None:
+        self.function, self.plan, self.pointers = function, plan, pointers
+        self.scopes: list[Scope] = []
+        self._writes = [stage.buffer for stage in plan.stages]
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @contextlib.contextmanager
+    def about_to_nest(self) -> Iterator[None]:
+        """Wraps a loop or a branch, so that what does not vary in it can go before it."""
+        self.scope.before_child = self.function.mark()
+        yield
+
+    @contextlib.contextmanager
+    def inside(self, positions: Mapping[Any, Value], **changes: Any) -> Iterator[None]:
+        outer = self.scope if self.scopes else Scope({})
+        inherited = {"vector": outer.vector, "mask": outer.mask, "ranges": outer.ranges}
+        self.scopes.append(Scope(positions, **{**inherited, **changes}))
+        yield
+        self.scopes.pop()
+
+    def value(self, expr: Expr) -> Value:
+        """A vector if the expression varies along the vector axis, and otherwise a scalar."""
+        if expr.op == "constant":
+            return operations.constant(self.function, expr.detail, expr.dtype)
+        return self._shared(expr, expr.axes, True, lambda: self._compute(expr))
+
+    def index(self, index: Index, every_lane: bool = False) -> Value:
+        """An index in lane 0, or in every lane."""
+        if isinstance(index, int):
+            return self.function.constant(I64, index)
+        every_lane &= self.scope.vector in index.axes
+        has_data = any(isinstance(atom, Lookup) for atom in symbolic.atoms_of(index))
+        compute = functools.partial(self._sum, index, every_lane)
+        return self._shared((index, every_lane), index.axes, has_data, compute)
+
+    def store(self, place: Access, value: Value) -> None:
+        buffer, address = place
+        if self._writes.count(buffer) == 1 or buffer in self.plan.registers:
+            self.scope.known[place] = value
+        if buffer in self.plan.registers:
+            return
+        value = value.cast("zext", I8) if buffer.dtype is dtypes.bool_ else value
+        stride, lanes, mask = self._stride(address), self.plan.lanes, self.scope.mask
+        if stride == 0:
+            self.pointer(place).store(value)
+        elif stride == 1 or stride in SHUFFLED_STRIDES:
+            assert isinstance(stride, int) and self.scope.vector is not None
+            is_aligned = (address - self.scope.vector.index) % lanes == 0
+            streaming = buffer in self.plan.streamed and is_aligned
+            access.store(self.pointer(place), value.splat(lanes), stride, mask, streaming)
+        else:
+            access.scatter(self.pointer(place, every_lane=True), value.splat(lanes), mask)
+
+    def load(self, place: Access) -> Value:
+        for scope in reversed(self.scopes):
+            if place in scope.known:
+                return scope.known[place]
+        element, stride = operations.memory_type(place.buffer.dtype), self._stride(place.address)
+        vector = element.times(self.plan.lanes)
+        if stride == 0:
+            value = self.pointer(place).load(element)
+        elif stride in (1, -1) or stride in SHUFFLED_STRIDES:
+            assert isinstance(stride, int)
+            value = access.load(self.pointer(place), vector, stride, self.scope.mask)
+        else:
+            value = access.gather(self.pointer(place, every_lane=True), vector, self.scope.mask)
+        return value.ne(0) if place.buffer.dtype is dtypes.bool_ else value
+
+    def pointer(self, place: Access, every_lane: bool = False) -> Value:
+        buffer, address = place
+        if buffer in self.plan.scratch:
+            address = address - self.plan.scratch[buffer].origin
+        element = operations.memory_type(buffer.dtype)
+        return self.pointers[buffer].offset(self.index(address, every_lane), element)
+
+    def _stride(self, address: Index) -> Index | None:
+        return symbolic.coefficient(address, self.scope.vector) if self.scope.vector else 0
+
+    def _shared(
+        self, key: object, axes: frozenset[Axis], reads: bool, compute: Callable[[], Value]
+    ) -> Value:
+        """Find a value, or compute it just inside the innermost loop that it varies in."""
+        for scope in reversed(self.scopes):
+            if key in scope.known:
+                return scope.known[key]
+        depth = self._depth(axes, reads)
+        scopes, home = self.scopes, self.scopes[depth]
+        if home is self.scope:
+            home.known[key] = compute()
+        else:
+            self.scopes, place = scopes[: depth + 1], home.before_child
+            with self.function.at(place):
+                home.known[key] = compute()
+            self.scopes, home.before_child = scopes, place
+        return home.known[key]
+
+    def _depth(self, axes: frozenset[Axis], reads: bool) -> int:
+        for depth in range(len(self.scopes) - 1, 0, -1):
+            scope = self.scopes[depth]
+            if (reads and scope.is_branch) or not axes.isdisjoint(scope.positions):
+                return depth
+        return 0
+
+    def _compute(self, expr: Expr) -> Value:
+        if expr.op == "load":
+            return self.load(Access(expr.detail[0], expr.indices[0]))
+        if expr.op == "index":
+            return self.index(expr.indices[0], every_lane=True)
+        if expr.op == "guarded":
+            return self._guarded(expr)
+        operands, dtype = [self.value(each) for each in expr.operands], expr.operands[-1].dtype
+        if expr.op == "convert":
+            return operations.convert(operands[0], dtype, expr.dtype)
+        return operations.apply(expr.op, dtype, *operands)
+
+    def _guarded(self, expr: Expr) -> Value:
+        """Each side is evaluated only if some lane wants it, and loads only in those lanes."""
+        inside, outside = expr.operands
+        conditions = loops.undecided(expr.indices, self.scope.ranges)
+        if not conditions:
+            return self.value(outside if conditions is None else inside)
+        holds = functools.reduce(operator.and_, [self.index(each, True) >= 0 for each in conditions])
+        lanes = self.plan.lanes if self.scope.vector in expr.axes else 1
+        result = Variable(self.function.constant(operations.register_type(expr.dtype).times(lanes), 0))
+        for side, wanted in ((outside, ~holds), (inside, holds)):
+            mask = self.scope.mask
+            if wanted.type.lanes > 1:
+                wanted = mask = wanted if mask is None else wanted & mask
+            with self.about_to_nest(), self.function.when(wanted.any()):  # noqa: SIM117
+                with self.inside({}, mask=mask, is_branch=True):
+                    value = self.value(side)
+                    result.set(wanted.select(value, result.get()) if wanted.type.lanes > 1 else value)
+        return result.get()
+
+    def _sum(self, index: symbolic.Polynomial, every_lane: bool) -> Value:
+        """Add the terms that vary in the innermost loop to the rest, which is computed outside it."""
+        depth = self._depth(index.axes, False)
+        inner = {
+            term: factor
+            for term, factor in index.terms.items()
+            if term and self._depth(frozenset[Axis]().union(*[a.axes for a in term]), False) == depth
+        }
+        rest = index - symbolic.Polynomial(inner)
+        summands = [] if rest == 0 else [self.index(rest, every_lane)]
+        for term, factor in inner.items():
+            product = functools.reduce(operator.mul, [self._atom(atom, every_lane) for atom in term])
+            summands.append(product if factor == 1 else product * factor)
+        return functools.reduce(operator.add, summands)
+
+    def _atom(self, atom: Atom, every_lane: bool) -> Value:
+        if isinstance(atom, Lookup):
+            value, size = self.value(atom.value), self.index(atom.size)
+            return (value < 0).select(value + size, value).intrinsic("umin", size - 1)
+        if isinstance(atom, Division):
+            return self._division(atom, every_lane)
+        position = next(s.positions[atom] for s in reversed(self.scopes) if atom in s.positions)
+        if every_lane and atom is self.scope.vector:
+            return position + self.function.vector(I64, range(self.plan.lanes))
+        return position
+
+    def _division(self, atom: Division, every_lane: bool) -> Value:
+        dividend, divisor = self.index(atom.dividend, every_lane), self.index(atom.divisor)
+        if not symbolic.is_nonnegative(atom.dividend):
+            op = "floor_divide" if isinstance(atom, Quotient) else "remainder"
+            return operations.apply(op, dtypes.int64, dividend, divisor)
+        instruction = "udiv" if isinstance(atom, Quotient) else "urem"
+        if dividend.type.lanes > 1 and all(symbolic.is_within(each, 2**31) for each in atom.parts()):
+            # Vector units multiply 32-bit lanes by a reciprocal, but not 64-bit ones.
+            narrow = divisor.cast("trunc", I32) if divisor.number is None else divisor.number
+            return dividend.cast("trunc", I32).binary(instruction, narrow).cast("zext", I64)
+        return dividend.binary(instruction, divisor)

@@ -1,0 +1,192 @@
+"""The thread pool: workers written in LLVM IR over pthreads, which never take Python's lock.
+
+Each thread starts on its own share of a kernel's tasks, so that it finds its data in its own
+cache next time, and then helps with the others' shares. The caller works too, and waits only for
+workers that have joined in: one that the system has not scheduled delays nobody.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import os
+import threading
+
+import numpy as np
+
+from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value, Variable
+from stridewise.eager import threads
+
+SPINS = 8000  # About 0.1 ms: long enough to bridge the Python between two kernels.
+LINE = 8  # Words in a cache line.
+
+
+class Word(enum.IntEnum):
+    """The layout of the pool's memory. What one thread spins on has a cache line to itself."""
+
+    THREADS = 0
+    BUSY = 1
+    OPEN = 2
+    KERNEL = 3
+    ARGUMENTS = 4
+    TASKS = 5
+    GRAIN = 6
+    SHARES = 7
+    GENERATION = LINE
+    SLEEPERS = LINE + 1
+    INSIDE = 2 * LINE
+    STARTED = 3 * LINE
+    MUTEX = 4 * LINE
+    WAKE = 6 * LINE
+    CURSORS = 8 * LINE  # The next task of each share, a line apart.
+
+
+class Shared:
+    """Atomic access to the pool's memory."""
+
+    def __init__(self, pool: Value) -> None:
+        self.pool, self.function = pool, pool.function
+
+    def address(self, word: int | Value) -> Value:
+        return self.pool.offset(word, I64)
+
+    def __getitem__(self, word: int | Value) -> Value:
+        return self.function.emit(I64, f"load atomic i64, {self.address(word)} seq_cst, align 8")
+
+    def __setitem__(self, word: int | Value, value: int | Value) -> None:
+        self.function.do(f"store atomic {self._word(value)}, {self.address(word)} release, align 8")
+
+    def update(self, operation: str, word: int | Value, value: int | Value) -> Value:
+        """Returns the old value."""
+        operands = f"{self.address(word)}, {self._word(value)}"
+        return self.function.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
+
+    def pthread(self, name: str, *words: Word) -> None:
+        self.function.call(I32, f"pthread_{name}", *map(self.address, words))
+
+    def _word(self, value: int | Value) -> Value:
+        return value if isinstance(value, Value) else self.function.constant(I64, value)
+
+
+def define_pool(module: Module) -> None:
+    _define_work(module)
+    _define_worker(module)
+    _define_run(module)
+
+
+def _define_work(module: Module) -> None:
+    """Claim and run tasks until no share has any left."""
+    function = module.define("work", VOID, pool=POINTER, thread=I64)
+    pool, thread = Shared(function.parameters[0]), function.parameters[1]
+    kernel, arguments = (pool[word].cast("inttoptr", POINTER) for word in (Word.KERNEL, Word.ARGUMENTS))
+    tasks, grain, shares = pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES]
+    with function.loop(0, shares) as turn:
+        share = (thread + turn).binary("urem", shares)
+        end = (tasks * (share + 1)).binary("udiv", shares)
+        with function.forever() as finished:
+            begin = pool.update("add", share * LINE + Word.CURSORS, grain)
+            function.require(begin < end, finished)
+            function.call(VOID, kernel, arguments, begin, (begin + grain).intrinsic("smin", end))
+
+
+def _define_worker(module: Module) -> None:
+    function = module.define("worker", POINTER, pool=POINTER)
+    pool = Shared(function.parameters[0])
+    thread = pool.update("add", Word.STARTED, 1) + 1
+    seen = Variable(function.constant(I64, 0))
+    with function.forever():
+        _wait_for_work(function, pool, seen.get(), may_spin=thread < pool[Word.THREADS])
+        seen.set(pool[Word.GENERATION])
+        # Announce first and look second: the caller closes first and counts second.
+        pool.update("add", Word.INSIDE, 1)
+        with function.when(pool[Word.OPEN].ne(0)), function.when(thread < pool[Word.SHARES]):
+            function.call(VOID, "work", pool.pool, thread)
+        pool.update("sub", Word.INSIDE, 1)
+
+
+def _wait_for_work(function: Function, pool: Shared, seen: Value, may_spin: Value) -> None:
+    ready = function.label("ready")
+    with function.when(may_spin), function.loop(0, SPINS):
+        function.require(pool[Word.GENERATION].eq(seen), ready)
+        _pause(function)
+    pool.pthread("mutex_lock", Word.MUTEX)
+    pool.update("add", Word.SLEEPERS, 1)
+    with function.forever() as woken:
+        function.require(pool[Word.GENERATION].eq(seen), woken)
+        pool.pthread("cond_wait", Word.WAKE, Word.MUTEX)
+    pool.update("sub", Word.SLEEPERS, 1)
+    pool.pthread("mutex_unlock", Word.MUTEX)
+    function.jump(ready, ready)
+
+
+def _define_run(module: Module) -> None:
+    """Run all of a kernel's tasks, `grain` at a time."""
+    function = module.define(
+        "run", VOID, pool=POINTER, kernel=POINTER, arguments=POINTER, tasks=I64, grain=I64
+    )
+    memory, kernel, arguments, tasks, grain = function.parameters
+    pool, alone = Shared(memory), function.label("alone")
+    shares = pool[Word.THREADS].intrinsic("smin", (tasks + grain - 1).binary("udiv", grain))
+    function.require(shares > 1, alone)
+    function.require(pool.update("xchg", Word.BUSY, 1).eq(0), alone)  # Another caller has the pool.
+    pool[Word.KERNEL], pool[Word.ARGUMENTS] = (p.cast("ptrtoint", I64) for p in (kernel, arguments))
+    pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES] = tasks, grain, shares
+    with function.loop(0, shares) as share:
+        pool[share * LINE + Word.CURSORS] = (tasks * share).binary("udiv", shares)
+    pool[Word.OPEN] = 1
+    pool.update("add", Word.GENERATION, 1)
+    with function.when(pool[Word.SLEEPERS] > 0):
+        pool.pthread("mutex_lock", Word.MUTEX)
+        pool.pthread("mutex_unlock", Word.MUTEX)
+        pool.pthread("cond_broadcast", Word.WAKE)
+    function.call(VOID, "work", memory, tasks.like(0))
+    pool.update("xchg", Word.OPEN, 0)
+    with function.forever() as drained:
+        with function.loop(0, SPINS // 8):
+            function.require(pool[Word.INSIDE].ne(0), drained)
+            _pause(function)
+        function.call(I32, "sched_yield")
+    pool[Word.BUSY] = 0
+    function.leave()
+    function.jump(alone, alone)
+    function.call(VOID, kernel, arguments, tasks.like(0), tasks)
+
+
+def _pause(function: Function) -> None:
+    if function.module.target.triple.startswith("x86"):
+        function.call(VOID, "llvm.x86.sse2.pause")
+    else:
+        function.call(VOID, "llvm.aarch64.hint", function.constant(I32, 1))
+
+
+class Pool:
+    """Starts the workers when they are first wanted, and again in the child of a fork."""
+
+    def __init__(self, worker: int) -> None:
+        self._worker = ctypes.c_void_p(worker)
+        self._libc = ctypes.CDLL(None)
+        words = np.zeros(Word.CURSORS + (threads.MOST_THREADS + 1) * LINE, np.int64)
+        self._words = words[-words.ctypes.data // 8 % LINE :]
+        self.address: int = self._words.ctypes.data
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._threads = self._started = 1
+        self._words[:] = 0
+        self._libc.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * Word.MUTEX), None)
+        self._libc.pthread_cond_init(ctypes.c_void_p(self.address + 8 * Word.WAKE), None)
+
+    def prepare(self) -> None:
+        """Have as many threads as `set_num_threads` says."""
+        wanted = threads.get_num_threads()
+        if wanted == self._threads:
+            return
+        with self._lock:
+            handle, memory = ctypes.c_void_p(), ctypes.c_void_p(self.address)
+            while self._started < wanted:
+                if self._libc.pthread_create(ctypes.byref(handle), None, self._worker, memory):
+                    break  # The others take over the shares of a thread that the system refused.
+                self._started += 1
+            self._words[Word.THREADS] = self._threads = wanted

@@ -1,0 +1,270 @@
+"""How a kernel's loops run on a CPU: their order, which is the vector, and what a task is.
+
+The lanes of a vector go either *along* each row, in the innermost loop of every phase, or
+*across* neighbouring rows. Elementwise kernels have only rows, so they always go across.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from stridewise.codegen.cpu.target import Target
+from stridewise.codegen.cpu.transforms import collapse, unroll
+from stridewise.ir import loops, symbolic
+from stridewise.ir.graph import ELEMENTWISE
+from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
+from stridewise.ir.symbolic import Axis, Index, Symbol, hint
+from stridewise.passes.reductions import COLUMN_BLOCK, TINY
+
+CHUNK = 4096  # Elements of the vector axis in one task.
+STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
+TILE = (64, 256)  # A transposed block: so many rows, of so many elements of the vector axis.
+SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
+STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
+SHUFFLED_STRIDES = range(2, 5)  # Short enough to load whole and shuffle, instead of gathering.
+
+
+class Scratch(NamedTuple):
+    """One row's part of a buffer, kept on the stack."""
+
+    origin: Index
+    length: int
+
+
+@dataclasses.dataclass(eq=False)
+class Schedule:
+    """A task is one point of `outer`, with one chunk of `vector` and one block of `transposed`."""
+
+    outer: tuple[Axis, ...]
+    phases: tuple[Phase, ...]  # Their axes are in loop order.
+    lanes: int
+    vector: Axis | None = None  # The row axis that lanes go across; None for along.
+    chunk: int = CHUNK
+    # Across, with the vector loop inside the phases' loops, so that memory is read in order.
+    in_strips: bool = False
+    transposed: Axis | None = None  # The axis along which `tiled` loads are contiguous.
+    tiled: tuple[Expr, ...] = ()
+    registers: frozenset[Buffer] = frozenset()
+    scratch: dict[Buffer, Scratch] = dataclasses.field(default_factory=dict)
+    streamed: frozenset[Buffer] = frozenset()
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for phase in self.phases for stage in phase.stages]
+
+    @property
+    def blocks(self) -> list[tuple[Axis, int]]:
+        """The axes that tasks divide among them, and how much of each one task has."""
+        blocks = [(axis, 1) for axis in self.outer]
+        blocks += [(self.transposed, TILE[0])] if self.transposed else []
+        return blocks + ([(self.vector, self.chunk)] if self.vector else [])
+
+    @property
+    def tasks(self) -> Index:
+        return symbolic.product([(axis.extent + size - 1) // size for axis, size in self.blocks])
+
+    @property
+    def work(self) -> Index:
+        """Roughly the instructions that the kernel would take without vectors."""
+        sizes = [symbolic.product([axis.extent for axis in stage.axes]) for stage in self.stages]
+        return symbolic.total([size * stage.cost for size, stage in zip(sizes, self.stages)])
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The buffers in memory, as the kernel takes them."""
+        used = Kernel(self.outer, self.phases, frozenset()).buffers
+        return [each for each in used if each not in self.registers and each not in self.scratch]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        indices = [i for stage in self.stages for i in (*stage.indices, *[a.extent for a in stage.axes])]
+        atoms = [atom for index in indices for atom in symbolic.atoms_of(index)]
+        return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
+
+
+def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
+    """`aligned` holds the buffers that start on a cache line."""
+    lanes = target.vector_bits // 32
+    if kernel.stages[0].scatters:
+        return _scatter_schedule(kernel, lanes)
+    kernel = collapse(kernel)
+    vector = _best_vector(kernel, lanes)
+    phases = tuple(_ordered_phase(phase, lanes, along=vector is None) for phase in kernel.phases)
+    vectors = [vector] if vector else [phase.axes[-1] for phase in phases if phase.axes]
+    longest = max((hint(axis.extent) for axis in vectors), default=1)
+    unrolled = [axis for axis in kernel.rows if axis is not vector and _is_worth_unrolling(kernel, axis)]
+    outer = [axis for axis in kernel.rows if axis is not vector and axis not in unrolled[-2:]]
+    plan = Schedule(_by_stride(outer, kernel.stages), phases, min(lanes, _power_of_two(longest)), vector)
+    if vector is not None:
+        _choose_blocking(plan, vector, lanes)
+    _place_buffers(plan, kernel.private, aligned)
+    for axis in unrolled[-2:]:
+        plan.phases = tuple(unroll(phase, axis) for phase in plan.phases)
+    plan.tiled = _tiled_loads(plan.stages, vector, plan.transposed)
+    return plan
+
+
+def _scatter_schedule(kernel: Kernel, lanes: int) -> Schedule:
+    """One task, in the program's order, since a later write to an element must win."""
+    (stage,) = kernel.stages
+    in_order = bool(stage.axes) and symbolic.coefficient(stage.address, stage.axes[-1]) == 1
+    return Schedule((), (Phase(stage.axes, (stage,)),), lanes if in_order else 1)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
+    def across(axis: Axis) -> float:
+        return sum(_cost(phase, axis, lanes, kernel) for phase in kernel.phases)
+
+    along = 0.0
+    for phase in kernel.phases:
+        if phase.axes:
+            along += min(_cost(phase, axis, lanes) for axis in phase.axes)
+            # Combining a vector's lanes takes a dozen dependent instructions.
+            along += sum(12 * lanes for s in phase.stages if s.reduction) * loops.points(kernel.rows)
+        else:
+            along += sum(stage.points * stage.cost * lanes for stage in phase.stages)
+    best = min(reversed(kernel.rows), key=across, default=None)
+    has_loops = any(phase.axes for phase in kernel.phases)
+    return None if best is None or (has_loops and along <= across(best)) else best
+
+
+def _cost(phase: Phase, vector: Axis, lanes: int, kernel: Kernel | None = None) -> float:
+    """Roughly the instructions, times `lanes`, of a phase that has this axis for its vector."""
+    extent = hint(vector.extent)
+    waste = -(-extent // lanes) * lanes / extent
+    can_tile = kernel is not None and len(kernel.phases) == 1 and not phase.axes
+    total = 0.0
+    for stage in phase.stages:
+        total += stage.points * stage.cost
+        for access in (*stage.reads, stage.write):
+            stride = symbolic.coefficient(access.address, vector)
+            is_write = access == stage.write
+            if stride in (0, 1):
+                continue
+            if stride == -1 or stride in SHUFFLED_STRIDES:
+                price = 2 * abs(hint(stride or 1))
+            elif can_tile and not is_write and _contiguous_axis(access.address, lanes):
+                price = 4
+            else:
+                price = lanes * (4 if is_write else 2)
+            axes = symbolic.axes_of(access.address)
+            is_hoisted = bool(phase.axes) and axes.isdisjoint(phase.axes)
+            total += price * (loops.points(axes) if is_hoisted else stage.points)
+    return total * waste
+
+
+def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
+    """The axis along which an address without divisions moves by one, if it is long enough."""
+    strides = {axis: symbolic.coefficient(address, axis) for axis in sorted(symbolic.axes_of(address))}
+    if None in strides.values():
+        return None
+    return next((a for a, stride in strides.items() if stride == 1 and hint(a.extent) >= lanes), None)
+
+
+def _ordered_phase(phase: Phase, lanes: int, along: bool) -> Phase:
+    axes = _by_stride(phase.axes, phase.stages)
+    if along and axes:
+        vector = min(reversed(axes), key=lambda axis: _cost(phase, axis, lanes))
+        axes = (*[axis for axis in axes if axis is not vector], vector)
+    return Phase(axes, phase.stages)
+
+
+def _by_stride(axes: Sequence[Axis], stages: Sequence[Stage]) -> tuple[Axis, ...]:
+    """Outermost first, going by the largest buffer."""
+    accesses = [access for stage in stages for access in (stage.write, *stage.reads)]
+    accesses.sort(key=lambda access: -loops.points(symbolic.axes_of(access.address)))
+
+    def strides(axis: Axis) -> list[int]:
+        return [abs(hint(symbolic.coefficient(each.address, axis) or 0)) for each in accesses]
+
+    return tuple(sorted(axes, key=strides, reverse=True))
+
+
+def _is_worth_unrolling(kernel: Kernel, axis: Axis) -> bool:
+    """A tiny axis is unrolled if its iterations share cache lines or costly values."""
+    if not isinstance(axis.extent, int) or axis.extent > TINY:
+        return False
+    return any(
+        symbolic.coefficient(stage.address, axis) == 1
+        or any(symbolic.coefficient(read.address, axis) == 1 for read in stage.reads)
+        or any(ELEMENTWISE.get(e.op, 0) > 2 and e.axes and axis not in e.axes for e in stage.exprs)
+        for stage in kernel.stages
+    )
+
+
+def _choose_blocking(plan: Schedule, vector: Axis, lanes: int) -> None:
+    looping = [phase for phase in plan.phases if phase.axes]
+    if looping:
+        streams = any(
+            vector in axes and not axes.isdisjoint(phase.axes)
+            for phase in looping
+            for stage in phase.stages
+            for axes in [symbolic.axes_of(each.address) for each in (*stage.reads, stage.write)]
+        )
+        longest = max(loops.points(phase.axes) for phase in looping)
+        is_wide = hint(vector.extent) > 2 * lanes
+        plan.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
+        plan.chunk = STRIP if plan.in_strips else plan.lanes
+    elif plan.lanes == lanes:
+        for axis in plan.outer:
+            if 0 < len(_tiled_loads(plan.stages, vector, axis, lanes)) <= 4:
+                plan.outer = tuple([each for each in plan.outer if each is not axis])
+                plan.transposed, plan.chunk = axis, TILE[1]
+                return
+
+
+def _tiled_loads(
+    stages: Sequence[Stage], vector: Axis | None, axis: Axis | None, lanes: int = 2
+) -> tuple[Expr, ...]:
+    """The loads that run along `axis`, while the vector runs along another."""
+    exprs = dict.fromkeys(expr for stage in stages for expr in stage.exprs)
+    if vector is None or axis is None or any(expr.op == "guarded" for expr in exprs):
+        return ()
+    written = {stage.buffer for stage in stages}
+    return tuple(
+        expr
+        for expr in exprs
+        if expr.op == "load"
+        and expr.detail[0] not in written
+        and _contiguous_axis(expr.indices[0], lanes) is axis
+        and symbolic.coefficient(expr.indices[0], vector) not in (0, 1, -1)
+    )
+
+
+def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
+    """Keep what only this kernel uses in registers, or on the stack, and stream large results."""
+    registers, streamed, room = set(), set(), SCRATCH_BYTES
+    for home in plan.phases:
+        for stage in home.stages:
+            buffer = stage.buffer
+            if sum(other.buffer is buffer for other in plan.stages) > 1:
+                continue
+            reads = [
+                (phase, read.address)
+                for phase in plan.phases
+                for reader in phase.stages
+                for read in reader.reads
+                if read.buffer is buffer
+            ]
+            lasts_a_row = (stage.reduction or not home.axes) and not plan.in_strips
+            is_forwarded = all(at == stage.address and (phase is home or lasts_a_row) for phase, at in reads)
+            if buffer not in private:
+                is_large = hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
+                if is_large and is_forwarded and buffer in aligned:
+                    streamed.add(buffer)
+            elif is_forwarded:
+                registers.add(buffer)
+            elif plan.vector is None:
+                local = symbolic.substitute(stage.address, dict.fromkeys(plan.outer, 0))
+                length = symbolic.bounds(local)[1] + 1
+                is_whole = symbolic.product([axis.extent for axis in stage.axes]) == buffer.numel
+                if is_whole and isinstance(length, int) and length * buffer.dtype.itemsize <= room:
+                    plan.scratch[buffer] = Scratch(stage.address - local, length)
+                    room -= length * buffer.dtype.itemsize
+    plan.registers, plan.streamed = frozenset(registers), frozenset(streamed)

@@ -1,0 +1,59 @@
+"""Loop transformations that change no result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from stridewise.ir import symbolic
+from stridewise.ir.loops import Kernel, Phase, Stage
+from stridewise.ir.symbolic import Axis, Division, Index, Substitution
+
+
+def collapse(kernel: Kernel) -> Kernel:
+    """Merge each pair of loops that only ever walks memory as one."""
+    rows, phases = kernel.rows, list(kernel.phases)
+    while mapping := _collapsing(rows, [stage for phase in phases for stage in phase.stages]):
+        rows = _axes_after(rows, mapping)
+        phases = [substituted(phase, mapping) for phase in phases]
+    for at in range(len(phases)):
+        while mapping := _collapsing(phases[at].axes, phases[at].stages):
+            phases[at] = substituted(phases[at], mapping)
+    return Kernel(rows, tuple(phases), kernel.private)
+
+
+def unroll(phase: Phase, axis: Axis) -> Phase:
+    """One copy of each stage for every value of a row axis."""
+    copies = [substituted(phase, {axis: value}) for value in range(symbolic.hint(axis.extent))]
+    return Phase(phase.axes, tuple(stage for copy in copies for stage in copy.stages))
+
+
+def substituted(phase: Phase, mapping: Substitution) -> Phase:
+    stages = tuple([stage.substituted(mapping) for stage in phase.stages])
+    return Phase(_axes_after(phase.axes, mapping), stages)
+
+
+def _axes_after(axes: Sequence[Axis], mapping: Substitution) -> tuple[Axis, ...]:
+    return tuple(new for old in axes for new in symbolic.axes_of(mapping.get(old, old.index)))
+
+
+def _collapsing(axes: Sequence[Axis], stages: Sequence[Stage]) -> Substitution:
+    sums = {each for stage in stages for index in stage.indices for each in _sums(index)}
+    for outer, inner in itertools.permutations(axes, 2):
+        if all(_stride(each, outer) == _stride(each, inner) * inner.extent for each in sums):
+            return {outer: 0, inner: Axis(outer.extent * inner.extent).index}
+    return {}
+
+
+def _sums(index: Index) -> Iterator[Index]:
+    yield index
+    yield from (atom.dividend for atom in symbolic.atoms_of(index) if isinstance(atom, Division))
+
+
+def _stride(index: Index, axis: Axis) -> Index:
+    """The axis's coefficient, leaving aside the atoms that it is inside of."""
+    return symbolic.total(
+        symbolic.product([atom.index for atom in term if atom is not axis]) * factor
+        for term, factor in symbolic.terms_of(index).items()
+        if axis in term
+    )
