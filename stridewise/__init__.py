@@ -28,6 +28,7 @@ from stridewise import (
     version,
     xpu,
 )
+from stridewise._compile import compile, explain
 from stridewise._version import __version__ as __version__
 from stridewise.bench.comparison import benchmark
 from stridewise.eager import dtypes as _dtypes
@@ -80,6 +81,7 @@ from stridewise.eager.ops.legacy import (
 )
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.threads import get_num_threads, set_num_threads
 from stridewise.nn.functional import (
     adaptive_avg_pool1d,
     avg_pool1d,

@@ -48,3 +48,22 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+
+class recording:
+    """Send this thread's operations to a recorder, or with None, run them at once."""
+
+    __slots__ = ("_state", "_outer")
+
+    def __init__(self, state: ThreadState, recorder: Recorder | None) -> None:
+        self._state, self._outer = state, (state.recorder, state.included & CAPTURE)
+        state.recorder = recorder
+        state.included = state.included & ~CAPTURE | (CAPTURE if recorder else 0)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        state = self._state
+        state.recorder, captures = self._outer
+        state.included = state.included & ~CAPTURE | captures

@@ -40,13 +40,23 @@ ACTIVE_RECORDERS: set[Recorder] = set()
 class Storage:
     """An untyped buffer. While `recorder` is set, its contents have yet to be computed."""
 
-    __slots__ = ("memory", "device", "keys", "recorder", "sharing", "_nbytes", "__weakref__")
+    __slots__ = (
+        "memory",
+        "device",
+        "keys",
+        "recorder",
+        "version",
+        "sharing",
+        "_nbytes",
+        "__weakref__",
+    )
 
     def __init__(self, memory: Array, nbytes: int, device: Device) -> None:
         self.memory = memory  # Any array without gaps that covers the bytes; None if none exist.
         self.device = device
         self.keys = 0  # Dispatch keys. They are here because a write through one view affects all.
         self.recorder: Recorder | None = None
+        self.version: Any = None  # What the recorder calls the pending contents.
         self.sharing: Sharing | None = None
         self._nbytes = nbytes
 

@@ -15,7 +15,7 @@ Operations, with their inputs and attributes:
     convert x                               a copy, in any dtype
     sum x, ...          dims                reductions, which keep their dimensions
     add a, b, ...                           elementwise, on operands of one shape and dtype
-    call a...           primitive, ...      an eager kernel
+    call a...           kernel              an eager kernel
     result c            position            one of a call's results
 """
 
@@ -26,8 +26,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager import dtypes
+from stridewise.eager.backends import HOST
 from stridewise.eager.dtypes import DType
+from stridewise.eager.memory import Array
+from stridewise.eager.primitive import Primitive
 from stridewise.eager.source import SourceLine
+from stridewise.eager.spec import OperandSpec, Spec
+from stridewise.eager.state import local
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import IndexMap, Order, Shape
 from stridewise.ir.symbolic import Index
@@ -51,6 +56,30 @@ ELEMENTWISE: dict[str, int] = {
     **dict.fromkeys(("acosh", "atanh", "log10", "erfc", "lgamma", "hypot", "nextafter"), 200),
     "philox": 200,
 }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EagerKernel:
+    """What a `call` node runs."""
+
+    primitive: Primitive
+    specs: tuple[OperandSpec, ...]  # A Python number is given as a 0-d tensor, and has its type.
+    attrs: dict[str, Any]
+    results: tuple[Spec, ...]
+    several: bool  # The primitive returns a tuple.
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        operands = [x if type(spec) is Spec else x.item() for x, spec in zip(arrays, self.specs)]
+        result = self.results if self.several else self.results[0]
+        computed = local.state.quietly(
+            self.primitive.run, HOST, self.specs, operands, self.attrs, result
+        )
+        return list(computed) if self.several else [computed]
+
+    def __str__(self) -> str:
+        return " ".join(
+            [self.primitive.name, *[f"{key}={value}" for key, value in self.attrs.items()]]
+        )
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -130,13 +159,19 @@ class Graph:
         order = index_maps.order_of(shape, layout[0]) if layout else None
         return self.add("view", [source], shape, source.dtype, order, map=index_map)
 
-    def broadcast(self, source: Node, shape: Shape) -> Node:
-        position = index_maps.coordinates(shape)[len(shape) - len(source.shape) :]
-        return self.view(source, shape, tuple(0 if n == 1 else i for n, i in zip(source.shape, position)))
+    def iota(self, shape: Shape) -> Node:
+        """Each element's position in row-major order."""
+        return self.add("iota", (), shape, dtypes.int64, index=index_maps.row_major(shape))
+
+    def scatter(
+        self, target: Node, operands: Sequence[Node], order: Order, accumulate: bool
+    ) -> Node:
+        shape = target.shape
+        attrs: dict[str, Any] = {"map": index_maps.coordinates(shape), "viewed": shape, "accumulate": accumulate}
+        return self.add("scatter", [target, *operands], shape, target.dtype, order, **attrs)
 
     def reshape(self, source: Node, shape: Shape) -> Node:
-        strides = index_maps.dense_strides(shape, index_maps.natural_order(shape))
-        flat = index_maps.address(index_maps.coordinates(shape), strides)
+        flat = index_maps.row_major(shape)
         order = index_maps.natural_order(source.shape)
         return self.view(source, shape, index_maps.position_at(flat, source.shape, order))
 

@@ -60,6 +60,10 @@ def address(position: Position, strides: Sequence[Index]) -> Index:
     return symbolic.recombine(symbolic.total([at * step for at, step in zip(position, strides)]))
 
 
+def row_major(shape: Shape) -> Index:
+    return address(coordinates(shape), dense_strides(shape, natural_order(shape)))
+
+
 def position_at(flat: Index, shape: Shape, order: Order) -> Position:
     """The inverse of `address` for a dense tensor."""
     position: list[Index] = [0] * len(shape)

@@ -12,7 +12,7 @@ from stridewise.eager import philox
 from stridewise.eager.backends import HOST
 from stridewise.eager.dtypes import DType, cast_number
 from stridewise.eager.memory import Array
-from stridewise.eager.primitive import PRIMITIVES, Primitive
+from stridewise.eager.primitive import PRIMITIVES
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir import index_maps
 from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, Graph, Node
@@ -50,18 +50,6 @@ def concrete_spec(shape: Shape, dtype: DType, strides: Sequence[Index], sizes: S
     )
 
 
-def run_call(attrs: dict[str, Any], arrays: Sequence[Array], results: Sequence[Spec]) -> list[Array]:
-    """Run the eager kernel of a `call` node."""
-    primitive: Primitive = attrs["primitive"]
-    specs = attrs["specs"]
-    operands = [array if isinstance(spec, Spec) else array.item() for array, spec in zip(arrays, specs)]
-    several = attrs["several"]
-    computed = primitive.run_quietly(
-        HOST, specs, operands, dict(attrs["options"]), tuple(results) if several else results[0]
-    )
-    return list(computed) if several else [computed]
-
-
 class Interpreter:
     """Evaluates one node at a time."""
 
@@ -70,8 +58,7 @@ class Interpreter:
 
     def run(self, node: Node, inputs: list[Any]) -> Any:
         if node.op == "call":
-            layouts = node.attrs["results"]
-            return run_call(node.attrs, inputs, [concrete_spec(*each, self.sizes) for each in layouts])
+            return node.attrs["kernel"](inputs)
         if node.op in REDUCTIONS:
             result = PRIMITIVES[node.op].kernel(np, *inputs, dims=node.attrs["dims"], keepdim=True)
         elif node.op in ELEMENTWISE and node.op not in ("convert", "philox"):
@@ -95,14 +82,17 @@ class Interpreter:
         sizes = self._shape(shape)
         grid = np.indices(sizes, sparse=True)
         axes = {axis: grid[dim] for dim, axis in index_maps.dimension_axes(shape).items()}
-        return tuple(np.broadcast_to(evaluate(each, {**self.sizes, **axes}), sizes) for each in indices)
+        return tuple(
+            np.broadcast_to(evaluate(each, {**self.sizes, **axes}), sizes) for each in indices
+        )
 
-    def _strided(self, node: Node, shape: Shape, source: Array) -> tuple[Array, Array]:
-        """A copy of the source in its own layout, and the node's view of that."""
-        copy = self.laid_out(source, node.inputs[0], node.inputs[0].order)
-        spec = concrete_spec(shape, node.dtype, node.attrs["strides"], self.sizes)
-        offset = evaluate(node.attrs["offset"], self.sizes)
-        return copy, HOST.view(copy.ravel("K").view("uint8"), spec, offset)
+    def _strided_positions(self, node: Node, shape: Shape) -> tuple[Array, ...]:
+        """Where in its source each element of a strided view lies."""
+        source = node.inputs[0]
+        flat = index_maps.address(index_maps.coordinates(shape), node.attrs["strides"])
+        (addresses,) = self._positions([flat + node.attrs["offset"]], shape)
+        sizes, strides = self._shape(source.shape), self._shape(source.strides)
+        return tuple(addresses // (stride or 1) % size for size, stride in zip(sizes, strides))
 
     def _constant(self, node: Node) -> Array:
         value = node.attrs["value"]
@@ -118,22 +108,16 @@ class Interpreter:
         return philox.words_at(np, int(seed.flat[0]), positions)
 
     def _as_strided(self, node: Node, source: Array) -> Array:
-        return self._strided(node, node.shape, source)[1]
-
-    def _write(self, node: Node, target: Array, value: Array) -> Array:
-        copy, view = self._strided(node, node.inputs[1].shape, target)
-        view[...] = value
-        return copy
+        return source[self._strided_positions(node, node.shape)]
 
     def _view(self, node: Node, source: Array) -> Array:
         return source[self._positions(node.attrs["map"], node.shape)]
 
+    def _write(self, node: Node, target: Array, value: Array) -> Array:
+        return _replaced(target, self._strided_positions(node, node.inputs[1].shape), value)
+
     def _update(self, node: Node, target: Array, value: Array) -> Array:
-        copy = np.array(target)
-        copy[self._positions(node.attrs["map"], node.inputs[1].shape)] = (
-            value if copy.ndim else value.reshape(())
-        )
-        return copy
+        return _replaced(target, self._positions(node.attrs["map"], node.inputs[1].shape), value)
 
     _store = _update
 
@@ -152,3 +136,9 @@ class Interpreter:
 
     def _result(self, node: Node, results: list[Array]) -> Array:
         return results[node.attrs["position"]]
+
+
+def _replaced(target: Array, positions: tuple[Array, ...], value: Array) -> Array:
+    copy = np.array(target)
+    copy[positions] = value if copy.ndim else value.reshape(())
+    return copy

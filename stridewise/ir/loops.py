@@ -8,14 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, ClassVar, NamedTuple
 
 from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
-from stridewise.ir.graph import ELEMENTWISE
+from stridewise.ir.graph import ELEMENTWISE, EagerKernel
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.symbolic import Atom, Axis, Bounds, Index, Ranges, Substitution, substitute
 
@@ -45,7 +45,7 @@ class Expr:
     """
 
     __slots__ = ("op", "dtype", "operands", "indices", "detail", "axes", "__weakref__")
-    _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    _interned: ClassVar[MutableMapping[Any, Expr]] = weakref.WeakValueDictionary()
     op: str
     dtype: DType
     operands: tuple[Expr, ...]
@@ -98,7 +98,9 @@ def guarded(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
 def undecided(conditions: Iterable[Index], ranges: Ranges) -> tuple[Index, ...] | None:
     """The conditions that may or may not hold; None if one is certain not to."""
     remaining = tuple([each for each in conditions if not symbolic.is_nonnegative(each, ranges)])
-    return None if any(symbolic.is_nonnegative(-1 - each, ranges) for each in remaining) else remaining
+    return (
+        None if any(symbolic.is_nonnegative(-1 - each, ranges) for each in remaining) else remaining
+    )
 
 
 class Lookup(Atom):
@@ -109,7 +111,7 @@ class Lookup(Atom):
     """
 
     __slots__ = ("value", "size")
-    _interned: weakref.WeakValueDictionary[Any, Lookup] = weakref.WeakValueDictionary()
+    _interned: ClassVar[MutableMapping[Any, Lookup]] = weakref.WeakValueDictionary()
 
     def __init__(self, value: Expr, size: Index) -> None:
         super().__init__(value.axes)
@@ -213,7 +215,8 @@ def axes_replacing(axis: Axis, mapping: Substitution) -> list[Axis]:
     """The axes that take an axis's place, outermost first."""
     index = mapping.get(axis, axis.index)
     return sorted(
-        symbolic.axes_of(index), key=lambda new: -symbolic.hint(symbolic.coefficient(index, new) or 0)
+        symbolic.axes_of(index),
+        key=lambda new: -symbolic.hint(symbolic.coefficient(index, new) or 0),
     )
 
 
@@ -241,6 +244,16 @@ class Kernel:
     private: frozenset[Buffer]  # Used nowhere else, so they need not be in memory.
 
     @property
+    def name(self) -> str:
+        """Its costliest operations, in order."""
+        costs: dict[str, int] = {}
+        for stage in self.stages:
+            costs.update({e.op: ELEMENTWISE[e.op] for e in stage.exprs if ELEMENTWISE.get(e.op)})
+            costs.update({stage.reduction: 1000} if stage.reduction else {})
+        chosen = sorted(costs, key=lambda op: -costs[op])[:4]
+        return "_".join(op for op in costs if op in chosen) or "copy"
+
+    @property
     def stages(self) -> list[Stage]:
         return [stage for phase in self.phases for stage in phase.stages]
 
@@ -265,14 +278,20 @@ class Operand(NamedTuple):
 class Call:
     """An eager kernel between the generated ones. It allocates its own results."""
 
-    attrs: dict[str, Any]
+    kernel: EagerKernel
     operands: tuple[Operand, ...]
-    results: tuple[Buffer, ...]
+    results: dict[int, Buffer]  # Those that are used, by their position.
     source: SourceLine | None
 
     @property
+    def name(self) -> str:
+        return self.kernel.primitive.name
+
+    @property
     def buffers(self) -> list[Buffer]:
-        return [operand.buffer for operand in self.operands if operand.buffer] + list(self.results)
+        return [operand.buffer for operand in self.operands if operand.buffer] + [
+            *self.results.values()
+        ]
 
 
 @dataclasses.dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -39,14 +40,12 @@ def graph_text(graph: Graph, sources: bool = False) -> str:
         comment = f"  # {node.source}" if sources and node.source else ""
         lines.append(" ".join([f"{names[node]}{kind} = {operation}", *_details(node)]) + comment)
     lines += [f"{names[target]} <- {names[value]}" for target, value in graph.writes.items()]
-    return "\n".join([*lines, f"return {', '.join(names[node] for node, _ in graph.outputs)}".strip()])
+    return "\n".join(
+        [*lines, f"return {', '.join(names[node] for node, _ in graph.outputs)}".strip()]
+    )
 
 
 def _details(node: Node) -> Iterator[str]:
-    if node.op == "call":
-        yield node.attrs["primitive"].name
-        yield from (f"{name}={value}" for name, value in node.attrs["options"])
-        return
     is_write = node.op in ("update", "store")
     shape = node.attrs.get("viewed", node.inputs[1].shape if is_write else node.shape)
     names = {axis: _axis_name(dim) for dim, axis in index_maps.dimension_axes(shape).items()}
@@ -54,23 +53,25 @@ def _details(node: Node) -> Iterator[str]:
         if name in ("map", "index"):
             yield f"[{_listed(value if name == 'map' else [value], names)}]"
         elif name != "viewed":
-            yield str(value) if name == "value" else f"{name}={value}"
+            yield str(value) if name in ("value", "kernel") else f"{name}={value}"
 
 
 def kernel_text(kernel: Kernel, buffer_names: Names | None = None) -> str:
     """Without names for its buffers, the text is the same for all kernels that do the same."""
-    names: Names = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
-    names.update(buffer_names or {})
+    given = buffer_names or {}
+    names: Names = {b: given.get(b, f"b{number}") for number, b in enumerate(kernel.buffers)}
     axes = dict.fromkeys([*kernel.rows, *[axis for phase in kernel.phases for axis in phase.axes]])
     names.update({axis: _axis_name(number) for number, axis in enumerate(axes)})
     lines = [_loop_text(kernel.rows, names)] if kernel.rows else []
+    numbers = itertools.count()
     for phase in kernel.phases:
         indent = "  " * bool(kernel.rows)
         if phase.axes:
             lines.append(indent + _loop_text(phase.axes, names))
             indent += "  "
         scope = dict(names)
-        lines += [indent + line for stage in phase.stages for line in _stage_lines(stage, scope)]
+        for stage in phase.stages:
+            lines += [indent + line for line in _stage_lines(stage, scope, numbers)]
     return "\n".join(lines)
 
 
@@ -78,16 +79,15 @@ def _loop_text(axes: Iterable[Axis], names: Names) -> str:
     return "for " + ", ".join(f"{names[a]} < {symbolic.text(a.extent, names)}" for a in axes) + ":"
 
 
-def _stage_lines(stage: Stage, names: Names) -> Iterator[str]:
+def _stage_lines(stage: Stage, names: Names, numbers: Iterator[int]) -> Iterator[str]:
     for expr in stage.exprs:
         if expr in names:
             continue
         if expr.op in ("constant", "load"):
             names[expr] = _expr_text(expr, names)
         else:
-            text = _expr_text(expr, names)
-            names[expr] = f"v{sum(type(key) is Expr and key.op not in ('constant', 'load') for key in names)}"
-            yield f"{names[expr]} = {text}"
+            names[expr] = f"v{next(numbers)}"
+            yield f"{names[expr]} = {_expr_text(expr, names)}"
     sign = f"{stage.reduction}=" if stage.reduction else "+=" if stage.accumulates else "="
     yield f"{names[stage.buffer]}[{symbolic.text(stage.address, names)}] {sign} {names[stage.value]}"
 
@@ -106,17 +106,22 @@ def _expr_text(expr: Expr, names: Names) -> str:
     return f"{expr.dtype.name if expr.op == 'convert' else expr.op}({', '.join(operands)})"
 
 
-def program_text(program: Program) -> str:
+def buffer_names(program: Program) -> Names:
     names: Names = {buffer: f"in{number}" for number, buffer in enumerate(program.inputs)}
     names.update({buffer: f"out{number}" for number, buffer in enumerate(program.outputs)})
-    visible, parts = len(names), []
+    others = dict.fromkeys(b for step in program.steps for b in step.buffers if b not in names)
+    return names | {buffer: f"t{number}" for number, buffer in enumerate(others)}
+
+
+def program_text(program: Program) -> str:
+    names, parts = buffer_names(program), []
     for step in program.steps:
-        for buffer in step.buffers:
-            names.setdefault(buffer, f"t{len(names) - visible}")
         if isinstance(step, Call):
-            operands = [names[each.buffer] if each.buffer else str(each.value) for each in step.operands]
-            results = ", ".join(names[buffer] for buffer in step.results)
-            parts.append(f"{results} = call {step.attrs['primitive'].name}({', '.join(operands)})")
+            operands = [
+                names[each.buffer] if each.buffer else str(each.value) for each in step.operands
+            ]
+            results = ", ".join(names[buffer] for buffer in step.results.values())
+            parts.append(f"{results} = call {step.name}({', '.join(operands)})")
         else:
-            parts.append(kernel_text(step, {buffer: names[buffer] for buffer in step.buffers}))
+            parts.append(kernel_text(step, names))
     return "\n\n".join(parts)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, ClassVar, TypeAlias
 
 Monomial = tuple["Atom", ...]
 Index: TypeAlias = "int | Polynomial"
@@ -86,7 +86,7 @@ class Division(Atom):
     """What is left of `//` or `%` when simplifying cannot remove it. The divisor is positive."""
 
     __slots__ = ("dividend", "divisor")
-    _interned: weakref.WeakValueDictionary[Any, Division] = weakref.WeakValueDictionary()
+    _interned: ClassVar[MutableMapping[Any, Division]] = weakref.WeakValueDictionary()
     sign = ""
 
     def __init__(self, dividend: Index, divisor: Index) -> None:
@@ -102,7 +102,9 @@ class Division(Atom):
 
     def text(self, names: Mapping[Any, str]) -> str:
         dividend, divisor = (text(part, names) for part in self.parts())
-        wrapped = [f"({part})" if " " in part or "*" in part else part for part in (dividend, divisor)]
+        wrapped = [
+            f"({part})" if " " in part or "*" in part else part for part in (dividend, divisor)
+        ]
         return f"({wrapped[0]} {self.sign} {wrapped[1]})"
 
 
@@ -155,7 +157,9 @@ class Polynomial:
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return self if other == 1 else _normal({term: c * other for term, c in self.terms.items()})
+            return (
+                self if other == 1 else _normal({term: c * other for term, c in self.terms.items()})
+            )
         product: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             term = tuple(sorted(left + right))
@@ -333,7 +337,7 @@ def _only_atom(index: Index) -> Atom | None:
 
 def _take_multiples(dividend: Index, divisor: Index, greedy: bool) -> tuple[Index, Index]:
     """Split into `whole * divisor + rest`. If greedy, `5 * i` over 4 gives up `4 * i`."""
-    (atoms, number), *lower = sorted(terms_of(divisor).items(), key=lambda term: -len(term[0]))
+    atoms, number = max(terms_of(divisor).items(), key=lambda term: len(term[0]))
     whole: dict[Monomial, int] = {}
     for term, factor in terms_of(dividend).items():
         remaining = _without(term, atoms)

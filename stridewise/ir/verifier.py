@@ -30,7 +30,9 @@ def verify(graph: Graph) -> None:
     _require((defined - overwritten).issuperset(graph.results()), "a result does not exist")
     for target, value in graph.writes.items():
         _require(target in graph.inputs, "only inputs can be written")
-        _require((target.shape, target.dtype) == (value.shape, value.dtype), "a write changes a type")
+        _require(
+            (target.shape, target.dtype) == (value.shape, value.dtype), "a write changes a type"
+        )
 
 
 def _require(condition: object, problem: str) -> None:
@@ -93,6 +95,8 @@ def _verify_map(index_map: IndexMap, shape: Shape, source: Shape) -> None:
     for index, size in zip(index_map, source):
         _require(symbolic.axes_of(index) <= own, "a map uses an axis of another shape")
         # Ranges are exact only without division.
-        is_linear = not any(isinstance(atom, symbolic.Division) for atom in symbolic.atoms_of(index))
+        is_linear = not any(
+            isinstance(atom, symbolic.Division) for atom in symbolic.atoms_of(index)
+        )
         if is_linear and 0 not in shape:
             _require(symbolic.is_within(index, size), "a view leaves its source")

@@ -68,7 +68,8 @@ def fuse(program: Program) -> Program:
     for position, step in enumerate(program.steps):
         if isinstance(step, Call):
             work: Nest | Call = step
-            reads, writes = [each.buffer for each in step.operands if each.buffer], step.results
+            reads = [operand.buffer for operand in step.operands if operand.buffer]
+            writes = tuple(step.results.values())
         else:
             (stage,) = step.stages
             work = Nest(step.rows, (stage,))
@@ -166,7 +167,12 @@ def _aligned(first: Nest, mine: Index, second: Nest, theirs: Index) -> tuple[Nes
     for axis, index in (iteration_touching(mine, theirs) or {}).items():
         form, axes = digits(index), symbolic.axes_of(index)
         covers = symbolic.product([each.extent for each in axes]) == axis.extent
-        if form and covers and symbolic.bounds(index) == (0, axis.extent - 1) and not matched & axes:
+        if (
+            form
+            and covers
+            and symbolic.bounds(index) == (0, axis.extent - 1)
+            and not matched & axes
+        ):
             matched |= axes
             if len(axes) == 1:
                 for_second[form[0][0][0]] = axis.index

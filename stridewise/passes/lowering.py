@@ -19,7 +19,7 @@ from stridewise.passes.materialise import choose_stored, strided_layout
 
 
 def lower(graph: Graph) -> Program:
-    lowering = Lowering()
+    lowering = Lowering(graph)
     stored = choose_stored(graph)
     for node in graph.nodes:
         if node in stored:
@@ -40,10 +40,13 @@ def _number(constant: Node) -> object:
 class Lowering:
     """Emits the stored nodes in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.steps: list[Kernel | Call] = []
         self.buffers: dict[Node, Buffer] = {}
-        self._results: dict[Node, tuple[Buffer, ...]] = {}
+        self._results: dict[Node, list[Node]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            if node.op == "result":
+                self._results[node.inputs[0]].append(node)
         self._overwrites: collections.Counter[Buffer] = collections.Counter()
         # These two belong to the stage that is being built.
         self._values: dict[tuple[Node, Position], Expr] = {}
@@ -52,11 +55,9 @@ class Lowering:
     def store(self, node: Node) -> None:
         if node.op == "call":
             self._call(node)
-        elif node.op == "result":
-            self.buffers[node] = self._results[node.inputs[0]][node.attrs["position"]]
         elif node.op in IN_PLACE:
             self._overwrite(node)
-        else:
+        elif node.op != "result":
             buffer = Buffer(node.shape, node.dtype, node.strides)
             is_undefined = node.op == "constant" and node.attrs["value"] is None
             if node.op != "input" and not is_undefined:
@@ -84,7 +85,9 @@ class Lowering:
             copies = [dataclasses.replace(x, op="convert", inputs=(x,)) for x in node.inputs[1:]]
             for copy in copies:
                 self.store(copy)
-            stage = self._in_place_stage(dataclasses.replace(node, inputs=(node.inputs[0], *copies)))
+            stage = self._in_place_stage(
+                dataclasses.replace(node, inputs=(node.inputs[0], *copies))
+            )
         self._emit(stage, node)
         self._overwrites[buffer] += 1
         self.buffers[node] = buffer
@@ -114,8 +117,12 @@ class Lowering:
         self._values, self._sources = {}, {}
 
     def _call(self, node: Node) -> None:
-        self._results[node] = results = tuple(Buffer(*layout) for layout in node.attrs["results"])
-        self.steps.append(Call(node.attrs, tuple(map(self._operand, node.inputs)), results, node.source))
+        results = {}
+        for result in self._results[node]:
+            buffer = Buffer(result.shape, result.dtype, result.strides)
+            self.buffers[result] = results[result.attrs["position"]] = buffer
+        operands = tuple(map(self._operand, node.inputs))
+        self.steps.append(Call(node.attrs["kernel"], operands, results, node.source))
 
     def _operand(self, node: Node) -> Operand:
         if node in self.buffers:
@@ -171,4 +178,8 @@ class Lowering:
         if conditions is None:
             return self._value(target, position)
         inside = self._value(value, found[1])
-        return loops.guarded(conditions, inside, self._value(target, position)) if conditions else inside
+        return (
+            loops.guarded(conditions, inside, self._value(target, position))
+            if conditions
+            else inside
+        )

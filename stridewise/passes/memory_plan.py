@@ -11,7 +11,7 @@ from stridewise.ir.loops import Buffer
 def plan_memory(
     steps: Sequence[Sequence[Buffer]], nbytes: Mapping[Buffer, int]
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets for the buffers in `nbytes`, given those that each step uses, and the arena's size."""
+    """Offsets for the buffers in `nbytes`, given those of each step, and the arena's size."""
     last_use = {buffer: at for at, buffers in enumerate(steps) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     gaps: list[tuple[int, int]] = []  # Free ranges below `end`, in order and never adjacent.

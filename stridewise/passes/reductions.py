@@ -22,7 +22,9 @@ def reshape_reductions(graph: Graph) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == "view":
             return view(new, inputs[0], node.shape, node.attrs["map"])
-        return _reduce(new, node.op, inputs[0], node.attrs["dims"]) if node.op in REDUCTIONS else None
+        return (
+            _reduce(new, node.op, inputs[0], node.attrs["dims"]) if node.op in REDUCTIONS else None
+        )
 
     return rewrite(graph, rule)
 
@@ -79,7 +81,9 @@ def _in_pieces(graph: Graph, op: str, source: Node, dim: int, about: int) -> Nod
     if count * length != size:
         shape = (*source.shape[:dim], count * length, *source.shape[dim + 1 :])
         padding = graph.constant(identity_of(op, source.dtype), shape, source.dtype, source.order)
-        source = graph.like(padding, "update", [padding, source], map=index_maps.coordinates(source.shape))
+        source = graph.like(
+            padding, "update", [padding, source], map=index_maps.coordinates(source.shape)
+        )
     shape = (*source.shape[:dim], count, length, *source.shape[dim + 1 :])
     at = index_maps.coordinates(shape)
     return graph.view(source, shape, (*at[:dim], at[dim] * length + at[dim + 1], *at[dim + 2 :]))

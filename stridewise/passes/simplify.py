@@ -25,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
         if node.op == "view":
             return view(new, inputs[0], node.shape, node.attrs["map"])
         if node.op == "update":
-            return _update(new, node, *inputs, is_input=node in written)
+            return _update(new, node, inputs[0], inputs[1], is_input=node in written)
         return _elementwise(new, node, inputs) if node.op in ELEMENTWISE else None
 
     return rewrite(graph, rule)

@@ -11,6 +11,7 @@ import collections
 
 from stridewise.ir import index_maps
 from stridewise.ir.graph import IN_PLACE, Graph, Node, rewrite
+from stridewise.ir.index_maps import Order
 from stridewise.passes.dead_nodes import remove_dead_nodes
 
 WRITES = ("update", "scatter")
@@ -52,7 +53,7 @@ def write_in_place(graph: Graph) -> Graph:
         is_needed_later = last_user[old] is not node or old in outputs
         if node in versions:
             if is_needed_later:
-                rescued[target] = _copy(new, target, node)
+                rescued[target] = _copy(new, target, node.order)
         else:
             is_ours = old not in versions and old.op not in ("input", "view")
             is_free = is_ours and not is_needed_later and old.order == node.order
@@ -61,7 +62,7 @@ def write_in_place(graph: Graph) -> Graph:
             if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)
             if not is_free:
-                target = _copy(new, target, node)
+                target = _copy(new, target, node.order)
         op = "store" if node.op == "update" else node.op
         return new.like(node, op, [target, *inputs[1:]], unique=True, **node.attrs)
 
@@ -78,10 +79,12 @@ def _is_box(write: Node) -> bool:
     return index_maps.invert(write.attrs["map"], write.inputs[1].shape, everywhere) is not None
 
 
-def _copy(graph: Graph, value: Node, layout: Node) -> Node:
+def _copy(graph: Graph, value: Node, order: Order) -> Node:
     if value.op == "constant":
-        return graph.like(layout, "constant", (), unique=True, **value.attrs)
-    return graph.like(layout, "convert", [value], unique=True)
+        return graph.add(
+            "constant", (), value.shape, value.dtype, order, unique=True, **value.attrs
+        )
+    return graph.add("convert", [value], value.shape, value.dtype, order, unique=True)
 
 
 def _separate_outputs(graph: Graph) -> None:
@@ -90,6 +93,6 @@ def _separate_outputs(graph: Graph) -> None:
     for position, (node, order) in enumerate(graph.outputs):
         if node in taken or node.op == "view" or node.order != order:
             graph.source = node.source
-            node = graph.add("convert", [node], node.shape, node.dtype, order, unique=True)
+            node = _copy(graph, node, order)
             graph.outputs[position] = (node, order)
         taken.add(node)

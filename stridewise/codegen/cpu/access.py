@@ -52,7 +52,9 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     low = [lane // 2 + lane % 2 * count for lane in range(count)]
     high = [lane + half for lane in low]
     for _ in range(half.bit_length()):
-        rows = [rows[at].shuffle(lanes, rows[at + half]) for at in range(half) for lanes in (low, high)]
+        rows = [
+            rows[at].shuffle(lanes, rows[at + half]) for at in range(half) for lanes in (low, high)
+        ]
     return list(rows)
 
 

@@ -30,7 +30,9 @@ class Reducer:
 class InRegisters(Reducer):
     """One vector for each copy of an unrolled loop, so that their additions overlap."""
 
-    def __init__(self, function: Function, stage: Stage, lanes: int, copies: int, is_long: bool) -> None:
+    def __init__(
+        self, function: Function, stage: Stage, lanes: int, copies: int, is_long: bool
+    ) -> None:
         super().__init__(function, stage, lanes)
         self._partials = [Variable(self.identity) for _ in range(copies)]
         self._wide: Variable | None = None
@@ -53,7 +55,9 @@ class InRegisters(Reducer):
         if self._wide is not None:
             total = (self._wide.get() + total.cast("fpext", F64)).cast("fptrunc", F32)
         while over_lanes and (lanes := total.type.lanes) > 1:
-            total = self.combine(total.shuffle(range(lanes // 2)), total.shuffle(range(lanes // 2, lanes)))
+            total = self.combine(
+                total.shuffle(range(lanes // 2)), total.shuffle(range(lanes // 2, lanes))
+            )
         return total
 
     def _combined(self) -> Value:
@@ -74,11 +78,15 @@ class InStrip(Reducer):
         self._set(row, self.combine(self.get(row), value))
 
     def get(self, row: Value) -> Value:
-        return row.function.emit(self.identity.type, f"load {self.identity.type}, {self._slot(row)}")
+        return row.function.emit(
+            self.identity.type, f"load {self.identity.type}, {self._slot(row)}"
+        )
 
     def _set(self, row: Value, value: Value) -> None:
         row.function.do(f"store {value}, {self._slot(row)}")
 
     def _slot(self, row: Value) -> Value:
         number = row.binary("udiv exact", self._lanes)
-        return row.function.emit(self._memory.type, f"getelementptr {self.identity.type}, {self._memory}, {number}")
+        return row.function.emit(
+            self._memory.type, f"getelementptr {self.identity.type}, {self._memory}, {number}"
+        )

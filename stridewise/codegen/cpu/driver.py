@@ -55,8 +55,12 @@ def _start() -> Runtime:
     pool = Pool(library.address("worker"))
     # As a builtin, the driver is entered ten times faster than through ctypes.
     definition = MethodDefinition(b"drive", library.address("drive"), METH_FASTCALL, None)
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-    builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), None, None)
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+    )
+    builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.byref(definition), None, None
+    )
     # Workers outlive the interpreter, so nothing that they use may ever be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition, jit.linker())))
     return Runtime(builtin, pool)

@@ -43,7 +43,9 @@ def emit(plan: Schedule, target: Target) -> str:
 class Emitter:
     def __init__(self, module: Module, plan: Schedule) -> None:
         self.plan = plan
-        self.function = function = module.define(KERNEL, VOID, arguments=POINTER, begin=I64, end=I64)
+        self.function = function = module.define(
+            KERNEL, VOID, arguments=POINTER, begin=I64, end=I64
+        )
         slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
         pointers = {buffer: next(slots).load(POINTER) for buffer in plan.buffers}
         self.sizes = {symbol: next(slots).load(I64) for symbol in plan.symbols}
@@ -70,15 +72,21 @@ class Emitter:
     def _locate(self, task: Value) -> None:
         """Find a task's place on each axis from its number."""
         positions = dict(self.code.scope.positions)
-        blocks = [(axis, size) for axis, size in self.plan.blocks if (axis.extent + size - 1) // size != 1]
+        blocks = [
+            (axis, size) for axis, size in self.plan.blocks if (axis.extent + size - 1) // size != 1
+        ]
         for number, (axis, size) in reversed(list(enumerate(blocks))):
             count = self.code.index((axis.extent + size - 1) // size)
-            block, task = (task.binary("urem", count), task.binary("udiv", count)) if number else (task, task)
+            block, task = (
+                (task.binary("urem", count), task.binary("udiv", count)) if number else (task, task)
+            )
             if axis in self.plan.outer:
                 positions[axis] = block
             else:
                 start = block * size
-                self.spans[axis] = Span(start, (start + size).intrinsic("smin", self.code.index(axis.extent)))
+                self.spans[axis] = Span(
+                    start, (start + size).intrinsic("smin", self.code.index(axis.extent))
+                )
         self.code.scope.positions = positions
 
     def _span(self, axis: Axis) -> Span:
@@ -109,10 +117,14 @@ class Emitter:
                     continue
                 first, last = self._clipped(axis, start, stop)
                 with code.about_to_nest(), self.function.loop(first, last, stride) as position:
-                    mask = None if (stop - start) % lanes == 0 else self._lanes_before(last, position)
+                    mask = (
+                        None if (stop - start) % lanes == 0 else self._lanes_before(last, position)
+                    )
                     for copy in range(stride // lanes):
                         at = {axis: position + copy * lanes if copy else position}
-                        with code.inside(at, vector=axis if lanes > 1 else None, mask=mask, ranges=ranges):
+                        with code.inside(
+                            at, vector=axis if lanes > 1 else None, mask=mask, ranges=ranges
+                        ):
                             body(copy)
 
     def _clipped(self, axis: Axis, start: Index, stop: Index) -> Span:
@@ -140,7 +152,9 @@ class Emitter:
     def _added(self, stage: Stage, value: Value) -> Value:
         dtype = stage.buffer.dtype
         wide = dtypes.computed_in(dtype)
-        terms = [operations.convert(each, dtype, wide) for each in (self.code.load(stage.write), value)]
+        terms = [
+            operations.convert(each, dtype, wide) for each in (self.code.load(stage.write), value)
+        ]
         return operations.convert(operations.apply("add", wide, *terms), wide, dtype)
 
     def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:
@@ -153,10 +167,14 @@ class Emitter:
 
     def _phase_along(self, phase: Phase) -> None:
         copies = _copies(phase, self.plan.lanes)
-        totals = self._accumulators(phase, copies, loops.points(phase.axes) // (self.plan.lanes * copies))
+        totals = self._accumulators(
+            phase, copies, loops.points(phase.axes) // (self.plan.lanes * copies)
+        )
 
         def body(copy: int) -> None:
-            self._step(phase, lambda stage, value: totals[stage].add(value, self.code.scope.mask, copy))
+            self._step(
+                phase, lambda stage, value: totals[stage].add(value, self.code.scope.mask, copy)
+            )
 
         with self._loops(phase.axes[:-1]):
             if phase.axes:
@@ -178,7 +196,9 @@ class Emitter:
         plan, start = self.plan, self._span(vector).start
         length = min(plan.chunk, -(-symbolic.hint(vector.extent) // plan.lanes) * plan.lanes)
         length = length if isinstance(vector.extent, int) else plan.chunk
-        totals = {s: InStrip(self.function, s, plan.lanes, length) for s in phase.stages if s.reduction}
+        totals = {
+            s: InStrip(self.function, s, plan.lanes, length) for s in phase.stages if s.reduction
+        }
 
         def row() -> Value:
             return self.code.index(vector.index) - start
@@ -216,7 +236,11 @@ class Emitter:
     def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
         lanes, function = self.plan.lanes, self.function
         element, place = operations.memory_type(load.dtype), Access(load.detail[0], load.indices[0])
-        tile, rows, columns = function.stack(element, TILE[0] * TILE[1]), self._span(axis), self._span(vector)
+        tile, rows, columns = (
+            function.stack(element, TILE[0] * TILE[1]),
+            self._span(axis),
+            self._span(vector),
+        )
         with (
             self.code.about_to_nest(),
             function.loop(*columns, lanes) as column,
@@ -229,7 +253,9 @@ class Emitter:
                 at = column + lane
                 at = at if vector.extent % lanes == 0 else at.intrinsic("smin", columns.stop - 1)
                 with self.code.inside({axis: row, vector: at}):
-                    square.append(access.load(self.code.pointer(place), element.times(lanes), 1, mask))
+                    square.append(
+                        access.load(self.code.pointer(place), element.times(lanes), 1, mask)
+                    )
             corner = (row - rows.start) * TILE[1] + (column - columns.start)
             for lane, value in enumerate(access.transposed(square)):
                 tile.offset(corner + lane * TILE[1], element).store(value)
@@ -251,9 +277,17 @@ def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Ind
     guards = [expr for stage in stages for expr in stage.exprs if expr.op == "guarded"]
     for condition in (condition for guard in guards for condition in guard.indices):
         slope = symbolic.coefficient(condition, axis)
-        if isinstance(slope, int) and slope and isinstance(start := condition - slope * axis.index, int):
+        if (
+            isinstance(slope, int)
+            and slope
+            and isinstance(start := condition - slope * axis.index, int)
+        ):
             change = -(start // slope) if slope > 0 else start // -slope + 1
             cuts |= {change // lanes * lanes, -(-change // lanes) * lanes}
     extent = axis.extent
-    ends: list[Index] = [0, *sorted(cut for cut in cuts if isinstance(extent, int) and 0 < cut < extent), extent]
+    ends: list[Index] = [
+        0,
+        *sorted(cut for cut in cuts if isinstance(extent, int) and 0 < cut < extent),
+        extent,
+    ]
     return list(itertools.pairwise(ends)) if len(ends) <= MOST_SEGMENTS + 1 else [(0, extent)]

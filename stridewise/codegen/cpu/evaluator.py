@@ -1,4 +1,4 @@
-"""Expressions and indices as instructions, each computed once and in the outermost loop it can be."""
+"""Expressions and indices as instructions, each computed once, as far out as it can be."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ class Scope:
 
 
 class Evaluator:
-    def __init__(self, function: Function, plan: Schedule, pointers: Mapping[Buffer, Value]) -> None:
+    def __init__(
+        self, function: Function, plan: Schedule, pointers: Mapping[Buffer, Value]
+    ) -> None:
         self.function, self.plan, self.pointers = function, plan, pointers
         self.scopes: list[Scope] = []
         self._writes = [stage.buffer for stage in plan.stages]
@@ -156,9 +158,13 @@ class Evaluator:
         conditions = loops.undecided(expr.indices, self.scope.ranges)
         if not conditions:
             return self.value(outside if conditions is None else inside)
-        holds = functools.reduce(operator.and_, [self.index(each, True) >= 0 for each in conditions])
+        holds = functools.reduce(
+            operator.and_, [self.index(each, True) >= 0 for each in conditions]
+        )
         lanes = self.plan.lanes if self.scope.vector in expr.axes else 1
-        result = Variable(self.function.constant(operations.register_type(expr.dtype).times(lanes), 0))
+        result = Variable(
+            self.function.constant(operations.register_type(expr.dtype).times(lanes), 0)
+        )
         for side, wanted in ((outside, ~holds), (inside, holds)):
             mask = self.scope.mask
             if wanted.type.lanes > 1:
@@ -166,21 +172,26 @@ class Evaluator:
             with self.about_to_nest(), self.function.when(wanted.any()):  # noqa: SIM117
                 with self.inside({}, mask=mask, is_branch=True):
                     value = self.value(side)
-                    result.set(wanted.select(value, result.get()) if wanted.type.lanes > 1 else value)
+                    result.set(
+                        wanted.select(value, result.get()) if wanted.type.lanes > 1 else value
+                    )
         return result.get()
 
     def _sum(self, index: symbolic.Polynomial, every_lane: bool) -> Value:
-        """Add the terms that vary in the innermost loop to the rest, which is computed outside it."""
+        """Add the terms that vary in the innermost loop to the rest, computed outside it."""
         depth = self._depth(index.axes, False)
         inner = {
             term: factor
             for term, factor in index.terms.items()
-            if term and self._depth(frozenset[Axis]().union(*[a.axes for a in term]), False) == depth
+            if term
+            and self._depth(frozenset[Axis]().union(*[a.axes for a in term]), False) == depth
         }
         rest = index - symbolic.Polynomial(inner)
         summands = [] if rest == 0 else [self.index(rest, every_lane)]
         for term, factor in inner.items():
-            product = functools.reduce(operator.mul, [self._atom(atom, every_lane) for atom in term])
+            product = functools.reduce(
+                operator.mul, [self._atom(atom, every_lane) for atom in term]
+            )
             summands.append(product if factor == 1 else product * factor)
         return functools.reduce(operator.add, summands)
 
@@ -201,7 +212,9 @@ class Evaluator:
             op = "floor_divide" if isinstance(atom, Quotient) else "remainder"
             return operations.apply(op, dtypes.int64, dividend, divisor)
         instruction = "udiv" if isinstance(atom, Quotient) else "urem"
-        if dividend.type.lanes > 1 and all(symbolic.is_within(each, 2**31) for each in atom.parts()):
+        if dividend.type.lanes > 1 and all(
+            symbolic.is_within(each, 2**31) for each in atom.parts()
+        ):
             # Vector units multiply 32-bit lanes by a reciprocal, but not 64-bit ones.
             narrow = divisor.cast("trunc", I32) if divisor.number is None else divisor.number
             return dividend.cast("trunc", I32).binary(instruction, narrow).cast("zext", I64)

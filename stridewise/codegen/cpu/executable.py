@@ -11,11 +11,11 @@ import numpy as np
 from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.kernels import MachineKernel, compile_kernel
 from stridewise.codegen.cpu.target import Target, host
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array, allocate
 from stridewise.eager.spec import Spec, make_spec
-from stridewise.ir.interpreter import Sizes, concrete_spec, run_call
+from stridewise.ir.interpreter import Sizes, concrete_spec
 from stridewise.ir.loops import Buffer, Call, Kernel, Operand, Program
 from stridewise.ir.symbolic import evaluate
 from stridewise.passes.memory_plan import plan_memory
@@ -30,7 +30,7 @@ class Executable:
     def __init__(self, program: Program, target: Target | None = None) -> None:
         self.program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
-        self.results = [buffer for call in calls for buffer in call.results]
+        self.results = [buffer for call in calls for buffer in call.results.values()]
         foreign = {*program.inputs, *self.results}
         self.kernels: dict[Kernel, MachineKernel] = {
             step: compile_kernel(step, self.target, {b for b in step.buffers if b not in foreign})
@@ -41,7 +41,11 @@ class Executable:
     def buffers_of(self, step: Kernel | Call) -> list[Buffer]:
         """Those that must be in memory."""
         buffers = step.buffers
-        return buffers if isinstance(step, Call) else [buffers[at] for at in self.kernels[step].buffers]
+        return (
+            buffers
+            if isinstance(step, Call)
+            else [buffers[at] for at in self.kernels[step].buffers]
+        )
 
     def bind(self, sizes: Sizes | None = None, one_by_one: bool = False) -> Launch:
         return Launch(self, sizes or {}, one_by_one)
@@ -68,33 +72,44 @@ class Launch:
         self._places.update({buffer: (at, 0) for at, buffer in enumerate(results, first_result)})
         self._blanks = [None] * len(results)
         self._outputs = [self._places[buffer][0] for buffer in program.outputs]
-        last_use = {buffer: step for step, buffers in zip(program.steps, uses) for buffer in buffers}
+        last_use = {
+            buffer: step for step, buffers in zip(program.steps, uses) for buffer in buffers
+        }
         self._freed_after: dict[Kernel | Call, list[int]] = {step: [] for step in program.steps}
         for buffer in set(results).difference(program.outputs):
             self._freed_after[last_use[buffer]].append(self._places[buffer][0])
         # Each action runs one eager kernel, or all the generated ones between two of those.
-        self.actions: list[tuple[Sequence[Kernel | Call], Callable[[list[Array]], object]]] = []
-        for _, run in itertools.groupby(program.steps, lambda s: s if one_by_one else s in executable.kernels or s):
+        self._actions: list[tuple[Sequence[Kernel | Call], Callable[[list[Array]], object]]] = []
+        for _, run in itertools.groupby(
+            program.steps, lambda s: s if one_by_one or isinstance(s, Call) else None
+        ):
             steps = list(run)
-            self.actions.append((steps, self._action(steps)))
+            self._actions.append((steps, self._action(steps)))
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
         """Each input must have its buffer's layout. Written inputs are changed in place."""
-        arrays = self.prepare(inputs)
-        for _, action in self.actions:
+        arrays = self._arrays(inputs)
+        for _, action in self._actions:
             action(arrays)
-        return self.outputs(arrays)
+        return [arrays[at] for at in self._outputs]
 
-    def prepare(self, inputs: list[Array]) -> list[Array]:
+    def profiled(self, inputs: list[Array]) -> list[Array]:
+        """The same, reporting each action. The first is charged with the memory for all."""
+        arrays = self._arrays(inputs)
+        nbytes = sum(spec.span * spec.dtype.itemsize for spec in self._fresh)
+        for steps, action in self._actions:
+            with profiling.compiled_kernel(steps[0].name, nbytes):
+                action(arrays)
+            nbytes = 0
+        return [arrays[at] for at in self._outputs]
+
+    def _arrays(self, inputs: list[Array]) -> list[Array]:
         if self._is_parallel:
             self._pool.prepare()
         try:
             return [*inputs, *map(allocate, self._fresh), *self._blanks]
         except MemoryError as error:
             raise RuntimeError(f"can't allocate memory: {error}") from None
-
-    def outputs(self, arrays: list[Array]) -> list[Array]:
-        return [arrays[at] for at in self._outputs]
 
     def _spec(self, tensor: Buffer | Operand) -> Spec:
         return concrete_spec(tensor.shape, tensor.dtype, tensor.strides, self._sizes)
@@ -115,7 +130,11 @@ class Launch:
         if isinstance(steps[0], Call):
             action = self._call(steps[0])
         else:
-            words = [self._pool.address, len(kernels), *[w for k in kernels for w in self._words(k)]]
+            words = [
+                self._pool.address,
+                len(kernels),
+                *[w for k in kernels for w in self._words(k)],
+            ]
             action = functools.partial(self._drive, np.array(words, np.int64))
         if not (freed := [at for step in steps for at in self._freed_after[step]]):
             return action
@@ -129,7 +148,10 @@ class Launch:
 
     def _words(self, kernel: Kernel) -> list[int]:
         machine = self._executable.kernels[kernel]
-        tasks, work = evaluate(machine.tasks, self._sizes), evaluate(machine.work, self._sizes) // machine.lanes
+        tasks, work = (
+            evaluate(machine.tasks, self._sizes),
+            evaluate(machine.work, self._sizes) // machine.lanes,
+        )
         grain = tasks if work < PARALLEL_WORK else max(1, tasks * CLAIMED_WORK // work)
         self._is_parallel |= grain < tasks
         arguments = [self._places[buffer] for buffer in self._executable.buffers_of(kernel)]
@@ -138,12 +160,12 @@ class Launch:
 
     def _call(self, call: Call) -> Callable[[list[Array]], None]:
         getters = [self._getter(operand) for operand in call.operands]
-        specs = [self._spec(buffer) for buffer in call.results]
-        first = self._places[call.results[0]][0]
+        places = [(position, self._places[buffer][0]) for position, buffer in call.results.items()]
 
         def run(arrays: list[Array]) -> None:
-            operands = [get(arrays) for get in getters]
-            arrays[first : first + len(specs)] = run_call(call.attrs, operands, specs)
+            results = call.kernel([get(arrays) for get in getters])
+            for position, at in places:
+                arrays[at] = results[position]
 
         return run
 

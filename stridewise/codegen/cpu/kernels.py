@@ -38,8 +38,14 @@ _cache: collections.OrderedDict[object, MachineKernel] = collections.OrderedDict
 
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
-    sizes = [index for stage in kernel.stages for index in (*stage.indices, *[a.extent for a in stage.axes])]
-    symbols = frozenset(a for size in sizes for a in symbolic.atoms_of(size) if isinstance(a, Symbol))
+    sizes = [
+        index
+        for stage in kernel.stages
+        for index in (*stage.indices, *[a.extent for a in stage.axes])
+    ]
+    symbols = frozenset(
+        a for size in sizes for a in symbolic.atoms_of(size) if isinstance(a, Symbol)
+    )
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
     key = (kernel_text(kernel), traits, symbols, target)
     with jit.LOCK:

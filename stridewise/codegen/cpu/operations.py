@@ -82,7 +82,9 @@ def convert(value: Value, source: DType, target: DType) -> Value:
 def _resized(value: Value, type: Type, signed: bool) -> Value:
     if type.bits == value.type.bits:
         return value
-    return value.cast("trunc" if type.bits < value.type.bits else "sext" if signed else "zext", type)
+    return value.cast(
+        "trunc" if type.bits < value.type.bits else "sext" if signed else "zext", type
+    )
 
 
 def _to_bfloat16(value: Value) -> Value:
@@ -167,7 +169,10 @@ def _philox(seed: Value, position: Value) -> Value:
 Operation = Callable[..., Value]
 
 _EITHER: dict[str, Operation] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
+    },
     "eq": Value.eq,
     "ne": Value.ne,
 }
@@ -210,4 +215,12 @@ _BOOL: dict[str, Operation] = {
     **dict.fromkeys(("add", "maximum"), operator.or_),
     **dict.fromkeys(("mul", "minimum"), operator.and_),
 }
-_SIGN_BLIND = ("add", "sub", "mul", "neg", "eq", "ne", *[f"bitwise_{x}" for x in ("and", "or", "xor", "not")])
+_SIGN_BLIND = (
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "eq",
+    "ne",
+    *[f"bitwise_{x}" for x in ("and", "or", "xor", "not")],
+)

@@ -78,7 +78,9 @@ def _define_work(module: Module) -> None:
     """Claim and run tasks until no share has any left."""
     function = module.define("work", VOID, pool=POINTER, thread=I64)
     pool, thread = Shared(function.parameters[0]), function.parameters[1]
-    kernel, arguments = (pool[word].cast("inttoptr", POINTER) for word in (Word.KERNEL, Word.ARGUMENTS))
+    kernel, arguments = (
+        pool[word].cast("inttoptr", POINTER) for word in (Word.KERNEL, Word.ARGUMENTS)
+    )
     tasks, grain, shares = pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES]
     with function.loop(0, shares) as turn:
         share = (thread + turn).binary("urem", shares)

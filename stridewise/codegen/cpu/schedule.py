@@ -79,7 +79,9 @@ class Schedule:
 
     @property
     def symbols(self) -> list[Symbol]:
-        indices = [i for stage in self.stages for i in (*stage.indices, *[a.extent for a in stage.axes])]
+        indices = [
+            i for stage in self.stages for i in (*stage.indices, *[a.extent for a in stage.axes])
+        ]
         atoms = [atom for index in indices for atom in symbolic.atoms_of(index)]
         return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
 
@@ -94,9 +96,13 @@ def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Sch
     phases = tuple(_ordered_phase(phase, lanes, along=vector is None) for phase in kernel.phases)
     vectors = [vector] if vector else [phase.axes[-1] for phase in phases if phase.axes]
     longest = max((hint(axis.extent) for axis in vectors), default=1)
-    unrolled = [axis for axis in kernel.rows if axis is not vector and _is_worth_unrolling(kernel, axis)]
+    unrolled = [
+        axis for axis in kernel.rows if axis is not vector and _is_worth_unrolling(kernel, axis)
+    ]
     outer = [axis for axis in kernel.rows if axis is not vector and axis not in unrolled[-2:]]
-    plan = Schedule(_by_stride(outer, kernel.stages), phases, min(lanes, _power_of_two(longest)), vector)
+    plan = Schedule(
+        _by_stride(outer, kernel.stages), phases, min(lanes, _power_of_two(longest)), vector
+    )
     if vector is not None:
         _choose_blocking(plan, vector, lanes)
     _place_buffers(plan, kernel.private, aligned)
@@ -126,7 +132,9 @@ def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
         if phase.axes:
             along += min(_cost(phase, axis, lanes) for axis in phase.axes)
             # Combining a vector's lanes takes a dozen dependent instructions.
-            along += sum(12 * lanes for s in phase.stages if s.reduction) * loops.points(kernel.rows)
+            along += sum(12 * lanes for s in phase.stages if s.reduction) * loops.points(
+                kernel.rows
+            )
         else:
             along += sum(stage.points * stage.cost * lanes for stage in phase.stages)
     best = min(reversed(kernel.rows), key=across, default=None)
@@ -161,10 +169,14 @@ def _cost(phase: Phase, vector: Axis, lanes: int, kernel: Kernel | None = None) 
 
 def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
     """The axis along which an address without divisions moves by one, if it is long enough."""
-    strides = {axis: symbolic.coefficient(address, axis) for axis in sorted(symbolic.axes_of(address))}
+    strides = {
+        axis: symbolic.coefficient(address, axis) for axis in sorted(symbolic.axes_of(address))
+    }
     if None in strides.values():
         return None
-    return next((a for a, stride in strides.items() if stride == 1 and hint(a.extent) >= lanes), None)
+    return next(
+        (a for a, stride in strides.items() if stride == 1 and hint(a.extent) >= lanes), None
+    )
 
 
 def _ordered_phase(phase: Phase, lanes: int, along: bool) -> Phase:
@@ -253,7 +265,9 @@ def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collecti
                 if read.buffer is buffer
             ]
             lasts_a_row = (stage.reduction or not home.axes) and not plan.in_strips
-            is_forwarded = all(at == stage.address and (phase is home or lasts_a_row) for phase, at in reads)
+            is_forwarded = all(
+                at == stage.address and (phase is home or lasts_a_row) for phase, at in reads
+            )
             if buffer not in private:
                 is_large = hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
                 if is_large and is_forwarded and buffer in aligned:

@@ -1,0 +1,68 @@
+"""`compile` and `explain`. They import the compiler, and with it LLVM, only when first used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
+
+if TYPE_CHECKING:
+    from stridewise.capture.report import Report
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class Options(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+    backend: str
+    mode: str | None
+    disable: bool
+
+
+@overload
+def compile(model: F, **options: Unpack[Options]) -> F: ...
+@overload
+def compile(model: None = None, **options: Unpack[Options]) -> Callable[[F], F]: ...
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "stridewise",
+    mode: str | None = None,
+    disable: bool = False,
+) -> Any:
+    """Run a function or a module as fused native code. It behaves as it does without this.
+
+    fullgraph: make a graph break an error.
+    dynamic, mode: PyTorch's hints, which change no result.
+    disable: return `model` as it is.
+    """
+    if backend not in ("stridewise", "inductor"):
+        raise NotImplementedError(f"compile has only its own back end, not {backend!r}")
+    if mode not in MODES:
+        raise RuntimeError(f"unrecognized mode={mode!r}; it should be one of {MODES}")
+
+    def decorate(function: F) -> F:
+        if isinstance(function, (staticmethod, classmethod)):
+            return cast(F, type(function)(decorate(function.__func__)))
+        if not callable(function):
+            raise TypeError(
+                f"compile expects a function or a module, not {type(function).__name__}"
+            )
+        from stridewise.capture.function import CompiledFunction
+
+        return function if disable else cast(F, CompiledFunction(function, fullgraph))
+
+    return decorate if model is None else decorate(model)
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
+    """A function that calls `fn` once, compiled afresh, and returns a report on that call."""
+    from stridewise.capture.report import explain_call
+
+    if not callable(fn):
+        raise TypeError(f"explain expects a function or a module, not {type(fn).__name__}")
+    return lambda *args, **kwargs: explain_call(fn, args, kwargs)

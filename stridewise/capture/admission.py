@@ -1,0 +1,103 @@
+"""Which operations can wait for a graph, and what must be checked before they do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.capture.steps import Step, Use
+from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
+from stridewise.eager import layout
+from stridewise.eager.backends import HOST
+from stridewise.eager.devices import CPU, META
+from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec
+from stridewise.eager.writes import WRITE
+
+CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
+
+
+class RunsEagerly(Exception):
+    """An operation cannot be recorded. With no reason, that loses nothing worth reporting."""
+
+    def __init__(self, reason: str | None) -> None:
+        self.reason = reason
+
+
+def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any]) -> None:
+    """What can be told before the shape rule runs."""
+    if primitive.rule is None:
+        raise RunsEagerly("the shape of its result depends on values")
+    if primitive.may_fail:
+        raise RunsEagerly("it can fail on some values")
+    for use in uses:
+        if isinstance(use, tuple):
+            version, spec, _ = use
+            _refuse_spec(spec)
+            if version is not None and version.spec.dtype is not spec.dtype:
+                raise RunsEagerly("it reads the bytes of one dtype as another")
+        elif use is complex:
+            raise RunsEagerly("complex numbers are not compiled")
+        elif use not in NUMBER_DTYPES:
+            raise RunsEagerly(None)  # Eager mode has the error for it.
+    if primitive is WRITE:
+        target = uses[0][1]
+        if not target.numel:
+            raise RunsEagerly(None)
+        if layout.may_overlap_itself(target.shape, target.strides):
+            raise RunsEagerly("its target overlaps itself")
+
+
+def _refuse_spec(spec: Spec) -> None:
+    if spec.device is not CPU:
+        raise RunsEagerly(
+            None if spec.device is META else f"there is no compiler for {spec.device}"
+        )
+    if spec.dtype.is_complex:
+        raise RunsEagerly("complex numbers are not compiled")
+
+
+def prepare(step: Step) -> None:
+    """Refuse a new step by its results, or work out what to check each time that it is taken."""
+    primitive = step.primitive
+    assert primitive is not None
+    if primitive.name in HOST.kernels:
+        raise RunsEagerly("its CPU kernel has been replaced")
+    for version in step.results if primitive is not WRITE else ():
+        _refuse_spec(version.spec)
+        if not version.spec.is_dense:
+            raise RunsEagerly("its result has gaps")
+    own_weight = 1 if is_fusible(primitive) else CHEAP_TO_PEEK + 1
+    step.weight = min(
+        own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
+    )
+    if primitive.check is not None:
+        positions = primitive.positions_to_check(step.specs)
+        step.to_check = tuple([at for at in positions if not _is_proved_valid(step, at)])
+
+
+def _is_proved_valid(step: Step, position: int) -> bool:
+    """Whether an index is in range whatever the data, as those from `arange` and `argmax` are."""
+    use, primitive = step.operands[position], step.primitive
+    assert primitive is not None and primitive.check is not None
+    if not isinstance(use, Use):
+        return False
+    if use.version is None or not use.spec.numel:
+        return True
+    source = use.version.step
+    # That both ends pass says nothing of a divisor in between.
+    if (
+        isinstance(primitive, Elementwise)
+        or source.primitive is None
+        or source.primitive.bounds is None
+    ):
+        return False
+    ends = np.array(source.primitive.bounds(*source.specs, **source.attrs))
+    try:
+        primitive.check(np, step.specs, position, ends, **step.attrs)
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,213 @@
+"""The replay tier: the user's Python really runs, and its tensor operations wait.
+
+They run, as one compiled graph, when Python needs a value and when the call ends. So a graph
+break works anywhere, and side effects happen because Python performed them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.capture import admission
+from stridewise.capture.admission import RunsEagerly
+from stridewise.capture.cache import TraceCache
+from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
+from stridewise.capture.steps import Step, Version
+from stridewise.capture.tracer import Tracer
+from stridewise.eager.backends import HOST
+from stridewise.eager.memory import Array
+from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.source import user_line
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import CAPTURE, local, recording
+from stridewise.eager.storage import ACTIVE_RECORDERS
+from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.writes import WRITE
+
+LONGEST_TRACE = 6000
+
+
+class StartAgain(Exception):
+    """The trace was run while an operation was being recorded, so its operands have changed."""
+
+
+class Recorder(Tracer):
+    """Records on the thread that enters it. Any thread that needs a pending value can flush it."""
+
+    def __init__(
+        self, cache: TraceCache, fullgraph: bool = False, observer: Observer | None = None
+    ) -> None:
+        super().__init__(cache.root)
+        self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
+        self.forbidden_break: GraphBreakError | None = None
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Recorder:
+        state = local.state
+        state.recorder, state.included = self, state.included | CAPTURE
+        ACTIVE_RECORDERS.add(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state = local.state
+        state.recorder, state.included = None, state.included & ~CAPTURE
+        try:
+            self.run()
+        finally:
+            ACTIVE_RECORDERS.discard(self)
+        if self.forbidden_break is not None and exception[0] is None:
+            raise self.forbidden_break  # The function caught it.
+
+    def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        try:
+            for operand in operands:
+                if isinstance(operand, Tensor):
+                    if operand._storage.recorder is not self or primitive is WRITE:
+                        operands = self._admit(primitive, operands)
+                        break
+                elif type(operand) is int and not -(2**63) <= operand < 2**63:
+                    raise RunsEagerly("an integer does not fit in 64 bits")
+            with self._lock:
+                if self.step.depth >= LONGEST_TRACE:
+                    self._split("the graph reached its greatest length")
+                return Tracer.record(self, primitive, operands, attrs)
+        except StartAgain:
+            return self.record(primitive, operands, attrs)
+        except RunsEagerly as refusal:
+            reason = refusal.reason
+        return self._run_eagerly(primitive, operands, attrs, reason)
+
+    def _admit(self, primitive: Primitive, operands: Sequence[Any]) -> Sequence[Any]:
+        """Make operands from outside the trace safe to read later. This holds no lock."""
+        admitted = list(operands)
+        for at, operand in enumerate(operands):
+            if not isinstance(operand, Tensor):
+                if type(operand) is int and not -(2**63) <= operand < 2**63:
+                    raise RunsEagerly("an integer does not fit in 64 bits")
+                continue
+            storage, is_target = operand._storage, primitive is WRITE and at == 0
+            if is_target:
+                storage.settle_readers("another thread writes to a tensor", but=self)
+            if storage.recorder is self:
+                continue
+            storage.settle("a tensor is used by another thread")
+            if storage.sharing is not None and storage.sharing.is_live():
+                if is_target:
+                    self._split("a write to memory that NumPy shares cannot wait")
+                    raise RunsEagerly(None)
+                admitted[at] = _snapshot(operand)
+        return admitted
+
+    def prepare(self, step: Step) -> None:
+        admission.prepare(step)
+        self.cache.steps += 1
+
+    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
+        admission.refuse_unrecordable(primitive, uses)
+        return super().new_step(key, primitive, uses, attrs)
+
+    def check(self, step: Step, operands: Sequence[Any]) -> None:
+        """Raise now what eager mode would raise now, though the result may never be used."""
+        assert step.primitive is not None and step.primitive.check is not None
+        for at in step.to_check:
+            values = operands[at]
+            if isinstance(values, Tensor):
+                values = self._peek(values, step.primitive)
+            local.state.quietly(step.primitive.check, np, step.specs, at, values, **step.attrs)
+
+    def _peek(self, tensor: Tensor, asker: Primitive) -> Array:
+        """A tensor's values. If they are cheap to compute, the rest of the trace still waits."""
+        storage = tensor._storage
+        if storage.recorder is not self:
+            return tensor._raw_array()
+        version = storage.version
+        if version is None or version.step.weight > admission.CHEAP_TO_PEEK:
+            self._split(f"{asker.name} must check the values of an operand")
+            raise StartAgain
+        (array,) = self._compute(
+            version.step, (version,), (), list(self.inputs.values()), self.numbers
+        )
+        return HOST.view(array.ravel("K").view("uint8"), tensor._spec, tensor._offset)
+
+    def _run_eagerly(
+        self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs, reason: str | None
+    ) -> Any:
+        why = f"{primitive.name} runs eagerly: {reason}"
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand._spec.numel:
+                operand._storage.settle(why)
+        if reason is not None and self.observer is not None:
+            self.observer.fallbacks.append(Fallback(primitive.name, reason, user_line()))
+        if primitive is WRITE and operands[0]._spec.numel:
+            operands[0]._storage.settle_readers(why)
+        with recording(local.state, None):
+            return primitive.execute(operands, attrs)
+
+    def flush(self, reason: str) -> None:
+        """A graph break."""
+        self.run()
+        if local.state.recorder is not self:
+            return
+        found = Break(reason, user_line())
+        if self.observer is not None:
+            self.observer.breaks.append(found)
+        if self.fullgraph:
+            self.forbidden_break = GraphBreakError(f"{found} (fullgraph=True forbids breaks)")
+            raise self.forbidden_break
+
+    def _split(self, reason: str) -> None:
+        """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
+        if self.observer is not None and self.step.depth:
+            self.observer.splits.append(Break(reason, user_line()))
+        self.run()
+
+    def run(self) -> None:
+        """Compute every pending storage that the program still has, and start a new trace."""
+        with self._lock:
+            step, inputs, numbers = self.step, list(self.inputs.values()), self.numbers
+            made = [storage for reference in self.made if (storage := reference()) is not None]
+            written = [each for each in inputs if each.storage.recorder is self]
+            try:
+                if made or written:
+                    outputs = tuple([storage.version for storage in made])
+                    writes = tuple([each.version for each in written])
+                    for storage, array in zip(
+                        made, self._compute(step, outputs, writes, inputs, numbers)
+                    ):
+                        storage.memory = array
+            finally:
+                for storage in (*made, *[each.storage for each in written]):
+                    storage.keys &= ~CAPTURE
+                    storage.recorder = storage.version = None
+                self.start(self.cache.root)
+
+    def _compute(
+        self,
+        step: Step,
+        outputs: tuple[Version, ...],
+        writes: tuple[Version, ...],
+        inputs: list[Any],
+        numbers: list[Any],
+    ) -> list[Array]:
+        with recording(local.state, None):
+            trace = self.cache.compiled(step, outputs, writes, numbers)
+            if self.observer is not None:
+                self.observer.graphs.append(trace.compiled)
+            return trace.run(inputs, numbers)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A copy, with the same strides, of memory that may change before the trace runs."""
+    spec: Spec = tensor._spec
+    flat = spec.new((spec.span,))
+    copy = HOST.allocate(flat)
+    copy[...] = HOST.view(tensor._storage.bytes(), flat, tensor._offset)
+    return (
+        own(HOST.view(copy.view("uint8"), spec, 0), spec)
+        if spec.is_dense
+        else own(copy, flat)._alias(spec, 0)
+    )

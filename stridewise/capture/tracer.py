@@ -1,0 +1,118 @@
+"""Recording: an operation becomes a step, and its result a real tensor over a pending storage.
+
+A view is only metadata, so it is not recorded. A write gives its storage a new version.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.capture.steps import Step, Use, Version
+from stridewise.eager import dtypes
+from stridewise.eager.memory import Array
+from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import CAPTURE
+from stridewise.eager.storage import Storage
+from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.writes import WRITE
+
+
+class Input:
+    """A storage from outside the trace."""
+
+    __slots__ = ("storage", "offset", "array", "version")
+
+    def __init__(self, tensor: Tensor, version: Version) -> None:
+        self.storage, self.offset = tensor._storage, tensor._offset
+        self.array: Array = tensor._array  # Of the tensor that it was first seen through, or None.
+        self.version = version
+
+
+class Tracer:
+    """Follows one path through a trie of traces, and adds to it where it is new."""
+
+    def __init__(self, root: Step) -> None:
+        self.start(root)
+
+    def start(self, root: Step) -> None:
+        self.step = root
+        self.inputs: dict[Storage, Input] = {}  # In order of arrival.
+        self.numbers: list[Any] = []
+        # Weak, so that what the program has dropped by the time the trace runs is never stored.
+        self.made: list[weakref.ref[Storage]] = []
+
+    def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        uses: list[Any] = []
+        numbers = []
+        for operand in operands:
+            if not isinstance(operand, Tensor):
+                uses.append(type(operand))
+                numbers.append(operand)
+                continue
+            storage = operand._storage
+            if storage.recorder is self and storage.version is not None:
+                uses.append((storage.version, operand._spec, operand._offset))
+            else:
+                uses.append(self.use_input(operand))
+        key = (primitive, dtypes._default, *uses, *attrs.items())
+        step = self.step.children.get(key) or self.new_step(key, primitive, uses, attrs)
+        if step.to_check:
+            self.check(step, operands)
+        self.step = step
+        self.numbers += numbers
+        if primitive is WRITE:
+            return self._written(operands[0], step.results[0])
+        if step.several:
+            return tuple(map(self.pending, step.results))
+        return self.pending(step.results[0])
+
+    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
+        operands = [Use(*each) if isinstance(each, tuple) else each for each in uses]
+        step = Step.operation(self.step, primitive, operands, attrs)
+        self.prepare(step)
+        return self.step.children.setdefault(key, step)
+
+    def prepare(self, step: Step) -> None:
+        """Called on a new step, before it joins the trie."""
+
+    def check(self, step: Step, operands: Sequence[Any]) -> None:
+        """Called each time that a step with `to_check` is taken."""
+
+    def use_input(self, tensor: Tensor) -> tuple[Version | None, Spec, int]:
+        spec = tensor._spec
+        if not spec.numel:
+            return None, spec, 0
+        known = self.inputs.get(tensor._storage)
+        if known is None:
+            children = self.step.children
+            self.step = children.get((spec,)) or children.setdefault(
+                (spec,), Step.input(self.step, spec)
+            )
+            known = self.inputs[tensor._storage] = Input(tensor, self.step.results[0])
+        return known.version, spec, tensor._offset - known.offset
+
+    def pending(self, version: Version) -> Tensor:
+        spec = version.spec
+        storage = Storage(None, spec.span * spec.dtype.itemsize, spec.device)
+        storage.recorder, storage.keys, storage.version = self, CAPTURE, version
+        self.made.append(weakref.ref(storage))
+        return wrap(storage, spec)
+
+    def _written(self, target: Tensor, version: Version) -> Tensor:
+        storage = target._storage
+        if version.origin is None:
+            storage.version = version
+        else:
+            self.inputs[storage].version = version
+            storage.recorder = self
+            storage.keys |= CAPTURE
+        return target
+
+    def uses(self, storage: Storage) -> bool:
+        return storage.recorder is self or storage in self.inputs
+
+    def flush(self, reason: str) -> None:
+        raise RuntimeError(f"a decomposition must not read values: {reason}")

@@ -1,0 +1,342 @@
+"""From recorded steps to a graph.
+
+What eager kernels do on the quiet becomes explicit here: broadcasting, type promotion, and
+computing half types in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.capture.steps import Step, Use, Version, steps_behind
+from stridewise.capture.tracer import Tracer
+from stridewise.eager import dtypes, layout
+from stridewise.eager.dtypes import DType, cast_number, computed_in
+from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.state import local, recording
+from stridewise.eager.tensor import own
+from stridewise.ir import index_maps
+from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, EagerKernel, Graph, Node
+from stridewise.ir.index_maps import Order
+from stridewise.ir.symbolic import hint
+
+NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
+STRUCTURAL = (
+    "write",
+    "copy",
+    "full",
+    "empty",
+    "iota",
+    "cat",
+    "flip",
+    "index",
+    "index_put",
+    "random_bits",
+)
+
+
+class Window(NamedTuple):
+    """The part of an input's storage that a trace touches."""
+
+    number: int  # Which input.
+    spec: Spec
+    start: int  # From where the storage was first seen.
+    is_first_seen: bool  # It is just the tensor that was first seen.
+
+
+class Translation(NamedTuple):
+    """A graph whose inputs are the windows, and then the numbers at `variables`."""
+
+    graph: Graph
+    windows: list[Window]
+    variables: list[int]
+    constants: list[int]  # The positions of the numbers that the graph has built in.
+
+
+def is_fusible(primitive: Primitive) -> bool:
+    known = primitive.name in (*STRUCTURAL, *REDUCTIONS) or primitive.name in ELEMENTWISE
+    return known or primitive.decomposition is not None
+
+
+def translate(
+    outputs: Sequence[Version],
+    writes: Sequence[Version],
+    numbers: Sequence[Any],
+    varying: Collection[int],
+) -> Translation:
+    steps, graph = steps_behind([*outputs, *writes]), Graph()
+    translator = Translator(graph, numbers)
+    windows = _windows(steps)
+    for step, window in windows.items():
+        graph.source = step.source
+        translator.values[step.results[0]] = graph.input(
+            window.spec.shape, window.spec.dtype, order_of(window.spec)
+        )
+        translator.starts[step] = window.start
+    used = [step.numbers_before + at for step in steps for at in range(step.count_numbers())]
+    variables = [at for at in used if at in varying]
+    for at in variables:
+        translator.variables[at] = graph.input((), NUMBER_DTYPES[type(numbers[at])])
+    for step in steps:
+        graph.source = step.source
+        translator.add(step)
+    graph.outputs = [(translator.values[version], order_of(version.spec)) for version in outputs]
+    for version in writes:
+        assert version.origin is not None
+        graph.writes[translator.values[version.origin.results[0]]] = translator.values[version]
+    return Translation(
+        graph, list(windows.values()), variables, [at for at in used if at not in varying]
+    )
+
+
+def order_of(spec: Spec) -> Order:
+    return index_maps.order_of(spec.shape, spec.strides)
+
+
+def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
+    uses: dict[Step, list[Use]] = {step: [] for step in steps if step.is_input}
+    for use in (each for step in steps for each in step.operands if isinstance(each, Use)):
+        if use.version and use.version.origin:
+            uses[use.version.origin].append(use)
+    windows = {}
+    for step, seen in uses.items():
+        start = min(use.offset for use in seen)
+        length = max(use.offset + use.spec.span for use in seen) - start
+        whole = (use.spec for use in seen if use.spec.is_dense and use.spec.span == length)
+        spec = next(whole, None) or seen[0].spec.new((length,))
+        windows[step] = Window(
+            step.inputs_before, spec, start, spec is step.results[0].spec and not start
+        )
+    return windows
+
+
+class Translator:
+    """Adds steps to a graph. Each method below `add` is named after the primitive it handles."""
+
+    def __init__(self, graph: Graph, numbers: Sequence[Any]) -> None:
+        self.graph, self.numbers = graph, numbers
+        self.values: dict[Version, Node] = {}
+        self.starts: dict[Step | None, int] = {None: 0}
+        self.variables: dict[int, Node] = {}
+
+    def add(self, step: Step) -> None:
+        primitive = step.primitive
+        if primitive is None:
+            return
+        specs = [version.spec for version in step.results]
+        operands = self._operands(step)
+        if primitive.name == "write":
+            results = [self._write(step, operands[1])]
+        elif not any(spec.numel for spec in specs):
+            results = [self._filled(None, spec) for spec in specs]
+        elif not is_fusible(primitive):
+            results = self._call(step, primitive, operands)
+        elif isinstance(primitive, Elementwise):
+            results = [self._elementwise(step, primitive, operands)]
+        elif primitive.name in REDUCTIONS:
+            results = [self._reduction(primitive.name, operands[0], specs[0], step.attrs["dims"])]
+        elif primitive.decomposition is not None:
+            results = self._decomposed(primitive, operands, step.attrs)
+        else:
+            results = [getattr(self, f"_{primitive.name}")(specs[0], *operands, **step.attrs)]
+        for version, node in zip(step.results, results, strict=True):
+            self.values[version] = (
+                node if primitive.name == "write" else self._as(node, version.spec)
+            )
+
+    def _operands(self, step: Step) -> list[Node]:
+        positions = iter(range(step.numbers_before, step.numbers_before + len(step.operands)))
+        return [
+            self.read(each) if isinstance(each, Use) else self._number(next(positions))
+            for each in step.operands
+        ]
+
+    def _number(self, position: int) -> Node:
+        value = self.numbers[position]
+        return self.variables.get(position) or self.graph.constant(
+            value, (), NUMBER_DTYPES[type(value)]
+        )
+
+    def read(self, use: Use) -> Node:
+        if use.version is None or not use.spec.numel:
+            return self._filled(None, use.spec)
+        offset = use.offset - self.starts[use.version.origin]
+        return self._strided(self.values[use.version], use.spec.shape, use.spec.strides, offset)
+
+    def _strided(
+        self, source: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    ) -> Node:
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
+        if (tuple(shape), strides, offset) == (source.shape, source.strides, 0):
+            return source
+        order = index_maps.order_of(tuple(shape), [abs(stride) for stride in strides])
+        return self.graph.add(
+            "as_strided",
+            [source],
+            tuple(shape),
+            source.dtype,
+            order,
+            strides=strides,
+            offset=offset,
+        )
+
+    def _broadcast(self, node: Node, shape: layout.Shape) -> Node:
+        own_spec = _spec_of(node)
+        return self._strided(
+            node, shape, layout.broadcast_strides(own_spec.shape, own_spec.strides, shape)
+        )
+
+    def _converted(self, node: Node, *chain: DType) -> Node:
+        for dtype in chain:
+            node = self.graph.convert(node, dtype)
+        return node
+
+    def _as(self, node: Node, spec: Spec) -> Node:
+        """The value with a spec's dtype and layout, which the strides of later views rely on."""
+        assert node.shape == spec.shape, (
+            f"a result has shape {node.shape}, but its rule says {spec}"
+        )
+        if (
+            node.dtype is spec.dtype
+            and node.order == order_of(spec)
+            and node.op not in ("as_strided", "input")
+        ):
+            return node
+        return self.graph.add("convert", [node], spec.shape, spec.dtype, order_of(spec))
+
+    def _filled(self, value: Any, spec: Spec) -> Node:
+        return self.graph.constant(value, spec.shape, spec.dtype, order_of(spec))
+
+    def _elementwise(self, step: Step, primitive: Elementwise, operands: list[Node]) -> Node:
+        spec, promoted = step.results[0].spec, step.promoted
+        assert promoted is not None
+        for at in range(primitive.conditions, len(operands)):
+            first = (
+                promoted if isinstance(step.operands[at], Use) else primitive.number_dtype(promoted)
+            )
+            operands[at] = self._converted(operands[at], first, computed_in(promoted))
+        operands = [self._broadcast(operand, spec.shape) for operand in operands]
+        if primitive.name in ELEMENTWISE:
+            return self.graph.elementwise(primitive.name, *operands, order=order_of(spec))
+        return self._decomposed(primitive, operands, step.attrs)[0]
+
+    def _reduction(self, op: str, source: Node, spec: Spec, dims: tuple[int, ...]) -> Node:
+        if not source.numel:
+            return self._filled(int(op == "prod"), spec)
+        reduced = self.graph.reduce(op, self._converted(source, computed_in(spec.dtype)), dims)
+        return self._strided(reduced, spec.shape, spec.strides)
+
+    def _decomposed(
+        self, primitive: Primitive, operands: list[Node], attrs: dict[str, Any]
+    ) -> list[Node]:
+        """Trace the decomposition on stand-ins, and add its steps."""
+        assert primitive.decomposition is not None
+        tracer = Tracer(Step())
+        stand_ins = [own(None, _spec_of(operand)) for operand in operands]
+        uses = [Use(*tracer.use_input(stand_in)) for stand_in in stand_ins]
+        with recording(local.state, tracer):
+            returned = primitive.decomposition(*stand_ins, **attrs)
+        results = [
+            Use(x._storage.version, x._spec, x._offset)
+            if x._storage.version
+            else Use(*tracer.use_input(x))
+            for x in (returned if isinstance(returned, tuple) else (returned,))
+        ]
+        inner = Translator(self.graph, tracer.numbers)
+        for use, operand in zip(uses, operands):
+            if use.version is not None:
+                inner.values[use.version], inner.starts[use.version.origin] = operand, 0
+        for step in steps_behind(use.version for use in results if use.version):
+            inner.add(step)
+        return [inner.read(use) for use in results]
+
+    def _call(self, step: Step, primitive: Primitive, operands: list[Node]) -> list[Node]:
+        specs = [version.spec for version in step.results]
+        call = self.graph.add(
+            "call",
+            operands,
+            (),
+            specs[0].dtype,
+            unique=True,
+            kernel=EagerKernel(
+                primitive, tuple(step.specs), step.attrs, tuple(specs), step.several
+            ),
+        )
+        return [
+            self.graph.add(
+                "result", [call], spec.shape, spec.dtype, order_of(spec), position=position
+            )
+            for position, spec in enumerate(specs)
+        ]
+
+    def _write(self, step: Step, source: Node) -> Node:
+        use = step.operands[0]
+        assert isinstance(use, Use) and use.version is not None
+        value = self._broadcast(self._converted(source, use.spec.dtype), use.spec.shape)
+        offset = use.offset - self.starts[use.version.origin]
+        return self._written(self.values[use.version], value, use.spec.strides, offset)
+
+    def _written(self, target: Node, value: Node, strides: Sequence[int], offset: int) -> Node:
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(value.shape, strides)])
+        return self.graph.like(target, "write", [target, value], strides=strides, offset=offset)
+
+    def _copy(self, spec: Spec, source: Node, like: Spec) -> Node:
+        return self.graph.add("convert", [source], spec.shape, spec.dtype, order_of(spec))
+
+    def _full(self, spec: Spec, value: Node, like: Spec) -> Node:
+        if value.op == "constant":
+            return self._filled(
+                local.state.quietly(cast_number, value.attrs["value"], spec.dtype).item(), spec
+            )
+        return self._broadcast(self._converted(value, spec.dtype), spec.shape)
+
+    def _empty(self, spec: Spec, like: Spec) -> Node:
+        return self._filled(None, spec)
+
+    def _iota(self, spec: Spec, like: Spec) -> Node:
+        return self.graph.iota(spec.shape)
+
+    def _random_bits(self, spec: Spec, seed: Node, start: Node, like: Spec) -> Node:
+        positions = self.graph.elementwise(
+            "add", self.graph.iota(spec.shape), self._broadcast(start, spec.shape)
+        )
+        return self.graph.elementwise(
+            "philox", self._broadcast(seed, spec.shape), positions, order=positions.order
+        )
+
+    def _cat(self, spec: Spec, *parts: Node, dim: int) -> Node:
+        whole, start = self._filled(None, spec), 0
+        for part in parts:
+            if part.numel:
+                whole = self._written(whole, part, spec.strides, start * spec.strides[dim])
+                start += hint(part.shape[dim])
+        return whole
+
+    def _flip(self, spec: Spec, source: Node, dims: tuple[int, ...]) -> Node:
+        strides = _spec_of(source).strides
+        last = sum((spec.shape[dim] - 1) * strides[dim] for dim in dims)
+        return self._strided(
+            source, spec.shape, [-s if dim in dims else s for dim, s in enumerate(strides)], last
+        )
+
+    def _index(self, spec: Spec, *operands: Node, bounds: object) -> Node:
+        return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))
+
+    def _index_put(
+        self, spec: Spec, target: Node, *operands: Node, accumulate: bool, bounds: object
+    ) -> Node:
+        if not operands[0].numel:
+            return self._copy(spec, target, spec)
+        return self.graph.scatter(target, operands, order_of(spec), accumulate)
+
+
+def _spec_of(node: Node) -> Spec:
+    shape = tuple(map(hint, node.shape))
+    # A size of 1 has no place in the order, so it goes outermost.
+    ones = [dim for dim in range(len(shape)) if dim not in node.order]
+    return make_spec(
+        shape, node.dtype, strides=layout.dense_strides(shape, [*node.order[::-1], *ones])
+    )
