@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -136,7 +137,7 @@ def _is_close(actual: Any, expected: Any) -> bool:
             return False
         if expected.is_floating_point() or expected.is_complex():
             eps = stridewise.finfo(expected.dtype).eps
-            return relative_error(_values(actual), _values(expected)) <= eps**0.5
+            return relative_error(_values(actual), _values(expected)) <= math.sqrt(eps)
         actual, expected = _values(actual), _values(expected)
     if not isinstance(expected, (np.ndarray, np.generic, int, float, complex)):
         return True
