@@ -10,6 +10,7 @@ from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.factories import IOTA, new_spec, refuse_absurd_size
+from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
 
@@ -39,13 +40,26 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return where(column >= crossing, input, False).contiguous()
 
 
+def _eye_by_comparing(*, like: Spec) -> Tensor:
+    crossing, column = _grid(like, 0)
+    return (column == crossing).to(like.dtype)
+
+
+EYE = Primitive(
+    "eye",
+    "",
+    rule=lambda like: like,
+    kernel=lambda xp, like: xp.eye(*like.shape, dtype=like.dtype.numpy),
+    decomposition=_eye_by_comparing,
+)
+
+
 @function
 def eye(n: int, m: int | None = None, *, requires_grad: bool = False, **options: Any) -> Tensor:
     """Ones on the diagonal, and zeros elsewhere."""
     shape = as_index(n), as_index(n if m is None else m)
     spec = new_spec(shape, dtypes.get_default_dtype(), **options)
-    crossing, column = _grid(spec, 0)
-    return (column == crossing).to(spec.dtype).requires_grad_(requires_grad)
+    return EYE(like=spec).requires_grad_(requires_grad)
 
 
 def identity_like(matrices: Tensor) -> Tensor:

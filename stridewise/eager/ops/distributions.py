@@ -46,14 +46,14 @@ def _unrounded(spec: Spec) -> Spec:
 @method
 def uniform_(
     input: Tensor,
-    a: float = 0.0,
+    from_: float = 0.0,
     to: float = 1.0,
     *,
     generator: Generator | None = None,
     **named: float,
 ) -> Tensor:
-    """Fill with numbers from `[a, to)`. The first may also be passed by the name "from"."""
-    low = float(named.pop("from", a))
+    """Fill with numbers from `[from_, to)`. The first may also be passed by the name "from"."""
+    low = float(named.pop("from", from_))
     if named:
         raise TypeError(f"uniform_() got unexpected keyword arguments {sorted(named)}")
     if input.dtype.is_complex:

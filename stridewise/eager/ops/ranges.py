@@ -38,7 +38,8 @@ def arange(
     spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
     if spec.dtype.kind in (Kind.BOOL, Kind.COMPLEX):
         raise NotImplementedError(f"arange is not implemented for {spec.dtype.name}")
-    if spec.dtype.kind is Kind.INTEGER:
+    is_exact = start % 1 == step % 1 == 0 and abs(start) + abs(end) + abs(step) < 2**53
+    if is_exact or spec.dtype.kind is Kind.INTEGER:
         start, step, whole = int(start), int(step), True
     values: Tensor = IOTA(like=spec.new(dtype=dtypes.int64))
     values = values if whole else values.double()

@@ -59,6 +59,29 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flip(input, second if k % 4 == 1 else first).transpose(first, second)
 
 
+def _in_suggested_format(x: Spec, shape: Sequence[int]) -> Spec:
+    result = x.new(shape)
+    return result.restrided(shape, result.strides_in(layout.suggested_format(x.shape, x.strides)))
+
+
+def _roll_by_joining(x: Tensor, *, shifts: tuple[int, ...]) -> Tensor:
+    for dim, shift in enumerate(shifts):
+        if shift:
+            head, tail = x.split([x.shape[dim] - shift, shift], dim)
+            x = CAT(tail, head, dim=dim)
+    return x
+
+
+ROLL = Primitive(
+    "roll",
+    "x",
+    rule=lambda x, shifts: _in_suggested_format(x, x.shape),
+    kernel=lambda xp, x, shifts: xp.roll(x, shifts, tuple(range(x.ndim))),
+    decomposition=_roll_by_joining,
+    derivatives={"x": lambda grad, shifts: roll(grad, [-n for n in shifts], range(len(shifts)))},
+)
+
+
 @operator(out=False)
 def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
     """Shift elements round. Without `dims`, the tensor is shifted as one flat vector."""
@@ -67,13 +90,13 @@ def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
         raise RuntimeError(f"roll: shifts {list(shifts)} and dims {list(dims)} must align")
     if not dims:
         return roll(input.reshape(-1), shifts, 0).view(input.shape)
-    if not input.numel():
-        return input.clone()
-    for shift, dim in zip(shifts, dims):
+    totals = [0] * input.ndim
+    for shift, dim in zip(shifts, dims if input.numel() else ()):
         size = input.size(dim)
-        head, tail = input.split([size - shift % size, shift % size], dim)
-        input = CAT(tail, head, dim=wrap_dim(dim, input.ndim)) if shift % size else input.clone()
-    return input
+        totals[dim] = (totals[dim] + shift) % size
+    if not any(totals):
+        return input.clone(memory_format=layout.suggested_format(input.shape, input.stride()))
+    return ROLL(input, shifts=tuple(totals))
 
 
 def _spread(input: Tensor, shape: Sequence[int]) -> Tensor:
@@ -143,9 +166,7 @@ def repeat_interleave(
 
 
 def _padded_spec(x: Spec, value: Spec, *, margins: Margins) -> Spec:
-    result = x.new([size + sum(margin) for size, margin in zip(x.shape, margins)])
-    memory_format = layout.suggested_format(x.shape, x.strides)
-    return result.restrided(result.shape, result.strides_in(memory_format))
+    return _in_suggested_format(x, [size + sum(margin) for size, margin in zip(x.shape, margins)])
 
 
 def _interior(shape: Sequence[int], margins: Margins) -> tuple[slice, ...]:

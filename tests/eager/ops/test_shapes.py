@@ -5,6 +5,7 @@ import random
 import pytest
 
 import stridewise
+from stridewise.eager.primitive import PRIMITIVES
 from tests.eager.ops.parity import assert_parity, assert_same_derivatives, cases, evaluate, torch
 
 
@@ -107,6 +108,8 @@ def test_chains_of_views_have_pytorchs_layout_and_share_as_it_does(seed):
     counting(2, 3).T.flip(0), counting(2, 1).expand(2, 3).flip(1), channels_last(2, 3, 2, 2).flip(2)
     x = counting(1); x.flip(0).add_(1), x.repeat(1).add_(1), x.roll(0).add_(1), x.tile(()).add_(1), x
     counting(2, 3).flip(0, -2)
+    counting(2, 3).T.roll((3, 1, 1), (0, 1, -1)), counting(0, 2).roll(1, 0), t(1.0).roll(1)
+    counting(2, 3).roll(1, 2)
     counting(2, 3).T.roll((1, -4), (0, 1)), counting(2, 3).T.roll(2), channels_last(2, 3, 2, 2).roll(1, 2)
     counting(2, 3).rot90(), counting(2, 3).rot90(-1), counting(2, 3).T.rot90(4)
     counting(2, 3).T.repeat(2, 1, 2), counting(2).repeat(0), t(1).repeat([])
@@ -188,6 +191,19 @@ def test_behaves_as_pytorch(source):
 """)
 def test_differentiates_as_pytorch(source):
     assert_same_derivatives(source)
+
+
+@pytest.mark.parametrize("name", ["roll", "eye", "constant_pad"])
+def test_a_decomposition_agrees_with_its_kernel(name):
+    x = stridewise.arange(24.0).view(2, 3, 4)
+    operands, attrs = {
+        "roll": ([x], {"shifts": (1, 0, 3)}),
+        "eye": ([], {"like": x[0]._spec}),
+        "constant_pad": ([x, x[1, 1, 1]], {"margins": ((0, 0), (2, 0), (1, 3))}),
+    }[name]
+    primitive = PRIMITIVES[name]
+    decomposed = primitive.decomposition(*operands, **attrs)
+    assert decomposed.tolist() == primitive(*operands, **attrs).tolist()
 
 
 @cases("""
