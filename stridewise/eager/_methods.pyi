@@ -636,7 +636,7 @@ class TensorMethods:
     def unbind(self, dim: builtins.int = ...) -> tuple[Tensor, ...]: 'Every slice along a dimension.'
     def unflatten(self, dim: builtins.int, sizes: Sequence[builtins.int]) -> Tensor: 'Cut one dimension into several.'
     def unfold(self, dimension: builtins.int, size: builtins.int, step: builtins.int) -> Tensor: 'Sliding windows along a dimension, as a new last dimension.'
-    def uniform_(self, a: builtins.float = ..., to: builtins.float = ..., *, generator: Generator | None = ..., **named: builtins.float) -> Tensor: 'Fill with numbers from `[a, to)`. The first may also be passed by the name "from".'
+    def uniform_(self, from_: builtins.float = ..., to: builtins.float = ..., *, generator: Generator | None = ..., **named: builtins.float) -> Tensor: 'Fill with numbers from `[from_, to)`. The first may also be passed by the name "from".'
     def unique(self, sorted: builtins.bool = ..., return_inverse: builtins.bool = ..., return_counts: builtins.bool = ..., dim: builtins.int | None = ...) -> Any: "The distinct elements or slices, always sorted; if asked, with each one's place and count."
     def unique_consecutive(self, return_inverse: builtins.bool = ..., return_counts: builtins.bool = ..., dim: builtins.int | None = ...) -> Any: 'One element or slice from each run of equal ones.'
     def unsqueeze(self, dim: builtins.int) -> Tensor: ...

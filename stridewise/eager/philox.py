@@ -15,7 +15,7 @@ MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 ROUNDS = 10
 LOW = 0xFFFFFFFF
-CHUNK = 8192  # Blocks at a time, so that the rounds run in the cache.
+CHUNK = 16384  # Blocks at a time, so that the rounds run in the cache.
 PAGE = 2048  # Words that small draws compute together.
 
 

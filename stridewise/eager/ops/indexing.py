@@ -15,7 +15,7 @@ from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.gathers import Bounds, at_least_vector, moved_behind, pick_behind, put
-from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE, select_position
+from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE, VIEW, select_position
 from stridewise.eager.primitive import CACHED_RULES
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
@@ -46,9 +46,12 @@ def _result_spec(picked: Spec, first: int, source: Spec, *indices: Spec) -> Spec
     rest = source.strides[len(indices) :]
     rank = picked.ndim - len(rest)
     operands = [(*rest[:first], *[0] * rank, *rest[first:])]
+    gathered = picked.shape[first:][:rank]
+    spaced = (*[1] * first, *gathered, *[1] * (len(rest) - first))
     for index in indices:
-        own = layout.broadcast_strides(index.shape, index.strides, picked.shape[first:][:rank])
-        operands.append((*[0] * first, *own, *[0] * (len(rest) - first)))
+        expanded = EXPAND.infer((index,), {"shape": gathered})[0]
+        own = VIEW.infer((expanded,), {"shape": spaced})[0]
+        operands.append(layout.broadcast_strides(spaced, own.strides, picked.shape))
     order = layout.operand_order(picked.shape, operands)
     if not picked.numel or layout.is_packed(picked.shape, picked.strides, order):
         return picked

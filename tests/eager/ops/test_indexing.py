@@ -68,6 +68,7 @@ def test_random_keys_read_and_write_as_in_pytorch(seed):
     t(1.0)[0]
     t(1.0)[:]
     t(1.0)[...], t(1.0)[None], t(1.0)[t(False)], t(1.0)[()]
+    counting(2, 3, 3, 2).permute(3, 2, 0, 1)[None, t([0, -1])[:, None]]
     channels_last(3, 2, 2, 2)[[2, 0]], channels_last(2, 3, 2, 2)[:, [2, 0]]
     counting(4, 3)[t([[0, 1], [2, 3]]).T], counting(4, 3).T[:, t([[0, 1], [2, 3]])]
     x = counting(3); x[0] = [1.0]; x
