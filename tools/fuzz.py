@@ -1,0 +1,158 @@
+"""Random programs, compiled against eager: views, writes, aliases, breaks, shapes and gradients.
+
+    python -m tools.fuzz --count 20000 [--start SEED]
+
+A failure is shrunk, by dropping lines for as long as it stays one, and printed as a program.
+"""
+
+import argparse
+import dataclasses
+import math
+import random
+import sys
+import warnings
+
+import numpy as np
+
+import stridewise as torch
+from tools.fuzz_statements import EXACT, SMOOTH, Scope
+
+SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
+DTYPES = ("float32",) * 4 + ("float64", "int64", "int32", "int8", "uint8", "bool", "float16")
+LARGEST = 300_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """An exact program works on small whole numbers; a smooth one rounds, and has gradients."""
+
+    seed: int
+    exact: bool
+    lines: tuple[str, ...]
+    results: tuple[str, ...]
+
+    @property
+    def source(self):
+        body = [*self.lines, f"return [{', '.join(self.results)}]"]
+        return "def program(a, b, c, k):\n" + "".join(f"    {line}\n" for line in body)
+
+    def function(self):
+        namespace = {"torch": torch, "F": torch.nn.functional}
+        exec(compile(self.source, f"<program {self.seed}>", "exec"), namespace)
+        return namespace["program"]
+
+
+def arguments(seed, exact, call):
+    """The same for calls 0 to 2, but for their values. Later calls change sizes and scalars."""
+    choose, values = random.Random(seed), np.random.default_rng([seed, call])
+    shape = [choose.choice(SIZES) for _ in range(choose.choice((0, 1, 2, 2, 2, 3, 3, 4)))]
+    while math.prod(shape) > LARGEST // 4:
+        shape.pop()
+    if shape:
+        shape[choose.randrange(len(shape))] += max(0, call - 2) * choose.choice((1, 1, 3, 16))
+    tensors = []
+    for _ in range(3):
+        own = [size if choose.random() < 0.85 else 1 for size in shape][choose.random() < 0.2 :]
+        dtype = choose.choice(DTYPES) if exact else "float64"
+        order, step = choose.sample(range(len(own)), len(own)), choose.choice((1, 1, 1, 1, 2))
+        order = order if choose.random() < 0.3 else sorted(order)
+        stored = [own[dim] * step for dim in order]
+        data = values.integers(-4, 5, stored) if exact else values.uniform(-2, 2, stored)
+        array = np.array(data).astype(dtype)
+        tensor = torch.from_numpy(array) if choose.random() < 0.1 else torch.tensor(array)
+        tensor = tensor[(slice(None, None, step),) * len(own)].permute(np.argsort(order).tolist())
+        if tensors and choose.random() < 0.12:
+            other = tensors[-1].detach()
+            tensor = other if choose.random() < 0.5 or not other.ndim else other[: len(other) - 1]
+        tensors.append(tensor.requires_grad_() if not exact and choose.random() < 0.6 else tensor)
+    return [*tensors, 2 + max(0, call - 2) % 3]
+
+
+def generate(seed):
+    choose, exact = random.Random(seed), seed % 3 != 0
+    scope = Scope(choose, dict(zip("abck", arguments(seed, exact, 0))), LARGEST)
+    for _ in range(choose.randint(2, 22)):
+        scope.try_statement(choose.choice(EXACT if exact else SMOOTH))
+    names = scope.names()
+    results = {names[-1], *choose.sample(names, choose.randint(0, min(3, len(names))))}
+    return Program(seed, exact, tuple(scope.lines), tuple(sorted(results)))
+
+
+def observe(function, program, call):
+    """All that a caller can see of one call."""
+    args = arguments(program.seed, program.exact, call)
+    torch.manual_seed(call)
+    try:
+        results = function(*args)
+        if tracked := [each for each in results if each.requires_grad]:
+            sum((each * (1 + at)).sum() for at, each in enumerate(tracked)).backward()
+    except (RuntimeError, IndexError, ValueError, TypeError, NameError, ZeroDivisionError) as error:
+        return [type(error).__name__], [each.detach().numpy() for each in args[:3]]
+    tensors = [*results, *args[:3]]
+    storages = [each.untyped_storage() for each in tensors]
+    facts = [(x.dtype, x.shape, x.stride(), x.requires_grad, x._version) for x in tensors]
+    facts += [storages.index(each) for each in storages] + [x.grad is None for x in args[:3]]
+    tensors += [each.grad for each in args[:3] if each.grad is not None] + [torch.rand(1)]
+    return facts, [each.detach().numpy() for each in tensors]
+
+
+def mismatch(program, calls=6):
+    """How the compiled program differs from the eager one, or None."""
+    function = program.function()
+    compiled = torch.compile(function)
+    for call in range(calls):
+        facts, arrays = observe(function, program, call)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")  # Falling back to the interpreter is a failure.
+                got_facts, got_arrays = observe(compiled, program, call)
+        except Exception as error:
+            return f"call {call}: {type(error).__name__}: {error}"
+        if facts != got_facts:
+            return f"call {call}: expected {facts}, got {got_facts}"
+        for at, (want, got) in enumerate(zip(arrays, got_arrays, strict=True)):
+            scale = 0 if program.exact else 1e-9 * (1 + np.abs(np.nan_to_num(want)).max(initial=0))
+            close = (want == got) | (want != want) & (got != got)
+            if not (close.all() or (scale and np.allclose(got, want, 0, scale, equal_nan=True))):
+                return f"call {call}: tensor {at}: expected {want[~close][:4]}, got {got[~close][:4]}"
+    return None
+
+
+def shrink(program):
+    while True:
+        simpler = [
+            dataclasses.replace(program, **{field: items[:at] + items[at + 1 :]})
+            for field, items in (("results", program.results), ("lines", program.lines))
+            for at in reversed(range(len(items)))
+        ]
+        failing = next((each for each in simpler if mismatch(each)), None)
+        if failing is None:
+            return program
+        program = failing
+
+
+def failure(seed):
+    """A description of the smallest failing program found from a seed, or None."""
+    program = generate(seed)
+    if mismatch(program) is None:
+        return None
+    program = shrink(program)
+    given = [(x.dtype, tuple(x.shape), x.stride()) for x in arguments(seed, program.exact, 0)[:3]]
+    return f"seed {seed}: {mismatch(program)}\n{given}\n{program.source}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--start", type=int, default=0)
+    options, failed = parser.parse_args(), 0
+    for seed in range(options.start, options.start + options.count):
+        if found := failure(seed):
+            failed += 1
+            print(found, flush=True)
+    print(f"{options.count - failed} passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

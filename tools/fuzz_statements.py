@@ -1,0 +1,198 @@
+"""The statements that the fuzzer builds programs from."""
+
+import stridewise as torch
+
+
+class Scope:
+    """A program that is run as it is written, so that each statement fits what exists."""
+
+    def __init__(self, choose, values, largest):
+        self.choose, self.largest, self.lines = choose, largest, []
+        self.values = {"torch": torch, "F": torch.nn.functional, **values}
+
+    def names(self):
+        return [name for name, value in self.values.items() if isinstance(value, torch.Tensor)]
+
+    def tensor(self):
+        """The name of a tensor, most likely a recent one."""
+        names = self.names()
+        return self.choose.choice(names[-3:] if self.choose.random() < 0.6 else names)
+
+    def partner(self, name):
+        """A tensor of the same shape if there is another, and otherwise any."""
+        alike = [each for each in self.names() if self.values[each].shape == self.values[name].shape]
+        return self.choose.choice(alike) if self.choose.random() < 0.7 else self.tensor()
+
+    def dim(self, name):
+        return self.choose.randrange(max(self.values[name].ndim, 1))
+
+    def key(self, name):
+        parts = (":", ":", ":", "1:", ":-1", "1:-1", "::2", "1::3", ":2", "0", "-1", "None", "k:")
+        count = self.choose.randint(1, max(self.values[name].ndim, 1))
+        return ", ".join(self.choose.choice(parts) for _ in range(count))
+
+    def pick(self, *templates):
+        x = self.tensor()
+        order = self.choose.sample(range(self.values[x].ndim), self.values[x].ndim)
+        fields = {"x": x, "y": self.partner(x), "z": self.partner(x), "order": order}
+        fields |= {"d": self.dim(x), "e": self.dim(x), "key": self.key(x)}
+        fields |= {"n": self.choose.choice((2, 3, -1, "k")), "keep": self.choose.random() < 0.5}
+        return self.choose.choice(templates).format(**fields)
+
+    def try_statement(self, make):
+        """Keep a statement if it runs and its result is not huge. A failed one changes nothing."""
+        text, name = make(self), f"v{len(self.lines)}"
+        line = text[1:] if text.startswith("!") else f"{name} = {text}"
+        try:
+            exec(line, self.values)
+        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
+            return
+        if name in self.values and self.values[name].numel() > self.largest:
+            del self.values[name]
+        else:
+            self.lines.append(line)
+
+
+def view(scope):
+    return scope.pick(
+        "{x}[{key}]",
+        "{x}[{key}]",
+        "{x}.permute({order})",
+        "{x}.transpose({d}, {e})",
+        "{x}.reshape(-1)",
+        "{x}.reshape({n}, -1)",
+        "{x}.reshape({x}.shape[::-1])",
+        "{x}.flatten({d})",
+        "{x}.unflatten({d}, (-1, {n}))",
+        "{x}.unsqueeze({d})",
+        "{x}.expand_as({y})",
+        "{x}.diagonal(0, {d}, {e})",
+        "{x}.unfold({d}, 2, {n})",
+        "{x}.contiguous()",
+        "{x}.clone()",
+        "{x}.detach()",
+    )
+
+
+def rearrangement(scope):
+    return scope.pick(
+        "torch.cat([{x}, {y}], {d})",
+        "torch.cat([{x}[{key}], {y}[{key}], {z}[{key}]], {d})",
+        "torch.stack([{x}, {y}] * abs({n}) * 2, {d})",
+        "F.pad({x}, (1, {n}), value=1)",
+        "{x}.flip({d})",
+        "{x}.roll({n}, {d})",
+        "{x}.repeat_interleave(2, {d})",
+        "{x}.tril({n})",
+        "{x}.index_select({d}, torch.arange(9) * 5 % {x}.shape[{d}])",
+        "{x}.gather({d}, {y}.detach().abs().long() % {x}.shape[{d}])",
+        "{x}[{y}.detach().flatten()[:5].long()]",
+        "{x}.scatter_add({d}, {y}.detach().abs().long() % {x}.shape[{d}], {z})",
+        "torch.zeros_like({x})",
+        "torch.full({x}.shape, {n}, dtype={x}.dtype)",
+    )
+
+
+def write(scope):
+    return "!" + scope.pick(
+        "{x}[{key}] = {y}[{key}].clone()",
+        "{x}[{key}] = {n}",
+        "{x}[{key}] += {y}[{key}].clamp(max=1)",
+        "{x}[1:] = {y}[:-1] * 1",
+        "{x}.copy_({y}.transpose({d}, {e}) + 1)",
+        "{x}.add_({y}.clamp(max=2))",
+        "{x}.neg_()",
+        "{x}.sub_({x}.amax({d}, True))",
+        "{x}[torch.tensor([0, -1])] = {y}[:2] + 1",
+        "{x}.index_add_({d}, torch.arange({x}.shape[{d}]) // 2, {y}.clamp(max=1))",
+        "{x}.masked_fill_({y} > 1, {n})",
+    )
+
+
+def control(scope):
+    return "!" + scope.pick(
+        "if ({x} > 1).any(): {y} = {y} + 1",
+        "k = k + int(({x} > 0).sum()) % 2",
+        "for _ in range(k): {x} = {x}.roll(1, {d}) + {y}",
+    )
+
+
+def exact_arithmetic(scope):
+    return scope.pick(
+        "{x} + {y}",
+        "{x} - {n}",
+        "({x} * {y}).clamp(-9, 9)",
+        "{x} // {n}",
+        "{x} % ({y}.abs() + 1)",
+        "torch.div({x}, {y}, rounding_mode='trunc')",
+        "torch.maximum({x}, {y})",
+        "torch.where({x} > {y}, {x}, {z})",
+        "({x} <= {n}) ^ ({y} != 0)",
+        "{x}.abs()",
+        "{x}.relu()",
+        "({x} / 4).round()",
+        "({x}.float().abs() + 1).sqrt().floor()",
+        "{x}.nan_to_num().clamp(-9, 9).to({y}.dtype)",
+        "{x}.to(torch.bfloat16).float()",
+        "{x} >> 1",
+        "{x} + torch.arange({x}.shape[-1])",
+        "{x} * (torch.rand({x}.shape) < 0.5)",
+    )
+
+
+def exact_reduction(scope):
+    return scope.pick(
+        "{x}.clamp(-9, 9).sum({d}, {keep}) % 7",
+        "{x}.clamp(-9, 9).sum(({d}, {e}), {keep}) % 7",
+        "{x}.clamp(-9, 9).sum() % 7",
+        "{x}.amax({d}, {keep})",
+        "{x} - {x}.amin({d}, True)",
+        "{x}.argmax({d}, {keep}) % 7",
+        "{x}.max({d}).values",
+        "{x}.any({d})",
+        "{x}.sign().prod({d})",
+        "{x}.sign().cumsum({d}) % 5",
+        "({x}.sign().float() @ {y}.sign().float().mT) % 5",
+    )
+
+
+def smooth_arithmetic(scope):
+    return scope.pick(
+        "{x} + {y}",
+        "{x} * {y}.tanh()",
+        "{x} / ({y} * {y} + {n} ** 2)",
+        "{x}.sin()",
+        "{x}.sigmoid()",
+        "({x} * {x} + 1).log()",
+        "({x}.cos() + 2) ** -1.5",
+        "F.gelu({x})",
+        "F.silu({x}) * k",
+        "F.dropout({x}, 0.3)",
+    )
+
+
+def smooth_reduction(scope):
+    return scope.pick(
+        "{x}.mean({d}, {keep})",
+        "{x}.mean()",
+        "{x} - {x}.mean(({d}, {e}), True)",
+        "{x}.softmax({d})",
+        "{x}.logsumexp({d}, {keep})",
+        "F.layer_norm({x}, {x}.shape[{d} :], eps=0.1)",
+        "({x} * {y}).mean({d}) + {z}.mean({d})",
+        "({x} @ {y}.mT / {x}.shape[-1]).tanh()",
+    )
+
+
+def smooth_write(scope):
+    return "!" + scope.pick(
+        "{x}[{key}] = {y}[{key}].sin()",
+        "{x}[{key}] *= {n}",
+        "{x}.add_({y}.clone())",
+        "{x}.detach()[{key}].mul_(0.5)",
+        "{x}.tanh_()",
+    )
+
+
+EXACT = [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
+SMOOTH = [view, smooth_arithmetic, smooth_arithmetic, smooth_reduction, rearrangement, smooth_write]
