@@ -126,6 +126,11 @@ def test_workers_run_ahead_of_the_reader():
     assert reached.wait(30) and len(next(batches)) == 10**5
 
 
+def test_workers_send_rows_without_their_dataset():
+    (rows,) = data.DataLoader(stridewise.eye(3), 3, num_workers=1, collate_fn=list)
+    assert rows[1].tolist() == [0, 1, 0] and rows[1].untyped_storage().nbytes() == 12
+
+
 def test_workers_share_a_stream_and_have_their_own_seeds():
     assert listed(data.DataLoader(Shards(), 3)) == [[0, 1, 2], [3, 4, 5], [6]]
     assert listed(data.DataLoader(Shards(), 3, num_workers=2)) == [[0, 2, 4], [1, 3, 5], [6]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from stridewise.eager.tensor import Tensor
 from stridewise.nn.modules.module import Module
@@ -63,8 +63,8 @@ class _OfParameters(_Container):
 class _List(_Container):
     """Entries are named by their positions."""
 
-    def _like(self, entries: dict[str, Any]) -> Self:
-        return type(self)().extend(entries.values())
+    def _like(self, entries: dict[str, Any]) -> Any:
+        return cast(Any, type(self))(list(entries.values()))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._entries.values())
@@ -84,9 +84,6 @@ class _List(_Container):
 
     def __iadd__(self, entries: Iterable[Any]) -> Self:
         return self.extend(entries)
-
-    def __add__(self, other: Iterable[Any]) -> Self:
-        return self._like({}).extend(self).extend(other)
 
     def append(self, module: Any) -> Self:
         self._put(str(len(self)), module)
@@ -170,6 +167,9 @@ class Sequential(_List):
     def _like(self, entries: dict[str, Any]) -> Self:
         return type(self)(entries)
 
+    def __add__(self, other: Iterable[Module]) -> Sequential:
+        return Sequential(*self, *other)
+
     def __mul__(self, other: int) -> Sequential:
         if other <= 0:
             raise ValueError(
@@ -191,6 +191,9 @@ class ModuleList(_List):
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
         self.extend(() if modules is None else modules)
+
+    def __add__(self, other: Iterable[Module]) -> ModuleList:
+        return ModuleList([*self, *other])
 
     def _describe_children(self) -> list[str]:
         lines, start = [], 0

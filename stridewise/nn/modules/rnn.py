@@ -110,7 +110,7 @@ class RNNBase(_Recurrent):
         dtype: DType | None = None,
     ) -> None:
         super().__init__()
-        self._stand_ins: dict[str, Tensor] = {}
+        self._stand_ins: dict[str, Tensor | None] = {}
         self.mode, self.input_size, self.hidden_size = mode, input_size, hidden_size
         self.num_layers, self.bias, self.batch_first = num_layers, bias, batch_first
         self.dropout, self.bidirectional, self.proj_size = float(dropout), bidirectional, proj_size
@@ -139,8 +139,8 @@ class RNNBase(_Recurrent):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # Weight dropout and weight norm put a computed tensor in a parameter's place.
-        if isinstance(value, Tensor) and name not in self._parameters:
-            self._stand_ins[name] = value
+        if name.startswith(("weight_", "bias_")):
+            self._stand_ins[name] = None if name in self._parameters else value
 
     def _weights(self, index: int) -> list[Any]:
         parameters, names = self._parameters, self._weight_names[index]

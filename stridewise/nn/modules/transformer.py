@@ -248,7 +248,7 @@ class Transformer(Module):
         sizes = d_model, nhead, dim_feedforward
         options = dropout, activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype
 
-        def stack(kind: Callable[..., Module], layer: type[_TransformerLayer], count: int) -> Any:
+        def stack(kind: Callable[..., Module], layer: Callable[..., Module], count: int) -> Any:
             norm = LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
             return kind(layer(*sizes, *options), count, norm)
 

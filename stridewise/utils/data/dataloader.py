@@ -143,14 +143,19 @@ class _Epoch(Iterator[Any]):
 
 def _fetcher(collate: Callable[[Any], Any], is_batched: bool, dataset: Any) -> Fetch:
     """A function from indices to their batch."""
-    if not is_batched:
-        return lambda index: collate(dataset[index])
-    if type(dataset) is TensorDataset and collate is default_collate:
-        # One gather for each tensor, instead of a view for each row.
-        return lambda indices: list(dataset[stridewise.tensor(list(indices), device="cpu")])
-    if fetch_many := getattr(dataset, "__getitems__", None):
-        return lambda indices: collate(fetch_many(indices))
-    return lambda indices: collate([dataset[index] for index in indices])
+    is_plain = type(dataset) is TensorDataset and collate is default_collate
+
+    def fetch(indices: Any) -> Any:
+        if not is_batched:
+            return collate(dataset[indices])
+        if is_plain and set(map(type, indices)) == {int}:
+            # One gather for each tensor, instead of a view for each row.
+            return list(dataset[stridewise.tensor(indices, device="cpu")])
+        if fetch_many := getattr(dataset, "__getitems__", None):
+            return collate(fetch_many(indices))
+        return collate([dataset[index] for index in indices])
+
+    return fetch
 
 
 def _streamer(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import io
 import itertools
 import os
 import pickle
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from stridewise.eager.tensor import Tensor
 from stridewise.random import manual_seed
 
 if TYPE_CHECKING:
@@ -200,9 +202,24 @@ def _answers(
             if epoch != current:
                 fetch, current = start(info.dataset), epoch
             # Pickled at once, since a dataset may reuse the memory for its next sample.
-            yield pickle.dumps(Answer(epoch, fetch(request)), pickle.HIGHEST_PROTOCOL)
+            yield _pickled(Answer(epoch, fetch(request)))
         except Exception as error:
-            yield pickle.dumps(Answer(epoch, error=_portable(error, info.id)))
+            yield _pickled(Answer(epoch, error=_portable(error, info.id)))
+
+
+class _CompactPickler(pickle.Pickler):
+    """Sends a view by itself. Its storage may be the whole dataset."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor) and obj._base is not None:
+            return obj.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(answer: Answer) -> bytes:
+    file = io.BytesIO()
+    _CompactPickler(file, pickle.HIGHEST_PROTOCOL).dump(answer)
+    return file.getvalue()
 
 
 def _portable(error: Exception, worker: int) -> Exception:
@@ -212,8 +229,8 @@ def _portable(error: Exception, worker: int) -> Exception:
         f"Original {traceback.format_exc()}"
     )
     try:
-        error = pickle.loads(pickle.dumps(error))
+        copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(report)
-    error.add_note(report)
-    return error
+    copy.add_note(report)
+    return copy
