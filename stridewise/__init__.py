@@ -22,6 +22,7 @@ from stridewise import (
     overrides,
     profiler,
     random,
+    serialization,
     special,
     testing,
     utils,
@@ -123,6 +124,7 @@ from stridewise.nn.functional.toplevel import (
     native_layer_norm,
 )
 from stridewise.random import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from stridewise.serialization import load, save
 
 bool = _dtypes.bool_
 short, int, long = int16, int32, int64

@@ -1,0 +1,116 @@
+"""The safetensors layout: a length, a JSON header of that length, and the arrays' bytes."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.eager.memory import Array
+from stridewise.serialization.storages import CorruptFile, blaming, counts, read_bytes
+
+METADATA = "__metadata__"
+MOST_HEADER_BYTES = 100_000_000  # Other readers refuse more.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("bool"),
+    "BF16": dtypes.bfloat16.numpy,
+    "C64": np.dtype("complex64"),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    data: Array  # Flat bytes.
+
+
+def lay_out(metadata: dict[str, str], arrays: dict[str, Array]) -> tuple[bytes, list[Array]]:
+    """The header with its length, and the flat bytes that follow it."""
+    fields: dict[str, Any] = {METADATA: metadata}
+    contents, end = [], 0
+    storable = {name: _storable(array) for name, array in arrays.items()}
+    # With the widest elements first, every array is aligned and there are no gaps.
+    for name, array in sorted(storable.items(), key=lambda item: -item[1].itemsize):
+        start, end = end, end + array.nbytes
+        fields[name] = {
+            "dtype": CODES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": [start, end],
+        }
+        contents.append(_flat_bytes(array))
+    header = json.dumps(fields, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > MOST_HEADER_BYTES:
+        raise ValueError("cannot save over 100 MB of plain values; put long lists into tensors")
+    return len(header).to_bytes(8, "little") + header, contents
+
+
+def write_all(file: IO[bytes], data: Any) -> None:
+    """An unbuffered file may take only a part at a time."""
+    remaining = memoryview(data)
+    while remaining:
+        remaining = remaining[file.write(remaining) or len(remaining) :]
+
+
+def _flat_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view("uint8")
+
+
+def _storable(array: Array) -> Array:
+    """Complex numbers become pairs, and what has no code becomes bytes."""
+    if array.dtype.kind == "c":
+        array = _flat_bytes(array).view(array.real.dtype).reshape(*array.shape, 2)
+    return array if array.dtype in CODES else _flat_bytes(array)
+
+
+def read(
+    file: IO[bytes], size: int, is_whole_file: bool
+) -> tuple[dict[str, str], dict[str, Entry]]:
+    """The metadata and the entries, from the `size` bytes that remain of a file."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > size - 8:
+        raise CorruptFile(f"it is truncated: its header needs {length} bytes, of {size - 8}")
+    if length > MOST_HEADER_BYTES:
+        raise CorruptFile(f"its header is too large: {length} bytes")
+    with blaming("its header"):
+        fields = json.loads(file.read(length))
+        metadata = dict(fields.pop(METADATA, None) or {})
+        spans = sorted((*_span_of(name, field), name) for name, field in fields.items())
+    _check_tiling(spans, size - 8 - length, is_whole_file)
+    data = {name: read_bytes(file, end - start) for start, end, name in spans}
+    return metadata, {
+        name: Entry(DTYPES[field["dtype"]], tuple(field["shape"]), data[name])
+        for name, field in fields.items()
+    }
+
+
+def _span_of(name: str, field: dict[str, Any]) -> tuple[int, int]:
+    if field["dtype"] not in DTYPES:
+        raise CorruptFile(f"{name!r} has the unsupported dtype {field['dtype']!r}")
+    start, end = counts(field["data_offsets"], f"the offsets of {name!r}")
+    shape = counts(field["shape"], f"the sizes of {name!r}")
+    if (needed := math.prod(shape) * DTYPES[field["dtype"]].itemsize) != end - start:
+        raise CorruptFile(
+            f"the shape {list(shape)} of {name!r} needs {needed} bytes, not {end - start}"
+        )
+    return start, end
+
+
+def _check_tiling(spans: list[tuple[int, int, str]], available: int, is_whole_file: bool) -> None:
+    """Since entries cannot overlap, a file never takes more memory than its size."""
+    covered = 0
+    for start, end, name in spans:
+        if start != covered:
+            raise CorruptFile(f"the data of {name!r} overlaps another entry's or leaves a gap")
+        covered = end
+    if covered > available:
+        raise CorruptFile(f"it is truncated: it lists {covered} bytes of data but has {available}")
+    if covered < available and is_whole_file:
+        raise CorruptFile(f"it has {available - covered} bytes beyond the data that it lists")
