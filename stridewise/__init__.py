@@ -10,8 +10,10 @@ from stridewise import (
     _namespace,
     _pickling,
     accelerator,
+    amp,
     autograd,
     backends,
+    cpu,
     cuda,
     fft,
     library,
@@ -31,6 +33,7 @@ from stridewise import (
 )
 from stridewise._compile import compile, explain
 from stridewise._version import __version__ as __version__
+from stridewise.amp.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
 from stridewise.bench.comparison import benchmark
 from stridewise.eager import dtypes as _dtypes
 from stridewise.eager import layout as _layout

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from stridewise.cuda import amp
 from stridewise.eager import devices as _devices
 
 __all__ = [
-    "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
+    "amp", "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
     "is_bf16_supported", "is_initialized", "manual_seed", "manual_seed_all",
     "max_memory_allocated", "memory_allocated", "set_device", "synchronize",
 ]  # fmt: skip

@@ -18,12 +18,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from stridewise.eager import dtypes, overrides
+from stridewise.eager import autocast, dtypes, overrides
 from stridewise.eager._methods import TensorMethods
 from stridewise.eager.autograd.formulas import saves_first_operand
 from stridewise.eager.autograd.history import inherit_producer, is_tracked, producer
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
+from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.writes import refuse_partial_overlap, shape_mismatch, update_directly, write
 
@@ -114,9 +115,12 @@ def declare(declaration: Declaration) -> Function:
 def _entry_point(name: str, body: Function, out: bool) -> Function:
     """Wrap a body in what every call needs: overrides, foreign arguments, `out=`, clear errors."""
     plain_types = overrides.PLAIN_TYPES
+    autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
 
     @functools.wraps(body)
     def entry(*args: Any, **kwargs: Any) -> Any:
+        if autocasting and local.state.autocast is not None:
+            return autocast.call(name, entry, args, kwargs)
         try:
             if not kwargs:
                 for argument in args:
@@ -238,6 +242,7 @@ def _symbol_forms(
     if declaration.body.__code__.co_argcount == 1:
         return {f"__{symbol}__": plain}
     direct = primitive.binary_function() if isinstance(primitive, Elementwise) else declaration.body
+    direct = plain if declaration.name in autocast.IN_LOW_PRECISION else direct
     operand_types = (Tensor, *dtypes.NUMBER_KINDS)
 
     def forward(self: Tensor, other: Any) -> Any:

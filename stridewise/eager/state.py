@@ -11,6 +11,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from stridewise.eager.devices import Device
+    from stridewise.eager.dtypes import DType
     from stridewise.eager.storage import Recorder
 
 # An operation visits the handler of each key that is set, highest first, and then a backend.
@@ -25,7 +26,8 @@ class ThreadState:
     """What the modes (`no_grad`, `compile`, the profiler) have set on one thread."""
 
     __slots__ = (
-        "included", "allowed", "recorder", "default_device", "inference", "saving_hooks", "quietly",
+        "included", "allowed", "recorder", "default_device", "inference", "autocast",
+        "saving_hooks", "quietly",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -34,6 +36,7 @@ class ThreadState:
         self.recorder: Recorder | None = None
         self.default_device: Device | None = None
         self.inference = False
+        self.autocast: DType | None = None  # The low precision, while autocast is on.
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+from stridewise.eager import autocast
 from stridewise.eager.autograd.modes import enable_grad, is_grad_enabled
 from stridewise.eager.autograd.saved import SavedForUser, SavedTensor, saved_tensors_hooks
 from stridewise.eager.generator import default_generator
+from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
@@ -44,7 +46,10 @@ def checkpoint(
     if not is_grad_enabled():
         return function(*args, **kwargs)
     first_context, context = (nullcontext(), nullcontext()) if context_fn is None else context_fn()
-    contexts: list[Callable[[], Context]] = [lambda: context]
+    contexts: list[Callable[[], Context]] = [
+        functools.partial(autocast.setting, local.state.autocast),
+        lambda: context,
+    ]
     if preserve_rng_state:
         contexts.append(functools.partial(_random_stream_at, _random_state()))
     segment = _Segment(functools.partial(function, **kwargs), args, contexts, early_stop)

@@ -1,0 +1,101 @@
+"""Switching autocast on and off. `eager.autocast` lists the operators that it affects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+from stridewise.eager import dtypes
+from stridewise.eager.autocast import converted, setting, switch
+from stridewise.eager.devices import KNOWN_TYPES
+from stridewise.eager.dtypes import DType
+from stridewise.eager.state import local
+
+Function = Callable[..., Any]
+
+
+class autocast(contextlib.ContextDecorator):
+    """A context, or a decorator, in which products run in half precision and losses in float32.
+
+    It applies to the current thread. `cache_enabled` is a hint that changes nothing.
+    """
+
+    def __init__(
+        self,
+        device_type: str,
+        dtype: DType | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        if not isinstance(device_type, str):
+            raise ValueError(f"device_type must be a string such as 'cpu', not {device_type!r}")
+        self.device = device_type.partition(":")[0]
+        if self.device not in KNOWN_TYPES - {"meta"}:
+            raise RuntimeError(f"unsupported autocast device_type '{device_type}'")
+        self.fast_dtype = dtype or get_autocast_dtype(self.device)
+        self._enabled = enabled and self.device == "cpu" and self.fast_dtype in dtypes.HALVES
+        if enabled and not self._enabled:
+            reason = f"{self.fast_dtype.name} on {self.device}"
+            warnings.warn(
+                f"autocast to {reason} is not available. Disabling autocast.", stacklevel=2
+            )
+        self._outer: list[DType | None] = []
+
+    def __enter__(self) -> Self:
+        if self.device == "cpu":
+            self._outer.append(switch(self.fast_dtype if self._enabled else None))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.device == "cpu":
+            switch(self._outer.pop())
+
+    def _recreate_cm(self) -> autocast:
+        """A decorated function may run on several threads at once."""
+        return autocast(self.device, self.fast_dtype, self._enabled)
+
+
+def is_autocast_available(device_type: str) -> bool:
+    return device_type == "cpu"
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return device_type == "cpu" and local.state.autocast is not None
+
+
+def get_autocast_dtype(device_type: str) -> DType:
+    return (local.state.autocast or dtypes.bfloat16) if device_type == "cpu" else dtypes.float16
+
+
+def custom_fwd(
+    fwd: Function | None = None, *, device_type: str, cast_inputs: DType | None = None
+) -> Function:
+    """For a `Function.forward`. With `cast_inputs`, it runs in that dtype without autocast."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        ctx._autocast = local.state.autocast
+        if cast_inputs is not None and is_autocast_enabled(device_type):
+            ctx._autocast, (args, kwargs) = None, converted((args, kwargs), cast_inputs)
+        with setting(ctx._autocast):
+            return fwd(ctx, *args, **kwargs)
+
+    return forward
+
+
+def custom_bwd(bwd: Function | None = None, *, device_type: str) -> Function:
+    """For a `Function.backward`, which then runs in the same mode as its `custom_fwd` did."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with setting(ctx._autocast):
+            return bwd(ctx, *gradients)
+
+    return backward
