@@ -1,21 +1,23 @@
-"""`python -m stridewise COMMAND`. A command is a module with `add_arguments` and `main`."""
+"""`python -m stridewise COMMAND ...`"""
+
+from __future__ import annotations
 
 import argparse
 import sys
 
-from stridewise.cli import bench
+from stridewise.cli import bench, run
 
-COMMANDS = {"bench": bench}
+COMMANDS = {"run": run, "bench": bench}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m stridewise")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        summary = module.__doc__
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    options = parser.parse_args()
-    status: int = COMMANDS[options.command].main(options)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        summary = (command.__doc__ or "").partition("\n")[0]
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args()
+    status: int = COMMANDS[arguments.command].main(arguments)
     return status
 
 

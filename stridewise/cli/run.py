@@ -1,0 +1,91 @@
+"""Run an unmodified PyTorch script, with `torch` meaning Stridewise."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType, TracebackType
+
+OURS, THEIRS = "stridewise", "torch"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", help="a Python file")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    script = arguments.script
+    if not os.path.isfile(script):
+        print(f"stridewise run: there is no file {script!r}", file=sys.stderr)
+        return 2
+    stand_in_for_torch()
+    # Taken from the command line itself, since argparse drops a `--`.
+    sys.argv = sys.argv[sys.argv.index(script, 2) :]
+    sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(script))]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        if _is_missing_name(error) and "Stridewise" not in str(error):
+            error.add_note("Stridewise has only a part of PyTorch's interface, and lacks this name")
+        frames = _from_script(error.__traceback__, script)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
+
+
+def stand_in_for_torch() -> None:
+    """Make `torch` and its submodules other names for our modules, which are never run twice."""
+    for name, module in list(sys.modules.items()):
+        if _is_within(name, OURS):
+            sys.modules[THEIRS + name.removeprefix(OURS)] = module
+    sys.meta_path.insert(0, _AliasImporter())
+
+
+class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Serves the submodules that `import stridewise` has not loaded."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not _is_within(fullname, THEIRS):
+            return None
+        if importlib.util.find_spec(_our_name(fullname)) is None:
+            message = f"No module named {fullname!r}: Stridewise lacks this part of PyTorch"
+            raise ModuleNotFoundError(message, name=fullname)
+        return ModuleSpec(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # An import returns whatever is in `sys.modules` afterwards, not the placeholder.
+        sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
+
+
+def _is_within(module: str, package: str) -> bool:
+    return module.partition(".")[0] == package
+
+
+def _our_name(module: str) -> str:
+    return OURS + module.removeprefix(THEIRS)
+
+
+def _is_missing_name(error: Exception) -> bool:
+    if isinstance(error, ImportError):
+        return _is_within(error.name or "", OURS) or _is_within(error.name or "", THEIRS)
+    if not isinstance(error, AttributeError):
+        return False
+    owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else type(error.obj).__module__
+    return _is_within(owner, OURS)
+
+
+def _from_script(frames: TracebackType | None, script: str) -> TracebackType | None:
+    """The traceback as plain Python would show it, without the runner's frames."""
+    while frames is not None and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    return frames
