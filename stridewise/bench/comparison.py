@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import math
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -49,8 +50,9 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
     """Time `fn(*args, **kwargs)` eager and compiled, as medians over alternating rounds.
 
     `fn` is a function or a module, compiled or not. It runs many times, on deep copies of itself
-    and its arguments, so those are left as they were. State that it reaches in another way, such
-    as a global, is not protected, and changing it may make the results differ.
+    and its arguments, so those are left as they were. A global, or an object that cannot be
+    copied, is not protected, and changing it may make the results differ. Compiled functions
+    that `fn` calls stay compiled in both modes.
     """
     if not callable(fn):
         raise TypeError(f"benchmark() needs a function or a module, not {type(fn).__name__}")
@@ -84,30 +86,30 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
 
 
 def _uncompiled(fn: Any) -> Any:
-    return fn.__wrapped__ if type(fn).__module__.startswith("stridewise.capture") else fn
+    """Without `compile`, but with every other decorator."""
+    if isinstance(fn, types.MethodType):
+        return types.MethodType(_uncompiled(fn.__func__), fn.__self__)
+    is_compiled = type(fn).__module__.startswith("stridewise.capture")
+    return _uncompiled(fn.__wrapped__) if is_compiled else fn
 
 
 def _copied_call(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any] | None
 ) -> functools.partial[Any]:
     """A call on copies, which share memory with each other as the originals do."""
-    # A tensor inside an autograd graph refuses a deep copy, so a new leaf stands in for it.
-    memo: dict[int, Any] = {
-        id(leaf): leaf.detach().clone().requires_grad_()
-        for leaf in _leaves((args, kwargs))
-        if isinstance(leaf, Tensor) and not leaf.is_leaf
-    }
-
-    def copied(value: Any) -> Any:
+    copies: dict[int, Any] = {}
+    for item in _leaves((fn, args, kwargs)):
+        if isinstance(item, Tensor) and not item.is_leaf:  # These refuse a deep copy.
+            copies.setdefault(id(item), item.detach().clone().requires_grad_())
+            continue
+        attempt = dict(copies)  # A failure leaves half-built objects behind.
         try:
-            return copy.deepcopy(value, memo)
-        except TypeError:  # Such as a file or a lock.
-            return value
-
-    target = wrap(copied(fn)) if wrap else copied(fn)
-    return functools.partial(
-        target, *map(copied, args), **{name: copied(value) for name, value in kwargs.items()}
-    )
+            copy.deepcopy(item, attempt)
+            copies = attempt
+        except Exception:  # Such as a file or a lock.
+            copies[id(item)] = item
+    fn, args, kwargs = copy.deepcopy((fn, args, kwargs), copies)
+    return functools.partial(wrap(fn) if wrap else fn, *args, **kwargs)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

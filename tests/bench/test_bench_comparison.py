@@ -28,6 +28,20 @@ def test_reports_on_a_function(compiled):
     assert "kernels 1, breaks 0, fallbacks 0" in str(result)
 
 
+def test_a_compiled_method_runs_eagerly_too():
+    deferred = set()
+
+    class Model:
+        @stridewise.compile
+        def forward(self, x):
+            y = x + 1
+            deferred.add(y.untyped_storage().recorder is not None)
+            return y
+
+    assert stridewise.benchmark(Model().forward, stridewise.ones(3)).agrees
+    assert deferred == {False, True}
+
+
 def test_counts_breaks():
     result = stridewise.benchmark(lambda x: x * (x + 1).sum().item(), stridewise.ones(3))
     assert result.breaks == 1
@@ -43,13 +57,13 @@ def test_other_decorators_stay():
 
 
 def test_arguments_are_left_alone_and_their_copies_still_overlap():
-    def bump(whole, parts, lock):
-        with lock:
+    def bump(whole, parts):
+        with parts["lock"]:
             whole += 1
         assert parts["tail"][0] == whole[1]
 
     x = stridewise.zeros(3)
-    assert stridewise.benchmark(bump, x, {"tail": x[1:]}, lock=threading.Lock()).agrees
+    assert stridewise.benchmark(bump, x, parts={"tail": x[1:], "lock": threading.Lock()}).agrees
     assert x.tolist() == [0, 0, 0]
 
 
