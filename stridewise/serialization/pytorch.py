@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import math
 import zipfile
 import zlib
 from typing import IO, Any
@@ -86,7 +87,7 @@ class _Archive:
             return read_bytes(contents, member.file_size)
 
     def _storage(self, identifier: tuple[str, DType, str, str, int]) -> TypedStorage:
-        _, dtype, key, device, count = identifier
+        _, dtype, key, device, count = tuple.__iter__(identifier)
         name = "data/" + key
         if name not in self._storages:
             self._storages[name] = place(self._read(name), device, self._map_location)
@@ -105,17 +106,22 @@ def _tensor(
     hooks: object = None,
     flags: dict[str, bool] | None = None,
 ) -> Tensor:
+    if not (isinstance(storage, TypedStorage) and isinstance(storage.dtype, DType)):
+        raise CorruptFile("its pickle builds a tensor on something that is not a storage")
+    if flags and any(dict.values(flags)):
+        raise CorruptFile("it holds a lazily conjugated or negated tensor; save a clone() of it")
     tensor = view_of(storage.data, storage.dtype, shape, strides, offset)
-    if flags and any(flags.values()):  # Conjugation and negation are lazy in PyTorch.
-        if tensor.numel() > len(storage.data):
-            raise CorruptFile("it holds a tensor that is both expanded and lazily conjugated")
-        tensor = tensor.conj() if flags.get("conj") else tensor
-        tensor = -tensor if flags.get("neg") else tensor
     return tensor.requires_grad_(requires_grad)
 
 
 def _tensor_of_dtype(storage: TypedStorage, *fields: Any) -> Tensor:
-    return _tensor(TypedStorage(storage.data, fields[5]), *fields[:5], *fields[6:])
+    return _tensor(dataclasses.replace(storage, dtype=fields[5]), *fields[:5], *fields[6:])
+
+
+def _tensor_with_attributes(build: Any, kind: str, fields: Any, attributes: object) -> Any:
+    if not any(build is builder for builder in (_tensor, _tensor_of_dtype, _meta_tensor)):
+        raise CorruptFile("its pickle builds a tensor from something else")
+    return build(*tuple.__iter__(fields))
 
 
 def _meta_tensor(dtype: DType, shape: Size, strides: Size, requires_grad: bool) -> Tensor:
@@ -127,7 +133,15 @@ def _parameter(data: Tensor, requires_grad: bool, *hooks_and_attributes: object)
 
 
 def _numpy_scalar(dtype: NumpyDType, data: bytes) -> Any:
+    _check_numpy_data(dtype, (), data)
     return np.frombuffer(data, dtype.dtype, count=1)[0]
+
+
+def _check_numpy_data(dtype: object, shape: Sequence[int], data: object) -> None:
+    if not (isinstance(dtype, NumpyDType) and isinstance(data, bytes)):
+        raise CorruptFile("its pickle builds a NumPy value from something that is not bytes")
+    if math.prod(counts(shape, "an array's sizes")) * dtype.dtype.itemsize != len(data):
+        raise CorruptFile("the sizes of a NumPy array do not match its data")
 
 
 def _set_state(target: Any, state: Any) -> None:
@@ -136,17 +150,15 @@ def _set_state(target: Any, state: Any) -> None:
     elif isinstance(target, NumpyDType):
         target.dtype = target.dtype.newbyteorder(state[1])
     elif isinstance(target, np.ndarray):
-        _, shape, dtype, is_fortran, data = state
-        np.frombuffer(data, dtype.dtype).reshape(
-            counts(shape, "an array's sizes")
-        )  # Fits, or raises.
+        _, shape, dtype, is_fortran, data = tuple.__iter__(state)
+        _check_numpy_data(dtype, shape, data)
         target.__setstate__((1, shape, dtype.dtype, is_fortran, data))
     else:
         raise CorruptFile(f"its pickle sets the state of a {type(target).__name__}")
 
 
 def _keys(items: list[Any] | None = None) -> list[Any]:
-    return list(map(as_key, list.copy(items or [])))
+    return list(map(as_key, () if items is None else list.copy(items)))
 
 
 # No constructor is given bare: from `tensor.expand(10**12)`, `set` or `Size` would never return.
@@ -174,9 +186,7 @@ NAMES: dict[str, Any] = {
     "torch.Size": lambda sizes: Size(tuple.__iter__(sizes)),
     "torch.device": Device,
     "torch.Tensor": "Tensor",
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, fields, state: rebuild(
-        *tuple.__iter__(fields)
-    ),
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,

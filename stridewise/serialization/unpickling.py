@@ -23,6 +23,8 @@ EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 # How many values an opcode takes from the stack, where that is not "all since the last mark".
 TAKEN = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
 MOST_KEY_PARTS = 1000
+MOST_REUSE = 20
+SIZED = (str, bytes, bytearray, tuple, list, dict)
 
 
 class DataUnpickler:
@@ -38,8 +40,10 @@ class DataUnpickler:
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
+        self._allowance = 0
 
     def load(self, data: bytes) -> Any:
+        self._allowance = MOST_REUSE * len(data)
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name in LITERALS:
                 self._stack.append(argument)
@@ -68,9 +72,9 @@ class DataUnpickler:
                 stack.append(self._look_up(self._take(2)))
             case "REDUCE" | "NEWOBJ":
                 function, arguments = self._take(2)  # Only the given names can be callable.
-                stack.append(function(*tuple.__iter__(arguments)))
+                stack.append(function(*tuple.__iter__(self._charged(arguments))))
             case "BUILD":
-                state = stack.pop()
+                state = self._charged(stack.pop())
                 self._set_state(stack[-1], state)
             case "BINPERSID":
                 stack.append(self._load_persistent(stack.pop()))
@@ -105,6 +109,14 @@ class DataUnpickler:
             raise CorruptFile("its pickle takes more values than it has made")
         items, self._stack[start:] = self._stack[start:], []
         return items
+
+    def _charged(self, arguments: Any) -> Any:
+        """Constructors copy, so a small pickle could fill memory by passing one value often."""
+        parts = (arguments, *arguments) if isinstance(arguments, tuple) else (arguments,)
+        self._allowance -= sum(len(part) for part in parts if isinstance(part, SIZED))
+        if self._allowance < 0:
+            raise CorruptFile("its pickle copies the same values over and over, as a bomb does")
+        return arguments
 
     def _look_up(self, parts: list[str]) -> Any:
         name = ".".join(parts)

@@ -168,6 +168,8 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 SMALL = saved({"x": stridewise.ones(4), "y": np.ones(1, "int64")})
+REPEATED_COPIES = b"c_codecs\nencode\nq\0V" + b"x" * 9999 + b"\nN\x86q\1" + b"h\0h\1R" * 99 + b"."
+TENSOR_ON_NONE = b"ctorch._utils\n_rebuild_tensor_v2\n(NK\0))tR."
 
 
 @pytest.mark.parametrize(
@@ -192,6 +194,8 @@ SMALL = saved({"x": stridewise.ones(4), "y": np.ones(1, "int64")})
         (zipped({"data.pkl": bytes(10**6)}, zipfile.ZIP_DEFLATED), "zip bomb"),
         (zipped({"data.pkl": b"}N" + b"q\0h\0\x86" * 99 + b"Ns."}), "key of over"),
         (zipped({"data.pkl": b"ctorch\nfloat32\nN}\x86b."}), "sets the state of a DType"),
+        (zipped({"data.pkl": REPEATED_COPIES}), "over and over"),
+        (zipped({"data.pkl": TENSOR_ON_NONE}), "not a storage"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -214,8 +218,11 @@ def test_no_code_from_a_file_runs(tmp_path):
 def test_pytorchs_files_load(protocol):
     torch = pytest.importorskip("torch")
     check_example(load(saved(example(torch), torch, pickle_protocol=protocol)))
-    lazy = [torch.tensor([1 + 2j]).conj(), torch.nn.Buffer(torch.ones(1))]
-    assert [each.item() for each in load(saved(lazy, torch))] == [1 - 2j, 1]
+    assert load(saved(torch.nn.Buffer(torch.ones(1)), torch)).tolist() == [1]
+    with pytest.raises(RuntimeError, match="lazily conjugated"):
+        load(saved(torch.tensor([1 + 2j]).conj(), torch))
+    with pytest.raises(pickle.UnpicklingError, match=r"ReLU.*state_dict"):
+        load(saved(torch.nn.ReLU(), torch))
 
 
 def members_of(value):
