@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stridewise.capture.steps import Step, Use, Version, steps_behind
 from stridewise.capture.tracer import Tracer
-from stridewise.eager import dtypes, layout
+from stridewise.eager import autocast, dtypes, layout
 from stridewise.eager.dtypes import DType, cast_number, computed_in
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
@@ -237,7 +237,7 @@ class Translator:
         tracer = Tracer(Step())
         stand_ins = [own(None, _spec_of(operand)) for operand in operands]
         uses = [Use(*tracer.use_input(stand_in)) for stand_in in stand_ins]
-        with recording(local.state, tracer):
+        with recording(local.state, tracer), autocast.setting(None):
             returned = primitive.decomposition(*stand_ins, **attrs)
         results = [
             Use(x._storage.version, x._spec, x._offset)
