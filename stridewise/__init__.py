@@ -15,6 +15,7 @@ from stridewise import (
     backends,
     cpu,
     cuda,
+    distributed,
     fft,
     library,
     linalg,

@@ -13,9 +13,12 @@ import torch, torch.nn.functional as F, torch.bench
 from torch.autograd.gradcheck import gradcheck
 from torch.utils.data.dataloader import DataLoader
 from torch.utils.checkpoint import checkpoint
+from torch.distributed import init_process_group
+from torch.nn.parallel import DistributedDataParallel
 import neighbour, stridewise
 
 assert __name__ == "__main__" and torch.autograd.gradcheck is gradcheck
+assert not torch.distributed.is_initialized()
 for name, module in list(sys.modules.items()):
     if name.partition(".")[0] == "torch":
         assert module is sys.modules[module.__spec__.name], name

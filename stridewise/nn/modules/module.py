@@ -121,6 +121,16 @@ class Module(Stateful, Hooked):
                 self._buffers[name] = fn(buffer)
         return self
 
+    def compile(self, **options: Any) -> None:
+        """Compile `forward` in place, with the options of `stridewise.compile`."""
+        self.forward = self._compiled_forward = stridewise.compile(self.forward, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if state.pop("_compiled_forward", None):  # It is bound to this module, not to a copy.
+            del state["forward"]
+        return state
+
     def extra_repr(self) -> str:
         """Override this to show a layer's settings in its `repr`."""
         return ""

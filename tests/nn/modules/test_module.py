@@ -85,6 +85,16 @@ def test_copies_are_independent_and_keep_ties(net, clone):
     assert twin.scale is None and net.scale == 1 and net.first.weight.any()
 
 
+def test_a_copy_of_a_compiled_module_uses_its_own_weights(net):
+    x = stridewise.ones(2)
+    expected = net(x)
+    net.compile()
+    twin = copy.deepcopy(net)
+    twin.scale.data.zero_()
+    assert_close(net(x), expected)
+    assert not twin(x).any()
+
+
 def test_a_dropped_module_is_freed_without_the_collector():
     gc.disable()
     try:
