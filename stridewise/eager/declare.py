@@ -212,7 +212,7 @@ def _update_on_tape(
     body: Function, direct: Primitive | None, operands: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tensor:
     """An in-place operation that is differentiated. `direct` is all that its body calls."""
-    target = operands[0]
+    target: Tensor = operands[0]
     is_repeated = any(operand is target for operand in operands[1:])
     if direct is None or is_repeated or saves_first_operand(direct, operands):
         # A derivative may need the values that are about to be overwritten.

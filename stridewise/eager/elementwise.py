@@ -134,9 +134,11 @@ class Elementwise(Primitive):
 
         def call(a: Any, b: Any) -> Tensor:
             state = local.state
-            if type(a) is Tensor and not (state.included | a._storage.keys):
+            if type(a) is Tensor and not (state.included | a._storage.keys) & state.allowed:
                 if type(b) is Tensor:
-                    spec = None if b._storage.keys else ready.get((a._spec, b._spec))
+                    spec = (
+                        None if b._storage.keys & state.allowed else ready.get((a._spec, b._spec))
+                    )
                     right = b._array
                 else:
                     spec, right = ready.get((a._spec, type(b))), b

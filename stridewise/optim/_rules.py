@@ -232,6 +232,11 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # The state may be one that Adam saved.
+
 
 class RMSprop(UpdateRule):
     """The gradient, divided by the root of its square's moving average."""

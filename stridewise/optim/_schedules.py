@@ -181,7 +181,7 @@ def _progress(epoch: int, total: int) -> float:
     return min(epoch, total) / total if total else 0
 
 
-def _along_line(start: Rate, end: Rate, progress: float) -> Rate:
+def _along_line(start: float, end: float, progress: float) -> float:
     return start + (end - start) * progress
 
 

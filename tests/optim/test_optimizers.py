@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from stridewise.eager.primitive import Primitive
 
 torch = pytest.importorskip("torch")
 
@@ -87,6 +88,24 @@ def test_signature_is_pytorchs(name):
         return [(each.name, each.kind, each.default) for each in parameters]
 
     assert described(sw) == described(torch)
+
+
+@pytest.mark.parametrize(("name", "options"), [c for c in CONFIGURATIONS if c[0] != "LBFGS"])
+def test_a_step_reads_no_values_and_repeats_its_operations(name, options, monkeypatch):
+    param = sw.ones(3, device="meta", requires_grad=True)
+    param.grad = sw.ones_like(param)
+    optimizer, execute, traces = getattr(sw.optim, name)([param], **options), Primitive.execute, []
+
+    def traced(primitive, operands, attrs):
+        traces[-1].append((primitive.name, list(map(type, operands)), attrs))
+        return execute(primitive, operands, attrs)
+
+    monkeypatch.setattr(Primitive, "execute", traced)
+    for lr in (0.1, 0.1, 1.0, 0.5, 0.0):
+        traces.append([])
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+    assert traces[1] and traces[1:] == [traces[1]] * 4
 
 
 def test_step_counts_are_numbers_inside_and_tensors_outside():

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.history import gradient_edge, history_of
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
-from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks
+from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
 from stridewise.eager.tensor import Tensor
 
@@ -135,18 +135,22 @@ def _propagate_watched(
 ) -> None:
     """`Node.propagate`, with the node's hooks and the checks for anomalies."""
     notes = node.take_notes()
-    gradients = _run_node_hooks(notes.pre_hooks, [total.value for total in incoming])
+    gradients = _run_node_hooks(notes.pre_hooks, _values(incoming))
     sums = [total and GradientSum(total.spec) for total in outgoing]
     if anomaly.Settings.enabled:
         with anomaly.blaming(node.name(), notes.metadata.get("traceback_")):
             node.send(gradients, sums)
-            anomaly.refuse_nan(node.name(), [total and total.value for total in sums])
+            anomaly.refuse_nan(node.name(), _values(sums))
     else:
         node.send(gradients, sums)
-    answers = _run_node_hooks(notes.hooks, [total and total.value for total in sums], gradients)
+    answers = _run_node_hooks(notes.hooks, _values(sums), gradients)
     for total, answer in zip(outgoing, answers):
         if total is not None and answer is not None:
             total.add(answer)
+
+
+def _values(sums: Sums) -> Gradients:
+    return [total.value if total else None for total in sums]
 
 
 def _run_node_hooks(hooks: Hooks, gradients: Gradients, *context: Gradients) -> Gradients:

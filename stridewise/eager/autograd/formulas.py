@@ -9,14 +9,14 @@ A formula is tensor code, so it can be differentiated again. Its parameters say 
     dim        the attribute of that name
     position   in the formula for `*xs`, which of them the gradient is for
 
-A formula filed under several names, as in "a, b", returns a gradient for each.
+A formula filed under several names, as in "a, b" or "*xs", returns a gradient for each.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from stridewise.eager import layout
 from stridewise.eager.autograd import history
@@ -32,27 +32,37 @@ from stridewise.eager.tensor import Tensor
 from stridewise.eager.writes import WRITE
 
 
-class Plan:
-    """Which formula serves each operand of a primitive, and what that formula needs saved."""
+class Step(NamedTuple):
+    """A formula, and the operands whose gradients it gives."""
 
-    def __init__(self, primitive: Primitive, count: int) -> None:
+    formula: Formula
+    parameters: tuple[str, ...]
+    served: list[int]
+    is_joint: bool  # Whether one call gives them all.
+
+
+class Plan:
+    """The formulas to run, and what to save for them, when the `tracked` operands require grad."""
+
+    def __init__(self, primitive: Primitive, tracked: tuple[bool, ...]) -> None:
         self.places: dict[str, int | slice] = {}
         for position, name in enumerate(primitive.operand_names):
             self.places[name.lstrip("*")] = slice(position, None) if name[0] == "*" else position
-        self.formulas: list[tuple[Formula, tuple[str, ...], list[int], bool]] = []
-        self.saves: list[set[int]] = [set() for _ in range(count)]
-        self.saves_result = [False] * count
-        self.differentiable = [False] * count
+        self.steps: list[Step] = []
         for names, formula in (primitive.derivatives or {}).items():
             parameters = formula.__code__.co_varnames[: formula.__code__.co_argcount]
-            served = self._positions(names.split(", "), count)
-            self.formulas.append((formula, parameters, served, "," in names))
-            for position in served:
-                self.differentiable[position] = True
-                self.saves[position] = set(self._positions(parameters, count))
-                self.saves_result[position] = "out" in parameters
+            served = self._positions(names.replace("*", "").split(", "), len(tracked))
+            if any(tracked[position] for position in served):
+                self.steps.append(Step(formula, parameters, served, "," in names or "*" in names))
+        needs = {name for step in self.steps for name in step.parameters}
+        self.saves = sorted(self._positions(needs, len(tracked)))
+        self.saves_result = "out" in needs
+        differentiable = {position for step in self.steps for position in step.served}
+        self.without_formula = [
+            at for at, is_tracked in enumerate(tracked) if is_tracked and at not in differentiable
+        ]
 
-    def _positions(self, names: Sequence[str], count: int) -> list[int]:
+    def _positions(self, names: Iterable[str], count: int) -> list[int]:
         places = [self.places[name] for name in names if name in self.places]
         runs = [range(count)[at if isinstance(at, slice) else slice(at, at + 1)] for at in places]
         return [position for run in runs for position in run]
@@ -64,27 +74,25 @@ plan_of = functools.lru_cache(maxsize=1024)(Plan)
 class PrimitiveBackward(Node):
     """One call of a primitive."""
 
-    __slots__ = ("primitive", "attrs", "specs", "operands", "results")
+    __slots__ = ("primitive", "plan", "attrs", "specs", "operands", "results")
 
     def __init__(
         self,
         primitive: Primitive,
+        plan: Plan,
         operands: Sequence[Any],
         attrs: Attrs,
         results: Sequence[Tensor],
         edges: Sequence[Edge | None],
     ) -> None:
         super().__init__(edges, [result._spec for result in results])
-        self.primitive, self.attrs, self.specs = primitive, attrs, specs_of(operands)
-        plan = plan_of(primitive, len(operands))
-        wanted = [position for position, edge in enumerate(edges) if edge]
+        self.primitive, self.plan, self.attrs = primitive, plan, attrs
+        self.specs = specs_of(operands)
         self.operands: dict[int, Any] | None = {
             at: save(operands[at]) if isinstance(operands[at], Tensor) else operands[at]
-            for position in wanted
-            for at in plan.saves[position]
+            for at in plan.saves
         }
-        saves_result = any(plan.saves_result[position] for position in wanted)
-        self.results = [save(result) for result in results] if saves_result else []
+        self.results = list(map(save, results)) if plan.saves_result else []
 
     def name(self) -> str:
         return self.primitive.name.title().replace("_", "") + "Backward0"
@@ -94,8 +102,7 @@ class PrimitiveBackward(Node):
             self.results[result] = SavedTensor(target)
 
     def release(self) -> None:
-        operands = (self.operands or {}).values()
-        saves_tensors = self.results or any(isinstance(each, SavedTensor) for each in operands)
+        saves_tensors = self.results or any(type(self.specs[at]) is Spec for at in self.plan.saves)
         # PyTorch saves a factor as a tensor even if it is a number, so a second pass fails there.
         if saves_tensors or self.primitive.name == "mul":
             self.operands, self.results = None, []
@@ -103,16 +110,13 @@ class PrimitiveBackward(Node):
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         if self.operands is None:
             raise freed_error(self)
-        plan = plan_of(self.primitive, len(self.edges))
         answers: list[Tensor | None] = [None] * len(self.edges)
-        for formula, parameters, served, is_joint in plan.formulas:
+        for formula, parameters, served, is_joint in self.plan.steps:
             wanted = [position for position in served if needed[position]]
             if not wanted:
                 continue
             given = {
-                name: self._argument(name, plan, gradients)
-                for name in parameters
-                if name != "position"
+                name: self._argument(name, gradients) for name in parameters if name != "position"
             }
             if is_joint:
                 for position, answer in zip(served, formula(**given)):
@@ -124,7 +128,8 @@ class PrimitiveBackward(Node):
                 answers[position] = formula(**given)
         return answers
 
-    def _argument(self, name: str, plan: Plan, gradients: Gradients) -> Any:
+    def _argument(self, name: str, gradients: Gradients) -> Any:
+        plan = self.plan
         if name == "grad":
             return gradients[0] if len(gradients) == 1 else self.with_zeros(gradients)
         if name == "out":
@@ -175,8 +180,7 @@ def _is_part(view: Spec, source: Spec) -> bool:
 
 def saves_first_operand(primitive: Primitive, operands: Sequence[Any]) -> bool:
     """Whether a call now would keep its first operand for the backward pass."""
-    saves = plan_of(primitive, len(operands)).saves
-    return any(0 in saved and history.is_tracked(each) for saved, each in zip(saves, operands))
+    return 0 in plan_of(primitive, tuple(map(history.is_tracked, operands))).saves
 
 
 def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -188,19 +192,31 @@ def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: A
     if not any(edges):
         return primitive.dispatch(keys, operands, attrs)
     returned = primitive.dispatch(keys, operands, attrs)
-    results = returned if isinstance(returned, tuple) else (returned,)
-    tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]
-    if tracked and primitive is WRITE:
+    if primitive is not WRITE:
+        results = returned if isinstance(returned, tuple) else (returned,)
+        _record(primitive, operands, attrs, results, edges)
+    elif returned._spec.dtype.kind >= Kind.FLOAT:
         history.record_write(returned, edges[1])
-    elif tracked:
-        differentiable = plan_of(primitive, len(operands)).differentiable
-        edges = [edge if has_formula else None for edge, has_formula in zip(edges, differentiable)]
-        if any(edges):
-            kind = ViewBackward if type(primitive) is View else PrimitiveBackward
-            node = kind(primitive, operands, attrs, results, edges)
-            for at in tracked:
-                set_producer(results[at], (node, at))
     return returned
+
+
+def _record(
+    primitive: Primitive,
+    operands: Sequence[Any],
+    attrs: Attrs,
+    results: Sequence[Tensor],
+    edges: list[Edge | None],
+) -> None:
+    plan = plan_of(primitive, tuple(map(bool, edges)))
+    tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]
+    if not (plan.steps and tracked):
+        return
+    for position in plan.without_formula:
+        edges[position] = None
+    kind = ViewBackward if type(primitive) is View else PrimitiveBackward
+    node = kind(primitive, plan, operands, attrs, results, edges)
+    for at in tracked:
+        set_producer(results[at], (node, at))
 
 
 HANDLERS[AUTOGRAD] = _autograd

@@ -215,7 +215,8 @@ class FunctionBackward(Node):
         if self.saved is None:
             raise freed_error(self)
         edges = [None if result is None else (self, result) for result in self.saved_results]
-        return tuple([saved and saved.unpack(self, edge) for saved, edge in zip(self.saved, edges)])
+        pairs = zip(self.saved, edges)
+        return tuple([saved.unpack(self, edge) if saved else None for saved, edge in pairs])
 
     def release(self) -> None:
         if self.saved:

@@ -141,7 +141,16 @@ def copysign(input: Tensor, other: Operand) -> Tensor:
     return COPYSIGN(input, other)
 
 
-NEXTAFTER = Elementwise("nextafter", "a, b", kernel=Ufunc("nextafter"), accepts=FLOATING)
+NEXTAFTER = Elementwise(
+    "nextafter",
+    "a, b",
+    kernel=Ufunc("nextafter"),
+    accepts=FLOATING,
+    derivatives={
+        "a": lambda grad, a, b: where(a != b, grad, 0),
+        "b": lambda grad: grad.new_zeros(grad.shape),
+    },
+)
 
 
 def _next_half(start: Tensor, goal: Tensor) -> Tensor:

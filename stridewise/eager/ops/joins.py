@@ -31,9 +31,8 @@ def _cat_rule(*parts: Spec, dim: int) -> Spec:
     return result.restrided(shape, result.strides_in(*formats)) if len(formats) == 1 else result
 
 
-def _cat_derivative(grad: Tensor, parts_spec: list[Spec], dim: int, position: int) -> Tensor:
-    start = sum(part.shape[dim] for part in parts_spec[:position])
-    return grad.narrow(dim, start, parts_spec[position].shape[dim])
+def _cat_derivative(grad: Tensor, parts_spec: list[Spec], dim: int) -> Sequence[Tensor]:
+    return grad.split([part.shape[dim] for part in parts_spec], dim)
 
 
 CAT = Primitive(
@@ -41,7 +40,7 @@ CAT = Primitive(
     "*parts",
     rule=_cat_rule,
     kernel=lambda xp, *parts, dim: xp.concatenate(parts, dim),
-    derivatives={"parts": _cat_derivative},
+    derivatives={"*parts": _cat_derivative},
 )
 
 

@@ -238,6 +238,14 @@ def large_gradients_that_others_hold_are_not_overwritten(lib):
 
 
 @scenario
+def joined_parts_share_the_gradient(lib):
+    x = variable(lib, 2, 3)
+    y = lib.cat([x, lib.ones(1, 3), x[:0], x.nextafter(x + 1)]).sin().sum()
+    (first,) = lib.autograd.grad(y, x, create_graph=True)
+    yield first, lib.autograd.grad(first.sum(), x)
+
+
+@scenario
 def mixed_dtypes(lib):
     x = variable(lib, 3)
     y = x.float()

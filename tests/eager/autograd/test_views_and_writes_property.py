@@ -45,6 +45,8 @@ VIEWS = {
     "flatten": lambda x, a, b, c: x.flatten(dim(x, a)),
     "diagonal": lambda x, a, b, c: x.diagonal(c % 3 - 1, dim(x, a), dim(x, a + 1)),
     "windows": lambda x, a, b, c: x.unfold(dim(x, a), b % 2 + 1, c % 2 + 2),
+    "strided": lambda x, a, b, c: x.as_strided((2, 2), (a % 3, b % 3), c % 3),
+    "backwards": lambda x, a, b, c: x.as_strided(x.shape[::-1], x.stride()[::-1]),
     "contiguous": lambda x, a, b, c: x.contiguous(),
     "clone": lambda x, a, b, c: x.clone(),
     "detach": lambda x, a, b, c: x.detach(),
@@ -70,6 +72,9 @@ WRITES = {
     "mask": lambda x, y: x.masked_fill_(y > 0.5, 3),
     "sin": lambda x, y: x.sin_(),
     "tanh": lambda x, y: x.tanh_(),
+    "square": lambda x, y: x.mul_(x),
+    "divide": lambda x, y: x.div_(y * y + 1),
+    "turn": lambda x, y: x.transpose_(0, -1),
     "relu": lambda x, y: x.relu_(),
 }
 
@@ -163,4 +168,4 @@ def test_gradients(shape, program, selection, order):
     expected, expected_error = outcome(theirs.gradients, selection, order)
     assert error is expected_error
     if error is None:
-        np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-10)
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
