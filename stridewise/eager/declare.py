@@ -21,7 +21,7 @@ import numpy as np
 from stridewise.eager import autocast, dtypes, overrides
 from stridewise.eager._methods import TensorMethods
 from stridewise.eager.autograd.formulas import saves_first_operand
-from stridewise.eager.autograd.history import inherit_producer, is_tracked, producer
+from stridewise.eager.autograd.history import inherit_producer, is_tracked, producer, renew_view
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.state import local
@@ -213,11 +213,10 @@ def _update_on_tape(
 ) -> Tensor:
     """An in-place operation that is differentiated. `direct` is all that its body calls."""
     target: Tensor = operands[0]
-    is_repeated = any(operand is target for operand in operands[1:])
-    if direct is None or is_repeated or saves_first_operand(direct, operands):
+    renew_view(target)  # The old values are the base's, whichever views led to them.
+    if direct is None or saves_first_operand(direct, operands):
         # A derivative may need the values that are about to be overwritten.
-        before = target.clone()
-        operands = [before if operand is target else operand for operand in operands]
+        operands = (target.clone(), *operands[1:])
     result = body(*operands, **kwargs)
     _overwrite(target, result)
     if not any(result is operand for operand in (*operands[1:], *kwargs.values())):

@@ -72,16 +72,18 @@ def requires_grad(tensor: Tensor) -> bool:
 
 def producer(tensor: Tensor) -> Edge | None:
     """The operation that the tensor's current values came from."""
-    history, base = tensor._history, tensor._base
-    if base is not None and tensor._version != (history.version if history else 0):
-        _renew_view(tensor, base)
+    history = tensor._history
+    if tensor._base is not None and tensor._version != (history.version if history else 0):
+        renew_view(tensor)
         history = tensor._history
     return history.edge if history else None
 
 
-def _renew_view(view: Tensor, base: Tensor) -> None:
-    """Derive a view's history again, because its memory has been written."""
-    history = view._history
+def renew_view(view: Tensor) -> None:
+    """Derive a view's history again from its base's, around a write to their memory."""
+    history, base = view._history, view._base
+    if base is None:
+        return
     if history is not None and history.restriction is not None:
         if producer(base) is not history.restriction.base_edge and local.state.allowed & AUTOGRAD:
             raise history.restriction.error("its base or another view of its base has been")
@@ -131,7 +133,7 @@ def record_write(target: Tensor, source_edge: Edge | None) -> None:
     else:
         set_producer(base, (CopySlices([producer(base), source_edge], Region(base, target)), 0))
         if (edge := producer(target)) and edge[0].result_hooks:
-            _renew_view(target, base)  # At once, or `retain_grad` would watch the old values.
+            renew_view(target)  # At once, or `retain_grad` would watch the old values.
 
 
 def inherit_producer(target: Tensor, result: Tensor) -> None:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager.autograd.history import gradient_edge, is_tracked, set_producer
+from stridewise.eager.autograd.history import gradient_edge, is_tracked, restrict, set_producer
 from stridewise.eager.autograd.nodes import Gradients, Node, RemovableHandle
 from stridewise.eager.tensor import Tensor
 
@@ -179,6 +179,7 @@ def _watched(values: Sequence[Any], watcher: Callable[[Gradients], Gradients]) -
         tensor: Tensor = values[place]
         watched[place] = tensor.view(tensor.shape)
         set_producer(watched[place], (node, result))
+        restrict(watched[place], "for a module's backward hook")  # A write would bypass the hook.
     return watched
 
 

@@ -199,7 +199,7 @@ def hooks_stay_and_retained_gradients_follow_a_write(lib):
         y.retain_grad()
         y.register_hook(seen.append)
         y.mul_(3).sum().backward()
-        yield y.grad, x.grad, seen if y._base is None else None
+        yield y.grad, x.grad, seen
 
 
 @scenario

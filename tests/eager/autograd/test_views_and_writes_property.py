@@ -104,7 +104,7 @@ class Run:
         _ = x.grad_fn  # Until asked, PyTorch takes a view with a stale history for a leaf.
         ramp = self.lib.arange(x.numel(), dtype=x.dtype).view(x.shape) / 9
         source = ramp + self.tensors[a % len(self.tensors)].sum() / 9 * (b % 2)
-        with self.lib.set_grad_enabled(c > 0):
+        with self.lib.set_grad_enabled(c > 0 or name == "turn"):
             WRITES[name](x, source * self.leaves[1] if b % 3 else source.detach())
 
     def facts(self):
