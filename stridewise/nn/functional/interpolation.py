@@ -9,9 +9,10 @@ import warnings
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
-from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
+from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import integers
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.resampling import RESAMPLE
 from stridewise.nn.functional.adaptive import adaptive_average
@@ -107,6 +108,12 @@ def _resize(x: Tensor, axis: Axis, mode: str, antialias: bool) -> Tensor:
     return x.clone() if axis.count == axis.length else _blend(x, axis, _linear_taps(x, axis))
 
 
+def _snaps_to_whole_factors(input: Tensor, counts: Sequence[int]) -> bool:
+    """Whether PyTorch's "nearest" ignores a factor such as 2.01 that only doubles a size."""
+    is_channels_last = image_format(input._spec) is not MemoryFormat.contiguous_format
+    return (is_channels_last and input.shape[1] > 3) or (len(counts) == 2 and sum(counts) <= 128)
+
+
 def _each(name: str, value: Any, rank: int) -> Sequence[Any]:
     values = value if isinstance(value, (list, tuple)) else [value] * rank
     if len(values) != rank:
@@ -148,9 +155,10 @@ def interpolate(
         raise RuntimeError(f"sizes should be greater than 0, but got {list(lengths)} and {counts}")
     if mode not in NEAREST or input.dtype is not dtypes.uint8:
         require_floating("interpolate", input)
-    x = upcast(input)
+    x, snaps = upcast(input), mode == "nearest" and _snaps_to_whole_factors(input, counts)
     for dim in reversed(range(rank)):
-        factor = None if recompute_scale_factor or factors[dim] is None else float(factors[dim])
+        by_sizes = recompute_scale_factor or (snaps and counts[dim] / lengths[dim] in (1, 2))
+        factor = None if by_sizes or factors[dim] is None else float(factors[dim])
         axis = Axis(dim + 2, lengths[dim], counts[dim], factor, bool(align_corners))
         x = _resize(x, axis, mode, antialias)
     return like_images(x, input, rank).to(input.dtype)

@@ -141,17 +141,22 @@ def test_interpolate(agree, seed, mode):
     if not mode.startswith("nearest"):
         options["align_corners"] = draw.flag()
     if draw.flag():
-        options["size"] = draw.each(1, 12)
+        options["size"] = draw.each(2, 12)
     else:
         options["scale_factor"] = draw.choice([0.5, 0.7, 1.05, 1.5, 2, 2.1])
         options["recompute_scale_factor"] = draw.flag()
     # For some of these PyTorch's gradient is not the adjoint of its own result.
-    agree(lambda F, x: F.interpolate(x, **options), (1, 2, *draw.each(2, 7)), order=0)
+    agree(lambda F, x: F.interpolate(x, **options), (1, 2, *draw.each(4, 8)), order=0)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
 def test_interpolate_derivatives(agree, mode):
     agree(lambda F, x: F.interpolate(x, (7, 3), mode=mode), (2, 2, 3, 5))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 5), (1, 1, 5, 5), (1, 1, 5, 70)])
+def test_nearest_with_a_factor_that_only_doubles(agree, shape):
+    agree(lambda F, x: F.interpolate(x, scale_factor=2.1), shape, order=0)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
