@@ -31,10 +31,27 @@ le = _comparison("le", "less_equal", "less_equal")
 gt = _comparison("gt", "greater", "greater")
 ge = _comparison("ge", "greater_equal", "greater_equal")
 
+BRANCH_FREE_FROM = 4096  # Elements; below this, the extra calls cost more than they save.
+
+
+def choose(xp: Any, condition: Any, a: Any, b: Any) -> Any:
+    """NumPy's `where` branches on each element, which is ten times slower on an irregular mask."""
+    if condition.size < BRANCH_FREE_FROM or a.dtype.kind != "f":
+        return xp.where(condition, a, b)
+    first, second = a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")
+    if not second.ndim and not second:
+        return (first * condition).view(a.dtype)
+    if not first.ndim and not first:
+        return (second * ~condition).view(a.dtype)
+    bits = (first ^ second) * condition
+    bits ^= second
+    return bits.view(a.dtype)
+
+
 WHERE: Elementwise = Elementwise(
     "where",
     "condition, a, b",
-    kernel=lambda xp, condition, a, b: xp.where(condition, a, b),
+    kernel=choose,
     conditions=1,
     derivatives={
         "a": lambda grad, condition: WHERE(condition, grad, 0),
