@@ -7,7 +7,7 @@ import math
 from stridewise.eager.elementwise import FLOATING, REAL_NUMERIC, Elementwise
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.arithmetic import conjugate
-from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.comparison import choose, where
 from stridewise.eager.ops.mathematics import special
 from stridewise.eager.ops.promotion import upcast
 
@@ -70,6 +70,14 @@ def _silu_derivative(grad: Tensor, x: Tensor) -> Tensor:
     return grad * conjugate(gate * (1 + x * (1 - gate)))
 
 
+def _softplus_kernel(xp: Any, x: Any) -> Any:
+    result = xp.asarray(xp.abs(x))
+    for step in (xp.negative, xp.exp, xp.log1p):
+        step(result, out=result)
+    result += xp.maximum(x, 0)
+    return result
+
+
 GELU = Elementwise(
     "gelu",
     "x",
@@ -97,7 +105,7 @@ SILU = Elementwise(
 SOFTPLUS = Elementwise(
     "softplus",
     "x",
-    kernel=lambda xp, x: xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x))),
+    kernel=_softplus_kernel,
     accepts=FLOATING,
     decomposition=lambda x: x.relu() + (-x.abs()).exp().log1p(),
     derivatives={"x": lambda grad, x: grad * upcast(x).sigmoid()},
@@ -105,7 +113,7 @@ SOFTPLUS = Elementwise(
 LEAKY_RELU = Elementwise(
     "leaky_relu",
     "x, slope",
-    kernel=lambda xp, x, slope: xp.where(x > 0, x, x * slope),
+    kernel=lambda xp, x, slope: choose(xp, x > 0, x, x * slope),
     accepts=FLOATING,
     decomposition=lambda x, slope: where(x > 0, x, x * slope),
     derivatives={

@@ -23,7 +23,8 @@ def _collect_kernel(xp: Any, x: Any, index: Any, *, dim: int, length: int) -> An
     starts = xp.cumsum(counts) - counts
     for turn in range(int(counts.max())):
         (places,) = xp.nonzero(counts > turn)
-        destination = slice(None) if len(places) == length else places
+        first, last = int(places[0]), int(places[-1])
+        destination = slice(first, last + 1) if len(places) == last + 1 - first else places
         result[*[slice(None)] * dim, destination] += xp.take(x, order[starts[places] + turn], dim)
     return result
 

@@ -6,8 +6,9 @@ import math
 
 from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import namespaced
-from stridewise.eager.hints import Tensor
+from stridewise.eager.hints import MemoryFormat, Tensor
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.promotion import upcast
 from stridewise.nn.functional.arguments import require_floating, require_one_dtype
 from stridewise.nn.functional.dropouts import dropout
@@ -44,6 +45,14 @@ def _bias(mask: Tensor, scores: Tensor, dtype: dtypes.DType) -> Tensor:
     return mask.to(scores.dtype)
 
 
+def _laid_out_as(result: Tensor, query: Tensor) -> Tensor:
+    """PyTorch's fused kernel keeps the query's layout, and programs `view` its result so."""
+    if result.ndim != 4 or result.shape != query.shape or query.stride(-1) != 1:
+        return result
+    like = query._spec.restrided(query.shape, query._spec.strides_in(MemoryFormat.preserve_format))
+    return result if like.is_contiguous else COPY(result, like=like)
+
+
 @namespaced
 def scaled_dot_product_attention(
     query: Tensor,
@@ -73,4 +82,6 @@ def scaled_dot_product_attention(
     elif is_causal:
         scores = where(_future(scores), -math.inf, scores)
     result = _product(dropout(scores.softmax(-1), dropout_p), upcast(value), enable_gqa)
-    return (result if blind is None else where(blind, 0, result)).to(query.dtype)
+    result = (result if blind is None else where(blind, 0, result)).to(query.dtype)
+    is_fused = not (dropout_p or (attn_mask is not None and attn_mask.requires_grad))
+    return _laid_out_as(result, query) if is_fused else result

@@ -32,7 +32,7 @@ def _confined(place: Tensor, length: int, padding_mode: str, align_corners: bool
     edge, span = (0, length - 1) if align_corners else (-0.5, length)
     if padding_mode == "reflection" and span:
         place = (span - ((place - edge).abs() % (2 * span) - span).abs()) + edge
-    return HARDTANH(place, 0, length - 1)
+    return HARDTANH(where(place != place, 0, place), 0, length - 1)
 
 
 def _taps(
@@ -45,7 +45,9 @@ def _taps(
     place = place if align_corners else place - 0.5
     place = place if mode == "bicubic" else confined(place)
     if mode == "nearest":
-        return [Tap(place.round(), place.round() * 0 + 1)]
+        nearest = place.round()
+        # A weight of 1 that gives the grid its gradient, which is zero.
+        return [Tap(nearest, where(nearest == 0, nearest, 0) + 1)]
     below = place.detach().floor()
     if mode == "bilinear":
         return [Tap(below, below + 1 - place), Tap(below + 1, place - below)]

@@ -20,6 +20,10 @@ NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
 def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance, with `dims` kept."""
+    if x.ndim - 2 in dims and x.ndim - 1 in dims and x.is_contiguous():
+        # A few long sums are faster than many short ones.
+        mean, variance = moments(x.flatten(-2), dims[:-1])
+        return mean.unsqueeze(-1), variance.unsqueeze(-1)
     mean = x.mean(tuple(dims), keepdim=True)
     return mean, VARIANCE_AROUND(x, mean, dims=tuple(dims))
 
@@ -88,7 +92,7 @@ def rms_norm(
     require_floating("rms_norm", input)
     if weight is not None and weight.shape != shape:
         raise RuntimeError(f"expected weight of shape {list(shape)}, but got {list(weight.shape)}")
-    x = upcast(input)
+    x = upcast(input).contiguous(image_format(input._spec))
     eps = dtypes.finfo(x.dtype).eps if eps is None else eps
     result = x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
     return (result if weight is None else result * weight).to(input.dtype)

@@ -57,7 +57,7 @@ def _pad_with_edges(input: Tensor, widths: Sequence[int], mode: str) -> Tensor:
     for dim, margin in zip(reversed(range(input.ndim)), margins):
         before, after = BORDERS[mode](result, dim, *[max(width, 0) for width in margin])
         result = cat([before, result, after], dim)
-    return result if mode == "circular" else _cropped(result, widths)
+    return result.contiguous() if mode == "circular" else _cropped(result, widths)
 
 
 @namespaced

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stridewise.eager import dtypes
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Any, Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
@@ -106,8 +107,9 @@ def pooled_maxima(maxima: Tensor, places: Tensor | None, input: Tensor, rank: in
 def _max_pool(rank: int, input: Tensor, return_indices: bool, *geometry: Any) -> Any:
     windows = _pooling_windows(f"max_pool{rank}d", rank, input, *geometry)
     x, places = upcast(input), flat_places(input, rank) if return_indices else None
-    # Rows come before columns, so that a tie goes to the first element in row-major order.
-    for window in windows:
+    # With the last dimension first, a tie goes to the first element in row-major order. With it
+    # last, its strided passes are shortest.
+    for window in windows if return_indices or is_tracked(x) else reversed(windows):
         x, places = window_maxima(x, places, window)
     return pooled_maxima(x, places, input, rank)
 

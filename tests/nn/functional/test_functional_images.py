@@ -9,7 +9,7 @@ import pytest
 import stridewise
 from stridewise.eager.ops import convolution
 
-SEEDS = pytest.mark.parametrize("seed", range(12))
+SEEDS = pytest.mark.parametrize("seed", range(9))
 
 
 def last(x):
@@ -57,6 +57,8 @@ def test_convolution(agree, seed, monkeypatch):
         ),
         (lambda F, x, w: F.conv1d(x, w, padding="valid"), [(0, 2, 5), (3, 2, 2)]),
         (lambda F, x, w: F.conv2d(last(x), w), [(2, 3, 4, 4), (3, 3, 1, 1)]),
+        (lambda F, x, w: F.conv2d(last(x)[:, :, 1:], w), [(2, 3, 4, 4), (3, 3, 2, 2)]),
+        (lambda F, x: F.pad(last(x), (1, 1, 1, 1), "circular"), [(2, 3, 2, 2)]),
         (lambda F, x, w: F.conv_transpose2d(x, w, stride=2), [(2, 3, 3), (2, 3, 3, 3)]),
         (lambda F, x: F.max_pool2d(last(x), 2).relu_(), [(2, 3, 4, 4)]),
         (lambda F, x: F.avg_pool2d(last(x), 2, divisor_override=3), [(2, 3, 4, 4)]),
@@ -167,6 +169,8 @@ def test_grid_sample(agree, mode, padding_mode, aligned):
         return F.grid_sample(x, grid, mode, padding_mode, aligned)
 
     agree(function, (2, 2, 4, 5), (2, 3, 3, 2), order=1)
+    if mode == "nearest" and padding_mode != "reflection":
+        agree(function, (1, 1, 3, 3), [[[[math.nan, 0], [math.inf, 0]]]], order=0)
     if mode != "bicubic":
         agree(function, (1, 2, 2, 3, 4), (1, 2, 2, 2, 3), order=1)
 

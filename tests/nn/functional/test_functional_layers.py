@@ -30,6 +30,7 @@ def test_linear_and_bilinear(agree):
         (lambda F, x, b: F.layer_norm(x.t(), (4,), b.new_ones(4), b), [(4, 3), (4,)]),
         (lambda F, x, w: F.layer_norm(x, (4,), w), [(4,), (4,)]),
         (lambda F, x, w: F.rms_norm(x, (4,), w, 1e-6), [(3, 4), (4,)]),
+        (lambda F, x: F.rms_norm(x.t(), (4,), eps=1e-6), [(4, 3)]),
         (lambda F, x, w, b: F.group_norm(x, 2, w, b), [(2, 6, 3), (6,), (6,)]),
         (lambda F, x: F.group_norm(last(x), 2), [(2, 4, 3, 3)]),
         (lambda F, x, w, b: F.batch_norm(x, None, None, w, b, True), [(4, 3, 2), (3,), (3,)]),
@@ -117,6 +118,21 @@ def test_attention(agree, options):
 @pytest.mark.parametrize("mask", [SEEN, np.where(SEEN, 0.5, -math.inf), [[True] * 3 + [False]]])
 def test_masked_attention(agree, mask):
     agree(lambda F, *a: F.scaled_dot_product_attention(*a), (2, 3, 5), (2, 4, 5), (2, 4, 6), mask)
+
+
+def test_attention_keeps_the_layout_of_the_query(agree):
+    def function(F, x):
+        heads = [part.view(2, 3, 2, 4).transpose(1, 2) for part in x.chunk(3, -1)]
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).view(2, 3, 8)
+
+    agree(function, (2, 3, 24), order=1)
+
+
+def test_linear_cross_entropy(agree):
+    def function(F, x, weight, target, bias):
+        return F.linear_cross_entropy(x, weight, target, linear_bias=bias)
+
+    agree(function, (2, 4), (3, 4), [2, 0], (3,), half=False)
 
 
 def test_grouped_heads(agree):
