@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
@@ -113,6 +114,9 @@ def embedding_bag(
     """The "sum", "mean" or "max" of each bag of embeddings. An empty bag gives zeros."""
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+    if input.dtype.is_floating_point and weight.dtype is dtypes.int64:
+        warnings.warn("embedding_bag now takes the indices first, then the weight", stacklevel=3)
+        input, weight = weight, input
     bags, count = _bags(input, offsets, include_last_offset)
     indices = input.flatten()
     rows = upcast(embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse))
