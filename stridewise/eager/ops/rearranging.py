@@ -72,13 +72,13 @@ def _roll_by_joining(x: Tensor, *, shifts: tuple[int, ...]) -> Tensor:
     return x
 
 
-ROLL = Primitive(
+ROLL: Primitive = Primitive(
     "roll",
     "x",
     rule=lambda x, shifts: _in_suggested_format(x, x.shape),
     kernel=lambda xp, x, shifts: xp.roll(x, shifts, tuple(range(x.ndim))),
     decomposition=_roll_by_joining,
-    derivatives={"x": lambda grad, shifts: roll(grad, [-n for n in shifts], range(len(shifts)))},
+    derivatives={"x": lambda grad, shifts: grad.roll([-n for n in shifts], range(len(shifts)))},
 )
 
 

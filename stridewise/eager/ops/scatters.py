@@ -289,7 +289,8 @@ def _put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
     require_int64("put", index)
     if index.numel() != source.numel():
         raise IndexError(f"put() got {index.numel()} indices for {source.numel()} values")
-    flat, indices = index.reshape(-1), []
+    flat = index.reshape(-1)
+    indices: list[Tensor] = []
     for size in reversed(input.shape[1:]):
         indices.insert(0, flat % max(size, 1))
         flat = flat // max(size, 1)
