@@ -86,7 +86,7 @@ class _Archive:
         with self._archive.open(member) as contents:
             return read_bytes(contents, member.file_size)
 
-    def _storage(self, identifier: tuple[str, DType, str, str, int]) -> TypedStorage:
+    def _storage(self, identifier: tuple[Any, ...]) -> TypedStorage:
         _, dtype, key, device, count = tuple.__iter__(identifier)
         name = "data/" + key
         if name not in self._storages:
