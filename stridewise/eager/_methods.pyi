@@ -111,14 +111,14 @@ class TensorMethods:
     def acos_(self) -> Tensor: ...
     def acosh(self) -> Tensor: ...
     def acosh_(self) -> Tensor: ...
-    def add(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input + alpha * other`.'
-    def add_(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input + alpha * other`.'
+    def add(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
+    def add_(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
     def addbmm(self, batch1: Tensor, batch2: Tensor, *, beta: Number = ..., alpha: Number = ...) -> Tensor: '`beta * input + alpha * bmm(batch1, batch2).sum(0)`.'
     def addbmm_(self, batch1: Tensor, batch2: Tensor, *, beta: Number = ..., alpha: Number = ...) -> Tensor: '`beta * input + alpha * bmm(batch1, batch2).sum(0)`.'
-    def addcdiv(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input + value * tensor1 / tensor2`.'
-    def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input + value * tensor1 / tensor2`.'
-    def addcmul(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input + value * tensor1 * tensor2`.'
-    def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input + value * tensor1 * tensor2`.'
+    def addcdiv(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
+    def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
+    def addcmul(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
+    def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
     def addmm(self, mat1: Tensor, mat2: Tensor, *, beta: Number = ..., alpha: Number = ...) -> Tensor: '`beta * input + alpha * mm(mat1, mat2)`.'
     def addmm_(self, mat1: Tensor, mat2: Tensor, *, beta: Number = ..., alpha: Number = ...) -> Tensor: '`beta * input + alpha * mm(mat1, mat2)`.'
     def addmv(self, mat: Tensor, vec: Tensor, *, beta: Number = ..., alpha: Number = ...) -> Tensor: '`beta * input + alpha * mv(mat, vec)`.'
@@ -287,8 +287,8 @@ class TensorMethods:
     def floor_(self) -> Tensor: ...
     def floor_divide(self, other: Operand) -> Tensor: ...
     def floor_divide_(self, other: Operand) -> Tensor: ...
-    def fmax(self, other: Tensor) -> Tensor: 'The greater of each pair. NaN loses.'
-    def fmin(self, other: Tensor) -> Tensor: 'The lesser of each pair. NaN loses.'
+    def fmax(self, other: Tensor) -> Tensor: 'The extreme of each pair. NaN loses.'
+    def fmin(self, other: Tensor) -> Tensor: 'The extreme of each pair. NaN loses.'
     def fmod(self, other: Operand) -> Tensor: "The remainder that has the dividend's sign, as C's `fmod` does."
     def fmod_(self, other: Operand) -> Tensor: "The remainder that has the dividend's sign, as C's `fmod` does."
     def frac(self) -> Tensor: "The fractional part, which has the input's sign."
@@ -595,10 +595,10 @@ class TensorMethods:
     def squeeze_(self, dim: Dims | None = ..., *more: builtins.int) -> Tensor: ...
     def std(self, dim: Dims | None = ..., unbiased: builtins.bool | None = ..., keepdim: builtins.bool = ..., *, correction: builtins.float | None = ...) -> Tensor: 'The spread about the mean, with `correction` fewer degrees of freedom: by default 1.'
     def storage(self) -> TypedStorage: 'The whole buffer that this tensor is a part of, as elements of its dtype.'
-    def sub(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input - alpha * other`.'
-    def sub_(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input - alpha * other`.'
-    def subtract(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input - alpha * other`.'
-    def subtract_(self, other: Operand, *, alpha: Number = ...) -> Tensor: '`input - alpha * other`.'
+    def sub(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
+    def sub_(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
+    def subtract(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
+    def subtract_(self, other: Operand, *, alpha: Operand = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
     def sum(self, dim: Dims | None = ..., keepdim: builtins.bool = ..., *, dtype: DType | None = ...) -> Tensor: ...
     def sum_to_size(self, *size: Any) -> Tensor: 'Undo a broadcast from `size` by summing.'
     def svd(self, some: builtins.bool = ..., compute_uv: builtins.bool = ...) -> LegacySingularFactors: ...

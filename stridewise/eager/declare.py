@@ -49,6 +49,8 @@ class Declaration:
     verbatim: bool = False  # The body takes its arguments as they come, and has no overrides.
     # The primitive that the body comes down to when given only that primitive's operands.
     primitive: Primitive | None = None
+    # From any arguments to the body's last primitive and its other operands, to work in place.
+    last_step: Function | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -192,6 +194,7 @@ def _refuse_narrowing(result: Tensor, target: Tensor) -> None:
 def _in_place_form(declaration: Declaration) -> Function:
     body, primitive = declaration.body, declaration.primitive
     arity = len(primitive.operand_names) if primitive else None
+    last_step = declaration.last_step
 
     @functools.wraps(body)
     def in_place(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -203,6 +206,10 @@ def _in_place_form(declaration: Declaration) -> Function:
             return target
         if any(map(is_tracked, (*operands, *kwargs.values()))):
             return _update_on_tape(body, direct, operands, kwargs)
+        if direct is None and last_step is not None:
+            step, *others = last_step(*operands, **kwargs)
+            done = update_directly(step, (target, *others), {})
+            return target if done else _overwrite(target, step(target, *others))
         return _overwrite(target, body(*operands, **kwargs))
 
     return in_place

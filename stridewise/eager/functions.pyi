@@ -28,10 +28,10 @@ def abs(input: Tensor, *, out: Any = ...) -> Tensor: ...
 def absolute(input: Tensor, *, out: Any = ...) -> Tensor: ...
 def acos(input: Tensor, *, out: Any = ...) -> Tensor: ...
 def acosh(input: Tensor, *, out: Any = ...) -> Tensor: ...
-def add(input: Operand, other: Operand, *, alpha: Number = ..., out: Any = ...) -> Tensor: '`input + alpha * other`.'
+def add(input: Operand, other: Operand, *, alpha: Operand = ..., out: Any = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = ..., alpha: Number = ..., out: Any = ...) -> Tensor: '`beta * input + alpha * bmm(batch1, batch2).sum(0)`.'
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ..., out: Any = ...) -> Tensor: '`input + value * tensor1 / tensor2`.'
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ..., out: Any = ...) -> Tensor: '`input + value * tensor1 * tensor2`.'
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ..., out: Any = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = ..., out: Any = ...) -> Tensor: '`input` plus `value` times the product, or the quotient, of two tensors.'
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = ..., alpha: Number = ..., out: Any = ...) -> Tensor: '`beta * input + alpha * mm(mat1, mat2)`.'
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = ..., alpha: Number = ..., out: Any = ...) -> Tensor: '`beta * input + alpha * mv(mat, vec)`.'
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = ..., alpha: Number = ..., out: Any = ...) -> Tensor: '`beta * input + alpha * outer(vec1, vec2)`.'
@@ -176,8 +176,8 @@ def flipud(input: Tensor) -> Tensor: ...
 def float_power(input: Operand, exponent: Operand, *, out: Any = ...) -> Tensor: '`pow`, computed in double precision.'
 def floor(input: Tensor, *, out: Any = ...) -> Tensor: ...
 def floor_divide(input: Operand, other: Operand, *, out: Any = ...) -> Tensor: ...
-def fmax(input: Tensor, other: Tensor, *, out: Any = ...) -> Tensor: 'The greater of each pair. NaN loses.'
-def fmin(input: Tensor, other: Tensor, *, out: Any = ...) -> Tensor: 'The lesser of each pair. NaN loses.'
+def fmax(input: Tensor, other: Tensor, *, out: Any = ...) -> Tensor: 'The extreme of each pair. NaN loses.'
+def fmin(input: Tensor, other: Tensor, *, out: Any = ...) -> Tensor: 'The extreme of each pair. NaN loses.'
 def fmod(input: Tensor, other: Operand, *, out: Any = ...) -> Tensor: "The remainder that has the dividend's sign, as C's `fmod` does."
 def frac(input: Tensor, *, out: Any = ...) -> Tensor: "The fractional part, which has the input's sign."
 def frexp(input: Tensor, *, out: Any = ...) -> MantissaAndExponent: 'The inverse of `ldexp`, with a mantissa whose magnitude is in [0.5, 1).'
@@ -389,8 +389,8 @@ def squeeze_copy(input: Tensor, *args: Any, out: Any = ..., **kwargs: Any) -> An
 def stack(tensors: Sequence[Tensor], dim: builtins.int = ..., *, out: Any = ...) -> Tensor: 'Join along a new dimension.'
 def std(input: Tensor, dim: Dims | None = ..., unbiased: builtins.bool | None = ..., keepdim: builtins.bool = ..., *, correction: builtins.float | None = ..., out: Any = ...) -> Tensor: 'The spread about the mean, with `correction` fewer degrees of freedom: by default 1.'
 def std_mean(input: Tensor, dim: Dims | None = ..., unbiased: builtins.bool | None = ..., keepdim: builtins.bool = ..., *, correction: builtins.float | None = ..., out: Any = ...) -> tuple[Tensor, Tensor]: 'The spread about the mean, and the mean.'
-def sub(input: Operand, other: Operand, *, alpha: Number = ..., out: Any = ...) -> Tensor: '`input - alpha * other`.'
-def subtract(input: Operand, other: Operand, *, alpha: Number = ..., out: Any = ...) -> Tensor: '`input - alpha * other`.'
+def sub(input: Operand, other: Operand, *, alpha: Operand = ..., out: Any = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
+def subtract(input: Operand, other: Operand, *, alpha: Operand = ..., out: Any = ...) -> Tensor: '`input` plus or minus `alpha * other`.'
 def sum(input: Tensor, dim: Dims | None = ..., keepdim: builtins.bool = ..., *, dtype: DType | None = ..., out: Any = ...) -> Tensor: ...
 def svd(input: Tensor, some: builtins.bool = ..., compute_uv: builtins.bool = ..., *, out: Any = ...) -> LegacySingularFactors: ...
 def swapaxes(input: Tensor, axis0: builtins.int, axis1: builtins.int) -> Tensor: ...

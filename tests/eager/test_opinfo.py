@@ -145,7 +145,9 @@ def assert_same(ours, theirs, compare_values, context):
 
 
 def check_sample(entry, sample, mode):
-    """Compare the libraries on one sample. False if PyTorch itself cannot run it by name."""
+    """Compare the libraries on one sample. False if it cannot be run by name in both."""
+    if any(isinstance(value, torch.nn.Module) for value in sample.kwargs.values()):
+        return False
     random_state = torch.get_rng_state()
     try:
         theirs = observe(torch, find(torch, entry.name), sample, mode.gradients)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.dtypes import Kind, computed_in
 from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
 from stridewise.eager.ops.comparison import where
@@ -52,26 +52,40 @@ NEG = Elementwise(
 )
 
 
-def _scaled(input: Operand, other: Operand, alpha: Number) -> Operand:
-    if alpha == 1:
+def _scaled(input: Operand, other: Operand, alpha: Operand) -> Operand:
+    """`alpha * other`, in the dtype that it is computed in beside `input`."""
+    if not isinstance(alpha, Tensor) and alpha == 1:
         return other
-    dtype = dtype_of(input, other)
-    if dtypes.NUMBER_KINDS[type(alpha)] > max(dtype.kind, Kind.INTEGER):
-        raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {type(alpha).__name__}")
-    alpha = bool(alpha) if dtype is dtypes.bool_ else alpha
-    return (other.to(dtype) if isinstance(other, Tensor) else other) * alpha
+    dtype, kind = dtype_of(input, other), dtype_of(alpha).kind
+    if kind > max(dtype.kind, Kind.INTEGER):
+        raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {kind.name.lower()}")
+    alpha = alpha != 0 if dtype is dtypes.bool_ else alpha
+    return (other.to(computed_in(dtype)) if isinstance(other, Tensor) else other) * alpha
 
 
-@operator(inplace=True, symbol="add", primitive=ADD)
-def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
-    """`input + alpha * other`."""
-    return ADD(input, _scaled(input, other, alpha))
+def _declare_sum(name: str, primitive: Elementwise, *aliases: str) -> Callable[..., Tensor]:
+    def last_step(input: Tensor, other: Operand, *, alpha: Operand = 1) -> tuple[Any, ...]:
+        return primitive, _scaled(input, other, alpha)
+
+    @operator(
+        name=name,
+        inplace=True,
+        symbol=name,
+        aliases=aliases,
+        primitive=primitive,
+        last_step=last_step,
+    )
+    def combine(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+        """`input` plus or minus `alpha * other`."""
+        scaled = _scaled(input, other, alpha)
+        result = primitive(input, scaled)
+        return result if scaled is other else result.to(dtype_of(input, other))
+
+    return combine
 
 
-@operator(inplace=True, symbol="sub", aliases=["subtract"], primitive=SUB)
-def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
-    """`input - alpha * other`."""
-    return SUB(input, _scaled(input, other, alpha))
+add = _declare_sum("add", ADD)
+sub = _declare_sum("sub", SUB, "subtract")
 
 
 @operator(inplace=True, symbol="mul", aliases=["multiply"], primitive=MUL)
@@ -122,28 +136,32 @@ def _times(value: Operand, tensor: Tensor) -> Tensor:
     return tensor if value == 1 else tensor * value
 
 
-@operator(inplace=True)
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
-    """`input + value * tensor1 * tensor2`."""
-    dtype = dtype_of(input, tensor1, tensor2)
-    total, a, b = widened(dtype, input, tensor1, tensor2)
-    return (total + _times(value, a) * b).to(dtype)
+def _declare_scaled_update(name: str, combine: Elementwise) -> None:
+    def last_step(
+        input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1
+    ) -> tuple[Elementwise, Tensor]:
+        if combine is DIV:
+            require_inexact(name, dtype_of(tensor1, tensor2))
+        a, b = widened(dtype_of(input, tensor1, tensor2), tensor1, tensor2)
+        return ADD, combine(_times(value, a), b)
+
+    @operator(name=name, inplace=True, last_step=last_step)
+    def update(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+        """`input` plus `value` times the product, or the quotient, of two tensors."""
+        _, term = last_step(input, tensor1, tensor2, value=value)
+        return (input.to(term.dtype) + term).to(dtype_of(input, tensor1, tensor2))
 
 
-@operator(inplace=True)
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
-    """`input + value * tensor1 / tensor2`."""
-    require_inexact("addcdiv", dtype_of(tensor1, tensor2))
-    dtype = dtype_of(input, tensor1, tensor2)
-    total, a, b = widened(dtype, input, tensor1, tensor2)
-    return (total + _times(value, a) / b).to(dtype)
+_declare_scaled_update("addcmul", MUL)
+_declare_scaled_update("addcdiv", DIV)
 
 
 @operator(inplace=True)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`, measured from the nearer end so that both are exact."""
     dtype = input.dtype
-    require_inexact("lerp", dtype)
+    if dtype.kind < Kind.FLOAT:
+        raise NotImplementedError(f"lerp is not implemented for {dtype.name} tensors")
     for other in (end, weight if isinstance(weight, Tensor) and weight.ndim else end):
         if other.dtype is not dtype:
             raise RuntimeError(f"lerp() expected dtype {dtype.name} but got {other.dtype.name}")
@@ -201,6 +219,8 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     divisions = {None: DIV, "floor": FLOOR_DIVIDE, "trunc": TRUNC_DIVIDE}
     if rounding_mode not in divisions:
         raise RuntimeError(f"rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+    if rounding_mode == "trunc" and dtype_of(input, other) in dtypes.HALVES:
+        return DIV(input, other).trunc()  # PyTorch rounds the quotient to half precision first.
     return divisions[rounding_mode](input, other)
 
 
@@ -229,14 +249,15 @@ def _power(xp: Any, a: Any, b: Any) -> Any:
 
 
 def _power_by_base(grad: Tensor, a: Tensor, b: Any) -> Tensor:
-    if not isinstance(b, Tensor):
-        return flat(grad) if b == 0 else grad * conjugate(b * a ** (b - 1))
-    return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
+    if not isinstance(b, Tensor) and b == 0:
+        return flat(grad)
+    slope: Tensor = grad * conjugate(b * a ** (b - 1))
+    return where(b == 0, 0, slope) if isinstance(b, Tensor) else slope
 
 
 def _power_by_exponent(grad: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
     base = a.to(out.dtype) if isinstance(a, Tensor) else out.new_full((), a)
-    return grad * conjugate(where((base == 0) & (b.real >= 0), 0, out * base.log()))
+    return grad * where((base == 0) & (b.real >= 0), 0, out * base.log()).conj()
 
 
 POW = Elementwise(

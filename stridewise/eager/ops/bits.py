@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import operator
+from stridewise.eager.declare import method, operator
 from stridewise.eager.elementwise import INTEGRAL, NUMERIC, Elementwise, Ufunc
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 
@@ -30,6 +30,13 @@ lcm = _binary("lcm", "lcm", None, INTEGRAL & NUMERIC)
 BITWISE_NOT = Elementwise("bitwise_not", "x", kernel=Ufunc("invert"), accepts=INTEGRAL)
 
 
-@operator(inplace=True, symbol="invert", primitive=BITWISE_NOT)
+@operator(inplace=True, primitive=BITWISE_NOT)
 def bitwise_not(input: Tensor) -> Tensor:
+    return BITWISE_NOT(input)
+
+
+@method
+def __invert__(input: Tensor) -> Tensor:
+    if input.dtype.kind not in INTEGRAL:
+        raise TypeError(f"~ needs an integer or bool tensor, not {input.dtype.name}")
     return BITWISE_NOT(input)

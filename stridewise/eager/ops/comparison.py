@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import overload
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
 from stridewise.eager.elementwise import ANY_KIND, REAL, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
-from stridewise.eager.ops.promotion import dtype_of
+from stridewise.eager.ops.promotion import dtype_of, refuse_numbers
 
 
 def _comparison(name: str, ufunc: str, *aliases: str) -> Callable[[Tensor, Operand], Tensor]:
@@ -69,6 +70,9 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     """`input` where the condition holds and `other` elsewhere; given neither, its indices."""
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
+    if condition.dtype is dtypes.uint8:
+        warnings.warn("a uint8 condition is deprecated; use a boolean one", stacklevel=3)
+        condition = condition != 0
     if condition.dtype is not dtypes.bool_:
         raise RuntimeError(f"where expected a boolean condition, but got {condition.dtype.name}")
     result: Tensor = WHERE(condition, input, other)
@@ -85,6 +89,8 @@ def _where_method(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
 
 @operator(inplace=True, out=False)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    if mask.dtype is not dtypes.bool_:
+        raise RuntimeError(f"masked_fill only supports boolean masks, but got {mask.dtype.name}")
     if isinstance(value, Tensor):
         if value.ndim:
             raise RuntimeError("masked_fill only supports a 0-dimensional value tensor")
@@ -100,7 +106,7 @@ def _share(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return where(loses, 0, where(ties, grad / 2, grad))
 
 
-MAXIMUM = Elementwise(
+MAXIMUM: Elementwise = Elementwise(
     "maximum",
     "a, b",
     kernel=Ufunc("maximum"),
@@ -110,7 +116,7 @@ MAXIMUM = Elementwise(
         "b": lambda grad, a, b: _share(grad, a > b, a == b),
     },
 )
-MINIMUM = Elementwise(
+MINIMUM: Elementwise = Elementwise(
     "minimum",
     "a, b",
     kernel=Ufunc("minimum"),
@@ -125,12 +131,14 @@ MINIMUM = Elementwise(
 @operator(primitive=MAXIMUM)
 def maximum(input: Tensor, other: Tensor) -> Tensor:
     """The greater of each pair. NaN wins."""
+    refuse_numbers("maximum", input, other)
     return MAXIMUM(input, other)
 
 
 @operator(primitive=MINIMUM)
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     """The lesser of each pair. NaN wins."""
+    refuse_numbers("minimum", input, other)
     return MINIMUM(input, other)
 
 
@@ -161,7 +169,7 @@ CLAMP_MAX = Elementwise(
 CLAMP = Elementwise(
     "clamp",
     "x, low, high",
-    kernel=lambda xp, x, low, high: x.clip(low, high),
+    kernel=Ufunc("clip"),
     accepts=REAL,
     decomposition=lambda x, low, high: MINIMUM(MAXIMUM(x, low), high),
     derivatives={
@@ -172,26 +180,32 @@ CLAMP = Elementwise(
 )
 
 
-@operator(inplace=True, aliases=["clip"])
-def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+def _clamping(
+    input: Tensor, min: Operand | None = None, max: Operand | None = None
+) -> tuple[Elementwise, *tuple[Operand, ...]]:
+    """The primitive for these bounds, followed by the bounds that it takes."""
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
-    dtype = dtype_of(input, *bounds)
+    refuse_numbers("clamp", input)
     for bound in bounds:
         if not isinstance(bound, Tensor):
-            dtypes.check_fits(bound, dtype)
-    if min is None or max is None:
-        return CLAMP_MAX(input, max) if min is None else CLAMP_MIN(input, min)
-    return CLAMP(input, min, max)
+            dtypes.check_fits(bound, dtype_of(input, *bounds))
+    return CLAMP_MAX if min is None else CLAMP_MIN if max is None else CLAMP, *bounds
 
 
-@operator(inplace=True)
+@operator(inplace=True, aliases=["clip"], last_step=_clamping)
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    primitive, *bounds = _clamping(input, min, max)
+    return primitive(input, *bounds)
+
+
+@operator(inplace=True, last_step=_clamping)
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     return clamp(input, min=min)
 
 
-@operator(inplace=True)
+@operator(inplace=True, last_step=lambda input, max: _clamping(input, max=max))
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     return clamp(input, max=max)
 

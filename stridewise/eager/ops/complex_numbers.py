@@ -101,7 +101,7 @@ COMPLEX = Primitive(
     derivatives={"real": lambda grad: real(grad), "imag": lambda grad: imag(grad)},
 )
 CONJ = Elementwise(
-    "conj", "x", kernel=Ufunc("conjugate"), derivatives={"x": lambda grad: conj(grad)}
+    "conj", "x", kernel=Ufunc("conjugate"), derivatives={"x": lambda grad: grad.conj()}
 )
 
 
@@ -166,7 +166,7 @@ def angle(input: Tensor) -> Tensor:
     if input.dtype.is_complex:
         return imag(input).atan2(real(input))
     x = input.to(float_dtype_of(input))
-    return where(x.isnan(), x, (-x.sign()).clamp(min=0) * math.pi + 0.0)
+    return where(x.isnan(), math.nan, where(x < 0, x.sign() * -math.pi, 0))
 
 
 @operator(inplace=True)

@@ -6,9 +6,11 @@ from typing import NamedTuple, overload
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import operator
+from stridewise.eager.elementwise import REAL, Elementwise, Ufunc
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.layout import wrap_dim
-from stridewise.eager.ops.comparison import maximum, minimum, where
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import refuse_numbers
 from stridewise.eager.ops.reductions import (
     AMAX,
     AMIN,
@@ -66,7 +68,7 @@ def _located(extreme: Reduction) -> Primitive:
 
 def _declare_extreme(
     name: str, reduction: Reduction, locate: Reduction, pairwise: Callable[..., Tensor]
-) -> Any:
+) -> None:
     located = _located(reduction)
 
     @overload
@@ -80,6 +82,8 @@ def _declare_extreme(
         input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
     ) -> Tensor | ValuesAndIndices:
         """The extreme of all elements, of each pair, or along `dim` with its first position."""
+        if keepdim and dim is None:
+            raise TypeError(f"{name}() takes `keepdim` only together with `dim`")
         if other is not None or isinstance(dim, Tensor):
             return pairwise(input, dim if other is None else other)
         if dim is None:
@@ -92,11 +96,9 @@ def _declare_extreme(
         value = located(input, found, dims=(dim,), keepdim=bool(keepdim))
         return ValuesAndIndices(value, found)
 
-    return extreme
 
-
-_declare_extreme("max", AMAX, ARGMAX, maximum)
-_declare_extreme("min", AMIN, ARGMIN, minimum)
+_declare_extreme("max", AMAX, ARGMAX, Tensor.maximum)
+_declare_extreme("min", AMIN, ARGMIN, Tensor.minimum)
 
 
 @operator()
@@ -104,13 +106,28 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
     return MinAndMax(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-@operator()
-def fmax(input: Tensor, other: Tensor) -> Tensor:
-    """The greater of each pair. NaN loses."""
-    return where((input >= other) | other.isnan(), input, other)
+def _declare_ignoring_nan(name: str, is_as_extreme: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def first_wins(a: Tensor, b: Tensor) -> Tensor:
+        return is_as_extreme(a, b) | (b != b)
+
+    primitive = Elementwise(
+        name,
+        "a, b",
+        kernel=Ufunc(name),
+        accepts=REAL,
+        decomposition=lambda a, b: where(first_wins(a, b), a, b),
+        derivatives={
+            "a": lambda grad, a, b: where(first_wins(a, b), grad, 0),
+            "b": lambda grad, a, b: where(first_wins(a, b), 0, grad),
+        },
+    )
+
+    @operator(name=name)
+    def extreme(input: Tensor, other: Tensor) -> Tensor:
+        """The extreme of each pair. NaN loses."""
+        refuse_numbers(name, input, other)
+        return primitive(input, other)
 
 
-@operator()
-def fmin(input: Tensor, other: Tensor) -> Tensor:
-    """The lesser of each pair. NaN loses."""
-    return where((input <= other) | other.isnan(), input, other)
+_declare_ignoring_nan("fmax", lambda a, b: a >= b)
+_declare_ignoring_nan("fmin", lambda a, b: a <= b)

@@ -108,21 +108,37 @@ def isneginf(input: Tensor) -> Tensor:
     return input == -math.inf
 
 
+def _replace_specials(x: Tensor, *, nan: float, posinf: float, neginf: float) -> Tensor:
+    infinities_replaced = where(x == math.inf, posinf, where(x == -math.inf, neginf, x))
+    return where(x != x, nan, infinities_replaced)
+
+
+NAN_TO_NUM = Elementwise(
+    "nan_to_num",
+    "x",
+    kernel=lambda xp, x, **replacements: xp.nan_to_num(x, **replacements),
+    decomposition=_replace_specials,
+    derivatives={"x": lambda grad, x: grad * isfinite(x)},
+)
+
+
 @operator(inplace=True)
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """Replace NaN and the infinities: by default with zero and the greatest finite numbers."""
     if input.dtype.is_complex:
-        return complex(
-            *[nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)]
-        )
+        parts = (input.real, input.imag)
+        return complex(*[nan_to_num(part, nan, posinf, neginf) for part in parts])
     if not input.dtype.is_floating_point:
         return input.clone()
     largest = dtypes.finfo(input.dtype).max
-    result = where(isnan(input), nan or 0.0, input)
-    result = where(input == math.inf, largest if posinf is None else posinf, result)
-    return where(input == -math.inf, -largest if neginf is None else neginf, result)
+    return NAN_TO_NUM(
+        input,
+        nan=float(nan or 0),
+        posinf=largest if posinf is None else float(posinf),
+        neginf=-largest if neginf is None else float(neginf),
+    )
 
 
 COPYSIGN = Elementwise(
@@ -146,20 +162,16 @@ NEXTAFTER = Elementwise(
     "a, b",
     kernel=Ufunc("nextafter"),
     accepts=FLOATING,
-    derivatives={
-        "a": lambda grad, a, b: where(a != b, grad, 0),
-        "b": lambda grad: grad.new_zeros(grad.shape),
-    },
+    derivatives={"a": lambda grad, a, b: where(a != b, grad, 0), "b": flat},
 )
-
-
-def _next_half(start: Tensor, goal: Tensor) -> Tensor:
-    """Step on the bits: a step taken in float32 would be rounded away."""
-    bits, goal_sign = start.view(dtypes.int16), goal.view(dtypes.int16) & -0x8000
-    outwards = (start < goal) == (start > 0)
-    stepped = where(start == 0, goal_sign | 1, where(outwards, bits + 1, bits - 1))
-    result = where(start == goal, goal, stepped.view(start.dtype))
-    return where(isnan(start) | isnan(goal), math.nan, result)
+# An elementwise primitive would step in float32, and the step would be rounded away.
+NEXT_HALF = Primitive(
+    "next_half",
+    "a, b",
+    rule=NEXTAFTER.rule,
+    kernel=NEXTAFTER.kernel,
+    derivatives=NEXTAFTER.derivatives,
+)
 
 
 @operator(inplace=True)
@@ -167,7 +179,7 @@ def nextafter(input: Tensor, other: Tensor) -> Tensor:
     """The neighbour of `input` in the direction of `other`."""
     dtype = NEXTAFTER.promoted((input._spec, other._spec))
     if dtype in dtypes.HALVES:
-        return _next_half(input.to(dtype), other.to(dtype))
+        return NEXT_HALF(input.to(dtype), other.to(dtype))
     return NEXTAFTER(input, other)
 
 

@@ -62,7 +62,10 @@ def _histc_kernel(xp: Any, x: Any, *, bins: int, limits: tuple[float, float] | N
 
 def _edges_kernel(xp: Any, x: Any, *, bins: int, limits: tuple[float, float] | None) -> Any:
     low, high = _outer_edges(x, limits) if limits or x.size else (0.0, 1.0)
-    return xp.linspace(*((low - 0.5, high + 0.5) if low == high else (low, high)), bins + 1)
+    low, high = map(x.dtype.type, (low - 0.5, high + 0.5) if low == high else (low, high))
+    # Each edge is measured from the nearer end, so that both ends are exact.
+    places, step = xp.arange(bins + 1.0), float((high - low) / bins)
+    return xp.where(places < (bins + 1) // 2, low + step * places, high - step * (bins - places))
 
 
 HISTC = Primitive(

@@ -18,8 +18,14 @@ from stridewise.eager.elementwise import (
 )
 from stridewise.eager.hints import Any, Callable, Operand, Sequence, Tensor
 from stridewise.eager.ops.arithmetic import conjugate, flat, pow
-from stridewise.eager.ops.comparison import maximum, where
-from stridewise.eager.ops.promotion import dtype_of, float_dtype_of, require_real, widened
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import (
+    dtype_of,
+    float_dtype_of,
+    refuse_numbers,
+    require_real,
+    widened,
+)
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -58,10 +64,17 @@ def special(name: str) -> Callable[..., Any]:
     return kernel
 
 
-def _with_inverse_alias(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
+def _inverse(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
     """`asin` is also called `arcsin`, as it is in NumPy."""
     alias = f"arc{name[1:]}"
     return unary(name, Ufunc(alias), derivative, aliases=[alias])
+
+
+class _Rectifier(Ufunc):
+    """The maximum with zero. As a `Ufunc`, it works in place."""
+
+    def __call__(self, xp: Any, *arrays: Any, **options: Any) -> Any:
+        return super().__call__(xp, *arrays, 0, **options)
 
 
 def _sigmoid_kernel(xp: Any, x: Any) -> Any:
@@ -86,11 +99,11 @@ sinh = unary("sinh", Ufunc("sinh"), lambda grad, x: grad * conjugate(x.cosh()))
 cosh = unary("cosh", Ufunc("cosh"), lambda grad, x: grad * conjugate(x.sinh()))
 tanh = unary("tanh", Ufunc("tanh"), lambda grad, out: grad * conjugate(1 - out * out))
 
-asin = _with_inverse_alias("asin", lambda grad, x: grad * conjugate((1 - x * x).rsqrt()))
-acos = _with_inverse_alias("acos", lambda grad, x: grad * -conjugate((1 - x * x).rsqrt()))
-atan = _with_inverse_alias("atan", lambda grad, x: grad / conjugate(1 + x * x))
-asinh = _with_inverse_alias("asinh", lambda grad, x: grad * conjugate((1 + x * x).rsqrt()))
-atanh = _with_inverse_alias("atanh", lambda grad, x: grad / conjugate(1 - x * x))
+asin = _inverse("asin", lambda grad, x: grad * conjugate((1 - x * x).rsqrt()))
+acos = _inverse("acos", lambda grad, x: grad * -conjugate((1 - x * x).rsqrt()))
+atan = _inverse("atan", lambda grad, x: grad / conjugate(1 + x * x))
+asinh = _inverse("asinh", lambda grad, x: grad * conjugate((1 + x * x).rsqrt()))
+atanh = _inverse("atanh", lambda grad, x: grad / conjugate(1 - x * x))
 
 
 def _acosh_derivative(grad: Tensor, x: Tensor) -> Tensor:
@@ -99,7 +112,7 @@ def _acosh_derivative(grad: Tensor, x: Tensor) -> Tensor:
     return grad * (x * x - 1).rsqrt()
 
 
-acosh = _with_inverse_alias("acosh", _acosh_derivative)
+acosh = _inverse("acosh", _acosh_derivative)
 
 sqrt = unary("sqrt", Ufunc("sqrt"), lambda grad, out: grad / conjugate(2 * out))
 rsqrt = unary(
@@ -116,11 +129,11 @@ sigmoid = unary(
 )
 relu = unary(
     "relu",
-    lambda xp, x: xp.maximum(x, 0),
+    _Rectifier("maximum"),
     lambda grad, out: where(out <= 0, 0, grad),
     promotion=Promotion.SAME,
     accepts=REAL_NUMERIC,
-    decomposition=lambda x: maximum(x, x.new_zeros(())),
+    decomposition=lambda x: x.maximum(x.new_zeros(())),
 )
 abs = unary(
     "abs",
@@ -183,19 +196,21 @@ HYPOT = Elementwise(
 @operator(inplace=True, aliases=["arctan2"], primitive=ATAN2)
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     """The angle of the point whose y is `input` and whose x is `other`."""
+    refuse_numbers("atan2", input, other)
     return ATAN2(input, other)
 
 
 @operator(inplace=True, primitive=HYPOT)
 def hypot(input: Tensor, other: Tensor) -> Tensor:
     """`sqrt(input**2 + other**2)`, without overflow in the squares."""
+    refuse_numbers("hypot", input, other)
     return HYPOT(input, other)
 
 
 def _log_of_sum(name: str, log_base: float) -> Callable[[Tensor, Tensor], Tensor]:
     def decomposition(a: Tensor, b: Tensor) -> Tensor:
         gap = where(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
-        return maximum(a, b) + (gap * -log_base).exp().log1p() / log_base
+        return a.maximum(b) + (gap * -log_base).exp().log1p() / log_base
 
     primitive = Elementwise(
         name,
@@ -212,6 +227,7 @@ def _log_of_sum(name: str, log_base: float) -> Callable[[Tensor, Tensor], Tensor
     @operator(name=name)
     def add_powers(input: Tensor, other: Tensor) -> Tensor:
         """The logarithm of the sum of two powers, given their exponents."""
+        refuse_numbers(name, input, other)
         return primitive(input, other)
 
     return add_powers
@@ -240,7 +256,7 @@ def scaled_logarithm(name: str, logarithm: str, shift: int) -> Elementwise:
         promotion=Promotion.TO_FLOAT,
         accepts=REAL,
         decomposition=decomposition,
-        derivatives={"x": by_x, "y": lambda grad, x, y: grad * x / (y + shift)},
+        derivatives={"x": by_x, "y": lambda grad, x, y: grad * x / (y + shift if shift else y)},
     )
     return primitive
 

@@ -15,7 +15,7 @@ from stridewise.eager.ops.reductions import Axes, count_along, reduced_dims
 
 def flat_at_zero(input: Tensor) -> Tensor:
     """The same values, with no gradient at zero, where a root's slope would be infinite."""
-    return where(input == 0, 0, input)
+    return where(input == 0, 0, input) if input.requires_grad else input
 
 
 def squared_magnitude(input: Tensor) -> Tensor:
@@ -67,11 +67,9 @@ def norm(
 ) -> Tensor:
     """The vector norm of order `p`; "fro" is order 2, and "nuc" sums a matrix's singular values."""
     if p == "nuc":
-        from stridewise.linalg import matrix_norm  # It is written in terms of this module.
+        from stridewise.eager.ops.matrix_functions import matrix_norm  # It imports this module.
 
-        return matrix_norm(
-            input, p, range(input.ndim) if dim is None else dim, keepdim, dtype=dtype
-        )
+        return matrix_norm(input, p, reduced_dims(input, dim), keepdim, dtype=dtype)
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm(): the order must be a number, 'fro' or 'nuc', not {p!r}")
     order = 2 if p is None or isinstance(p, str) else p

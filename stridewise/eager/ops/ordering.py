@@ -16,19 +16,20 @@ from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
 SHORT_ROW = 32  # Up to this length, a plain stable sort is the quickest way to any rank.
+NAN_BITS = 0x7F800001  # Just above infinity, in float32.
 
 
-def _packed_order(xp: Any, rows: Any, descending: bool) -> Any:
-    """Sort 32-bit keys with positions packed beneath: stable, and as fast as a plain sort."""
-    keys = rows
-    if rows.dtype.kind == "f":
-        # Sign and magnitude to two's complement, in which integers are ordered as the floats are.
-        magnitudes = xp.abs(rows).view("int32")
-        keys = xp.minimum(magnitudes, 0x7F800001)  # Every NaN is the same.
-        keys *= 1 - 2 * (rows < 0).view("int8")
+def _integer_keys(xp: Any, rows: Any) -> Any:
+    """32-bit integers that are ordered as the float32 values are."""
+    magnitudes = xp.minimum(xp.abs(rows).view("int32"), NAN_BITS)  # Every NaN is the same.
+    return magnitudes * (1 - 2 * (rows < 0).view("int8"))
+
+
+def _sorted_positions(keys: Any, positions: Any, descending: bool) -> Any:
+    """Pack each position beneath its 32-bit key, which makes the fast, unstable sort stable."""
     packed = (~keys if descending else keys).astype("int64", order="C")
     packed <<= 32
-    packed |= xp.arange(rows.shape[-1])
+    packed |= positions
     packed.sort()
     packed &= 0xFFFFFFFF
     return packed
@@ -36,17 +37,22 @@ def _packed_order(xp: Any, rows: Any, descending: bool) -> Any:
 
 def _stable_order(xp: Any, rows: Any, descending: bool) -> Any:
     size = rows.shape[-1]
-    if rows.dtype.itemsize == 4 and SHORT_ROW < size < 2**32:
-        return _packed_order(xp, rows, descending)
-    if size > SHORT_ROW and rows.dtype.kind == "f":
-        # The unstable sort is several times faster, and is as good where nothing ties.
-        order = xp.argsort(rows)
-        ascending = xp.take_along_axis(rows, order, -1)
-        if (ascending[..., :-1] < ascending[..., 1:]).all():
-            return order[..., ::-1] if descending else order
-    if descending:
-        return size - 1 - xp.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
-    return xp.argsort(rows, kind="stable")
+    if rows.itemsize < 4 or not (rows.size and SHORT_ROW < size < 2**31):
+        if descending:
+            return size - 1 - xp.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        return xp.argsort(rows, kind="stable")
+    if rows.dtype.char == "f":
+        return _sorted_positions(_integer_keys(xp, rows), xp.arange(size), descending)
+    if rows.dtype.kind == "i" and rows.min() >= -(2**31) and rows.max() < 2**31:
+        return _sorted_positions(rows, xp.arange(size), descending)
+    # Wider values are sorted unstably first. Where some tie, their ranks then serve as keys.
+    order = xp.argsort(rows)
+    ascending = xp.take_along_axis(rows, order, -1)
+    earlier, rises = ascending[..., :-1], xp.ones(rows.shape, "bool")
+    rises[..., 1:] = (earlier != ascending[..., 1:]) & (earlier == earlier)
+    if rises.all():
+        return order[..., ::-1] if descending else order
+    return _sorted_positions(rises.cumsum(-1), order, descending)
 
 
 def _partial_order(xp: Any, rows: Any, start: int, count: int, descending: bool) -> Any:
@@ -105,12 +111,18 @@ def chosen(input: Tensor, dim: int, positions: Tensor, keepdim: bool = True) -> 
     return ValuesAndIndices(values.squeeze(dim), positions.squeeze(dim))
 
 
+def _laid_out_as(input: Tensor, result: Tensor) -> Tensor:
+    if input._spec.is_contiguous or not input._spec.is_dense:
+        return result
+    return COPY(result, like=result._spec.restrided(input.shape, input.stride()))
+
+
 @operator()
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False
 ) -> Tensor:
     """The positions that sort a dimension. Equal elements always keep their order."""
-    return ranked(input, dim, 0, length_along(input, dim), descending)
+    return _laid_out_as(input, ranked(input, dim, 0, length_along(input, dim), descending))
 
 
 @operator()
@@ -118,15 +130,8 @@ def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False
 ) -> ValuesAndIndices:
     """Sort along a dimension. Equal elements always keep their order."""
-    result = chosen(input, dim, argsort(input, dim, descending))
-    if input._spec.is_contiguous or not input._spec.is_dense:
-        return result
-    strides = input.stride()
-    return ValuesAndIndices(*[_with_strides(each, strides) for each in result])
-
-
-def _with_strides(input: Tensor, strides: tuple[int, ...]) -> Tensor:
-    return COPY(input, like=input._spec.restrided(input.shape, strides))
+    positions = argsort(input, dim, descending)
+    return ValuesAndIndices(_laid_out_as(input, input.gather(dim, positions)), positions)
 
 
 @operator()

@@ -47,6 +47,12 @@ def upcast(x: Tensor) -> Tensor:
     return x if dtype is x.dtype else x.to(dtype)
 
 
+def refuse_numbers(name: str, *operands: Operand) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"{name}() expected a Tensor, not {type(operand).__name__}")
+
+
 def require_real(name: str, *operands: Operand) -> None:
     if dtype_of(*operands).is_complex:
         raise NotImplementedError(f"{name} is not implemented for complex tensors")

@@ -16,7 +16,7 @@ from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
 Axes = tuple[int, ...]
-SUM_BLOCK = 128  # How many floats are added one after another before a wider sum takes over.
+SUM_BLOCK = 128  # How many floats are added one after another before a new block begins.
 
 
 class Reduction(Primitive):
@@ -65,23 +65,45 @@ def without_halves(x: Any) -> Any:
     return x.astype("float32") if x.dtype.itemsize == 2 and x.dtype.kind != "i" else x
 
 
+def _innermost_run(x: Any, dims: Axes) -> Axes:
+    """Those of `dims` that together cover one contiguous stretch of memory."""
+    run, step = [], x.itemsize
+    for dim in sorted(dims, key=x.strides.__getitem__):
+        if x.shape[dim] == 1 or x.strides[dim] == step:
+            run.append(dim)
+            step *= x.shape[dim]
+    return tuple(run)
+
+
+def _blocked_sum(x: Any, dim: int) -> Any:
+    blocks, before = x.shape[dim] // SUM_BLOCK, (slice(None),) * dim
+    if blocks < 2:
+        return x.sum(dim, keepdims=True)
+    body = x[(*before, slice(blocks * SUM_BLOCK))]
+    rest = x[(*before, slice(blocks * SUM_BLOCK, None))].sum(dim, keepdims=True)
+    partial = body.reshape(*x.shape[:dim], blocks, SUM_BLOCK, *x.shape[dim + 1 :]).sum(dim + 1)
+    return _blocked_sum(partial, dim) + rest
+
+
 def _sum_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
-    """NumPy sums pairwise only along the innermost dimension; the others are blocked here."""
+    """NumPy sums pairwise only through contiguous memory; other dimensions are blocked here."""
     shape, x = x.shape, without_halves(x)
     if x.size <= SUM_BLOCK or x.dtype.char not in "fF":  # Only single precision needs the care.
         return xp.add.reduce(x, dims, x.dtype, keepdims=keepdim)
-    if len(dims) == x.ndim and x.flags.forc:
-        return xp.add.reduce(x, None, keepdims=keepdim)
-    for dim in sorted(dims, key=lambda dim: x.strides[dim]):
-        if x.strides[dim] == x.itemsize or shape[dim] <= SUM_BLOCK:
-            x = xp.add.reduce(x, dim, keepdims=True)
-            continue
-        blocks, before = shape[dim] // SUM_BLOCK, (slice(None),) * dim
-        body = x[(*before, slice(blocks * SUM_BLOCK))]
-        rest = x[(*before, slice(blocks * SUM_BLOCK, None))].sum(dim, keepdims=True)
-        partial = body.reshape(*x.shape[:dim], blocks, SUM_BLOCK, *x.shape[dim + 1 :]).sum(dim + 1)
-        x = partial.sum(dim, xp.promote_types(x.dtype, "float64"), keepdims=True) + rest
+    run = _innermost_run(x, dims)
+    if len(run) == len(dims):
+        return xp.add.reduce(x, dims, keepdims=keepdim)
+    if math.prod([shape[dim] for dim in run]) >= SUM_BLOCK:
+        x = xp.add.reduce(x, run, keepdims=True)
+    for dim in sorted(dims, key=x.strides.__getitem__, reverse=True):
+        x = _blocked_sum(x, dim) if x.shape[dim] > 1 else x
     return x.reshape(reduced_shape(shape, dims, keepdim))
+
+
+def _integer_sum_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
+    if x.dtype.kind == "b" and len(dims) == x.ndim:
+        return xp.full([1] * x.ndim if keepdim else (), xp.count_nonzero(x))
+    return xp.add.reduce(x, dims, "int64", keepdims=keepdim)
 
 
 def _prod_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
@@ -117,7 +139,7 @@ SUM = Reduction(
 INTEGER_SUM = Reduction(
     "integer_sum",
     dtypes.int64,
-    kernel=lambda xp, x, dims, keepdim: xp.add.reduce(x, dims, "int64", keepdims=keepdim),
+    kernel=_integer_sum_kernel,
     decomposition=lambda x, dims, keepdim: SUM(x.long(), dims=dims, keepdim=keepdim),
 )
 PROD = Reduction("prod", kernel=_prod_kernel, derivatives={"x": _prod_derivative})
@@ -203,14 +225,14 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     dims = [
         dim for dim, full in enumerate(input.shape) if dim < extra or shape[dim - extra] != full
     ]
-    return sum(input, dims, keepdim=True).view(shape) if dims else input
+    return sum(input, dims, keepdim=True).view(shape) if dims or not shape else input
 
 
 def reduce_nonempty(reduction: Reduction, input: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
     require_real(reduction.name, input)
     dims = reduced_dims(input, dim)
     if builtins.any(input._spec.shape[each] == 0 for each in dims):
-        error = RuntimeError if dim is None or dim == () else IndexError
+        error = RuntimeError if dim in (None, (), []) else IndexError
         raise error(f"{reduction.name}(): cannot reduce an empty dimension of {list(input.shape)}")
     return reduction(input, dims=dims, keepdim=bool(keepdim))
 

@@ -19,8 +19,8 @@ def _scan(name: str, ufunc: str, derivative: Callable[..., Tensor]) -> Primitive
     def kernel(xp: Any, x: Any, *, dim: int) -> Any:
         # Rounding errors pile up along a scan, so single precision runs in double.
         wide = {"f": "float64", "F": "complex128"}.get(x.dtype.char)
-        running = x.astype(wide) if wide else without_halves(x).copy()
-        return getattr(xp, ufunc).accumulate(running, dim, running.dtype, running)
+        terms = x.astype(wide) if wide else without_halves(x)
+        return getattr(xp, ufunc).accumulate(terms, dim, terms.dtype, None if terms is x else terms)
 
     return Primitive(
         name, "x", rule=lambda x, dim: x.new(), kernel=kernel, derivatives={"x": derivative}

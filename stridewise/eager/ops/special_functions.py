@@ -73,9 +73,7 @@ def _polygamma_kernel(xp: Any, x: Any, *, order: int) -> Any:
 
 
 lgamma = _real("lgamma", _lgamma_kernel, lambda grad, x: grad * digamma(x))
-digamma: Callable[[Tensor], Tensor] = _real(
-    "digamma", "psi", lambda grad, x: grad * polygamma(1, x)
-)
+digamma: Callable[[Tensor], Tensor] = _real("digamma", "psi", lambda grad, x: grad * x.polygamma(1))
 
 POLYGAMMA = Elementwise(
     "polygamma",
@@ -83,7 +81,7 @@ POLYGAMMA = Elementwise(
     kernel=_polygamma_kernel,
     promotion=Promotion.TO_FLOAT,
     accepts=REAL,
-    derivatives={"x": lambda grad, x, order: grad * polygamma(order + 1, x)},
+    derivatives={"x": lambda grad, x, order: grad * x.polygamma(order + 1)},
 )
 
 
@@ -185,8 +183,9 @@ spherical_bessel_j0 = _namespaced(
 
 def _polynomials(name: str, scipy_name: str) -> Callable[[Operand, Operand], Tensor]:
     def kernel(xp: Any, x: Any, n: Any) -> Any:
-        degree = n.astype("int64")
-        return xp.where(degree < 0, 0, special(scipy_name)(xp, degree, x.astype("float64")))
+        degree = xp.where(xp.isfinite(n), n, -1).astype("int64")
+        values = special(scipy_name)(xp, xp.maximum(degree, 0), x.astype("float64"))
+        return xp.where(degree < 0, 0, values)
 
     primitive = Elementwise(name, "x, n", kernel=kernel, promotion=Promotion.TO_FLOAT, accepts=REAL)
 
