@@ -34,7 +34,10 @@ MODES = {
 }
 
 # The entries that are known to differ, by name and mode. One that stops differing fails too.
-KNOWN_DIFFERENCES: dict[tuple[str, str], str] = {}
+KNOWN_DIFFERENCES: dict[tuple[str, str], str] = {
+    ("nn.functional.triplet_margin_with_distance_loss", mode): "its samples hold a PyTorch module"
+    for mode in MODES
+}
 
 # Equal elements may come in any order, and random integers often are equal.
 FREE_TIES = {"topk", "kthvalue", "median", "nanmedian", "mode"}
