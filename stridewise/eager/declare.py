@@ -21,7 +21,13 @@ import numpy as np
 from stridewise.eager import autocast, dtypes, overrides
 from stridewise.eager._methods import TensorMethods
 from stridewise.eager.autograd.formulas import saves_first_operand
-from stridewise.eager.autograd.history import inherit_producer, is_tracked, producer, renew_view
+from stridewise.eager.autograd.history import (
+    inherit_producer,
+    is_tracked,
+    producer,
+    refuse_write_to_variable,
+    renew_view,
+)
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.state import local
@@ -220,6 +226,7 @@ def _update_on_tape(
 ) -> Tensor:
     """An in-place operation that is differentiated. `direct` is all that its body calls."""
     target: Tensor = operands[0]
+    refuse_write_to_variable(target)
     renew_view(target)  # The old values are the base's, whichever views led to them.
     if direct is None or saves_first_operand(direct, operands):
         # A derivative may need the values that are about to be overwritten.

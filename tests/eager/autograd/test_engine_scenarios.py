@@ -122,6 +122,13 @@ def writes_to_leaves(lib):
 
 
 @scenario
+def refused_write_changes_no_history(lib):
+    x = variable(lib, 2, 2)
+    beyond = x[0].as_strided((3,), (1,))
+    yield attempt(beyond.relu_), lib.autograd.grad(beyond.sum(), x)
+
+
+@scenario
 def view_made_under_no_grad_cannot_be_written(lib):
     y = variable(lib, 3) * 2
     with lib.no_grad():
