@@ -147,6 +147,8 @@ class Tensor(TensorMethods):
         """This tensor as an array. Deferred writes are not in it: most callers want `_read`."""
         if self._array is None:
             if self._storage.memory is None:
+                if not (self._spec.numel or self.is_meta):  # An empty view waits for no values.
+                    return backend_of(self._spec.device).allocate(self._spec)
                 raise RuntimeError(
                     "a meta tensor has no data"
                     if self.is_meta

@@ -421,3 +421,11 @@ def saved_tensors_can_be_packed(lib):
 @pytest.mark.parametrize("program", SCENARIOS)
 def test_matches_pytorch(program):
     assert [plain(each) for each in program(sw)] == [plain(each) for each in program(torch)]
+
+
+@pytest.mark.parametrize("program", SCENARIOS)
+def test_is_the_same_when_captured(program):
+    def observe():
+        return [plain(each) for each in program(sw)]
+
+    assert sw.compile(observe)() == observe()
