@@ -164,8 +164,10 @@ class Run:
 
     def resume(self, path: Path) -> None:
         state = torch.load(path)
+        if not isinstance(state, dict) or "steps_done" not in state:
+            raise ValueError("it was not saved by this example")
         for name, value in dataclasses.asdict(self.config).items():
-            saved = state.get("config", {}).get(name)
+            saved = state["config"][name]
             if saved != value:
                 raise ValueError(f"it has {name}={saved!r}, and this run has {value!r}")
         self.steps_done = state["steps_done"]

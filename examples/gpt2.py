@@ -8,6 +8,7 @@ The first run downloads distilgpt2 (353 MB) from Hugging Face.
 import argparse
 import dataclasses
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -150,13 +151,14 @@ def load_model(source: str) -> GPT2:
 
 
 def measure(name: str, model: GPT2, step: Decoder, prompt: list[int], count: int) -> list[int]:
-    """Generate twice, as the first time includes compiling, and print the speed."""
+    """Generate four times and print the speed, apart from the first run, which compiles."""
     seconds = []
-    for _ in range(2):
+    for _ in range(4):
         start = time.perf_counter()
         tokens = generate(model, step, prompt, count)
         seconds.append(time.perf_counter() - start)
-    print(f"{name}: {count / seconds[1]:.1f} tokens/s (the first run took {seconds[0]:.2f} s)")
+    speed = count / statistics.median(seconds[1:])
+    print(f"{name}: {speed:.1f} tokens/s (the first run took {seconds[0]:.2f} s)")
     return tokens
 
 

@@ -119,3 +119,10 @@ def test_bad_files_are_explained(command, tmp_path, filename, contents, message)
     (tmp_path / filename).write_bytes(contents)
     with pytest.raises(SystemExit, match=message):
         command()
+
+
+def test_another_checkpoint_is_not_overwritten(command, tmp_path):
+    torch.save([1], tmp_path / "run.ckpt")
+    with pytest.raises(SystemExit, match="not saved by this example"):
+        command()
+    assert torch.load(tmp_path / "run.ckpt") == [1]
