@@ -54,7 +54,7 @@ def compile(
             )
         from stridewise.capture.function import CompiledFunction
 
-        return function if disable else cast(F, CompiledFunction(function, fullgraph))
+        return function if disable else cast(F, CompiledFunction(function, fullgraph, dynamic))
 
     return decorate if model is None else decorate(model)
 

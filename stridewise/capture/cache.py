@@ -2,41 +2,64 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.capture.graphs import CompiledTrace
-from stridewise.capture.steps import Step, Version, steps_behind
+from stridewise.capture.events import CompilerWarning
+from stridewise.capture.graphs import Compiler
+from stridewise.capture.steps import Step, steps_behind
+from stridewise.capture.traces import CompiledTrace, Demand
 
-MOST_STEPS = 200_000  # Beyond this, the traces are forgotten and the function starts afresh.
+MOST_STEPS = 100_000  # Beyond this, the traces are forgotten. Their machine code is not.
+PATIENCE = 32  # After so many calls that had to compile, most calls must stop needing to.
 
 
 class TraceCache:
-    def __init__(self) -> None:
+    def __init__(self, name: str, dynamic: bool | None = None) -> None:
+        self.name = name
+        self.compiler = Compiler(dynamic)
         self.root = Step()
-        self.steps = 0
-        self.misses = 0
+        self.steps = self.calls = 0
+        self.gave_up = False
+        self._calls_that_compiled = self._compilations = 0
 
-    def compiled(
-        self,
-        step: Step,
-        outputs: tuple[Version, ...],
-        writes: tuple[Version, ...],
-        numbers: Sequence[Any],
-    ) -> CompiledTrace:
-        """The code that computes these versions of the trace that ends at `step`."""
-        trace: CompiledTrace | None = step.graphs.get((outputs, writes))
+    @functools.cached_property
+    def backward(self) -> TraceCache:
+        return TraceCache(f"the backward pass of {self.name}", self.compiler.dynamic)
+
+    def compiled(self, step: Step, demand: Demand, numbers: Sequence[Any]) -> CompiledTrace:
+        """The code that meets a demand on the trace that ends at `step`."""
+        trace: CompiledTrace | None = step.graphs.get(demand)
         if trace is not None and not (changed := trace.changed(numbers)):
             return trace
-        varying = trace.varying.union(changed) if trace else _random_state(outputs + writes)
-        self.misses += 1
+        varying = trace.varying.union(changed) if trace else _certain_to_change(demand)
         if self.steps > MOST_STEPS:
             self.root, self.steps = Step(), 0
-        trace = step.graphs[outputs, writes] = CompiledTrace(outputs, writes, numbers, varying)
+        trace = step.graphs[demand] = CompiledTrace(self.compiler, demand, numbers, varying)
         return trace
 
+    def count_call(self) -> None:
+        """Give up on a function that does something new on most calls."""
+        self.calls += 1
+        if self.compiler.compilations == self._compilations:
+            return
+        self._compilations = self.compiler.compilations
+        self._calls_that_compiled += 1
+        if self._calls_that_compiled >= max(PATIENCE, self.calls // 2):
+            self.gave_up = True
+            cause = "operations or shapes" if self.compiler.dynamic is False else "operations"
+            warnings.warn(
+                f"{self.name} runs eagerly from now on: {self._calls_that_compiled} of its "
+                f"{self.calls} calls had to compile, because their {cause} differed",
+                CompilerWarning,
+                stacklevel=4,
+            )
 
-def _random_state(versions: Sequence[Version]) -> frozenset[int]:
-    """The seeds and positions of random draws, which are certain to change."""
-    draws = [s for s in steps_behind(versions) if s.primitive and s.primitive.name == "random_bits"]
+
+def _certain_to_change(demand: Demand) -> frozenset[int]:
+    """The positions of the numbers that say where in its stream a random draw is."""
+    steps = steps_behind(version for versions in demand for version in versions)
+    draws = [step for step in steps if step.primitive and step.primitive.name == "random_bits"]
     return frozenset(step.numbers_before + at for step in draws for at in (0, 1))

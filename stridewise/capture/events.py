@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING
 from stridewise.eager.source import SourceLine
 
 if TYPE_CHECKING:
-    from stridewise.capture.graphs import CompiledGraph
+    from stridewise.capture.traces import CompiledTrace
+
+
+class CompilerWarning(UserWarning):
+    """A function runs correctly, but not as fast as it was meant to."""
 
 
 class GraphBreakError(RuntimeError):
@@ -42,7 +46,7 @@ class Fallback:
 class Observer:
     """Collects the events of one call, for `explain`."""
 
-    graphs: list[CompiledGraph] = dataclasses.field(default_factory=list)
+    traces: list[CompiledTrace] = dataclasses.field(default_factory=list)
     breaks: list[Break] = dataclasses.field(default_factory=list)
     splits: list[Break] = dataclasses.field(default_factory=list)
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)

@@ -1,95 +1,85 @@
-"""A trace as something that runs."""
+"""From a graph to something that runs, compiling as seldom as possible."""
 
 from __future__ import annotations
 
+import collections
 import functools
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from stridewise.capture.steps import Version
-from stridewise.capture.tracer import Input
-from stridewise.capture.translate import translate
+from stridewise.capture import sizes
+from stridewise.capture.events import CompilerWarning
+from stridewise.capture.sizes import Binding, Template
 from stridewise.codegen.cpu.executable import Executable, Launch
 from stridewise.eager import profiling
-from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array
-from stridewise.ir.graph import Graph
+from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import interpret
 from stridewise.passes.pipeline import optimise
 
+MOST_STRUCTURES = 256
+MOST_VARIANTS = 16  # For each structure.
 
-class CompilerWarning(UserWarning):
-    """A function runs correctly, but not as fast as it was meant to."""
 
+class Variant:
+    """A template's machine code, or why there is none."""
 
-class CompiledGraph:
-    """A graph's machine code. If the compiler fails on it, the graph is interpreted instead."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool) -> None:
+        self.template = Template(graphs, all_sizes_vary)
         self.executable: Executable | None = None
         self.failure: str | None = None
-        self._run: Callable[[list[Array]], list[Array]] = functools.partial(interpret, graph)
         try:
-            self.executable = Executable(optimise(graph))
-            self._run = self.executable.bind()
+            self.executable = Executable(optimise(self.template.graph))
         except Exception as error:
             self.failure = f"the compiler failed ({type(error).__name__}: {error})"
             warnings.warn(f"{self.failure}; interpreting the graph", CompilerWarning, stacklevel=1)
 
+
+class CompiledGraph:
+    """A concrete graph, and the code that runs it."""
+
+    def __init__(self, graph: Graph, variant: Variant, binding: Binding) -> None:
+        self.graph, self.variant, self._binding = graph, variant, binding
+        self._run: Callable[[list[Array]], list[Array]] = functools.partial(interpret, graph)
+        if variant.executable is not None:
+            self._run = self._launch(one_by_one=False)
+
     def __call__(self, inputs: list[Array]) -> list[Array]:
-        if self.executable is not None and profiling.is_active():
-            return self._stepwise.profiled(inputs)
+        if self.variant.executable is not None and profiling.is_active():
+            return self._launch(one_by_one=True).profiled(inputs)
         return self._run(inputs)
 
-    @functools.cached_property
-    def _stepwise(self) -> Launch:
-        assert self.executable is not None
-        return self.executable.bind(one_by_one=True)
+    def _launch(self, one_by_one: bool) -> Launch:
+        assert self.variant.executable is not None
+        kernels = dict(zip(_eager_kernels(self.variant.template.graph), _eager_kernels(self.graph)))
+        return Launch(self.variant.executable, *self._binding, kernels, one_by_one)
 
 
-class CompiledTrace:
-    """Computes some versions of a trace. A number is built in until it is seen to change."""
-
-    def __init__(
-        self,
-        outputs: Sequence[Version],
-        writes: Sequence[Version],
-        numbers: Sequence[Any],
-        varying: frozenset[int],
-    ) -> None:
-        self.varying = varying
-        graph, self.windows, self.variables, constants = translate(
-            outputs, writes, numbers, varying
-        )
-        self.constants = [(at, numbers[at]) for at in constants]
-        self.compiled = CompiledGraph(graph)
-
-    def changed(self, numbers: Sequence[Any]) -> list[int]:
-        """The positions of the numbers that are no longer what was built in."""
-        return [
-            at
-            for at, old in self.constants
-            if numbers[at] is not old and not _is_same(numbers[at], old)
-        ]
-
-    def run(self, inputs: Sequence[Input], numbers: Sequence[Any]) -> list[Array]:
-        arrays = []
-        for number, spec, start, is_first_seen in self.windows:
-            given = inputs[number]
-            if is_first_seen and given.array is not None:
-                arrays.append(given.array)
-            else:
-                arrays.append(HOST.view(given.storage.bytes(), spec, given.offset + start))
-        return self.compiled(arrays + [np.array(numbers[at]) for at in self.variables])
+def _eager_kernels(graph: Graph) -> list[EagerKernel]:
+    return [node.attrs["kernel"] for node in graph.nodes if node.op == "call"]
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    """Equality, except that zeros of different signs differ and NaN is itself."""
-    if a == b:
-        return bool(a) or math.copysign(1, a) == math.copysign(1, b)
-    return bool(a != a and b != b)
+class Compiler:
+    """Compiles the graphs of one function. `dynamic` means what it does in `compile`."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self.dynamic = dynamic
+        self.compilations = self.kernels_compiled = 0
+        self._seen: dict[Any, collections.deque[tuple[Graph, Variant]]] = {}
+
+    def __call__(self, graph: Graph) -> CompiledGraph:
+        if len(self._seen) >= MOST_STRUCTURES:
+            del self._seen[next(iter(self._seen))]
+        seen = self._seen.setdefault(sizes.structure(graph), collections.deque(maxlen=MOST_VARIANTS))
+        for _, variant in list(seen):
+            if binding := variant.template.bind(graph):
+                return CompiledGraph(graph, variant, binding)
+        earlier = [] if self.dynamic is False else [each for each, _ in seen]
+        variant = Variant([*earlier, graph], all_sizes_vary=bool(self.dynamic))
+        seen.append((graph, variant))
+        self.compilations += 1
+        self.kernels_compiled += len(set(variant.executable.kernels.values())) if variant.executable else 0
+        binding = variant.template.bind(graph)
+        assert binding is not None
+        return CompiledGraph(graph, variant, binding)

@@ -6,7 +6,11 @@ break works anywhere, and side effects happen because Python performed them.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +21,9 @@ from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
 from stridewise.capture.steps import Step, Version
-from stridewise.capture.tracer import Tracer
+from stridewise.capture.recipes import RECALL, Recipe
+from stridewise.capture.tracer import Input, Tracer
+from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import Attrs, Primitive
@@ -25,7 +31,7 @@ from stridewise.eager.source import user_line
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import CAPTURE, local, recording
 from stridewise.eager.storage import ACTIVE_RECORDERS
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.tensor import Tensor, own, wrap
 from stridewise.eager.writes import WRITE
 
 LONGEST_TRACE = 6000
@@ -44,7 +50,9 @@ class Recorder(Tracer):
         super().__init__(cache.root)
         self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
         self.forbidden_break: GraphBreakError | None = None
+        self.backward_scope = functools.partial(_capture_backward, cache)
         self._lock = threading.RLock()
+        self._recalled: weakref.WeakKeyDictionary[Recipe, tuple[Tensor, ...]] | None = None
 
     def __enter__(self) -> Recorder:
         state = local.state
@@ -59,6 +67,7 @@ class Recorder(Tracer):
             self.run()
         finally:
             ACTIVE_RECORDERS.discard(self)
+        self.cache.count_call()
         if self.forbidden_break is not None and exception[0] is None:
             raise self.forbidden_break  # The function caught it.
 
@@ -94,6 +103,10 @@ class Recorder(Tracer):
                 storage.settle_readers("another thread writes to a tensor", but=self)
             if storage.recorder is self:
                 continue
+            if isinstance(storage.recorder, Recipe) and not is_target:
+                recalled = self._recall(storage.recorder)[storage.version]
+                admitted[at] = wrap(recalled._storage, operand._spec, operand._offset)
+                continue
             storage.settle("a tensor is used by another thread")
             if storage.sharing is not None and storage.sharing.is_live():
                 if is_target:
@@ -101,6 +114,15 @@ class Recorder(Tracer):
                     raise RunsEagerly(None)
                 admitted[at] = _snapshot(operand)
         return admitted
+
+    def _recall(self, recipe: Recipe) -> tuple[Tensor, ...]:
+        """Make a recipe part of this trace."""
+        results = self._recalled.get(recipe) if self._recalled else None
+        if results is None:
+            results = self.record(RECALL, recipe.kept, {"method": recipe.method})
+            self._recalled = self._recalled or weakref.WeakKeyDictionary()
+            self._recalled[recipe] = results
+        return results
 
     def prepare(self, step: Step) -> None:
         admission.prepare(step)
@@ -128,9 +150,8 @@ class Recorder(Tracer):
         if version is None or version.step.weight > admission.CHEAP_TO_PEEK:
             self._split(f"{asker.name} must check the values of an operand")
             raise StartAgain
-        (array,) = self._compute(
-            version.step, (version,), (), list(self.inputs.values()), self.numbers
-        )
+        trace = self.cache.compiled(version.step, Demand((version,)), self.numbers)
+        (array,) = self._launch(trace, trace.arguments(list(self.inputs.values()), self.numbers))
         return HOST.view(array.ravel("K").view("uint8"), tensor._spec, tensor._offset)
 
     def _run_eagerly(
@@ -168,36 +189,45 @@ class Recorder(Tracer):
     def run(self) -> None:
         """Compute every pending storage that the program still has, and start a new trace."""
         with self._lock:
-            step, inputs, numbers = self.step, list(self.inputs.values()), self.numbers
-            made = [storage for reference in self.made if (storage := reference()) is not None]
-            written = [each for each in inputs if each.storage.recorder is self]
+            self._recalled = None
+            outputs: list[Storage] = []
+            saved: list[Storage] = []
+            for reference in self.made:
+                if (storage := reference()) is not None:
+                    # Beside the tape's references, there are the variable and the argument.
+                    (saved if sys.getrefcount(storage) <= storage.saves + 2 else outputs).append(storage)
+            written = [each for each in self.inputs.values() if each.storage.recorder is self]
             try:
-                if made or written:
-                    outputs = tuple([storage.version for storage in made])
-                    writes = tuple([each.version for each in written])
-                    for storage, array in zip(
-                        made, self._compute(step, outputs, writes, inputs, numbers)
-                    ):
-                        storage.memory = array
+                if outputs or saved or written:
+                    self._compute(outputs, saved, written)
             finally:
-                for storage in (*made, *[each.storage for each in written]):
-                    storage.keys &= ~CAPTURE
-                    storage.recorder = storage.version = None
+                for storage in (*outputs, *saved, *[each.storage for each in written]):
+                    if storage.recorder is self:
+                        storage.mark_computed()
                 self.start(self.cache.root)
 
-    def _compute(
-        self,
-        step: Step,
-        outputs: tuple[Version, ...],
-        writes: tuple[Version, ...],
-        inputs: list[Any],
-        numbers: list[Any],
-    ) -> list[Array]:
-        with recording(local.state, None):
-            trace = self.cache.compiled(step, outputs, writes, numbers)
-            if self.observer is not None:
-                self.observer.graphs.append(trace.compiled)
-            return trace.run(inputs, numbers)
+    def _compute(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
+        demand = Demand(*[tuple([each.version for each in group]) for group in (outputs, written, saved)])
+        inputs, storages = list(self.inputs.values()), outputs + saved
+        trace = self.cache.compiled(self.step, demand, self.numbers)
+        arguments = trace.arguments(inputs, self.numbers)
+        results = self._launch(trace, arguments)
+        stored = [storages[at] for at in trace.stored]
+        for storage, array in zip(stored, results):
+            storage.memory = array
+        if trace.method is not None:
+            kept = trace.kept(inputs, arguments + results, stored)
+            recomputed = [storages[at] for at in trace.recomputed]
+            Recipe(trace.method, kept, recomputed, functools.partial(Recorder, self.cache.backward))
+
+    def _launch(self, trace: CompiledTrace, arguments: list[Array]) -> list[Array]:
+        if self.observer is not None:
+            self.observer.traces.append(trace)
+        return trace.compiled(arguments)
+
+
+def _capture_backward(forward: TraceCache) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if forward.backward.gave_up else Recorder(forward.backward)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:

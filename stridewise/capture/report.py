@@ -78,14 +78,14 @@ class Report:
 
 def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report:
     observer = Observer()
-    with recording(local.state, None), Recorder(TraceCache(), observer=observer):
+    with recording(local.state, None), Recorder(TraceCache("explain", dynamic=False), observer=observer):
         result = function(*args, **kwargs)
     del result  # Only now: what is dropped earlier is never computed.
     kernels: list[KernelReport] = []
     fallbacks = list(observer.fallbacks)
-    for compiled in observer.graphs:
-        _describe(compiled, kernels, fallbacks)
-    graphs = [printer.graph_text(compiled.graph, sources=True) for compiled in observer.graphs]
+    for trace in observer.traces:
+        _describe(trace.compiled, kernels, fallbacks)
+    graphs = [printer.graph_text(trace.compiled.graph, sources=True) for trace in observer.traces]
     name = getattr(function, "__name__", type(function).__name__)
     return Report(name, graphs, kernels, observer.breaks, observer.splits, fallbacks)
 
@@ -93,9 +93,9 @@ def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report
 def _describe(
     compiled: CompiledGraph, kernels: list[KernelReport], fallbacks: list[Fallback]
 ) -> None:
-    executable = compiled.executable
+    executable = compiled.variant.executable
     if executable is None:
-        fallbacks.append(Fallback("graph", str(compiled.failure), compiled.graph.nodes[-1].source))
+        fallbacks.append(Fallback("graph", str(compiled.variant.failure), compiled.graph.nodes[-1].source))
         return
     names = printer.buffer_names(executable.program)
     for step in executable.program.steps:

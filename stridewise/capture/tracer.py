@@ -6,7 +6,8 @@ A view is only metadata, so it is not recorded. A write gives its storage a new 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from stridewise.capture.steps import Step, Use, Version
@@ -33,6 +34,8 @@ class Input:
 
 class Tracer:
     """Follows one path through a trie of traces, and adds to it where it is new."""
+
+    backward_scope: Callable[[], AbstractContextManager[object]] | None = None
 
     def __init__(self, root: Step) -> None:
         self.start(root)

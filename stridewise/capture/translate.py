@@ -35,6 +35,7 @@ STRUCTURAL = (
     "index",
     "index_put",
     "random_bits",
+    "recall",
 )
 
 
@@ -132,6 +133,8 @@ class Translator:
             results = [self._write(step, operands[1])]
         elif not any(spec.numel for spec in specs):
             results = [self._filled(None, spec) for spec in specs]
+        elif primitive.name == "recall":
+            results = self._recall(step.attrs["method"].graph, operands)
         elif not is_fusible(primitive):
             results = self._call(step, primitive, operands)
         elif isinstance(primitive, Elementwise):
@@ -184,7 +187,7 @@ class Translator:
         )
 
     def _broadcast(self, node: Node, shape: layout.Shape) -> Node:
-        own_spec = _spec_of(node)
+        own_spec = spec_of(node)
         return self._strided(
             node, shape, layout.broadcast_strides(own_spec.shape, own_spec.strides, shape)
         )
@@ -235,7 +238,7 @@ class Translator:
         """Trace the decomposition on stand-ins, and add its steps."""
         assert primitive.decomposition is not None
         tracer = Tracer(Step())
-        stand_ins = [own(None, _spec_of(operand)) for operand in operands]
+        stand_ins = [own(None, spec_of(operand)) for operand in operands]
         uses = [Use(*tracer.use_input(stand_in)) for stand_in in stand_ins]
         with recording(local.state, tracer), autocast.setting(None):
             returned = primitive.decomposition(*stand_ins, **attrs)
@@ -271,6 +274,11 @@ class Translator:
             )
             for position, spec in enumerate(specs)
         ]
+
+    def _recall(self, recipe: Graph, kept: list[Node]) -> list[Node]:
+        copies = dict(zip(recipe.inputs, kept))
+        self.graph.include(recipe.nodes, copies)
+        return [copies[node] for node, _ in recipe.outputs]
 
     def _write(self, step: Step, source: Node) -> Node:
         use = step.operands[0]
@@ -316,7 +324,7 @@ class Translator:
         return whole
 
     def _flip(self, spec: Spec, source: Node, dims: tuple[int, ...]) -> Node:
-        strides = _spec_of(source).strides
+        strides = spec_of(source).strides
         last = sum((spec.shape[dim] - 1) * strides[dim] for dim in dims)
         return self._strided(
             source, spec.shape, [-s if dim in dims else s for dim, s in enumerate(strides)], last
@@ -333,7 +341,7 @@ class Translator:
         return self.graph.scatter(target, operands, order_of(spec), accumulate)
 
 
-def _spec_of(node: Node) -> Spec:
+def spec_of(node: Node) -> Spec:
     shape = tuple(map(hint, node.shape))
     # A size of 1 has no place in the order, so it goes outermost.
     ones = [dim for dim in range(len(shape)) if dim not in node.order]

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
+from stridewise.eager.state import CAPTURE
 
 if TYPE_CHECKING:
     from stridewise.eager.primitive import Primitive
 
 
-class Recorder(Protocol):
+class Pending(Protocol):
+    """Work that has been put off."""
+
+    def flush(self, reason: str) -> None:
+        """Do it now, because of `reason`."""
+
+    def uses(self, storage: Storage) -> bool:
+        """Whether it reads or writes the storage."""
+
+
+class Recorder(Pending, Protocol):
     """What the runtime needs to know of graph capture, which defers operations."""
+
+    # Captures the backward pass of what this recorder records.
+    backward_scope: Callable[[], AbstractContextManager[object]] | None
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Defer an operation, and return its pending result."""
-
-    def flush(self, reason: str) -> None:
-        """Run everything that was deferred, because of `reason`."""
-
-    def uses(self, storage: Storage) -> bool:
-        """Whether a deferred operation reads or writes the storage."""
 
 
 class Sharing(Protocol):
@@ -41,22 +51,18 @@ class Storage:
     """An untyped buffer. While `recorder` is set, its contents have yet to be computed."""
 
     __slots__ = (
-        "memory",
-        "device",
-        "keys",
-        "recorder",
-        "version",
-        "sharing",
-        "_nbytes",
+        "memory", "device", "keys", "recorder", "version", "saves", "readers", "sharing", "_nbytes",
         "__weakref__",
-    )
+    )  # fmt: skip
 
     def __init__(self, memory: Array, nbytes: int, device: Device) -> None:
         self.memory = memory  # Any array without gaps that covers the bytes; None if none exist.
         self.device = device
         self.keys = 0  # Dispatch keys. They are here because a write through one view affects all.
-        self.recorder: Recorder | None = None
+        self.recorder: Pending | None = None
         self.version: Any = None  # What the recorder calls the pending contents.
+        self.saves = 0  # How often the tape has saved it.
+        self.readers: weakref.WeakSet[Pending] | None = None  # Other than the active recorders.
         self.sharing: Sharing | None = None
         self._nbytes = nbytes
 
@@ -82,9 +88,18 @@ class Storage:
         if recorder is not None:
             recorder.flush(reason)
 
+    def mark_computed(self) -> None:
+        self.keys &= ~CAPTURE
+        self.recorder = self.version = None
+
+    def add_reader(self, reader: Pending) -> None:
+        if self.readers is None:
+            self.readers = weakref.WeakSet()
+        self.readers.add(reader)
+
     def settle_readers(self, reason: str, but: Recorder | None = None) -> None:
         """Finish every deferred use of the contents, before they are changed."""
-        for recorder in tuple(ACTIVE_RECORDERS):
+        for recorder in (*ACTIVE_RECORDERS, *(self.readers or ())):
             if recorder is not but and recorder.uses(self):
                 recorder.flush(reason)
 

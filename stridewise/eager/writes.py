@@ -154,5 +154,5 @@ def _refuse_read_only(target: Tensor) -> None:
 
 
 def _finish_deferred_uses(target: Tensor) -> None:
-    if ACTIVE_RECORDERS:
+    if ACTIVE_RECORDERS or target._storage.readers:
         target._storage.settle_readers("a tensor is written outside the graph")

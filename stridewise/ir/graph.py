@@ -22,7 +22,7 @@ Operations, with their inputs and attributes:
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from stridewise.eager import dtypes
@@ -144,6 +144,13 @@ class Graph:
         """The same operation on other inputs."""
         # A call may be to a user's kernel, which need not give the same result twice.
         return self.like(node, node.op, inputs, unique=node.op == "call", **node.attrs)
+
+    def include(self, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
+        """Copy in another graph's nodes, except those that `copies` has already. It is updated."""
+        for node in nodes:
+            if node not in copies:
+                self.source = node.source
+                copies[node] = self.rebuilt(node, [copies[each] for each in node.inputs])
 
     def input(self, shape: Shape, dtype: DType, order: Order | None = None) -> Node:
         self.inputs.append(self.add("input", (), shape, dtype, order, unique=True))

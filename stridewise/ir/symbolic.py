@@ -56,11 +56,11 @@ class Atom:
 class Symbol(Atom):
     """A size or an offset that is given with each call. Heuristics go by its `hint`."""
 
-    __slots__ = ("name", "hint", "least")
+    __slots__ = ("name", "hint", "least", "most")
 
-    def __init__(self, name: str, hint: int, least: int = 2) -> None:
+    def __init__(self, name: str, hint: int, least: int = 2, most: int = 2**62) -> None:
         super().__init__()
-        self.name, self.hint, self.least = name, hint, least
+        self.name, self.hint, self.least, self.most = name, hint, least, most
 
     def bounds(self, ranges: Ranges) -> Bounds:
         return self.index, self.index
@@ -258,6 +258,15 @@ def hint(size: Index) -> int:
     if isinstance(size, int):
         return size
     return int(evaluate(size, {s: s.hint for s in atoms_of(size) if isinstance(s, Symbol)}))
+
+
+def greatest(size: Index) -> int:
+    """A number that a size cannot exceed."""
+
+    def most(atom: Atom) -> int:
+        return atom.most if isinstance(atom, Symbol) else max(map(greatest, atom.parts()))
+
+    return sum(c * math.prod(map(most, term)) for term, c in terms_of(size).items() if c > 0)
 
 
 def bounds(index: Index, ranges: Ranges | None = None) -> Bounds:

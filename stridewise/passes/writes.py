@@ -69,7 +69,7 @@ def write_in_place(graph: Graph) -> Graph:
     result = rewrite(graph, rule)
     result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
     _separate_outputs(result)
-    return result
+    return remove_dead_nodes(result)
 
 
 def _is_box(write: Node) -> bool:
@@ -90,9 +90,29 @@ def _copy(graph: Graph, value: Node, order: Order) -> Node:
 def _separate_outputs(graph: Graph) -> None:
     """Results that are equal to an input, or to each other, are still separate tensors."""
     taken = {*graph.inputs, *graph.writes.values()}
+    unavailable = {node for node, _ in graph.outputs} | graph.versions_of_inputs()
+    unavailable |= {node.inputs[0] for node in graph.nodes if node.op in IN_PLACE}
     for position, (node, order) in enumerate(graph.outputs):
-        if node in taken or node.op == "view" or node.order != order:
+        original = _same_bytes_as(node, order)
+        if original is not None and original not in taken and original not in unavailable:
+            node = original
+            graph.outputs[position] = (node, node.order)
+        elif node in taken or node.op == "view" or node.order != order:
             graph.source = node.source
             node = _copy(graph, node, order)
             graph.outputs[position] = (node, order)
         taken.add(node)
+
+
+def _same_bytes_as(node: Node, order: Order) -> Node | None:
+    """For a copy of something that is in memory anyway and has the very same layout, that thing."""
+    position = index_maps.coordinates(node.shape)
+    address = index_maps.address(position, index_maps.dense_strides(node.shape, order))
+    source = node
+    while source.op == "view" or (source.op == "convert" and source.inputs[0].dtype is node.dtype):
+        if source.op == "view":
+            position = index_maps.apply(source.attrs["map"], source.shape, position)
+        source = source.inputs[0]
+    if source is node or source.op not in ("result", *IN_PLACE) or source.numel != node.numel:
+        return None
+    return source if index_maps.address(position, source.strides) == address else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array, allocate
 from stridewise.eager.spec import Spec, make_spec
+from stridewise.ir.graph import EagerKernel
 from stridewise.ir.interpreter import Sizes, concrete_spec
 from stridewise.ir.loops import Buffer, Call, Kernel, Operand, Program
 from stridewise.ir.symbolic import evaluate
@@ -47,9 +48,6 @@ class Executable:
             else [buffers[at] for at in self.kernels[step].buffers]
         )
 
-    def bind(self, sizes: Sizes | None = None, one_by_one: bool = False) -> Launch:
-        return Launch(self, sizes or {}, one_by_one)
-
 
 class Launch:
     """An executable at particular sizes, with all worked out that can be before a call.
@@ -58,8 +56,17 @@ class Launch:
     temporaries, and a place for each result of an eager kernel.
     """
 
-    def __init__(self, executable: Executable, sizes: Sizes, one_by_one: bool) -> None:
-        self._executable, self._sizes = executable, sizes
+    def __init__(
+        self,
+        executable: Executable,
+        sizes: Sizes | None = None,
+        constants: Sequence[Array] = (),
+        kernels: Mapping[EagerKernel, EagerKernel] | None = None,
+        one_by_one: bool = False,
+    ) -> None:
+        """`constants` are the last inputs. `kernels` replaces eager kernels by those for the sizes."""
+        self._executable, self._sizes = executable, sizes or {}
+        self._constants, self._kernels = constants, kernels or {}
         self._drive, self._pool = runtime()
         self._is_parallel = False
         program, results = executable.program, executable.results
@@ -107,7 +114,7 @@ class Launch:
         if self._is_parallel:
             self._pool.prepare()
         try:
-            return [*inputs, *map(allocate, self._fresh), *self._blanks]
+            return [*inputs, *self._constants, *map(allocate, self._fresh), *self._blanks]
         except MemoryError as error:
             raise RuntimeError(f"can't allocate memory: {error}") from None
 
@@ -159,11 +166,12 @@ class Launch:
         return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
 
     def _call(self, call: Call) -> Callable[[list[Array]], None]:
+        kernel = self._kernels.get(call.kernel, call.kernel)
         getters = [self._getter(operand) for operand in call.operands]
         places = [(position, self._places[buffer][0]) for position, buffer in call.results.items()]
 
         def run(arrays: list[Array]) -> None:
-            results = call.kernel([get(arrays) for get in getters])
+            results = kernel([get(arrays) for get in getters])
             for position, at in places:
                 arrays[at] = results[position]
 

@@ -219,7 +219,8 @@ def _choose_blocking(plan: Schedule, vector: Axis, lanes: int) -> None:
             for stage in phase.stages
             for axes in [symbolic.axes_of(each.address) for each in (*stage.reads, stage.write)]
         )
-        longest = max(loops.points(phase.axes) for phase in looping)
+        lengths = [symbolic.product([axis.extent for axis in phase.axes]) for phase in looping]
+        longest = max(map(symbolic.greatest, lengths))
         is_wide = hint(vector.extent) > 2 * lanes
         plan.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
         plan.chunk = STRIP if plan.in_strips else plan.lanes
@@ -276,9 +277,9 @@ def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collecti
                 registers.add(buffer)
             elif plan.vector is None:
                 local = symbolic.substitute(stage.address, dict.fromkeys(plan.outer, 0))
-                length = symbolic.bounds(local)[1] + 1
+                length = symbolic.greatest(symbolic.bounds(local)[1] + 1)
                 is_whole = symbolic.product([axis.extent for axis in stage.axes]) == buffer.numel
-                if is_whole and isinstance(length, int) and length * buffer.dtype.itemsize <= room:
+                if is_whole and length * buffer.dtype.itemsize <= room:
                     plan.scratch[buffer] = Scratch(stage.address - local, length)
                     room -= length * buffer.dtype.itemsize
     plan.registers, plan.streamed = frozenset(registers), frozenset(streamed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from stridewise.eager.autograd.history import gradient_edge, history_of
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
+from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
 Tensors = Tensor | Iterable[Tensor]
@@ -34,8 +36,9 @@ def backward(
         targets = [_target(variable) for variable in variables]
         for variable in variables:
             variable.retain_grad()
-    with GradMode(create_graph):
+    with GradMode(create_graph), Scopes() as scopes:
         for node, sums in _walk(seeds, targets, retain_graph, create_graph):
+            scopes.enter_that_of(node)
             if isinstance(node, Leaf):
                 _finish_leaf(node, sums[0])
 
@@ -59,8 +62,9 @@ def grad(
     seeds, variables = _seeds(outputs, grad_outputs), _nonempty(inputs)
     targets = [_target(variable) for variable in variables]
     found: dict[Edge, Tensor | None] = dict.fromkeys(targets)
-    with GradMode(create_graph):
+    with GradMode(create_graph), Scopes() as scopes:
         for node, sums in _walk(seeds, targets, retain_graph, create_graph):
+            scopes.enter_that_of(node)
             for result, total in enumerate(sums):
                 if (node, result) in found:
                     found[node, result], total.is_private = total.value, False
@@ -73,6 +77,23 @@ def grad(
                 "the graph. Set allow_unused=True if this is the desired behavior."
             )
     return tuple([found[target] for target in targets])  # type: ignore[misc]
+
+
+class Scopes(contextlib.ExitStack):
+    """Keeps the walk in the scope of the compiled call whose nodes it is among."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._current: object = None
+        self._is_captured_already = local.state.recorder is not None
+
+    def enter_that_of(self, node: Node) -> None:
+        if node.scope is self._current or self._is_captured_already or isinstance(node, Leaf):
+            return
+        self.close()
+        self._current = node.scope
+        if node.scope is not None:
+            self.enter_context(node.scope())
 
 
 def _walk(

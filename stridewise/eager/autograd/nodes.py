@@ -9,6 +9,7 @@ from typing import Any
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.sums import GradientSum, zeros
 from stridewise.eager.spec import Spec
+from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
 Gradients = Sequence[Tensor | None]
@@ -22,7 +23,7 @@ _ticks = itertools.count()
 class Node:
     """A `grad_fn`."""
 
-    __slots__ = ("edges", "result_specs", "tick", "result_hooks", "notes", "__weakref__")
+    __slots__ = ("edges", "result_specs", "tick", "result_hooks", "notes", "scope", "__weakref__")
 
     runs_without_gradients = False  # Whether to call `apply` even if every gradient is None.
 
@@ -33,6 +34,9 @@ class Node:
         self.tick = next(_ticks)
         self.result_hooks: dict[int, ResultHooks] | None = None
         self.notes: NodeNotes | None = None
+        # The nodes of one compiled call share a scope, in which their backward pass is compiled.
+        recorder = local.state.recorder
+        self.scope = None if recorder is None else recorder.backward_scope
         if anomaly.Settings.enabled:
             self.metadata["traceback_"] = anomaly.user_stack()
 

@@ -28,6 +28,7 @@ class SavedTensor:
         self.alias = tensor._alias(tensor._spec, tensor._offset)
         self.alias._array = tensor._array
         self.version = tensor._version
+        tensor._storage.saves += 1
 
     def unpack(self, edge: Edge | None, saver: Saver) -> Tensor:
         """The tensor again; tied to `edge` if the backward pass is itself being recorded."""

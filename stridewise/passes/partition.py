@@ -1,0 +1,66 @@
+"""Choose what the forward pass keeps for the backward pass, which recomputes the rest.
+
+The tape says which values the backward pass will ask for. Any set of nodes that cuts them off
+from what cannot be recomputed will do, so the cheapest is a minimum cut, with bytes as capacity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, Graph, Node
+from stridewise.ir.symbolic import hint
+from stridewise.passes.reductions import TINY
+
+SOURCE, SINK = -1, -2
+COSTLIEST = 100  # Random numbers and calls to the C library are not worth doing twice.
+
+
+def nbytes(node: Node) -> int:
+    return hint(node.numel) * node.dtype.itemsize
+
+
+def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[Node]:
+    """The nodes to keep, from which `wanted` follow. Those in `free` are in memory anyway."""
+    import networkx
+
+    nodes = _behind(graph, wanted, {node for node in graph.nodes if not _can_recompute(node)} | free)
+    number = {node: 2 * at for at, node in enumerate(nodes)}
+    flow = networkx.DiGraph()
+    flow.add_nodes_from((SOURCE, SINK))
+    for node, entry in number.items():
+        # A node is an edge from its entry to its exit. Cutting that edge means keeping the node.
+        # The extra byte makes fewer tensors win a tie, and a view lose to its source.
+        flow.add_edge(entry, entry + 1, capacity=0 if node in free else nbytes(node) + 1 + (node.op == "as_strided"))
+        if node in free or not _can_recompute(node):
+            flow.add_edge(SOURCE, entry)
+        else:
+            flow.add_edges_from((number[each] + 1, entry) for each in node.inputs)
+    flow.add_edges_from((number[node] + 1, SINK) for node in wanted)
+    _, (forward, _) = networkx.minimum_cut(flow, SOURCE, SINK)
+    cut = {node for node, entry in number.items() if entry in forward and entry + 1 not in forward}
+    return [node for node in _behind(graph, wanted, cut) if node in cut]
+
+
+def recipe(graph: Graph, kept: Sequence[Node], wanted: Sequence[Node]) -> Graph:
+    """The graph from the kept nodes to the wanted ones."""
+    result = Graph()
+    copies = {node: result.input(node.shape, node.dtype, node.order) for node in kept}
+    result.include(_behind(graph, wanted, set(kept)), copies)
+    result.outputs = [(copies[node], node.order) for node in wanted]
+    return result
+
+
+def _can_recompute(node: Node) -> bool:
+    if node.op in REDUCTIONS:  # Its result is small, and computing it reads much.
+        return hint(node.inputs[0].numel) <= TINY * hint(node.numel)
+    return node.op not in ("input", "call", "result", "scatter") and ELEMENTWISE.get(node.op, 0) <= COSTLIEST
+
+
+def _behind(graph: Graph, wanted: Sequence[Node], limits: set[Node]) -> list[Node]:
+    """The nodes that the wanted ones depend on, going no further back than the limits."""
+    reached = set(wanted)
+    for node in reversed(graph.nodes):
+        if node in reached and node not in limits:
+            reached.update(node.inputs)
+    return [node for node in graph.nodes if node in reached]
