@@ -17,6 +17,7 @@ from stridewise import (
     cuda,
     distributed,
     fft,
+    jit,
     library,
     linalg,
     nn,

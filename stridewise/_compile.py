@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
+from stridewise.nn.modules.module import Module
+
 if TYPE_CHECKING:
     from stridewise.capture.report import Report
 
@@ -37,7 +39,9 @@ def compile(
     """Run a function or a module as fused native code. It behaves as it does without this.
 
     fullgraph: make a graph break an error.
-    dynamic, mode: PyTorch's hints, which change no result.
+    dynamic: None shares code between sizes once they have changed, True from the start, and
+        False never.
+    mode: PyTorch's hint, which changes nothing here.
     disable: return `model` as it is.
     """
     if backend not in ("stridewise", "inductor"):
@@ -52,9 +56,13 @@ def compile(
             raise TypeError(
                 f"compile expects a function or a module, not {type(function).__name__}"
             )
-        from stridewise.capture.function import CompiledFunction
+        if disable:
+            return function
+        from stridewise.capture.function import CompiledFunction, Settings
+        from stridewise.capture.module import compile_module
 
-        return function if disable else cast(F, CompiledFunction(function, fullgraph, dynamic))
+        wrap = compile_module if isinstance(function, Module) else CompiledFunction
+        return cast(F, wrap(function, Settings(fullgraph, dynamic)))
 
     return decorate if model is None else decorate(model)
 

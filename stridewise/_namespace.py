@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench", "cli"}
+INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
 
 
 def install(namespace: dict[str, Any]) -> None:

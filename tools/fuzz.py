@@ -114,7 +114,9 @@ def mismatch(program, calls=6):
             scale = 0 if program.exact else 1e-9 * (1 + np.abs(np.nan_to_num(want)).max(initial=0))
             close = (want == got) | (want != want) & (got != got)
             if not (close.all() or (scale and np.allclose(got, want, 0, scale, equal_nan=True))):
-                return f"call {call}: tensor {at}: expected {want[~close][:4]}, got {got[~close][:4]}"
+                return (
+                    f"call {call}: tensor {at}: expected {want[~close][:4]}, got {got[~close][:4]}"
+                )
     return None
 
 

@@ -20,7 +20,9 @@ class Scope:
 
     def partner(self, name):
         """A tensor of the same shape if there is another, and otherwise any."""
-        alike = [each for each in self.names() if self.values[each].shape == self.values[name].shape]
+        alike = [
+            each for each in self.names() if self.values[each].shape == self.values[name].shape
+        ]
         return self.choose.choice(alike) if self.choose.random() < 0.7 else self.tensor()
 
     def dim(self, name):
@@ -194,5 +196,7 @@ def smooth_write(scope):
     )
 
 
-EXACT = [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
+EXACT = (
+    [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
+)
 SMOOTH = [view, smooth_arithmetic, smooth_arithmetic, smooth_reduction, rearrangement, smooth_write]

@@ -5,23 +5,36 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.recorder import Recorder
 from stridewise.eager.state import local
 
 
+class Settings(NamedTuple):
+    """The options of `compile` that matter after it has returned."""
+
+    fullgraph: bool = False
+    dynamic: bool | None = None
+
+    def reduced(self, original: object) -> tuple[Any, ...]:
+        """How to pickle or copy something compiled: compile it again."""
+        from stridewise import compile
+
+        return functools.partial(compile, **self._asdict()), (original,)
+
+
 class CompiledFunction:
     """Behaves as the function that it wraps, also as a method."""
 
-    def __init__(self, function: Callable[..., Any], fullgraph: bool, dynamic: bool | None) -> None:
+    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._fullgraph = function, fullgraph
+        self._function, self.settings = function, settings
         self._is_generator = inspect.isgeneratorfunction(function)
-        self._cache = TraceCache(getattr(function, "__qualname__", type(function).__name__), dynamic)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self._cache = TraceCache(name, settings.dynamic)
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -30,16 +43,32 @@ class CompiledFunction:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
         return types.MethodType(self, instance) if is_method else self
 
+    def __reduce__(self) -> Any:
+        found = inspect.getmodule(self._function)
+        for part in getattr(self, "__qualname__", "?").split("."):
+            found = getattr(found, part, None)
+        is_decorated = found is self  # type: ignore[comparison-overlap]
+        return self._cache.name if is_decorated else self.settings.reduced(self._function)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_generator:
             return self._generate(self._function(*args, **kwargs))
         return self._replay(self._function, args, kwargs)
 
+    def sibling(self, function: Callable[..., Any]) -> CompiledFunction:
+        """Another function that shares what has been compiled for this one."""
+        other = CompiledFunction(function, self.settings)
+        other._cache = self._cache
+        return other
+
     def _replay(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer = local.state.recorder
+        if isinstance(outer, Recorder) and self.settings.fullgraph:
+            with outer.forbidding_breaks():
+                return function(*args, **kwargs)
         if outer is not None or self._cache.gave_up:
             return function(*args, **kwargs)
-        with Recorder(self._cache, self._fullgraph):
+        with Recorder(self._cache, self.settings.fullgraph):
             return function(*args, **kwargs)
 
     def _generate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
@@ -55,4 +84,3 @@ class CompiledFunction:
                 resume, message = generator.send, (yield value)
             except BaseException as error:
                 resume, message = generator.throw, error
-

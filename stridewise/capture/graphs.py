@@ -71,7 +71,9 @@ class Compiler:
     def __call__(self, graph: Graph) -> CompiledGraph:
         if len(self._seen) >= MOST_STRUCTURES:
             del self._seen[next(iter(self._seen))]
-        seen = self._seen.setdefault(sizes.structure(graph), collections.deque(maxlen=MOST_VARIANTS))
+        seen = self._seen.setdefault(
+            sizes.structure(graph), collections.deque(maxlen=MOST_VARIANTS)
+        )
         for _, variant in list(seen):
             if binding := variant.template.bind(graph):
                 return CompiledGraph(graph, variant, binding)
@@ -79,7 +81,9 @@ class Compiler:
         variant = Variant([*earlier, graph], all_sizes_vary=bool(self.dynamic))
         seen.append((graph, variant))
         self.compilations += 1
-        self.kernels_compiled += len(set(variant.executable.kernels.values())) if variant.executable else 0
+        self.kernels_compiled += (
+            len(set(variant.executable.kernels.values())) if variant.executable else 0
+        )
         binding = variant.template.bind(graph)
         assert binding is not None
         return CompiledGraph(graph, variant, binding)

@@ -59,7 +59,11 @@ class Recipe:
 
     def flush(self, reason: str) -> None:
         """Compute the storages that still exist."""
-        waiting = {at: s for at, ref in enumerate(self._storages) if (s := ref()) is not None and s.recorder is self}
+        waiting = {
+            at: s
+            for at, ref in enumerate(self._storages)
+            if (s := ref()) is not None and s.recorder is self
+        }
         with recording(local.state, None), GradMode(False), self._new_recorder():
             recalled = RECALL.several(*self.kept, method=self.method) if waiting else ()
             results = {at: recalled[at] for at in waiting}

@@ -11,7 +11,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from stridewise.capture import admission
 from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
-from stridewise.capture.steps import Step, Version
 from stridewise.capture.recipes import RECALL, Recipe
+from stridewise.capture.steps import Step
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.eager.backends import HOST
@@ -30,7 +30,7 @@ from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import CAPTURE, local, recording
-from stridewise.eager.storage import ACTIVE_RECORDERS
+from stridewise.eager.storage import ACTIVE_RECORDERS, Storage
 from stridewise.eager.tensor import Tensor, own, wrap
 from stridewise.eager.writes import WRITE
 
@@ -70,6 +70,14 @@ class Recorder(Tracer):
         self.cache.count_call()
         if self.forbidden_break is not None and exception[0] is None:
             raise self.forbidden_break  # The function caught it.
+
+    @contextlib.contextmanager
+    def forbidding_breaks(self) -> Iterator[None]:
+        outer, self.fullgraph = self.fullgraph, True
+        try:
+            yield
+        finally:
+            self.fullgraph = outer
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         try:
@@ -195,7 +203,9 @@ class Recorder(Tracer):
             for reference in self.made:
                 if (storage := reference()) is not None:
                     # Beside the tape's references, there are the variable and the argument.
-                    (saved if sys.getrefcount(storage) <= storage.saves + 2 else outputs).append(storage)
+                    (saved if sys.getrefcount(storage) <= storage.saves + 2 else outputs).append(
+                        storage
+                    )
             written = [each for each in self.inputs.values() if each.storage.recorder is self]
             try:
                 if outputs or saved or written:
@@ -207,7 +217,9 @@ class Recorder(Tracer):
                 self.start(self.cache.root)
 
     def _compute(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
-        demand = Demand(*[tuple([each.version for each in group]) for group in (outputs, written, saved)])
+        demand = Demand(
+            *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
+        )
         inputs, storages = list(self.inputs.values()), outputs + saved
         trace = self.cache.compiled(self.step, demand, self.numbers)
         arguments = trace.arguments(inputs, self.numbers)

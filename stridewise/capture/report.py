@@ -14,6 +14,10 @@ from stridewise.capture.graphs import CompiledGraph
 from stridewise.capture.recorder import Recorder
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.target import host
+from stridewise.eager.autograd.history import producer
+from stridewise.eager.autograd.modes import GradMode
+from stridewise.eager.autograd.segments import differentiate, is_formula, nodes_in_scope
+from stridewise.eager.custom.templates import tensors_in
 from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
@@ -48,6 +52,9 @@ class Report:
     breaks: list[Break]
     splits: list[Break]  # Where the compiler itself chose to end a graph.
     fallbacks: list[Fallback]
+    saved_bytes: int  # The memory that is kept only for the backward pass.
+    eager_saved_bytes: int  # What eager mode would keep.
+    backward: Report | None = None  # If a result requires grad.
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -74,20 +81,54 @@ class Report:
                 yield f"  {text}" + (f" ({count} times)" if count > 1 else "")
         for kernel in self.kernels:
             yield f"\n{kernel}"
+        if self.backward is not None:
+            yield f"\nSaved for backward: {self.saved_bytes} bytes, eager {self.eager_saved_bytes}"
+            yield f"\n{self.backward}"
 
 
 def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report:
-    observer = Observer()
-    with recording(local.state, None), Recorder(TraceCache("explain", dynamic=False), observer=observer):
+    name, observer = getattr(function, "__name__", type(function).__name__), Observer()
+    recorder = Recorder(TraceCache(name, dynamic=False), observer=observer)
+    with recording(local.state, None), recorder:
         result = function(*args, **kwargs)
-    del result  # Only now: what is dropped earlier is never computed.
+    return _report(name, observer, _explain_backward(name, result, recorder.backward_scope))
+
+
+def _explain_backward(name: str, result: Any, scope: object) -> Report | None:
+    """Run the derivative formulas, and only those: no hook or custom backward is called."""
+    seeds = [(edge, each) for each in tensors_in(result) if (edge := producer(each))]
+    nodes = [
+        node for node in nodes_in_scope([edge for edge, _ in seeds], scope) if is_formula(node)
+    ]
+    if not nodes:
+        return None
+    observer = Observer()
+    with recording(local.state, None), GradMode(False):
+        ones = [(edge, each.new_ones(each.shape)) for edge, each in seeds]
+        try:
+            with Recorder(TraceCache(name, dynamic=False), observer=observer):
+                gradients = differentiate(nodes, ones, lambda edge: True)
+        except RuntimeError:  # The call has run its own backward pass, or overwritten its inputs.
+            return None
+    return _report(f"backward of {name}", observer, None) if gradients else None
+
+
+def _report(name: str, observer: Observer, backward: Report | None) -> Report:
     kernels: list[KernelReport] = []
-    fallbacks = list(observer.fallbacks)
-    for trace in observer.traces:
+    fallbacks, traces = list(observer.fallbacks), observer.traces
+    for trace in traces:
         _describe(trace.compiled, kernels, fallbacks)
-    graphs = [printer.graph_text(trace.compiled.graph, sources=True) for trace in observer.traces]
-    name = getattr(function, "__name__", type(function).__name__)
-    return Report(name, graphs, kernels, observer.breaks, observer.splits, fallbacks)
+    return Report(
+        name,
+        [printer.graph_text(trace.compiled.graph, sources=True) for trace in traces],
+        kernels,
+        observer.breaks,
+        observer.splits,
+        fallbacks,
+        sum(trace.kept_bytes for trace in traces),
+        sum(trace.saved_bytes for trace in traces),
+        backward,
+    )
 
 
 def _describe(
@@ -95,7 +136,9 @@ def _describe(
 ) -> None:
     executable = compiled.variant.executable
     if executable is None:
-        fallbacks.append(Fallback("graph", str(compiled.variant.failure), compiled.graph.nodes[-1].source))
+        fallbacks.append(
+            Fallback("graph", str(compiled.variant.failure), compiled.graph.nodes[-1].source)
+        )
         return
     names = printer.buffer_names(executable.program)
     for step in executable.program.steps:

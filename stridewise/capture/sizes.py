@@ -74,22 +74,33 @@ class Template:
         ]
         self.graph = Graph()
         model = graphs[-1]
-        copies = {node: self.graph.input(self._fit.shapes[node], node.dtype, node.order) for node in model.inputs}
+        copies = {
+            node: self.graph.input(self._fit.shapes[node], node.dtype, node.order)
+            for node in model.inputs
+        }
         literals = [node for node in model.nodes if node.op == "constant"]
-        given = {n: self.graph.input((), n.dtype) for n, fixed in zip(literals, self._constants) if fixed is None}
+        given = {
+            n: self.graph.input((), n.dtype)
+            for n, fixed in zip(literals, self._constants)
+            if fixed is None
+        }
         self._integers: list[Index] = []
         for node in model.nodes:
             self.graph.source = node.source
             self._integers += self._fit.integers[node]
             if node.op != "input":
-                copies[node] = self._copy(node, [copies[each] for each in node.inputs], given.get(node))
+                copies[node] = self._copy(
+                    node, [copies[each] for each in node.inputs], given.get(node)
+                )
         self.graph.outputs = [(copies[node], order) for node, order in model.outputs]
         self.graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
 
     def bind(self, graph: Graph) -> Binding | None:
         """What makes this template into a graph of its structure; None if nothing does."""
         wanted = set(zip(self._integers, integers(graph)))
-        sizes = {symbol: value for index, value in wanted if (symbol := self._fit.symbols.get(index))}
+        sizes = {
+            symbol: value for index, value in wanted if (symbol := self._fit.symbols.get(index))
+        }
         if not all(symbol.least <= value <= symbol.most for symbol, value in sizes.items()):
             return None
         if any(symbolic.evaluate(index, sizes) != value for index, value in wanted):
@@ -98,12 +109,16 @@ class Template:
             return None
         literals = [node for node in graph.nodes if node.op == "constant"]
         given = [node for node, fixed in zip(literals, self._constants) if fixed is None]
-        return Binding(sizes, [np.array(cast_number(node.attrs["value"], node.dtype)) for node in given])
+        return Binding(
+            sizes, [np.array(cast_number(node.attrs["value"], node.dtype)) for node in given]
+        )
 
     def _copy(self, node: Node, inputs: list[Node], given: Node | None) -> Node:
         graph, shape, attrs = self.graph, self._fit.shapes[node], node.attrs
         if given is not None:
-            return graph.add("convert", [graph.view(given, shape, ())], shape, node.dtype, node.order)
+            return graph.add(
+                "convert", [graph.view(given, shape, ())], shape, node.dtype, node.order
+            )
         if node.op == "iota":
             return graph.iota(shape)
         if node.op == "scatter":
@@ -111,7 +126,9 @@ class Template:
         if "strides" in attrs:
             *strides, offset = self._fit.integers[node][len(shape) :]
             attrs = {"strides": tuple(strides), "offset": offset}
-        return graph.add(node.op, inputs, shape, node.dtype, node.order, unique=node.op == "call", **attrs)
+        return graph.add(
+            node.op, inputs, shape, node.dtype, node.order, unique=node.op == "call", **attrs
+        )
 
 
 class Fit:
@@ -159,14 +176,18 @@ class Fit:
         for dim in sources[0].order:
             steps = tuple([symbolic.hint(source.strides[dim]) for source in sources])
             position, rests = zip(*map(divmod, rests, steps))  # type: ignore[assignment]
-            start = position[0] if len(set(position)) == 1 else self._known.get(position) or self._as_sum(position)
+            start = (
+                position[0]
+                if len(set(position)) == 1
+                else self._known.get(position) or self._as_sum(position)
+            )
             if start is None:  # Only the whole offset can be read off a later graph.
                 return self._new_symbol(tuple([node.attrs["offset"] for node in nodes]), least=0)
             offset = offset + start * self._stride(steps)
         return offset
 
     def _as_product(self, samples: Samples, is_forced: bool = False) -> Index | None:
-        """A whole multiple of a product of sizes. A single sample can only be the product itself."""
+        """A whole multiple of a product of sizes; with a single sample, the product itself."""
         if len(samples) > 1 and len(set(samples)) == 1:
             return samples[0]
         for count in range(1, MOST_FACTORS + 1):

@@ -33,7 +33,9 @@ class Demand(NamedTuple):
 class CompiledTrace:
     """Meets a demand. A Python number is built in until it is seen to change."""
 
-    def __init__(self, compiler: Compiler, demand: Demand, numbers: Sequence[Any], varying: frozenset[int]) -> None:
+    def __init__(
+        self, compiler: Compiler, demand: Demand, numbers: Sequence[Any], varying: frozenset[int]
+    ) -> None:
         self.varying = varying
         translation = translate(demand.outputs + demand.saved, demand.writes, numbers, varying)
         graph, self.windows, self.variables, constants = translation
@@ -54,21 +56,29 @@ class CompiledTrace:
         in_memory = {*graph.inputs, *visible} - graph.writes.keys()
         kept = partition.choose_kept(graph, saved, in_memory)
         unclaimed = set(kept) - in_memory
-        self.saved_bytes, self.kept_bytes = (sum(map(partition.nbytes, x)) for x in (saved, unclaimed))
+        self.saved_bytes, self.kept_bytes = (
+            sum(map(partition.nbytes, x)) for x in (saved, unclaimed)
+        )
         for at, node in enumerate(saved, len(visible)):
             (self.stored if node in unclaimed else self.recomputed).append(at)
             unclaimed.discard(node)
         if self.recomputed:
             recipe = partition.recipe(graph, kept, [nodes[at] for at in self.recomputed])
             self.method = Method(recipe, tuple([versions[at].spec for at in self.recomputed]))
-        results: list[Node] = [nodes[at] for at in self.stored] + [each for each in kept if each in unclaimed]
+        results: list[Node] = [nodes[at] for at in self.stored] + [
+            each for each in kept if each in unclaimed
+        ]
         graph.outputs = [(node, node.order) for node in results]
         places = {node: at for at, node in enumerate(graph.inputs + results)}
         self._kept = [(places[node], spec_of(node)) for node in kept]
 
     def changed(self, numbers: Sequence[Any]) -> list[int]:
         """The positions of the numbers that are no longer what was built in."""
-        return [at for at, old in self.constants if numbers[at] is not old and not is_same_number(numbers[at], old)]
+        return [
+            at
+            for at, old in self.constants
+            if numbers[at] is not old and not is_same_number(numbers[at], old)
+        ]
 
     def arguments(self, inputs: Sequence[Input], numbers: Sequence[Any]) -> list[Array]:
         arrays = []
@@ -80,7 +90,9 @@ class CompiledTrace:
                 arrays.append(HOST.view(given.storage.bytes(), spec, given.offset + start))
         return arrays + [np.array(numbers[at]) for at in self.variables]
 
-    def kept(self, inputs: Sequence[Input], arrays: Sequence[Array], stored: Sequence[Storage]) -> list[Tensor]:
+    def kept(
+        self, inputs: Sequence[Input], arrays: Sequence[Array], stored: Sequence[Storage]
+    ) -> list[Tensor]:
         """What the recipe needs, given the call's arguments followed by its results."""
         first_result, tensors = len(self.windows) + len(self.variables), []
         for at, spec in self._kept:

@@ -14,7 +14,7 @@ Operand = Tensor | Number
 Dims = int | Sequence[int]
 
 __all__ = [
-    "Any", "Callable", "DType", "Device", "DeviceLike", "Dims", "Generator", "Iterable", 
+    "Any", "Callable", "DType", "Device", "DeviceLike", "Dims", "Generator", "Iterable",
     "Iterator", "Layout", "Literal", "MemoryFormat", "Number", "Operand", "Sequence", "Size",
     "Tensor",
 ]  # fmt: skip

@@ -174,7 +174,11 @@ class Graph:
         self, target: Node, operands: Sequence[Node], order: Order, accumulate: bool
     ) -> Node:
         shape = target.shape
-        attrs: dict[str, Any] = {"map": index_maps.coordinates(shape), "viewed": shape, "accumulate": accumulate}
+        attrs: dict[str, Any] = {
+            "map": index_maps.coordinates(shape),
+            "viewed": shape,
+            "accumulate": accumulate,
+        }
         return self.add("scatter", [target, *operands], shape, target.dtype, order, **attrs)
 
     def reshape(self, source: Node, shape: Shape) -> Node:

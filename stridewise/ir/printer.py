@@ -57,7 +57,7 @@ def _details(node: Node) -> Iterator[str]:
 
 
 def kernel_text(kernel: Kernel, buffer_names: Names | None = None) -> str:
-    """Without names for its buffers, the text is the same for all kernels that do the same."""
+    """Without names for buffers, the text is the same for all kernels that do the same."""
     given = buffer_names or {}
     names: Names = {b: given.get(b, f"b{number}") for number, b in enumerate(kernel.buffers)}
     axes = dict.fromkeys([*kernel.rows, *[axis for phase in kernel.phases for axis in phase.axes]])

@@ -24,14 +24,20 @@ def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[N
     """The nodes to keep, from which `wanted` follow. Those in `free` are in memory anyway."""
     import networkx
 
-    nodes = _behind(graph, wanted, {node for node in graph.nodes if not _can_recompute(node)} | free)
+    nodes = _behind(
+        graph, wanted, {node for node in graph.nodes if not _can_recompute(node)} | free
+    )
     number = {node: 2 * at for at, node in enumerate(nodes)}
     flow = networkx.DiGraph()
     flow.add_nodes_from((SOURCE, SINK))
     for node, entry in number.items():
         # A node is an edge from its entry to its exit. Cutting that edge means keeping the node.
         # The extra byte makes fewer tensors win a tie, and a view lose to its source.
-        flow.add_edge(entry, entry + 1, capacity=0 if node in free else nbytes(node) + 1 + (node.op == "as_strided"))
+        flow.add_edge(
+            entry,
+            entry + 1,
+            capacity=0 if node in free else nbytes(node) + 1 + (node.op == "as_strided"),
+        )
         if node in free or not _can_recompute(node):
             flow.add_edge(SOURCE, entry)
         else:
@@ -54,7 +60,10 @@ def recipe(graph: Graph, kept: Sequence[Node], wanted: Sequence[Node]) -> Graph:
 def _can_recompute(node: Node) -> bool:
     if node.op in REDUCTIONS:  # Its result is small, and computing it reads much.
         return hint(node.inputs[0].numel) <= TINY * hint(node.numel)
-    return node.op not in ("input", "call", "result", "scatter") and ELEMENTWISE.get(node.op, 0) <= COSTLIEST
+    return (
+        node.op not in ("input", "call", "result", "scatter")
+        and ELEMENTWISE.get(node.op, 0) <= COSTLIEST
+    )
 
 
 def _behind(graph: Graph, wanted: Sequence[Node], limits: set[Node]) -> list[Node]:

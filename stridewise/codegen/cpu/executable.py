@@ -64,7 +64,7 @@ class Launch:
         kernels: Mapping[EagerKernel, EagerKernel] | None = None,
         one_by_one: bool = False,
     ) -> None:
-        """`constants` are the last inputs. `kernels` replaces eager kernels by those for the sizes."""
+        """`constants` are the last inputs. `kernels` gives the eager kernels for these sizes."""
         self._executable, self._sizes = executable, sizes or {}
         self._constants, self._kernels = constants, kernels or {}
         self._drive, self._pool = runtime()

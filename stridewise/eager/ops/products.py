@@ -31,6 +31,11 @@ def _matmul_kernel(xp: Any, a: Any, b: Any) -> Any:
     return xp.matmul(a, b)
 
 
+def _laid_out_like(spec: Spec, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. A weight is mostly used transposed, and then its gradient needs no copy."""
+    return MATMUL(b.mT, a.mT).mT if spec.strides[-2] < spec.strides[-1] else MATMUL(a, b)
+
+
 MATMUL: Primitive = Primitive(
     "matmul",
     "a, b",
@@ -38,7 +43,7 @@ MATMUL: Primitive = Primitive(
     kernel=_matmul_kernel,
     derivatives={
         "a": lambda grad, b: MATMUL(grad, conjugate(b).mT),
-        "b": lambda grad, a: MATMUL(conjugate(a).mT, grad),
+        "b": lambda grad, a, b_spec: _laid_out_like(b_spec, conjugate(a).mT, grad),
     },
 )
 
