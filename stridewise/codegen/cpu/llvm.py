@@ -354,8 +354,15 @@ class Function:
             bound if isinstance(bound, Value) else self.constant(I64, bound)
             for bound in (start, stop)
         )
+        trips = None
+        if first.number is not None and limit.number is not None:
+            trips = len(range(int(first.number), int(limit.number), step))
+        if trips == 1:
+            yield first
+            return
         counter, done = Variable(first), self.label("skip")
-        self.require(first < limit, done)
+        if not trips:
+            self.require(first < limit, done)
         with self.forever():
             position = counter.get()
             yield position
