@@ -9,7 +9,8 @@ from typing import Any
 
 from stridewise.capture.events import CompilerWarning
 from stridewise.capture.graphs import Compiler
-from stridewise.capture.steps import Step, steps_behind
+from stridewise.capture.journal import Effect, changing_numbers
+from stridewise.capture.steps import Step
 from stridewise.capture.traces import CompiledTrace, Demand
 
 MOST_STEPS = 100_000  # Beyond this, the traces are forgotten. Their machine code is not.
@@ -21,7 +22,8 @@ class TraceCache:
         self.name = name
         self.compiler = Compiler(dynamic)
         self.root = Step()
-        self.steps = self.calls = 0
+        self.steps = self.calls = self.direct_calls = 0
+        self.replay_reason: str | None = None
         self.gave_up = False
         self._calls_that_compiled = self._compilations = 0
 
@@ -29,12 +31,16 @@ class TraceCache:
     def backward(self) -> TraceCache:
         return TraceCache(f"the backward pass of {self.name}", self.compiler.dynamic)
 
-    def compiled(self, step: Step, demand: Demand, numbers: Sequence[Any]) -> CompiledTrace:
+    def compiled(
+        self, step: Step, demand: Demand, numbers: Sequence[Any], effects: Sequence[Effect]
+    ) -> CompiledTrace:
         """The code that meets a demand on the trace that ends at `step`."""
         trace: CompiledTrace | None = step.graphs.get(demand)
         if trace is not None and not (changed := trace.changed(numbers)):
             return trace
-        varying = trace.varying.union(changed) if trace else _certain_to_change(demand)
+        varying = (
+            trace.varying.union(changed) if trace else frozenset(changing_numbers(effects, numbers))
+        )
         if self.steps > MOST_STEPS:
             self.root, self.steps = Step(), 0
         trace = step.graphs[demand] = CompiledTrace(self.compiler, demand, numbers, varying)
@@ -56,10 +62,3 @@ class TraceCache:
                 CompilerWarning,
                 stacklevel=4,
             )
-
-
-def _certain_to_change(demand: Demand) -> frozenset[int]:
-    """The positions of the numbers that say where in its stream a random draw is."""
-    steps = steps_behind(version for versions in demand for version in versions)
-    draws = [step for step in steps if step.primitive and step.primitive.name == "random_bits"]
-    return frozenset(step.numbers_before + at for step in draws for at in (0, 1))

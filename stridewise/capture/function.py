@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from stridewise.capture.cache import TraceCache
+from stridewise.capture.direct.script import MISS
+from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.recorder import Recorder
 from stridewise.eager.state import local
 
@@ -35,6 +37,7 @@ class CompiledFunction:
         self._is_generator = inspect.isgeneratorfunction(function)
         name = getattr(function, "__qualname__", type(function).__name__)
         self._cache = TraceCache(name, settings.dynamic)
+        self._direct = DirectTier(self._cache)
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -51,6 +54,11 @@ class CompiledFunction:
         return self._cache.name if is_decorated else self.settings.reduced(self._function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for entry in self._direct.entries:
+            result = entry(args, kwargs)
+            if result is not MISS:
+                self._cache.direct_calls += 1
+                return result
         if self._is_generator:
             return self._generate(self._function(*args, **kwargs))
         return self._replay(self._function, args, kwargs)
@@ -68,8 +76,8 @@ class CompiledFunction:
                 return function(*args, **kwargs)
         if outer is not None or self._cache.gave_up:
             return function(*args, **kwargs)
-        with Recorder(self._cache, self.settings.fullgraph):
-            return function(*args, **kwargs)
+        recorder = Recorder(self._cache, self.settings.fullgraph)
+        return self._direct.replay(recorder, function, args, kwargs)
 
     def _generate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Each stretch between two yields is a call of its own."""

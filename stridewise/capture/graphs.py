@@ -41,14 +41,14 @@ class CompiledGraph:
 
     def __init__(self, graph: Graph, variant: Variant, binding: Binding) -> None:
         self.graph, self.variant, self._binding = graph, variant, binding
-        self._run: Callable[[list[Array]], list[Array]] = functools.partial(interpret, graph)
+        self.runner: Callable[[list[Array]], list[Array]] = functools.partial(interpret, graph)
         if variant.executable is not None:
-            self._run = self._launch(one_by_one=False)
+            self.runner = self._launch(one_by_one=False)
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
         if self.variant.executable is not None and profiling.is_active():
             return self._launch(one_by_one=True).profiled(inputs)
-        return self._run(inputs)
+        return self.runner(inputs)
 
     def _launch(self, one_by_one: bool) -> Launch:
         assert self.variant.executable is not None

@@ -11,7 +11,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from stridewise.capture import admission
 from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
+from stridewise.capture.journal import Check, Effect, Journal, Run
 from stridewise.capture.recipes import RECALL, Recipe
+from stridewise.capture.snapshots import Snapshots
 from stridewise.capture.steps import Step
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
@@ -28,10 +30,9 @@ from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
-from stridewise.eager.spec import Spec
 from stridewise.eager.state import CAPTURE, local, recording
 from stridewise.eager.storage import ACTIVE_RECORDERS, Storage
-from stridewise.eager.tensor import Tensor, own, wrap
+from stridewise.eager.tensor import Tensor, wrap
 from stridewise.eager.writes import WRITE
 
 LONGEST_TRACE = 6000
@@ -45,10 +46,17 @@ class Recorder(Tracer):
     """Records on the thread that enters it. Any thread that needs a pending value can flush it."""
 
     def __init__(
-        self, cache: TraceCache, fullgraph: bool = False, observer: Observer | None = None
+        self,
+        cache: TraceCache,
+        fullgraph: bool = False,
+        observer: Observer | None = None,
+        journal: Journal | None = None,
     ) -> None:
         super().__init__(cache.root)
         self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
+        self.journal = journal
+        self._effects: list[Effect] = []
+        self._snapshots: Snapshots | None = None
         self.forbidden_break: GraphBreakError | None = None
         self.backward_scope = functools.partial(_capture_backward, cache)
         self._lock = threading.RLock()
@@ -115,13 +123,33 @@ class Recorder(Tracer):
                 recalled = self._recall(storage.recorder)[storage.version]
                 admitted[at] = wrap(recalled._storage, operand._spec, operand._offset)
                 continue
-            storage.settle("a tensor is used by another thread")
+            if storage.recorder is not None:
+                storage.settle("a tensor is used by another thread")
             if storage.sharing is not None and storage.sharing.is_live():
                 if is_target:
                     self._split("a write to memory that NumPy shares cannot wait")
                     raise RunsEagerly(None)
-                admitted[at] = _snapshot(operand)
+                admitted[at] = self._snapshot(operand)
         return admitted
+
+    def _snapshot(self, tensor: Tensor) -> Tensor:
+        self._snapshots = self._snapshots or Snapshots()
+        copy = self._snapshots.of(tensor)
+        if self.journal is not None:
+            self.journal.snapshots[copy._storage] = (tensor._storage, tensor._offset)
+        return copy
+
+    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        # Each float becomes an object of its own, by which it is known among the operands.
+        values = [value * 1.0 if type(value) is float else value for value in effect()]
+        self._effects.append(Effect(effect, values, len(self.numbers)))
+        if any(isinstance(value, Tensor) for value in values):
+            self.note_obstacle("its optimizer's learning rate is a tensor")
+        return values
+
+    def note_obstacle(self, reason: str) -> None:
+        if self.journal is not None:
+            self.journal.note_obstacle(reason)
 
     def _recall(self, recipe: Recipe) -> tuple[Tensor, ...]:
         """Make a recipe part of this trace."""
@@ -146,26 +174,43 @@ class Recorder(Tracer):
         for at in step.to_check:
             values = operands[at]
             if isinstance(values, Tensor):
-                values = self._peek(values, step.primitive)
-            local.state.quietly(step.primitive.check, np, step.specs, at, values, **step.attrs)
+                values = self._peek(values, step, at)
+            try:
+                local.state.quietly(step.primitive.check, np, step.specs, at, values, **step.attrs)
+            except Exception:
+                self.note_obstacle("an operation failed on its values")
+                raise
 
-    def _peek(self, tensor: Tensor, asker: Primitive) -> Array:
+    def _peek(self, tensor: Tensor, step: Step, position: int) -> Array:
         """A tensor's values. If they are cheap to compute, the rest of the trace still waits."""
-        storage = tensor._storage
+        storage, spec, offset, version = (
+            tensor._storage,
+            tensor._spec,
+            tensor._offset,
+            tensor._storage.version,
+        )
         if storage.recorder is not self:
-            return tensor._raw_array()
-        version = storage.version
-        if version is None or version.step.weight > admission.CHEAP_TO_PEEK:
-            self._split(f"{asker.name} must check the values of an operand")
+            check, values = Check(step, position, spec, offset, storage), tensor._raw_array()
+        elif version is None or version.step.weight > admission.CHEAP_TO_PEEK:
+            self._split("an index or a divisor must be checked, and is costly to compute")
             raise StartAgain
-        trace = self.cache.compiled(version.step, Demand((version,)), self.numbers)
-        (array,) = self._launch(trace, trace.arguments(list(self.inputs.values()), self.numbers))
-        return HOST.view(array.ravel("K").view("uint8"), tensor._spec, tensor._offset)
+        else:
+            trace = self.cache.compiled(
+                version.step, Demand((version,)), self.numbers, self._effects
+            )
+            run = Run(trace, list(self.inputs.values()), self.numbers)
+            (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers))
+            check = Check(step, position, spec, offset, peek=run)
+            values = HOST.view(array.ravel("K").view("uint8"), spec, offset)
+        if self.journal is not None:
+            self.journal.checks.append(check)
+        return values
 
     def _run_eagerly(
         self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs, reason: str | None
     ) -> Any:
         why = f"{primitive.name} runs eagerly: {reason}"
+        self.note_obstacle(why if reason else f"{primitive.name} runs eagerly")
         for operand in operands:
             if isinstance(operand, Tensor) and operand._spec.numel:
                 operand._storage.settle(why)
@@ -178,6 +223,7 @@ class Recorder(Tracer):
 
     def flush(self, reason: str) -> None:
         """A graph break."""
+        self.note_obstacle(reason)
         self.run()
         if local.state.recorder is not self:
             return
@@ -190,6 +236,7 @@ class Recorder(Tracer):
 
     def _split(self, reason: str) -> None:
         """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
+        self.note_obstacle(reason)
         if self.observer is not None and self.step.depth:
             self.observer.splits.append(Break(reason, user_line()))
         self.run()
@@ -203,9 +250,8 @@ class Recorder(Tracer):
             for reference in self.made:
                 if (storage := reference()) is not None:
                     # Beside the tape's references, there are the variable and the argument.
-                    (saved if sys.getrefcount(storage) <= storage.saves + 2 else outputs).append(
-                        storage
-                    )
+                    is_only_saved = sys.getrefcount(storage) <= storage.saves + 2
+                    (saved if is_only_saved else outputs).append(storage)
             written = [each for each in self.inputs.values() if each.storage.recorder is self]
             try:
                 if outputs or saved or written:
@@ -214,6 +260,9 @@ class Recorder(Tracer):
                 for storage in (*outputs, *saved, *[each.storage for each in written]):
                     if storage.recorder is self:
                         storage.mark_computed()
+                if self.journal is not None:
+                    self.journal.effects = self._effects
+                self._effects, self._snapshots = [], None
                 self.start(self.cache.root)
 
     def _compute(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
@@ -221,16 +270,22 @@ class Recorder(Tracer):
             *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
         )
         inputs, storages = list(self.inputs.values()), outputs + saved
-        trace = self.cache.compiled(self.step, demand, self.numbers)
+        trace = self.cache.compiled(self.step, demand, self.numbers, self._effects)
+        if self.journal is not None:
+            self.journal.run = Run(
+                trace, inputs, self.numbers, storages, [each.storage for each in written]
+            )
         arguments = trace.arguments(inputs, self.numbers)
         results = self._launch(trace, arguments)
-        stored = [storages[at] for at in trace.stored]
-        for storage, array in zip(stored, results):
-            storage.memory = array
+        for at, array in zip(trace.stored, results):
+            storages[at].memory = array
         if trace.method is not None:
-            kept = trace.kept(inputs, arguments + results, stored)
-            recomputed = [storages[at] for at in trace.recomputed]
-            Recipe(trace.method, kept, recomputed, functools.partial(Recorder, self.cache.backward))
+            places, arrays = trace.kept_windows(inputs), arguments + results
+            trace.leave_recipe(places, arrays, storages, self.recipe_recorder)
+
+    @property
+    def recipe_recorder(self) -> Callable[[], Recorder]:
+        return functools.partial(Recorder, self.cache.backward)
 
     def _launch(self, trace: CompiledTrace, arguments: list[Array]) -> list[Array]:
         if self.observer is not None:
@@ -240,16 +295,3 @@ class Recorder(Tracer):
 
 def _capture_backward(forward: TraceCache) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if forward.backward.gave_up else Recorder(forward.backward)
-
-
-def _snapshot(tensor: Tensor) -> Tensor:
-    """A copy, with the same strides, of memory that may change before the trace runs."""
-    spec: Spec = tensor._spec
-    flat = spec.new((spec.span,))
-    copy = HOST.allocate(flat)
-    copy[...] = HOST.view(tensor._storage.bytes(), flat, tensor._offset)
-    return (
-        own(HOST.view(copy.view("uint8"), spec, 0), spec)
-        if spec.is_dense
-        else own(copy, flat)._alias(spec, 0)
-    )

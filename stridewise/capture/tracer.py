@@ -114,6 +114,12 @@ class Tracer:
             storage.keys |= CAPTURE
         return target
 
+    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        raise RuntimeError("a decomposition must have no effects")
+
+    def note_obstacle(self, reason: str) -> None:
+        pass
+
     def uses(self, storage: Storage) -> bool:
         return storage.recorder is self or storage in self.inputs
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.capture.graphs import Compiler
-from stridewise.capture.recipes import Method
+from stridewise.capture.recipes import Method, Recipe
+from stridewise.capture.snapshots import snapshot
 from stridewise.capture.steps import Version
 from stridewise.capture.tracer import Input
 from stridewise.capture.translate import spec_of, translate
@@ -17,7 +19,7 @@ from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import Spec
 from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.tensor import wrap
 from stridewise.ir.graph import Graph, Node
 from stridewise.passes import partition
 
@@ -90,20 +92,35 @@ class CompiledTrace:
                 arrays.append(HOST.view(given.storage.bytes(), spec, given.offset + start))
         return arrays + [np.array(numbers[at]) for at in self.variables]
 
-    def kept(
-        self, inputs: Sequence[Input], arrays: Sequence[Array], stored: Sequence[Storage]
-    ) -> list[Tensor]:
-        """What the recipe needs, given the call's arguments followed by its results."""
-        first_result, tensors = len(self.windows) + len(self.variables), []
+    def leave_recipe(
+        self,
+        places: Sequence[tuple[Storage, int]],
+        arrays: Sequence[Array],
+        storages: Sequence[Storage],
+        new_recorder: Callable[[], AbstractContextManager[object]],
+    ) -> Recipe:
+        """Make the saved storages that a call did not compute pending over what it kept.
+
+        `places` has the storage and offset of each of `kept_windows`, and `arrays` the call's
+        arguments followed by its results.
+        """
+        assert self.method is not None
+        first_result, kept, windows = len(self.windows) + len(self.variables), [], iter(places)
         for at, spec in self._kept:
             if at < len(self.windows):
-                given = inputs[self.windows[at].number]
-                tensors.append(wrap(given.storage, spec, given.offset + self.windows[at].start))
-            elif 0 <= at - first_result < len(stored):
-                tensors.append(wrap(stored[at - first_result], spec))
+                storage, offset = next(windows)
+                is_shared = storage.sharing is not None and storage.sharing.is_live()
+                tensor = wrap(storage, spec, offset)
+                kept.append(snapshot(tensor) if is_shared else tensor)
+            elif 0 <= at - first_result < len(self.stored):
+                kept.append(wrap(storages[self.stored[at - first_result]], spec))
             else:
-                tensors.append(wrap(Storage(arrays[at], arrays[at].nbytes, spec.device), spec))
-        return tensors
+                kept.append(wrap(Storage(arrays[at], arrays[at].nbytes, spec.device), spec))
+        return Recipe(self.method, kept, [storages[at] for at in self.recomputed], new_recorder)
+
+    def kept_windows(self, inputs: Sequence[Input]) -> list[tuple[Storage, int]]:
+        windows = [self.windows[at] for at, _ in self._kept if at < len(self.windows)]
+        return [(inputs[w.number].storage, inputs[w.number].offset + w.start) for w in windows]
 
 
 def is_same_number(a: Any, b: Any) -> bool:

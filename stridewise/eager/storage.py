@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
-from stridewise.eager.state import CAPTURE
+from stridewise.eager.state import CAPTURE, local
 
 if TYPE_CHECKING:
     from stridewise.eager.primitive import Primitive
@@ -33,6 +33,12 @@ class Recorder(Pending, Protocol):
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Defer an operation, and return its pending result."""
+
+    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """See `effects.perform`."""
+
+    def note_obstacle(self, reason: str) -> None:
+        """Something is done that the recorded operations alone would not repeat."""
 
 
 class Sharing(Protocol):
@@ -84,9 +90,11 @@ class Storage:
 
     def settle(self, reason: str) -> None:
         """Make the contents current, before they are read."""
-        recorder = self.recorder
+        pending, recorder = self.recorder, local.state.recorder
         if recorder is not None:
-            recorder.flush(reason)
+            recorder.note_obstacle(reason)
+        if pending is not None:
+            pending.flush(reason)
 
     def mark_computed(self) -> None:
         self.keys &= ~CAPTURE

@@ -1,21 +1,24 @@
 """Optimizers that update each element from its own gradient and state.
 
 A step must record the same operations every time, so that it compiles once. So no rule reads a
-tensor's value, step counts are Python numbers, and a number that changes (a learning rate, a bias
-correction) is only ever a plain operand: `alpha=` and `**` choose operations by its value.
+tensor's value, and the numbers that change (a learning rate, a bias correction) all come from
+`_factors` and are only ever plain operands: `alpha=` and `**` choose operations by their value.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, effects
 from stridewise.eager.autograd.modes import enable_grad, no_grad
 from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
 from stridewise.eager.tensor import Tensor
 from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
+
+Factors = tuple[Any, ...]
 
 NON_NEGATIVE = (
     "lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value",
@@ -68,17 +71,27 @@ class UpdateRule(Optimizer):
         state = self.state[param]
         if "step" not in state:
             state.update(step=0, **self._new_state(param, group))
-        state["step"] += 1
+        factors = effects.perform(functools.partial(self._advance, state, group))
         if param.dtype.is_complex:
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
             state = {k: view_as_real(v) if isinstance(v, Tensor) else v for k, v in state.items()}
-        self._update(param, grad, state, group)
+        self._update(param, grad, state, group, *factors)
+
+    def _advance(self, state: State, group: Group) -> Factors:
+        state["step"] += 1
+        return self._factors(group, state["step"])
+
+    def _factors(self, group: Group, step: int) -> Factors:
+        """All that depends on the learning rate or on the count of steps."""
+        return (group["lr"] * 1.0,)
 
     def _new_state(self, param: Tensor, group: Group) -> State:
         raise NotImplementedError
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
         raise NotImplementedError
 
 
@@ -144,7 +157,8 @@ class SGD(UpdateRule):
             else:
                 velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
             grad = grad + velocity * momentum if group["nesterov"] else velocity
-        param.sub_(grad * group["lr"])
+        (lr,) = effects.perform(functools.partial(self._factors, group, 0))
+        param.sub_(grad * lr)
 
 
 class Adam(UpdateRule):
@@ -186,17 +200,26 @@ class Adam(UpdateRule):
     def _new_state(self, param: Tensor, group: Group) -> State:
         return _zeros(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        lr, (beta1, beta2), step = group["lr"], group["betas"], state["step"]
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
+        (beta1, beta2), (decay, correction, rate) = group["betas"], factors
         if group["weight_decay"] and group["decoupled_weight_decay"]:
-            param.mul_(1 - lr * group["weight_decay"])
+            param.mul_(decay)
         mean = _average(state["exp_avg"], grad, beta1)
         square = _average_square(state["exp_avg_sq"], grad, beta2)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].copy_(maximum(state["max_exp_avg_sq"], square))
+        param.sub_(mean * rate / (square.sqrt() * correction + group["eps"]))
+
+    def _factors(self, group: Group, step: int) -> Factors:
+        lr, (beta1, beta2) = group["lr"], group["betas"]
         # Both averages start at zero, and are scaled up to make good that bias.
-        spread = square.sqrt() / math.sqrt(1 - beta2**step) + group["eps"]
-        param.sub_(mean * (lr / (1 - beta1**step)) / spread)
+        return (
+            1.0 - lr * group["weight_decay"],
+            1 / math.sqrt(1 - beta2**step),
+            lr / (1 - beta1**step),
+        )
 
 
 class AdamW(Adam):
@@ -273,7 +296,9 @@ class RMSprop(UpdateRule):
         has_momentum, is_centered = group["momentum"] > 0, group["centered"]
         return _zeros(param, square_avg=True, momentum_buffer=has_momentum, grad_avg=is_centered)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
         square = _average_square(state["square_avg"], grad, group["alpha"])
         if group["centered"]:
             mean = _average(state["grad_avg"], grad, group["alpha"])
@@ -281,7 +306,7 @@ class RMSprop(UpdateRule):
         change = grad / (square.sqrt() + group["eps"])
         if group["momentum"]:
             change = state["momentum_buffer"].mul_(group["momentum"]).add_(change)
-        param.sub_(change * group["lr"])
+        param.sub_(change * factors[0])
 
 
 class Adagrad(UpdateRule):
@@ -321,10 +346,14 @@ class Adagrad(UpdateRule):
         start = self.defaults["initial_accumulator_value"]
         return {"sum": zeros_like(param).fill_(start * (1 + 1j if param.dtype.is_complex else 1))}
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        lr = group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"])
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
         squares = state["sum"].add_(grad * grad)
-        param.sub_(grad * lr / (squares.sqrt() + group["eps"]))
+        param.sub_(grad * factors[0] / (squares.sqrt() + group["eps"]))
+
+    def _factors(self, group: Group, step: int) -> Factors:
+        return (group["lr"] / (1 + (step - 1) * group["lr_decay"]),)
 
 
 class Adadelta(UpdateRule):
@@ -360,9 +389,11 @@ class Adadelta(UpdateRule):
     def _new_state(self, param: Tensor, group: Group) -> State:
         return _zeros(param, square_avg=True, acc_delta=True)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
         rho, eps = group["rho"], group["eps"]
         square = _average_square(state["square_avg"], grad, rho)
         change = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
         _average_square(state["acc_delta"], change, rho)
-        param.sub_(change * group["lr"])
+        param.sub_(change * factors[0])

@@ -6,7 +6,7 @@ import functools
 import math
 from operator import index as as_index
 
-from stridewise.eager import dtypes, philox
+from stridewise.eager import dtypes, effects, philox
 from stridewise.eager.declare import function, method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.generator import default_generator
@@ -37,7 +37,8 @@ def random_bits(spec: Spec, generator: Generator | None) -> Tensor:
         raise TypeError(f"argument 'generator' must be a Generator, not {type(generator).__name__}")
     like = spec.new(dtype=dtypes.int64)
     refuse_absurd_size(like)  # A call that fails must not move the stream.
-    return RANDOM_BITS(*(generator or default_generator)._reserve(spec.numel), like=like)
+    reserve = functools.partial((generator or default_generator)._reserve, spec.numel)
+    return RANDOM_BITS(*effects.perform(reserve), like=like)
 
 
 def _wide_bits(spec: Spec, generator: Generator | None, count: int) -> Tensor:

@@ -1,0 +1,214 @@
+"""A direct call's place on the tape: one node, which can unfold into the nodes it stands for.
+
+An ordinary backward pass runs a precompiled graph. Anything else (`create_graph`, a changed saved
+tensor, an outer capture) rebuilds the nodes that the body would have made, and runs those.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stridewise.capture.cache import TraceCache
+from stridewise.capture.direct.entry import Entry, EntryWriter
+from stridewise.capture.direct.script import MISS, NotProved, listed
+from stridewise.capture.direct.world import World
+from stridewise.capture.journal import Journal
+from stridewise.capture.recipes import Recipe
+from stridewise.capture.recorder import Recorder
+from stridewise.eager.autograd import history, segments
+from stridewise.eager.autograd.formulas import PrimitiveBackward
+from stridewise.eager.autograd.modes import is_grad_enabled
+from stridewise.eager.autograd.nodes import Edge, Gradients, Node
+from stridewise.eager.autograd.saved import SavedTensor, freed_error
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import local
+from stridewise.eager.tensor import Tensor
+
+MOST_BACKWARDS = 8  # For each template: they differ in the gradient's layout and in who needs one.
+
+
+class Saved(NamedTuple):
+    """A saved tensor, as a view of one of the tensors that a call holds."""
+
+    holder: int
+    spec: Spec
+    offset: int
+    age: int  # How often the memory was written between saving and the end of the call.
+
+
+class TapeTemplate:
+    """The nodes of one call, oldest first, with nothing in them that belongs to that call."""
+
+    def __init__(self, nodes: Sequence[Node], result: int, cache: TraceCache) -> None:
+        self.cache, self.result, self.name = cache, result, nodes[-1].name()
+        self.result_spec = nodes[-1].result_specs[result]
+        self.held: list[Tensor] = []  # One for each storage and counter; emptied once learned.
+        self.outer: list[Edge] = []
+        self.backwards: dict[tuple[bool, ...], list[Entry]] = {}
+        self._holders: dict[tuple[Any, int], int] = {}
+        places = {node: at for at, node in enumerate(nodes)}
+        self._edges = [[self._link(edge, places) for edge in node.edges] for node in nodes]
+        self._nodes = [_with_saved(node, self._describe) for node in nodes]
+        for node in self._nodes:
+            node.edges = ()
+        self._holders.clear()
+
+    def _link(self, edge: Edge | None, places: dict[Node, int]) -> tuple[int, int] | int | None:
+        if edge is None or edge[0] in places:
+            return edge and (places[edge[0]], edge[1])
+        if edge not in self.outer:
+            self.outer.append(edge)
+        return self.outer.index(edge)
+
+    def _describe(self, saved: SavedTensor) -> Saved:
+        alias = saved.alias
+        holder = self._holders.setdefault((alias._storage, id(alias._writes)), len(self.held))
+        if holder == len(self.held):
+            self.held.append(alias)
+        offset = alias._offset - self.held[holder]._offset
+        return Saved(holder, alias._spec, offset, alias._version - saved.version)
+
+    def unfold(
+        self, outer: Sequence[Edge | None], held: Sequence[Tensor], versions: Sequence[int]
+    ) -> list[Node]:
+        def restore(place: Saved) -> SavedTensor:
+            holder = held[place.holder]
+            saved = SavedTensor(holder._alias(place.spec, holder._offset + place.offset))
+            saved.version = versions[place.holder] - place.age
+            return saved
+
+        nodes: list[Node] = []
+        for prototype, links in zip(self._nodes, self._edges):
+            node = _with_saved(prototype, restore)
+            edges = [
+                x if x is None else outer[x] if isinstance(x, int) else (nodes[x[0]], x[1])
+                for x in links
+            ]
+            Node.__init__(node, edges, prototype.result_specs)
+            nodes.append(node)
+        return nodes
+
+
+def _with_saved(node: Node, replace: Any) -> Node:
+    """A copy of a node, with each saved tensor, or each description of one, replaced."""
+
+    def replaced(value: Any) -> Any:
+        return replace(value) if isinstance(value, (SavedTensor, Saved)) else value
+
+    twin = copy.copy(node)
+    if isinstance(twin, PrimitiveBackward) and twin.operands is not None:
+        twin.operands = {at: replaced(value) for at, value in twin.operands.items()}
+        twin.results = list(map(replaced, twin.results))
+    return twin
+
+
+class DirectBackward(Node):
+    """All the operations of one direct call."""
+
+    __slots__ = ("template", "held", "versions", "recipe", "_needed")
+
+    def __init__(
+        self,
+        template: TapeTemplate,
+        sources: Sequence[Tensor],
+        held: list[Tensor],
+        recipe: Recipe | None,
+    ) -> None:
+        super().__init__(list(map(history.gradient_edge, sources)), [template.result_spec])
+        self.template, self.recipe = template, recipe
+        self.held: list[Tensor] | None = held
+        self.versions = [tensor._version for tensor in held]
+        self._needed: Sequence[bool] = ()
+
+    def name(self) -> str:
+        return self.template.name
+
+    def release(self) -> None:
+        # A pass that needed only some gradients would have freed only the nodes on their way.
+        if self.held and all(self._needed):
+            self.held = self.recipe = None
+
+    def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
+        (gradient,), held, self._needed = gradients, self.held, needed
+        assert gradient is not None
+        if held is None:
+            raise freed_error(self)
+        if local.state.recorder is not None:
+            return self._differentiate(gradient, needed)
+        is_intact = self.versions == [tensor._version for tensor in held]
+        if not is_intact or is_grad_enabled() or (self.recipe is not None and not self.recipe.kept):
+            with Recorder(self.template.cache):
+                return self._differentiate(gradient, needed)
+        stored = [tensor for tensor in held if tensor._storage.recorder is None]
+        arguments = (gradient, *stored, *(self.recipe.kept if self.recipe else ()))
+        entries = self.template.backwards.setdefault(tuple(needed), [])
+        for entry in entries:
+            answers: Gradients = entry(arguments, None)
+            if answers is not MISS:
+                return answers
+        return self._learn(arguments, needed, entries)
+
+    def _learn(
+        self, arguments: tuple[Tensor, ...], needed: Sequence[bool], entries: list[Entry]
+    ) -> Gradients:
+        world, journal = World(None, arguments, {}, {}), Journal()
+        with Recorder(self.template.cache, journal=journal) as recorder:
+            answers = self._differentiate(arguments[0], needed)
+        if len(entries) < MOST_BACKWARDS:
+            try:
+                entries.append(write_entry(world, journal, recorder, answers))
+            except NotProved:
+                return answers
+        return answers
+
+    def _differentiate(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+        assert self.held is not None
+        nodes = self.template.unfold(self.edges, self.held, self.versions)
+        wanted = {edge for edge, is_needed in zip(self.edges, needed) if is_needed}
+        seed = ((nodes[-1], self.template.result), gradient)
+        found = segments.differentiate(nodes[::-1], [seed], wanted.__contains__)
+        return [found.pop(edge, None) if edge else None for edge in self.edges]
+
+
+def write_entry(world: World, journal: Journal, recorder: Recorder, result: Any) -> Entry:
+    """Raises `NotProved` if the call cannot be repeated without its body."""
+    writer = EntryWriter(world, journal, recorder)
+    writer.write_body()
+    name = writer.rebuilder.build(result)
+    tracked = [tensor for tensor in writer.rebuilder.tensors if history.requires_grad(tensor)]
+    if len(tracked) > 1:  # One node could not tell their gradients' ways apart.
+        raise NotProved("it returns several tensors that require grad")
+    for tensor in tracked:
+        _write_tape(writer, tensor)
+    world.script.statements.append(f"return {name}")
+    return world.script.function()
+
+
+def _write_tape(writer: EntryWriter, output: Tensor) -> None:
+    script, rebuilder, edge = writer.script, writer.rebuilder, history.producer(output)
+    is_alone = sum(each._storage is output._storage for each in rebuilder.tensors) == 1
+    if edge is None or output._storage not in rebuilder.fresh or not is_alone:
+        raise NotProved("it returns a view or a new leaf that requires grad")
+    nodes = segments.nodes_in_scope([edge], writer.recorder.backward_scope)[::-1]
+    if not nodes or not all(
+        segments.is_formula(n) and not (n.notes or n.result_hooks) for n in nodes
+    ):
+        raise NotProved("its tape holds hooks or a custom Function")
+    template = TapeTemplate(nodes, edge[1], writer.recorder.cache.backward)
+    names = {
+        history.gradient_edge(known.tensor): known.name for known in writer.world.tensors.known
+    }
+    if not all(outer in names for outer in template.outer):
+        raise NotProved("its result depends on a leaf that it made itself")
+    sources, held = (
+        [names[outer] for outer in template.outer],
+        list(map(rebuilder.held, template.held)),
+    )
+    template.held, template.outer = [], []
+    parts = script.constant(template), f"[{listed(sources)}]", f"[{listed(held)}]", writer.recipe
+    node = script.call(DirectBackward, *parts)
+    script.statements.append(
+        script.call(history.set_producer, rebuilder.build(output), f"({node}, 0)")
+    )

@@ -1,0 +1,74 @@
+"""What the direct tier needs to know of one recorded call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.capture.steps import Step
+from stridewise.capture.tracer import Input
+from stridewise.capture.traces import CompiledTrace
+from stridewise.eager.source import SourceLine, user_line
+from stridewise.eager.spec import Spec
+from stridewise.eager.storage import Storage
+
+
+class Run(NamedTuple):
+    trace: CompiledTrace
+    inputs: Sequence[Input]
+    numbers: Sequence[Any]
+    storages: Sequence[Storage] = ()  # The outputs, and then the saved ones.
+    written: Sequence[Storage] = ()
+
+    def used_numbers(self) -> list[int]:
+        return [*self.trace.variables, *[at for at, _ in self.trace.constants]]
+
+
+class Check(NamedTuple):
+    """A check on the values of an input, or of what a small graph of its own computes."""
+
+    step: Step
+    position: int
+    spec: Spec
+    offset: int
+    storage: Storage | None = None
+    peek: Run | None = None
+
+
+class Effect(NamedTuple):
+    perform: Callable[[], Sequence[Any]]
+    values: Sequence[Any]
+    numbers_before: int
+
+
+@dataclasses.dataclass
+class Journal:
+    obstacle: tuple[str, SourceLine] | None = None  # The first thing that only the body can do.
+    run: Run | None = None
+    checks: list[Check] = dataclasses.field(default_factory=list)
+    effects: list[Effect] = dataclasses.field(default_factory=list)
+    # For each copy of shared memory, the storage and the offset that it was taken from.
+    snapshots: dict[Storage, tuple[Storage, int]] = dataclasses.field(default_factory=dict)
+
+    def note_obstacle(self, reason: str) -> None:
+        self.obstacle = self.obstacle or (reason, user_line())
+
+    def changing(self, numbers: Sequence[Any]) -> dict[int, tuple[int, int]]:
+        return changing_numbers(self.effects, numbers)
+
+
+def changing_numbers(
+    effects: Sequence[Effect], numbers: Sequence[Any]
+) -> dict[int, tuple[int, int]]:
+    """Which of a trace's numbers came from effects: from which, and from which of its values."""
+    places, floats = {}, {}
+    for which, (_, values, numbers_before) in enumerate(effects):
+        for item, value in enumerate(values):
+            if type(value) is float:
+                floats[id(value)] = (which, item)
+            elif numbers_before + item < len(numbers):
+                places[numbers_before + item] = (which, item)
+    return places | {
+        at: floats[id(number)] for at, number in enumerate(numbers) if id(number) in floats
+    }

@@ -1,0 +1,41 @@
+"""Copies of memory that NumPy shares, which may change before a deferred read of it runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stridewise.eager.backends import HOST
+from stridewise.eager.memory import Array
+from stridewise.eager.storage import Storage
+from stridewise.eager.tensor import Tensor, wrap
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy with the same strides."""
+    spec = tensor._spec
+    copy = HOST.allocate(spec.new((spec.span,)))
+    copy.view(_bits(tensor).dtype)[...] = _bits(tensor)
+    return wrap(Storage(copy, copy.nbytes, spec.device), spec)
+
+
+class Snapshots:
+    """Reads that find the same bytes get the same copy, so that the graph sees one input."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[Any, ...], Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        key = (tensor._storage, tensor._spec, tensor._offset)
+        copy = self._latest.get(key)
+        if copy is None or not (_bits(copy) == _bits(tensor)).all():
+            copy = self._latest[key] = snapshot(tensor)
+        return copy
+
+
+def _bits(tensor: Tensor) -> Array:
+    """All the memory from a tensor's first element to its last, as integers."""
+    itemsize = tensor.dtype.itemsize
+    start = tensor._offset * itemsize
+    return tensor._storage.bytes()[start : start + tensor._spec.span * itemsize].view(
+        f"u{min(itemsize, 8)}"
+    )
