@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 import stridewise
+import stridewise.nn.functional as F
 from benchmarks import processes, report
 from benchmarks.engines import ENGINES
 from benchmarks.suite import positive
@@ -20,6 +21,16 @@ def numpy_softmax(a, b):
     np.exp(out, out=out)
     out /= out.sum(-1, keepdims=True)
     return out
+
+
+def numpy_softplus(a, b):
+    return np.maximum(a, 0) + np.log1p(np.exp(-np.abs(a)))
+
+
+def numpy_max_pool(a, b):
+    even = len(a) // 2 * 2
+    rows = np.maximum(a[0:even:2], a[1:even:2])
+    return np.maximum(rows[:, 0:even:2], rows[:, 1:even:2])
 
 
 def forward_and_backward(a, b):
@@ -52,6 +63,15 @@ LARGE = {
     "a.t().contiguous()": (lambda a, b: a.t().contiguous(), lambda a, b: a.T.copy()),
     "a.softmax(-1)": (lambda a, b: a.softmax(-1), numpy_softmax),
     "a @ b": (lambda a, b: a @ b, np.matmul),
+    "a @ b[0]": (lambda a, b: a @ b[0],) * 2,
+    "a[b[0].argsort()]": (lambda a, b: a[b[0].argsort()],) * 2,
+    "a.addcmul(a, b)": (lambda a, b: a.addcmul(a, b), lambda a, b: a + a * b),
+    "softplus(a)": (lambda a, b: F.softplus(a), numpy_softplus),
+    "max_pool2d(a, 2)": (lambda a, b: F.max_pool2d(a[None], 2)[0], numpy_max_pool),
+    "linspace(0, 1, a.numel())": (
+        lambda a, b: stridewise.linspace(0, 1, a.numel()),
+        lambda a, b: np.linspace(0, 1, a.size, dtype=np.float32),
+    ),
 }
 
 

@@ -1,7 +1,8 @@
-"""What the top-level namespace shows, and what it says of a name that it lacks."""
+"""What the namespaces show, and what the top-level one says of a name that it lacks."""
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
@@ -25,3 +26,12 @@ def install(namespace: dict[str, Any]) -> None:
         )
 
     namespace.update(__dir__=lambda: [*public_names(), "__version__"], __getattr__=look_up)
+    _hide_imports([namespace[name] for name in public_names()])
+
+
+def _hide_imports(members: list[Any]) -> None:
+    """Make `dir`, and so completion, offer only the public names of the modules among these."""
+    for module in members:
+        if isinstance(module, ModuleType) and "__all__" in vars(module):
+            vars(module).setdefault("__dir__", module.__all__.copy)
+            _hide_imports([getattr(module, name) for name in module.__all__])

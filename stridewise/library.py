@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stridewise.eager import backends, devices
-from stridewise.eager.custom import operators
-from stridewise.eager.custom import schema as schemas
+from stridewise.eager.custom import operators, schema as schemas
 from stridewise.eager.custom.deferral import ValuesDecideShape
 from stridewise.eager.custom.gradients import Derivative
 from stridewise.eager.custom.kernels import replace_builtin

@@ -24,7 +24,7 @@ IN_LOW_PRECISION = frozenset((
     "scaled_dot_product_attention", "tensordot", "inner", "multi_dot",
 ))  # fmt: skip
 # These leave autocast on inside, so that only their matrix products, if any, are converted.
-BY_PARTS = frozenset(("einsum", "matrix_power"))
+BY_PARTS = frozenset(("einsum", "matrix_power", "multi_head_attention_forward"))
 IN_FLOAT32 = frozenset((
     # Losses.
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss",
@@ -35,10 +35,10 @@ IN_FLOAT32 = frozenset((
     "cholesky", "cholesky_ex", "cholesky_inverse", "cholesky_solve", "cond", "eig", "eigh",
     "eigvals", "eigvalsh", "inv", "inv_ex", "inverse", "lstsq", "lu_solve", "matrix_rank",
     "pinverse", "qr", "solve", "svd", "svdvals", "tensorinv", "tensorsolve", "trace",
-    "triangular_solve", "householder_product", "geqrf", "orgqr", "ormqr",
+    "triangular_solve",
     # Fourier transforms.
     *[kind + dims for kind in ("fft", "ifft", "rfft", "irfft") for dims in ("", "2", "n")],
-    "hfft", "ihfft", "stft",
+    "hfft", "ihfft",
     # Others.
     "adaptive_avg_pool3d", "adaptive_max_pool3d", "avg_pool3d", "max_pool3d", "max_unpool2d",
     "max_unpool3d", "cdist", "grid_sample", "nanquantile", "polar", "prod", "quantile",

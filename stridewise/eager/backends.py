@@ -34,9 +34,8 @@ class Backend:
         """Make a kernel's result what its shape rule promised: that layout, in its own memory."""
         result = self.xp.asarray(result)
         assert result.shape == spec.shape, f"a kernel returned {result.shape} for {spec}"
-        fits = result.dtype == spec.dtype.numpy and all(
-            size == 1 or got == wanted
-            for size, got, wanted in zip(spec.shape, result.strides, spec.byte_strides)
+        fits = result.dtype == spec.dtype.numpy and (
+            result.strides == spec.byte_strides or _steps_alike(result, spec)
         )
         if fits and result.flags.writeable and not self._aliases(result, operands):
             return result
@@ -46,8 +45,14 @@ class Backend:
 
     def _aliases(self, result: Array, operands: Sequence[Any]) -> bool:
         if result.base is None:
-            return any(result is operand for operand in operands)
+            return id(result) in map(id, operands)
         return any(self.xp.may_share_memory(result, operand) for operand in operands)
+
+
+def _steps_alike(array: Array, spec: Spec) -> bool:
+    """The stride of a dimension of size 1 is never used."""
+    steps = zip(spec.shape, array.strides, spec.byte_strides)
+    return all(size == 1 or got == wanted for size, got, wanted in steps)
 
 
 HOST = Backend()

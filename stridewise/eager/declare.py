@@ -38,6 +38,7 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+SPECIAL_KEYWORDS = frozenset({"out", *NUMPY_SPELLINGS})
 
 
 @dataclasses.dataclass
@@ -130,19 +131,25 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
         if autocasting and local.state.autocast is not None:
             return autocast.call(name, entry, args, kwargs)
         try:
-            if not kwargs:
-                for argument in args:
-                    if type(argument) not in plain_types:
-                        break
-                else:
+            for each in (*args, *kwargs.values()) if kwargs else args:
+                kind = type(each)
+                if kind not in plain_types and not (
+                    kind in (tuple, list) and plain_types.issuperset(map(type, each))
+                ):
+                    break
+            else:
+                if not kwargs:
                     return body(*args)
+                if SPECIAL_KEYWORDS.isdisjoint(kwargs):
+                    return body(*args, **kwargs)
             if overriders := overrides.find_overriders(args, kwargs):
                 return overrides.call_overriders(overriders, entry, args, kwargs)
             args = tuple(map(_from_numpy_scalar, args))
             kwargs = {NUMPY_SPELLINGS.get(k, k): _from_numpy_scalar(v) for k, v in kwargs.items()}
             target = kwargs.pop("out", None) if out else None
-            result = body(*args, **kwargs)
-            return result if target is None else _store(name, result, target)
+            if target is None:
+                return body(*args, **kwargs)
+            return _store(name, body(*args, **_options_for(target, body, kwargs)), target)
         except AttributeError:
             _refuse_non_tensors(name, body, args, kwargs)
             raise
@@ -166,6 +173,17 @@ def _refuse_non_tensors(name: str, body: Function, args: Any, kwargs: Any) -> No
                 raise TypeError(
                     f"{name}(): argument '{parameter}' must be Tensor, not {type(item).__name__}"
                 ) from None
+
+
+def _options_for(target: Any, body: Function, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A factory, which is what takes `**options`, makes the dtype that `out=` has."""
+    code = body.__code__
+    is_factory = code.co_flags & inspect.CO_VARKEYWORDS and "options" in code.co_varnames
+    if not (is_factory and isinstance(target, Tensor)):
+        return kwargs
+    if (dtype := dtypes.resolve(kwargs.get("dtype"), target.dtype)) is not target.dtype:
+        raise RuntimeError(f"dtype {dtype.name} does not match that of out, {target.dtype.name}")
+    return {**kwargs, "dtype": dtype, "device": kwargs.get("device") or target.device}
 
 
 def _store(name: str, result: Any, target: Any) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Number = bool | int | float | complex
@@ -24,41 +25,40 @@ class Kind(enum.IntEnum):
 class DType:
     """An element type. There is one instance of each, so they compare by identity."""
 
-    __slots__ = (
-        "name", "kind", "numpy", "itemsize", "is_floating_point", "is_complex", "is_signed",
-    )  # fmt: skip
-
-    def __init__(self, name: str, kind: Kind) -> None:
+    def __init__(self, name: str, kind: Kind, itemsize: int) -> None:
         self.name = name
         self.kind = kind
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = itemsize
         self.is_floating_point = kind is Kind.FLOAT
         self.is_complex = kind is Kind.COMPLEX
         self.is_signed = name not in ("bool", "uint8")
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_named(self.name)
 
     def __repr__(self) -> str:
         return f"stridewise.{self.name}"
 
     def to_real(self) -> DType:
-        return {complex64: float32, complex128: float64}.get(self, self)
+        return float32 if self is complex64 else float64 if self is complex128 else self
 
     def to_complex(self) -> DType:
         return complex128 if self in (float64, complex128) else complex64
 
 
-bool_ = DType("bool", Kind.BOOL)
-uint8 = DType("uint8", Kind.INTEGER)
-int8 = DType("int8", Kind.INTEGER)
-int16 = DType("int16", Kind.INTEGER)
-int32 = DType("int32", Kind.INTEGER)
-int64 = DType("int64", Kind.INTEGER)
-float16 = DType("float16", Kind.FLOAT)
-bfloat16 = DType("bfloat16", Kind.FLOAT)
-float32 = DType("float32", Kind.FLOAT)
-float64 = DType("float64", Kind.FLOAT)
-complex64 = DType("complex64", Kind.COMPLEX)
-complex128 = DType("complex128", Kind.COMPLEX)
+bool_ = DType("bool", Kind.BOOL, 1)
+uint8 = DType("uint8", Kind.INTEGER, 1)
+int8 = DType("int8", Kind.INTEGER, 1)
+int16 = DType("int16", Kind.INTEGER, 2)
+int32 = DType("int32", Kind.INTEGER, 4)
+int64 = DType("int64", Kind.INTEGER, 8)
+float16 = DType("float16", Kind.FLOAT, 2)
+bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
+float32 = DType("float32", Kind.FLOAT, 4)
+float64 = DType("float64", Kind.FLOAT, 8)
+complex64 = DType("complex64", Kind.COMPLEX, 8)
+complex128 = DType("complex128", Kind.COMPLEX, 16)
 
 INTEGERS = (uint8, int8, int16, int32, int64)
 HALVES = (float16, bfloat16)
@@ -71,7 +71,8 @@ NUMBER_KINDS: dict[type, Kind] = {
 }
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+_BY_NUMPY = {np.dtype(dtype.name): dtype for dtype in ALL if dtype is not bfloat16}
+_FLOAT_FORMATS = {float16: (10, 15), bfloat16: (7, 127), float32: (23, 127), float64: (52, 1023)}
 _default = float32
 
 
@@ -79,10 +80,25 @@ def named(name: str) -> DType:
     return _BY_NAME[name]
 
 
+def numpy_named(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # It can take longer to load than the rest of the package together.
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def counterpart(dtype: np.dtype[Any]) -> DType | None:
+    """The dtype that stands for one of NumPy's, if any does."""
+    found = _BY_NUMPY.get(dtype)
+    return found or (bfloat16 if dtype.name == "bfloat16" and dtype.isnative else None)
+
+
 def from_numpy(dtype: np.dtype[Any]) -> DType:
-    if dtype not in _BY_NUMPY:
+    if (found := counterpart(dtype)) is None:
         raise TypeError(f"can't convert NumPy dtype {dtype}; supported are {', '.join(_BY_NAME)}")
-    return _BY_NUMPY[dtype]
+    return found
 
 
 def resolve(dtype: object, default: DType) -> DType:
@@ -160,7 +176,7 @@ def cast_number(value: Number, dtype: DType) -> Any:
 def check_fits(value: Number, dtype: DType) -> None:
     """Refuse a number that is to be stored in a dtype too narrow for it."""
     if dtype.kind is Kind.INTEGER:
-        limits = np.iinfo(dtype.numpy)
+        limits = _INTEGER_LIMITS[dtype]
         # A negative number wraps into uint8.
         fits = (limits.min or -limits.max) <= value.real <= limits.max
     elif dtype.is_floating_point:
@@ -178,12 +194,14 @@ class finfo:
         dtype = resolve(type, _default).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo() requires a floating-point dtype; use iinfo for {dtype}")
-        limits: Any = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        fraction_bits, greatest_exponent = _FLOAT_FORMATS[dtype]
         self.dtype = dtype.name
         self.bits = 8 * dtype.itemsize
-        self.eps, self.max, self.min = float(limits.eps), float(limits.max), float(limits.min)
-        self.tiny = self.smallest_normal = float(limits.tiny)
-        self.resolution = 10.0 ** -int(limits.precision)
+        self.eps = 2.0**-fraction_bits
+        self.max = (2 - self.eps) * 2.0**greatest_exponent
+        self.min = -self.max
+        self.tiny = self.smallest_normal = 2.0 ** (1 - greatest_exponent)
+        self.resolution = 10.0 ** math.ceil(math.log10(self.eps))
 
     def __repr__(self) -> str:
         return f"finfo(min={self.min:g}, max={self.max:g}, eps={self.eps:g}, dtype={self.dtype})"
@@ -205,3 +223,4 @@ class iinfo:
 
 
 _LARGEST = {dtype: finfo(dtype).max for dtype in ALL if dtype.is_floating_point}
+_INTEGER_LIMITS = {dtype: iinfo(dtype) for dtype in INTEGERS}

@@ -12,7 +12,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.devices import CPU
 from stridewise.eager.dtypes import DType, Kind, cast_number, computed_in
 from stridewise.eager.memory import Array
-from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive, specs_of
+from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive, arrays_of, specs_of
 from stridewise.eager.spec import (
     OperandSpec,
     Spec,
@@ -71,9 +71,8 @@ class Elementwise(Primitive):
         super().__init__(name, schema, rule=self._rule, **parts)
         self.promotion, self.accepts, self.conditions = promotion, accepts, conditions
         self._promoted: dict[tuple[Any, ...], DType] = {}
-        # Operands that the kernel can take as they are, with the spec of its result.
-        self._ready: dict[tuple[Any, ...], Spec] = {}
-        self._ufunc = getattr(np, self.kernel.name) if isinstance(self.kernel, Ufunc) else None
+        self._ufunc: Any = getattr(np, self.kernel.name) if type(self.kernel) is Ufunc else None
+        self._ready: dict[tuple[Any, ...], Spec | None] = {}  # What `_plain_result` has said.
 
     def promoted(self, specs: Sequence[OperandSpec]) -> DType:
         """The dtype that the operands are converted to."""
@@ -114,10 +113,11 @@ class Elementwise(Primitive):
 
     def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
         """A kernel that writes into its first operand, if one exists for these operands."""
-        first, dtype = specs[0], self.promoted(specs)
-        if self._ufunc is None or not self._needs_no_conversion(specs):
+        if self._plain_result(tuple(specs)):
+            return lambda xp, target, *rest: self._ufunc(target, *rest, out=target)
+        if not (isinstance(self.kernel, Ufunc) and self._needs_no_conversion(specs)):
             return None
-        assert isinstance(first, Spec)
+        dtype = self.promoted(specs)
 
         def update(xp: Any, target: Array, *rest: Array) -> None:
             others = [x if hasattr(x, "dtype") else cast_number(x, dtype) for x in rest]
@@ -143,31 +143,39 @@ class Elementwise(Primitive):
                 else:
                     spec, right = ready.get((a._spec, type(b))), b
                 if spec is not None and a._array is not None and right is not None:
-                    return own(state.quietly(ufunc, a._array, right), spec)
+                    return own(np.asarray(state.quietly(ufunc, a._array, right)), spec)
             result: Tensor = self(a, b)
             return result
 
         return call
 
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
+        if self._ufunc and (spec := self._plain_result(tuple(specs_of(operands)))):
+            return own(np.asarray(local.state.quietly(self._ufunc, *arrays_of(operands))), spec)
         result: Tensor = super().execute(operands, attrs)
-        if self._ufunc is not None and len(operands) == 2:
-            self._note_if_ready(tuple(specs_of(operands)), result._spec)
         return result
 
-    def _note_if_ready(self, specs: tuple[OperandSpec, ...], result: Spec) -> None:
-        """Open the short way where NumPy's own result is certain to be the right one."""
-        if specs in self._ready or not (result.ndim and result.is_contiguous):
-            return
-        numbers_allowed = self.promoted(specs).is_floating_point  # NumPy refuses to wrap integers.
-        if (
-            result.device is CPU
+    def _plain_result(self, specs: tuple[OperandSpec, ...]) -> Spec | None:
+        """The result's spec, if what NumPy makes of the operands as they are is surely right."""
+        try:
+            return self._ready[specs]
+        except KeyError:
+            pass
+        result: Spec = self.infer(specs, {})
+        tensors = [spec for spec in specs if isinstance(spec, Spec)]
+        is_plain = (
+            isinstance(self._ufunc, np.ufunc)
+            and self._needs_no_conversion(specs)
+            and result.is_contiguous
+            and result.device is CPU
             and result.numel < 1 << 28  # The long way reports a failed allocation properly.
             and not self.positions_to_check(specs)
-            and self._needs_no_conversion(specs)
-            and all(s.is_contiguous if isinstance(s, Spec) else numbers_allowed for s in specs)
-        ):
-            self._ready[specs] = result
+            and tensors
+            and all(spec.is_contiguous for spec in tensors)
+            # NumPy refuses to wrap an integer that does not fit.
+            and (len(tensors) == len(specs) or self.promoted(specs).is_floating_point)
+        )
+        return self._ready.setdefault(specs, result if is_plain else None)
 
     def _needs_no_conversion(self, specs: Sequence[OperandSpec]) -> bool:
         dtype = self.promoted(specs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -49,6 +50,8 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 
 def wrap_dims(dims: int | Iterable[int], rank: int) -> tuple[int, ...]:
+    if type(dims) is int:
+        return (wrap_dim(dims, rank),)
     wrapped = tuple([wrap_dim(dim, rank) for dim in integers((dims,))])
     if len(set(wrapped)) != len(wrapped):
         raise RuntimeError(f"a dim appears multiple times in the list of dims {list(wrapped)}")
@@ -60,6 +63,13 @@ def integers(arguments: Sequence[Any]) -> tuple[int, ...]:
     if len(arguments) == 1 and isinstance(arguments[0], (tuple, list, range)):
         arguments = arguments[0]
     return tuple(map(operator.index, arguments))
+
+
+def with_size(shape: Sequence[int], dim: int, size: int) -> Shape:
+    """The shape with another size along one dimension, which may be negative."""
+    sizes = list(shape)
+    sizes[dim] = size
+    return tuple(sizes)
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
@@ -93,6 +103,7 @@ def dense_strides(shape: Shape, order: Iterable[int]) -> Strides:
     return tuple(strides)
 
 
+@functools.lru_cache(1024)
 def contiguous_strides(shape: Shape) -> Strides:
     return dense_strides(shape, reversed(range(len(shape))))
 

@@ -35,6 +35,16 @@ def suspended() -> Iterator[None]:
         _suspension.active = before
 
 
+def is_suspended() -> bool:
+    return _suspension.active
+
+
+def mixed_with_pytorch() -> TypeError:
+    return TypeError(
+        "a Stridewise tensor and PyTorch cannot be mixed; convert the tensor with from_dlpack()"
+    )
+
+
 def find_overriders(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """One argument of each type that overrides operators; subclasses before their bases."""
     found: list[Any] = []
@@ -52,6 +62,9 @@ def _consider(argument: Any, found: list[Any]) -> None:
     if getattr(kind, "__torch_function__", None) is None or _suspension.active:
         return
     if kind not in map(type, found):
+        # PyTorch's tensors speak the same protocol, and would hand the call back for ever.
+        if any(base.__module__ == "torch._C" for base in kind.__mro__):
+            raise mixed_with_pytorch()
         bases = (at for at, other in enumerate(found) if isinstance(argument, type(other)))
         found.insert(next(bases, len(found)), argument)
 

@@ -224,11 +224,17 @@ class View(Primitive):
 
 
 def specs_of(operands: Sequence[Any]) -> list[OperandSpec]:
-    return [each._spec if isinstance(each, Tensor) else type(each) for each in operands]
+    specs: list[OperandSpec] = []
+    for each in operands:  # For so few, a loop is quicker than a comprehension.
+        specs.append(each._spec if isinstance(each, Tensor) else type(each))
+    return specs
 
 
 def arrays_of(operands: Sequence[Any]) -> list[Array]:
-    return [each._raw_array() if isinstance(each, Tensor) else each for each in operands]
+    arrays = []
+    for each in operands:
+        arrays.append(each._raw_array() if isinstance(each, Tensor) else each)
+    return arrays
 
 
 def map_results(function: Callable[[Any], Any], results: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -9,7 +10,13 @@ from typing import Any, SupportsIndex, overload
 
 from stridewise.eager import layout
 from stridewise.eager.devices import CPU, Device
-from stridewise.eager.dtypes import NUMBER_KINDS, DType, default_of, promote_ranks
+from stridewise.eager.dtypes import (
+    NUMBER_KINDS,
+    DType,
+    default_of,
+    get_default_dtype,
+    promote_ranks,
+)
 from stridewise.eager.layout import MemoryFormat, Shape, Strides
 
 
@@ -112,6 +119,12 @@ def make_spec(
 
 def common_dtype(operands: Sequence[OperandSpec]) -> DType:
     """Within a kind, tensors outrank 0-d tensors, which outrank Python numbers."""
+    return _common_dtype(get_default_dtype(), *operands)
+
+
+@functools.lru_cache(1024)
+def _common_dtype(default: DType, *operands: OperandSpec) -> DType:
+    """The default is here to be part of the cache's key."""
     tensors = [operand for operand in operands if isinstance(operand, Spec)]
     return promote_ranks(
         (

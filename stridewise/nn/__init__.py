@@ -1,12 +1,21 @@
 """Layers, losses and the `Module` that models are built from."""
 
-from stridewise.nn import functional, init, modules, parallel, parameter, utils
-from stridewise.nn.modules import *
-from stridewise.nn.parallel import DataParallel
-from stridewise.nn.parameter import Buffer, Parameter
+import typing
 
-__all__ = [
-    "functional", "init", "modules", "parallel", "parameter", "utils",
-    "Buffer", "DataParallel", "Parameter",
-]  # fmt: skip
-__all__ += modules.__all__
+from stridewise.nn import (
+    functional as functional,
+    init as init,
+    modules as modules,
+    parallel as parallel,
+    parameter as parameter,
+    utils as utils,
+)
+from stridewise.nn.modules import *
+from stridewise.nn.parallel import DataParallel as DataParallel
+from stridewise.nn.parameter import Buffer as Buffer, Parameter as Parameter
+
+if not typing.TYPE_CHECKING:  # Type checkers cannot compute a list, and go by the imports.
+    __all__ = [
+        "functional", "init", "modules", "parallel", "parameter", "utils",
+        "Buffer", "DataParallel", "Parameter", *modules.__all__,
+    ]  # fmt: skip

@@ -14,15 +14,15 @@ from stridewise.serialization.storages import CorruptFile, blaming, counts, read
 
 METADATA = "__metadata__"
 MOST_HEADER_BYTES = 100_000_000  # Other readers refuse more.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype("bool"),
-    "BF16": dtypes.bfloat16.numpy,
-    "C64": np.dtype("complex64"),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {name: code for code, name in DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -40,7 +40,7 @@ def lay_out(metadata: dict[str, str], arrays: dict[str, Array]) -> tuple[bytes, 
     for name, array in sorted(storable.items(), key=lambda item: -item[1].itemsize):
         start, end = end, end + array.nbytes
         fields[name] = {
-            "dtype": CODES[array.dtype],
+            "dtype": CODES[array.dtype.name],
             "shape": array.shape,
             "data_offsets": [start, end],
         }
@@ -67,7 +67,7 @@ def _storable(array: Array) -> Array:
     """Complex numbers become pairs, and what has no code becomes bytes."""
     if array.dtype.kind == "c":
         array = _flat_bytes(array).view(array.real.dtype).reshape(*array.shape, 2)
-    return array if array.dtype in CODES else _flat_bytes(array)
+    return array if array.dtype.isnative and array.dtype.name in CODES else _flat_bytes(array)
 
 
 def read(
@@ -86,9 +86,13 @@ def read(
     _check_tiling(spans, size - 8 - length, is_whole_file)
     data = {name: read_bytes(file, end - start) for start, end, name in spans}
     return metadata, {
-        name: Entry(DTYPES[field["dtype"]], tuple(field["shape"]), data[name])
+        name: Entry(_dtype_of(field), tuple(field["shape"]), data[name])
         for name, field in fields.items()
     }
+
+
+def _dtype_of(field: dict[str, Any]) -> np.dtype[Any]:
+    return dtypes.numpy_named(DTYPES[field["dtype"]])
 
 
 def _span_of(name: str, field: dict[str, Any]) -> tuple[int, int]:
@@ -96,7 +100,7 @@ def _span_of(name: str, field: dict[str, Any]) -> tuple[int, int]:
         raise CorruptFile(f"{name!r} has the unsupported dtype {field['dtype']!r}")
     start, end = counts(field["data_offsets"], f"the offsets of {name!r}")
     shape = counts(field["shape"], f"the sizes of {name!r}")
-    if (needed := math.prod(shape) * DTYPES[field["dtype"]].itemsize) != end - start:
+    if (needed := math.prod(shape) * _dtype_of(field).itemsize) != end - start:
         raise CorruptFile(
             f"the shape {list(shape)} of {name!r} needs {needed} bytes, not {end - start}"
         )

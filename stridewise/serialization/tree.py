@@ -197,15 +197,14 @@ class _Decoder:
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
     """Whether the elements are nothing but their bytes. An array of objects holds addresses."""
-    return dtype.kind in "biufcmMSU" or dtype == dtypes.bfloat16.numpy
+    return dtype.kind in "biufcmMSU" or dtypes.counterpart(dtype) is dtypes.bfloat16
 
 
 def plain_dtype(name: object) -> np.dtype[Any]:
-    if not (
-        isinstance(name, str) and name.lstrip("<>|")[:1].isalpha() and is_plain(np.dtype(name))
-    ):
+    is_name = isinstance(name, str) and name.lstrip("<>|")[:1].isalpha()
+    if not (is_name and is_plain(dtype := dtypes.numpy_named(str(name)))):
         raise CorruptFile("it holds a NumPy array of objects or records")
-    return np.dtype(name)
+    return dtype
 
 
 def _is_native(value: object) -> bool:

@@ -137,3 +137,22 @@ def test_the_namespace_is_deliberate():
     assert "eager" not in dir(stridewise)
     with pytest.raises(AttributeError, match="lacks this name"):
         _ = stridewise.quantize_per_tensor
+
+
+@as_in_pytorch
+def test_factories_make_the_dtype_of_out(lib):
+    def out(dtype):
+        return lib.empty(0, dtype=dtype)
+
+    draws = lib.rand(50, out=out(lib.float64))
+    return [
+        lib.zeros(2, out=out(lib.int64)),
+        lib.eye(2, out=out(lib.bool)),
+        lib.full((2,), 0.1, out=out(lib.float64)),
+        lib.arange(0, 0.35, 0.125, out=out(lib.float64)),
+        lib.linspace(0, 0.1, 2, out=out(lib.float64)),
+        lib.linspace(0, 9, 3, out=out(lib.int32)),
+        lib.randperm(1, out=out(lib.uint8)),
+        bool((draws != draws.float()).any()),
+        outcome(lib.ones, 2, dtype=lib.float32, out=out(lib.float64)),
+    ]

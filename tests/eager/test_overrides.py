@@ -1,3 +1,5 @@
+import pytest
+
 import stridewise
 from tests.eager.scenarios import as_in_pytorch, outcome
 
@@ -94,3 +96,17 @@ def test_a_subclass_can_opt_out():
 
     x = Quiet([1.0])
     assert type(x) is Quiet and {type(x + x), type(x.exp()), type(x.data)} == {stridewise.Tensor}
+
+
+def test_mixing_with_pytorch_is_a_type_error():
+    torch = pytest.importorskip("torch")
+    ours, theirs = stridewise.ones(2), torch.ones(2)
+    for mixture in (
+        lambda: torch.sin(ours),
+        lambda: torch.nn.functional.relu(ours),
+        lambda: theirs + ours,
+        lambda: ours + theirs,
+        lambda: stridewise.cat([ours, torch.nn.Parameter(theirs)]),
+    ):
+        with pytest.raises(TypeError, match="cannot be mixed"):
+            mixture()

@@ -88,10 +88,10 @@ class PrimitiveBackward(Node):
         super().__init__(edges, [result._spec for result in results])
         self.primitive, self.plan, self.attrs = primitive, plan, attrs
         self.specs = specs_of(operands)
-        self.operands: dict[int, Any] | None = {
-            at: save(operands[at]) if isinstance(operands[at], Tensor) else operands[at]
-            for at in plan.saves
-        }
+        self.operands: dict[int, Any] | None = {}
+        for at in plan.saves:
+            operand = operands[at]
+            self.operands[at] = save(operand) if isinstance(operand, Tensor) else operand
         self.results = list(map(save, results)) if plan.saves_result else []
 
     def name(self) -> str:

@@ -6,7 +6,6 @@ import math
 
 from stridewise.eager.elementwise import FLOATING, REAL_NUMERIC, Elementwise
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.ops.arithmetic import conjugate
 from stridewise.eager.ops.comparison import choose, where
 from stridewise.eager.ops.mathematics import special
 from stridewise.eager.ops.promotion import upcast
@@ -67,7 +66,7 @@ def _tanh_gelu_derivative(grad: Tensor, x: Tensor) -> Tensor:
 def _silu_derivative(grad: Tensor, x: Tensor) -> Tensor:
     x = upcast(x)
     gate = x.sigmoid()
-    return grad * conjugate(gate * (1 + x * (1 - gate)))
+    return grad * (gate * (1 + x * (1 - gate))).conj()
 
 
 def _softplus_kernel(xp: Any, x: Any) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import Kind, computed_in
+from stridewise.eager.dtypes import Kind
 from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import dtype_of, require_inexact, widened
+from stridewise.eager.ops.copies import unshared
+from stridewise.eager.ops.promotion import dtype_of, upcast, widened
+from stridewise.eager.ops.validation import require_inexact, unsupported_dtype
 
 
 def conjugate(value: Any) -> Any:
@@ -60,7 +62,7 @@ def _scaled(input: Operand, other: Operand, alpha: Operand) -> Operand:
     if kind > max(dtype.kind, Kind.INTEGER):
         raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {kind.name.lower()}")
     alpha = alpha != 0 if dtype is dtypes.bool_ else alpha
-    return (other.to(computed_in(dtype)) if isinstance(other, Tensor) else other) * alpha
+    return (upcast(other, dtype) if isinstance(other, Tensor) else other) * alpha
 
 
 def _declare_sum(name: str, primitive: Elementwise, *aliases: str) -> Callable[..., Tensor]:
@@ -95,12 +97,13 @@ def mul(input: Operand, other: Operand) -> Tensor:
 
 @operator(inplace=True, symbol="truediv", primitive=DIV)
 def true_divide(input: Operand, other: Operand) -> Tensor:
-    return DIV(input, other)
+    # In PyTorch `2 / x` scales a reciprocal, so `x` may be overwritten before the backward pass.
+    return DIV(input, other if isinstance(input, Tensor) else unshared(other))
 
 
 @method
 def __rdiv__(input: Tensor, other: Operand) -> Tensor:
-    return DIV(other, input)
+    return true_divide(other, input)
 
 
 @operator(inplace=True, symbol="neg", aliases=["negative"], primitive=NEG)
@@ -121,9 +124,20 @@ def positive(input: Tensor) -> Tensor:
     return input
 
 
-@operator(inplace=True)
+# Unlike `DIV`, it needs only its result for the gradient.
+RECIPROCAL = Elementwise(
+    "reciprocal",
+    "x",
+    kernel=lambda xp, x: 1 / x,
+    promotion=Promotion.TO_FLOAT,
+    decomposition=lambda x: DIV(1, x),
+    derivatives={"x": lambda grad, out: -grad * conjugate(out * out)},
+)
+
+
+@operator(inplace=True, primitive=RECIPROCAL)
 def reciprocal(input: Tensor) -> Tensor:
-    return DIV(1, input)
+    return RECIPROCAL(input)
 
 
 def _times(value: Operand, tensor: Tensor) -> Tensor:
@@ -161,7 +175,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`, measured from the nearer end so that both are exact."""
     dtype = input.dtype
     if dtype.kind < Kind.FLOAT:
-        raise NotImplementedError(f"lerp is not implemented for {dtype.name} tensors")
+        raise unsupported_dtype("lerp", dtype)
     for other in (end, weight if isinstance(weight, Tensor) and weight.ndim else end):
         if other.dtype is not dtype:
             raise RuntimeError(f"lerp() expected dtype {dtype.name} but got {other.dtype.name}")
@@ -272,8 +286,8 @@ POW = Elementwise(
 _SIMPLE_POWERS: dict[Number, Callable[[Tensor], Tensor]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -1: lambda x: DIV(1, x),
+    -2: lambda x: DIV(1, x * x),
     0.5: lambda x: x.sqrt(),
     -0.5: lambda x: x.rsqrt(),
 }
@@ -288,7 +302,7 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
         if dtype is dtypes.bool_:
             return input.clone() if exponent else input.new_ones(input.shape)
         if exponent in _SIMPLE_POWERS:
-            return _SIMPLE_POWERS[exponent](input.to(dtypes.computed_in(dtype))).to(dtype)
+            return _SIMPLE_POWERS[exponent](upcast(input, dtype)).to(dtype)
     return POW(input, exponent)
 
 

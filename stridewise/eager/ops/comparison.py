@@ -9,7 +9,8 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
 from stridewise.eager.elementwise import ANY_KIND, REAL, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
-from stridewise.eager.ops.promotion import dtype_of, refuse_numbers
+from stridewise.eager.ops.promotion import dtype_of
+from stridewise.eager.ops.validation import refuse_numbers
 
 
 def _comparison(name: str, ufunc: str, *aliases: str) -> Callable[[Tensor, Operand], Tensor]:

@@ -27,6 +27,11 @@ def is_floating_point(input: Tensor) -> bool:
     return input._spec.dtype.is_floating_point
 
 
+@operator(out=False)
+def is_signed(input: Tensor) -> bool:
+    return input._spec.dtype.is_signed
+
+
 @operator(method=False, out=False)
 def view_as_real(input: Tensor) -> Tensor:
     """A view with a new last dimension that holds the real and the imaginary part."""

@@ -7,14 +7,15 @@ import itertools
 import math
 import string
 
-from stridewise.eager import dtypes
 from stridewise.eager.declare import function, operator
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.ops.norms import flat_at_zero, vector_norm
-from stridewise.eager.ops.products import matmul, require_same_dtype
+from stridewise.eager.ops.products import matmul
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reshaping import unpacked
+from stridewise.eager.ops.validation import require_same_dtype
 
 Label = str | int  # A letter, or for a dimension under an ellipsis, its negative place there.
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -230,6 +231,6 @@ def cdist(
         return matmul(x1, x2.mT)
     if p != 2 or max(x1.shape[-2], x2.shape[-2]) <= DISTANCE_MODES[compute_mode]:
         return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
-    a, b = (each.to(dtypes.computed_in(each.dtype)) for each in (x1, x2))
+    a, b = upcast(x1), upcast(x2)
     squares = (a * a).sum(-1, keepdim=True) + (b * b).sum(-1).unsqueeze(-2) - matmul(2 * a, b.mT)
     return flat_at_zero(squares.clamp(min=0)).sqrt().to(x1.dtype)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import builtins
+from typing import TypeVar, cast
 
 from stridewise.eager import devices, dtypes
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Device, DType, MemoryFormat, Operand, Tensor
@@ -12,6 +14,8 @@ from stridewise.eager.layout import suggested_format
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.writes import refuse_partial_overlap, write
+
+T = TypeVar("T")
 
 PRESERVE = MemoryFormat.preserve_format
 UNCHANGED = ((), None, False, PRESERVE)  # The arguments of `to` that ask for nothing.
@@ -49,6 +53,11 @@ def _copy(input: Tensor, dtype: DType, device: Device, memory_format: MemoryForm
 @operator(out=False)
 def clone(input: Tensor, *, memory_format: MemoryFormat = PRESERVE) -> Tensor:
     return _copy(input, input.dtype, input.device, memory_format)
+
+
+def unshared(value: T) -> T:
+    """A copy of a tensor that is on the tape, so that a later write spares what is saved of it."""
+    return cast(T, clone(value)) if isinstance(value, Tensor) and is_tracked(value) else value
 
 
 @method

@@ -19,8 +19,8 @@ from stridewise.eager.ops.random import (
     unit_normal,
     unit_uniform,
 )
-from stridewise.eager.ops.requirements import require
 from stridewise.eager.ops.searching import searchsorted
+from stridewise.eager.ops.validation import require
 from stridewise.eager.spec import Spec
 from stridewise.eager.writes import write
 

@@ -23,7 +23,7 @@ def is_target(target: Tensor, classes: int) -> Tensor:
     return labels == target
 
 
-def _row_rule(x: Spec, target: Spec, *rest: Spec) -> Spec:
+def _row_rule(x: Spec, target: Spec) -> Spec:
     common_device([x, target])
     return x.new(target.shape)
 
@@ -51,42 +51,36 @@ PICK_CLASS = Primitive(
 )
 
 
-def _powers(xp: Any, x: Any, peak: Any) -> Any:
-    powers = x - peak
-    return xp.exp(powers, out=powers)
+def _cross_entropy_kernel(xp: Any, x: Any, target: Any) -> tuple[Any, Any]:
+    total = SUM.kernel(xp, xp.exp(x), dims=(1,), keepdim=True)
+    return xp.log(total) - _pick_kernel(xp, x, target), total
 
 
-def _cross_entropy_kernel(xp: Any, x: Any, target: Any, peak: Any) -> tuple[Any, Any]:
-    total = SUM.kernel(xp, _powers(xp, x, peak), dims=(1,), keepdim=True)
-    return xp.log(total) - (_pick_kernel(xp, x, target) - peak), total
-
-
-def _cross_entropy(x: Tensor, target: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
-    total = (x - peak).exp().sum(1, keepdim=True)
-    return total.log() - (_pick(x, target) - peak), total
+def _cross_entropy(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    total = x.exp().sum(1, keepdim=True)
+    return total.log() - _pick(x, target), total
 
 
 def _cross_entropy_derivative(
-    grad: tuple[Tensor, Tensor], x: Tensor, target: Tensor, peak: Tensor, out: tuple[Tensor, Tensor]
+    grad: tuple[Tensor, Tensor], x: Tensor, target: Tensor, out: tuple[Tensor, Tensor]
 ) -> Tensor:
     by_loss, by_total = grad
-    return CROSS_ENTROPY_GRADIENT(x, target, peak, by_loss / out[1] + by_total, by_loss)
+    return CROSS_ENTROPY_GRADIENT(x, target, by_loss / out[1] + by_total, by_loss)
 
 
-# Each row's loss, and its sum of `exp(x - peak)`. The loss is the same for any `peak`, which only
-# keeps exp from overflowing, so that has no gradient.
+# Each row's loss, and its sum of `exp(x)`. The caller shifts rows so that exp cannot overflow.
 CROSS_ENTROPY = Primitive(
     "cross_entropy",
-    "x, target, peak",
-    rule=lambda *specs: (_row_rule(*specs),) * 2,
+    "x, target",
+    rule=lambda x, target: (_row_rule(x, target),) * 2,
     kernel=_cross_entropy_kernel,
     decomposition=_cross_entropy,
     derivatives={"x": _cross_entropy_derivative},
 )
 
 
-def _gradient_kernel(xp: Any, x: Any, target: Any, peak: Any, scale: Any, amount: Any) -> Any:
-    result = _powers(xp, x, peak)
+def _gradient_kernel(xp: Any, x: Any, target: Any, scale: Any, amount: Any) -> Any:
+    result = xp.exp(x)
     result *= scale
     valid = xp.clip(target, 0, x.shape[1] - 1)
     lowered = xp.take_along_axis(result, valid, 1) - xp.where(valid == target, amount, 0)
@@ -94,20 +88,20 @@ def _gradient_kernel(xp: Any, x: Any, target: Any, peak: Any, scale: Any, amount
     return result
 
 
-def _gradient(x: Tensor, target: Tensor, peak: Tensor, scale: Tensor, amount: Tensor) -> Tensor:
-    return (x - peak).exp() * scale - where(is_target(target, x.shape[1]), amount, 0)
+def _gradient(x: Tensor, target: Tensor, scale: Tensor, amount: Tensor) -> Tensor:
+    return x.exp() * scale - where(is_target(target, x.shape[1]), amount, 0)
 
 
 # A multiple of the softmax, less an amount at the target.
 CROSS_ENTROPY_GRADIENT = Primitive(
     "cross_entropy_gradient",
-    "x, target, peak, scale, amount",
+    "x, target, scale, amount",
     rule=lambda x, *rest: x.new(),
     kernel=_gradient_kernel,
     decomposition=_gradient,
     derivatives={
-        "x": lambda grad, x, peak, scale: grad * (x - peak).exp() * scale,
-        "scale": lambda grad, x, peak: grad * (x - peak).exp(),
+        "x": lambda grad, x, scale: grad * x.exp() * scale,
+        "scale": lambda grad, x: grad * x.exp(),
         "amount": lambda grad, target: -PICK_CLASS(grad, target),
     },
 )

@@ -10,7 +10,6 @@ from stridewise.eager.elementwise import REAL, Elementwise, Ufunc
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import refuse_numbers
 from stridewise.eager.ops.reductions import (
     AMAX,
     AMIN,
@@ -25,6 +24,7 @@ from stridewise.eager.ops.reductions import (
     reduced_shape,
     restore,
 )
+from stridewise.eager.ops.validation import refuse_numbers
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 

@@ -10,6 +10,7 @@ from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.diagonals import identity_like
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.matrices import (
+    Tensors,
     by_columns,
     diagonal_of,
     each_matrix,
@@ -18,12 +19,10 @@ from stridewise.eager.ops.matrices import (
     routine,
     status_spec,
 )
-from stridewise.eager.ops.products import require_same_dtype
 from stridewise.eager.ops.solving import solution_spec, solve_triangular, substitute
+from stridewise.eager.ops.validation import require_same_dtype
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
-
-Tensors = tuple[Tensor, ...]
 
 
 class CholeskyFactor(NamedTuple):

@@ -22,7 +22,8 @@ from stridewise.eager.ops.arithmetic import flat
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.complex_numbers import complex
 from stridewise.eager.ops.mathematics import unary
-from stridewise.eager.ops.promotion import float_dtype_of, require_real, widened
+from stridewise.eager.ops.promotion import float_dtype_of, upcast, widened
+from stridewise.eager.ops.validation import require_floating, require_real, require_same_dtype
 from stridewise.eager.primitive import Primitive
 
 
@@ -41,25 +42,20 @@ ROUND = Elementwise(
 )
 
 
-def _require_floats(name: str, input: Tensor) -> None:
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
-
-
 @operator(inplace=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Round to the nearest, and halves to even."""
     if not decimals:
         return ROUND(input)
-    _require_floats("round with decimals", input)
-    (x,), scale = widened(input.dtype, input), 10.0 ** abs(decimals)
+    require_floating("round with decimals", input)
+    x, scale = upcast(input), 10.0 ** abs(decimals)
     return (ROUND(x * scale) / scale if decimals > 0 else ROUND(x / scale) * scale).to(input.dtype)
 
 
 @operator(inplace=True)
 def frac(input: Tensor) -> Tensor:
     """The fractional part, which has the input's sign."""
-    _require_floats("frac", input)
+    require_floating("frac", input)
     return input - trunc(input.detach())
 
 
@@ -214,14 +210,13 @@ FREXP = Primitive(
 @operator()
 def frexp(input: Tensor) -> MantissaAndExponent:
     """The inverse of `ldexp`, with a mantissa whose magnitude is in [0.5, 1)."""
-    _require_floats("frexp", input)
-    mantissa, exponent = FREXP.several(*widened(input.dtype, input))
+    require_floating("frexp", input)
+    mantissa, exponent = FREXP.several(upcast(input))
     return MantissaAndExponent(mantissa.to(input.dtype), exponent)
 
 
 @operator(inplace=True)
 def heaviside(input: Tensor, values: Tensor) -> Tensor:
     """0 where the input is negative, 1 where it is positive, and `values` where it is zero."""
-    if input.dtype is not values.dtype:
-        raise RuntimeError("heaviside is not implemented for tensors with different dtypes")
+    require_same_dtype("heaviside", input, values)
     return where(input == 0, values, (input > 0).to(input.dtype))

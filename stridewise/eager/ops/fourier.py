@@ -6,10 +6,11 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Callable, Dims, Sequence, Tensor
-from stridewise.eager.layout import integers, wrap_dims
+from stridewise.eager.layout import integers, with_size, wrap_dims
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.ranges import arange
 from stridewise.eager.ops.rearranging import constant_pad_nd
+from stridewise.eager.ops.reductions import positions_along
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -26,7 +27,7 @@ def _resized(x: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _with_size(x: Spec, dim: int, size: int, dtype: dtypes.DType) -> Spec:
-    return x.new((*x.shape[:dim], size, *x.shape[dim + 1 :]), dtype)
+    return x.new(with_size(x.shape, dim, size), dtype)
 
 
 def _half_spectrum_derivative(grad: Tensor, x_spec: Spec, dim: int, norm: str) -> Tensor:
@@ -37,7 +38,7 @@ def _half_spectrum_derivative(grad: Tensor, x_spec: Spec, dim: int, norm: str) -
 def _real_signal_derivative(grad: Tensor, dim: int, size: int, norm: str) -> Tensor:
     """A frequency counts twice if it also stands for its mirror image."""
     spectrum = RFFT(grad, dim=dim, norm=OPPOSITE[norm])
-    frequency = grad._new_arange(spectrum.shape[dim]).view(-1, *[1] * (grad.ndim - 1 - dim))
+    frequency = positions_along(spectrum, dim)
     return where((frequency > 0) & (2 * frequency < size), 2 * spectrum, spectrum)
 
 

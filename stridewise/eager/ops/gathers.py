@@ -12,10 +12,12 @@ import functools
 import math
 
 from stridewise.eager import dtypes, layout
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import function, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Dims, Sequence, Tensor
-from stridewise.eager.layout import wrap_dim
+from stridewise.eager.layout import with_size, wrap_dim
+from stridewise.eager.ops.validation import require_indices, require_int64
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
 from stridewise.eager.writes import update
@@ -237,6 +239,8 @@ def at_least_vector(input: Tensor) -> Tensor:
 @operator()
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """Pick along `dim`: for 0, `out[i][j] = input[index[i][j]][j]`."""
+    if sparse_grad and is_tracked(input):
+        raise NotImplementedError("gather: sparse gradients are not supported")
     if not index.numel():
         wrap_dim(dim, input.ndim)
         return input.flatten()[:0].clone().view(index.shape)
@@ -286,7 +290,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if not input.ndim:
         return gather(input, dim, indices)
     dim = wrap_dim(dim, input.ndim)
-    others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)]
+    others = [with_size(x.shape, dim, 1) for x in (input, indices)]
     shape = [-1 if at == dim else n for at, n in enumerate(layout.broadcast_shapes(*others))]
     # PyTorch wraps every index round here, however large.
     return gather(input.expand(shape), dim, (indices % max(input.size(dim), 1)).expand(shape))
@@ -302,13 +306,3 @@ def unravel_index(indices: Tensor, shape: Dims) -> tuple[Tensor, ...]:
         raise ValueError(f"unravel_index(): the shape {list(sizes)} has a negative size")
     steps = layout.contiguous_strides(sizes)
     return tuple([indices.long() // step % size for size, step in zip(sizes, steps)])
-
-
-def require_indices(name: str, index: Tensor) -> None:
-    if index.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"{name}() needs int64 or int32 indices, but got {index.dtype.name}")
-
-
-def require_int64(name: str, index: Tensor) -> None:
-    if index.dtype is not dtypes.int64:
-        raise RuntimeError(f"{name}() needs int64 indices, but got {index.dtype.name}")

@@ -13,6 +13,7 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.reductions import without_halves
 from stridewise.eager.ops.searching import searchsorted
+from stridewise.eager.ops.validation import require_floating, unsupported_dtype
 from stridewise.eager.primitive import Primitive
 
 MOST_BINS = 1 << 39  # More cannot be allocated.
@@ -33,7 +34,7 @@ BINCOUNT = Primitive("bincount", "x, *weights", rule=None, kernel=_bincount_kern
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each of 0, 1, ... occurs, or the sum of its weights."""
     if input.dtype.kind is not Kind.INTEGER:
-        raise NotImplementedError(f"bincount is not implemented for {input.dtype.name} tensors")
+        raise unsupported_dtype("bincount", input.dtype)
     if input.ndim != 1 or minlength < 0:
         raise RuntimeError("bincount needs a vector of integers and a minlength of at least 0")
     if weights is None or not input.numel():
@@ -81,8 +82,7 @@ BIN_EDGES = Primitive(
 
 
 def _check_bins(name: str, input: Tensor, bins: int) -> int:
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+    require_floating(name, input)
     if bins <= 0:
         raise RuntimeError(f"{name}(): bins must be > 0, but got {bins}")
     return as_index(bins)

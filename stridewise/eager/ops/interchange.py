@@ -67,15 +67,11 @@ def tensor(
 @converter
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """A tensor of the data that shares its memory and history where it can."""
-    if isinstance(data, np.ndarray) and (dtype is None or _resolved(dtype) is _dtype_if_any(data)):
+    if isinstance(data, np.ndarray) and _resolved(dtype) in (None, dtypes.counterpart(data.dtype)):
         data = sharing.borrow(data)
     if isinstance(data, Tensor):
         return data.to(_target(device, data), dtype)
     return tensor(data, dtype=dtype, device=device)
-
-
-def _dtype_if_any(array: Array) -> DType | None:
-    return next((dtype for dtype in dtypes.ALL if dtype.numpy == array.dtype), None)
 
 
 @converter

@@ -13,6 +13,11 @@ from stridewise.eager.ops.factories import filled, new_spec
 from stridewise.eager.ops.interchange import as_tensor
 from stridewise.eager.ops.subclasses import ALIAS, recast
 
+__all__ = [
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
+    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor",
+]  # fmt: skip
+
 
 def construct(arguments: tuple[Any, ...], dtype: DType, device: DeviceLike) -> Tensor:
     """Integers and a `Size` are the shape of an uninitialised tensor; anything else is data."""

@@ -7,6 +7,7 @@ from stridewise.eager.declare import operator
 from stridewise.eager.hints import Callable, Tensor
 from stridewise.eager.ops.bits import bitwise_and, bitwise_or, bitwise_xor
 from stridewise.eager.ops.promotion import float_dtype_of
+from stridewise.eager.ops.validation import require_same_dtype
 
 
 def _truth(input: Tensor) -> Tensor:
@@ -42,8 +43,7 @@ def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Where `abs(input - other) <= atol + rtol * abs(other)`."""
-    if input.dtype is not other.dtype:
-        raise RuntimeError(f"{input.dtype.name} did not match {other.dtype.name}")
+    require_same_dtype("isclose", input, other)
     if rtol < 0 or atol < 0:
         raise RuntimeError(f"tolerances must not be negative, but rtol={rtol} and atol={atol}")
     close = input == other

@@ -10,9 +10,9 @@ from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import pick, unravel_index
 from stridewise.eager.ops.joins import stack
-from stridewise.eager.ops.requirements import require
 from stridewise.eager.ops.reshaping import broadcast_tensors
 from stridewise.eager.ops.searching import searchsorted
+from stridewise.eager.ops.validation import require, require_same_dtype
 from stridewise.eager.primitive import Primitive
 
 
@@ -80,8 +80,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Replace the elements where the mask holds with the first ones of `source`, in order."""
     input, mask = _broadcast_with_mask("masked_scatter", input, mask)
-    if source.dtype is not input.dtype:
-        raise RuntimeError(f"cannot scatter {source.dtype.name} values into {input.dtype.name}")
+    require_same_dtype("masked_scatter", input, source)
     require(mask.sum() <= source.numel(), "the mask chooses more elements than the source has")
     if not source.numel():
         return input.clone().contiguous()

@@ -19,13 +19,8 @@ from stridewise.eager.elementwise import (
 from stridewise.eager.hints import Any, Callable, Operand, Sequence, Tensor
 from stridewise.eager.ops.arithmetic import conjugate, flat, pow
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import (
-    dtype_of,
-    float_dtype_of,
-    refuse_numbers,
-    require_real,
-    widened,
-)
+from stridewise.eager.ops.promotion import dtype_of, float_dtype_of, upcast
+from stridewise.eager.ops.validation import refuse_numbers, require_real
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -284,7 +279,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, the input is first kept that far from 0 and 1."""
     require_real("logit", input)
     dtype = float_dtype_of(input)
-    (p,) = widened(dtype, input)
+    p = upcast(input, dtype)
     if eps is not None and eps >= 0:
         p = where(p < eps, eps, where(p > 1 - eps, 1 - eps, p))
     return LOGIT(p).to(dtype)
@@ -294,7 +289,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at 0."""
     dtype = float_dtype_of(input)
-    angle = widened(dtype, input)[0] * math.pi
+    angle = upcast(input, dtype) * math.pi
     is_zero = angle == 0
     safe = where(is_zero, 1, angle)
     # The start of the series gives the first derivatives their right values at zero.

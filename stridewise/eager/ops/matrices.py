@@ -7,8 +7,10 @@ import numpy as np
 from stridewise.eager import dtypes
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Callable, DType, Sequence, Tensor
-from stridewise.eager.ops.requirements import require
+from stridewise.eager.ops.validation import require
 from stridewise.eager.spec import Spec
+
+Tensors = tuple[Tensor, ...]
 
 
 class LinAlgError(RuntimeError):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced, operator
-from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
 from stridewise.eager.layout import integers, wrap_dims
 from stridewise.eager.ops import contractions
@@ -17,9 +16,9 @@ from stridewise.eager.ops.diagonals import identity_like
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.matrices import require_factorable, require_matrices
 from stridewise.eager.ops.norms import squared_magnitude, vector_norm
-from stridewise.eager.ops.products import require_same_dtype
 from stridewise.eager.ops.solving import holds_vectors, inv, inv_ex
 from stridewise.eager.ops.spectra import eigh, eigvalsh, svd, svdvals
+from stridewise.eager.ops.validation import require_inexact, require_same_dtype
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -42,7 +41,7 @@ def matrix_norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    """Of order "fro", "nuc", 1, 2 or infinity. input negative order takes the least instead."""
+    """Of order "fro", "nuc", 1, 2 or infinity. A negative order takes the least instead."""
     require_matrices("matrix_norm", input)
     dims = wrap_dims(dim, input.ndim)
     if len(dims) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
@@ -70,7 +69,7 @@ def norm(
     *,
     dtype: DType | None = None,
 ) -> Tensor:
-    """input vector norm over one dimension, and a matrix norm over two."""
+    """A vector norm over one dimension, and a matrix norm over two."""
     dims = tuple(range(input.ndim)) if dim is None else integers((dim,))
     if len(dims) not in (1, 2) and (ord is not None or dim is not None):
         raise RuntimeError(f"norm() needs one or two dimensions, but got {len(dims)}")
@@ -234,8 +233,7 @@ MATRIX_EXP: Primitive = Primitive(
 @operator(out=False)
 def matrix_exp(input: Tensor) -> Tensor:
     require_matrices("matrix_exp", input, square=True)
-    if input.dtype.kind < Kind.FLOAT:
-        raise RuntimeError(f"matrix_exp() needs floating-point numbers, not {input.dtype.name}")
+    require_inexact("matrix_exp", input.dtype)
     return MATRIX_EXP(input)
 
 
@@ -274,8 +272,7 @@ def _chain_product(
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """Dot products along `dim`, with `x` conjugated."""
     require_same_dtype("vecdot", x, y)
-    if x.dtype.kind < Kind.FLOAT:
-        raise RuntimeError(f"vecdot() needs floating-point numbers, not {x.dtype.name}")
+    require_inexact("vecdot", x.dtype)
     return (x.conj() * y).sum(dim)
 
 

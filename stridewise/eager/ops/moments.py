@@ -12,9 +12,9 @@ from stridewise.eager.hints import Callable, Dims, DType, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.complex_numbers import complex
 from stridewise.eager.ops.norms import flat_at_zero, squared_magnitude
-from stridewise.eager.ops.promotion import require_inexact, widened
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import count_along, reduced_dims
-from stridewise.eager.ops.validation import within
+from stridewise.eager.ops.validation import require_inexact, within
 
 
 def _variance_and_mean(
@@ -33,8 +33,8 @@ def _variance_and_mean(
         raise TypeError(f"{name}() takes either `unbiased` or `correction`, not both")
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
-    (x,), dims = widened(input.dtype, input), reduced_dims(input, dim)
-    freedom = count_along(x, dims) - correction
+    x, dims = upcast(input), reduced_dims(input, dim)
+    freedom = count_along(x.shape, dims) - correction
     if freedom <= 0:
         warnings.warn(f"{name}(): degrees of freedom is <= 0", stacklevel=4)
     # Two passes: the mean of the squares would cancel where the spread is small beside the mean.

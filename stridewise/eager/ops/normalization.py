@@ -5,23 +5,16 @@ Both save their input rather than what they compute, so a result can be changed 
 
 from __future__ import annotations
 
-import math
-
 from stridewise.eager.elementwise import FLOATING, Elementwise
 from stridewise.eager.hints import Any, Sequence, Tensor
-from stridewise.eager.ops.reductions import SUM
+from stridewise.eager.ops.reductions import SUM, count_along
 from stridewise.eager.primitive import Primitive
-
-
-def _count(x: Any, dims: Sequence[int]) -> int:
-    count: int = math.prod([x.shape[dim] for dim in dims])
-    return count
 
 
 def _variance_kernel(xp: Any, x: Any, mean: Any, *, dims: tuple[int, ...]) -> Any:
     squares = x - mean
     squares *= squares
-    return SUM.kernel(xp, squares, dims=dims, keepdim=True) / _count(x, dims)
+    return SUM.kernel(xp, squares, dims=dims, keepdim=True) / count_along(x.shape, dims)
 
 
 def _variance(x: Tensor, mean: Tensor, *, dims: tuple[int, ...]) -> Tensor:
@@ -33,7 +26,7 @@ def _variance_derivatives(
     grad: Tensor, x: Tensor, mean: Tensor, dims: tuple[int, ...]
 ) -> tuple[Tensor, None]:
     # The deviations sum to zero, and so does the mean's gradient.
-    return (x - mean) * (grad * 2 / _count(x, dims)), None
+    return (x - mean) * (grad * 2 / count_along(x.shape, dims)), None
 
 
 # The biased variance over `dims`, given the mean over them.

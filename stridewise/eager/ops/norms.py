@@ -9,8 +9,9 @@ from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Dims, DType, Tensor
 from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import require_inexact, widened
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import Axes, count_along, reduced_dims
+from stridewise.eager.ops.validation import require_inexact
 
 
 def flat_at_zero(input: Tensor) -> Tensor:
@@ -52,9 +53,9 @@ def vector_norm(
     dtype, dims = dtypes.resolve(dtype, x.dtype), reduced_dims(x, dim)
     if dtype.kind is not x.dtype.kind or dtypes.promote_types(x.dtype, dtype) is not dtype:
         raise RuntimeError(f"vector_norm(): dtype {dtype.name} cannot stand for {x.dtype.name}")
-    if (ord < 0 or ord == math.inf) and not count_along(x, dims):
+    if (ord < 0 or ord == math.inf) and not count_along(x.shape, dims):
         raise RuntimeError(f"vector_norm(): the norm of order {ord} of no elements is undefined")
-    return _norm(widened(dtype, x)[0], ord, dims, keepdim).to(dtype.to_real())
+    return _norm(upcast(x, dtype), ord, dims, keepdim).to(dtype.to_real())
 
 
 @operator()
@@ -89,6 +90,6 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         raise RuntimeError(f"renorm() needs p > 0 and maxnorm >= 0, but got {p} and {maxnorm}")
     if input.ndim < 2:
         raise RuntimeError(f"renorm() needs at least 2 dimensions, but got {input.ndim}")
-    (x,), dim = widened(input.dtype, input), wrap_dim(dim, input.ndim)
+    x, dim = upcast(input), wrap_dim(dim, input.ndim)
     norms = vector_norm(x, p, [other for other in range(x.ndim) if other != dim], keepdim=True)
     return (x * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)).to(input.dtype)

@@ -7,7 +7,7 @@ from operator import index as as_index
 from stridewise.eager import dtypes
 from stridewise.eager.declare import operator
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.layout import wrap_dim
+from stridewise.eager.layout import with_size, wrap_dim
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.extremes import ValuesAndIndices
 from stridewise.eager.ops.gathers import at_least_vector
@@ -78,7 +78,7 @@ def _ranked_kernel(xp: Any, x: Any, *, dim: int, start: int, count: int, descend
 def _ranked_rule(x: Spec, *, dim: int, start: int, count: int, descending: bool) -> Spec:
     if x.dtype.is_complex:
         raise RuntimeError("complex numbers have no order to sort by")
-    return x.new((*x.shape[:dim], count, *x.shape[dim + 1 :]), dtypes.int64)
+    return x.new(with_size(x.shape, dim, count), dtypes.int64)
 
 
 # The positions along `dim` of the elements that sorting would put at `start`, `start + 1`, ...

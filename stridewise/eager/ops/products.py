@@ -8,6 +8,8 @@ from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Number, Tensor
 from stridewise.eager.ops.arithmetic import conjugate
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.reductions import without_halves
+from stridewise.eager.ops.validation import require_same_dtype
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
 
@@ -26,9 +28,7 @@ def _matmul_rule(a: Spec, b: Spec) -> Spec:
 
 
 def _matmul_kernel(xp: Any, a: Any, b: Any) -> Any:
-    if dtypes.from_numpy(a.dtype) in dtypes.HALVES:
-        a, b = a.astype("float32"), b.astype("float32")
-    return xp.matmul(a, b)
+    return xp.matmul(without_halves(a), without_halves(b))
 
 
 def _laid_out_like(spec: Spec, a: Tensor, b: Tensor) -> Tensor:
@@ -69,14 +69,6 @@ def _require_ranks(name: str, *operands: tuple[Tensor, int]) -> None:
     for tensor, rank in operands:
         if tensor.ndim != rank:
             raise RuntimeError(f"{name}() needs a {rank}D tensor, but got {list(tensor.shape)}")
-
-
-def require_same_dtype(name: str, first: Tensor, second: Tensor) -> None:
-    if first.dtype is not second.dtype:
-        raise RuntimeError(
-            f"{name}() needs tensors of the same dtype, but got {first.dtype.name} and "
-            f"{second.dtype.name}"
-        )
 
 
 @operator()

@@ -30,7 +30,7 @@ def float_dtype_of(*operands: Operand) -> DType:
 
 
 def widened(dtype: DType, *operands: Operand) -> list[Tensor]:
-    """The operands as tensors of the dtype that a result of `dtype` is computed in."""
+    """`upcast` for several operands, which turns numbers into tensors too."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not tensors:
         raise TypeError("at least one operand must be a Tensor")
@@ -41,23 +41,7 @@ def widened(dtype: DType, *operands: Operand) -> list[Tensor]:
     ]
 
 
-def upcast(x: Tensor) -> Tensor:
-    """The tensor in the dtype that arithmetic on it runs in."""
-    dtype = computed_in(x.dtype)
-    return x if dtype is x.dtype else x.to(dtype)
-
-
-def refuse_numbers(name: str, *operands: Operand) -> None:
-    for operand in operands:
-        if not isinstance(operand, Tensor):
-            raise TypeError(f"{name}() expected a Tensor, not {type(operand).__name__}")
-
-
-def require_real(name: str, *operands: Operand) -> None:
-    if dtype_of(*operands).is_complex:
-        raise NotImplementedError(f"{name} is not implemented for complex tensors")
-
-
-def require_inexact(name: str, dtype: DType) -> None:
-    if dtype.kind < Kind.FLOAT:
-        raise RuntimeError(f"{name}() needs a floating-point or complex dtype, not {dtype.name}")
+def upcast(x: Tensor, dtype: DType | None = None) -> Tensor:
+    """The tensor in the dtype that a result of `dtype`, by default its own, is computed in."""
+    wide = computed_in(dtype or x.dtype)
+    return x if wide is x.dtype else x.to(wide)

@@ -8,9 +8,10 @@ from operator import index as as_index
 from stridewise.eager import dtypes
 from stridewise.eager.declare import function
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.hints import Any, Operand, Tensor
+from stridewise.eager.hints import Any, DType, Operand, Tensor
 from stridewise.eager.ops.factories import IOTA, filled, new_spec
 from stridewise.eager.ops.joins import cat
+from stridewise.eager.ops.validation import unsupported_dtype
 from stridewise.eager.primitive import specs_of
 from stridewise.eager.spec import Spec, common_dtype
 
@@ -37,7 +38,7 @@ def arange(
     count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
     spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
     if spec.dtype.kind in (Kind.BOOL, Kind.COMPLEX):
-        raise NotImplementedError(f"arange is not implemented for {spec.dtype.name}")
+        raise unsupported_dtype("arange", spec.dtype)
     is_exact = start % 1 == step % 1 == 0 and abs(start) + abs(end) + abs(step) < 2**53
     if is_exact or spec.dtype.kind is Kind.INTEGER:
         start, step, whole = int(start), int(step), True
@@ -58,15 +59,15 @@ def _spec_between(start: Operand, end: Operand, steps: int, options: dict[str, A
     return spec
 
 
-def _between(start: Operand, end: Operand, spec: Spec) -> list[Tensor]:
+def _between(start: Operand, end: Operand, spec: Spec, dtype: DType | None = None) -> Tensor:
     """Two halves in double precision, each counted from its own end so that both are exact."""
     wide = spec.new((), dtypes.complex128 if spec.dtype.is_complex else dtypes.float64)
     first, last, steps = filled(wide, start), filled(wide, end), spec.numel
     step, half = (last - first) / max(steps - 1, 1), steps // 2
     if steps < 2:
-        return [first.expand(steps)]
-    counts = first._new_arange(steps - half).double()
-    return [first + step * counts[:half], last - step * counts.flip(0)]
+        return first.expand(steps).to(dtype, copy=True)
+    offsets = first._new_arange(steps - half) * step
+    return cat([(first + offsets[:half]).to(dtype), (last - offsets).to(dtype).flip(0)])
 
 
 @function
@@ -77,8 +78,7 @@ def linspace(
     spec = _spec_between(start, end, steps, options)
     if spec.dtype.kind is Kind.INTEGER:
         start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
-    halves = [half.to(spec.dtype) for half in _between(start, end, spec)]
-    return cat(halves).requires_grad_(requires_grad)
+    return _between(start, end, spec, spec.dtype).requires_grad_(requires_grad)
 
 
 @function
@@ -95,4 +95,4 @@ def logspace(
     spec = _spec_between(start, end, steps, options)
     if spec.dtype.kind is Kind.INTEGER and steps > 1:
         start, end = (x.long() if isinstance(x, Tensor) else int(x.real) for x in (start, end))
-    return (base ** cat(_between(start, end, spec))).to(spec.dtype).requires_grad_(requires_grad)
+    return (base ** _between(start, end, spec)).to(spec.dtype).requires_grad_(requires_grad)

@@ -8,7 +8,7 @@ from operator import index as as_index
 from stridewise.eager import dtypes, layout
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
-from stridewise.eager.layout import integers, wrap_dim, wrap_dims
+from stridewise.eager.layout import integers, with_size, wrap_dim, wrap_dims
 from stridewise.eager.ops.factories import refuse_absurd_size
 from stridewise.eager.ops.joins import CAT
 from stridewise.eager.primitive import Primitive
@@ -186,7 +186,7 @@ def _pad_kernel(xp: Any, x: Any, value: Any, *, margins: Margins) -> Any:
 def _pad_by_joining(x: Tensor, value: Tensor, *, margins: Margins) -> Tensor:
     for dim, margin in enumerate(margins):
         if any(margin):
-            before, after = (value.expand(*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in margin)
+            before, after = (value.expand(with_size(x.shape, dim, n)) for n in margin)
             x = CAT(*[part for part in (before, x, after) if part.shape[dim]], dim=dim)
     return x
 

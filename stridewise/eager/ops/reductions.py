@@ -7,11 +7,12 @@ import math
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import method, operator
-from stridewise.eager.dtypes import Kind, computed_in
-from stridewise.eager.hints import Any, Dims, DType, Tensor
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, Dims, DType, Sequence, Tensor
 from stridewise.eager.layout import Shape, integers, wrap_dims
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import float_dtype_of, require_inexact, require_real, widened
+from stridewise.eager.ops.promotion import float_dtype_of, upcast
+from stridewise.eager.ops.validation import require_inexact, require_real
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -44,9 +45,9 @@ def reduced_shape(shape: Shape, dims: Axes, keepdim: bool) -> Shape:
     return tuple(1 if dim in dims else size for dim, size in sizes if keepdim or dim not in dims)
 
 
-def count_along(input: Tensor, dims: Axes) -> int:
+def count_along(shape: Shape, dims: Sequence[int]) -> int:
     """How many elements go into each result."""
-    return math.prod([input._spec.shape[dim] for dim in dims])
+    return math.prod([shape[dim] for dim in dims])
 
 
 def positions_along(input: Tensor, dim: int) -> Tensor:
@@ -93,7 +94,7 @@ def _sum_kernel(xp: Any, x: Any, *, dims: Axes, keepdim: bool) -> Any:
     run = _innermost_run(x, dims)
     if len(run) == len(dims):
         return xp.add.reduce(x, dims, keepdims=keepdim)
-    if math.prod([shape[dim] for dim in run]) >= SUM_BLOCK:
+    if count_along(shape, run) >= SUM_BLOCK:
         x = xp.add.reduce(x, run, keepdims=True)
     for dim in sorted(dims, key=x.strides.__getitem__, reverse=True):
         x = _blocked_sum(x, dim) if x.shape[dim] > 1 else x
@@ -209,8 +210,8 @@ def mean(
     dtype = dtypes.resolve(dtype, input.dtype)
     require_inexact("mean", dtype)
     dims = reduced_dims(input, dim)
-    total = SUM(input.to(computed_in(dtype)), dims=dims, keepdim=bool(keepdim))
-    return (total / count_along(input, dims)).to(dtype)
+    total = SUM(upcast(input, dtype), dims=dims, keepdim=bool(keepdim))
+    return (total / count_along(input._spec.shape, dims)).to(dtype)
 
 
 @method
@@ -293,7 +294,7 @@ def count_nonzero(input: Tensor, dim: Dims | None = None) -> Tensor:
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))`, without overflow."""
     dtype, dims = float_dtype_of(input), reduced_dims(input, dim)
-    (x,) = widened(dtype, input)
+    x = upcast(input, dtype)
     if not x.numel():
         return sum(x, dims, keepdim).log().to(dtype)
     # Any shift gives the same result, so it needs no gradient; but an infinite one gives NaN.

@@ -7,18 +7,19 @@ needs no scatter of single elements.
 from __future__ import annotations
 
 from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.layout import with_size
 from stridewise.eager.ops.images import image_spec
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
 
 def _resized(x: Spec, dim: int, length: int) -> Spec:
-    return image_spec((*x.shape[:dim], length, *x.shape[dim + 1 :]), x)
+    return image_spec(with_size(x.shape, dim, length), x)
 
 
 def _collect_kernel(xp: Any, x: Any, index: Any, *, dim: int, length: int) -> Any:
     """Each round adds one more of the slices that share a destination."""
-    result = xp.zeros((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype)
+    result = xp.zeros(with_size(x.shape, dim, length), x.dtype)
     order, counts = xp.argsort(index, kind="stable"), xp.bincount(index, minlength=length)
     starts = xp.cumsum(counts) - counts
     for turn in range(int(counts.max())):
@@ -30,7 +31,7 @@ def _collect_kernel(xp: Any, x: Any, index: Any, *, dim: int, length: int) -> An
 
 
 def _collect(x: Tensor, index: Tensor, *, dim: int, length: int) -> Tensor:
-    return x.new_zeros((*x.shape[:dim], length, *x.shape[dim + 1 :])).index_add(dim, index, x)
+    return x.new_zeros(with_size(x.shape, dim, length)).index_add(dim, index, x)
 
 
 RESAMPLE: Primitive = Primitive(

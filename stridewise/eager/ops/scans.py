@@ -7,11 +7,12 @@ from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Callable, DType, Tensor
 from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.calculus import neighbours
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.extremes import ValuesAndIndices
 from stridewise.eager.ops.gathers import at_least_vector
 from stridewise.eager.ops.joins import cat
-from stridewise.eager.ops.promotion import require_real
 from stridewise.eager.ops.reductions import accumulated, without_halves
+from stridewise.eager.ops.validation import require_floating, require_real
 from stridewise.eager.primitive import Primitive
 
 
@@ -77,7 +78,7 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 def _in_place(scan: Primitive, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     if dtype not in (None, input.dtype):
         raise RuntimeError(f"{scan.name}_ cannot change the dtype {input.dtype} to {dtype}")
-    return input.copy_(_along(scan, input.clone() if input.requires_grad else input, dim))
+    return input.copy_(_along(scan, unshared(input), dim))
 
 
 @method
@@ -93,8 +94,7 @@ def cumprod_(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 @operator()
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """`log(cumsum(exp(input)))`, without overflow."""
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"logcumsumexp is not implemented for {input.dtype.name} tensors")
+    require_floating("logcumsumexp", input)
     return _along(LOGCUMSUMEXP, input, dim)
 
 

@@ -11,7 +11,7 @@ from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Callable, DType, Number, Operand, Tensor
-from stridewise.eager.layout import wrap_dim
+from stridewise.eager.layout import with_size, wrap_dim
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import (
     INDEX_PUT,
@@ -22,9 +22,8 @@ from stridewise.eager.ops.gathers import (
     coordinates,
     pick,
     put,
-    require_indices,
-    require_int64,
 )
+from stridewise.eager.ops.validation import require_indices, require_int64
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.writes import refuse_partial_overlap, update, write
 
@@ -185,7 +184,7 @@ def _slices(input: Tensor, dim: int, index: Tensor, source: Tensor, **how: Any) 
         raise IndexError(f"index should be a vector, but has shape {list(index.shape)}")
     require_indices("index_add", index)
     index, source = at_least_vector(index), at_least_vector(source)
-    wanted = (*input.shape[:dim], len(index), *input.shape[dim + 1 :])
+    wanted = with_size(input.shape or (1,), dim, len(index))
     if source.shape != wanted:
         raise RuntimeError(f"source must have shape {list(wanted)}, not {list(source.shape)}")
     values = source.movedim(dim, 0) if dim else source

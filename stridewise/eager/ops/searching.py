@@ -8,8 +8,9 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import function, operator
 from stridewise.eager.hints import Any, Operand, Tensor
 from stridewise.eager.layout import wrap_dim
-from stridewise.eager.ops.promotion import dtype_of, require_real, widened
+from stridewise.eager.ops.promotion import dtype_of, widened
 from stridewise.eager.ops.reductions import without_halves
+from stridewise.eager.ops.validation import require_real
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import computed_in
 from stridewise.eager.hints import Any, DType, Tensor
 from stridewise.eager.layout import wrap_dim
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import SUM
+from stridewise.eager.ops.validation import require_floating
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 
@@ -59,13 +60,12 @@ LOG_SOFTMAX = Primitive(
 
 def _normalise(primitive: Primitive, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     input, dim = input.to(dtype), wrap_dim(dim, input.ndim)
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"{primitive.name} is not implemented for {input.dtype.name}")
+    require_floating(primitive.name, input)
     if not input.numel():
         return input.clone()
     if not input.ndim:
         return _normalise(primitive, input.view(1), 0, None).view(())
-    result: Tensor = primitive(input.to(computed_in(input.dtype)), dim=dim)
+    result: Tensor = primitive(upcast(input), dim=dim)
     return result.to(input.dtype)
 
 

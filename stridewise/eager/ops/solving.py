@@ -11,6 +11,7 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.diagonals import identity_like
 from stridewise.eager.ops.matrices import (
+    Tensors,
     by_columns,
     each_matrix,
     require_factorable,
@@ -18,7 +19,7 @@ from stridewise.eager.ops.matrices import (
     routine,
     status_spec,
 )
-from stridewise.eager.ops.products import require_same_dtype
+from stridewise.eager.ops.validation import require_same_dtype
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device
 
@@ -66,9 +67,7 @@ def _solve_kernel(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
         return solutions, each_matrix(factor, a)[2]
 
 
-def _solve_derivatives(
-    grad: tuple[Tensor, ...], a: Tensor, out: tuple[Tensor, ...]
-) -> tuple[Tensor, Tensor]:
+def _solve_derivatives(grad: Tensors, a: Tensor, out: Tensors) -> tuple[Tensor, Tensor]:
     by_b = SOLVE.several(a.mH, grad[0])[0]
     return -by_b @ out[0].mH, by_b
 
@@ -220,7 +219,7 @@ def _adjugate_derivative(grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
     return (grad * out.conj()).sum((-2, -1), keepdim=True) * inverse - out.mH @ grad @ inverse
 
 
-def _slogdet_derivative(grad: tuple[Tensor, ...], a: Tensor, out: tuple[Tensor, ...]) -> Tensor:
+def _slogdet_derivative(grad: Tensors, a: Tensor, out: Tensors) -> Tensor:
     by_sign, scale = grad
     if a.dtype.is_complex:
         scale = scale - 1j * (by_sign.conj() * out[0]).imag

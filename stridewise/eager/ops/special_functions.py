@@ -9,7 +9,8 @@ from stridewise.eager.elementwise import FLOATING, REAL, Elementwise, Promotion
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.mathematics import scaled_logarithm, special, unary
-from stridewise.eager.ops.promotion import float_dtype_of, require_real, widened
+from stridewise.eager.ops.promotion import float_dtype_of, upcast, widened
+from stridewise.eager.ops.validation import require_real
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
 SQRT_TAU = math.sqrt(math.tau)
@@ -51,7 +52,7 @@ def ndtr(input: Tensor) -> Tensor:
     """The distribution function of the standard normal distribution."""
     require_real("ndtr", input)
     dtype = float_dtype_of(input)
-    return (erfc(widened(dtype, input)[0] * -math.sqrt(0.5)) / 2).to(dtype)
+    return (erfc(upcast(input, dtype) * -math.sqrt(0.5)) / 2).to(dtype)
 
 
 XLOG1PY = scaled_logarithm("xlog1py", "log1p", 1)

@@ -7,12 +7,16 @@ from typing import NamedTuple
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.matrices import LinAlgError, by_columns, diagonal_of, require_factorable
+from stridewise.eager.ops.matrices import (
+    LinAlgError,
+    Tensors,
+    by_columns,
+    diagonal_of,
+    require_factorable,
+)
 from stridewise.eager.ops.solving import solve
 from stridewise.eager.primitive import Formula, Primitive
 from stridewise.eager.spec import Spec
-
-Tensors = tuple[Tensor, ...]
 
 
 class SingularFactors(NamedTuple):

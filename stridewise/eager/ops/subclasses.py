@@ -45,6 +45,8 @@ def _keep_subclass(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """The default `__torch_function__`: the plain operator, with results of this class."""
+    if overrides.is_suspended():  # Only PyTorch, whose function `func` then is, asks again.
+        raise overrides.mixed_with_pytorch()
     if not all(issubclass(cls, kind) for kind in types):
         return NotImplemented
     with overrides.suspended():

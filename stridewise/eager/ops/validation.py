@@ -1,12 +1,62 @@
-"""A check on values for composites, which cannot read them without breaking a compiled graph."""
+"""Checks on operands: of their types at once, and of their values through a primitive.
+
+A composite that read values in Python would break a compiled graph. A meta tensor passes.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
-from stridewise.eager.hints import Any, Tensor
+from stridewise.eager import dtypes
+from stridewise.eager.dtypes import Kind
+from stridewise.eager.hints import Any, DType, Operand, Tensor
 from stridewise.eager.primitive import Primitive
+
+
+def refuse_numbers(name: str, *operands: Operand) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"{name}() expected a Tensor, not {type(operand).__name__}")
+
+
+def unsupported_dtype(name: str, dtype: DType) -> NotImplementedError:
+    return NotImplementedError(f"{name} is not implemented for {dtype.name} tensors")
+
+
+def require_floating(name: str, input: Tensor) -> None:
+    if not input.dtype.is_floating_point:
+        raise unsupported_dtype(name, input.dtype)
+
+
+def require_real(name: str, *operands: Operand) -> None:
+    for operand in operands:
+        if isinstance(operand, complex) or (isinstance(operand, Tensor) and operand.is_complex()):
+            raise NotImplementedError(f"{name} is not implemented for complex tensors")
+
+
+def require_inexact(name: str, dtype: DType) -> None:
+    if dtype.kind < Kind.FLOAT:
+        raise RuntimeError(f"{name}() needs a floating-point or complex dtype, not {dtype.name}")
+
+
+def require_same_dtype(name: str, first: Tensor, *others: Tensor | None) -> None:
+    for other in others:
+        if other is not None and other.dtype is not first.dtype:
+            raise RuntimeError(
+                f"{name}() needs tensors of the same dtype, but got {first.dtype.name} and "
+                f"{other.dtype.name}"
+            )
+
+
+def require_indices(name: str, index: Tensor) -> None:
+    if index.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"{name}() needs int64 or int32 indices, but got {index.dtype.name}")
+
+
+def require_int64(name: str, index: Tensor) -> None:
+    if index.dtype is not dtypes.int64:
+        raise RuntimeError(f"{name}() needs int64 indices, but got {index.dtype.name}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,12 +66,13 @@ class Range:
     low: float
     high: float
     error: type[Exception] = dataclasses.field(repr=False)
-    message: str = dataclasses.field(repr=False)  # With a `{}` for the first value outside.
+    message: str = dataclasses.field(repr=False)  # A `{}` stands for the first value outside.
     exempt: float | None = None
 
     def enforce(self, input: Tensor) -> Tensor:
-        """A copy of a tensor whose values must all be in the range."""
-        return WITHIN(input, allowed=self)
+        """The tensor itself, unless one of its values is outside the range."""
+        WITHIN(input, allowed=self)
+        return input
 
 
 def _check(xp: Any, specs: Any, position: int, x: Any, *, allowed: Range) -> None:
@@ -32,19 +83,24 @@ def _check(xp: Any, specs: Any, position: int, x: Any, *, allowed: Range) -> Non
         raise allowed.error(allowed.message.format(x[~inside][0].item()))
 
 
+# Its check is all that matters. The result is never used.
 WITHIN = Primitive(
     "within",
     "x",
-    rule=lambda x, allowed: x if x.is_dense else x.new(),
-    kernel=lambda xp, x, allowed: x,
-    decomposition=lambda x, allowed: x.clone(),
+    rule=lambda x, allowed: x.new((), dtypes.bool_),
+    kernel=lambda xp, x, allowed: True,
+    decomposition=lambda x, allowed: x.new_ones((), dtype=dtypes.bool_),
     check=_check,
     checked=slice(1),
-    derivatives={"x": lambda grad: grad},
 )
 
 
 def within(input: Tensor, low: float, high: float, what: str) -> Tensor:
-    """A copy of the input, or an error that names `what` if an element is out of range."""
+    """The input, or an error that names `what` if an element is out of range."""
     message = f"{what} must be in the range [{low}, {high}], but got {{}}"
     return Range(low, high, RuntimeError, message).enforce(input)
+
+
+def require(holds: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
+    """Raise unless every element of a boolean tensor is true."""
+    Range(True, True, error, message).enforce(holds)

@@ -57,6 +57,11 @@ def numel(input: Tensor) -> int:
     return input._spec.numel
 
 
+@operator(out=False)
+def is_nonzero(input: Tensor) -> bool:
+    return bool(input)
+
+
 @method
 def __reversed__(input: Tensor) -> Tensor:
     return input.flip(0) if input.ndim else input

@@ -12,6 +12,7 @@ import math
 
 from stridewise.eager import dtypes
 from stridewise.eager.hints import Any, DType, Iterator, Number, Sequence, Tensor
+from stridewise.eager.layout import Shape, with_size
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.images import image_spec
 from stridewise.eager.ops.joins import stack
@@ -35,10 +36,8 @@ class Window:
     padding: int = 0
     dilation: int = 1
 
-    def resized(self, shape: Sequence[int], size: int) -> list[int]:
-        sizes = list(shape)
-        sizes[self.dim] = size
-        return sizes
+    def resized(self, shape: Sequence[int], size: int) -> Shape:
+        return with_size(shape, self.dim, size)
 
     def taps(self) -> Iterator[tuple[int, Index, Index]]:
         """Each tap, the positions where it is inside the input, and the elements it meets there."""
@@ -150,7 +149,7 @@ def _pooled(x: Spec, *, window: Window) -> Spec:
 
 def _combine(xp: Any, ufunc: Any, identity: Number, x: Any, window: Window) -> Any:
     shape, taps = window.resized(x.shape, window.count), list(window.taps())
-    if len(taps) > 1 and all(list(x[elements].shape) == shape for _, _, elements in taps[:2]):
+    if len(taps) > 1 and all(x[elements].shape == shape for _, _, elements in taps[:2]):
         result, taps = ufunc(x[taps[0][2]], x[taps[1][2]]), taps[2:]
     else:
         result = xp.full_like(x, identity, shape=shape)

@@ -19,18 +19,14 @@ from stridewise.eager.ops.activations import (
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.random import unit_uniform
-from stridewise.nn.functional.arguments import (
-    apply,
-    apply_in_float,
-    per_channel,
-    require_floating,
-    require_one_dtype,
-    rounded,
-)
+from stridewise.eager.ops.reductions import positions_along
+from stridewise.eager.ops.validation import require_floating, require_same_dtype
+from stridewise.nn.functional.arguments import apply, apply_in_float, per_channel, rounded
 
 # The constants with which SELU maps zero mean and unit variance to themselves.
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
+SOFTPLUS_ROUNDS_TO_X = 18  # From here on in float32, where its slope rounds to 1 too.
 
 
 @namespaced
@@ -76,7 +72,8 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
     def formula(x: Tensor) -> Tensor:
         if beta == 1:
-            return where(x > threshold, x, SOFTPLUS(x))
+            same_anyway = x.dtype is dtypes.float32 and threshold >= SOFTPLUS_ROUNDS_TO_X
+            return SOFTPLUS(x) if same_anyway else where(x > threshold, x, SOFTPLUS(x))
         scaled = x * beta
         return where(scaled > threshold, x, SOFTPLUS(scaled) / beta)
 
@@ -97,7 +94,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 @operator(function=False, out=False)
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """A leaky ReLU with a learned slope: one for all, or one for each channel."""
-    require_one_dtype("prelu", input, weight=weight)
+    require_same_dtype("prelu", input, weight)
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
         raise RuntimeError(f"prelu: expected 1 or {channels} slopes, but got {list(weight.shape)}")
@@ -274,7 +271,7 @@ def gumbel_softmax(
         soft = ((x - (-uniform.log()).log()) / tau).softmax(dim)
         if not hard:
             return soft
-        labels = x._new_arange(x.size(dim)).view(-1, *[1] * (x.ndim - 1 - wrap_dim(dim, x.ndim)))
+        labels = positions_along(x, wrap_dim(dim, x.ndim))
         return (labels == soft.argmax(dim, keepdim=True)) + (soft - soft.detach())
 
     return apply_in_float("gumbel_softmax", formula, logits)

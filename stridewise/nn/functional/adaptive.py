@@ -9,8 +9,9 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.resampling import RESAMPLE
+from stridewise.eager.ops.validation import require_floating
 from stridewise.eager.ops.windows import Window
-from stridewise.nn.functional.arguments import per_dimension, require_floating
+from stridewise.nn.functional.arguments import per_dimension
 from stridewise.nn.functional.pooling import (
     flat_places,
     like_images,

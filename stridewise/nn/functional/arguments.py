@@ -6,27 +6,15 @@ import functools
 import warnings
 
 from stridewise.eager import dtypes
-from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.hints import Callable, Dims, DType, Tensor
 from stridewise.eager.layout import integers
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.validation import require_floating
 from stridewise.eager.writes import write
 
 Formula = Callable[[Tensor], Tensor]
-
-
-def require_floating(name: str, input: Tensor) -> None:
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
-
-
-def require_one_dtype(name: str, input: Tensor, **others: Tensor | None) -> None:
-    for role, other in others.items():
-        if other is not None and other.dtype is not input.dtype:
-            raise RuntimeError(
-                f"{name}: expected {role} to have the same dtype as the input, "
-                f"{input.dtype.name}, but got {other.dtype.name}"
-            )
 
 
 def promoted(*tensors: Tensor) -> DType:
@@ -38,12 +26,14 @@ def rounded(result: Tensor, dtype: DType) -> Tensor:
     return result.to(dtype) if dtype in dtypes.HALVES else result
 
 
+def floored(x: Tensor, least: float) -> Tensor:
+    """`x.clamp(min=least)`, but as in PyTorch, the floor leaves the gradient alone."""
+    return where(x < least, x - x.detach() + least, x)
+
+
 def apply(formula: Formula, input: Tensor, inplace: bool) -> Tensor:
     """The formula's result, which with `inplace` is left in the input."""
-    if not inplace:
-        return formula(input)
-    # A derivative may need the values that are about to be overwritten.
-    return write(input, formula(input.clone() if is_tracked(input) else input))
+    return write(input, formula(unshared(input))) if inplace else formula(input)
 
 
 def apply_in_float(name: str, formula: Formula, input: Tensor, inplace: bool = False) -> Tensor:

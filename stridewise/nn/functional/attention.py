@@ -10,7 +10,7 @@ from stridewise.eager.hints import MemoryFormat, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import require_floating, require_one_dtype
+from stridewise.eager.ops.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.dropouts import dropout
 
 
@@ -45,9 +45,21 @@ def _bias(mask: Tensor, scores: Tensor, dtype: dtypes.DType) -> Tensor:
     return mask.to(scores.dtype)
 
 
+def _is_fused_in_pytorch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+) -> bool:
+    """Whether PyTorch would use its fused kernel, which programs can tell by its side effects."""
+    if dropout_p or (mask is not None and mask.requires_grad):
+        return False
+    width = query.shape[-1]
+    return all(
+        x.ndim == 4 and (x.shape[-1], x.stride(-1)) == (width, 1) for x in (query, key, value)
+    )
+
+
 def _laid_out_as(result: Tensor, query: Tensor) -> Tensor:
-    """PyTorch's fused kernel keeps the query's layout, and programs `view` its result so."""
-    if result.ndim != 4 or result.shape != query.shape or query.stride(-1) != 1:
+    """The fused kernel keeps the query's layout, and programs `view` its result so."""
+    if result.shape != query.shape:
         return result
     like = query._spec.restrided(query.shape, query._spec.strides_in(MemoryFormat.preserve_format))
     return result if like.is_contiguous else COPY(result, like=like)
@@ -67,11 +79,17 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale + mask) @ value`. A query that sees no key gives zeros."""
     name = "scaled_dot_product_attention"
     require_floating(name, query)
-    require_one_dtype(name, query, key=key, value=value)
+    require_same_dtype(name, query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise RuntimeError(f"{name}: query, key and value need at least 2 dimensions")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    scores = _product(upcast(query), upcast(key).mT, enable_gqa) * scale
+    is_fused = _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p)
+    if is_fused:
+        scores = _product(upcast(query), upcast(key).mT, enable_gqa) * scale
+    else:  # Neither is saved as it is, so that a program may go on to overwrite them.
+        root = math.sqrt(abs(scale))
+        rows, columns = upcast(query) * math.copysign(root, scale), upcast(key) * root
+        scores = _product(rows, columns.mT, enable_gqa)
     blind = None
     if attn_mask is not None:
         bias = _bias(attn_mask, scores, query.dtype)
@@ -83,5 +101,4 @@ def scaled_dot_product_attention(
         scores = where(_future(scores), -math.inf, scores)
     result = _product(dropout(scores.softmax(-1), dropout_p), upcast(value), enable_gqa)
     result = (result if blind is None else where(blind, 0, result)).to(query.dtype)
-    is_fused = not (dropout_p or (attn_mask is not None and attn_mask.requires_grad))
     return _laid_out_as(result, query) if is_fused else result

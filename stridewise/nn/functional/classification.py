@@ -14,14 +14,8 @@ from stridewise.eager.ops.entropy import (
     is_target,
 )
 from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import Range
-from stridewise.nn.functional.arguments import (
-    per_channel,
-    reduced,
-    reduction_of,
-    require_floating,
-    require_one_dtype,
-)
+from stridewise.eager.ops.validation import Range, require_floating, require_same_dtype
+from stridewise.nn.functional.arguments import per_channel, reduced, reduction_of
 from stridewise.nn.functional.products import linear
 
 PROBABILITY = Range(0, 1, RuntimeError, "probabilities should be between 0 and 1, but got {}")
@@ -30,7 +24,7 @@ PROBABILITY = Range(0, 1, RuntimeError, "probabilities should be between 0 and 1
 def _scores(name: str, input: Tensor, weight: Tensor | None) -> Tensor:
     """The input as (batch, classes, ...)."""
     require_floating(name, input)
-    require_one_dtype(name, input, weight=weight)
+    require_same_dtype(name, input, weight)
     if not input.ndim:
         raise ValueError(f"{name}: expected 1 or more dimensions, but got 0")
     scores = upcast(input if input.ndim > 1 else input.unsqueeze(0))
@@ -108,7 +102,8 @@ def _soft_cross_entropy(scores: Tensor, shares: Tensor | float, weight: Tensor |
 def _hard_cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
     if not scores.numel():
         return PICK_CLASS(scores, labels)
-    return CROSS_ENTROPY.several(scores, labels, scores.detach().amax(1, keepdim=True))[0]
+    # The loss is the same for any shift, so that needs no gradient.
+    return CROSS_ENTROPY.several(scores - scores.detach().amax(1, keepdim=True), labels)[0]
 
 
 @namespaced
@@ -195,7 +190,7 @@ def binary_cross_entropy(
     """The loss of probabilities against targets between 0 and 1."""
     reduction = reduction_of(reduction, size_average, reduce)
     _require_one_shape(input, target)
-    require_one_dtype("binary_cross_entropy", input, target=target)
+    require_same_dtype("binary_cross_entropy", input, target)
     losses = BINARY_CROSS_ENTROPY(*[upcast(PROBABILITY.enforce(x)) for x in (input, target)])
     return reduced(_weighted(losses, weight), reduction, input.dtype)
 

@@ -8,20 +8,16 @@ from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.ops.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.rearranging import constant_pad_nd
-from stridewise.nn.functional.arguments import (
-    per_channel,
-    per_dimension,
-    require_one_dtype,
-    require_spatial,
-)
+from stridewise.eager.ops.validation import require_same_dtype, unsupported_dtype
+from stridewise.nn.functional.arguments import per_channel, per_dimension, require_spatial
 
 
 def _batch(name: str, rank: int, input: Tensor, weight: Tensor, groups: int) -> Tensor:
     """The input as a batch, once what every convolution needs is checked."""
     require_spatial(name, input, rank)
-    require_one_dtype(name, input, weight=weight)
+    require_same_dtype(name, input, weight)
     if input.dtype is dtypes.bool_:
-        raise NotImplementedError(f"{name} is not implemented for bool tensors")
+        raise unsupported_dtype(name, input.dtype)
     if groups < 1 or weight.ndim != rank + 2 or len(weight) % groups or 0 in weight.shape[2:]:
         raise RuntimeError(f"{name}: a weight {list(weight.shape)} does not suit {groups} groups")
     if not len(weight):
@@ -38,7 +34,7 @@ def _require_channels(x: Tensor, channels: int, weight: Tensor, groups: int) -> 
 
 
 def _finish(name: str, result: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
-    require_one_dtype(name, input, bias=bias)
+    require_same_dtype(name, input, bias)
     if bias is not None:
         if bias.shape != result.shape[1:2]:
             raise RuntimeError(

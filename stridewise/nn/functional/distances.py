@@ -5,11 +5,10 @@ from __future__ import annotations
 from stridewise.eager import layout
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
-from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.norms import vector_norm
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import promoted, rounded
+from stridewise.nn.functional.arguments import floored, promoted, rounded
 
 
 @namespaced
@@ -20,9 +19,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) 
 
 
 def _direction(x: Tensor, dim: int, eps: float) -> Tensor:
-    norm = vector_norm(x, 2, dim, keepdim=True)
-    # As in PyTorch, the floor changes the norm's value but not its gradient.
-    return x / where(norm < eps, norm - norm.detach() + eps, norm)
+    return x / floored(vector_norm(x, 2, dim, keepdim=True), eps)
 
 
 @namespaced

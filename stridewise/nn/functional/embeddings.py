@@ -9,13 +9,13 @@ from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Tensor
+from stridewise.eager.ops import gathers
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import Bounds, pick, put
 from stridewise.eager.ops.norms import vector_norm
 from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.requirements import require
 from stridewise.eager.ops.searching import searchsorted
-from stridewise.eager.ops.validation import Range, within
+from stridewise.eager.ops.validation import Range, require, within
 
 
 @namespaced
@@ -34,7 +34,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _limit_norms(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     """Shorten, in the table itself, the rows that are looked up and are too long."""
-    rows = upcast(pick(weight, [indices], Bounds.INDEX_ERROR))
+    rows = upcast(gathers.embedding(weight, indices))
     norms = vector_norm(rows, norm_type, -1, keepdim=True)
     limited = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
     put(weight, [indices], limited.to(weight.dtype), False, Bounds.INDEX_ERROR, in_place=True)
@@ -68,16 +68,12 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
-    if weight.ndim != 2:
-        raise RuntimeError("'weight' must be 2-D")
-    if input.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"embedding needs int64 or int32 indices, but got {input.dtype.name}")
     if sparse and is_tracked(weight):
         raise NotImplementedError("embedding: sparse gradients are not supported")
     padding = None if padding_idx is None else _padding_row(padding_idx, weight)
     if max_norm is not None:
         _limit_norms(weight.detach(), input, max_norm, norm_type)
-    rows = pick(weight, [input], Bounds.INDEX_ERROR)
+    rows = gathers.embedding(weight, input)
     if scale_grad_by_freq and rows.requires_grad:
         rows = _share_gradients(rows, input, len(weight))
     if padding is not None and rows.requires_grad:

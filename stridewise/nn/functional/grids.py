@@ -14,7 +14,7 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.gathers import pick
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import require_floating, require_one_dtype
+from stridewise.eager.ops.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.interpolation import cubic
 
 
@@ -80,7 +80,7 @@ def grid_sample(
     if padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"padding_mode {padding_mode!r} is not 'zeros', 'border' or 'reflection'")
     require_floating("grid_sample", input)
-    require_one_dtype("grid_sample", input, grid=grid)
+    require_same_dtype("grid_sample", input, grid)
     rank = input.ndim - 2
     fits = grid.ndim == input.ndim and (len(grid), grid.shape[-1]) == (len(input), rank)
     if rank not in (2, 3) or not fits or not math.prod(input.shape[2:]):

@@ -15,8 +15,8 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.resampling import RESAMPLE
+from stridewise.eager.ops.validation import require_floating
 from stridewise.nn.functional.adaptive import adaptive_average
-from stridewise.nn.functional.arguments import require_floating
 from stridewise.nn.functional.pooling import like_images
 
 Factors = float | Sequence[float]

@@ -9,15 +9,9 @@ from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Callable, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import Range
+from stridewise.eager.ops.validation import Range, require_floating
 from stridewise.eager.spec import common_dtype
-from stridewise.nn.functional.arguments import (
-    promoted,
-    reduced,
-    reduction_of,
-    require_floating,
-    rounded,
-)
+from stridewise.nn.functional.arguments import floored, promoted, reduced, reduction_of, rounded
 from stridewise.nn.functional.distances import pairwise_distance
 
 VARIANCE = Range(0, math.inf, ValueError, "var has a negative entry: {}", exempt=math.nan)
@@ -190,9 +184,7 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """The negative log-likelihood under normal distributions. `full` adds the constant term."""
     reduction, x = reduction_of(reduction), upcast(input)
-    var = _variances(var, x)
-    # The floor changes the variance's value but not its gradient.
-    var = where(var < eps, var - var.detach() + eps, var)
+    var = floored(_variances(var, x), eps)
     losses = 0.5 * (var.log() + (x - target) ** 2 / var)
     losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
     return reduced(losses, reduction, promoted(input, target))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from stridewise.eager import dtypes
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.declare import namespaced
@@ -12,8 +10,10 @@ from stridewise.eager.layout import integers
 from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.normalization import RESCALE, VARIANCE_AROUND
 from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.reductions import count_along
+from stridewise.eager.ops.validation import require_floating
 from stridewise.eager.ops.windows import WINDOW_SUM, Window
-from stridewise.nn.functional.arguments import per_channel, require_floating, rounded
+from stridewise.nn.functional.arguments import per_channel, rounded
 
 NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
@@ -171,7 +171,7 @@ def _normalize_channels(
     elif not x.numel():
         mean = variance = x.new_ones(())
     else:
-        count = math.prod([x.shape[dim] for dim in dims])
+        count = count_along(x.shape, dims)
         if count == 1:
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Number, Sequence, Tensor
-from stridewise.eager.layout import integers
+from stridewise.eager.layout import integers, with_size
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.rearranging import constant_pad_nd
 
@@ -23,7 +23,7 @@ def _reflections(x: Tensor, dim: int, before: int, after: int) -> Borders:
 
 def _replicas(x: Tensor, dim: int, before: int, after: int) -> Borders:
     def repeated(edge: int, count: int) -> Tensor:
-        return x.narrow(dim, edge, 1).expand(*x.shape[:dim], count, *x.shape[dim + 1 :])
+        return x.narrow(dim, edge, 1).expand(with_size(x.shape, dim, count))
 
     return repeated(0, before), repeated(-1, after)
 

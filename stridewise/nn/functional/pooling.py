@@ -11,7 +11,9 @@ from stridewise.eager.hints import Any, Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.images import image_format
+from stridewise.eager.ops.norms import flat_at_zero
 from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.validation import unsupported_dtype
 from stridewise.eager.ops.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
 from stridewise.nn.functional.arguments import per_dimension, require_spatial
 
@@ -53,7 +55,7 @@ def sliding_windows(
 def require_poolable(name: str, input: Tensor, rank: int) -> None:
     require_spatial(name, input, rank)
     if input.dtype is dtypes.bool_ or input.dtype.is_complex:
-        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+        raise unsupported_dtype(name, input.dtype)
     if 0 in input.shape[-rank:]:
         raise RuntimeError(f"{name}: only the batch may be empty, but got {list(input.shape)}")
 
@@ -137,7 +139,7 @@ def _avg_pool(
     name, x = f"avg_pool{rank}d", upcast(input)
     windows = _pooling_windows(name, rank, input, kernel_size, stride, padding, 1, ceil_mode)
     if not input.dtype.is_floating_point and input.dtype is not dtypes.int64:
-        raise NotImplementedError(f"{name} is not implemented for {input.dtype.name} tensors")
+        raise unsupported_dtype(name, input.dtype)
     if divisor == 0:
         raise RuntimeError(f"{name}: divisor must be not zero")
     if divisor is None:
@@ -164,8 +166,7 @@ def _lp_pool(
         return sign * extremes
     means = _avg_pool(rank, upcast(input) ** p, kernel_size, stride, 0, ceil_mode, True, None)
     sums = means * math.prod(per_dimension("kernel_size", kernel_size, rank, 1))
-    # The root's slope at zero is infinite, and the gradient there is taken to be zero.
-    return (where(sums == 0, 0, sums) ** (1 / p)).to(input.dtype)
+    return (flat_at_zero(sums) ** (1 / p)).to(input.dtype)
 
 
 def _max_unpool(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.promotion import upcast
-from stridewise.nn.functional.arguments import require_one_dtype
+from stridewise.eager.ops.validation import require_same_dtype
 
 
 @namespaced
@@ -13,7 +13,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     if bias is None:
         return input.matmul(weight.t())
-    require_one_dtype("linear", input, weight=weight, bias=bias)
+    require_same_dtype("linear", input, weight, bias)
     product = upcast(input).matmul(upcast(weight).t())
     result = product + bias
     if result._spec.shape != product._spec.shape:
@@ -26,7 +26,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 @namespaced
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input1 @ weight[k] @ input2 + bias[k]` for each output `k`."""
-    require_one_dtype("bilinear", input1, input2=input2, weight=weight, bias=bias)
+    require_same_dtype("bilinear", input1, input2, weight, bias)
     if (
         input1.shape[:-1] != input2.shape[:-1]
         or weight.shape[1:] != input1.shape[-1:] + input2.shape[-1:]

@@ -11,8 +11,8 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.rearranging import constant_pad_nd
-from stridewise.eager.ops.validation import within
-from stridewise.nn.functional.arguments import reduced, reduction_of, require_floating
+from stridewise.eager.ops.validation import require_floating, within
+from stridewise.nn.functional.arguments import reduced, reduction_of
 
 IMPOSSIBLE = -1e30  # Stands for the logarithm of zero, which would make gradients NaN.
 

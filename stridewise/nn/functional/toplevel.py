@@ -1,11 +1,52 @@
-"""The functions that the top-level namespace has too, there with other parameters."""
+"""The functions that the top-level namespace has too. Some have other parameters there."""
 
 from __future__ import annotations
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
 from stridewise.nn import functional
+from stridewise.nn.functional import (
+    adaptive_avg_pool1d,
+    avg_pool1d,
+    bilinear,
+    celu,
+    celu_,
+    channel_shuffle,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    cosine_similarity,
+    hardshrink,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    pairwise_distance,
+    pdist,
+    pixel_shuffle,
+    pixel_unshuffle,
+    prelu,
+    relu_,
+    rms_norm,
+    rrelu,
+    rrelu_,
+    selu,
+    selu_,
+    threshold,
+    threshold_,
+)
 from stridewise.nn.functional.normalization import layer_norm_with_statistics
+
+__all__ = [
+    "adaptive_avg_pool1d", "avg_pool1d", "batch_norm", "bilinear", "celu", "celu_",
+    "channel_shuffle", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "cosine_similarity", "dropout", "group_norm", "hardshrink", "instance_norm",
+    "layer_norm", "max_pool1d", "max_pool2d", "max_pool3d", "native_layer_norm",
+    "pairwise_distance", "pdist", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu_", "rms_norm",
+    "rrelu", "rrelu_", "selu", "selu_", "threshold", "threshold_",
+]  # fmt: skip
 
 
 @namespaced

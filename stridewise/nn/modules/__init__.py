@@ -1,5 +1,7 @@
 """The layers. Programs import from these files, so most have the names that PyTorch uses."""
 
+import typing
+
 from stridewise.nn.modules.activation import *
 from stridewise.nn.modules.attention import *
 from stridewise.nn.modules.batchnorm import *
@@ -20,4 +22,5 @@ from stridewise.nn.modules.sparse import *
 from stridewise.nn.modules.transformer import *
 from stridewise.nn.modules.upsampling import *
 
-__all__ = [name for name in dir() if name[0].isupper()]
+if not typing.TYPE_CHECKING:  # Type checkers cannot compute a list, and go by the imports.
+    __all__ = [name for name in dir() if name[0].isupper()]

@@ -6,8 +6,7 @@ from typing import Self
 
 import stridewise
 from stridewise.eager.hints import DeviceLike, DType, Tensor
-from stridewise.nn import functional as F
-from stridewise.nn import init
+from stridewise.nn import functional as F, init
 from stridewise.nn.modules.layer import Layer
 from stridewise.nn.parameter import Parameter
 

@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 
 import stridewise
 from stridewise.eager.hints import Callable, DeviceLike, DType, Tensor
-from stridewise.nn import functional as F
-from stridewise.nn import init
+from stridewise.nn import functional as F, init
 from stridewise.nn.modules.attention import MultiheadAttention
 from stridewise.nn.modules.container import ModuleList
 from stridewise.nn.modules.dropout import Dropout
