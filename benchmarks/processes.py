@@ -22,7 +22,7 @@ HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 def caches_in(folder):
     """The settings that put every compiler's cache in a folder."""
-    names = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+    names = ("STRIDEWISE_CACHE_DIR", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
     return dict.fromkeys(names, str(folder))
 
 

@@ -1,4 +1,4 @@
-"""`compile` and `explain`. They import the compiler, and with it LLVM, only when first used."""
+"""`compile`, `explain` and `stats`. They import the compiler, and LLVM, only when first used."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from stridewise.nn.modules.module import Module
 
 if TYPE_CHECKING:
     from stridewise.capture.report import Report
+    from stridewise.capture.stats import Stats
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +22,7 @@ class Options(TypedDict, total=False):
     backend: str
     mode: str | None
     disable: bool
+    verify: bool
 
 
 @overload
@@ -35,6 +37,7 @@ def compile(
     backend: str = "stridewise",
     mode: str | None = None,
     disable: bool = False,
+    verify: bool = False,
 ) -> Any:
     """Run a function or a module as fused native code. It behaves as it does without this.
 
@@ -43,6 +46,7 @@ def compile(
         False never.
     mode: PyTorch's hint, which changes nothing here.
     disable: return `model` as it is.
+    verify: check every kernel of every call against the interpreter, which is slow.
     """
     if backend not in ("stridewise", "inductor"):
         raise NotImplementedError(f"compile has only its own back end, not {backend!r}")
@@ -62,7 +66,7 @@ def compile(
         from stridewise.capture.module import compile_module
 
         wrap = compile_module if isinstance(function, Module) else CompiledFunction
-        return cast(F, wrap(function, Settings(fullgraph, dynamic)))
+        return cast(F, wrap(function, Settings(fullgraph, dynamic, verify)))
 
     return decorate if model is None else decorate(model)
 
@@ -74,3 +78,10 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     if not callable(fn):
         raise TypeError(f"explain expects a function or a module, not {type(fn).__name__}")
     return lambda *args, **kwargs: explain_call(fn, args, kwargs)
+
+
+def stats(compiled: Callable[..., Any]) -> Stats:
+    """How often a compiled function, method or module has been called, and has had to compile."""
+    from stridewise.capture.stats import stats_of
+
+    return stats_of(compiled)

@@ -2,63 +2,150 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stridewise.capture.events import CompilerWarning
-from stridewise.capture.graphs import Compiler
-from stridewise.capture.journal import Effect, changing_numbers
-from stridewise.capture.steps import Step
-from stridewise.capture.traces import CompiledTrace, Demand
+import numpy as np
 
-MOST_STEPS = 100_000  # Beyond this, the traces are forgotten. Their machine code is not.
+from stridewise.capture import recompiles
+from stridewise.capture.events import Log, Recompile
+from stridewise.capture.graphs import CompiledGraph, Compiler
+from stridewise.capture.journal import Effect, changing_numbers
+from stridewise.capture.steps import Step, steps_behind
+from stridewise.capture.traces import CompiledTrace, Demand
+from stridewise.codegen.cpu import jit
+from stridewise.eager.tensor import Tensor
+
+# Beyond either of these, the traces are forgotten. Their machine code is not.
+MOST_STEPS = 100_000
+MOST_TRACES = 512
 PATIENCE = 32  # After so many calls that had to compile, most calls must stop needing to.
 
 
 class TraceCache:
-    def __init__(self, name: str, dynamic: bool | None = None) -> None:
-        self.name = name
-        self.compiler = Compiler(dynamic)
-        self.root = Step()
-        self.steps = self.calls = self.direct_calls = 0
-        self.replay_reason: str | None = None
-        self.gave_up = False
-        self._calls_that_compiled = self._compilations = 0
+    """A function's trie of traces, their code, and the counts that `stats` reports."""
 
-    @functools.cached_property
+    def __init__(
+        self, name: str, dynamic: bool | None = None, verify: bool = False, log: Log | None = None
+    ) -> None:
+        self.name, self.log = name, log or Log()
+        self.compiler = Compiler(dynamic, verify, self.log)
+        self.root = Step()
+        self.steps = self._traces = 0
+        self.calls = self.direct_calls = 0
+        self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
+        self.gave_up = False
+        self._replays = self._replays_that_compiled = self._compilations = 0
+        self._backward: TraceCache | None = None
+
+    @property
     def backward(self) -> TraceCache:
-        return TraceCache(f"the backward pass of {self.name}", self.compiler.dynamic)
+        if self._backward is None:
+            options = self.compiler.dynamic, self.compiler.verify
+            self._backward = TraceCache(f"the backward pass of {self.name}", *options, self.log)
+        return self._backward
 
     def compiled(
-        self, step: Step, demand: Demand, numbers: Sequence[Any], effects: Sequence[Effect]
+        self,
+        step: Step,
+        demand: Demand,
+        numbers: Sequence[Any],
+        effects: Sequence[Effect],
+        hurried: bool = False,
     ) -> CompiledTrace:
-        """The code that meets a demand on the trace that ends at `step`."""
+        """The code that meets a demand on the trace that ends at `step`.
+
+        In a hurry, nothing is compiled: a new trace is interpreted, this once.
+        """
         trace: CompiledTrace | None = step.graphs.get(demand)
-        if trace is not None and not (changed := trace.changed(numbers)):
+        if trace is not None and not trace.changed(numbers):
             return trace
-        varying = (
-            trace.varying.union(changed) if trace else frozenset(changing_numbers(effects, numbers))
-        )
-        if self.steps > MOST_STEPS:
-            self.root, self.steps = Step(), 0
-        trace = step.graphs[demand] = CompiledTrace(self.compiler, demand, numbers, varying)
+        if hurried:
+            return CompiledTrace(CompiledGraph, demand, numbers, frozenset())
+        with jit.LOCK:
+            trace = self._add_trace(step, demand, numbers, effects)
+        if (variant := trace.compiled.variant) and variant.failure:
+            message = f"{variant.failure}, so a graph of {self.name} is interpreted"
+            self.log.warn_once("failure", message)
         return trace
 
     def count_call(self) -> None:
-        """Give up on a function that does something new on most calls."""
-        self.calls += 1
+        """Note a recorded call. Give up on a function that does something new on most."""
+        self._replays += 1
+        self._forget_if_full()
         if self.compiler.compilations == self._compilations:
             return
         self._compilations = self.compiler.compilations
-        self._calls_that_compiled += 1
-        if self._calls_that_compiled >= max(PATIENCE, self.calls // 2):
+        self._replays_that_compiled += 1
+        calls = self._replays + self.direct_calls
+        if self._replays_that_compiled >= max(PATIENCE, calls // 2):
             self.gave_up = True
-            cause = "operations or shapes" if self.compiler.dynamic is False else "operations"
-            warnings.warn(
-                f"{self.name} runs eagerly from now on: {self._calls_that_compiled} of its "
-                f"{self.calls} calls had to compile, because their {cause} differed",
-                CompilerWarning,
-                stacklevel=4,
+            latest = f" (the last: {self.log.recompiles[-1]})" if self.log.recompiles else ""
+            self.log.warn_once(
+                "giving up",
+                f"{self.name} runs eagerly from now on: {self._replays_that_compiled} of its "
+                f"{calls} calls had to compile{latest}",
             )
+
+    def note_idle_call(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """A call recorded nothing. Warn if that is because it worked on someone else's arrays."""
+        if "idle" in self.log.warned_of:
+            return
+        given = [leaf for each in (*args, *kwargs.values()) for leaf in _some_leaves(each)]
+        kind = next(filter(None, map(_foreign_kind, given)), None)
+        if kind and not any(isinstance(each, Tensor) for each in (*given, *_some_leaves(result))):
+            self.log.warn_once(
+                "idle",
+                f"{self.name} was given {kind}, so nothing was compiled; "
+                "convert them with stridewise.from_dlpack",
+            )
+
+    def _add_trace(
+        self, step: Step, demand: Demand, numbers: Sequence[Any], effects: Sequence[Effect]
+    ) -> CompiledTrace:
+        old: CompiledTrace | None = step.graphs.get(demand)
+        changed = old.changed(numbers) if old else []
+        if old is not None and not changed:
+            return old  # Another thread has compiled it meanwhile.
+        varying = frozenset([*old.varying, *changed] if old else changing_numbers(effects, numbers))
+        self._forget_if_full()
+        self._traces += 1
+        before = self.compiler.compilations
+        trace = step.graphs[demand] = CompiledTrace(self.compiler, demand, numbers, varying)
+        if self._replays and 0 < before < self.compiler.compilations:
+            self.log.recompiles.append(
+                _scalar_recompile(old, demand, numbers) if old else self._graph_recompile(trace)
+            )
+        return trace
+
+    def _graph_recompile(self, trace: CompiledTrace) -> Recompile:
+        graph = trace.compiled.graph
+        earlier = [each for each in self.compiler.graphs() if each is not graph]
+        return recompiles.changed_graph(graph, earlier or [graph], self.compiler.dynamic is False)
+
+    def _forget_if_full(self) -> None:
+        if self.steps > MOST_STEPS or self._traces > MOST_TRACES:
+            self.root, self.steps, self._traces = Step(), 0, 0
+
+
+def _scalar_recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
+    at = old.changed(numbers)[0]
+    steps = steps_behind(version for versions in demand for version in versions)
+    return recompiles.changed_scalar(steps, at, dict(old.constants)[at], numbers[at])
+
+
+def _some_leaves(value: Any, depth: int = 3) -> Iterator[Any]:
+    """The first few items of nested containers, which may be huge or contain themselves."""
+    if depth and type(value) in (list, tuple, dict):
+        for item in itertools.islice(value.values() if type(value) is dict else value, 8):
+            yield from _some_leaves(item, depth - 1)
+    else:
+        yield value
+
+
+def _foreign_kind(value: object) -> str | None:
+    if isinstance(value, np.ndarray):
+        return "NumPy arrays"
+    names = [(cls.__module__, cls.__name__) for cls in type(value).__mro__]
+    return "PyTorch tensors" if ("torch", "Tensor") in names else None

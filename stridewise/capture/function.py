@@ -12,6 +12,7 @@ from stridewise.capture.cache import TraceCache
 from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.recorder import Recorder
+from stridewise.eager.interrupts import recovers
 from stridewise.eager.state import local
 
 
@@ -20,6 +21,7 @@ class Settings(NamedTuple):
 
     fullgraph: bool = False
     dynamic: bool | None = None
+    verify: bool = False
 
     def reduced(self, original: object) -> tuple[Any, ...]:
         """How to pickle or copy something compiled: compile it again."""
@@ -36,7 +38,7 @@ class CompiledFunction:
         self._function, self.settings = function, settings
         self._is_generator = inspect.isgeneratorfunction(function)
         name = getattr(function, "__qualname__", type(function).__name__)
-        self._cache = TraceCache(name, settings.dynamic)
+        self._cache = TraceCache(name, settings.dynamic, settings.verify)
         self._direct = DirectTier(self._cache)
 
     def __repr__(self) -> str:
@@ -54,6 +56,7 @@ class CompiledFunction:
         return self._cache.name if is_decorated else self.settings.reduced(self._function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._cache.calls += 1
         for entry in self._direct.entries:
             result = entry(args, kwargs)
             if result is not MISS:
@@ -69,6 +72,7 @@ class CompiledFunction:
         other._cache = self._cache
         return other
 
+    @recovers
     def _replay(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer = local.state.recorder
         if isinstance(outer, Recorder) and self.settings.fullgraph:
@@ -77,7 +81,10 @@ class CompiledFunction:
         if outer is not None or self._cache.gave_up:
             return function(*args, **kwargs)
         recorder = Recorder(self._cache, self.settings.fullgraph)
-        return self._direct.replay(recorder, function, args, kwargs)
+        result = self._direct.replay(recorder, function, args, kwargs)
+        if recorder.is_idle:
+            self._cache.note_idle_call(args, kwargs, result)
+        return result
 
     def _generate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Each stretch between two yields is a call of its own."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.capture import sizes
-from stridewise.capture.events import CompilerWarning
+from stridewise.capture.events import Log
 from stridewise.capture.sizes import Binding, Template
+from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable, Launch
 from stridewise.eager import profiling
 from stridewise.eager.memory import Array
@@ -33,57 +32,101 @@ class Variant:
             self.executable = Executable(optimise(self.template.graph))
         except Exception as error:
             self.failure = f"the compiler failed ({type(error).__name__}: {error})"
-            warnings.warn(f"{self.failure}; interpreting the graph", CompilerWarning, stacklevel=1)
 
 
 class CompiledGraph:
-    """A concrete graph, and the code that runs it."""
+    """A concrete graph, and the code that runs it. With no code, it is interpreted."""
 
-    def __init__(self, graph: Graph, variant: Variant, binding: Binding) -> None:
-        self.graph, self.variant, self._binding = graph, variant, binding
-        self.runner: Callable[[list[Array]], list[Array]] = functools.partial(interpret, graph)
-        if variant.executable is not None:
-            self.runner = self._launch(one_by_one=False)
+    def __init__(
+        self,
+        graph: Graph,
+        variant: Variant | None = None,
+        binding: Binding | None = None,
+        verify: bool = False,
+    ) -> None:
+        self.graph, self.variant, self.binding = graph, variant, binding
+        self.executable = variant.executable if variant else None
+        self.runner = self.launch() if self.executable and not verify else None
 
-    def __call__(self, inputs: list[Array]) -> list[Array]:
-        if self.variant.executable is not None and profiling.is_active():
-            return self._launch(one_by_one=True).profiled(inputs)
-        return self.runner(inputs)
+    def __call__(self, inputs: list[Array], done: list[Any] | None = None) -> list[Array]:
+        """Called again with the same `done`, an interrupted run goes on where it stopped."""
+        done = [] if done is None else done
+        if self.runner is None:
+            return self._on_copies(inputs, done)
+        if profiling.is_active():
+            return self.launch(one_by_one=True).profiled(inputs, done)
+        return self.runner.resume(inputs, done)
 
-    def _launch(self, one_by_one: bool) -> Launch:
-        assert self.variant.executable is not None
-        kernels = dict(zip(_eager_kernels(self.variant.template.graph), _eager_kernels(self.graph)))
-        return Launch(self.variant.executable, *self._binding, kernels, one_by_one)
+    def launch(
+        self, one_by_one: bool = False, stand_ins: Mapping[EagerKernel, Any] | None = None
+    ) -> Launch:
+        """The code at this graph's sizes. `stand_ins` are called in place of its eager kernels."""
+        assert self.variant and self.executable and self.binding
+        own = [stand_ins[each] if stand_ins else each for each in eager_kernels(self.graph)]
+        kernels = dict(zip(eager_kernels(self.variant.template.graph), own))
+        return Launch(self.executable, *self.binding, kernels, one_by_one)
+
+    def _on_copies(self, inputs: list[Array], done: list[Any]) -> list[Array]:
+        """Interpret or verify the graph. No input changes before that has succeeded."""
+        if not done:
+            copies = [
+                array.copy("K") if node in self.graph.writes else array
+                for node, array in zip(self.graph.inputs, inputs)
+            ]
+            done.append((copies, self._evaluate(copies)))
+        outputs: list[Array]
+        copies, outputs = done[0]
+        for node, array, copy in zip(self.graph.inputs, inputs, copies):
+            if node in self.graph.writes:
+                array[...] = copy
+        return outputs
+
+    def _evaluate(self, inputs: list[Array]) -> list[Array]:
+        if self.executable is None:
+            return interpret(self.graph, inputs)
+        from stridewise.capture.verification import run_verified
+
+        return run_verified(self, inputs)
 
 
-def _eager_kernels(graph: Graph) -> list[EagerKernel]:
+def eager_kernels(graph: Graph) -> list[EagerKernel]:
     return [node.attrs["kernel"] for node in graph.nodes if node.op == "call"]
 
 
 class Compiler:
-    """Compiles the graphs of one function. `dynamic` means what it does in `compile`."""
+    """Compiles the graphs of one function. The options mean what they do in `compile`."""
 
-    def __init__(self, dynamic: bool | None) -> None:
-        self.dynamic = dynamic
-        self.compilations = self.kernels_compiled = 0
+    def __init__(self, dynamic: bool | None, verify: bool = False, log: Log | None = None) -> None:
+        self.dynamic, self.verify, self.log = dynamic, verify, log or Log()
+        self.compilations = 0
+        # By structure, the least recently used first.
         self._seen: dict[Any, collections.deque[tuple[Graph, Variant]]] = {}
 
     def __call__(self, graph: Graph) -> CompiledGraph:
-        if len(self._seen) >= MOST_STRUCTURES:
+        with jit.LOCK:
+            seen = self._variants_of(sizes.structure(graph))
+            for _, variant in seen:
+                if binding := variant.template.bind(graph):
+                    return CompiledGraph(graph, variant, binding, self.verify)
+            variant = self._compile([] if self.dynamic is False else [g for g, _ in seen], graph)
+            seen.append((graph, variant))
+            return CompiledGraph(graph, variant, variant.template.bind(graph), self.verify)
+
+    def graphs(self) -> list[Graph]:
+        """Those that were compiled, and are still remembered."""
+        return [graph for seen in self._seen.values() for graph, _ in seen]
+
+    def _variants_of(self, structure: object) -> collections.deque[tuple[Graph, Variant]]:
+        seen = self._seen.pop(structure, None) or collections.deque(maxlen=MOST_VARIANTS)
+        self._seen[structure] = seen
+        if len(self._seen) > MOST_STRUCTURES:
             del self._seen[next(iter(self._seen))]
-        seen = self._seen.setdefault(
-            sizes.structure(graph), collections.deque(maxlen=MOST_VARIANTS)
-        )
-        for _, variant in list(seen):
-            if binding := variant.template.bind(graph):
-                return CompiledGraph(graph, variant, binding)
-        earlier = [] if self.dynamic is False else [each for each, _ in seen]
+        return seen
+
+    def _compile(self, earlier: list[Graph], graph: Graph) -> Variant:
+        before = jit.Library.compiled
         variant = Variant([*earlier, graph], all_sizes_vary=bool(self.dynamic))
-        seen.append((graph, variant))
         self.compilations += 1
-        self.kernels_compiled += (
-            len(set(variant.executable.kernels.values())) if variant.executable else 0
-        )
-        binding = variant.template.bind(graph)
-        assert binding is not None
-        return CompiledGraph(graph, variant, binding)
+        self.log.graphs_compiled += 1
+        self.log.kernels_compiled += jit.Library.compiled - before
+        return variant

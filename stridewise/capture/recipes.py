@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from stridewise.eager.autograd.modes import GradMode
+from stridewise.eager.interrupts import recovers
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import CAPTURE, local, recording
@@ -57,6 +58,7 @@ class Recipe:
     def uses(self, storage: Storage) -> bool:
         return bool(self.kept)
 
+    @recovers
     def flush(self, reason: str) -> None:
         """Compute the storages that still exist."""
         waiting = {

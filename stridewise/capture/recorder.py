@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -19,7 +20,7 @@ import numpy as np
 from stridewise.capture import admission
 from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
+from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer, Split
 from stridewise.capture.journal import Check, Effect, Journal, Run
 from stridewise.capture.recipes import RECALL, Recipe
 from stridewise.capture.snapshots import Snapshots
@@ -27,6 +28,7 @@ from stridewise.capture.steps import Step
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.eager.backends import HOST
+from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
@@ -40,6 +42,17 @@ LONGEST_TRACE = 6000
 
 class StartAgain(Exception):
     """The trace was run while an operation was being recorded, so its operands have changed."""
+
+
+class Progress:
+    """How far the running of a trace has come, so that it can go on after an interrupt."""
+
+    __slots__ = ("trace", "done", "is_computed", "is_hurried")
+
+    def __init__(self) -> None:
+        self.trace: CompiledTrace | None = None
+        self.done: list[Any] = []  # The compiled graph's own notes.
+        self.is_computed = self.is_hurried = False
 
 
 class Recorder(Tracer):
@@ -59,6 +72,7 @@ class Recorder(Tracer):
         self._snapshots: Snapshots | None = None
         self.forbidden_break: GraphBreakError | None = None
         self.backward_scope = functools.partial(_capture_backward, cache)
+        self.thread, self.is_idle = local.state, True
         self._lock = threading.RLock()
         self._recalled: weakref.WeakKeyDictionary[Recipe, tuple[Tensor, ...]] | None = None
 
@@ -69,15 +83,19 @@ class Recorder(Tracer):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        state = local.state
+        self.close()
+        self.cache.count_call()
+        if self.forbidden_break is not None and exception[0] is None:
+            raise self.forbidden_break  # The function caught it.
+
+    def close(self) -> None:
+        state = self.thread
         state.recorder, state.included = None, state.included & ~CAPTURE
         try:
             self.run()
         finally:
-            ACTIVE_RECORDERS.discard(self)
-        self.cache.count_call()
-        if self.forbidden_break is not None and exception[0] is None:
-            raise self.forbidden_break  # The function caught it.
+            if not self.step.depth:  # If work still waits, writes must still find this recorder.
+                ACTIVE_RECORDERS.discard(self)
 
     @contextlib.contextmanager
     def forbidding_breaks(self) -> Iterator[None]:
@@ -199,7 +217,7 @@ class Recorder(Tracer):
                 version.step, Demand((version,)), self.numbers, self._effects
             )
             run = Run(trace, list(self.inputs.values()), self.numbers)
-            (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers))
+            (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers), [])
             check = Check(step, position, spec, offset, peek=run)
             values = HOST.view(array.ravel("K").view("uint8"), spec, offset)
         if self.journal is not None:
@@ -238,45 +256,68 @@ class Recorder(Tracer):
         """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
         self.note_obstacle(reason)
         if self.observer is not None and self.step.depth:
-            self.observer.splits.append(Break(reason, user_line()))
+            self.observer.splits.append(Split(reason, user_line()))
         self.run()
 
     def run(self) -> None:
         """Compute every pending storage that the program still has, and start a new trace."""
         with self._lock:
-            self._recalled = None
+            self._recalled, self.is_idle = None, self.is_idle and not self.step.depth
             outputs: list[Storage] = []
             saved: list[Storage] = []
             for reference in self.made:
-                if (storage := reference()) is not None:
+                if (storage := reference()) is not None and storage.recorder is self:
                     # Beside the tape's references, there are the variable and the argument.
                     is_only_saved = sys.getrefcount(storage) <= storage.saves + 2
                     (saved if is_only_saved else outputs).append(storage)
             written = [each for each in self.inputs.values() if each.storage.recorder is self]
+            progress, modes = Progress(), modes_of(local.state)
             try:
-                if outputs or saved or written:
-                    self._compute(outputs, saved, written)
+                self._finish(outputs, saved, written, progress)
+            except INTERRUPTS:
+                # The program has moved on as if this work were done, so it must be.
+                restore_modes(local.state, modes)
+                progress.is_hurried = True
+                self._finish(outputs, saved, written, progress)
+                raise
             finally:
-                for storage in (*outputs, *saved, *[each.storage for each in written]):
-                    if storage.recorder is self:
-                        storage.mark_computed()
-                if self.journal is not None:
-                    self.journal.effects = self._effects
-                self._effects, self._snapshots = [], None
-                self.start(self.cache.root)
+                if self.step.depth:  # It has failed, or been interrupted once more.
+                    self._release(outputs, saved, written)
 
-    def _compute(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
-        demand = Demand(
-            *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
-        )
-        inputs, storages = list(self.inputs.values()), outputs + saved
-        trace = self.cache.compiled(self.step, demand, self.numbers, self._effects)
+    def _finish(
+        self, outputs: list[Storage], saved: list[Storage], written: list[Input], progress: Progress
+    ) -> None:
+        if (outputs or saved or written) and not progress.is_computed:
+            self._compute(outputs, saved, written, progress)
+            progress.is_computed = True
+        self._release(outputs, saved, written)
+
+    def _release(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
+        for storage in (*outputs, *saved, *[each.storage for each in written]):
+            if storage.recorder is self:
+                storage.mark_computed()
+        if self.journal is not None:
+            self.journal.effects = self._effects
+        self._effects, self._snapshots = [], None
+        self.start(self.cache.root)
+
+    def _compute(
+        self, outputs: list[Storage], saved: list[Storage], written: list[Input], progress: Progress
+    ) -> None:
+        if progress.trace is None:
+            demand = Demand(
+                *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
+            )
+            progress.trace = self.cache.compiled(
+                self.step, demand, self.numbers, self._effects, progress.is_hurried
+            )
+        trace, inputs, storages = progress.trace, list(self.inputs.values()), outputs + saved
         if self.journal is not None:
             self.journal.run = Run(
                 trace, inputs, self.numbers, storages, [each.storage for each in written]
             )
         arguments = trace.arguments(inputs, self.numbers)
-        results = self._launch(trace, arguments)
+        results = self._launch(trace, arguments, progress.done)
         for at, array in zip(trace.stored, results):
             storages[at].memory = array
         if trace.method is not None:
@@ -287,10 +328,20 @@ class Recorder(Tracer):
     def recipe_recorder(self) -> Callable[[], Recorder]:
         return functools.partial(Recorder, self.cache.backward)
 
-    def _launch(self, trace: CompiledTrace, arguments: list[Array]) -> list[Array]:
+    def _launch(self, trace: CompiledTrace, arguments: list[Array], done: list[Any]) -> list[Array]:
         if self.observer is not None:
             self.observer.traces.append(trace)
-        return trace.compiled(arguments)
+        return trace.compiled(arguments, done)
+
+
+def _unlock_orphans() -> None:
+    """The child of a fork has the recorders of all threads, but only one of the threads."""
+    for recorder in ACTIVE_RECORDERS:
+        if isinstance(recorder, Recorder) and recorder.thread is not local.state:
+            recorder._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_orphans)
 
 
 def _capture_backward(forward: TraceCache) -> contextlib.AbstractContextManager[object]:

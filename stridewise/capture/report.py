@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import functools
+import os
+import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.events import Break, Fallback, Observer
+from stridewise.capture.direct.tier import reason_to_replay
+from stridewise.capture.direct.watch import Watcher
+from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
 from stridewise.capture.graphs import CompiledGraph
+from stridewise.capture.journal import Journal
+from stridewise.capture.page import page
 from stridewise.capture.recorder import Recorder
+from stridewise.capture.stats import cache_of
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.autograd.history import producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.segments import differentiate, is_formula, nodes_in_scope
 from stridewise.eager.custom.templates import tensors_in
+from stridewise.eager.interrupts import recovers
 from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
+from stridewise.ir.graph import Graph
 from stridewise.ir.loops import Call, Kernel
+from stridewise.passes.lowering import lower
+from stridewise.passes.pipeline import optimise
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,67 +45,123 @@ class KernelReport:
     name: str
     source: str  # LLVM IR.
     loops: str  # What it computes, as loops over elements.
-    lines: tuple[SourceLine, ...]  # The user's lines that were fused into it.
+    ir: Kernel
+
+    @property
+    def lines(self) -> tuple[SourceLine, ...]:
+        """The user's lines that were fused into it."""
+        return self.ir.sources
 
     @property
     def assembly(self) -> str:
         return jit.assembly(self.source, host())
 
+    @property
+    def heading(self) -> str:
+        return f"{self.name}, from {', '.join(map(str, self.lines))}"
+
     def __repr__(self) -> str:
-        heading = f"{self.name}, from {', '.join(map(str, self.lines))}"
-        return f"{heading}\n{textwrap.indent(self.loops, '  ')}"
+        return f"{self.heading}\n{textwrap.indent(self.loops, '  ')}"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+class PassReport(NamedTuple):
+    """The IR as one pass left it."""
+
+    graph: int  # Which of the call's graphs.
+    name: str
+    text: str
+
+
+@dataclasses.dataclass(repr=False)
 class Report:
     """How one call was compiled."""
 
     name: str
-    graphs: list[str]  # As they were captured.
+    compiled: list[CompiledGraph]
     kernels: list[KernelReport]
     breaks: list[Break]
-    splits: list[Break]  # Where the compiler itself chose to end a graph.
+    splits: list[Split]
     fallbacks: list[Fallback]
     saved_bytes: int  # The memory that is kept only for the backward pass.
     eager_saved_bytes: int  # What eager mode would keep.
     backward: Report | None = None  # If a result requires grad.
+    recompiles: list[Recompile] = dataclasses.field(default_factory=list)  # Of earlier calls.
+    replay_reason: str | None = None  # Why calls have to run its Python; None if they need not.
+
+    @functools.cached_property
+    def graphs(self) -> list[str]:
+        """As they were captured."""
+        return [printer.graph_text(each.graph, sources=True) for each in self.compiled]
+
+    @functools.cached_property
+    def passes(self) -> list[PassReport]:
+        """The IR after each pass, for each graph that has code."""
+        return [
+            PassReport(number, name, text)
+            for number, each in enumerate(self.compiled)
+            if each.executable is not None
+            for name, text in _after_each_pass(each.graph)
+        ]
+
+    @property
+    def summary(self) -> str:
+        counts = {
+            "graph": len(self.compiled),
+            "kernel": len(self.kernels),
+            "break": len(self.breaks),
+            "fallback": len(self.fallbacks),
+        }
+        return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+
+    @property
+    def savings(self) -> str:
+        return f"Saved for backward: {self.saved_bytes} bytes, eager {self.eager_saved_bytes}"
+
+    def notes(self) -> dict[str, list[str]]:
+        """All that cost time, under headings, with lines and remedies."""
+        sections: dict[str, Sequence[object]] = {
+            "Breaks": self.breaks,
+            "Splits": self.splits,
+            "Fallbacks": self.fallbacks,
+            "Recompiles": self.recompiles,
+            "Why its Python runs on every call": [self.replay_reason] if self.replay_reason else [],
+        }
+        return {title: _counted(events) for title, events in sections.items() if events}
+
+    def html(self) -> str:
+        """A self-contained page that draws each graph with its fusion groups."""
+        return page(self)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write `html()` to a file."""
+        Path(path).write_text(self.html(), encoding="utf-8", errors="replace")
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines())
-
-    def _lines(self) -> Iterator[str]:
-        counted: dict[str, list[Any]] = {
-            "graph": self.graphs,
-            "kernel": self.kernels,
-            "break": self.breaks,
-            "fallback": self.fallbacks,
-        }
-        counts = [
-            f"{len(items)} {noun}{'s' * (len(items) != 1)}" for noun, items in counted.items()
-        ]
-        yield f"{self.name}: {', '.join(counts)}"
-        for title, events in (
-            ("Breaks", self.breaks),
-            ("Splits", self.splits),
-            ("Fallbacks", self.fallbacks),
-        ):
-            if events:
-                yield f"\n{title}"
-            for text, count in collections.Counter(map(str, events)).items():
-                yield f"  {text}" + (f" ({count} times)" if count > 1 else "")
-        for kernel in self.kernels:
-            yield f"\n{kernel}"
+        parts: list[object] = [f"{self.name}: {self.summary}"]
+        parts += ["\n  ".join([title, *notes]) for title, notes in self.notes().items()]
+        parts += self.kernels
         if self.backward is not None:
-            yield f"\nSaved for backward: {self.saved_bytes} bytes, eager {self.eager_saved_bytes}"
-            yield f"\n{self.backward}"
+            parts += [self.savings, self.backward]
+        return "\n\n".join(map(str, parts))
 
 
+@recovers
 def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report:
     name, observer = getattr(function, "__name__", type(function).__name__), Observer()
-    recorder = Recorder(TraceCache(name, dynamic=False), observer=observer)
-    with recording(local.state, None), recorder:
+    journal, watcher, can_watch = Journal(), Watcher(), sys.getprofile() is None
+    recorder = Recorder(TraceCache(name, dynamic=False), observer=observer, journal=journal)
+    with recording(local.state, None), recorder, watcher if can_watch else contextlib.nullcontext():
         result = function(*args, **kwargs)
-    return _report(name, observer, _explain_backward(name, result, recorder.backward_scope))
+    if recorder.is_idle:
+        recorder.cache.note_idle_call(args, kwargs, result)
+    report = _report(name, observer, _explain_backward(name, result, recorder.backward_scope))
+    if (history := cache_of(function)) is not None:
+        report.recompiles, report.replay_reason = [*history.log.recompiles], history.replay_reason
+    if report.replay_reason is None and can_watch:
+        report.replay_reason = reason_to_replay(function, args, kwargs, watcher, journal)
+    elif report.replay_reason is None:
+        report.replay_reason = "a profiler is running"
+    return report
 
 
 def _explain_backward(name: str, result: Any, scope: object) -> Report | None:
@@ -120,7 +190,7 @@ def _report(name: str, observer: Observer, backward: Report | None) -> Report:
         _describe(trace.compiled, kernels, fallbacks)
     return Report(
         name,
-        [printer.graph_text(trace.compiled.graph, sources=True) for trace in traces],
+        [trace.compiled for trace in traces],
         kernels,
         observer.breaks,
         observer.splits,
@@ -134,11 +204,11 @@ def _report(name: str, observer: Observer, backward: Report | None) -> Report:
 def _describe(
     compiled: CompiledGraph, kernels: list[KernelReport], fallbacks: list[Fallback]
 ) -> None:
-    executable = compiled.variant.executable
+    executable = compiled.executable
     if executable is None:
-        fallbacks.append(
-            Fallback("graph", str(compiled.variant.failure), compiled.graph.nodes[-1].source)
-        )
+        failure = compiled.variant and compiled.variant.failure
+        reason = failure or "compiling it was interrupted"
+        fallbacks.append(Fallback("graph", reason, compiled.graph.nodes[-1].source))
         return
     names = printer.buffer_names(executable.program)
     for step in executable.program.steps:
@@ -146,8 +216,22 @@ def _describe(
             reason = "it has no generated code, so the graph calls its eager kernel"
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif isinstance(step, Kernel):
-            lines = tuple(sorted({line for stage in step.stages for line in stage.sources}))
             source, loops = executable.kernels[step].source, printer.kernel_text(step, names)
             kernels.append(
-                KernelReport(f"kernel {len(kernels)} ({step.name})", source, loops, lines)
+                KernelReport(f"kernel {len(kernels)} ({step.name})", source, loops, step)
             )
+
+
+def _after_each_pass(graph: Graph) -> Iterator[tuple[str, str]]:
+    graphs: list[tuple[str, Graph]] = []
+    with jit.LOCK:
+        fused = optimise(graph, lambda name, after: graphs.append((name, after)))
+        lowered = lower(graphs[-1][1])
+    yield from ((name, printer.graph_text(after, sources=True)) for name, after in graphs)
+    yield "lower", printer.program_text(lowered)
+    yield "fuse", printer.program_text(fused)
+
+
+def _counted(events: Sequence[object]) -> list[str]:
+    counts = collections.Counter(map(str, events))
+    return [text + (f" ({count} times)" if count > 1 else "") for text, count in counts.items()]

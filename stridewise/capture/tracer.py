@@ -91,10 +91,11 @@ class Tracer:
         known = self.inputs.get(tensor._storage)
         if known is None:
             children = self.step.children
-            self.step = children.get((spec,)) or children.setdefault(
+            step = children.get((spec,)) or children.setdefault(
                 (spec,), Step.input(self.step, spec)
             )
-            known = self.inputs[tensor._storage] = Input(tensor, self.step.results[0])
+            known = self.inputs[tensor._storage] = Input(tensor, step.results[0])
+            self.step = step  # With no call since the input was added, where Ctrl-C could strike.
         return known.version, spec, tensor._offset - known.offset
 
     def pending(self, version: Version) -> Tensor:

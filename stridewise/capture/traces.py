@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.capture.graphs import Compiler
+from stridewise.capture.graphs import CompiledGraph
 from stridewise.capture.recipes import Method, Recipe
 from stridewise.capture.snapshots import snapshot
 from stridewise.capture.steps import Version
@@ -36,7 +36,11 @@ class CompiledTrace:
     """Meets a demand. A Python number is built in until it is seen to change."""
 
     def __init__(
-        self, compiler: Compiler, demand: Demand, numbers: Sequence[Any], varying: frozenset[int]
+        self,
+        compiler: Callable[[Graph], CompiledGraph],
+        demand: Demand,
+        numbers: Sequence[Any],
+        varying: frozenset[int],
     ) -> None:
         self.varying = varying
         translation = translate(demand.outputs + demand.saved, demand.writes, numbers, varying)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
-from stridewise.eager.state import CAPTURE, local
+from stridewise.eager.state import CAPTURE, ThreadState, local
 
 if TYPE_CHECKING:
     from stridewise.eager.primitive import Primitive
@@ -41,6 +41,15 @@ class Recorder(Pending, Protocol):
         """Something is done that the recorded operations alone would not repeat."""
 
 
+class ActiveRecorder(Recorder, Protocol):
+    """A recorder that a thread has entered."""
+
+    thread: ThreadState
+
+    def close(self) -> None:
+        """Stop recording, and run what is pending."""
+
+
 class Sharing(Protocol):
     """Memory that another library was given, or gave to us."""
 
@@ -50,7 +59,7 @@ class Sharing(Protocol):
         """Whether anyone else can still reach the memory."""
 
 
-ACTIVE_RECORDERS: set[Recorder] = set()
+ACTIVE_RECORDERS: set[ActiveRecorder] = set()
 
 
 class Storage:

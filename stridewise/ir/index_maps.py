@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
 
 from stridewise.ir import symbolic
@@ -16,9 +19,23 @@ IndexMap = tuple[Index, ...]
 Order = tuple[int, ...]
 
 
-@functools.cache
+# An axis stays here for as long as any map refers to it.
+_coordinates: weakref.WeakValueDictionary[tuple[int, Index], Axis] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@functools.lru_cache(maxsize=1024)
 def _coordinate(dim: int, size: Index) -> Axis:
-    return Axis(size)
+    with _lock:
+        return _coordinates.setdefault((dim, size), Axis(size))
 
 
 def dimension_axes(shape: Shape) -> dict[int, Axis]:

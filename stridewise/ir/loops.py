@@ -15,7 +15,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
-from stridewise.ir.graph import ELEMENTWISE, EagerKernel
+from stridewise.ir.graph import ELEMENTWISE, EagerKernel, Node
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.symbolic import Atom, Axis, Bounds, Index, Ranges, Substitution, substitute
 
@@ -27,6 +27,7 @@ class Buffer:
     shape: Shape
     dtype: DType
     strides: tuple[Index, ...]
+    node: Node | None = None  # The first value that it holds.
 
     @functools.cached_property
     def numel(self) -> Index:
@@ -156,6 +157,7 @@ class Stage:
     scatters: bool = False  # The address is data: points may collide, so their order matters.
     accumulates: bool = False  # `+=` instead of `=`.
     sources: tuple[SourceLine, ...] = ()
+    node: Node | None = None  # What the buffer holds afterwards.
 
     @functools.cached_property
     def exprs(self) -> list[Expr]:
@@ -252,6 +254,11 @@ class Kernel:
             costs.update({stage.reduction: 1000} if stage.reduction else {})
         chosen = sorted(costs, key=lambda op: -costs[op])[:4]
         return "_".join(op for op in costs if op in chosen) or "copy"
+
+    @property
+    def sources(self) -> tuple[SourceLine, ...]:
+        """The user's lines that were fused into it."""
+        return tuple(sorted({line for stage in self.stages for line in stage.sources}))
 
     @property
     def stages(self) -> list[Stage]:

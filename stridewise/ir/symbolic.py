@@ -370,11 +370,11 @@ def _common_factors(dividend: Index, divisor: Index) -> list[Index]:
     (atoms, number), *others = terms_of(divisor).items()
     if others:
         return []
-    factors = {
+    factors = dict.fromkeys(
         _normal({tuple(sorted(set(atoms) & set(term))): math.gcd(number, factor)})
         for term, factor in terms_of(dividend).items()
-    }
-    return sorted(factors - {1, divisor}, key=hint, reverse=True)
+    )
+    return sorted((each for each in factors if each not in (1, divisor)), key=hint, reverse=True)
 
 
 def recombine(index: Index) -> Index:

@@ -58,7 +58,7 @@ class Lowering:
         elif node.op in IN_PLACE:
             self._overwrite(node)
         elif node.op != "result":
-            buffer = Buffer(node.shape, node.dtype, node.strides)
+            buffer = Buffer(node.shape, node.dtype, node.strides, node)
             is_undefined = node.op == "constant" and node.attrs["value"] is None
             if node.op != "input" and not is_undefined:
                 self._emit(self._computation(node, buffer), node)
@@ -109,7 +109,7 @@ class Lowering:
 
     def _emit(self, stage: Stage, node: Node) -> None:
         sources = tuple(sorted({line for line in (*self._sources, node.source) if line}))
-        stage = dataclasses.replace(stage, sources=sources)
+        stage = dataclasses.replace(stage, sources=sources, node=node)
         while mapping := splitting(stage.indices):
             stage = stage.substituted(mapping)
         rows = tuple([axis for axis in stage.axes if axis not in stage.reduced])
@@ -119,7 +119,7 @@ class Lowering:
     def _call(self, node: Node) -> None:
         results = {}
         for result in self._results[node]:
-            buffer = Buffer(result.shape, result.dtype, result.strides)
+            buffer = Buffer(result.shape, result.dtype, result.strides, result)
             self.buffers[result] = results[result.attrs["position"]] = buffer
         operands = tuple(map(self._operand, node.inputs))
         self.steps.append(Call(node.attrs["kernel"], operands, results, node.source))

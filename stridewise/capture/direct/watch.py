@@ -20,7 +20,7 @@ TRUSTED = tuple(
         "eager.declare", "eager.ops", "eager.tensor", "eager.spec", "eager.dtypes", "eager.devices",
         "eager.layout", "eager.autograd.modes", "eager.autograd.surface", "eager.autograd.engine",
         "nn.functional", "nn.modules.members", "nn.utils.clip_grad", "linalg", "special", "fft",
-        "amp.autocast_mode", "capture.function", "capture.module",
+        "amp.autocast_mode", "capture.function", "capture.module", "eager.interrupts",
     )
 )  # fmt: skip
 TRUSTED_METHODS = ("UpdateRule.step", "Optimizer.zero_grad")

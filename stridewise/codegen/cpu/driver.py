@@ -51,7 +51,7 @@ def _start() -> Runtime:
     module = Module(host())
     define_pool(module)
     _define_drive(module)
-    library = jit.Library(jit.object_code(str(module), host()), ["drive", "worker"])
+    library = jit.Library.of(str(module), host(), ["drive", "worker"])
     pool = Pool(library.address("worker"))
     # As a builtin, the driver is entered ten times faster than through ctypes.
     definition = MethodDefinition(b"drive", library.address("drive"), METH_FASTCALL, None)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from stridewise.codegen.cpu.kernels import MachineKernel, compile_kernel
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
+from stridewise.eager.interrupts import INTERRUPTS
 from stridewise.eager.memory import Array, allocate
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir.graph import EagerKernel
@@ -32,7 +35,7 @@ class Executable:
         self.program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
         self.results = [buffer for call in calls for buffer in call.results.values()]
-        foreign = {*program.inputs, *self.results}
+        self.foreign = foreign = {*program.inputs, *self.results}
         self.kernels: dict[Kernel, MachineKernel] = {
             step: compile_kernel(step, self.target, {b for b in step.buffers if b not in foreign})
             for step in program.steps
@@ -70,7 +73,7 @@ class Launch:
         self._drive, self._pool = runtime()
         self._is_parallel = False
         program, results = executable.program, executable.results
-        outputs = [buffer for buffer in program.outputs if buffer not in set(results)]
+        outputs = [buffer for buffer in program.outputs if buffer not in executable.foreign]
         self._fresh = [self._spec(buffer) for buffer in outputs]
         self._places = {buffer: (at, 0) for at, buffer in enumerate(program.inputs + outputs)}
         uses = [executable.buffers_of(step) for step in program.steps]
@@ -86,29 +89,68 @@ class Launch:
         for buffer in set(results).difference(program.outputs):
             self._freed_after[last_use[buffer]].append(self._places[buffer][0])
         # Each action runs one eager kernel, or all the generated ones between two of those.
-        self._actions: list[tuple[Sequence[Kernel | Call], Callable[[list[Array]], object]]] = []
+        self._actions: list[Callable[[list[Array]], object]] = []
+        self._first_steps: list[Kernel | Call | None] = []  # None if the action only frees memory.
         for _, run in itertools.groupby(
             program.steps, lambda s: s if one_by_one or isinstance(s, Call) else None
         ):
             steps = list(run)
-            self._actions.append((steps, self._action(steps)))
+            self._actions.append(self._action(steps))
+            self._first_steps.append(steps[0])
+            if freed := [at for step in steps for at in self._freed_after[step]]:
+                self._actions.append(functools.partial(_free, freed))
+                self._first_steps.append(None)
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
-        """Each input must have its buffer's layout. Written inputs are changed in place."""
+        """Each input must have its buffer's layout. Written inputs change, all of them or none."""
         arrays = self._arrays(inputs)
-        for _, action in self._actions:
-            action(arrays)
+        if len(self._actions) == 1:
+            self._actions[0](arrays)
+            return [arrays[at] for at in self._outputs]
+        done = [arrays]
+        try:
+            return self.resume(inputs, done)
+        except INTERRUPTS:
+            self.resume(inputs, done)
+            raise
+
+    def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
+        """Start a call, or go on with one that was interrupted, so that no write happens twice.
+
+        `done` starts empty. It gains the arrays, and then an item for each action that has run.
+        """
+        if not done:
+            done.append(self._arrays(inputs))
+        arrays = done[0]
+        # This loop is in C, so no interrupt can come between a native action and its item.
+        done += map(operator.call, self._actions[len(done) - 1 :], itertools.repeat(arrays))
         return [arrays[at] for at in self._outputs]
 
-    def profiled(self, inputs: list[Array]) -> list[Array]:
+    def profiled(self, inputs: list[Array], done: list[Any]) -> list[Array]:
         """The same, reporting each action. The first is charged with the memory for all."""
-        arrays = self._arrays(inputs)
         nbytes = sum(spec.span * spec.dtype.itemsize for spec in self._fresh)
-        for steps, action in self._actions:
-            with profiling.compiled_kernel(steps[0].name, nbytes):
-                action(arrays)
+        for step, run in self.in_steps(inputs, done):
+            with profiling.compiled_kernel(step.name, nbytes):
+                run()
             nbytes = 0
-        return [arrays[at] for at in self._outputs]
+        return self.resume(inputs, done)
+
+    def in_steps(
+        self, inputs: list[Array], done: list[Any]
+    ) -> Iterator[tuple[Kernel | Call, Callable[[], None]]]:
+        """The first step of each action that remains, and a function that runs the action."""
+        if not done:
+            done.append(self._arrays(inputs))
+        for step, action in list(zip(self._first_steps, self._actions))[len(done) - 1 :]:
+            run = functools.partial(done.extend, map(action, done[:1]))
+            if step is None:
+                run()
+            else:
+                yield step, run
+
+    def contents(self, buffer: Buffer, done: list[Any]) -> Array:
+        """What a buffer holds, between two actions."""
+        return self._getter(Operand(buffer, buffer.shape, buffer.dtype, buffer.strides))(done[0])
 
     def _arrays(self, inputs: list[Array]) -> list[Array]:
         if self._is_parallel:
@@ -132,26 +174,11 @@ class Launch:
             self._fresh.append(make_spec((self.arena_bytes,), dtypes.uint8))
 
     def _action(self, steps: list[Kernel | Call]) -> Callable[[list[Array]], object]:
-        kernels = [step for step in steps if isinstance(step, Kernel)]
-        action: Callable[[list[Array]], object]
         if isinstance(steps[0], Call):
-            action = self._call(steps[0])
-        else:
-            words = [
-                self._pool.address,
-                len(kernels),
-                *[w for k in kernels for w in self._words(k)],
-            ]
-            action = functools.partial(self._drive, np.array(words, np.int64))
-        if not (freed := [at for step in steps for at in self._freed_after[step]]):
-            return action
-
-        def act_and_free(arrays: list[Array]) -> None:
-            action(arrays)
-            for at in freed:
-                arrays[at] = None
-
-        return act_and_free
+            return self._call(steps[0])
+        words = [word for step in steps if isinstance(step, Kernel) for word in self._words(step)]
+        table = np.array([self._pool.address, len(steps), *words], np.int64)
+        return functools.partial(self._drive, table)
 
     def _words(self, kernel: Kernel) -> list[int]:
         machine = self._executable.kernels[kernel]
@@ -171,7 +198,10 @@ class Launch:
         places = [(position, self._places[buffer][0]) for position, buffer in call.results.items()]
 
         def run(arrays: list[Array]) -> None:
-            results = kernel([get(arrays) for get in getters])
+            try:
+                results = kernel([get(arrays) for get in getters])
+            except StopIteration as error:  # It would pass for the end of the actions.
+                raise RuntimeError(f"{call.name} raised StopIteration") from error
             for position, at in places:
                 arrays[at] = results[position]
 
@@ -185,3 +215,8 @@ class Launch:
         at, start = self._places[operand.buffer]
         offset = start // spec.dtype.itemsize + evaluate(operand.offset, self._sizes)
         return lambda arrays: HOST.view(arrays[at].ravel("K").view("uint8"), spec, offset)
+
+
+def _free(places: list[int], arrays: list[Array]) -> None:
+    for at in places:
+        arrays[at] = None

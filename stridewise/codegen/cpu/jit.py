@@ -6,11 +6,14 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
+import llvmlite
 import llvmlite.binding as binding
 
+from stridewise.codegen import disk_cache
 from stridewise.codegen.cpu.target import Target, host
 
 
@@ -21,6 +24,7 @@ def _machine(target: Target) -> Any:
     )
 
 
+# One thread compiles at a time: the passes share tables of expressions, and LLVM its context.
 LOCK = threading.RLock()
 # A child must not inherit the lock from a thread that it does not have.
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
@@ -62,12 +66,34 @@ def linker() -> Any:
 class Library:
     """Loaded machine code. It is unloaded when this object goes."""
 
+    compiled: ClassVar[int] = 0  # How many were in no cache, so that LLVM had to run.
+    _loaded: ClassVar[weakref.WeakValueDictionary[str, Library]] = weakref.WeakValueDictionary()
+    # A finalizer can run on any thread, and during a fork, so it leaves LLVM to the next load.
+    _unused: ClassVar[list[Any]] = []
+
     def __init__(self, code: bytes, exports: Iterable[str]) -> None:
         with LOCK:
+            self._unused.clear()
             builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in exports:
                 builder.export_symbol(name)
             self._tracker = builder.link(linker(), f"library{next(_library_numbers)}")
+        weakref.finalize(self, self._unused.append, self._tracker).atexit = False
+
+    @classmethod
+    def of(cls, source: str, target: Target, exports: Iterable[str]) -> Library:
+        """The code of a module: from this process, from the disk, or else from LLVM."""
+        key = disk_cache.key_for(source, repr(target), llvmlite.__version__)
+        with LOCK:
+            library = cls._loaded.get(key)
+            if library is None:
+                code = disk_cache.load(key)
+                if code is None:
+                    code = object_code(source, target)
+                    cls.compiled += 1
+                    disk_cache.store(key, code)
+                library = cls._loaded[key] = cls(code, exports)
+            return library
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

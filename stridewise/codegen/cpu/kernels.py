@@ -52,7 +52,7 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
         if key not in _cache:
             plan = schedule(kernel, target, aligned)
             source = emit(plan, target)
-            library = jit.Library(jit.object_code(source, target), [KERNEL])
+            library = jit.Library.of(source, target, [KERNEL])
             taken = tuple(map(buffers.index, plan.buffers))
             _cache[key] = MachineKernel(
                 source, library, taken, tuple(plan.symbols), plan.tasks, plan.work, plan.lanes

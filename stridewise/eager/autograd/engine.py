@@ -12,6 +12,7 @@ from stridewise.eager.autograd.history import gradient_edge, history_of
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
+from stridewise.eager.interrupts import recovers
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
@@ -22,6 +23,7 @@ Seed = tuple[Edge, Tensor]
 _accumulating = threading.RLock()  # Several threads may add to one `.grad`.
 
 
+@recovers
 def backward(
     tensors: Tensors,
     grad_tensors: OptionalTensors = None,
@@ -43,6 +45,7 @@ def backward(
                 _finish_leaf(node, sums[0])
 
 
+@recovers
 def grad(
     outputs: Tensors,
     inputs: Tensors,

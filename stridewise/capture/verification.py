@@ -1,0 +1,153 @@
+"""`compile(verify=True)`: run compiled code one kernel at a time, beside the interpreter.
+
+Each kernel is checked on the very operands that it was given, so errors do not pile up and the
+first to disagree is the one at fault. Then the whole is checked against the graph as it was
+captured, which catches the passes. An eager kernel runs only once, and both sides use its result.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.capture.events import VerificationError
+from stridewise.capture.graphs import CompiledGraph, eager_kernels
+from stridewise.codegen.cpu.executable import Launch
+from stridewise.eager.memory import Array
+from stridewise.ir import printer
+from stridewise.ir.error_bounds import Estimate, Estimator
+from stridewise.ir.graph import EagerKernel, Graph, Node
+from stridewise.ir.interpreter import Sizes
+from stridewise.ir.loops import Buffer, Kernel, Program
+
+
+class Witness:
+    """An eager kernel that remembers what it was given, and what it returned."""
+
+    def __init__(self, kernel: EagerKernel) -> None:
+        self.kernel = kernel
+        self.operands: list[Array] = []
+        self.results: list[Array] = []
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        self.operands = [np.array(each) for each in arrays]
+        results = self.kernel(arrays)
+        self.results = [np.array(each) for each in results]
+        return results
+
+
+def run_verified(compiled: CompiledGraph, inputs: list[Array]) -> list[Array]:
+    """Do what the compiled graph does, or raise `VerificationError`."""
+    assert compiled.executable and compiled.binding
+    graph, originals = compiled.graph, [np.array(each) for each in inputs]
+    witnesses = {kernel: Witness(kernel) for kernel in eager_kernels(graph)}
+    launch = compiled.launch(one_by_one=True, stand_ins=witnesses)
+    outputs = _run_kernels(launch, compiled.executable.program, compiled.binding.sizes, inputs)
+    expected = _interpret(graph, originals, witnesses)
+    for (node, order), array in zip(graph.outputs, outputs):
+        _compare_captured(node, expected[node], _reshaped(array, expected[node].value, order))
+    for target, array in zip(graph.inputs, inputs):
+        if final := graph.writes.get(target):
+            _compare_captured(final, expected[final], array)
+    return outputs
+
+
+def _run_kernels(
+    launch: Launch, program: Program, sizes: Sizes, inputs: list[Array]
+) -> list[Array]:
+    estimator, done = Estimator(sizes), list[Any]()
+    known: dict[Node | None, Estimate] = {}  # What the buffers have really held.
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+
+    def contents(buffer: Buffer) -> Estimate:
+        return Estimate.exact(np.array(launch.contents(buffer, done)))
+
+    for step, run in launch.in_steps(inputs, done):
+        known = known or {buffer.node: contents(buffer) for buffer in program.inputs}
+        run()
+        if not isinstance(step, Kernel):
+            known.update({buffer.node: contents(buffer) for buffer in step.results.values()})
+            continue
+        values = collections.ChainMap({}, known)
+        finals = {s.buffer: s.node for s in step.stages if s.buffer not in step.private}
+        for buffer, node in finals.items():
+            assert node is not None
+            expected, actual = _evaluate(node, values, estimator), contents(buffer)
+            if difference := _difference(expected, actual.value):
+                raise _blame(step, kernels.index(step), program, difference)
+            known[node] = actual
+    return launch.resume(inputs, done)
+
+
+def _evaluate(
+    wanted: Node, values: MutableMapping[Node | None, Estimate], estimator: Estimator
+) -> Estimate:
+    """Add a node to `values`, and what it needs that is not there yet."""
+    waiting = [wanted]
+    while waiting:
+        node = waiting.pop()
+        if node in values:
+            continue
+        if missing := [each for each in node.inputs if each not in values]:
+            waiting += [node, *missing]
+        else:
+            values[node] = estimator.run(node, [values[each] for each in node.inputs])
+    return values[wanted]
+
+
+def _interpret(
+    graph: Graph, inputs: list[Array], witnesses: dict[EagerKernel, Witness]
+) -> dict[Node, Estimate]:
+    """The graph's results. The operands of its calls are compared on the way."""
+    estimator, values = Estimator({}), dict(zip(graph.inputs, map(Estimate.exact, inputs)))
+    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+    for node in graph.nodes:
+        if node.op == "call":
+            for operand, array in zip(node.inputs, witnesses[node.attrs["kernel"]].operands):
+                _compare_captured(operand, values[operand], array)
+        elif node.op == "result":  # A call that the passes found to be dead has no results.
+            results = witnesses[node.inputs[0].attrs["kernel"]].results
+            at = node.attrs["position"]
+            values[node] = Estimate.exact(results[at]) if results else estimator.unknown(node)
+        elif node.op != "input":
+            values[node] = estimator.run(node, [values[each] for each in node.inputs])
+        uses.subtract(node.inputs)
+        for finished in [each for each in node.inputs if not uses[each]]:
+            values.pop(finished, None)
+    return values
+
+
+def _reshaped(array: Array, model: Array, order: Sequence[int]) -> Array:
+    """An output may come in any shape that has the right bytes."""
+    dims = [*[dim for dim in range(model.ndim) if dim not in order], *order]
+    return array.ravel("K").reshape([model.shape[dim] for dim in dims]).transpose(np.argsort(dims))
+
+
+def _difference(expected: Estimate, actual: Array) -> str | None:
+    wrong = np.argwhere(expected.violations(actual))
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    return (
+        f"{len(wrong)} of {actual.size} elements differ; at {at} it has {actual[at]}, "
+        f"where {expected.value[at]} is right to within {expected.bound[at]:.1g}"
+    )
+
+
+def _blame(kernel: Kernel, number: int, program: Program, difference: str) -> VerificationError:
+    lines = ", ".join(map(str, kernel.sources))
+    return VerificationError(
+        f"kernel {number} ({kernel.name}), from {lines}, disagrees with the interpreter: "
+        f"{difference}\n{printer.kernel_text(kernel, printer.buffer_names(program))}"
+    )
+
+
+def _compare_captured(node: Node, expected: Estimate, actual: Array) -> None:
+    if difference := _difference(expected, actual):
+        raise VerificationError(
+            f"every kernel does what the passes asked of it, but the result of {node.op} at "
+            f"{node.source} disagrees with the graph as it was captured: {difference}"
+        )

@@ -1,0 +1,52 @@
+"""Leaving a thread in order after Ctrl-C.
+
+An interrupt can strike inside `__enter__` or on the way into `__exit__`, so `with` alone does not
+guarantee that a mode is left again.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from stridewise.eager.state import ThreadState, local
+from stridewise.eager.storage import ACTIVE_RECORDERS
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+INTERRUPTS = (KeyboardInterrupt, SystemExit)  # What signal handlers raise.
+
+modes_of = operator.attrgetter(*ThreadState.__slots__)
+
+
+def restore_modes(state: ThreadState, modes: tuple[Any, ...]) -> None:
+    """Put back what `modes_of` returned."""
+    for name, value in zip(ThreadState.__slots__, modes):
+        setattr(state, name, value)
+
+
+def recovers(function: Callable[P, R]) -> Callable[P, R]:
+    """If the function is interrupted, finish what it has recorded and undo its modes."""
+
+    @functools.wraps(function)
+    def recovering(*args: P.args, **kwargs: P.kwargs) -> R:
+        state = local.state
+        modes, outer_recorders, hook = modes_of(state), ACTIVE_RECORDERS.copy(), sys.getprofile()
+        try:
+            return function(*args, **kwargs)
+        except INTERRUPTS:
+            if hook is None:  # Capture watches some calls through this hook.
+                sys.setprofile(None)
+            try:
+                for recorder in ACTIVE_RECORDERS - outer_recorders:
+                    if recorder.thread is state:
+                        recorder.close()
+            finally:
+                restore_modes(state, modes)
+            raise
+
+    return recovering

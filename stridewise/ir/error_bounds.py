@@ -1,0 +1,182 @@
+"""The interpreter, with a bound on how far rounding alone can move each element.
+
+A fixed tolerance cannot tell a fault from a long sum or a cancellation. A running bound can: it
+is wide just where the order of a sum, a fused multiply-add or another `exp` would matter.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.eager import dtypes
+from stridewise.eager.memory import Array
+from stridewise.ir.graph import COMPARISONS, ELEMENTWISE, REDUCTIONS, Node
+from stridewise.ir.interpreter import Interpreter, Sizes
+
+UNKNOWN = np.inf  # The bound of an element that may be anything.
+LONGEST_RUN = 512  # No float32 sum adds more terms than this one after another.
+FUNCTION_ULPS = 16
+EXACT = (
+    "convert", "neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "round", "copysign",
+    "nextafter",
+)  # fmt: skip
+ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
+# Between two operands that are far apart, these can do anything.
+ERRATIC = ("sin", "cos", "tan", "lgamma", "remainder", "fmod")
+
+
+class Estimate(NamedTuple):
+    """A tensor, and how far from it each element of a right answer can be."""
+
+    value: Array
+    bound: Array
+
+    @classmethod
+    def exact(cls, value: Array) -> Estimate:
+        return cls(value, np.broadcast_to(0.0, value.shape))
+
+    def violations(self, actual: Array) -> Array:
+        """Which elements rounding cannot explain."""
+        with np.errstate(all="ignore"):
+            return _distance(actual, self.value) > self.bound
+
+
+class Estimator:
+    """Evaluates one node at a time. Calls are for the caller to answer."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._interpreter = Interpreter(sizes)
+
+    def run(self, node: Node, inputs: list[Estimate]) -> Estimate:
+        with np.errstate(all="ignore"):
+            if node.op in REDUCTIONS:
+                return self._reduction(node, inputs[0])
+            if node.op in ("gather", "scatter"):
+                return self._indexed(node, inputs)
+            value = self._interpreter.run(node, [each.value for each in inputs])
+            if node.op in ELEMENTWISE:
+                bound = self._inherited(node, inputs, value) + _rounding(node, inputs, value)
+            elif inputs:  # It only moves elements, so it moves their bounds.
+                bound = self._in_float64(node, [each.bound for each in inputs])
+            else:
+                bound = UNKNOWN if node.attrs.get("value", 0) is None else 0.0
+            return _estimate(value, bound)
+
+    def unknown(self, node: Node) -> Estimate:
+        """A value for a node of which nothing is known."""
+        return self.run(
+            dataclasses.replace(node, op="constant", inputs=(), attrs={"value": None}), []
+        )
+
+    def _in_float64(self, node: Node, inputs: list[Any]) -> Array:
+        return self._interpreter.run(dataclasses.replace(node, dtype=dtypes.float64), inputs)
+
+    def _inherited(self, node: Node, inputs: list[Estimate], value: Array) -> Array:
+        """How far an elementwise result moves when its operands move within their bounds."""
+        if node.op == "where":
+            condition, a, b = inputs
+            chosen = np.where(condition.value, a.bound, b.bound)
+            either = _distance(a.value, b.value) + np.maximum(a.bound, b.bound)
+            return np.where(condition.bound > 0, either, chosen)
+        slack = sum(each.bound for each in inputs)
+        if not np.any(slack):
+            return 0.0
+        if node.op in COMPARISONS:
+            is_close = _distance(inputs[0].value, inputs[1].value) <= slack
+            return np.where(is_close & (slack > 0), UNKNOWN, 0.0)
+        bound = np.where(slack > (0.1 if node.op in ERRATIC else 1e300), UNKNOWN, 0.0)
+        for probe in itertools.product(*map(_extremes, inputs)):
+            bound = np.maximum(bound, _distance(self._interpreter.run(node, list(probe)), value))
+        if node.op in ERRATIC:  # A jump or a pole may lie between the probes.
+            bound = np.where(bound > 4 * slack + 0.1 * _magnitude(value), UNKNOWN, bound)
+        return bound
+
+    def _reduction(self, node: Node, source: Estimate) -> Estimate:
+        def reduced(op: str, array: Array) -> Array:
+            return self._in_float64(dataclasses.replace(node, op=op), [array])
+
+        if node.op in ("amax", "amin") or not node.dtype.is_floating_point:
+            value = self._interpreter.run(node, [source.value])
+            return _estimate(value, reduced("amax", source.bound))
+        exact = reduced(node.op, source.value.astype(np.float64))
+        limits, size = dtypes.finfo(node.dtype), _magnitude(source.value) + source.bound
+        count = math.prod(source.value.shape[dim] for dim in node.attrs["dims"])
+        if node.op == "sum":
+            steps = count if node.dtype is dtypes.float64 else min(count, LONGEST_RUN)
+            total = reduced("sum", size)
+            bound = reduced("sum", source.bound) + steps * limits.eps * total
+            may_leave_range = total > limits.max
+        else:
+            bound = reduced("prod", size) * (1 + limits.eps) ** count - _magnitude(exact)
+            exponents = abs(np.log(np.where(size > 0, size, 1)))
+            may_leave_range = reduced("sum", exponents) > -math.log(limits.tiny)
+        return _estimate(exact.astype(node.dtype.numpy), np.where(may_leave_range, UNKNOWN, bound))
+
+    def _indexed(self, node: Node, inputs: list[Estimate]) -> Estimate:
+        count = 1 if node.op == "gather" else 2
+        data, indices = inputs[:count], [each.value for each in inputs[count:]]
+        if any(each.bound.any() for each in inputs[count:]):
+            return self.unknown(node)
+        value = self._interpreter.run(node, [*[each.value for each in data], *indices])
+        bound = self._in_float64(node, [*[each.bound for each in data], *indices])
+        if node.attrs.get("accumulate") and node.dtype.is_floating_point:
+            terms = self._in_float64(node, [*[np.ones(x.value.shape) for x in data], *indices])
+            total = self._in_float64(node, [*[_magnitude(x.value) for x in data], *indices])
+            bound = bound + (terms - 1) * dtypes.finfo(node.dtype).eps * total
+        return _estimate(value, bound)
+
+
+def _estimate(value: Array, bound: Array) -> Estimate:
+    is_unknown = bound > 0 if value.dtype.kind in "biu" else np.isnan(bound)
+    return Estimate(value, np.broadcast_to(np.where(is_unknown, UNKNOWN, bound), value.shape))
+
+
+def _magnitude(value: Array) -> Array:
+    """Zero for infinities and NaN, which no rounding error changes."""
+    wide = abs(value.astype(np.float64))
+    return np.where(np.isfinite(wide), wide, 0.0)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """Zero between two NaNs, and infinite between NaN and a number."""
+    difference = abs(a.astype(np.float64) - b.astype(np.float64))
+    # Large integers can differ and still be the same float.
+    difference = np.where(np.isnan(difference) | (difference == 0), np.inf, difference)
+    return np.where((a == b) | ((a != a) & (b != b)), 0.0, difference)
+
+
+def _extremes(operand: Estimate) -> list[Array]:
+    """The ends of each element's range, and its point nearest to zero, where poles lie."""
+    value, bound = operand
+    if value.dtype.kind in "biu" or not bound.any():
+        return [value]
+    low, high = value.astype(np.float64) - bound, value.astype(np.float64) + bound
+    return [
+        np.where(bound > 0, each, value).astype(value.dtype)
+        for each in (low, high, np.clip(0, low, high))
+    ]
+
+
+def _rounding(node: Node, inputs: list[Estimate], value: Array) -> Array:
+    """The error that an elementwise operation adds of its own."""
+    source = inputs[0].value
+    if node.op == "convert" and value.dtype.kind in "iu" and source.dtype.kind not in "biu":
+        return np.where(np.trunc(source.astype(np.float64)) == value, 0.0, UNKNOWN)  # Out of range.
+    if node.op in ("signbit", "copysign"):  # NaN has no particular sign.
+        return np.where(inputs[-1].value != inputs[-1].value, UNKNOWN, 0.0)
+    if node.op in (*EXACT, "where") or not node.dtype.is_floating_point:
+        return 0.0
+    limits, size = dtypes.finfo(node.dtype), _magnitude(value)
+    if node.op in ARITHMETIC:
+        error = limits.eps * size
+    else:  # Near their zeros, some functions are accurate only in absolute terms.
+        error = FUNCTION_ULPS * (limits.eps * (size + (node.op in ERRATIC)) + limits.tiny)
+    if node.op == "mul":  # A fused multiply-add sees the product before it leaves the range.
+        were_finite = np.isfinite(source) & np.isfinite(inputs[1].value)
+        return np.where(were_finite & np.isinf(value), UNKNOWN, error + limits.eps * limits.tiny)
+    return error
