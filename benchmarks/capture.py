@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import random
 import tempfile
 
@@ -94,7 +95,9 @@ def compile_times(lengths):
     lines = []
     for graph in GRAPHS:
         seconds = [_with_empty_caches(first_call, graph, length) for length in lengths]
-        growth = ", ".join(f"{after / before:.1f}x" for before, after in zip(seconds, seconds[1:]))
+        growth = ", ".join(
+            f"{after / before:.1f}x" for before, after in itertools.pairwise(seconds)
+        )
         lines.append([graph.__name__.replace("_", " "), *map(duration, seconds), growth])
     return report.table(["first call, by operations", *map(str, lengths), "growth"], lines)
 
