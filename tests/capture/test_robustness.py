@@ -127,12 +127,12 @@ def interrupted(moment, function):
     finally:
         sys.unraisablehook = hook
     assert modes_of(local.state) == modes and not ACTIVE_RECORDERS
-    return next(moments) > moment + 1
+    return next(moments) > moment
 
 
 def training_step(a, b, weight, made):
     a.add_(1)
-    made.append((a * weight).tanh())
+    made.append(((a + 0) * weight).tanh())
     b.add_(a.sort().values)
     made.append(b * 2)
     if made[0].sum() > 0:

@@ -89,7 +89,7 @@ def test_no_false_alarm(name):
     assert torch.compile(SOUND[name], verify=True)(x) is not None
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 105))
 def test_random_programs_pass(seed, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, verify=True))

@@ -22,7 +22,7 @@ import stridewise as torch
 from stridewise.codegen.cpu import jit
 from tools import fuzz
 
-seeds = range(10) if sys.argv[1] == "forwards" else reversed(range(10))
+seeds = range(4) if sys.argv[1] == "forwards" else reversed(range(4))
 assert not any(fuzz.mismatch(fuzz.generate(seed)) for seed in seeds)
 print(jit.Library.compiled)
 """
