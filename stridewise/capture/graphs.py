@@ -74,12 +74,11 @@ class CompiledGraph:
                 for node, array in zip(self.graph.inputs, inputs)
             ]
             done.append((copies, self._evaluate(copies)))
-        outputs: list[Array]
         copies, outputs = done[0]
         for node, array, copy in zip(self.graph.inputs, inputs, copies):
             if node in self.graph.writes:
                 array[...] = copy
-        return outputs
+        return list(outputs)
 
     def _evaluate(self, inputs: list[Array]) -> list[Array]:
         if self.executable is None:

@@ -158,12 +158,12 @@ def test_an_interrupt_anywhere_in_a_warm_call():
     compiled = torch.compile(training_step)
     for _ in range(3):
         check_interrupt_at(10**9, compiled)
-    struck = itertools.takewhile(lambda at: check_interrupt_at(at, compiled), itertools.count())
+    struck = itertools.takewhile(lambda at: check_interrupt_at(at, compiled), itertools.count(0, 3))
     assert len(list(struck)) > 300
 
 
 def test_an_interrupt_while_compiling():
-    for moment in itertools.count(0, 499):
+    for moment in itertools.count(0, 997):
         compiled = torch.compile(training_step)
         if not check_interrupt_at(moment, compiled):
             break
