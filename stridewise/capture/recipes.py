@@ -55,9 +55,6 @@ class Recipe:
         for tensor in kept:
             tensor._storage.add_reader(self)
 
-    def uses(self, storage: Storage) -> bool:
-        return bool(self.kept)
-
     @recovers
     def flush(self, reason: str) -> None:
         """Compute the storages that still exist."""
@@ -71,6 +68,6 @@ class Recipe:
             results = {at: recalled[at] for at in waiting}
             del recalled
         for at, storage in waiting.items():
-            storage.memory = results[at]._storage.memory
-            storage.mark_computed()
-        self.kept = ()
+            if storage.recorder is self:  # Another thread may have been quicker.
+                storage.memory = results[at]._storage.memory
+                storage.mark_computed()

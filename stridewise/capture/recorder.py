@@ -117,6 +117,7 @@ class Recorder(Tracer):
             with self._lock:
                 if self.step.depth >= LONGEST_TRACE:
                     self._split("the graph reached its greatest length")
+                    raise StartAgain
                 return Tracer.record(self, primitive, operands, attrs)
         except StartAgain:
             return self.record(primitive, operands, attrs)

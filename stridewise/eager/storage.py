@@ -21,9 +21,6 @@ class Pending(Protocol):
     def flush(self, reason: str) -> None:
         """Do it now, because of `reason`."""
 
-    def uses(self, storage: Storage) -> bool:
-        """Whether it reads or writes the storage."""
-
 
 class Recorder(Pending, Protocol):
     """What the runtime needs to know of graph capture, which defers operations."""
@@ -39,6 +36,9 @@ class Recorder(Pending, Protocol):
 
     def note_obstacle(self, reason: str) -> None:
         """Something is done that the recorded operations alone would not repeat."""
+
+    def uses(self, storage: Storage) -> bool:
+        """Whether it reads or writes the storage."""
 
 
 class ActiveRecorder(Recorder, Protocol):
@@ -76,7 +76,7 @@ class Storage:
         self.keys = 0  # Dispatch keys. They are here because a write through one view affects all.
         self.recorder: Pending | None = None
         self.version: Any = None  # What the recorder calls the pending contents.
-        self.saves = 0  # How often the tape has saved it.
+        self.saves = 0  # How many of its handles the tape holds.
         self.readers: weakref.WeakSet[Pending] | None = None  # Other than the active recorders.
         self.sharing: Sharing | None = None
         self._nbytes = nbytes
@@ -99,10 +99,9 @@ class Storage:
 
     def settle(self, reason: str) -> None:
         """Make the contents current, before they are read."""
-        pending, recorder = self.recorder, local.state.recorder
-        if recorder is not None:
+        if (recorder := local.state.recorder) is not None:
             recorder.note_obstacle(reason)
-        if pending is not None:
+        while (pending := self.recorder) is not None:  # A flush may leave a recipe in its place.
             pending.flush(reason)
 
     def mark_computed(self) -> None:
@@ -116,9 +115,11 @@ class Storage:
 
     def settle_readers(self, reason: str, but: Recorder | None = None) -> None:
         """Finish every deferred use of the contents, before they are changed."""
-        for recorder in (*ACTIVE_RECORDERS, *(self.readers or ())):
+        for recorder in tuple(ACTIVE_RECORDERS):
             if recorder is not but and recorder.uses(self):
                 recorder.flush(reason)
+        for reader in tuple(self.readers or ()):  # Second, since those flushes may have added some.
+            reader.flush(reason)
 
     def __repr__(self) -> str:
         return f"<storage of {self._nbytes} bytes on {self.device}>"

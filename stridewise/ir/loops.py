@@ -65,12 +65,13 @@ class Expr:
         key = (op, dtype, operands, indices, repr(detail) if op == "constant" else detail)
         self = cls._interned.get(key)
         if self is None:
-            self = cls._interned[key] = super().__new__(cls)
+            self = super().__new__(cls)
             self.op, self.dtype, self.operands = op, dtype, operands
             self.indices, self.detail = indices, detail
             self.axes = frozenset[Axis]().union(
                 *[operand.axes for operand in operands], *map(symbolic.axes_of, indices)
             )
+            self = cls._interned.setdefault(key, self)  # Last, since other threads can see it.
         return self
 
     def substituted(self, mapping: Substitution) -> Expr:

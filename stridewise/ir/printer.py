@@ -36,7 +36,7 @@ def graph_text(graph: Graph, sources: bool = False) -> str:
         natural = node.order == index_maps.natural_order(node.shape) or node.op == "view"
         order = "" if natural else f" in order {node.order}"
         kind = "" if node.op == "call" else f": {_type_text(node.dtype, node.shape)}{order}"
-        operation = " ".join([node.op, ", ".join(names[each] for each in node.inputs)]).strip()
+        operation = " ".join([node.op, ", ".join(names.get(x, "?") for x in node.inputs)]).strip()
         comment = f"  # {node.source}" if sources and node.source else ""
         lines.append(" ".join([f"{names[node]}{kind} = {operation}", *_details(node)]) + comment)
     lines += [f"{names[target]} <- {names[value]}" for target, value in graph.writes.items()]

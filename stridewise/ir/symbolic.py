@@ -85,13 +85,15 @@ class Axis(Atom):
 class Division(Atom):
     """What is left of `//` or `%` when simplifying cannot remove it. The divisor is positive."""
 
-    __slots__ = ("dividend", "divisor")
+    __slots__ = ("dividend", "divisor", "is_size")
     _interned: ClassVar[MutableMapping[Any, Division]] = weakref.WeakValueDictionary()
     sign = ""
 
     def __init__(self, dividend: Index, divisor: Index) -> None:
         super().__init__(axes_of(dividend))
         self.dividend, self.divisor = dividend, divisor
+        # It follows from the symbols alone, and from no loop and no data.
+        self.is_size = all(isinstance(atom, (Symbol, Division)) for atom in atoms_of(dividend))
 
     @classmethod
     def of(cls, dividend: Index, divisor: Index) -> Polynomial:
@@ -113,7 +115,7 @@ class Quotient(Division):
     sign = "//"
 
     def bounds(self, ranges: Ranges) -> Bounds:
-        if not self.axes:
+        if self.is_size:
             return self.index, self.index
         low, high = bounds(self.dividend, ranges)
         return low // self.divisor, high // self.divisor
@@ -127,7 +129,7 @@ class Remainder(Division):
     sign = "%"
 
     def bounds(self, ranges: Ranges) -> Bounds:
-        return (0, self.divisor - 1) if self.axes else (self.index, self.index)
+        return (self.index, self.index) if self.is_size else (0, self.divisor - 1)
 
     def substituted(self, mapping: Substitution) -> Index:
         return substitute(self.dividend, mapping) % substitute(self.divisor, mapping)

@@ -94,9 +94,7 @@ def _verify_map(index_map: IndexMap, shape: Shape, source: Shape) -> None:
     own = set(index_maps.dimension_axes(shape).values())
     for index, size in zip(index_map, source):
         _require(symbolic.axes_of(index) <= own, "a map uses an axis of another shape")
-        # Ranges are exact only without division.
-        is_linear = not any(
-            isinstance(atom, symbolic.Division) for atom in symbolic.atoms_of(index)
-        )
-        if is_linear and 0 not in shape:
+        # Ranges are exact only without division, and nothing says how symbols are related.
+        atoms = [*symbolic.atoms_of(index), *symbolic.atoms_of(symbolic.bounds(size - index)[0])]
+        if all(isinstance(atom, symbolic.Axis) for atom in atoms) and 0 not in shape:
             _require(symbolic.is_within(index, size), "a view leaves its source")

@@ -198,6 +198,8 @@ class Evaluator:
     def _atom(self, atom: Atom, every_lane: bool) -> Value:
         if isinstance(atom, Lookup):
             value, size = self.value(atom.value), self.index(atom.size)
+            if self.scope.vector in atom.axes:  # A constant that was just stored is still a scalar.
+                value = value.splat(self.plan.lanes)
             return (value < 0).select(value + size, value).intrinsic("umin", size - 1)
         if isinstance(atom, Division):
             return self._division(atom, every_lane)

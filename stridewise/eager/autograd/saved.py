@@ -30,6 +30,10 @@ class SavedTensor:
         self.version = tensor._version
         tensor._storage.saves += 1
 
+    def __del__(self) -> None:
+        if type(self) is SavedTensor:
+            self.alias._storage.saves -= 1
+
     def unpack(self, edge: Edge | None, saver: Saver) -> Tensor:
         """The tensor again; tied to `edge` if the backward pass is itself being recorded."""
         values = self._values(saver)

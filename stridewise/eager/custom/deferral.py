@@ -80,6 +80,7 @@ class CustomPrimitive(Primitive):
         result: Any,
     ) -> Any:
         operator = self.operator
+        arrays = [_laid_out(backend, array, spec) for array, spec in zip(arrays, specs)]
         with below_dispatch():
             arguments = attrs["call"].filled(as_operands(specs, arrays))
             for name in operator.schema.mutated:
@@ -119,6 +120,17 @@ class CustomPrimitive(Primitive):
             return None
         dense = [each._spec if each._spec.is_dense else each._spec.new() for each in results]
         return Template(returned), tuple([_moved(spec, device) for spec in dense])
+
+
+def _laid_out(backend: Backend, array: Array, spec: OperandSpec) -> Array:
+    """A graph may hold a value in any layout, but a user's kernel can rely on eager mode's."""
+    assert isinstance(spec, Spec)
+    pairs = zip(spec.shape, array.strides, spec.byte_strides)
+    if not spec.is_dense or all(size == 1 or got == wanted for size, got, wanted in pairs):
+        return array
+    copy = backend.allocate(spec)
+    copy[...] = array
+    return copy
 
 
 def _moved(spec: Spec, device: Device) -> Spec:
