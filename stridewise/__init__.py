@@ -35,7 +35,7 @@ from stridewise import (
     version as version,
     xpu as xpu,
 )
-from stridewise._compile import compile as compile, explain as explain
+from stridewise._compile import compile as compile, explain as explain, stats as stats
 from stridewise._version import __version__ as __version__
 from stridewise.amp.autocast_mode import (
     autocast as autocast,
