@@ -58,16 +58,18 @@ class Recipe:
     @recovers
     def flush(self, reason: str) -> None:
         """Compute the storages that still exist."""
+        kept = self.kept  # First, since another thread's flush ends by dropping them.
         waiting = {
             at: s
             for at, ref in enumerate(self._storages)
             if (s := ref()) is not None and s.recorder is self
         }
         with recording(local.state, None), GradMode(False), self._new_recorder():
-            recalled = RECALL.several(*self.kept, method=self.method) if waiting else ()
+            recalled = RECALL.several(*kept, method=self.method) if waiting else ()
             results = {at: recalled[at] for at in waiting}
             del recalled
         for at, storage in waiting.items():
             if storage.recorder is self:  # Another thread may have been quicker.
                 storage.memory = results[at]._storage.memory
                 storage.mark_computed()
+        self.kept = ()  # They are free to change from now on.

@@ -277,3 +277,15 @@ def test_a_pointwise_block_saves_at_most_half():
     report = torch.explain(block)(leaf(64, 128), leaf(64, 128), leaf(128))
     assert 2 * report.saved_bytes <= report.eager_saved_bytes > 0
     assert report.backward.kernels and not report.backward.fallbacks
+
+
+@as_in_eager
+def test_an_input_changes_between_a_direct_call_and_its_backward(compile):
+    f, seen = compile(lambda w, x: wave(w, x).sum()), []
+    for call in range(8):
+        w, x = leaf(6), data()
+        loss = f(w, x)
+        if call > 5:
+            x.zero_()
+        seen.append(grad(loss, w))
+    return seen
