@@ -107,6 +107,9 @@ class Recorder:
         self.names.append(primitive.name)
         return primitive.execute(operands, attrs)
 
+    def note_obstacle(self, reason):
+        pass
+
     def flush(self, reason):
         self.breaks.append(reason)
 

@@ -11,6 +11,9 @@ OPERATIONS = """
     x**-1
     x.exp()
     x.norm()
+    x.inverse()
+    x.erfinv()
+    linalg.svdvals(x).clone()
     F.cross_entropy(x,labels)
     F.binary_cross_entropy(x,x.detach().clone())
     F.scaled_dot_product_attention(x,x,x.clone())
@@ -22,7 +25,8 @@ OPERATIONS = """
 def test_overwriting_is_an_error_where_it_is_in_pytorch(source, victim):
     def scenario(lib):
         leaf = lib.tensor([[0.25, 0.5], [0.75, 0.125]], dtype=lib.float64, requires_grad=True)
-        names = {"F": lib.nn.functional, "x": leaf.clone(), "labels": lib.tensor([1, 0])}
+        names = {"x": leaf.clone(), "labels": lib.tensor([1, 0])}
+        names |= {"F": lib.nn.functional, "linalg": lib.linalg}
         names["result"] = eval(source, names)
         loss = names["result"].sum()
         names[victim].detach().zero_()

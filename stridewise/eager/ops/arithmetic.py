@@ -11,6 +11,7 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.promotion import dtype_of, upcast, widened
 from stridewise.eager.ops.validation import require_inexact, unsupported_dtype
+from stridewise.eager.writes import update_directly
 
 
 def conjugate(value: Any) -> Any:
@@ -103,7 +104,7 @@ def true_divide(input: Operand, other: Operand) -> Tensor:
 
 @method
 def __rdiv__(input: Tensor, other: Operand) -> Tensor:
-    return true_divide(other, input)
+    return DIV(other, unshared(input))
 
 
 @operator(inplace=True, symbol="neg", aliases=["negative"], primitive=NEG)
@@ -163,7 +164,10 @@ def _declare_scaled_update(name: str, combine: Elementwise) -> None:
     def update(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
         """`input` plus `value` times the product, or the quotient, of two tensors."""
         _, term = last_step(input, tensor1, tensor2, value=value)
-        return (input.to(term.dtype) + term).to(dtype_of(input, tensor1, tensor2))
+        # The term is a temporary, so where nothing watches, it can hold the sum.
+        is_reused = term._spec is input._spec and update_directly(ADD, (term, input), {})
+        total = term if is_reused else input.to(term.dtype) + term
+        return total.to(dtype_of(input, tensor1, tensor2))
 
 
 _declare_scaled_update("addcmul", MUL)

@@ -9,6 +9,7 @@ from stridewise.eager.declare import attribute, function, method, operator
 from stridewise.eager.elementwise import Elementwise, Ufunc
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.promotion import float_dtype_of
 from stridewise.eager.ops.views import restride
 from stridewise.eager.primitive import Primitive
@@ -121,6 +122,7 @@ def complex(real: Tensor, imag: Tensor) -> Tensor:
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """`abs * exp(angle * 1j)`."""
     _complex_rule(abs._spec, angle._spec)
+    abs, angle = unshared(abs), unshared(angle)
     return COMPLEX(abs * angle.cos(), abs * angle.sin())
 
 

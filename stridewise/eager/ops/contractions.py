@@ -10,6 +10,7 @@ import string
 from stridewise.eager.declare import function, operator
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.layout import wrap_dims
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.ops.norms import flat_at_zero, vector_norm
 from stridewise.eager.ops.products import matmul
@@ -188,8 +189,8 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product: a copy of `other`, scaled, for each element of `input`."""
     rank = max(input.ndim, other.ndim)
     outer, within = ((1,) * (rank - each.ndim) + each._spec.shape for each in (input, other))
-    blocks = input.view([n for size in outer for n in (size, 1)])
-    elements = other.view([n for size in within for n in (1, size)])
+    blocks = unshared(input).view([n for size in outer for n in (size, 1)])
+    elements = unshared(other).view([n for size in within for n in (1, size)])
     return (blocks * elements).reshape([a * b for a, b in zip(outer, within)])
 
 

@@ -12,7 +12,7 @@ from stridewise.eager.hints import Any, DType, Operand, Tensor
 from stridewise.eager.ops.factories import IOTA, filled, new_spec
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.validation import unsupported_dtype
-from stridewise.eager.primitive import specs_of
+from stridewise.eager.primitive import Primitive, specs_of
 from stridewise.eager.spec import Spec, common_dtype
 
 
@@ -59,15 +59,38 @@ def _spec_between(start: Operand, end: Operand, steps: int, options: dict[str, A
     return spec
 
 
+def _spaced_kernel(xp: Any, first: Any, last: Any, *, like: Spec) -> Any:
+    result, half = xp.empty(like.shape, like.dtype.numpy), like.numel // 2
+    offsets = xp.arange(like.numel - half, dtype=first.dtype)
+    offsets *= (last - first) / (like.numel - 1)
+    xp.add(first, offsets[:half], out=result[:half], casting="unsafe")
+    xp.subtract(last, offsets, out=result[half:][::-1], casting="unsafe")
+    return result
+
+
+def _spaced(first: Tensor, last: Tensor, *, like: Spec) -> Tensor:
+    half = like.numel // 2
+    offsets = first._new_arange(like.numel - half) * ((last - first) / (like.numel - 1))
+    return cat([first + offsets[:half], (last - offsets).flip(0)]).to(like.dtype)
+
+
+# Two halves, each counted from its own end so that both ends are exact.
+SPACED = Primitive(
+    "spaced",
+    "first, last",
+    rule=lambda first, last, like: like,
+    kernel=_spaced_kernel,
+    decomposition=_spaced,
+)
+
+
 def _between(start: Operand, end: Operand, spec: Spec, dtype: DType | None = None) -> Tensor:
-    """Two halves in double precision, each counted from its own end so that both are exact."""
+    """Computed in double precision, and left so unless a dtype is given."""
     wide = spec.new((), dtypes.complex128 if spec.dtype.is_complex else dtypes.float64)
-    first, last, steps = filled(wide, start), filled(wide, end), spec.numel
-    step, half = (last - first) / max(steps - 1, 1), steps // 2
-    if steps < 2:
-        return first.expand(steps).to(dtype, copy=True)
-    offsets = first._new_arange(steps - half) * step
-    return cat([(first + offsets[:half]).to(dtype), (last - offsets).to(dtype).flip(0)])
+    first, last = filled(wide, start), filled(wide, end)
+    if spec.numel < 2:
+        return first.expand(spec.shape).to(dtype, copy=True)
+    return SPACED(first, last, like=wide.new(spec.shape, dtype))
 
 
 @function

@@ -9,6 +9,7 @@ from stridewise.eager import layout
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.diagonals import identity_like
 from stridewise.eager.ops.matrices import (
     Tensors,
@@ -171,7 +172,8 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 def inv_ex(A: Tensor, *, check_errors: bool = False) -> Inverse:
     """As `inv`, but a singular matrix is reported in `info`."""
     require_factorable("inv", A, square=True)
-    return Inverse(*solve_ex(A, identity_like(A).expand(A.shape), check_errors=check_errors))
+    identities = identity_like(A).expand(A.shape)
+    return Inverse(*solve_ex(unshared(A), identities, check_errors=check_errors))
 
 
 @namespaced

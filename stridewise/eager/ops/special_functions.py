@@ -38,7 +38,7 @@ def _no_derivative(name: str) -> Callable[[Tensor], Tensor]:
 
 erf = _real("erf", "erf", lambda grad, x: grad * ERF_SLOPE * (-x * x).exp())
 erfc = _real("erfc", "erfc", lambda grad, x: grad * -ERF_SLOPE * (-x * x).exp())
-erfinv = _real("erfinv", "erfinv", lambda grad, out: grad / ERF_SLOPE * (out * out).exp())
+erfinv = _real("erfinv", "erfinv", lambda grad, x: grad / ERF_SLOPE * x.erfinv().square().exp())
 erfcx = _namespaced("erfcx", "erfcx", lambda grad, x, out: grad * (2 * x * out - ERF_SLOPE))
 ndtri = _namespaced("ndtri", "ndtri", lambda grad, out: grad * SQRT_TAU * (out * out / 2).exp())
 log_ndtr = _namespaced(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.matrices import (
     LinAlgError,
     Tensors,
@@ -147,7 +148,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     require_factorable("svdvals", A)
     _refuse_driver(driver)
-    return SVDVALS(A)
+    return SVDVALS(unshared(A))
 
 
 @operator(name="svd")
@@ -174,7 +175,7 @@ def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
 
 @namespaced
 def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
-    return EIGVALSH(input, UPLO=_triangle("eigvalsh", input, UPLO))
+    return EIGVALSH(unshared(input), UPLO=_triangle("eigvalsh", input, UPLO))
 
 
 @namespaced

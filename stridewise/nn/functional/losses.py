@@ -209,7 +209,7 @@ def margin_ranking_loss(
     """The hinge loss for `input1` ranking above `input2` (a target of 1) or below it (-1)."""
     reduction = reduction_of(reduction, size_average, reduce)
     _require_one_rank("margin_ranking_loss", input1, input2, target)
-    losses = (float(margin) - target * (upcast(input1) - upcast(input2))).clamp(min=0)
+    losses = (float(margin) + -target * (upcast(input1) - upcast(input2))).clamp(min=0)
     return reduced(losses, reduction, common_dtype([input1._spec, input2._spec, target._spec]))
 
 

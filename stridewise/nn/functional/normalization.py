@@ -7,6 +7,7 @@ from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
+from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.normalization import RESCALE, VARIANCE_AROUND
 from stridewise.eager.ops.promotion import upcast
@@ -217,7 +218,8 @@ def instance_norm(
     """Normalize each channel of each sample by itself."""
     dims = range(2, input.ndim) if use_input_stats else None
     input, running = input.contiguous(), (running_mean, running_var)
-    return _normalize_channels("instance_norm", input, dims, running, (weight, bias), momentum, eps)
+    affine = unshared(weight), bias
+    return _normalize_channels("instance_norm", input, dims, running, affine, momentum, eps)
 
 
 @namespaced
