@@ -89,7 +89,8 @@ def _stage_lines(stage: Stage, names: Names, numbers: Iterator[int]) -> Iterator
             names[expr] = f"v{next(numbers)}"
             yield f"{names[expr]} = {_expr_text(expr, names)}"
     sign = f"{stage.reduction}=" if stage.reduction else "+=" if stage.accumulates else "="
-    yield f"{names[stage.buffer]}[{symbolic.text(stage.address, names)}] {sign} {names[stage.value]}"
+    address = symbolic.text(stage.address, names)
+    yield f"{names[stage.buffer]}[{address}] {sign} {names[stage.value]}"
 
 
 def _expr_text(expr: Expr, names: Names) -> str:
