@@ -27,6 +27,7 @@ from stridewise.capture.snapshots import Snapshots
 from stridewise.capture.steps import Step
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
+from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.memory import Array
@@ -106,6 +107,31 @@ class Recorder(Tracer):
             self.fullgraph = outer
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """Nearly always, the step is in the trie already and there is nothing to decide."""
+        key: list[Any] = [primitive, dtypes._default]
+        numbers: tuple[Any, ...] = ()
+        with self._lock:
+            for operand in operands:
+                if not isinstance(operand, Tensor):
+                    if type(operand) is int and not -(2**63) <= operand < 2**63:
+                        break
+                    key.append(type(operand))
+                    numbers += (operand,)
+                elif (storage := operand._storage).recorder is self and storage.version:
+                    key.append((storage.version, operand._spec, operand._offset))
+                elif (known := self.inputs.get(storage)) is not None:
+                    key.append((known.version, operand._spec, operand._offset - known.offset))
+                else:
+                    break
+            else:
+                step = self.step.children.get((*key, *attrs.items()) if attrs else tuple(key))
+                if step is not None and step.is_routine:
+                    self.step = step
+                    self.numbers += numbers
+                    return self.pending(step.results[0])
+        return self._record_with_care(primitive, operands, attrs)
+
+    def _record_with_care(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         try:
             for operand in operands:
                 if isinstance(operand, Tensor):
@@ -181,6 +207,8 @@ class Recorder(Tracer):
 
     def prepare(self, step: Step) -> None:
         admission.prepare(step)
+        has_more_to_do = step.to_check or step.several or step.primitive is WRITE
+        step.is_routine = not has_more_to_do and step.depth < LONGEST_TRACE
         self.cache.steps += 1
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:

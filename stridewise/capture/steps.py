@@ -19,11 +19,12 @@ from stridewise.eager.writes import WRITE
 class Version:
     """The contents of one storage at one moment."""
 
-    __slots__ = ("step", "spec", "origin")
+    __slots__ = ("step", "spec", "nbytes", "origin")
 
     def __init__(self, step: Step, spec: Spec, origin: Step | None = None) -> None:
         self.step = step  # What produced it.
         self.spec = spec  # Of the tensor that the storage was made for, or was first seen through.
+        self.nbytes = spec.span * spec.dtype.itemsize
         self.origin = origin  # For a storage from outside the trace, the step that brought it in.
 
 
@@ -40,7 +41,8 @@ class Step:
 
     __slots__ = (
         "primitive", "operands", "attrs", "results", "several", "promoted", "source", "depth",
-        "inputs_before", "numbers_before", "to_check", "weight", "children", "graphs",
+        "inputs_before", "numbers_before", "to_check", "is_routine", "weight", "children",
+        "graphs",
     )  # fmt: skip
 
     def __init__(
@@ -60,6 +62,7 @@ class Step:
         self.inputs_before: int = parent.inputs_before + parent.is_input if parent else 0
         self.numbers_before: int = parent.numbers_before + parent.count_numbers() if parent else 0
         self.to_check: tuple[int, ...] = ()  # The operands whose values may make it fail.
+        self.is_routine = False  # Taking it again needs nothing but a pending result.
         self.weight = 0  # Bounds the work of computing this step by itself.
         self.children: dict[tuple[Any, ...], Step] = {}
         self.graphs: dict[Any, Any] = {}  # What has been compiled of the trace that ends here.

@@ -100,7 +100,7 @@ class Tracer:
 
     def pending(self, version: Version) -> Tensor:
         spec = version.spec
-        storage = Storage(None, spec.span * spec.dtype.itemsize, spec.device)
+        storage = Storage(None, version.nbytes, spec.device)
         storage.recorder, storage.keys, storage.version = self, CAPTURE, version
         self.made.append(weakref.ref(storage))
         return wrap(storage, spec)

@@ -21,7 +21,7 @@ from stridewise.eager.spec import (
     elementwise_layout,
     make_spec,
 )
-from stridewise.eager.state import local
+from stridewise.eager.state import CAPTURE, local
 from stridewise.eager.tensor import Tensor, own
 
 ANY_KIND = frozenset(Kind)
@@ -144,8 +144,13 @@ class Elementwise(Primitive):
                     spec, right = ready.get((a._spec, type(b))), b
                 if spec is not None and a._array is not None and right is not None:
                     return own(np.asarray(state.quietly(ufunc, a._array, right)), spec)
-            result: Tensor = self(a, b)
-            return result
+            elif state.recorder is not None and type(a) is Tensor:
+                keys = state.included | a._storage.keys
+                keys |= b._storage.keys if isinstance(b, Tensor) else 0
+                if keys & state.allowed == CAPTURE:
+                    recorded: Tensor = state.recorder.record(self, (a, b), {})
+                    return recorded
+            return self(a, b)
 
         return call
 

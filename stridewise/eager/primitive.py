@@ -81,9 +81,13 @@ class Primitive:
             if isinstance(operand, Tensor):
                 keys |= operand._storage.keys
         keys &= state.allowed
-        result: Tensor = (
-            self.dispatch(keys, operands, attrs) if keys else self.execute(operands, attrs)
-        )
+        result: Tensor
+        if not keys:
+            result = self.execute(operands, attrs)
+        elif keys == CAPTURE and state.recorder is not None:  # Where `dispatch` would end up.
+            result = state.recorder.record(self, operands, attrs)
+        else:
+            result = self.dispatch(keys, operands, attrs)
         return result
 
     def several(self, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:

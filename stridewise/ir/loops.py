@@ -157,6 +157,7 @@ class Stage:
     reduction: str | None = None
     scatters: bool = False  # The address is data: points may collide, so their order matters.
     accumulates: bool = False  # `+=` instead of `=`.
+    is_optional: bool = False  # Its readers could compute its value for themselves.
     sources: tuple[SourceLine, ...] = ()
     node: Node | None = None  # What the buffer holds afterwards.
 

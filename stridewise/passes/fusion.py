@@ -152,9 +152,10 @@ def _meeting_points(first: Nest, second: Nest) -> list[tuple[Index, Index]]:
             for mine in addresses.get(buffer, ()):
                 weight = loops.points(symbolic.axes_of(mine))
                 # Sharing a read is worth it only if that is much of what they read.
-                if buffer in written or weight * SIMILAR >= max(first.points, second.points):
-                    weights[mine, theirs] = weight
-    return sorted(weights, key=lambda pair: -weights[pair])
+                is_much = weight * SIMILAR >= max(first.points, second.points)
+                if buffer in written or is_much:
+                    weights[mine, theirs] = (is_much and buffer in written, weight)
+    return sorted(weights, key=weights.__getitem__, reverse=True)
 
 
 def _aligned(first: Nest, mine: Index, second: Nest, theirs: Index) -> tuple[Nest, Nest]:

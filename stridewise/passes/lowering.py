@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Collection
 
 from stridewise.eager.source import SourceLine
 from stridewise.ir import index_maps, loops, symbolic
@@ -18,11 +19,12 @@ from stridewise.passes.dependence import may_collide, splitting
 from stridewise.passes.materialise import choose_stored, strided_layout
 
 
-def lower(graph: Graph) -> Program:
-    lowering = Lowering(graph)
-    stored = choose_stored(graph)
+def lower(graph: Graph, recomputed: Collection[Node] = ()) -> Program:
+    """`recomputed` holds shared nodes that each user is to compute for itself."""
+    needed, shared = choose_stored(graph)
+    lowering = Lowering(graph, shared)
     for node in graph.nodes:
-        if node in stored:
+        if node in needed or (node in shared and node not in recomputed):
             lowering.store(node)
     inputs = [lowering.buffers[node] for node in graph.inputs]
     return Program(inputs, [lowering.buffers[node] for node, _ in graph.outputs], lowering.steps)
@@ -40,7 +42,8 @@ def _number(constant: Node) -> object:
 class Lowering:
     """Emits the stored nodes in order."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, optional: set[Node]) -> None:
+        self._optional = optional
         self.steps: list[Kernel | Call] = []
         self.buffers: dict[Node, Buffer] = {}
         self._results: dict[Node, list[Node]] = collections.defaultdict(list)
@@ -109,7 +112,9 @@ class Lowering:
 
     def _emit(self, stage: Stage, node: Node) -> None:
         sources = tuple(sorted({line for line in (*self._sources, node.source) if line}))
-        stage = dataclasses.replace(stage, sources=sources, node=node)
+        stage = dataclasses.replace(
+            stage, sources=sources, node=node, is_optional=node in self._optional
+        )
         while mapping := splitting(stage.indices):
             stage = stage.substituted(mapping)
         rows = tuple([axis for axis in stage.axes if axis not in stage.reduced])

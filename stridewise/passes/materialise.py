@@ -19,11 +19,12 @@ CHEAP = 6  # An expression up to this cost is computed again rather than stored.
 DEEPEST = 40  # Bounds the recursion of everything that walks an expression.
 
 
-def choose_stored(graph: Graph) -> set[Node]:
-    stored = _must_be_stored(graph)
-    costs = _store_early(graph, stored)
+def choose_stored(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The nodes that must be stored, and those that are stored only to save work."""
+    needed = _must_be_stored(graph)
+    costs, stored = _store_early(graph, needed), set(needed)
     _store_shared(graph, stored, costs)
-    return stored
+    return needed, stored - needed
 
 
 def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:

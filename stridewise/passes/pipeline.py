@@ -9,6 +9,7 @@ from stridewise.ir.loops import Program
 from stridewise.passes.dead_nodes import remove_dead_nodes
 from stridewise.passes.fusion import fuse
 from stridewise.passes.lowering import lower
+from stridewise.passes.recompute import worth_recomputing
 from stridewise.passes.reductions import reshape_reductions
 from stridewise.passes.simplify import simplify
 from stridewise.passes.views import map_views
@@ -31,4 +32,6 @@ def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None
         graph = graph_pass(graph)
         if observe is not None:
             observe(graph_pass.__name__, graph)
-    return fuse(lower(graph))
+    program = fuse(lower(graph))
+    recomputed = worth_recomputing(program)
+    return fuse(lower(graph, recomputed)) if recomputed else program

@@ -62,7 +62,7 @@ class Script:
         return "\n".join(["def entry(args, kwargs):", "    try:", *guards, *handler, *statements])
 
     def function(self) -> Callable[[Any, Any], Any]:
-        namespace = {**self.constants, "MISS": MISS}
+        namespace = {**self.constants, "MISS": MISS, "__name__": __name__}
         exec(compile(self.source, "<stridewise entry>", "exec"), namespace)
         entry: Callable[[Any, Any], Any] = namespace.pop("entry")
         return entry
