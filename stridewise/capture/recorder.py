@@ -248,6 +248,9 @@ class Recorder(Tracer):
             run = Run(trace, list(self.inputs.values()), self.numbers)
             (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers), [])
             check = Check(step, position, spec, offset, peek=run)
+            if self.observer is not None:
+                reason = "an index or a divisor is computed by itself first, to be checked"
+                self.observer.splits.append(Split(reason, user_line()))
             values = HOST.view(array.ravel("K").view("uint8"), spec, offset)
         if self.journal is not None:
             self.journal.checks.append(check)

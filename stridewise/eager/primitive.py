@@ -81,9 +81,8 @@ class Primitive:
             if isinstance(operand, Tensor):
                 keys |= operand._storage.keys
         keys &= state.allowed
-        result: Tensor
         if not keys:
-            result = self.execute(operands, attrs)
+            result: Tensor = self.execute(operands, attrs)
         elif keys == CAPTURE and state.recorder is not None:  # Where `dispatch` would end up.
             result = state.recorder.record(self, operands, attrs)
         else:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 
 from stridewise.ir import index_maps
-from stridewise.ir.graph import IN_PLACE, Graph, Node, rewrite
+from stridewise.ir.graph import IN_PLACE, REDUCTIONS, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
 from stridewise.passes.dead_nodes import remove_dead_nodes
 
@@ -113,6 +113,10 @@ def _same_bytes_as(node: Node, order: Order) -> Node | None:
         if source.op == "view":
             position = index_maps.apply(source.attrs["map"], source.shape, position)
         source = source.inputs[0]
-    if source is node or source.op not in ("result", *IN_PLACE) or source.numel != node.numel:
+    if (
+        source is node
+        or source.op not in ("result", *IN_PLACE, *REDUCTIONS)
+        or source.numel != node.numel
+    ):
         return None
     return source if index_maps.address(position, source.strides) == address else None

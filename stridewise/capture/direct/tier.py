@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -35,48 +37,57 @@ class DirectTier:
     def replay(
         self, recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        self._calls_to_wait -= 1
-        if self._calls_to_wait >= 0 or sys.getprofile() is not None or local.state.included:
+        if not self._is_time_to_try():
             with recorder:
                 return function(*args, **kwargs)
-        has_paid_off = self._cache.direct_calls >= self._direct_calls + EAGER_ATTEMPTS
-        self._attempts, self._direct_calls = (
-            1 if has_paid_off else self._attempts + 1,
-            self._cache.direct_calls,
-        )
-        self._calls_to_wait = (
-            2 ** min(self._attempts - EAGER_ATTEMPTS, 12) if self._attempts > EAGER_ATTEMPTS else 0
-        )
-        before = self._look(function, args, kwargs) if self._codes is not None else None
+        look = functools.partial(World, function, args, kwargs, self._codes or {}, self._reads)
+        before = None
+        with self._noting_refusals():
+            before = None if self._codes is None else look()
         recorder.journal = journal = Journal()
         with recorder, Watcher() as watcher:
             result = function(*args, **kwargs)
-        is_foreseen = (
-            watcher.codes.keys() <= (self._codes or {}).keys() and watcher.names <= self._reads
-        )
-        try:
+        ran_known_code = watcher.codes.keys() <= (self._codes or {}).keys()
+        with self._noting_refusals():
             _refuse_obstacles(watcher, journal)
-            if before is not None and is_foreseen:
-                after = self._look(function, args, kwargs)
-                if after is None or not before.is_same_as(after):
-                    raise NotProved(
-                        "it changes Python objects that outlive it", _start_of(function)
-                    )
-                self.entries[:] = [write_entry(before, journal, recorder, result), *self.entries][
-                    :MOST_ENTRIES
-                ]
+            if before is not None and ran_known_code and watcher.names <= self._reads:
+                _refuse_changes(before, look, function)
+                self.entries.insert(0, write_entry(before, journal, recorder, result))
+                del self.entries[MOST_ENTRIES:]
                 self._cache.replay_reason = None
-        except (NotProved, RecursionError) as refusal:
-            self._cache.replay_reason = str(refusal)
         self._codes, self._reads = watcher.codes, watcher.names
         return result
 
-    def _look(self, function: Callable[..., Any], args: Any, kwargs: Any) -> World | None:
+    def _is_time_to_try(self) -> bool:
+        """Watching is slow, so attempts thin out unless their entries get used."""
+        self._calls_to_wait -= 1
+        if self._calls_to_wait >= 0 or sys.getprofile() is not None or local.state.included:
+            return False
+        if self._cache.direct_calls >= self._direct_calls + EAGER_ATTEMPTS:
+            self._attempts = 0
+        self._attempts, self._direct_calls = self._attempts + 1, self._cache.direct_calls
+        if self._attempts > EAGER_ATTEMPTS:
+            self._calls_to_wait = 2 ** min(self._attempts - EAGER_ATTEMPTS, 12)
+        return True
+
+    @contextlib.contextmanager
+    def _noting_refusals(self) -> Iterator[None]:
+        """An object so odd that looking at it fails is a refusal too. The call is unharmed."""
         try:
-            return World(function, args, kwargs, self._codes or {}, self._reads)
-        except NotProved as refusal:
-            self._cache.replay_reason = str(refusal)
-            return None
+            yield
+        except Exception as error:
+            self._cache.replay_reason = _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NotProved) else f"analysing it raised {error!r}"
+
+
+def _refuse_changes(before: World, look: Callable[[], World], function: Callable[..., Any]) -> None:
+    with contextlib.suppress(NotProved):
+        if before.is_same_as(look()):
+            return
+    raise NotProved("it changes Python objects that outlive it", _start_of(function))
 
 
 def reason_to_replay(
@@ -86,8 +97,8 @@ def reason_to_replay(
     try:
         _refuse_obstacles(watcher, journal)
         World(function, args, kwargs, watcher.codes, watcher.names)
-    except NotProved as refusal:
-        return str(refusal)
+    except Exception as error:
+        return _reason(error)
     return None
 
 

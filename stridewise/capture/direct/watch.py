@@ -29,7 +29,7 @@ FORBIDDEN = ("stridewise.eager.ops.settings", "stridewise.eager.generator")
 HARMLESS = ("Generator._reserve",)
 # Ours, but analysed as the user's code is.
 ORDINARY = ("stridewise.nn.modules", "stridewise.bench")
-LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", "llvmlite", "platformdirs"}
+LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes"}
 # The attributes that trusted code reads of what it is given.
 READS = {
     "stridewise.eager.autograd.engine": ("grad", "backward"),
@@ -57,6 +57,7 @@ class Watcher:
         self.names: set[str] = set()  # What trusted code reads.
         self.obstacle: NotProved | None = None
         self._is_analysed = [True]  # For each frame on the stack.
+        self._compiling: FrameType | None = None  # Nothing below this frame is the user's.
 
     def __enter__(self) -> Watcher:
         sys.setprofile(self._notice)
@@ -67,6 +68,11 @@ class Watcher:
         self.codes.pop(id(Watcher.__exit__.__code__), None)
 
     def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._compiling is not None:
+            self._compiling = (
+                None if frame is self._compiling and event == "return" else self._compiling
+            )
+            return
         if event == "return" and len(self._is_analysed) > 1:
             was_analysed = self._is_analysed.pop()
             if was_analysed and not leaves_normally(frame):
@@ -74,6 +80,9 @@ class Watcher:
         if event != "call":
             return
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if module == "stridewise.capture.cache" and code.co_name == "compiled":
+            self._compiling = frame
+            return
         self.names.update(READS.get(module, ()))
         if module in FORBIDDEN and code.co_qualname not in HARMLESS:
             self.obstacle = NotProved(f"{code.co_name}() changes global state", user_line())
