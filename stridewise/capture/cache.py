@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -64,7 +65,14 @@ class TraceCache:
         if hurried:
             return CompiledTrace(CompiledGraph, demand, numbers, frozenset())
         with jit.LOCK:
-            trace = self._add_trace(step, demand, numbers, effects)
+            # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
+            was_collecting = gc.isenabled()
+            try:
+                gc.disable()
+                trace = self._add_trace(step, demand, numbers, effects)
+            finally:
+                if was_collecting:
+                    gc.enable()
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)

@@ -81,6 +81,7 @@ def row_major(shape: Shape) -> Index:
     return address(coordinates(shape), dense_strides(shape, natural_order(shape)))
 
 
+@functools.lru_cache(maxsize=1024)  # The layers of a model ask the same.
 def position_at(flat: Index, shape: Shape, order: Order) -> Position:
     """The inverse of `address` for a dense tensor."""
     position: list[Index] = [0] * len(shape)
@@ -91,6 +92,7 @@ def position_at(flat: Index, shape: Shape, order: Order) -> Position:
     return tuple(position)
 
 
+@functools.lru_cache(maxsize=1024)
 def as_strides(flat: Index, shape: Shape) -> tuple[tuple[Index, ...], Index] | None:
     """The strides and offset that give this address, if there are any."""
     strides: list[Index] = [0] * len(shape)

@@ -68,7 +68,7 @@ class Expr:
             self = super().__new__(cls)
             self.op, self.dtype, self.operands = op, dtype, operands
             self.indices, self.detail = indices, detail
-            self.axes = frozenset[Axis]().union(
+            self.axes = symbolic.NO_AXES.union(
                 *[operand.axes for operand in operands], *map(symbolic.axes_of, indices)
             )
             self = cls._interned.setdefault(key, self)  # Last, since other threads can see it.
@@ -181,7 +181,7 @@ class Stage:
     def reads(self) -> list[Access]:
         return [Access(expr.detail[0], expr.indices[0]) for expr in self.exprs if expr.op == "load"]
 
-    @property
+    @functools.cached_property
     def write(self) -> Access:
         return Access(self.buffer, self.address)
 

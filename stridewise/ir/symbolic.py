@@ -19,6 +19,7 @@ Ranges = Mapping["Atom", Bounds]  # Narrower ranges than the atoms' own.
 # Atoms and what replaces them. Substituting also remembers its results here.
 Substitution = dict[Any, Any]
 
+NO_AXES: frozenset[Axis] = frozenset()
 _serials = itertools.count()
 
 
@@ -138,14 +139,24 @@ class Remainder(Division):
 class Polynomial:
     """A sum of products of atoms, with integer coefficients. It is never just a constant."""
 
-    __slots__ = ("terms", "axes", "_hash")
+    __slots__ = ("terms", "_axes", "_hash", "_bounds")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self.axes = frozenset[Axis]().union(*[atom.axes for term in terms for atom in term])
-        self._hash = hash(frozenset(terms.items()))
+        # Most polynomials are intermediate results, of which none of these is ever asked.
+        self._axes: frozenset[Axis] | None = None
+        self._hash: int | None = None
+        self._bounds: Bounds | None = None
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        if self._axes is None:
+            self._axes = NO_AXES.union(*[atom.axes for term in self.terms for atom in term])
+        return self._axes
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -155,13 +166,13 @@ class Polynomial:
         return text(self, {})
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        return self if type(other) is int and not other else _combined(self, other, 1)
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return (
-                self if other == 1 else _normal({term: c * other for term, c in self.terms.items()})
-            )
+            if other in (0, 1):
+                return self if other else 0
+            return Polynomial({term: c * other for term, c in self.terms.items()})
         product: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             term = tuple(sorted(left + right))
@@ -174,7 +185,7 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return _combined(self, other, -1)
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -192,8 +203,16 @@ class Polynomial:
         return divide(other, self)[1]
 
 
+def _combined(first: Polynomial, second: Index, sign: int) -> Index:
+    terms = first.terms.copy()
+    for term, coefficient in terms_of(second).items():
+        terms[term] = terms.get(term, 0) + sign * coefficient
+    return _normal(terms)
+
+
 def _normal(terms: dict[Monomial, int]) -> Index:
-    terms = {term: coefficient for term, coefficient in terms.items() if coefficient}
+    if 0 in terms.values():
+        terms = {term: coefficient for term, coefficient in terms.items() if coefficient}
     return Polynomial(terms) if any(terms) else terms.get((), 0)
 
 
@@ -202,7 +221,7 @@ def terms_of(index: Index) -> Mapping[Monomial, int]:
 
 
 def axes_of(index: Index) -> frozenset[Axis]:
-    return index.axes if isinstance(index, Polynomial) else frozenset()
+    return index.axes if isinstance(index, Polynomial) else NO_AXES
 
 
 def atoms_of(index: Index) -> Iterator[Atom]:
@@ -216,9 +235,17 @@ def atoms_of(index: Index) -> Iterator[Atom]:
 
 def total(indices: Iterable[Index]) -> Index:
     terms: dict[Monomial, int] = {}
+    constant = 0
     for index in indices:
-        for term, coefficient in terms_of(index).items():
-            terms[term] = terms.get(term, 0) + coefficient
+        if isinstance(index, Polynomial):
+            for term, coefficient in index.terms.items():
+                terms[term] = terms.get(term, 0) + coefficient
+        else:
+            constant += index
+    if not terms:
+        return constant
+    if constant:
+        terms[()] = terms.get((), 0) + constant
     return _normal(terms)
 
 
@@ -275,11 +302,22 @@ def bounds(index: Index, ranges: Ranges | None = None) -> Bounds:
     """The least and greatest value. A term has at most one factor that varies."""
     if isinstance(index, int):
         return index, index
+    if ranges:
+        return _bounds_within(index, ranges)
+    if index._bounds is None:
+        index._bounds = _bounds_within(index, {})
+    return index._bounds
+
+
+def _bounds_within(index: Polynomial, ranges: Ranges) -> Bounds:
     lows: list[Index] = []
     highs: list[Index] = []
     for term, coefficient in index.terms.items():
-        ends = [atom.bounds(ranges or {}) for atom in term]
-        low, high = (product([end[side] for end in ends]) * coefficient for side in (0, 1))
+        low: Index = coefficient
+        high: Index = coefficient
+        for atom in term:
+            least, most = atom.bounds(ranges)
+            low, high = low * least, high * most
         lows.append(low if coefficient > 0 else high)
         highs.append(high if coefficient > 0 else low)
     return total(lows), total(highs)
@@ -291,15 +329,24 @@ def is_nonnegative(index: Index, ranges: Ranges | None = None) -> bool:
     if isinstance(low, int):
         return low >= 0
     # Count each symbol from its least value: then no coefficient may be negative.
-    shifted: Substitution = {}
+    least: dict[Atom, int] = {}
     for atom in {atom for term in low.terms for atom in term}:
         if isinstance(atom, Quotient) and not is_nonnegative(atom.dividend):
             return False
-        shifted[atom] = atom.index + (atom.least if isinstance(atom, Symbol) else 0)
+        least[atom] = atom.least if isinstance(atom, Symbol) else 0
+    if sum(c * math.prod([least[atom] for atom in term]) for term, c in low.terms.items()) < 0:
+        return False
+    if all(c > 0 for term, c in low.terms.items() if term) and min(least.values()) >= 0:
+        return True
+    shifted = {atom: atom.index + start for atom, start in least.items()}
     return min(terms_of(substitute(low, shifted)).values()) >= 0
 
 
 def is_within(index: Index, size: Index) -> bool:
+    if isinstance(size, int):
+        low, high = bounds(index)
+        if isinstance(low, int) and isinstance(high, int):
+            return low >= 0 and high < size
     return is_nonnegative(index) and is_nonnegative(size - 1 - index)
 
 

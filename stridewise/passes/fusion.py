@@ -133,26 +133,32 @@ def merged(first: Nest, second: Nest) -> Nest | None:
 def _conflicts(first: Sequence[Stage], second: Sequence[Stage]) -> Iterator[tuple[Stage, Access]]:
     """Each write of one side, with each access of the other that it must stay in order with."""
     for writers, others in ((first, second), (second, first)):
-        for writer, other in itertools.product(writers, others):
-            for access in (*other.reads, other.write):
+        accesses = _accesses_by_buffer(others)
+        for writer in writers:
+            for access in accesses.get(writer.buffer, ()):
                 if may_collide(writer.write, access):
                     yield writer, access
 
 
+def _accesses_by_buffer(stages: Sequence[Stage]) -> dict[Buffer, dict[Access, None]]:
+    accesses: dict[Buffer, dict[Access, None]] = collections.defaultdict(dict)
+    for stage in stages:
+        for access in (stage.write, *stage.reads):
+            accesses[access.buffer][access] = None
+    return accesses
+
+
 def _meeting_points(first: Nest, second: Nest) -> list[tuple[Index, Index]]:
     """Pairs of addresses in one buffer, the most telling first. Each suggests how loops line up."""
-    addresses = collections.defaultdict(list)
-    for stage in first.stages:
-        for access in (stage.write, *stage.reads):
-            addresses[access.buffer].append(access.address)
+    accesses, points = _accesses_by_buffer(first.stages), max(first.points, second.points)
     written = {stage.buffer for stage in first.stages + second.stages}
     weights = {}
     for stage in second.stages:
         for buffer, theirs in (*stage.reads, stage.write):
-            for mine in addresses.get(buffer, ()):
+            for _, mine in accesses.get(buffer, ()):
                 weight = loops.points(symbolic.axes_of(mine))
                 # Sharing a read is worth it only if that is much of what they read.
-                is_much = weight * SIMILAR >= max(first.points, second.points)
+                is_much = weight * SIMILAR >= points
                 if buffer in written or is_much:
                     weights[mine, theirs] = (is_much and buffer in written, weight)
     return sorted(weights, key=weights.__getitem__, reverse=True)

@@ -188,7 +188,7 @@ class Evaluator:
         }
         rest = index - symbolic.Polynomial(inner)
         summands = [] if rest == 0 else [self.index(rest, every_lane)]
-        for term, factor in inner.items():
+        for term, factor in sorted(inner.items()):  # Equal indices must give equal text.
             product = functools.reduce(
                 operator.mul, [self._atom(atom, every_lane) for atom in term]
             )
