@@ -17,6 +17,7 @@ OUR_OWN = {
     "stridewise.describe",
     "stridewise.explain",
     "stridewise.library.register_backend",
+    "stridewise.stats",
 }
 
 
