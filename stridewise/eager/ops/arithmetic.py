@@ -51,7 +51,11 @@ DIV = Elementwise(
     },
 )
 NEG = Elementwise(
-    "neg", "x", kernel=Ufunc("negative"), accepts=NUMERIC, derivatives={"x": lambda grad: -grad}
+    "neg",
+    "x",
+    kernel=lambda xp, x: -x,  # Never in place: NumPy 2.4 misreads `x` if `out` is strided too.
+    accepts=NUMERIC,
+    derivatives={"x": lambda grad: -grad},
 )
 
 
