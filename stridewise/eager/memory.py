@@ -63,11 +63,11 @@ def _new_block(nbytes: int) -> tuple[Array, int]:
 _cache = BlockCache()
 
 
-def allocate(spec: Spec) -> Array:
-    """An uninitialised array with exactly the spec's strides."""
+def allocate(spec: Spec, aligned: bool = False) -> Array:
+    """An uninitialised array with exactly the spec's strides. A large one is always aligned."""
     dtype = spec.dtype
     nbytes = spec.span * dtype.itemsize
-    if nbytes >= ALIGNED_FROM:
+    if nbytes >= ALIGNED_FROM or aligned:
         return np.ndarray(spec.shape, dtype.numpy, *_cache.take(nbytes), spec.byte_strides)
     if spec.is_contiguous:
         return np.empty(spec.shape, dtype.numpy)

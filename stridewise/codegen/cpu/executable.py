@@ -12,6 +12,7 @@ import numpy as np
 
 from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.kernels import MachineKernel, compile_kernel
+from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
@@ -77,6 +78,9 @@ class Launch:
         self._fresh = [self._spec(buffer) for buffer in outputs]
         self._places = {buffer: (at, 0) for at, buffer in enumerate(program.inputs + outputs)}
         uses = [executable.buffers_of(step) for step in program.steps]
+        # Code that was scheduled for huge sizes relies on alignment at small ones too.
+        streams = any(is_worth_streaming(buffer) for buffers in uses for buffer in buffers)
+        self._allocate = functools.partial(allocate, aligned=True) if streams else allocate
         self._plan_arena(uses)
         first_result = len(program.inputs) + len(self._fresh)
         self._places.update({buffer: (at, 0) for at, buffer in enumerate(results, first_result)})
@@ -156,7 +160,7 @@ class Launch:
         if self._is_parallel:
             self._pool.prepare()
         try:
-            return [*inputs, *self._constants, *map(allocate, self._fresh), *self._blanks]
+            return [*inputs, *self._constants, *map(self._allocate, self._fresh), *self._blanks]
         except MemoryError as error:
             raise RuntimeError(f"can't allocate memory: {error}") from None
 

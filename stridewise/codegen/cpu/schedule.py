@@ -250,6 +250,10 @@ def _tiled_loads(
     )
 
 
+def is_worth_streaming(buffer: Buffer) -> bool:
+    return hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
+
+
 def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
     """Keep what only this kernel uses in registers, or on the stack, and stream large results."""
     registers, streamed, room = set(), set(), SCRATCH_BYTES
@@ -270,8 +274,7 @@ def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collecti
                 at == stage.address and (phase is home or lasts_a_row) for phase, at in reads
             )
             if buffer not in private:
-                is_large = hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
-                if is_large and is_forwarded and buffer in aligned:
+                if is_worth_streaming(buffer) and is_forwarded and buffer in aligned:
                     streamed.add(buffer)
             elif is_forwarded:
                 registers.add(buffer)

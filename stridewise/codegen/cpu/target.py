@@ -21,6 +21,11 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def has_masks_in_vectors(self) -> bool:
+        """It has masked loads, but no registers for their masks."""
+        return self.has("avx") and not self.has("avx512f")
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
 

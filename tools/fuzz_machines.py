@@ -1,0 +1,59 @@
+"""Other machines to run compiled code on: narrower vectors, and memory between guard pages."""
+
+import contextlib
+import ctypes
+import dataclasses
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from stridewise.codegen.cpu import executable
+from stridewise.codegen.cpu.target import host
+from stridewise.eager import memory
+
+# Vector bits, and the prefixes of the features that are turned off.
+MACHINES = {
+    "host": (None, ()),
+    "16 lanes": (512, ()),
+    "8 lanes": (256, ()),
+    "4 lanes": (128, ()),
+    "no AVX-512": (256, ("avx512", "avx10", "evex", "amx")),
+    "no AVX": (128, ("avx", "evex", "amx", "fma", "f16c", "vaes", "vpclmulqdq", "xop")),
+}
+
+
+def target_named(name):
+    """A processor whose code runs on this one."""
+    bits, lacking = MACHINES[name]
+    features = [
+        f"-{feature[1:]}" if feature[1:].startswith(lacking) else feature
+        for feature in host().features.split(",")
+    ]
+    return dataclasses.replace(
+        host(), vector_bits=bits or host().vector_bits, features=",".join(features)
+    )
+
+
+def compiling_for(name):
+    return mock.patch.object(executable, "host", return_value=target_named(name))
+
+
+@contextlib.contextmanager
+def fenced_memory(at_end):
+    """Start or end each new tensor at a page that kills the process when it is touched."""
+    protect = ctypes.CDLL(None).mprotect
+    protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+    def take(nbytes):
+        page = mmap.PAGESIZE
+        end = page + -(-nbytes // page) * page
+        block = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
+        assert not any(protect(block.ctypes.data + start, page, 0) for start in (0, end))
+        return block, end - nbytes if at_end else page
+
+    with (
+        mock.patch.object(memory, "ALIGNED_FROM", 1),
+        mock.patch.object(memory._cache, "take", take),
+    ):
+        yield
