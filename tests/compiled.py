@@ -103,4 +103,4 @@ def graphs_of(function, *args):
 
 
 def compilations(compiled):
-    return compiled._cache.compiler.compilations
+    return torch.stats(compiled).graphs_compiled

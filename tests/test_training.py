@@ -10,7 +10,7 @@ import stridewise
 
 VOCABULARY, LENGTH, WIDTH, BATCH, STEPS = 11, 6, 16, 8, 20
 # How a training step is run.
-WRAPPERS = {"eager": lambda step: step}
+WRAPPERS = {"eager": lambda step: step, "compiled": stridewise.compile}
 
 
 def mlp(lib):

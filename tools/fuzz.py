@@ -1,11 +1,12 @@
 """Random programs, compiled against eager: views, writes, aliases, breaks, shapes and gradients.
 
-    python -m tools.fuzz --count 20000 [--start SEED]
+    python -m tools.fuzz --count 20000 [--start SEED] [--machine NAME] [--fence]
 
 A failure is shrunk, by dropping lines for as long as it stays one, and printed as a program.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import random
@@ -15,6 +16,7 @@ import warnings
 import numpy as np
 
 import stridewise as torch
+from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
 from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
@@ -99,7 +101,7 @@ def observe(function, program, call):
 def mismatch(program, calls=6):
     """How the compiled program differs from the eager one, or None."""
     function = program.function()
-    compiled = torch.compile(function)
+    compiled = torch.compile(function, dynamic=program.seed % 5 == 0 or None)
     for call in range(calls):
         facts, arrays = observe(function, program, call)
         try:
@@ -147,9 +149,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--start", type=int, default=0)
+    parser.add_argument("--machine", choices=MACHINES, default="host")
+    parser.add_argument("--fence", action="store_true", help="put tensors against guard pages")
     options, failed = parser.parse_args(), 0
     for seed in range(options.start, options.start + options.count):
-        if found := failure(seed):
+        memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
+        with compiling_for(options.machine), memory:
+            found = failure(seed)
+        if found:
             failed += 1
             print(found, flush=True)
     print(f"{options.count - failed} passed, {failed} failed")

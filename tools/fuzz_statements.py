@@ -73,6 +73,9 @@ def view(scope):
         "{x}.contiguous()",
         "{x}.clone()",
         "{x}.detach()",
+        "{x}.chunk(2, {d})[-1]",
+        "{x}[..., None].expand(*{x}.shape, 3)",
+        "{x}.as_strided((2, 2), (1, 1))",
     )
 
 
@@ -90,6 +93,15 @@ def rearrangement(scope):
         "{x}.gather({d}, {y}.detach().abs().long() % {x}.shape[{d}])",
         "{x}[{y}.detach().flatten()[:5].long()]",
         "{x}.scatter_add({d}, {y}.detach().abs().long() % {x}.shape[{d}], {z})",
+        "{x}.flatten()[{y}.detach().flatten()[:1].long() % {x}.numel()]",
+        "{x}.index_select({d}, torch.zeros(5, dtype=torch.int64))",
+        "{x}.index_select({d}, torch.arange({x}.shape[{d}]).flip(0))",
+        "{x}.gather({d}, {y}.argmax({d}, True))",
+        "{x}.slice_scatter({y}.narrow({d}, 0, 1), {d}, -1)",
+        "{x}.repeat([2] * {x}.ndim)",
+        "{x}.diag_embed()",
+        "F.pad({x}, (2, 1), 'reflect')",
+        "F.pad({x}, (0, 1, 1, 0), 'replicate')",
         "torch.zeros_like({x})",
         "torch.full({x}.shape, {n}, dtype={x}.dtype)",
     )
@@ -108,6 +120,13 @@ def write(scope):
         "{x}[torch.tensor([0, -1])] = {y}[:2] + 1",
         "{x}.index_add_({d}, torch.arange({x}.shape[{d}]) // 2, {y}.clamp(max=1))",
         "{x}.masked_fill_({y} > 1, {n})",
+        "{x}.copy_({y}.flip({d}))",
+        "{x}.copy_({y}.roll(1, {d}))",
+        "{x}.diagonal(0, {d}, {e}).fill_({n})",
+        "{x}.scatter_({d}, {y}.argmin({d}, True), {n})",
+        "{x}[{key}].index_fill_(0, torch.tensor([0]), {n})",
+        "torch.maximum({y}, {z}, out={x})",
+        "for at in range(min(len({x}) - 1, 10)): {x}[at + 1] = {x}[at] - 1",
     )
 
 
@@ -116,6 +135,7 @@ def control(scope):
         "if ({x} > 1).any(): {y} = {y} + 1",
         "k = k + int(({x} > 0).sum()) % 2",
         "for _ in range(k): {x} = {x}.roll(1, {d}) + {y}",
+        "{x}.numpy()[...] = 1",
     )
 
 
@@ -137,6 +157,8 @@ def exact_arithmetic(scope):
         "{x}.nan_to_num().clamp(-9, 9).to({y}.dtype)",
         "{x}.to(torch.bfloat16).float()",
         "{x} >> 1",
+        "{x}.long() // ({y}.long().abs() % 3 + 1)",
+        "torch.ones_like({x}, dtype=torch.int64)",
         "{x} + torch.arange({x}.shape[-1])",
         "{x} * (torch.rand({x}.shape) < 0.5)",
     )
@@ -152,6 +174,9 @@ def exact_reduction(scope):
         "{x}.argmax({d}, {keep}) % 7",
         "{x}.max({d}).values",
         "{x}.any({d})",
+        "{x}.amax({d}, True) - {y}.amin({e}, True)",
+        "{x}.sort({d}).values",
+        "F.max_pool1d({x}.float(), 3, 2, 1)",
         "{x}.sign().prod({d})",
         "{x}.sign().cumsum({d}) % 5",
         "({x}.sign().float() @ {y}.sign().float().mT) % 5",
@@ -193,10 +218,21 @@ def smooth_write(scope):
         "{x}.add_({y}.clone())",
         "{x}.detach()[{key}].mul_(0.5)",
         "{x}.tanh_()",
+        "{x}.index_add_({d}, torch.arange({x}.shape[{d}]) // 2, {y}.sin())",
+        "{x}.detach().numpy()[...] = 0.5",
+    )
+
+
+def smooth_control(scope):
+    return scope.pick(
+        "!if {x}.sum() > 0.123: {y} = {y}.cos()",
+        "torch.autograd.grad({x}.sin().sum(), {y}, create_graph=True)[0]",
+        "torch.autograd.grad({x}.sum(), {y}, retain_graph=True)[0]",
     )
 
 
 EXACT = (
     [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
 )
-SMOOTH = [view, smooth_arithmetic, smooth_arithmetic, smooth_reduction, rearrangement, smooth_write]
+SMOOTH = [smooth_arithmetic] * 4 + [view, smooth_reduction, rearrangement, smooth_write] * 2
+SMOOTH += [smooth_control]

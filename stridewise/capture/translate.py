@@ -159,8 +159,9 @@ class Translator:
 
     def _number(self, position: int) -> Node:
         value = self.numbers[position]
-        return self.variables.get(position) or self.graph.constant(
-            value, (), NUMBER_DTYPES[type(value)]
+        # Not shared yet: a size that happens to equal another number must not make a new structure.
+        return self.variables.get(position) or self.graph.add(
+            "constant", (), (), NUMBER_DTYPES[type(value)], unique=True, value=value
         )
 
     def read(self, use: Use) -> Node:

@@ -6,6 +6,7 @@ Every atom knows its range, which is how `(64 * i + j) // 64` becomes `i`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -364,6 +365,7 @@ def coefficient(index: Index, axis: Axis) -> Index | None:
     return _normal(moving)
 
 
+@functools.lru_cache(maxsize=4096)  # Bounding a quotient divides, and dividing bounds.
 def divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """`divmod` by a positive size, without division wherever the ranges allow."""
     if isinstance(dividend, int) and isinstance(divisor, int):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -91,8 +92,7 @@ def test_no_false_alarm(name):
 
 @pytest.mark.parametrize("seed", range(100, 105))
 def test_random_programs_pass(seed, monkeypatch):
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, verify=True))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, verify=True))
     assert fuzz.mismatch(fuzz.generate(seed)) is None
 
 

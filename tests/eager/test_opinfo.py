@@ -1,11 +1,12 @@
 """PyTorch's own operator samples (OpInfo), run on both libraries for every operator that we have.
 
-A mode is a row of `MODES`. To test `compile`, add one whose `prepare` compiles the operator.
+The compiled modes take one sample each. `STRIDEWISE_ALL_SAMPLES=1` gives them the eager modes'.
 """
 
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable
 
 import ml_dtypes
@@ -18,7 +19,9 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore", "error::stridewise.capture.events.CompilerWarning"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +29,21 @@ class Mode:
     dtypes: tuple
     gradients: bool = False
     prepare: Callable = lambda operator: operator
+    is_quick: bool = False
+
+
+def compiled(operator):
+    return stridewise.compile(lambda *args, **kwargs: operator(*args, **kwargs))
+
+
+QUICK = "STRIDEWISE_ALL_SAMPLES" not in os.environ
 
 
 MODES = {
     "eager": Mode((torch.float32, torch.int64)),
     "gradients": Mode((torch.float64,), gradients=True),
+    "compiled": Mode((torch.float32, torch.int64), prepare=compiled, is_quick=QUICK),
+    "compiled gradients": Mode((torch.float64,), True, compiled, QUICK),
 }
 
 # The entries that are known to differ, by name and mode. One that stops differing fails too.
@@ -182,14 +195,14 @@ def cases():
 
 @pytest.mark.parametrize(("entry", "mode"), list(cases()))
 def test_matches_pytorch(entry, mode):
-    compared = [
+    compared = (
         check_sample(entry, sample, mode)
         for dtype in mode.dtypes
         if entry.supports_dtype(dtype, "cpu")
         and (dtype.is_floating_point or entry.name not in FREE_TIES)
-        for sample in spread_samples(entry, dtype, mode.gradients)
-    ]
-    if not any(compared):
+        for sample in reversed(spread_samples(entry, dtype, mode.gradients))
+    )
+    if not any(compared if mode.is_quick else list(compared)):
         pytest.skip("PyTorch runs none of these samples by name on a CPU")
 
 

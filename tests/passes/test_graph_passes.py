@@ -89,13 +89,7 @@ def test_constants_and_index_arithmetic_are_folded():
 def test_what_floats_do_not_obey_is_left_alone():
     (graph,) = graphs_of(lambda x: (x * 0, x + 0, x - x, x / x, x / 3), whole(8))
     left = [node.op for node in remove_dead_nodes(simplify(map_views(graph))).nodes]
-    assert [op for op in left if op not in ("input", "constant")] == [
-        "mul",
-        "add",
-        "sub",
-        "div",
-        "div",
-    ]
+    assert " ".join(op for op in left if op != "constant") == "input mul add sub div div"
 
 
 def test_a_tiny_reduction_is_unrolled():
