@@ -77,10 +77,8 @@ def test_siblings_read_their_input_once():
     expected = """
         for i < 10:
           for j < 50:
-            t0[i] sum= in0[50*i + j]
-            t1[i] amax= in0[50*i + j]
-          out0[i] = t0[i]
-          out1[i] = t1[i]
+            out0[i] sum= in0[50*i + j]
+            out1[i] amax= in0[50*i + j]
     """
     assert_loops(lambda x: (x.sum(1), x.amax(1)), [whole(10, 50)], expected)
 
