@@ -1,6 +1,7 @@
 """Threads, forks, interrupts and long runs."""
 
 import concurrent.futures
+import functools
 import gc
 import itertools
 import subprocess
@@ -162,6 +163,39 @@ def test_an_interrupt_anywhere_in_a_warm_call():
     assert len(list(struck)) > 300
 
 
+def test_an_interrupted_direct_call_makes_all_its_writes_or_none():
+    @torch.compile
+    def function(a, b):
+        b.add_(a.add_(1).cumsum(0))
+        return a.add_(b.cumsum(0)) * 2
+
+    for _ in range(4):
+        function(torch.zeros(2), torch.zeros(2))
+    assert torch.stats(function).direct_calls
+    outcomes = set()
+    for moment in itertools.count():
+        a, b = torch.zeros(2), torch.zeros(2)
+        has_struck = interrupted(moment, functools.partial(function, a, b))
+        outcomes.add((*a.tolist(), *b.tolist()))
+        if not has_struck:
+            break
+    assert outcomes == {(0, 0, 0, 0), (2, 4, 1, 2)}
+
+
+def test_the_garbage_collector_does_not_keep_a_function_in_replay():
+    phases, thresholds = [], gc.get_threshold()
+    compiled = torch.compile(lambda x: [[x * n] for n in range(20)][-1])
+    gc.callbacks.append(lambda phase, details: phases.append(phase))
+    gc.set_threshold(2)
+    try:
+        for _ in range(4):
+            compiled(torch.ones(2))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert phases and torch.stats(compiled).direct_calls == 2
+
+
 def test_an_interrupt_while_compiling():
     for moment in itertools.count(0, 997):
         compiled = torch.compile(training_step)
@@ -210,6 +244,18 @@ def test_memory_is_flat_over_shapes(monkeypatch):
     compiled = torch.compile(lambda x: x.exp().sum())
     assert blocks_gained(lambda n: compiled(torch.ones(n + 2)), 1100, 1000) < 3000
     assert torch.stats(compiled).graphs_compiled <= 3
+
+
+def test_code_outlives_the_linkers_of_later_code():
+    run_script("""
+        from stridewise.codegen.cpu import jit, kernels
+
+        jit.LIBRARIES_PER_LINKER, kernels.MOST_KERNELS = 2, 1
+        x, first = torch.ones(400, 500), torch.compile(lambda x: (x * 2).sum())
+        for number in range(20):
+            assert first(x) == 400_000
+            assert torch.compile(lambda x: x + number)(x)[0, 0] == 1 + number
+    """)
 
 
 def test_coordinates_last_just_as_long_as_their_maps():

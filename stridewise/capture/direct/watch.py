@@ -5,6 +5,7 @@ This only says which code must be analysed. It proves nothing, since what C code
 
 from __future__ import annotations
 
+import gc
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -49,6 +50,13 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in LIBRARIES or module.startswith("namedtuple_")
 
 
+def _is_housekeeping(module: str, code: CodeType) -> bool:
+    """Whether the garbage collector runs it, as it may in the middle of any code."""
+    if module in ("weakref", "_weakrefset"):
+        return code.co_qualname.endswith((">.remove", ">._remove", "finalize.__call__"))
+    return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+
+
 class Watcher:
     """Collects, while it is entered, the code that is not trusted."""
 
@@ -80,7 +88,8 @@ class Watcher:
         if event != "call":
             return
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module == "stridewise.capture.cache" and code.co_name == "compiled":
+        is_compiler = module == "stridewise.capture.cache" and code.co_name == "compiled"
+        if is_compiler or _is_housekeeping(module, code):
             self._compiling = frame
             return
         self.names.update(READS.get(module, ()))

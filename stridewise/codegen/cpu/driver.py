@@ -62,7 +62,7 @@ def _start() -> Runtime:
         ctypes.byref(definition), None, None
     )
     # Workers outlive the interpreter, so nothing that they use may ever be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition, jit.linker())))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition)))
     return Runtime(builtin, pool)
 
 

@@ -28,6 +28,7 @@ def _machine(target: Target) -> Any:
 LOCK = threading.RLock()
 # A child must not inherit the lock from a thread that it does not have.
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+LIBRARIES_PER_LINKER = 128
 _library_numbers = itertools.count()
 
 
@@ -58,8 +59,9 @@ def assembly(source: str, target: Target) -> str:
         return text
 
 
-@functools.cache
-def linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some kilobytes for each library that it ever loaded, so it is replaced."""
     return binding.create_lljit_compiler(_machine(host()), use_jit_link=True)
 
 
@@ -69,16 +71,20 @@ class Library:
     compiled: ClassVar[int] = 0  # How many were in no cache, so that LLVM had to run.
     _loaded: ClassVar[weakref.WeakValueDictionary[str, Library]] = weakref.WeakValueDictionary()
     # A finalizer can run on any thread, and during a fork, so it leaves LLVM to the next load.
-    _unused: ClassVar[list[Any]] = []
+    _unused: ClassVar[list[tuple[Any, Any]]] = []
 
     def __init__(self, code: bytes, exports: Iterable[str]) -> None:
         with LOCK:
-            self._unused.clear()
+            while self._unused:
+                self._unused[0][0].close()  # Before its linker can go.
+                del self._unused[0]
             builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in exports:
                 builder.export_symbol(name)
-            self._tracker = builder.link(linker(), f"library{next(_library_numbers)}")
-        weakref.finalize(self, self._unused.append, self._tracker).atexit = False
+            number = next(_library_numbers)
+            linker = _linker(number // LIBRARIES_PER_LINKER)
+            self._tracker = builder.link(linker, f"library{number}")
+            weakref.finalize(self, self._unused.append, (self._tracker, linker)).atexit = False
 
     @classmethod
     def of(cls, source: str, target: Target, exports: Iterable[str]) -> Library:
