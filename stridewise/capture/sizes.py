@@ -16,7 +16,7 @@ import numpy as np
 
 from stridewise.eager.dtypes import cast_number
 from stridewise.eager.memory import Array
-from stridewise.ir import symbolic
+from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.symbolic import Index, Symbol
 
@@ -150,8 +150,16 @@ class Fit:
             node = nodes[-1]
             self.integers[node] = self.shapes[node] = tuple(map(self._size, _sizes(nodes)))
             if "strides" in node.attrs:
+                for samples, stride in self._dense_strides([each.inputs[0] for each in nodes]):
+                    self._known.setdefault(samples, stride)
                 strides = map(self._stride, zip(*[each.attrs["strides"] for each in nodes]))
                 self.integers[node] += (*strides, self._offset(nodes))
+
+    def _dense_strides(self, nodes: Sequence[Node]) -> Iterator[tuple[Samples, Index]]:
+        """Outermost first. They need no guessing, however many sizes they are a product of."""
+        strides = index_maps.dense_strides(self.shapes[nodes[-1]], nodes[-1].order)
+        samples = list(zip(*[map(symbolic.hint, node.strides) for node in nodes]))
+        return ((samples[dim], strides[dim]) for dim in nodes[-1].order)
 
     def _size(self, samples: Samples, is_forced: bool = False) -> Index:
         if samples not in self._known:
@@ -173,8 +181,7 @@ class Fit:
         sources = [node.inputs[0] for node in nodes]
         rests = [node.attrs["offset"] for node in nodes]
         offset: Index = 0
-        for dim in sources[0].order:
-            steps = tuple([symbolic.hint(source.strides[dim]) for source in sources])
+        for steps, stride in self._dense_strides(sources):
             position, rests = zip(*map(divmod, rests, steps))  # type: ignore[assignment]
             start = (
                 position[0]
@@ -183,7 +190,7 @@ class Fit:
             )
             if start is None:  # Only the whole offset can be read off a later graph.
                 return self._new_symbol(tuple([node.attrs["offset"] for node in nodes]), least=0)
-            offset = offset + start * self._stride(steps)
+            offset = offset + start * stride
         return offset
 
     def _as_product(self, samples: Samples, is_forced: bool = False) -> Index | None:

@@ -241,6 +241,7 @@ def test_memory_is_flat_over_calls_and_scalars():
 def test_memory_is_flat_over_shapes(monkeypatch):
     monkeypatch.setattr(cache, "MOST_TRACES", 9)
     monkeypatch.setattr("stridewise.eager.primitive.CACHED_RULES", 10)
+    monkeypatch.setattr("stridewise.eager.elementwise.CACHED_RULES", 10)
     compiled = torch.compile(lambda x: x.exp().sum())
     assert blocks_gained(lambda n: compiled(torch.ones(n + 2)), 1100, 1000) < 3000
     assert torch.stats(compiled).graphs_compiled <= 3

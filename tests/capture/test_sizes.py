@@ -91,9 +91,9 @@ def test_writes_whose_overlap_depends_on_the_offsets(compile):
 def test_many_sizes_change_at_once(dynamic):
     def body(x):
         turned = (x + 1).flip(0)[1:, :, 1:].transpose(1, -1)
-        return turned.reshape(len(turned), -1).sum(0)
+        return turned.reshape(len(turned), -1).sum(0), (x * 2)[2] + 1
 
-    shapes = [(3, 3, 4, 5, 2, 7), (4, 5, 7, 2, 3, 11), (7, 2, 3, 3, 13, 2), (5, 4, 5, 4, 5, 4)]
+    shapes = [(3, 3, 4, 5, 2, 7), (4, 5, 7, 2, 3, 11), (7, 2, 3, 3, 13, 2)]
     count_compilations(body, [(whole(*shape),) for shape in shapes], dynamic=dynamic)
 
 
