@@ -470,3 +470,25 @@ def test_ambient_state_is_guarded():
         check(function, compiled, x, w)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def heads(x, w, unused):
+    trunk = (x * w).tanh()
+    logits = trunk.exp()
+    return logits, logits.log_softmax(0)[0], trunk.square(), unused.sin()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_gradients_among_several_results(direct):
+    def observe(run):
+        w, unused = ramp(3).requires_grad_(), ramp(3).requires_grad_()
+        logits, loss, square, _ = run(ramp(3), w, unused)
+        (between,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        logits.retain_grad()
+        (loss + square.sum()).backward()
+        return between, logits.grad, w.grad, unused.grad
+
+    compiled = torch.compile(heads)
+    for _ in range(5 if direct else 1):
+        assert_close(observe(compiled), observe(heads))
+    assert cache_of(compiled).direct_calls == 3 * direct

@@ -1,5 +1,6 @@
-"""A direct call's place on the tape: one node, which can unfold into the nodes it stands for.
+"""A direct call's place on the tape: a node that can unfold into the nodes that it stands for.
 
+There is one for each result that requires grad, so that gradients between results stay right.
 An ordinary backward pass runs a precompiled graph. Anything else (`create_graph`, a changed saved
 tensor, an outer capture) rebuilds the nodes that the body would have made, and runs those.
 """
@@ -27,6 +28,7 @@ from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
 MOST_BACKWARDS = 8  # For each template: they differ in the gradient's layout and in who needs one.
+MOST_PIECES = 16
 
 
 class Saved(NamedTuple):
@@ -39,11 +41,10 @@ class Saved(NamedTuple):
 
 
 class TapeTemplate:
-    """The nodes of one call, oldest first, with nothing in them that belongs to that call."""
+    """Nodes that are reached only through their last, with nothing in them of any one call."""
 
-    def __init__(self, nodes: Sequence[Node], result: int, cache: TraceCache) -> None:
-        self.cache, self.result, self.name = cache, result, nodes[-1].name()
-        self.result_spec = nodes[-1].result_specs[result]
+    def __init__(self, nodes: Sequence[Node], cache: TraceCache) -> None:
+        self.cache, self.name, self.result_specs = cache, nodes[-1].name(), nodes[-1].result_specs
         self.held: list[Tensor] = []  # One for each storage and counter; emptied once learned.
         self.outer: list[Edge] = []
         self.backwards: dict[tuple[bool, ...], list[Entry]] = {}
@@ -105,18 +106,18 @@ def _with_saved(node: Node, replace: Any) -> Node:
 
 
 class DirectBackward(Node):
-    """All the operations of one direct call."""
+    """The operations of one template, in one call."""
 
     __slots__ = ("template", "held", "versions", "recipe", "_needed")
 
     def __init__(
         self,
         template: TapeTemplate,
-        sources: Sequence[Tensor],
+        edges: Sequence[Edge],
         held: list[Tensor],
         recipe: Recipe | None,
     ) -> None:
-        super().__init__(list(map(history.gradient_edge, sources)), [template.result_spec])
+        super().__init__(edges, template.result_specs)
         self.template, self.recipe = template, recipe
         self.held: list[Tensor] | None = held
         self.versions = [tensor._version for tensor in held]
@@ -131,18 +132,17 @@ class DirectBackward(Node):
             self.held = self.recipe = None
 
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
-        (gradient,), held, self._needed = gradients, self.held, needed
-        assert gradient is not None
+        held, self._needed = self.held, needed
         if held is None:
             raise freed_error(self)
         if local.state.recorder is not None:
-            return self._differentiate(gradient, needed)
+            return self._differentiate(gradients, needed)
         is_intact = self.versions == [tensor._version for tensor in held]
         if not is_intact or is_grad_enabled() or (self.recipe is not None and not self.recipe.kept):
             with Recorder(self.template.cache):
-                return self._differentiate(gradient, needed)
+                return self._differentiate(gradients, needed)
         stored = [tensor for tensor in held if tensor._storage.recorder is None]
-        arguments = (gradient, *stored, *(self.recipe.kept if self.recipe else ()))
+        arguments = (*gradients, *stored, *(self.recipe.kept if self.recipe else ()))
         entries = self.template.backwards.setdefault(tuple(needed), [])
         for entry in entries:
             answers: Gradients = entry(arguments, None)
@@ -151,11 +151,11 @@ class DirectBackward(Node):
         return self._learn(arguments, needed, entries)
 
     def _learn(
-        self, arguments: tuple[Tensor, ...], needed: Sequence[bool], entries: list[Entry]
+        self, arguments: tuple[Tensor | None, ...], needed: Sequence[bool], entries: list[Entry]
     ) -> Gradients:
         world, journal = World(None, arguments, {}, {}), Journal()
         with Recorder(self.template.cache, journal=journal) as recorder:
-            answers = self._differentiate(arguments[0], needed)
+            answers = self._differentiate(arguments[: len(self.result_specs)], needed)
         if len(entries) < MOST_BACKWARDS:
             try:
                 entries.append(write_entry(world, journal, recorder, answers))
@@ -163,12 +163,12 @@ class DirectBackward(Node):
                 return answers
         return answers
 
-    def _differentiate(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    def _differentiate(self, gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         assert self.held is not None
         nodes = self.template.unfold(self.edges, self.held, self.versions)
         wanted = {edge for edge, is_needed in zip(self.edges, needed) if is_needed}
-        seed = ((nodes[-1], self.template.result), gradient)
-        found = segments.differentiate(nodes[::-1], [seed], wanted.__contains__)
+        seeds = [((nodes[-1], at), each) for at, each in enumerate(gradients) if each is not None]
+        found = segments.differentiate(nodes[::-1], seeds, wanted.__contains__)
         return [found.pop(edge, None) if edge else None for edge in self.edges]
 
 
@@ -178,37 +178,54 @@ def write_entry(world: World, journal: Journal, recorder: Recorder, result: Any)
     writer.write_body()
     name = writer.rebuilder.build(result)
     tracked = [tensor for tensor in writer.rebuilder.tensors if history.requires_grad(tensor)]
-    if len(tracked) > 1:  # One node could not tell their gradients' ways apart.
-        raise NotProved("it returns several tensors that require grad")
-    for tensor in tracked:
-        _write_tape(writer, tensor)
+    if tracked:
+        _write_tape(writer, tracked)
     world.script.statements.append(f"return {name}")
     return world.script.function()
 
 
-def _write_tape(writer: EntryWriter, output: Tensor) -> None:
-    script, rebuilder, edge = writer.script, writer.rebuilder, history.producer(output)
-    is_alone = sum(each._storage is output._storage for each in rebuilder.tensors) == 1
-    if edge is None or output._storage not in rebuilder.fresh or not is_alone:
-        raise NotProved("it returns a view or a new leaf that requires grad")
-    nodes = segments.nodes_in_scope([edge], writer.recorder.backward_scope)[::-1]
-    if not nodes or not all(
-        segments.is_formula(n) and not (n.notes or n.result_hooks) for n in nodes
+def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
+    script, rebuilder = writer.script, writer.rebuilder
+    ends = [_end_of(output, writer) for output in outputs]
+    nodes = segments.nodes_in_scope(ends, writer.recorder.backward_scope)
+    if not all(
+        segments.is_formula(each) and not (each.notes or each.result_hooks) for each in nodes
     ):
         raise NotProved("its tape holds hooks or a custom Function")
-    template = TapeTemplate(nodes, edge[1], writer.recorder.cache.backward)
+    pieces = segments.pieces(nodes, {node for node, _ in ends})
+    if len(pieces) > MOST_PIECES:
+        raise NotProved("too many of its results require grad")
     names = {
-        history.gradient_edge(known.tensor): known.name for known in writer.world.tensors.known
+        history.gradient_edge(known.tensor): script.call(history.gradient_edge, known.name)
+        for known in writer.world.tensors.known
     }
-    if not all(outer in names for outer in template.outer):
-        raise NotProved("its result depends on a leaf that it made itself")
-    sources, held = (
-        [names[outer] for outer in template.outer],
-        list(map(rebuilder.held, template.held)),
-    )
-    template.held, template.outer = [], []
-    parts = script.constant(template), f"[{listed(sources)}]", f"[{listed(held)}]", writer.recipe
-    node = script.call(DirectBackward, *parts)
-    script.statements.append(
-        script.call(history.set_producer, rebuilder.build(output), f"({node}, 0)")
-    )
+
+    def name_of(edge: Edge) -> str:
+        if edge not in names:
+            raise NotProved("its result depends on a leaf that it made itself")
+        return names[edge]
+
+    for piece in pieces:
+        template = TapeTemplate(piece, writer.recorder.cache.backward)
+        edges, held = (
+            listed(map(name_of, template.outer)),
+            listed(map(rebuilder.held, template.held)),
+        )
+        template.held, template.outer = [], []
+        parts = script.constant(template), f"[{edges}]", f"[{held}]", writer.recipe
+        node = script.compute(script.call(DirectBackward, *parts))
+        names.update(
+            {(piece[-1], at): f"({node}, {at})" for at in range(len(template.result_specs))}
+        )
+    for output, end in zip(outputs, ends):
+        script.statements.append(
+            script.call(history.set_producer, rebuilder.build(output), name_of(end))
+        )
+
+
+def _end_of(output: Tensor, writer: EntryWriter) -> Edge:
+    edge, rebuilder = history.producer(output), writer.rebuilder
+    is_alone = sum(each._storage is output._storage for each in rebuilder.tensors) == 1
+    if edge is None or output._storage not in rebuilder.fresh or not is_alone:
+        raise NotProved("it returns a new leaf, or views of one tensor, that require grad")
+    return edge

@@ -31,6 +31,23 @@ def nodes_in_scope(edges: Iterable[Edge], scope: object) -> list[Node]:
     return sorted(found, key=lambda node: -node.tick)
 
 
+def pieces(nodes: Sequence[Node], ends: set[Node]) -> list[list[Node]]:
+    """Divide nodes, given newest first, so that gradients enter each piece only at its last node.
+
+    Each end is the last of a piece. Pieces, and the nodes in them, come oldest first.
+    """
+    found: dict[Node, list[Node]] = {}
+    entered_from: dict[Node, set[Node]] = {node: set() for node in nodes}
+    for node in nodes:
+        is_last = node in ends or len(entered_from[node]) > 1
+        (last,) = (node,) if is_last else entered_from[node]
+        found.setdefault(last, []).append(node)
+        for edge in node.edges:
+            if edge and edge[0] in entered_from:
+                entered_from[edge[0]].add(last)
+    return [piece[::-1] for piece in reversed(found.values())]
+
+
 def differentiate(
     nodes: Sequence[Node], seeds: Iterable[tuple[Edge, Tensor]], wanted: Callable[[Edge], bool]
 ) -> dict[Edge, Tensor | None]:
