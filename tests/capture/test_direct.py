@@ -492,3 +492,21 @@ def test_gradients_among_several_results(direct):
     for _ in range(5 if direct else 1):
         assert_close(observe(compiled), observe(heads))
     assert cache_of(compiled).direct_calls == 3 * direct
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.GRU(8, 8),
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, dropout=0), 1),
+        lambda: nn.Sequential(nn.Conv1d(2, 2, 3), nn.GroupNorm(1, 2), nn.ReLU(inplace=True)),
+    ],
+)
+def test_built_in_layers_run_directly(make):
+    module = make()
+    check(module, torch.compile(module), torch.randn(3, 2, 8))
+
+
+def test_parameter_lists_are_followed():
+    scales = nn.ParameterList([ramp(3)])
+    follows(lambda x: x * sum(scales), [lambda: scales.append(ramp(3) + 1)], ramp(3))

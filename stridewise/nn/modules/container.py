@@ -36,7 +36,12 @@ class _OfParameters(_Container):
 
     @property
     def _entries(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in self._names}
+        # Going through the table keeps computed attribute names out of the compiler's way.
+        table = self._parameters
+        return {name: table[name] if name in table else self._other(name) for name in self._names}
+
+    def _other(self, name: str) -> Any:
+        return self.__dict__[name]
 
     def _put(self, name: str, entry: Any) -> None:
         if not isinstance(name, str):
