@@ -67,7 +67,7 @@ def _masked(
     mask = function.constant(I1.times(type.lanes), True) if mask is None else mask
     if kind == "load" and function.module.target.has_masks_in_vectors:
         # Given a constant mask, LLVM may load the unused lanes after all, from past a buffer's end.
-        mask = mask & function.opaque_true()
+        mask = mask ^ function.opaque_false()
     if value is None:
         return function.call(type, name, where, alignment, mask, function.constant(type, 0))
     return function.call(VOID, name, value, where, alignment, mask)

@@ -297,10 +297,10 @@ class Function:
         with self.at(self._entry):
             return self.emit(POINTER, f"alloca {type}, i64 {count}, align 64")
 
-    def opaque_true(self) -> Value:
-        """A condition that holds, though LLVM cannot know it."""
+    def opaque_false(self) -> Value:
+        """A condition that is false, though LLVM cannot know it."""
         with self.at(self._entry):
-            return self.emit(I32, 'call i32 asm "", "=r,0"(i32 1)').ne(0)
+            return self.emit(I32, 'call i32 asm "", "=r,0"(i32 0)').ne(0)
 
     def mark(self) -> Lines:
         """Hold the present place, for code that `at` adds later."""

@@ -21,6 +21,7 @@ from stridewise.passes.reductions import COLUMN_BLOCK, TINY
 CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
 TILE = (64, 256)  # A transposed block: so many rows, of so many elements of the vector axis.
+MOST_TILES = 16  # Unrolling multiplies them, and they are on the stack.
 SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
 STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
 SHUFFLED_STRIDES = range(2, 5)  # Short enough to load whole and shuffle, instead of gathering.
@@ -108,7 +109,7 @@ def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Sch
     _place_buffers(plan, kernel.private, aligned)
     for axis in unrolled[-2:]:
         plan.phases = tuple(unroll(phase, axis) for phase in plan.phases)
-    plan.tiled = _tiled_loads(plan.stages, vector, plan.transposed)
+    plan.tiled = _tiled_loads(plan.stages, vector, plan.transposed)[:MOST_TILES]
     return plan
 
 
