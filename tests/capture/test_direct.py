@@ -510,3 +510,11 @@ def test_built_in_layers_run_directly(make):
 def test_parameter_lists_are_followed():
     scales = nn.ParameterList([ramp(3)])
     follows(lambda x: x * sum(scales), [lambda: scales.append(ramp(3) + 1)], ramp(3))
+
+
+def test_a_part_of_the_tape_may_die_during_the_call():
+    def function(w):
+        w.exp().sin()
+        return w.cos()
+
+    follows(function, [], ramp(3).requires_grad_())

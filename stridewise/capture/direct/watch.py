@@ -52,6 +52,8 @@ def is_library(module: str) -> bool:
 
 def _is_housekeeping(module: str, code: CodeType) -> bool:
     """Whether the garbage collector runs it, as it may in the middle of any code."""
+    if module.startswith("stridewise.") and code.co_name == "__del__":
+        return True
     if module in ("weakref", "_weakrefset"):
         return code.co_qualname.endswith((">.remove", ">._remove", "finalize.__call__"))
     return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
@@ -65,7 +67,7 @@ class Watcher:
         self.names: set[str] = set()  # What trusted code reads.
         self.obstacle: NotProved | None = None
         self._is_analysed = [True]  # For each frame on the stack.
-        self._compiling: FrameType | None = None  # Nothing below this frame is the user's.
+        self._ignored: FrameType | None = None  # Nothing below this frame is the user's.
 
     def __enter__(self) -> Watcher:
         sys.setprofile(self._notice)
@@ -76,10 +78,9 @@ class Watcher:
         self.codes.pop(id(Watcher.__exit__.__code__), None)
 
     def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._compiling is not None:
-            self._compiling = (
-                None if frame is self._compiling and event == "return" else self._compiling
-            )
+        if self._ignored is not None:
+            if frame is self._ignored and event == "return":
+                self._ignored = None
             return
         if event == "return" and len(self._is_analysed) > 1:
             was_analysed = self._is_analysed.pop()
@@ -90,7 +91,7 @@ class Watcher:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_compiler = module == "stridewise.capture.cache" and code.co_name == "compiled"
         if is_compiler or _is_housekeeping(module, code):
-            self._compiling = frame
+            self._ignored = frame
             return
         self.names.update(READS.get(module, ()))
         if module in FORBIDDEN and code.co_qualname not in HARMLESS:
