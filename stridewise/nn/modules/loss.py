@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 from stridewise.eager.hints import Tensor
 from stridewise.nn import functional as F
+from stridewise.nn.functional.arguments import reduction_of
 from stridewise.nn.modules.layer import Layer, settings
 
 __all__ = [
@@ -26,10 +25,7 @@ class _Loss(Layer):
     def _set_up(self) -> None:
         size_average, reduce = (vars(self).pop(name, None) for name in ("size_average", "reduce"))
         if size_average is not None or reduce is not None:
-            total = "mean" if size_average in (None, True) else "sum"
-            self.reduction = total if reduce in (None, True) else "none"
-            advice = f"size_average and reduce are deprecated; use reduction={self.reduction!r}"
-            warnings.warn(advice, stacklevel=3)
+            self.reduction = reduction_of(self.reduction, size_average, reduce)
         for name in ("weight", "pos_weight"):
             if name in vars(self):
                 weights = vars(self)[name]
