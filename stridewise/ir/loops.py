@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar, NamedTuple
 
-from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
@@ -165,16 +164,10 @@ class Stage:
     def exprs(self) -> list[Expr]:
         """Every expression that the stage evaluates, operands before their users."""
         ordered: dict[Expr, None] = {}
-
-        def visit(expr: Expr) -> None:
-            if expr not in ordered:
-                for operand in (*expr.operands, *[lookup.value for lookup in expr.lookups()]):
-                    visit(operand)
-                ordered[expr] = None
-
-        for lookup in Expr("index", dtypes.int64, indices=(self.address,)).lookups():
-            visit(lookup.value)
-        visit(self.value)
+        for atom in symbolic.atoms_of(self.address):
+            if type(atom) is Lookup:
+                _visit(atom.value, ordered)
+        _visit(self.value, ordered)
         return list(ordered)
 
     @functools.cached_property
@@ -213,6 +206,15 @@ class Stage:
             axes=replaced(self.axes),
             reduced=replaced(self.reduced),
         )
+
+
+def _visit(expr: Expr, ordered: dict[Expr, None]) -> None:
+    if expr not in ordered:
+        for operand in expr.operands:
+            _visit(operand, ordered)
+        for lookup in expr.lookups() if expr.indices else ():
+            _visit(lookup.value, ordered)
+        ordered[expr] = None
 
 
 def axes_replacing(axis: Axis, mapping: Substitution) -> list[Axis]:
