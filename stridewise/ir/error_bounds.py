@@ -89,7 +89,7 @@ class Estimator:
         if node.op in COMPARISONS:
             is_close = _distance(inputs[0].value, inputs[1].value) <= slack
             return np.where(is_close & (slack > 0), UNKNOWN, 0.0)
-        bound = np.where(slack > (0.1 if node.op in ERRATIC else 1e300), UNKNOWN, 0.0)
+        bound = np.where(np.isinf(slack) | _may_wrap(node.op, inputs), UNKNOWN, 0.0)
         for probe in itertools.product(*map(_extremes, inputs)):
             bound = np.maximum(bound, _distance(self._interpreter.run(node, list(probe)), value))
         if node.op in ERRATIC:  # A jump or a pole may lie between the probes.
@@ -148,6 +148,15 @@ def _distance(a: Array, b: Array) -> Array:
     # Large integers can differ and still be the same float.
     difference = np.where(np.isnan(difference) | (difference == 0), np.inf, difference)
     return np.where((a == b) | ((a != a) & (b != b)), 0.0, difference)
+
+
+def _may_wrap(op: str, inputs: list[Estimate]) -> Array:
+    """Where an operand's range is a good part of a period, so that its ends say too little."""
+    if op in ("remainder", "fmod"):
+        (dividend, slack), (divisor, divisor_slack) = inputs
+        period = _magnitude(divisor)
+        return slack + _magnitude(dividend) / period * divisor_slack > 0.1 * period
+    return op in ERRATIC and inputs[0].bound > 0.1
 
 
 def _extremes(operand: Estimate) -> list[Array]:

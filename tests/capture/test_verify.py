@@ -71,6 +71,7 @@ SOUND = {
     "cancellation": lambda x: ((x + 1e4) - (x + 1e4).mean(-1, keepdim=True)).sum(-1),
     "dividing by rounding errors": lambda x: 1 / (x.exp().log() - x),
     "steps": lambda x: ((x.exp().log() > x).long(), (x.round().exp().log()).floor(), x.sinh() % 1),
+    "many periods": lambda x: (x * 5).exp() % (x.flip(0) * 1e-2).sin(),
     "chaos": lambda x: (x.exp() * 1e6).sin().tan().lgamma(),
     "nan": lambda x: (x.log().sum(0), x.sqrt().amax(1), (x / 0).softmax(-1), x.log().int()),
     "overflow": lambda x: ((x * 50).exp().sum(0), (x * 1e3).prod(1), (x * 1e-3).prod(0)),
