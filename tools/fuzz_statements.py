@@ -125,7 +125,7 @@ def write(scope):
         "{x}.diagonal(0, {d}, {e}).fill_({n})",
         "{x}.scatter_({d}, {y}.argmin({d}, True), {n})",
         "{x}[{key}].index_fill_(0, torch.tensor([0]), {n})",
-        "torch.maximum({y}, {z}, out={x})",
+        "torch.maximum({x}, {y}.expand_as({x}), out={x})",
         "for at in range(min(len({x}) - 1, 10)): {x}[at + 1] = {x}[at] - 1",
     )
 

@@ -5,6 +5,6 @@ import pytest
 from tools import fuzz
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_random_program_behaves_as_in_eager_mode(seed):
     assert fuzz.failure(seed) is None

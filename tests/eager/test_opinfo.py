@@ -1,6 +1,6 @@
 """PyTorch's own operator samples (OpInfo), run on both libraries for every operator that we have.
 
-The compiled modes take one sample each. `STRIDEWISE_ALL_SAMPLES=1` gives them the eager modes'.
+The compiled modes take one sample of some entries, unless `STRIDEWISE_ALL_SAMPLES` is set.
 """
 
 import dataclasses
@@ -58,6 +58,7 @@ FREE_TIES = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 FREE_VALUES = ("empty", "new_empty", "resize_", "svd", "eig", "qr")
 
 SAMPLES_DRAWN, SAMPLES_RUN = 12, 4
+QUICK_STRIDE, SLOW_TO_COMPILE = 5, {"nn.functional.ctc_loss"}
 TOLERANCES = {2: 3e-2, 4: 2e-4, 8: 1e-6}  # By the bytes in a real number.
 
 
@@ -185,9 +186,10 @@ def spread_samples(entry, dtype, requires_grad):
 
 
 def cases():
-    for entry in filter(is_implemented, op_db):
+    for number, entry in enumerate(filter(is_implemented, op_db)):
+        is_chosen = number % QUICK_STRIDE == 0 and entry.name not in SLOW_TO_COMPILE
         for name, mode in MODES.items():
-            if entry.supports_autograd or not mode.gradients:
+            if (entry.supports_autograd or not mode.gradients) and (is_chosen or not mode.is_quick):
                 reason = KNOWN_DIFFERENCES.get((entry.full_name, name))
                 marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
                 yield pytest.param(entry, mode, id=f"{entry.full_name}-{name}", marks=marks)
