@@ -17,7 +17,10 @@ from stridewise.codegen.cpu.target import host
 from stridewise.codegen.cpu.vector_math import FUNCTIONS, libm
 from stridewise.codegen.cpu.vector_math.floats import at_least, at_most, bits_of, from_bits
 
-NAMES = ["exp", "log", "tanh", "erf", "sin", "cos", "exp2", "expm1", "log2", "log1p"]
+NAMES = [
+    *("exp", "log", "tanh", "erf", "sin", "cos", "exp2", "expm1", "log2", "log1p", "log10"),
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+]
 LANES, LIMIT = 16, 4
 LARGEST = float(np.finfo(np.float32).max)
 

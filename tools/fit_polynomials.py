@@ -1,6 +1,7 @@
 """Fit the polynomials and tables of the CPU's vector mathematics, and write their module.
 
-Run `python tools/fit_polynomials.py`, which needs mpmath, and then tools/check_vector_math.py.
+Run `python tools/fit_polynomials.py`, which needs the `tools` extra,
+and then tools/check_vector_math.py.
 """
 
 import textwrap
@@ -98,6 +99,14 @@ def exponentials(dtype, pick):
     }
 
 
+def hyperbolic(dtype, pick):
+    reach = (mp.ln2 / 2 * 1.001) ** 2
+    return {
+        "sinh": fit(of_square(over_x(mp.sinh)), 0, reach, pick(2, 5), dtype, [1]),
+        "cosh": fit(of_square(mp.cosh), 0, reach, pick(3, 5), dtype, [1]),
+    }
+
+
 def logarithms(dtype, pick):
     size = pick(32, 16)
     steps = size * 5 // 4
@@ -108,6 +117,7 @@ def logarithms(dtype, pick):
     atanh = of_square(lambda s: 2 * (mp.atanh(s) - s) / s**3)
     return {
         "atanh": fit(atanh, 0, (3 - mp.sqrt(8)) ** 2, pick(2, 6), dtype, weight=abs),
+        "log10_of_2": in_parts(mp.log10(2), pick((15, 24), (40, 53))),
         "reciprocals": reciprocals,
         "logarithms": [-mp.log(each) for each in reciprocals],
         "short_log1p": fit(over_x(mp.log1p), -short, short, pick(3, 8), dtype, [1]),
@@ -120,6 +130,15 @@ def trigonometry(dtype, pick):
         "half_pi": in_parts(mp.pi / 2, [pick(24, 53)] * 3),
         "sin": fit(of_square(mp.sinc), 0, reach**2, pick(3, 6), dtype, [1]),
         "cos": fit(of_square(mp.cos), 0, reach**2, pick(4, 7), dtype, [1]),
+    }
+
+
+def tangent_and_arcs(dtype):
+    reach = mp.pi / 4 * 1.01
+    return {
+        "x_cot": fit(of_square(lambda x: x * mp.cot(x)), 0, reach**2, 4, dtype, [1]),
+        "atan": fit(of_square(over_x(mp.atan)), 0, 1, 8, dtype, [1]),
+        "asin": fit(of_square(over_x(mp.asin)), 0, 0.25, 5, dtype, [1]),
     }
 
 
@@ -151,9 +170,11 @@ def constants(dtype):
         return single if dtype is np.float32 else double
 
     found = {}
-    for family in (exponentials, logarithms, trigonometry, error_function):
+    for family in (exponentials, hyperbolic, logarithms, trigonometry, error_function):
         found |= family(dtype, pick)
-    return found | (error_function_pieces(dtype) if dtype is np.float32 else {})
+    if dtype is np.float32:
+        found |= tangent_and_arcs(dtype) | error_function_pieces(dtype)
+    return found
 
 
 def source(name, dtype):

@@ -52,8 +52,9 @@ ELEMENTWISE: dict[str, int] = {
     **dict.fromkeys(("div", "sqrt"), 8),
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf"), 16),
     **dict.fromkeys(("sin", "cos", "pow", "floor_divide", "trunc_divide", "remainder", "fmod"), 30),
-    **dict.fromkeys(("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh"), 200),
-    **dict.fromkeys(("acosh", "atanh", "log10", "erfc", "lgamma", "hypot", "nextafter"), 200),
+    **dict.fromkeys(("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh"), 30),
+    **dict.fromkeys(("acosh", "atanh", "log10", "hypot"), 30),
+    **dict.fromkeys(("erfc", "lgamma", "nextafter"), 200),
     "philox": 200,
 }
 

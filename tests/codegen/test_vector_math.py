@@ -1,6 +1,7 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -11,22 +12,19 @@ from stridewise.codegen.cpu import jit, llvm
 from stridewise.codegen.cpu.target import host
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
 
-UNARY = ["exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log1p", "sin", "cos"]
+UNARY = [
+    *("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "sin", "cos"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh"),
+]
+UNARY_FOR_FLOATS = ["tan", "asin", "acos", "atan"]
+BINARY_FOR_FLOATS = ["atan2", "hypot"]
 DTYPES = [np.float32, np.float64]
-FROM_LIBM = {
-    "log10": np.log10,
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
-    "erfc": scipy.special.erfc,
-    "lgamma": scipy.special.gammaln,
-}
+FROM_LIBM = {"erfc": scipy.special.erfc, "lgamma": scipy.special.gammaln}
+
+
+def in_numpy(name):
+    is_inverse = name.startswith(("asin", "acos", "atan"))
+    return getattr(np, f"arc{name[1:]}" if is_inverse else name)
 
 
 def target_named(name):
@@ -75,7 +73,8 @@ def sweep(dtype):
     anywhere = np.frombuffer(random.bytes(2**16 * info.bits // 8), dtype)
     dense = [random.uniform(-reach, reach, 2**13) for reach in (0.1, 1, 2, 7, 160, 1100, 2e5)]
     limits = np.array([info.maxexp, info.minexp, info.minexp - info.nmant - 1])
-    hard = np.array([1, -1, *limits, *limits * math.log(2)], dtype)
+    overflow_of_sinh = (info.maxexp + 1) * math.log(2)
+    hard = np.array([1, -1, 0.5, overflow_of_sinh, *limits, *limits * math.log(2)], dtype)
     nearby = hard[:, None] * (1 + info.eps * np.arange(-64, 64))
     zeros_of_waves = np.arange(2**14) * 5 * (np.pi / 2)
     parts = [specials(dtype), np.where(np.isnan(anywhere), 0, anywhere), *dense, nearby.ravel()]
@@ -93,7 +92,7 @@ def exactly(function, *operands):
 def reference(name, dtype):
     if name == "erf":  # NumPy has none. The C library's is within 1 ulp of a double.
         return np.array([math.erf(x) for x in sweep(dtype).tolist()])
-    return exactly(getattr(np, name), sweep(dtype))
+    return exactly(in_numpy(name), sweep(dtype))
 
 
 def assert_within_4_ulp(actual, exact):
@@ -109,8 +108,10 @@ def assert_within_4_ulp(actual, exact):
 
 
 @pytest.mark.parametrize("target", ["host", "avx2", "no fma"])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*itertools.product(UNARY, DTYPES), *itertools.product(UNARY_FOR_FLOATS, [np.float32])],
+)
 def test_accuracy_whatever_the_lanes(name, dtype, target):
     widest, *others = (
         evaluate(name, sweep(dtype), lanes=lanes, target=target)
@@ -119,6 +120,22 @@ def test_accuracy_whatever_the_lanes(name, dtype, target):
     assert_within_4_ulp(widest, reference(name, dtype))
     for other in others:
         np.testing.assert_array_equal(other, widest)
+
+
+@pytest.mark.parametrize(
+    ("target", "lanes"), [("host", 16), ("host", 1), ("avx2", 8), ("no fma", 4)]
+)
+@pytest.mark.parametrize("name", BINARY_FOR_FLOATS)
+def test_functions_of_a_point(name, target, lanes):
+    special_a, special_b = np.meshgrid(specials(np.float32), specials(np.float32))
+    anywhere, random = sweep(np.float32), np.random.default_rng(3)
+    comparable = exactly(np.multiply, anywhere, random.uniform(-1, 1, anywhere.size))
+    a = np.concatenate([special_a.ravel(), anywhere, anywhere, comparable], dtype=np.float32)
+    b = np.concatenate(
+        [special_b.ravel(), random.permutation(anywhere), comparable, anywhere], dtype=np.float32
+    )
+    actual = evaluate(name, a, b, lanes=lanes, target=target)
+    assert_within_4_ulp(actual, exactly(in_numpy(name), a, b))
 
 
 @pytest.mark.parametrize("target", ["host", "avx2", "no fma"])
@@ -133,6 +150,10 @@ def test_values_that_programs_rely_on_are_exact(dtype, target):
     exponents = range(-149, 128)
     assert at("exp2", exponents) == [2.0**each for each in exponents]
     assert at("log2", [2.0**each for each in exponents]) == list(exponents)
+    assert at("log10", [10.0**each for each in range(-37, 39)]) == list(range(-37, 39))
+    assert at("cosh", [0, 1e-10]) == [1, 1]
+    assert at("acos", [-1, 0]) == [dtype(math.pi), dtype(math.pi / 2)]
+    assert at("asin", [1]) == at("atan", [np.inf]) == [dtype(math.pi / 2)]
     for name in ("tanh", "erf", "sin", "cos"):
         assert np.nanmax(abs(evaluate(name, sweep(dtype), target=target))) <= 1
 
@@ -168,9 +189,10 @@ def test_functions_of_the_c_library(dtype, lanes):
     x, y = np.random.default_rng(2).uniform(-3, 3, (2, 64)).astype(dtype)
     tolerance = 256 * np.finfo(dtype).eps  # SciPy is not as accurate near a zero of lgamma.
     with np.errstate(invalid="ignore"):
-        for name, function in FROM_LIBM.items():
+        for name, function in (FROM_LIBM | {n: in_numpy(n) for n in UNARY_FOR_FLOATS}).items():
             np.testing.assert_allclose(evaluate(name, x, lanes=lanes), function(x), tolerance)
-    for name, function in {"atan2": np.arctan2, "hypot": np.hypot}.items():
-        np.testing.assert_allclose(evaluate(name, x, y, lanes=lanes), function(x, y), tolerance)
+    for name in BINARY_FOR_FLOATS:
+        expected = in_numpy(name)(x, y)
+        np.testing.assert_allclose(evaluate(name, x, y, lanes=lanes), expected, tolerance)
     for name, function in {"nextafter": np.nextafter, "fmod": np.fmod}.items():
         np.testing.assert_array_equal(evaluate(name, x, y, lanes=lanes), function(x, y))

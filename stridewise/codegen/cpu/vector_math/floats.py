@@ -46,6 +46,11 @@ def polynomial(x: Value, terms: Sequence[Operand]) -> Value:
     return total
 
 
+def odd_polynomial(x: Value, square: Value, terms: Sequence[float]) -> Value:
+    """`x * polynomial(square, terms)` where the first term is 1, with one rounding fewer."""
+    return fma(x * square, polynomial(square, terms[1:]), x)
+
+
 def at_most(x: Value, limit: float) -> Value:
     """Keeps NaN, and is one instruction on x86."""
     return (x > limit).select(limit, x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.vector_math import avx512
@@ -30,11 +31,32 @@ def log2(x: Value) -> Value:
     return fma(log_m, LOG2_E, e)
 
 
+def log10(x: Value) -> Value:
+    e, log_m = _split(x)
+    # The product with the high part is exact, so that a power of ten gives a whole number.
+    high, low = fitted("log10_of_2", x)
+    return fma(e, high, fma(log_m, math.log10(math.e), e * low))
+
+
 def log1p(x: Value) -> Value:
+    return _log1p(x, log)
+
+
+def precise_log1p(x: Value) -> Value:
+    """For an `x` that has errors of its own: the table for doubles leaves no room for them."""
+    return _log1p(x, log if x.type.bits == 32 else _log_without_table)
+
+
+def _log_without_table(x: Value) -> Value:
+    e, log_m = _split_portably(x)
+    return fma(e, LN2, log_m)
+
+
+def _log1p(x: Value, logarithm: Callable[[Value], Value]) -> Value:
     rounded = x + 1
     excess = (rounded - 1 - x) / rounded
     # The excess is NaN at -1 and at infinity, where any finite number serves.
-    return (log(rounded) - (excess < 1).select(excess, 1)).intrinsic("copysign", x)
+    return (logarithm(rounded) - (excess < 1).select(excess, 1)).intrinsic("copysign", x)
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -42,6 +64,10 @@ def _split(x: Value) -> tuple[Value, Value]:
     if avx512.is_available(x):
         m = avx512.mantissa(x)
         return avx512.exponent(x) - avx512.exponent(m), _log_by_table(m)
+    return _split_portably(x)
+
+
+def _split_portably(x: Value) -> tuple[Value, Value]:
     e, m = _exponent_and_mantissa(x)
     e = (x < math.inf).select(e, x)
     e = x.eq(0).select(-math.inf, (x < 0).select(math.nan, e))
