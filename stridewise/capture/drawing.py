@@ -52,7 +52,7 @@ def _groups(program: Program, kernel_names: Mapping[Kernel, str]) -> Iterator[Gr
     for step in program.steps:
         if isinstance(step, Call):
             results = [buffer.node for buffer in step.results.values() if buffer.node]
-            yield Group(f"{step.name}: an eager kernel", "call", _behind(results, in_memory))
+            yield Group(step.name, "call", _behind(results, in_memory))
         else:
             results = [stage.node for stage in step.stages if stage.node]
             yield Group(kernel_names[step], "kernel", _behind(results, in_memory))

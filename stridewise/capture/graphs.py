@@ -24,12 +24,13 @@ MOST_VARIANTS = 16  # For each structure.
 class Variant:
     """A template's machine code, or why there is none."""
 
-    def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool) -> None:
+    def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool, verify: bool) -> None:
         self.template = Template(graphs, all_sizes_vary)
         self.executable: Executable | None = None
         self.failure: str | None = None
         try:
-            self.executable = Executable(optimise(self.template.graph))
+            # Verification sees into eager kernels, but not into generated products.
+            self.executable = Executable(optimise(self.template.graph), eager_products=verify)
         except Exception as error:
             self.failure = f"the compiler failed ({type(error).__name__}: {error})"
 
@@ -124,7 +125,7 @@ class Compiler:
 
     def _compile(self, earlier: list[Graph], graph: Graph) -> Variant:
         before = jit.Library.compiled
-        variant = Variant([*earlier, graph], all_sizes_vary=bool(self.dynamic))
+        variant = Variant([*earlier, graph], bool(self.dynamic), self.verify)
         self.compilations += 1
         self.log.graphs_compiled += 1
         self.log.kernels_compiled += jit.Library.compiled - before

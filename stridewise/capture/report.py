@@ -104,10 +104,17 @@ class Report:
         ]
 
     @property
+    def products(self) -> list[SourceLine | None]:
+        """The line of each matrix product that runs as generated code, beside the kernels."""
+        executables = [each.executable for each in self.compiled if each.executable]
+        return [call.source for each in executables for call in each.products]
+
+    @property
     def summary(self) -> str:
         counts = {
             "graph": len(self.compiled),
             "kernel": len(self.kernels),
+            **({"matrix product": len(self.products)} if self.products else {}),
             "break": len(self.breaks),
             "fallback": len(self.fallbacks),
         }
@@ -212,7 +219,7 @@ def _describe(
         return
     names = printer.buffer_names(executable.program)
     for step in executable.program.steps:
-        if isinstance(step, Call):
+        if isinstance(step, Call) and step not in executable.products:
             reason = "it has no generated code, so the graph calls its eager kernel"
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif isinstance(step, Kernel):

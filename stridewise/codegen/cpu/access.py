@@ -38,6 +38,12 @@ def store(start: Value, value: Value, stride: int, mask: Value | None, streaming
         start.store(value)
 
 
+def lanes_below(count: Value, lanes: int) -> Value:
+    """The mask of the first `count` lanes."""
+    limit = count.intrinsic("smin", lanes).cast("trunc", I32)
+    return count.function.vector(I32, range(lanes)) < limit
+
+
 def gather(pointers: Value, type: Type, mask: Value | None) -> Value:
     return _masked("gather", pointers, type, mask)
 

@@ -54,11 +54,7 @@ class InRegisters(Reducer):
         total = self._combined()
         if self._wide is not None:
             total = (self._wide.get() + total.cast("fpext", F64)).cast("fptrunc", F32)
-        while over_lanes and (lanes := total.type.lanes) > 1:
-            total = self.combine(
-                total.shuffle(range(lanes // 2)), total.shuffle(range(lanes // 2, lanes))
-            )
-        return total
+        return total.folded(self.combine) if over_lanes else total
 
     def _combined(self) -> Value:
         return functools.reduce(self.combine, [partial.get() for partial in self._partials])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
 from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager import dtypes
@@ -135,8 +135,7 @@ class Emitter:
         return Span(own.start.intrinsic("smax", first), own.stop.intrinsic("smin", last))
 
     def _lanes_before(self, stop: Value, position: Value) -> Value:
-        count = (stop - position).intrinsic("smin", self.plan.lanes).cast("trunc", I32)
-        return self.function.vector(I32, range(self.plan.lanes)) < count
+        return access.lanes_below(stop - position, self.plan.lanes)
 
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""

@@ -6,12 +6,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.kernels import MachineKernel, compile_kernel
+from stridewise.codegen.cpu.products import Product
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.eager import dtypes, profiling
@@ -29,19 +30,36 @@ PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thre
 CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
+class Job(NamedTuple):
+    """A function for the driver to run. An argument is an array, and what to add to its address."""
+
+    address: int
+    tasks: int
+    work: int
+    arguments: list[tuple[int, int]]
+
+
 class Executable:
     """The machine code of a program. One executable serves every value of the symbolic sizes."""
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
+    def __init__(
+        self, program: Program, target: Target | None = None, eager_products: bool = False
+    ) -> None:
         self.program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
-        self.results = [buffer for call in calls for buffer in call.results.values()]
+        generated = [] if eager_products else filter(Product.can_replace, calls)
+        self.products = {call: Product(call, self.target) for call in generated}
+        eager = [call for call in calls if call not in self.products]
+        self.results = [buffer for call in eager for buffer in call.results.values()]
         self.foreign = foreign = {*program.inputs, *self.results}
         self.kernels: dict[Kernel, MachineKernel] = {
             step: compile_kernel(step, self.target, {b for b in step.buffers if b not in foreign})
             for step in program.steps
             if isinstance(step, Kernel)
         }
+
+    def is_native(self, step: Kernel | Call) -> bool:
+        return isinstance(step, Kernel) or step in self.products
 
     def buffers_of(self, step: Kernel | Call) -> list[Buffer]:
         """Those that must be in memory."""
@@ -73,6 +91,7 @@ class Launch:
         self._constants, self._kernels = constants, kernels or {}
         self._drive, self._pool = runtime()
         self._is_parallel = False
+        self._tables: list[Array] = []  # Kernels hold their addresses.
         program, results = executable.program, executable.results
         outputs = [buffer for buffer in program.outputs if buffer not in executable.foreign]
         self._fresh = [self._spec(buffer) for buffer in outputs]
@@ -96,7 +115,7 @@ class Launch:
         self._actions: list[Callable[[list[Array]], object]] = []
         self._first_steps: list[Kernel | Call | None] = []  # None if the action only frees memory.
         for _, run in itertools.groupby(
-            program.steps, lambda s: s if one_by_one or isinstance(s, Call) else None
+            program.steps, lambda s: s if one_by_one or not executable.is_native(s) else None
         ):
             steps = list(run)
             self._actions.append(self._action(steps))
@@ -178,23 +197,41 @@ class Launch:
             self._fresh.append(make_spec((self.arena_bytes,), dtypes.uint8))
 
     def _action(self, steps: list[Kernel | Call]) -> Callable[[list[Array]], object]:
-        if isinstance(steps[0], Call):
+        if isinstance(steps[0], Call) and not self._executable.is_native(steps[0]):
             return self._call(steps[0])
-        words = [word for step in steps if isinstance(step, Kernel) for word in self._words(step)]
+        words = [word for step in steps for word in self._words(step)]
         table = np.array([self._pool.address, len(steps), *words], np.int64)
         return functools.partial(self._drive, table)
 
-    def _words(self, kernel: Kernel) -> list[int]:
-        machine = self._executable.kernels[kernel]
-        tasks, work = (
-            evaluate(machine.tasks, self._sizes),
-            evaluate(machine.work, self._sizes) // machine.lanes,
+    def _words(self, step: Kernel | Call) -> list[int]:
+        """One step's part of the driver's table."""
+        job = self._kernel_job(step) if isinstance(step, Kernel) else self._product_job(step)
+        grain = (
+            job.tasks if job.work < PARALLEL_WORK else max(1, job.tasks * CLAIMED_WORK // job.work)
         )
-        grain = tasks if work < PARALLEL_WORK else max(1, tasks * CLAIMED_WORK // work)
-        self._is_parallel |= grain < tasks
+        self._is_parallel |= grain < job.tasks
+        return [job.address, job.tasks, grain, len(job.arguments), *itertools.chain(*job.arguments)]
+
+    def _kernel_job(self, kernel: Kernel) -> Job:
+        machine, sizes = self._executable.kernels[kernel], self._sizes
         arguments = [self._places[buffer] for buffer in self._executable.buffers_of(kernel)]
-        arguments += [(NO_ARRAY, self._sizes[symbol]) for symbol in machine.symbols]
-        return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
+        arguments += [(NO_ARRAY, sizes[symbol]) for symbol in machine.symbols]
+        work = evaluate(machine.work, sizes) // machine.lanes
+        return Job(machine.address, evaluate(machine.tasks, sizes), work, arguments)
+
+    def _product_job(self, call: Call) -> Job:
+        product = self._executable.products[call]
+        offsets, numbers, tasks, work = product.divide(self._sizes)
+        self._tables.append(offsets)
+        arguments = [self._start(product.a), self._start(product.b), self._places[product.result]]
+        arguments += [(NO_ARRAY, number) for number in (offsets.ctypes.data, *numbers)]
+        return Job(product.address, tasks, work, arguments)
+
+    def _start(self, operand: Operand) -> tuple[int, int]:
+        """Which array an operand is in, and at which byte."""
+        assert operand.buffer is not None
+        at, start = self._places[operand.buffer]
+        return at, start + evaluate(operand.offset, self._sizes) * operand.dtype.itemsize
 
     def _call(self, call: Call) -> Callable[[list[Array]], None]:
         kernel = self._kernels.get(call.kernel, call.kernel)
@@ -216,8 +253,8 @@ class Launch:
         if operand.buffer is None:
             constant = np.broadcast_to(dtypes.cast_number(operand.value, spec.dtype), spec.shape)
             return lambda arrays: constant
-        at, start = self._places[operand.buffer]
-        offset = start // spec.dtype.itemsize + evaluate(operand.offset, self._sizes)
+        at, start = self._start(operand)
+        offset = start // spec.dtype.itemsize
         return lambda arrays: HOST.view(arrays[at].ravel("K").view("uint8"), spec, offset)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -197,6 +197,15 @@ class Value:
             self.type.times(len(lanes)), f"shufflevector {self}, {second}, {mask}"
         )
 
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes combined into a scalar, half by half."""
+        total = self
+        while (lanes := total.type.lanes) > 1:
+            total = combine(
+                total.shuffle(range(lanes // 2)), total.shuffle(range(lanes // 2, lanes))
+            )
+        return total
+
     def any(self) -> Value:
         """Whether a condition holds in some lane."""
         if self.type.lanes == 1:
@@ -211,6 +220,11 @@ class Value:
 
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {max(type.bits // 8, 1)}")
+
+    def prefetch(self) -> None:
+        """Start to bring this address into the cache. It need not be a valid one."""
+        options = [self.function.constant(I32, each) for each in (0, 3, 1)]  # Read, keep, data.
+        self.function.call(VOID, "llvm.prefetch.p0", self, *options)
 
     def store(self, value: Value) -> None:
         self.function.do(f"store {value}, {self}, align {max(value.type.bits // 8, 1)}")
