@@ -12,7 +12,6 @@ from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
 from stridewise.eager import layout
 from stridewise.eager.backends import HOST
 from stridewise.eager.devices import CPU, META
-from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.writes import WRITE
@@ -88,12 +87,9 @@ def _is_proved_valid(step: Step, position: int) -> bool:
     if use.version is None or not use.spec.numel:
         return True
     source = use.version.step
-    # That both ends pass says nothing of a divisor in between.
-    if (
-        isinstance(primitive, Elementwise)
-        or source.primitive is None
-        or source.primitive.bounds is None
-    ):
+    # That both ends pass says nothing of a divisor, or of a class, in between.
+    is_index = primitive.name in ("index", "index_put")
+    if not is_index or source.primitive is None or source.primitive.bounds is None:
         return False
     ends = np.array(source.primitive.bounds(*source.specs, **source.attrs))
     try:

@@ -13,7 +13,7 @@ from stridewise.eager.dtypes import Number, cast_number, check_fits
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
 from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import PROFILE, local
+from stridewise.eager.state import PROFILE, local, recording
 from stridewise.eager.storage import ACTIVE_RECORDERS
 from stridewise.eager.tensor import Tensor
 
@@ -106,6 +106,16 @@ def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -
     """
     if update_directly(primitive, (target, *operands), attrs):
         return target
+    state = local.state
+    if state.recorder is not None and layout.may_overlap_itself(target.shape, target.stride()):
+        # Elements that are one in memory see each other's updates, which a copy would hide.
+        for operand in (target, *operands):
+            if isinstance(operand, Tensor):
+                operand._storage.settle(
+                    f"{primitive.name} runs eagerly: its target overlaps itself"
+                )
+        with recording(state, None):
+            return update(primitive, target, *operands, **attrs)
     result = primitive(target, *operands, **attrs)
     inherit_producer(write(target, result), result)
     return target

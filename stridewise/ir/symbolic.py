@@ -161,7 +161,7 @@ class Polynomial:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Polynomial) and self.terms == other.terms
+        return isinstance(other, type(self)) and self.terms == other.terms
 
     def __repr__(self) -> str:
         return text(self, {})

@@ -459,3 +459,20 @@ def test_another_thread_reads_and_writes_what_is_pending(compile):
 
     with ThreadPoolExecutor(1) as pool:
         return repeated(body, whole(4))
+
+
+def test_a_scatter_into_overlapping_windows_counts_every_update():
+    def function(x):
+        line = x + 1
+        line.unfold(0, 2, 1).index_add_(0, torch.tensor([0, 1]), torch.ones(2, 2))
+        return line
+
+    assert torch.compile(function)(torch.zeros(3)).tolist() == [2, 3, 2]
+
+
+def test_targets_between_a_valid_and_an_ignored_one_are_checked():
+    def loss(x):
+        return torch.nn.functional.cross_entropy(x, torch.arange(8), ignore_index=7)
+
+    with pytest.raises(IndexError):
+        torch.compile(loss)(torch.zeros(8, 3))
