@@ -12,6 +12,7 @@ from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
 from stridewise.eager import layout
 from stridewise.eager.backends import HOST
 from stridewise.eager.devices import CPU, META
+from stridewise.eager.ops.copies import COPY
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.writes import WRITE
@@ -87,6 +88,10 @@ def _is_proved_valid(step: Step, position: int) -> bool:
     if use.version is None or not use.spec.numel:
         return True
     source = use.version.step
+    while (
+        source.primitive is COPY and source.reads and source.reads[0].spec.dtype is use.spec.dtype
+    ):
+        source = source.reads[0].step
     # That both ends pass says nothing of a divisor, or of a class, in between.
     is_index = primitive.name in ("index", "index_put")
     if not is_index or source.primitive is None or source.primitive.bounds is None:

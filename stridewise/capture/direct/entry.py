@@ -58,8 +58,7 @@ class EntryWriter:
             others = f"{name}.sharing or {name}.readers or {self.script.constant(ACTIVE_RECORDERS)}"
             self.script.require(f"not ({others}) or {self.script.call(_may_write, name)}")
         self._effects(run)
-        if run is not None:
-            self._launch(run)
+        # Before the launch, so that an interrupt cannot leave a write that autograd knows not of.
         bumps = {
             id(each.counter): each
             for each in self.world.tensors.known
@@ -69,6 +68,8 @@ class EntryWriter:
             self.script.statements.append(
                 f"{known.name}._write_counter()[0] += {known.counter[0] - known.version}"
             )
+        if run is not None:
+            self._launch(run)
         for known in self.world.tensors.known:
             if known.tensor.grad is not known.grad:
                 if "grad" not in self.world.names:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stridewise.codegen.cpu.llvm import I1, I32, VOID, Type, Value
+from stridewise.codegen.cpu.llvm import I1, I32, VOID, Type, Value, Variable
 
 
 def load(start: Value, type: Type, stride: int, mask: Value | None) -> Value:
@@ -36,6 +36,21 @@ def store(start: Value, value: Value, stride: int, mask: Value | None, streaming
         start.function.do(f"store {value}, {start}, align {alignment}, !nontemporal !{{i32 1}}")
     else:
         start.store(value)
+
+
+def load_rows(starts: Sequence[Value], type: Type, count: Value | None) -> list[Value]:
+    """A vector from each address, or only its first `count` lanes."""
+    if count is None:
+        return [start.load(type) for start in starts]
+    # Masked loads from memory are much slower than plain ones, even with every lane in use.
+    function = count.function
+    rows = [Variable(function.constant(type, 0)) for _ in starts]
+    for is_whole in (True, False):
+        with function.when(count >= type.lanes if is_whole else count < type.lanes):
+            mask = None if is_whole else lanes_below(count, type.lanes)
+            for row, start in zip(rows, starts):
+                row.set(load(start, type, 1, mask))
+    return [row.get() for row in rows]
 
 
 def lanes_below(count: Value, lanes: int) -> Value:

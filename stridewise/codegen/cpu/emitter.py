@@ -245,16 +245,15 @@ class Emitter:
             function.loop(*columns, lanes) as column,
             function.loop(*rows, lanes) as row,
         ):
-            mask = None if axis.extent % lanes == 0 else self._lanes_before(rows.stop, row)
-            square = []
+            starts = []
             for lane in range(lanes):
                 # Past the end, the last column is read again.
                 at = column + lane
                 at = at if vector.extent % lanes == 0 else at.intrinsic("smin", columns.stop - 1)
                 with self.code.inside({axis: row, vector: at}):
-                    square.append(
-                        access.load(self.code.pointer(place), element.times(lanes), 1, mask)
-                    )
+                    starts.append(self.code.pointer(place))
+            count = None if axis.extent % lanes == 0 else rows.stop - row
+            square = access.load_rows(starts, element.times(lanes), count)
             corner = (row - rows.start) * TILE[1] + (column - columns.start)
             for lane, value in enumerate(access.transposed(square)):
                 tile.offset(corner + lane * TILE[1], element).store(value)

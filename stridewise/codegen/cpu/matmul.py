@@ -168,14 +168,11 @@ class ProductEmitter:
         function, lanes = self.function, self.lanes
         if walk is Walk.COLUMNS:
             with function.loop(0, width, lanes) as column, function.loop(0, rows, lanes) as row:
-                mask = self._lanes_below(rows - row)
                 starts = [
                     source.at(row, (column + at).intrinsic("smin", columns - 1))
                     for at in range(lanes)
                 ]
-                square = access.transposed(
-                    [access.load(each, self.vector, 1, mask) for each in starts]
-                )
+                square = access.transposed(access.load_rows(starts, self.vector, rows - row))
                 for at, vector in enumerate(square):
                     target.at(row + at, column).store(vector)
             return
