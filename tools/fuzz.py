@@ -21,6 +21,7 @@ from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
 DTYPES = ("float32",) * 4 + ("float64", "int64", "int32", "int8", "uint8", "bool", "float16")
+LONGEST = 22  # Statements.
 LARGEST = 300_000
 
 
@@ -70,10 +71,10 @@ def arguments(seed, exact, call):
     return [*tensors, 2 + max(0, call - 2) % 3]
 
 
-def generate(seed):
+def generate(seed, length=LONGEST):
     choose, exact = random.Random(seed), seed % 3 != 0
     scope = Scope(choose, dict(zip("abck", arguments(seed, exact, 0))), LARGEST)
-    for _ in range(choose.randint(2, 22)):
+    for _ in range(choose.randint(2, length)):
         scope.try_statement(choose.choice(EXACT if exact else SMOOTH))
     names = scope.names()
     results = {names[-1], *choose.sample(names, choose.randint(0, min(3, len(names))))}
@@ -135,9 +136,9 @@ def shrink(program):
         program = failing
 
 
-def failure(seed):
+def failure(seed, length=LONGEST):
     """A description of the smallest failing program found from a seed, or None."""
-    program = generate(seed)
+    program = generate(seed, length)
     if mismatch(program) is None:
         return None
     program = shrink(program)
@@ -149,6 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--start", type=int, default=0)
+    parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
     parser.add_argument("--fence", action="store_true", help="put tensors against guard pages")
     options, failed = parser.parse_args(), 0
@@ -156,7 +158,7 @@ def main():
         memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
         print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
         with compiling_for(options.machine), memory:
-            found = failure(seed)
+            found = failure(seed, options.length)
         if found:
             failed += 1
             print(found, flush=True)
