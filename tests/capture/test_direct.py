@@ -518,3 +518,12 @@ def test_a_part_of_the_tape_may_die_during_the_call():
         return w.cos()
 
     follows(function, [], ramp(3).requires_grad_())
+
+
+def test_equal_tuples_may_or_may_not_be_one():
+    def function(x, a, b):
+        return x + (a is b)
+
+    compiled, pair = torch.compile(function), (1, 2)
+    for other in (pair, tuple(range(1, 3)), pair):
+        check(function, compiled, ramp(3), pair, other)

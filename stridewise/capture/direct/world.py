@@ -50,7 +50,7 @@ class World:
                 self._lines.setdefault(name, SourceLine(code.co_filename, line))
         self.names = frozenset(self._lines)
         self._path: tuple[str, SourceLine | None] = ("an argument", None)
-        self._mutable: list[str] = []
+        self._distinct: list[str] = []
         self._waiting: collections.deque[tuple[str, Any, Any]] = collections.deque()
         self._ambient(local.state)
         self._items("args", args)
@@ -74,8 +74,10 @@ class World:
             self._reach(f"({known.name}._history and {known.name}._history.grad)", known.grad)
         self._finish()
         self.tensors.require_distinct()
-        if len(self._mutable) > 1:
-            script.require(f"len({{*map(id, ({listed(self._mutable)}))}}) == {len(self._mutable)}")
+        if len(self._distinct) > 1:
+            script.require(
+                f"len({{*map(id, ({listed(self._distinct)}))}}) == {len(self._distinct)}"
+            )
 
     def is_same_as(self, other: World) -> bool:
         """Whether the two walks found the very same objects in the same state, gradients aside."""
@@ -158,7 +160,8 @@ class World:
         """Look inside what may be another object of the same type on the next call."""
         kind = type(value)
         if kind is tuple:
-            self._items(name, value)
+            self._distinct.append(name)
+            self._items(self._remember(name, value), value)
         elif kind in (slice, types.MethodType):
             for field in ("start", "stop", "step") if kind is slice else ("__func__", "__self__"):
                 self._reach(f"{name}.{field}", getattr(value, field))
@@ -167,7 +170,7 @@ class World:
         elif kind in (set, frozenset) and all(type(each) is str for each in value):
             self.script.require(f"{name} == {self.script.constant(frozenset(value))}")
         elif all(c in natives.TRANSPARENT or natives.is_written_in_python(c) for c in kind.__mro__):
-            self._mutable += [name] if kind is not collections.OrderedDict or value else []
+            self._distinct += [name] if kind is not collections.OrderedDict or value else []
             self._instance(self._remember(name, value), value)
         else:
             what = getattr(value, "__name__", None) if callable(value) else None
