@@ -162,10 +162,13 @@ class Evaluator:
             operator.and_, [self.index(each, True) >= 0 for each in conditions]
         )
         lanes = self.plan.lanes if self.scope.vector in expr.axes else 1
-        result = Variable(
-            self.function.constant(operations.register_type(expr.dtype).times(lanes), 0)
+        is_padding = outside.op == "constant"  # Then it needs no branch of its own.
+        start = (
+            self.value(outside) if is_padding else operations.constant(self.function, 0, expr.dtype)
         )
-        for side, wanted in ((outside, ~holds), (inside, holds)):
+        result = Variable(start.splat(lanes))
+        sides = [(inside, holds)] if is_padding else [(outside, ~holds), (inside, holds)]
+        for side, wanted in sides:
             mask = self.scope.mask
             if wanted.type.lanes > 1:
                 wanted = mask = wanted if mask is None else wanted & mask
