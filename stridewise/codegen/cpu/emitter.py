@@ -8,7 +8,9 @@ The arguments are the addresses of the schedule's buffers, and then the values o
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager import dtypes
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Access, Expr, Phase, Stage
+from stridewise.ir.loops import Access, Expr, Lookup, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index
 
 KERNEL = "kernel"
@@ -210,9 +212,25 @@ class Emitter:
                 self.code.store(stage.write, total.get(row()))
 
         with self._loops(phase.axes):
-            self._vector_loop(vector, phase.stages, body)
+            self._unswitched(
+                vector, phase.stages, lambda: self._vector_loop(vector, phase.stages, body)
+            )
         if totals:
             self._vector_loop(vector, (), finish)
+
+    def _unswitched(self, axis: Axis, stages: Sequence[Stage], loop: Callable[[], None]) -> None:
+        """Test the guards that do not vary along an axis once, before its loop."""
+        fixed = [
+            c for c in _conditions(stages) if axis not in symbolic.axes_of(c) and _is_of_axes(c)
+        ]
+        if not fixed:
+            loop()
+            return
+        holds = functools.reduce(operator.and_, [self.code.index(each) >= 0 for each in fixed])
+        for condition, assumed in ((holds, frozenset(fixed)), (~holds, frozenset())):
+            with self.code.about_to_nest(), self.function.when(condition):  # noqa: SIM117
+                with self.code.inside({}, assumed=assumed, is_branch=True):
+                    loop()
 
     def _tile(self, axis: Axis) -> None:
         """Transpose a block of each crosswise operand into the stack, and compute from there."""
@@ -269,11 +287,20 @@ def _copies(phase: Phase, lanes: int) -> int:
     return 4 if cost <= 8 * reductions and reductions <= 2 else 2 if cost <= 16 * reductions else 1
 
 
+def _conditions(stages: Sequence[Stage]) -> list[Index]:
+    guards = [expr for stage in stages for expr in stage.exprs if expr.op == "guarded"]
+    return list(dict.fromkeys(condition for guard in guards for condition in guard.indices))
+
+
+def _is_of_axes(index: Index) -> bool:
+    """Whether an index needs no data, which might be safe to load only under another guard."""
+    return not any(isinstance(atom, Lookup) for atom in symbolic.atoms_of(index))
+
+
 def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Index, Index]]:
     """Cut an axis at whole vectors around where guards change, so that most need no mask."""
     cuts = set()
-    guards = [expr for stage in stages for expr in stage.exprs if expr.op == "guarded"]
-    for condition in (condition for guard in guards for condition in guard.indices):
+    for condition in _conditions(stages):
         slope = symbolic.coefficient(condition, axis)
         if (
             isinstance(slope, int)

@@ -26,6 +26,7 @@ class Scope:
     vector: Axis | None = None
     mask: Value | None = None  # The lanes that are in use; None for all.
     ranges: Ranges = dataclasses.field(default_factory=dict)
+    assumed: frozenset[Index] = frozenset()  # Conditions that a branch has found to hold.
     is_branch: bool = False  # Loads may be valid only here, so they cannot move out.
     known: dict[Any, Value] = dataclasses.field(default_factory=dict)
     before_child: Lines = dataclasses.field(default_factory=list)
@@ -52,7 +53,7 @@ class Evaluator:
     @contextlib.contextmanager
     def inside(self, positions: Mapping[Any, Value], **changes: Any) -> Iterator[None]:
         outer = self.scope if self.scopes else Scope({})
-        inherited = {"vector": outer.vector, "mask": outer.mask, "ranges": outer.ranges}
+        inherited = {name: getattr(outer, name) for name in ("vector", "mask", "ranges", "assumed")}
         self.scopes.append(Scope(positions, **{**inherited, **changes}))
         yield
         self.scopes.pop()
@@ -155,7 +156,8 @@ class Evaluator:
     def _guarded(self, expr: Expr) -> Value:
         """Each side is evaluated only if some lane wants it, and loads only in those lanes."""
         inside, outside = expr.operands
-        conditions = loops.undecided(expr.indices, self.scope.ranges)
+        unknown = [each for each in expr.indices if each not in self.scope.assumed]
+        conditions = loops.undecided(unknown, self.scope.ranges)
         if not conditions:
             return self.value(outside if conditions is None else inside)
         holds = functools.reduce(
