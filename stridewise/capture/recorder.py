@@ -230,12 +230,8 @@ class Recorder(Tracer):
 
     def _peek(self, tensor: Tensor, step: Step, position: int) -> Array:
         """A tensor's values. If they are cheap to compute, the rest of the trace still waits."""
-        storage, spec, offset, version = (
-            tensor._storage,
-            tensor._spec,
-            tensor._offset,
-            tensor._storage.version,
-        )
+        storage, spec, offset = tensor._storage, tensor._spec, tensor._offset
+        version = storage.version
         if storage.recorder is not self:
             check, values = Check(step, position, spec, offset, storage), tensor._raw_array()
         elif version is None or version.step.weight > admission.CHEAP_TO_PEEK:

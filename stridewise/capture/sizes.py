@@ -183,11 +183,9 @@ class Fit:
         offset: Index = 0
         for steps, stride in self._dense_strides(sources):
             position, rests = zip(*map(divmod, rests, steps))  # type: ignore[assignment]
-            start = (
-                position[0]
-                if len(set(position)) == 1
-                else self._known.get(position) or self._as_sum(position)
-            )
+            start = self._known.get(position) or self._as_sum(position)
+            if len(set(position)) == 1:
+                start = position[0]
             if start is None:  # Only the whole offset can be read off a later graph.
                 return self._new_symbol(tuple([node.attrs["offset"] for node in nodes]), least=0)
             offset = offset + start * stride

@@ -62,9 +62,8 @@ class CompiledTrace:
         in_memory = {*graph.inputs, *visible} - graph.writes.keys()
         kept = partition.choose_kept(graph, saved, in_memory)
         unclaimed = set(kept) - in_memory
-        self.saved_bytes, self.kept_bytes = (
-            sum(map(partition.nbytes, x)) for x in (saved, unclaimed)
-        )
+        self.saved_bytes = sum(map(partition.nbytes, saved))
+        self.kept_bytes = sum(map(partition.nbytes, unclaimed))
         for at, node in enumerate(saved, len(visible)):
             (self.stored if node in unclaimed else self.recomputed).append(at)
             unclaimed.discard(node)

@@ -25,18 +25,9 @@ from stridewise.ir.symbolic import hint
 
 NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 STRUCTURAL = (
-    "write",
-    "copy",
-    "full",
-    "empty",
-    "iota",
-    "cat",
-    "flip",
-    "index",
-    "index_put",
-    "random_bits",
+    "write", "copy", "full", "empty", "iota", "cat", "flip", "index", "index_put", "random_bits",
     "recall",
-)
+)  # fmt: skip
 
 
 class Window(NamedTuple):
@@ -130,8 +121,9 @@ class Translator:
         specs = [version.spec for version in step.results]
         operands = self._operands(step)
         if primitive.name == "write":
-            results = [self._write(step, operands[1])]
-        elif not any(spec.numel for spec in specs):
+            self.values[step.results[0]] = self._write(step, operands[1])
+            return
+        if not any(spec.numel for spec in specs):
             results = [self._filled(None, spec) for spec in specs]
         elif primitive.name == "recall":
             results = self._recall(step.attrs["method"].graph, operands)
@@ -146,9 +138,7 @@ class Translator:
         else:
             results = [getattr(self, f"_{primitive.name}")(specs[0], *operands, **step.attrs)]
         for version, node in zip(step.results, results, strict=True):
-            self.values[version] = (
-                node if primitive.name == "write" else self._as(node, version.spec)
-            )
+            self.values[version] = self._as(node, version.spec)
 
     def _operands(self, step: Step) -> list[Node]:
         positions = iter(range(step.numbers_before, step.numbers_before + len(step.operands)))
@@ -218,9 +208,8 @@ class Translator:
         spec, promoted = step.results[0].spec, step.promoted
         assert promoted is not None
         for at in range(primitive.conditions, len(operands)):
-            first = (
-                promoted if isinstance(step.operands[at], Use) else primitive.number_dtype(promoted)
-            )
+            is_tensor = isinstance(step.operands[at], Use)
+            first = promoted if is_tensor else primitive.number_dtype(promoted)
             operands[at] = self._converted(operands[at], first, computed_in(promoted))
         operands = [self._broadcast(operand, spec.shape) for operand in operands]
         if primitive.name in ELEMENTWISE:

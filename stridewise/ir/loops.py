@@ -99,9 +99,8 @@ def guarded(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
 def undecided(conditions: Iterable[Index], ranges: Ranges) -> tuple[Index, ...] | None:
     """The conditions that may or may not hold; None if one is certain not to."""
     remaining = tuple([each for each in conditions if not symbolic.is_nonnegative(each, ranges)])
-    return (
-        None if any(symbolic.is_nonnegative(-1 - each, ranges) for each in remaining) else remaining
-    )
+    is_impossible = any(symbolic.is_nonnegative(-1 - each, ranges) for each in remaining)
+    return None if is_impossible else remaining
 
 
 class Lookup(Atom):

@@ -183,8 +183,6 @@ class Lowering:
         if conditions is None:
             return self._value(target, position)
         inside = self._value(value, found[1])
-        return (
-            loops.guarded(conditions, inside, self._value(target, position))
-            if conditions
-            else inside
-        )
+        if not conditions:
+            return inside
+        return loops.guarded(conditions, inside, self._value(target, position))

@@ -22,9 +22,9 @@ def reshape_reductions(graph: Graph) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == "view":
             return view(new, inputs[0], node.shape, node.attrs["map"])
-        return (
-            _reduce(new, node.op, inputs[0], node.attrs["dims"]) if node.op in REDUCTIONS else None
-        )
+        if node.op in REDUCTIONS:
+            return _reduce(new, node.op, inputs[0], node.attrs["dims"])
+        return None
 
     return rewrite(graph, rule)
 

@@ -38,12 +38,8 @@ class EntryWriter:
                 raise NotProved("it uses a tensor that has hooks, or is a view made under no_grad")
             if known.standing == COMPUTED and "backward" in world.names:
                 raise NotProved("its backward pass leads into a tape from outside the call")
-        self.world, self.script, self.journal, self.recorder = (
-            world,
-            world.script,
-            journal,
-            recorder,
-        )
+        self.world, self.script = world, world.script
+        self.journal, self.recorder = journal, recorder
         self.rebuilder = Rebuilder(world, {})
         self.recipe = "None"
         self._numbers: dict[int, str] = {}

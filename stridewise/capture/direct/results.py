@@ -93,9 +93,9 @@ class Rebuilder:
             )
         name = script.compute(script.call(wrap, storage, script.constant(tensor._spec), offset))
         counter = tensor._writes
-        sharer = (
-            known.name if known and known.counter is counter else self._counters.get(id(counter))
-        )
+        sharer = self._counters.get(id(counter))
+        if known is not None and known.counter is counter:
+            sharer = known.name
         if sharer is not None:
             script.statements.append(f"{name}._writes = {sharer}._write_counter()")
         elif counter is not None:

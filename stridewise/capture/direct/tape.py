@@ -207,10 +207,8 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
 
     for piece in pieces:
         template = TapeTemplate(piece, writer.recorder.cache.backward)
-        edges, held = (
-            listed(map(name_of, template.outer)),
-            listed(map(rebuilder.held, template.held)),
-        )
+        edges = listed(map(name_of, template.outer))
+        held = listed(map(rebuilder.held, template.held))
         template.held, template.outer = [], []
         parts = script.constant(template), f"[{edges}]", f"[{held}]", writer.recipe
         node = script.compute(script.call(DirectBackward, *parts))

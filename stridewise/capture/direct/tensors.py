@@ -36,11 +36,8 @@ class Known:
     def __init__(self, name: str, tensor: Tensor, storage_name: str) -> None:
         self.name, self.tensor, self.storage_name = name, tensor, storage_name
         self.storage, self.offset, self.standing = tensor._storage, tensor._offset, standing(tensor)
-        self.counter, self.version, self.grad = (
-            tensor._write_counter(),
-            tensor._version,
-            tensor.grad,
-        )
+        self.counter, self.version = tensor._write_counter(), tensor._version
+        self.grad = tensor.grad
         self.edge = tensor._history.edge if tensor._history else None
 
     def identity(self) -> tuple[Any, ...]:

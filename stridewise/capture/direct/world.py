@@ -300,10 +300,8 @@ class World:
         if not ran:
             return
         script.require(f"{name}.__code__ is {script.constant(code)}")
-        self._path = (
-            f"a default of {code.co_name}",
-            SourceLine(code.co_filename, code.co_firstlineno),
-        )
+        start = SourceLine(code.co_filename, code.co_firstlineno)
+        self._path = (f"a default of {code.co_name}", start)
         self._reach(f"{name}.__defaults__", function.__defaults__)
         self._reach(f"{name}.__kwdefaults__", function.__kwdefaults__)
         for variable, cell in cells.items():

@@ -23,7 +23,7 @@ from stridewise.codegen.cpu.target import Target
 from stridewise.eager import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Expr, Lookup, Phase, Stage
-from stridewise.ir.symbolic import Axis, Index
+from stridewise.ir.symbolic import Axis, Bounds, Index
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
@@ -79,9 +79,9 @@ class Emitter:
         ]
         for number, (axis, size) in reversed(list(enumerate(blocks))):
             count = self.code.index((axis.extent + size - 1) // size)
-            block, task = (
-                (task.binary("urem", count), task.binary("udiv", count)) if number else (task, task)
-            )
+            block = task  # What is left for the outermost axis needs no division.
+            if number:
+                block, task = task.binary("urem", count), task.binary("udiv", count)
             if axis in self.plan.outer:
                 positions[axis] = block
             else:
@@ -108,26 +108,35 @@ class Emitter:
         self, axis: Axis, stages: Sequence[Stage], body: Callable[[int], None], copies: int = 1
     ) -> None:
         """Run `body` on each vector of an axis. It is told which copy it is of an unrolled loop."""
-        lanes, code = self.plan.lanes, self.code
-        segments = _segments(axis, stages, lanes)
+        lanes, segments = self.plan.lanes, _segments(axis, stages, self.plan.lanes)
         step = lanes * (copies if len(segments) == 1 else 1)
         for low, high in segments:
             whole = low + (high - low) // step * step
-            ranges = {**code.scope.ranges, axis: (low, high - 1)}
-            for start, stop, stride in ((low, whole, step), (whole, high, lanes)):
-                if start == stop:
-                    continue
-                first, last = self._clipped(axis, start, stop)
-                with code.about_to_nest(), self.function.loop(first, last, stride) as position:
-                    mask = (
-                        None if (stop - start) % lanes == 0 else self._lanes_before(last, position)
-                    )
-                    for copy in range(stride // lanes):
-                        at = {axis: position + copy * lanes if copy else position}
-                        with code.inside(
-                            at, vector=axis if lanes > 1 else None, mask=mask, ranges=ranges
-                        ):
-                            body(copy)
+            self._vectors(axis, (low, high - 1), low, whole, step, body)
+            self._vectors(axis, (low, high - 1), whole, high, lanes, body)
+
+    def _vectors(
+        self,
+        axis: Axis,
+        known: Bounds,
+        start: Index,
+        stop: Index,
+        step: int,
+        body: Callable[[int], None],
+    ) -> None:
+        """One loop from `start` to `stop`. Guards are decided by the `known` range of the axis."""
+        if start == stop:
+            return
+        lanes, code = self.plan.lanes, self.code
+        first, last = self._clipped(axis, start, stop)
+        ranges, vector = {**code.scope.ranges, axis: known}, axis if lanes > 1 else None
+        with code.about_to_nest(), self.function.loop(first, last, step) as position:
+            is_whole = (stop - start) % lanes == 0
+            mask = None if is_whole else access.lanes_below(last - position, lanes)
+            for copy in range(step // lanes):
+                at = {axis: position + copy * lanes if copy else position}
+                with code.inside(at, vector=vector, mask=mask, ranges=ranges):
+                    body(copy)
 
     def _clipped(self, axis: Axis, start: Index, stop: Index) -> Span:
         first, last = self.code.index(start), self.code.index(stop)
@@ -135,9 +144,6 @@ class Emitter:
             return Span(first, last)
         own = self.spans[axis]
         return Span(own.start.intrinsic("smax", first), own.stop.intrinsic("smin", last))
-
-    def _lanes_before(self, stop: Value, position: Value) -> Value:
-        return access.lanes_below(stop - position, self.plan.lanes)
 
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""
@@ -253,11 +259,8 @@ class Emitter:
     def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
         lanes, function = self.plan.lanes, self.function
         element, place = operations.memory_type(load.dtype), Access(load.detail[0], load.indices[0])
-        tile, rows, columns = (
-            function.stack(element, TILE[0] * TILE[1]),
-            self._span(axis),
-            self._span(vector),
-        )
+        tile = function.stack(element, TILE[0] * TILE[1])
+        rows, columns = self._span(axis), self._span(vector)
         with (
             self.code.about_to_nest(),
             function.loop(*columns, lanes) as column,

@@ -165,9 +165,7 @@ class Evaluator:
         )
         lanes = self.plan.lanes if self.scope.vector in expr.axes else 1
         is_padding = outside.op == "constant"  # Then it needs no branch of its own.
-        start = (
-            self.value(outside) if is_padding else operations.constant(self.function, 0, expr.dtype)
-        )
+        start = operations.constant(self.function, outside.detail if is_padding else 0, expr.dtype)
         result = Variable(start.splat(lanes))
         sides = [(inside, holds)] if is_padding else [(outside, ~holds), (inside, holds)]
         for side, wanted in sides:

@@ -64,11 +64,9 @@ class Executable:
     def buffers_of(self, step: Kernel | Call) -> list[Buffer]:
         """Those that must be in memory."""
         buffers = step.buffers
-        return (
-            buffers
-            if isinstance(step, Call)
-            else [buffers[at] for at in self.kernels[step].buffers]
-        )
+        if isinstance(step, Call):
+            return buffers
+        return [buffers[at] for at in self.kernels[step].buffers]
 
 
 class Launch:
@@ -206,9 +204,9 @@ class Launch:
     def _words(self, step: Kernel | Call) -> list[int]:
         """One step's part of the driver's table."""
         job = self._kernel_job(step) if isinstance(step, Kernel) else self._product_job(step)
-        grain = (
-            job.tasks if job.work < PARALLEL_WORK else max(1, job.tasks * CLAIMED_WORK // job.work)
-        )
+        grain = job.tasks
+        if job.work >= PARALLEL_WORK:
+            grain = max(1, job.tasks * CLAIMED_WORK // job.work)
         self._is_parallel |= grain < job.tasks
         return [job.address, job.tasks, grain, len(job.arguments), *itertools.chain(*job.arguments)]
 

@@ -94,10 +94,8 @@ class ProductEmitter:
         given, form, (_, begin, end) = self.given, self.form, self.function.parameters
         down, across = _ceiling(given.m, given.task_rows), _ceiling(given.n, given.task_columns)
         with self.function.loop(begin, end) as task:
-            block, column = (
-                task.binary("udiv", across),
-                task.binary("urem", across) * given.task_columns,
-            )
+            block = task.binary("udiv", across)
+            column = task.binary("urem", across) * given.task_columns
             which, row = block.binary("udiv", down), block.binary("urem", down) * given.task_rows
             a_start, b_start = (given.batch.offset(which * 2 + at, I64).load(I64) for at in (0, 1))
             a = self._matrix(given.a, a_start, given.a_row, given.a_column, form.a).from_(row, 0)

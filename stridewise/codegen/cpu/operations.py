@@ -216,11 +216,6 @@ _BOOL: dict[str, Operation] = {
     **dict.fromkeys(("mul", "minimum"), operator.and_),
 }
 _SIGN_BLIND = (
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "eq",
-    "ne",
-    *[f"bitwise_{x}" for x in ("and", "or", "xor", "not")],
-)
+    "add", "sub", "mul", "neg", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "bitwise_not",
+)  # fmt: skip
