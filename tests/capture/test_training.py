@@ -289,3 +289,13 @@ def test_an_input_changes_between_a_direct_call_and_its_backward(compile):
             x.zero_()
         seen.append(grad(loss, w))
     return seen
+
+
+def test_a_gradient_shows_nothing_of_how_it_was_added_up():
+    def gradient(x):
+        return torch.autograd.grad(x[:2].sum() + (x * x).sum() + x[:, 1:].sum(), x)[0]
+
+    x = torch.arange(12.0).view(4, 3).t().requires_grad_()
+    got, expected = torch.compile(gradient)(x), gradient(x)
+    assert torch.equal(got, expected)
+    assert (got.stride(), got._version) == (expected.stride(), expected._version)

@@ -164,7 +164,7 @@ class ViewBackward(PrimitiveBackward):
         gradient, (total,) = incoming[0].value, outgoing
         (whole,), (part,) = self.specs, self.result_specs
         assert total is not None and isinstance(whole, Spec)
-        if gradient is not None and _is_part(part, whole) and total.takes_part(whole, part):
+        if gradient is not None and _is_part(part, whole) and total.takes_part(whole):
             total.add_to_part(gradient_layout(total.spec), self._view_of, gradient)
         else:
             super().propagate(incoming, outgoing)

@@ -105,7 +105,7 @@ class RegionBackward(Node):
     def propagate(self, incoming: Sequence[GradientSum], outgoing: Sums) -> None:
         region, gradient, (total,) = self.region, incoming[0].value, outgoing
         assert total is not None
-        if gradient is not None and total.takes_part(region.base, region.view) and region.is_part():
+        if gradient is not None and total.takes_part(region.base) and region.is_part():
             total.add_to_part(region.base, region.part_of, gradient)
         else:
             super().propagate(incoming, outgoing)

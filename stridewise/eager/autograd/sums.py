@@ -42,25 +42,27 @@ class GradientSum:
         if self.value is None:
             self.value = gradient
         elif self.spec.numel >= IN_PLACE_ELEMENTS and _is_plain_eager() and self._reclaim():
-            self.value.add_(gradient)
+            _forget_writes(self.value.add_(gradient))
         else:
             self.value, self.is_private = self.value + gradient, True
 
-    def takes_part(self, whole: Spec, part: Spec) -> bool:
+    def takes_part(self, whole: Spec) -> bool:
         """Whether to use `add_to_part` for a view of a tensor with the spec `whole`."""
-        if whole.shape != self.spec.shape or whole.dtype is not self.spec.dtype:
-            return False
-        # The compiler makes one kernel of a few padded parts, which beats a series of writes.
-        return local.state.recorder is None or part.numel * FUSED_PARTS < whole.numel
+        return whole.shape == self.spec.shape and whole.dtype is self.spec.dtype
 
     def add_to_part(self, layout: Spec, part_of: Callable[[Tensor], Tensor], value: Tensor) -> None:
         """Add a gradient that is zero outside a view, at the cost of that view alone."""
-        is_first = self.value is None
-        part = part_of(self.writable(layout))
-        if is_first:
-            part.copy_(value)
+        earlier = self.value
+        # The compiler makes one kernel of a few padded parts, which beats a series of writes.
+        pads = local.state.recorder is not None and value.numel() * FUSED_PARTS >= layout.numel
+        if earlier is not None and not pads:
+            whole = self.writable(layout)
+            part_of(whole).add_(value)
         else:
-            part.add_(value)
+            whole = zeros(layout)
+            part_of(whole).copy_(value)
+            whole = whole if earlier is None else (earlier + whole)._clone_like(layout)
+        self.value, self.is_private = _forget_writes(whole), True
 
     def writable(self, layout: Spec) -> Tensor:
         """The sum as a tensor of the given dense spec, whose memory no one else can see."""
@@ -88,6 +90,12 @@ class GradientSum:
         # This frees the old handle and its base, unless someone else holds them.
         self.value = wrap(storage, spec, 0, array)
         return sys.getrefcount(storage) == 3  # The new handle, the variable and the argument.
+
+
+def _forget_writes(private: Tensor) -> Tensor:
+    """How a sum was put together, which differs under `compile`, must not show in its version."""
+    private._write_counter()[0] = 0
+    return private
 
 
 def _is_plain_eager() -> bool:
