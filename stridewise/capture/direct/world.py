@@ -313,7 +313,7 @@ class World:
             self._unreached.pop(id(each), None)
             for variable, line in bytecode.names_in(each).globals.items():
                 self._path = (f"`{variable}`", SourceLine(each.co_filename, line))
-                self._global(variable, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+                self._global(variable, function.__globals__, function.__builtins__)
 
     def _global(self, name: str, *scopes: dict[str, Any]) -> None:
         for scope in scopes:
