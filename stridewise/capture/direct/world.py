@@ -11,7 +11,7 @@ import collections
 import functools
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from stridewise.capture.direct import bytecode, natives, watch
 from stridewise.capture.direct.script import NotProved, Script, listed
@@ -313,7 +313,7 @@ class World:
             self._unreached.pop(id(each), None)
             for variable, line in bytecode.names_in(each).globals.items():
                 self._path = (f"`{variable}`", SourceLine(each.co_filename, line))
-                self._global(variable, function.__globals__, function.__builtins__)
+                self._global(variable, function.__globals__, cast(Any, function).__builtins__)
 
     def _global(self, name: str, *scopes: dict[str, Any]) -> None:
         for scope in scopes:
