@@ -45,6 +45,20 @@ def test_each_size_of_element(program, dtype):
     check(program, (17, 21), dtype)
 
 
+@pytest.mark.parametrize("width", [9, 17])
+@pytest.mark.parametrize("narrow", [torch.uint8, torch.int16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("wide", [torch.uint8, torch.int32, torch.int64, torch.float32], ids=str)
+def test_the_last_lane_of_a_narrowing_store_spares_its_neighbour(wide, narrow, width):
+    def halve_into(out, x):
+        out[:, :width] = x[:, :width] // 2
+
+    x = (torch.arange(8 * 40).reshape(8, 40) % 100).to(wide)
+    got, expected = (torch.ones(8, width + 8, dtype=narrow) for _ in range(2))
+    torch.compile(halve_into)(got, x)
+    halve_into(expected, x)
+    assert torch.equal(got, expected)
+
+
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_symbolic_sizes(program):
     compiled = torch.compile(program)

@@ -89,6 +89,9 @@ def _masked(
     if kind == "load" and function.module.target.has_masks_in_vectors:
         # Given a constant mask, LLVM may load the unused lanes after all, from past a buffer's end.
         mask = mask ^ function.opaque_false()
+    if kind == "store" and not type.is_float:
+        # Given a mask of one lane, LLVM stores a narrowed integer at its old width, over the next.
+        mask = mask ^ function.opaque_false()
     if value is None:
         return function.call(type, name, where, alignment, mask, function.constant(type, 0))
     return function.call(VOID, name, value, where, alignment, mask)
