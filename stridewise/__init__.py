@@ -7,6 +7,7 @@ The names here and in the documented namespaces are public. The subpackages `eag
 # `name as name` tells editors and type checkers that an imported name is public.
 
 from math import e as e, inf as inf, nan as nan, pi as pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stridewise import (
     _namespace,
@@ -17,7 +18,6 @@ from stridewise import (
     backends as backends,
     cpu as cpu,
     cuda as cuda,
-    distributed as distributed,
     fft as fft,
     jit as jit,
     library as library,
@@ -94,6 +94,9 @@ from stridewise.random import (
     set_rng_state as set_rng_state,
 )
 from stridewise.serialization import load as load, save as save
+
+if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
+    from stridewise import distributed as distributed
 
 device = _devices.Device
 dtype = _dtypes.DType

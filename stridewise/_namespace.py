@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 from types import ModuleType
 from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
+LAZY = {"distributed", "export", "func"}  # Namespaces that are imported when first named.
 
 
 def install(namespace: dict[str, Any]) -> None:
@@ -15,18 +18,23 @@ def install(namespace: dict[str, Any]) -> None:
     """
 
     def public_names() -> list[str]:
-        return sorted(name for name in namespace if name[0] != "_" and name not in INTERNAL)
+        names = {*namespace, *[n for n in LAZY if importlib.util.find_spec(f"stridewise.{n}")]}
+        return sorted(name for name in names if name[0] != "_" and name not in INTERNAL)
 
     def look_up(name: str) -> Any:
         if name == "__all__":
             return public_names()
+        if name in LAZY:
+            module = importlib.import_module(f"stridewise.{name}")
+            _hide_imports([module])
+            return module
         raise AttributeError(
             f"module 'stridewise' has no attribute {name!r}: Stridewise has only a part of "
             "PyTorch's interface, and lacks this name"
         )
 
     namespace.update(__dir__=lambda: [*public_names(), "__version__"], __getattr__=look_up)
-    _hide_imports([namespace[name] for name in public_names()])
+    _hide_imports([namespace[name] for name in public_names() if name in namespace])
 
 
 def _hide_imports(members: list[Any]) -> None:
