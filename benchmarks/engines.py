@@ -10,8 +10,8 @@ import numpy as np
 class Engine:
     """A library with PyTorch's interface, run eagerly."""
 
-    def __init__(self, package):
-        self.package = package
+    def __init__(self, name, package):
+        self.name, self.package = name, package
 
     @property
     def is_installed(self):
@@ -23,7 +23,7 @@ class Engine:
 
     def variants(self, workload):
         """The sets of options to try for a workload. The fastest one counts."""
-        return [{}, *getattr(workload, "pytorch_options", ())] if self.package == "torch" else [{}]
+        return [{}, *getattr(workload, "variants", {}).get(self.name, ())]
 
     def bind(self, workload, arrays, options):
         """A call that runs the workload to completion."""
@@ -56,10 +56,6 @@ class Stridewise(Engine):
 
 
 class Inductor(Engine):
-    def variants(self, workload):
-        # It cannot look into a fused optimizer, so that variant would only repeat eager's.
-        return [options for options in super().variants(workload) if "fused" not in options]
-
     def wrap(self, function):
         return self.library.compile(function, dynamic=False)
 
@@ -68,12 +64,29 @@ class Inductor(Engine):
         self.library.compiler.reset()
 
 
+class FrozenInductor(Inductor):
+    """Weights become constants, which it may fold and pack. Only for inference."""
+
+    def wrap(self, function):
+        compiled = self.library.compile(function, dynamic=False, options={"freezing": True})
+        return self.library.no_grad()(compiled)
+
+
+class NumPy(Engine):
+    def to_numpy(self, result):
+        return [result]
+
+
 class Jax(Engine):
     def bind(self, workload, arrays, options):
-        from benchmarks.jax_workloads import BINDERS
+        from benchmarks import jax_models, jax_workloads
 
         wait = self.library.block_until_ready
-        call = BINDERS[workload.name](*wait([self.library.numpy.array(each) for each in arrays]))
+        if workload.name in jax_models.BINDERS:
+            call, self._as_in_pytorch = jax_models.bind(workload, arrays, **options)
+        else:
+            inputs = wait([self.library.numpy.array(each) for each in arrays])
+            call, self._as_in_pytorch = jax_workloads.BINDERS[workload.name](*inputs), None
 
         def finished_call():
             result = call()
@@ -83,14 +96,21 @@ class Jax(Engine):
         return finished_call
 
     def to_numpy(self, result):
+        result = self._as_in_pytorch(result) if self._as_in_pytorch else result
         return [np.array(leaf) for leaf in self.library.tree.leaves(result)]
 
 
 OURS = "compiled"
+USUAL_ENGINES = (OURS, "eager", "torch", "torch.compile", "jax.jit")
 ENGINES = {
-    OURS: Stridewise("stridewise"),
-    "eager": Engine("stridewise"),
-    "torch": Engine("torch"),
-    "torch.compile": Inductor("torch"),
-    "jax.jit": Jax("jax"),
+    engine.name: engine
+    for engine in (
+        Stridewise(OURS, "stridewise"),
+        Engine("eager", "stridewise"),
+        NumPy("numpy", "numpy"),
+        Engine("torch", "torch"),
+        Inductor("torch.compile", "torch"),
+        FrozenInductor("frozen", "torch"),
+        Jax("jax.jit", "jax"),
+    )
 }

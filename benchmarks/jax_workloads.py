@@ -104,8 +104,7 @@ def swiglu(x, weight, upstream):
     return out, *pull_back(upstream)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def adamw_step(state, gradients, rate=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, decay=0.01):
+def adamw_update(state, gradients, rate=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, decay=0.01):
     count, parameters, means, squares = state
     count += 1
     means = [beta1 * m + (1 - beta1) * g for m, g in zip(means, gradients)]
@@ -116,6 +115,9 @@ def adamw_step(state, gradients, rate=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, de
         for p, m, v in zip(parameters, means, squares)
     ]
     return count, parameters, means, squares
+
+
+adamw_step = jax.jit(adamw_update, donate_argnums=0)
 
 
 @stateful

@@ -14,7 +14,7 @@ from stridewise.bench.workloads import FIXED
 from stridewise.codegen.cpu.target import host
 
 TOLERANCE = 1e-4
-BEST_PYTORCH = "the faster of torch and torch.compile"
+BEST_PEER = "the fastest peer"
 
 
 def save(stem, rows):
@@ -24,8 +24,11 @@ def save(stem, rows):
     stem.with_suffix(".json").write_text(json.dumps(summary | {"rows": rows}, indent=1) + "\n")
     text = "\n\n".join(_sections(rows))
     stem.with_suffix(".md").write_text(text + "\n")
-    if importlib.util.find_spec("matplotlib") and _engines(rows):
-        _draw(stem.with_suffix(".png"), rows)
+    ratios = {_label(row): peers for row in rows if (peers := _peer_ratios(row))}
+    if ratios and importlib.util.find_spec("matplotlib"):
+        from benchmarks import chart
+
+        chart.draw(stem.with_suffix(".png"), ratios, summary["machine"]["processor"])
     return text
 
 
@@ -43,15 +46,25 @@ def speedups(rows):
     """For each rival, the geometric mean of its time over ours. Fixed sizes are left out."""
     ratios = {}
     for row in rows:
-        seconds = {name: result["seconds"] for name, result in row["engines"].items()}
-        if row["size"] == FIXED or OURS not in seconds:
+        if row["size"] == FIXED:
             continue
-        if {"torch", "torch.compile"} <= seconds.keys():
-            seconds[BEST_PYTORCH] = min(seconds["torch"], seconds["torch.compile"])
-        ours = seconds.pop(OURS)
-        for name, theirs in seconds.items():
-            ratios.setdefault(name, []).append(theirs / ours)
+        peers = _peer_ratios(row)
+        best = {BEST_PEER: min(peers.values())} if peers else {}
+        for name, ratio in (_ratios(row) | best).items():
+            ratios.setdefault(name, []).append(ratio)
     return {name: statistics.geometric_mean(each) for name, each in ratios.items()}
+
+
+def _ratios(row):
+    """Each other engine's time over ours."""
+    seconds = {name: result["seconds"] for name, result in row["engines"].items()}
+    ours = seconds.pop(OURS, None)
+    return {name: theirs / ours for name, theirs in seconds.items()} if ours else {}
+
+
+def _peer_ratios(row):
+    ratios = _ratios(row)
+    return {name: ratios[name] for name in ratios if ENGINES[name].package != "stridewise"}
 
 
 def faults(rows):
@@ -84,7 +97,20 @@ def table(header, lines):
 def _sections(rows):
     yield "; ".join(f"{name} {value}" for name, value in machine().items())
     yield "Median time of a call (and how many times ours that is):"
-    yield _by_engine(rows, _time, kernels=lambda row: row["engines"].get(OURS, {}).get("kernels"))
+    yield _by_engine(
+        rows,
+        _time,
+        fastest=_margin,
+        kernels=lambda row: row["engines"].get(OURS, {}).get("kernels"),
+    )
+    if multiplying := [row for row in rows if row["flops"]]:
+        yield "GFLOP/s of products and convolutions, beside multiply-adds in registers:"
+        yield _by_engine(
+            multiplying,
+            lambda row, result: f"{row['flops'] / result['seconds'] / 1e9:.1f}",
+            ceiling=lambda row: f"{row['flops_ceiling'] / 1e9:.0f}",
+            GFLOP=lambda row: f"{row['flops'] / 1e9:.3g}",
+        )
     if streaming := [row for row in rows if row["ceiling"]]:
         yield "GB/s of the least bytes moved, beside the best copy or triad of as many bytes:"
         yield _by_engine(
@@ -100,7 +126,8 @@ def _sections(rows):
         yield _by_engine(weighed, lambda row, result: _peak(result))
     if means := speedups(rows):
         yield "Geometric mean of our compiled speed, without the fixed size:"
-        yield "\n".join(f"- {ratio:.2f}x {name}" for name, ratio in means.items())
+        lines = [f"- {ratio:.2f}x {name}" for name, ratio in means.items()]
+        yield "\n".join([*lines, *_verdicts(rows)])
     problems = [f"- FAULT: {fault}" for fault in faults(rows)]
     yield "\n".join(problems) or f"Every result is within {TOLERANCE} of the float64 reference."
 
@@ -132,28 +159,17 @@ def _peak(result):
     return None if result.get("peak_bytes") is None else f"{result['peak_bytes'] / 1e6:.0f}"
 
 
-def _draw(path, rows):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 1.5 + 0.5 * len(rows)), layout="constrained")
-    axes, names = figure.subplots(), _engines(rows)
-    height = 0.8 / len(names)
-    for slot, name in enumerate(names):
-        speeds = {
-            place - 0.4 + (slot + 0.5) * height: _share_of_best_speed(row, name)
-            for place, row in enumerate(rows)
-            if name in row["engines"]
-        }
-        label = f"stridewise {name}" if ENGINES[name].package == "stridewise" else name
-        axes.barh(list(speeds), list(speeds.values()), height, label=label)
-    axes.set_yticks(range(len(rows)), [_label(row) for row in rows])
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel(f"speed, as a share of the fastest engine's ({machine()['processor']})")
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
-    figure.savefig(path, dpi=120)
+def _margin(row):
+    return (peers := _peer_ratios(row)) and f"{min(peers.values()):.2f}x"
 
 
-def _share_of_best_speed(row, name):
-    return (
-        min(each["seconds"] for each in row["engines"].values()) / row["engines"][name]["seconds"]
-    )
+def _verdicts(rows):
+    """Against the fastest peer of each workload: the mean at each size, and every loss."""
+    margins = {_label(row): min(peers.values()) for row in rows if (peers := _peer_ratios(row))}
+    for size in dict.fromkeys(row["size"] for row in rows):
+        alike = [row for row in rows if row["size"] == size]
+        if 2 < len(alike) < len(rows) and (mean := speedups(alike).get(BEST_PEER)):
+            yield f"- {mean:.2f}x {BEST_PEER}, over the {size} sizes alone"
+    for label in sorted(margins, key=margins.get):
+        if margins[label] < 1:
+            yield f"- LOSS: {label}, {margins[label]:.2f}x {BEST_PEER}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import statistics
 import sys
@@ -10,17 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import bandwidth, processes, report, worker
-from benchmarks.engines import ENGINES
+from benchmarks import arithmetic, bandwidth, processes, report, worker
+from benchmarks.engines import ENGINES, USUAL_ENGINES
 from stridewise.bench.measures import ROUNDS, alternate
-from stridewise.bench.workloads import SIZES, cases
+from stridewise.bench.workloads import cases
 
+ON_REQUEST = ("tiny", "odd")  # Sizes that a plain run leaves out.
 STREAMING_BYTES = 2**20  # A workload that moves less is not bound by memory.
 
 
-def main(name, workloads, description, peak_memory=False, arguments=None):
-    options = _parser(workloads, description).parse_args(arguments)
-    chosen = cases([each for each in workloads if each.name in options.workloads], options.sizes)
+def main(name, workloads, description, peak_memory=False, arguments=None, engines=USUAL_ENGINES):
+    parser = _parser(workloads, description, engines)
+    options = parser.parse_args(arguments)
+    chosen = _chosen_cases(parser, options, workloads)
     rows = []
     with contextlib.ExitStack() as stack:
         contest = Contest(stack, options.engines, options.rounds, peak_memory)
@@ -32,16 +35,33 @@ def main(name, workloads, description, peak_memory=False, arguments=None):
         sys.exit(1)
 
 
-def _parser(workloads, description):
+def _parser(workloads, description, engines):
     names = [workload.name for workload in workloads]
-    installed = [name for name, engine in ENGINES.items() if engine.is_installed]
+    sizes = list(dict.fromkeys(size for workload in workloads for size in workload.dimensions))
+    installed = [name for name in ENGINES if ENGINES[name].is_installed]
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES[1:])
-    parser.add_argument("--engines", nargs="+", choices=installed, default=installed)
+    usual_sizes = [size for size in sizes if size not in ON_REQUEST]
+    parser.add_argument("--sizes", nargs="+", choices=sizes, default=usual_sizes)
+    parser.add_argument("--dimensions", nargs="+", type=positive, help="a size of your own")
+    usual_engines = [name for name in engines if name in installed]
+    parser.add_argument("--engines", nargs="+", choices=installed, default=usual_engines)
     parser.add_argument("--rounds", type=positive, default=ROUNDS)
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     return parser
+
+
+def _chosen_cases(parser, options, workloads):
+    chosen = [each for each in workloads if each.name in options.workloads]
+    if not options.dimensions:
+        return cases(chosen, options.sizes)
+    for workload in chosen:
+        example = next(iter(workload.dimensions.values()))
+        if len(example) != len(options.dimensions):
+            parser.error(f"{workload.name} takes {len(example)} dimensions, such as {example}")
+    size = "x".join(map(str, options.dimensions))
+    own = {size: tuple(options.dimensions)}
+    return cases([dataclasses.replace(each, dimensions=own) for each in chosen], [size])
 
 
 def positive(text):
@@ -54,7 +74,12 @@ def reference(workload, inputs):
     """The results of our eager mode in float64. The peers are held to it too, which checks it."""
     eager = ENGINES["eager"]
     wide = [each.astype(np.float64) if each.dtype == np.float32 else each for each in inputs]
-    return [each.astype(np.float32) for each in eager.to_numpy(eager.bind(workload, wide, {})())]
+    results = eager.to_numpy(eager.bind(workload, wide, {})())
+    return [each.astype(_precision(inputs)) for each in results]
+
+
+def _precision(arrays):
+    return np.float64 if any(each.dtype == np.float64 for each in arrays) else np.float32
 
 
 class Contest:
@@ -72,7 +97,7 @@ class Contest:
 
     def run(self, workload, size):
         """One row of results. An engine that raises is reported, and the others go on."""
-        nbytes = self._write_arrays(workload, size)
+        nbytes, flops, precision = self._write_arrays(workload, size)
         results, failures = {}, {}
         for name, run in self.processes.items():
             try:
@@ -92,6 +117,8 @@ class Contest:
             "dimensions": workload.dimensions[size],
             "least_bytes": nbytes,
             "ceiling": bandwidth.ceiling(nbytes) if nbytes >= STREAMING_BYTES else None,
+            "flops": flops,
+            "flops_ceiling": arithmetic.ceiling(precision) if flops else None,
             "engines": results,
             "failures": failures,
         }
@@ -101,8 +128,9 @@ class Contest:
         expected = reference(workload, inputs)
         worker.save(self.inputs_path, inputs)
         worker.save(self.expected_path, expected)
+        flops = workload.flops(inputs) if hasattr(workload, "flops") else None
         processes.wait_until_idle()
-        return workload.least_bytes(inputs, expected)
+        return workload.least_bytes(inputs, expected), flops, _precision(inputs)
 
     def _peak_bytes(self, name, workload, options):
         with processes.spawned(processes.RETURN_MEMORY | self.caches) as run:

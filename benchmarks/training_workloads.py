@@ -1,5 +1,7 @@
 """The training suite: forward and backward passes, and an optimizer's step."""
 
+from typing import ClassVar
+
 from stridewise.bench.workloads import Workload, sized
 
 PARAMETERS = 50
@@ -42,7 +44,11 @@ class OptimizerStep(Workload):
     """The inputs are the parameters and then their gradients."""
 
     # The default on a CPU is a loop over the parameters, and each of these may beat it.
-    pytorch_options = ({"foreach": True}, {"fused": True})
+    # `torch.compile` cannot look into a fused optimizer, so there it would only repeat eager's.
+    variants: ClassVar = {
+        "torch": ({"foreach": True}, {"fused": True}),
+        "torch.compile": ({"foreach": True},),
+    }
 
     def bind(self, torch, arrays, **options):
         optimizer_class, tensors = super().bind(torch, arrays)

@@ -45,6 +45,7 @@ def prepare(name, workload, inputs_path, expected_path):
 
 
 def measure():
+    _prepared()  # The other engines have emptied the caches, and its threads are asleep.
     return seconds_per_call(_prepared)
 
 

@@ -64,7 +64,7 @@ def test_geometric_means_leave_out_the_fixed_size():
         row_of("large", {OURS: 2, "torch": 16, "torch.compile": 2}),
         row_of("fixed", {OURS: 1, "torch": 1000, "torch.compile": 1000}),
     ]
-    expected = {"torch": 4, "torch.compile": 3, report.BEST_PYTORCH: 2**0.5}
+    expected = {"torch": 4, "torch.compile": 3, report.BEST_PEER: 2**0.5}
     assert report.speedups(rows) == pytest.approx(expected)
 
 

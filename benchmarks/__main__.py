@@ -1,0 +1,8 @@
+"""Run the kernel suite and the model suite in one run, and draw them in one chart."""
+
+from benchmarks import suite
+from benchmarks.model_workloads import MODELS
+from stridewise.bench.workloads import KERNELS
+
+if __name__ == "__main__":
+    suite.main("overview", (*KERNELS, *MODELS), __doc__)
