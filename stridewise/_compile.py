@@ -71,13 +71,18 @@ def compile(
     return decorate if model is None else decorate(model)
 
 
-def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
-    """A function that calls `fn` once, compiled afresh, and returns a report on that call."""
+def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..., Report]:
+    """A function that calls `fn` once, compiled afresh, and returns a report on that call.
+
+    target: "cpu" or "cuda", to show that back end's code wherever the tensors are, on `meta` too.
+    """
     from stridewise.capture.report import explain_call
 
     if not callable(fn):
         raise TypeError(f"explain expects a function or a module, not {type(fn).__name__}")
-    return lambda *args, **kwargs: explain_call(fn, args, kwargs)
+    if target not in (None, "cpu", "cuda"):
+        raise ValueError(f"explain's target must be 'cpu' or 'cuda', not {target!r}")
+    return lambda *args, **kwargs: explain_call(fn, args, kwargs, target)
 
 
 def stats(compiled: Callable[..., Any]) -> Stats:

@@ -75,8 +75,9 @@ def _bytes_in(storage: Storage) -> Array:
 
 
 def _storage_of(contents: Array, device: devices.Device) -> Storage:
-    memory = backend_of(device).allocate(make_spec(contents.shape, dtypes.uint8, device))
-    memory[...] = contents
+    backend = backend_of(device)
+    memory = backend.allocate(make_spec(contents.shape, dtypes.uint8, device))
+    memory[...] = backend.upload(contents)
     return Storage(memory, contents.size, device)
 
 

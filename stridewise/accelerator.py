@@ -1,4 +1,4 @@
-"""What programs ask about accelerators before they choose a device. There are none."""
+"""What programs ask about accelerators before they choose a device. Only CUDA counts."""
 
 from __future__ import annotations
 
@@ -9,4 +9,4 @@ __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 
 
 def current_accelerator(check_available: bool = False) -> Device | None:
-    return None
+    return Device("cuda") if is_available() else None

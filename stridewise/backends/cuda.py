@@ -1,6 +1,8 @@
-"""Switches for cuBLAS, which Stridewise does not use."""
+"""Switches for cuBLAS, which change nothing: float32 products are always computed in full."""
 
 from types import SimpleNamespace
+
+from stridewise.cuda import is_available
 
 __all__ = ["is_built", "matmul"]
 
@@ -13,4 +15,4 @@ matmul = SimpleNamespace(
 
 
 def is_built() -> bool:
-    return False
+    return is_available()

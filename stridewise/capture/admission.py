@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.capture.recipes import RECALL
 from stridewise.capture.steps import Step, Use
 from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
 from stridewise.eager import layout
-from stridewise.eager.backends import HOST
+from stridewise.eager.backends import BACKENDS, HOST, backend_of
 from stridewise.eager.devices import CPU, META
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
+from stridewise.eager.state import local
 from stridewise.eager.writes import WRITE
 
 CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
@@ -27,7 +29,7 @@ class RunsEagerly(Exception):
         self.reason = reason
 
 
-def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any]) -> None:
+def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any], takes_meta: bool) -> None:
     """What can be told before the shape rule runs."""
     if primitive.rule is None:
         raise RunsEagerly("the shape of its result depends on values")
@@ -36,7 +38,7 @@ def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any]) -> None:
     for use in uses:
         if isinstance(use, tuple):
             version, spec, _ = use
-            _refuse_spec(spec)
+            _refuse_spec(spec, takes_meta)
             if version is not None and version.spec.dtype is not spec.dtype:
                 raise RunsEagerly("it reads the bytes of one dtype as another")
         elif use is complex:
@@ -51,32 +53,46 @@ def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any]) -> None:
             raise RunsEagerly("its target overlaps itself")
 
 
-def _refuse_spec(spec: Spec) -> None:
-    if spec.device is not CPU:
-        raise RunsEagerly(
-            None if spec.device is META else f"there is no compiler for {spec.device}"
-        )
+def _refuse_spec(spec: Spec, takes_meta: bool) -> None:
+    if spec.device is META and not takes_meta:
+        raise RunsEagerly(None)
+    if spec.device is not CPU and spec.device.type in BACKENDS:
+        raise RunsEagerly(f"there is no compiler for {spec.device}")
     if spec.dtype.is_complex:
         raise RunsEagerly("complex numbers are not compiled")
 
 
-def prepare(step: Step) -> None:
+def prepare(step: Step, takes_meta: bool) -> None:
     """Refuse a new step by its results, or work out what to check each time that it is taken."""
     primitive = step.primitive
     assert primitive is not None
     if primitive.name in HOST.kernels:
         raise RunsEagerly("its CPU kernel has been replaced")
     for version in step.results if primitive is not WRITE else ():
-        _refuse_spec(version.spec)
+        _refuse_spec(version.spec, takes_meta)
         if not version.spec.is_dense:
             raise RunsEagerly("its result has gaps")
     own_weight = 1 if is_fusible(primitive) else CHEAP_TO_PEEK + 1
     step.weight = min(
         own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
     )
-    if primitive.check is not None:
+    if primitive.check is not None and step.device is not META:
         positions = primitive.positions_to_check(step.specs)
         step.to_check = tuple([at for at in positions if not _is_proved_valid(step, at)])
+
+
+def check_values(step: Step, position: int, values: Any) -> None:
+    """Raise what eager mode would raise of one operand."""
+    assert step.device is not None
+    check = backend_of(step.device).check
+    local.state.quietly(check, step.primitive, step.specs, position, values, step.attrs)
+
+
+def crosses_devices(step: Step) -> bool:
+    """Whether it needs a copy between devices. A 0-d CPU tensor goes anywhere, like a number."""
+    specs = [spec for spec in step.specs if isinstance(spec, Spec)]
+    is_foreign = (x.device is not step.device and (x.ndim or x.device is not CPU) for x in specs)
+    return step.primitive is not RECALL and any(is_foreign)
 
 
 def _is_proved_valid(step: Step, position: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.capture import recompiles
 from stridewise.capture.events import Log, Recompile
-from stridewise.capture.graphs import CompiledGraph, Compiler
+from stridewise.capture.graphs import Compiler, interpreted
 from stridewise.capture.journal import Effect, changing_numbers
 from stridewise.capture.steps import Step, steps_behind
 from stridewise.capture.traces import CompiledTrace, Demand
@@ -37,6 +37,7 @@ class TraceCache:
         self.calls = self.direct_calls = 0
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
         self.gave_up = False
+        self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0
         self._backward: TraceCache | None = None
 
@@ -45,6 +46,7 @@ class TraceCache:
         if self._backward is None:
             options = self.compiler.dynamic, self.compiler.verify
             self._backward = TraceCache(f"the backward pass of {self.name}", *options, self.log)
+            self._backward.takes_meta = self.takes_meta
         return self._backward
 
     def compiled(
@@ -63,7 +65,7 @@ class TraceCache:
         if trace is not None and not trace.changed(numbers):
             return trace
         if hurried:
-            return CompiledTrace(CompiledGraph, demand, numbers, frozenset())
+            return CompiledTrace(interpreted, demand, numbers, frozenset())
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
             was_collecting = gc.isenabled()

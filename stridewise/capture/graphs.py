@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stridewise.capture import sizes
@@ -12,9 +12,11 @@ from stridewise.capture.sizes import Binding, Template
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable, Launch
 from stridewise.eager import profiling
+from stridewise.eager.devices import CPU, Device
 from stridewise.eager.memory import Array
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import interpret
+from stridewise.ir.loops import Kernel, Program
 from stridewise.passes.pipeline import optimise
 
 MOST_STRUCTURES = 256
@@ -24,30 +26,53 @@ MOST_VARIANTS = 16  # For each structure.
 class Variant:
     """A template's machine code, or why there is none."""
 
-    def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool, verify: bool) -> None:
-        self.template = Template(graphs, all_sizes_vary)
-        self.executable: Executable | None = None
+    def __init__(self, template: Template, back_end: type[CompiledGraph], verify: bool) -> None:
+        self.template = template
+        self.executable: Any = None  # The back end's `Executable`.
         self.failure: str | None = None
         try:
-            # Verification sees into eager kernels, but not into generated products.
-            self.executable = Executable(optimise(self.template.graph), eager_products=verify)
+            self.executable = back_end.build(template.graph, verify)
         except Exception as error:
-            self.failure = f"the compiler failed ({type(error).__name__}: {error})"
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self.executable = None
+        self.failure = f"the compiler failed ({type(error).__name__}: {error})"
 
 
 class CompiledGraph:
-    """A concrete graph, and the code that runs it. With no code, it is interpreted."""
+    """A concrete graph, and the code that runs it. With no code, it is interpreted.
+
+    This is the CPU's back end. Those for other devices are its subclasses, in `capture.gpu`.
+    """
+
+    target = "cpu"
 
     def __init__(
         self,
         graph: Graph,
+        device: Device = CPU,
         variant: Variant | None = None,
         binding: Binding | None = None,
         verify: bool = False,
     ) -> None:
-        self.graph, self.variant, self.binding = graph, variant, binding
-        self.executable = variant.executable if variant else None
+        self.graph, self.device, self.variant, self.binding = graph, device, variant, binding
+        self.executable: Any = variant.executable if variant else None
         self.runner = self.launch() if self.executable and not verify else None
+
+    @staticmethod
+    def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None) -> Program:
+        """The passes that this back end wants."""
+        return optimise(graph, observe)
+
+    @classmethod
+    def build(cls, graph: Graph, verify: bool) -> Any:
+        # Verification sees into eager kernels, but not into generated products.
+        return Executable(cls.optimise(graph), eager_products=verify)
+
+    def sources(self) -> dict[Kernel, str]:
+        """The generated code of each kernel."""
+        return {kernel: machine.source for kernel, machine in self.executable.kernels.items()}
 
     def __call__(self, inputs: list[Array], done: list[Any] | None = None) -> list[Array]:
         """Called again with the same `done`, an interrupted run goes on where it stopped."""
@@ -89,6 +114,18 @@ class CompiledGraph:
         return run_verified(self, inputs)
 
 
+def back_end_for(device: Device) -> type[CompiledGraph]:
+    if device is CPU:
+        return CompiledGraph
+    from stridewise.capture import gpu
+
+    return gpu.GpuGraph if device.type == "cuda" else gpu.PlannedGraph
+
+
+def interpreted(graph: Graph, device: Device) -> CompiledGraph:
+    return back_end_for(device)(graph, device)
+
+
 def eager_kernels(graph: Graph) -> list[EagerKernel]:
     return [node.attrs["kernel"] for node in graph.nodes if node.op == "call"]
 
@@ -102,15 +139,22 @@ class Compiler:
         # By structure, the least recently used first.
         self._seen: dict[Any, collections.deque[tuple[Graph, Variant]]] = {}
 
-    def __call__(self, graph: Graph) -> CompiledGraph:
+    def __call__(self, graph: Graph, device: Device = CPU) -> CompiledGraph:
+        back_end = back_end_for(device)
         with jit.LOCK:
-            seen = self._variants_of(sizes.structure(graph))
+            seen = self._variants_of((back_end, sizes.structure(graph)))
             for _, variant in seen:
                 if binding := variant.template.bind(graph):
-                    return CompiledGraph(graph, variant, binding, self.verify)
-            variant = self._compile([] if self.dynamic is False else [g for g, _ in seen], graph)
+                    return back_end(graph, device, variant, binding, self.verify)
+            earlier, before = [each for each, _ in seen], jit.Library.compiled
+            samples = [graph] if self.dynamic is False else [*earlier, graph]
+            variant = Variant(Template(samples, bool(self.dynamic)), back_end, self.verify)
             seen.append((graph, variant))
-            return CompiledGraph(graph, variant, variant.template.bind(graph), self.verify)
+            compiled = back_end(graph, device, variant, variant.template.bind(graph), self.verify)
+            self.compilations += 1
+            self.log.graphs_compiled += 1
+            self.log.kernels_compiled += jit.Library.compiled - before
+            return compiled
 
     def graphs(self) -> list[Graph]:
         """Those that were compiled, and are still remembered."""
@@ -122,11 +166,3 @@ class Compiler:
         if len(self._seen) > MOST_STRUCTURES:
             del self._seen[next(iter(self._seen))]
         return seen
-
-    def _compile(self, earlier: list[Graph], graph: Graph) -> Variant:
-        before = jit.Library.compiled
-        variant = Variant([*earlier, graph], bool(self.dynamic), self.verify)
-        self.compilations += 1
-        self.log.graphs_compiled += 1
-        self.log.kernels_compiled += jit.Library.compiled - before
-        return variant

@@ -49,7 +49,7 @@ def _body(report: Report) -> Iterator[str]:
         yield _tag("h2", "Kernels")
     for kernel in report.kernels:
         yield _tag("h3", kernel.heading) + _tag("pre", kernel.loops)
-        yield _folded("LLVM IR", kernel.source)
+        yield _folded("CUDA C" if kernel.target == "cuda" else "LLVM IR", kernel.source)
     if report.backward is not None:
         yield _tag("p", report.savings)
         yield from _body(report.backward)

@@ -31,6 +31,7 @@ class Method:
 
 
 RECALL = Primitive("recall", "*kept", rule=lambda *kept, method: method.specs)
+RECALL.mixes_devices = True  # It may keep numbers, which stay on the host.
 
 
 class Recipe:

@@ -15,8 +15,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from stridewise.capture import admission
 from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.cache import TraceCache
@@ -28,9 +26,9 @@ from stridewise.capture.steps import Step
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.eager import dtypes
-from stridewise.eager.backends import HOST
+from stridewise.eager.backends import backend_of
 from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
 from stridewise.eager.state import CAPTURE, local, recording
@@ -206,24 +204,30 @@ class Recorder(Tracer):
         return results
 
     def prepare(self, step: Step) -> None:
-        admission.prepare(step)
+        admission.prepare(step, self.cache.takes_meta)
+        if admission.crosses_devices(step):
+            if step.primitive is WRITE or not all(each.step.is_input for each in step.reads):
+                self._split("a copy between devices needs its operand")
+            raise RunsEagerly("it copies between devices")
+        if self.step.device not in (None, step.device):
+            self._split(f"a graph has one device, and the next operation is on {step.device}")
+            raise StartAgain
         has_more_to_do = step.to_check or step.several or step.primitive is WRITE
         step.is_routine = not has_more_to_do and step.depth < LONGEST_TRACE
         self.cache.steps += 1
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses)
+        admission.refuse_unrecordable(primitive, uses, self.cache.takes_meta)
         return super().new_step(key, primitive, uses, attrs)
 
     def check(self, step: Step, operands: Sequence[Any]) -> None:
         """Raise now what eager mode would raise now, though the result may never be used."""
-        assert step.primitive is not None and step.primitive.check is not None
         for at in step.to_check:
             values = operands[at]
             if isinstance(values, Tensor):
                 values = self._peek(values, step, at)
             try:
-                local.state.quietly(step.primitive.check, np, step.specs, at, values, **step.attrs)
+                admission.check_values(step, at, values)
             except Exception:
                 self.note_obstacle("an operation failed on its values")
                 raise
@@ -247,7 +251,7 @@ class Recorder(Tracer):
             if self.observer is not None:
                 reason = "an index or a divisor is computed by itself first, to be checked"
                 self.observer.splits.append(Split(reason, user_line()))
-            values = HOST.view(array.ravel("K").view("uint8"), spec, offset)
+            values = backend_of(spec.device).view(flat_bytes(array), spec, offset)
         if self.journal is not None:
             self.journal.checks.append(check)
         return values

@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from stridewise.capture.cache import TraceCache
 from stridewise.capture.direct.tier import reason_to_replay
 from stridewise.capture.direct.watch import Watcher
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
-from stridewise.capture.graphs import CompiledGraph
+from stridewise.capture.graphs import CompiledGraph, Compiler
 from stridewise.capture.journal import Journal
 from stridewise.capture.page import page
 from stridewise.capture.recorder import Recorder
@@ -27,7 +27,9 @@ from stridewise.codegen.cpu.target import host
 from stridewise.eager.autograd.history import producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.segments import differentiate, is_formula, nodes_in_scope
+from stridewise.eager.cuda import nvrtc
 from stridewise.eager.custom.templates import tensors_in
+from stridewise.eager.devices import CPU, META
 from stridewise.eager.interrupts import recovers
 from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
@@ -35,7 +37,6 @@ from stridewise.ir import printer
 from stridewise.ir.graph import Graph
 from stridewise.ir.loops import Call, Kernel
 from stridewise.passes.lowering import lower
-from stridewise.passes.pipeline import optimise
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -43,9 +44,10 @@ class KernelReport:
     """One generated kernel."""
 
     name: str
-    source: str  # LLVM IR.
+    source: str  # LLVM IR, or CUDA C that compiles by itself.
     loops: str  # What it computes, as loops over elements.
     ir: Kernel
+    target: str = "cpu"
 
     @property
     def lines(self) -> tuple[SourceLine, ...]:
@@ -54,6 +56,9 @@ class KernelReport:
 
     @property
     def assembly(self) -> str:
+        """The host's, or PTX, which needs NVRTC but no GPU."""
+        if self.target == "cuda":
+            return nvrtc.compile(self.source, "sm_80").ptx
         return jit.assembly(self.source, host())
 
     @property
@@ -100,14 +105,13 @@ class Report:
             PassReport(number, name, text)
             for number, each in enumerate(self.compiled)
             if each.executable is not None
-            for name, text in _after_each_pass(each.graph)
+            for name, text in _after_each_pass(each)
         ]
 
     @property
     def products(self) -> list[SourceLine | None]:
         """The line of each matrix product that runs as generated code, beside the kernels."""
-        executables = [each.executable for each in self.compiled if each.executable]
-        return [call.source for each in executables for call in each.products]
+        return [call.source for each in self.compiled for call in _products(each)]
 
     @property
     def summary(self) -> str:
@@ -153,15 +157,18 @@ class Report:
 
 
 @recovers
-def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report:
+def explain_call(
+    function: Callable[..., Any], args: Any, kwargs: Any, target: str | None = None
+) -> Report:
     name, observer = getattr(function, "__name__", type(function).__name__), Observer()
     journal, watcher, can_watch = Journal(), Watcher(), sys.getprofile() is None
-    recorder = Recorder(TraceCache(name, dynamic=False), observer=observer, journal=journal)
+    recorder = Recorder(_fresh_cache(name, target), observer=observer, journal=journal)
     with recording(local.state, None), recorder, watcher if can_watch else contextlib.nullcontext():
         result = function(*args, **kwargs)
     if recorder.is_idle:
         recorder.cache.note_idle_call(args, kwargs, result)
-    report = _report(name, observer, _explain_backward(name, result, recorder.backward_scope))
+    backward = _explain_backward(name, result, recorder.backward_scope, target)
+    report = _report(name, observer, backward, target)
     if (history := cache_of(function)) is not None:
         report.recompiles, report.replay_reason = [*history.log.recompiles], history.replay_reason
     if report.replay_reason is None and can_watch:
@@ -171,7 +178,13 @@ def explain_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Report
     return report
 
 
-def _explain_backward(name: str, result: Any, scope: object) -> Report | None:
+def _fresh_cache(name: str, target: str | None) -> TraceCache:
+    cache = TraceCache(name, dynamic=False)
+    cache.takes_meta = target is not None
+    return cache
+
+
+def _explain_backward(name: str, result: Any, scope: object, target: str | None) -> Report | None:
     """Run the derivative formulas, and only those: no hook or custom backward is called."""
     seeds = [(edge, each) for each in tensors_in(result) if (edge := producer(each))]
     nodes = [
@@ -183,21 +196,22 @@ def _explain_backward(name: str, result: Any, scope: object) -> Report | None:
     with recording(local.state, None), GradMode(False):
         ones = [(edge, each.new_ones(each.shape)) for edge, each in seeds]
         try:
-            with Recorder(TraceCache(name, dynamic=False), observer=observer):
+            with Recorder(_fresh_cache(name, target), observer=observer):
                 gradients = differentiate(nodes, ones, lambda edge: True)
         except RuntimeError:  # The call has run its own backward pass, or overwritten its inputs.
             return None
-    return _report(f"backward of {name}", observer, None) if gradients else None
+    return _report(f"backward of {name}", observer, None, target) if gradients else None
 
 
-def _report(name: str, observer: Observer, backward: Report | None) -> Report:
+def _report(name: str, observer: Observer, backward: Report | None, target: str | None) -> Report:
     kernels: list[KernelReport] = []
     fallbacks, traces = list(observer.fallbacks), observer.traces
-    for trace in traces:
-        _describe(trace.compiled, kernels, fallbacks)
+    graphs = [_for_target(trace.compiled, target) for trace in traces]
+    for compiled in graphs:
+        _describe(compiled, kernels, fallbacks)
     return Report(
         name,
-        [trace.compiled for trace in traces],
+        graphs,
         kernels,
         observer.breaks,
         observer.splits,
@@ -206,6 +220,17 @@ def _report(name: str, observer: Observer, backward: Report | None) -> Report:
         sum(trace.saved_bytes for trace in traces),
         backward,
     )
+
+
+def _for_target(compiled: CompiledGraph, target: str | None) -> CompiledGraph:
+    """The same graph, with code that is never run if it ran elsewhere."""
+    if target in (None, compiled.target):
+        return compiled
+    return Compiler(dynamic=False)(compiled.graph, CPU if target == "cpu" else META)
+
+
+def _products(compiled: CompiledGraph) -> Collection[Call]:
+    return compiled.executable.products if compiled.executable and compiled.target == "cpu" else ()
 
 
 def _describe(
@@ -217,22 +242,20 @@ def _describe(
         reason = failure or "compiling it was interrupted"
         fallbacks.append(Fallback("graph", reason, compiled.graph.nodes[-1].source))
         return
-    names = printer.buffer_names(executable.program)
+    names, sources = printer.buffer_names(executable.program), compiled.sources()
     for step in executable.program.steps:
-        if isinstance(step, Call) and step not in executable.products:
+        if isinstance(step, Call) and step not in _products(compiled):
             reason = "it has no generated code, so the graph calls its eager kernel"
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
-        elif isinstance(step, Kernel):
-            source, loops = executable.kernels[step].source, printer.kernel_text(step, names)
-            kernels.append(
-                KernelReport(f"kernel {len(kernels)} ({step.name})", source, loops, step)
-            )
+        elif step in sources:
+            name, loops = f"kernel {len(kernels)} ({step.name})", printer.kernel_text(step, names)
+            kernels.append(KernelReport(name, sources[step], loops, step, compiled.target))
 
 
-def _after_each_pass(graph: Graph) -> Iterator[tuple[str, str]]:
+def _after_each_pass(compiled: CompiledGraph) -> Iterator[tuple[str, str]]:
     graphs: list[tuple[str, Graph]] = []
     with jit.LOCK:
-        fused = optimise(graph, lambda name, after: graphs.append((name, after)))
+        fused = compiled.optimise(compiled.graph, lambda *after: graphs.append(after))
         lowered = lower(graphs[-1][1])
     yield from ((name, printer.graph_text(after, sources=True)) for name, after in graphs)
     yield "lower", printer.program_text(lowered)

@@ -1,10 +1,10 @@
-"""Copies of memory that NumPy shares, which may change before a deferred read of it runs."""
+"""Copies of shared memory, which another library may change before a deferred read runs."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from stridewise.eager.backends import HOST
+from stridewise.eager.backends import backend_of
 from stridewise.eager.memory import Array
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
@@ -13,8 +13,10 @@ from stridewise.eager.tensor import Tensor, wrap
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy with the same strides."""
     spec = tensor._spec
-    copy = HOST.allocate(spec.new((spec.span,)))
-    copy.view(_bits(tensor).dtype)[...] = _bits(tensor)
+    backend = backend_of(spec.device)
+    copy = backend.allocate(spec.new((spec.span,)))
+    with backend.selected():
+        copy.view(_bits(tensor).dtype)[...] = _bits(tensor)
     return wrap(Storage(copy, copy.nbytes, spec.device), spec)
 
 
@@ -27,9 +29,14 @@ class Snapshots:
     def of(self, tensor: Tensor) -> Tensor:
         key = (tensor._storage, tensor._spec, tensor._offset)
         copy = self._latest.get(key)
-        if copy is None or not (_bits(copy) == _bits(tensor)).all():
+        if copy is None or not _have_same_bits(copy, tensor):
             copy = self._latest[key] = snapshot(tensor)
         return copy
+
+
+def _have_same_bits(a: Tensor, b: Tensor) -> bool:
+    with backend_of(a.device).selected():
+        return bool((_bits(a) == _bits(b)).all())
 
 
 def _bits(tensor: Tensor) -> Array:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Attrs, Primitive
@@ -42,7 +43,7 @@ class Step:
     __slots__ = (
         "primitive", "operands", "attrs", "results", "several", "promoted", "source", "depth",
         "inputs_before", "numbers_before", "to_check", "is_routine", "weight", "children",
-        "graphs",
+        "graphs", "device",
     )  # fmt: skip
 
     def __init__(
@@ -58,6 +59,7 @@ class Step:
         self.promoted: DType | None = None
         self.source: SourceLine = user_line()
         self.depth: int = parent.depth + 1 if parent else 0
+        self.device: Device | None = parent.device if parent else None  # Where the trace computes.
         # How many inputs, and how many Python numbers, the trace has taken before this step.
         self.inputs_before: int = parent.inputs_before + parent.is_input if parent else 0
         self.numbers_before: int = parent.numbers_before + parent.count_numbers() if parent else 0
@@ -88,6 +90,7 @@ class Step:
             step.results = tuple(
                 Version(step, spec) for spec in (result if step.several else [result])
             )
+        step.device = step.results[0].spec.device
         if isinstance(primitive, Elementwise):
             step.promoted = primitive.promoted(step.specs)
         return step

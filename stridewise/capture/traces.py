@@ -15,11 +15,12 @@ from stridewise.capture.snapshots import snapshot
 from stridewise.capture.steps import Version
 from stridewise.capture.tracer import Input
 from stridewise.capture.translate import spec_of, translate
-from stridewise.eager.backends import HOST
+from stridewise.eager.backends import backend_of
+from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import Spec
 from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import wrap
+from stridewise.eager.tensor import own, wrap
 from stridewise.ir.graph import Graph, Node
 from stridewise.passes import partition
 
@@ -37,12 +38,13 @@ class CompiledTrace:
 
     def __init__(
         self,
-        compiler: Callable[[Graph], CompiledGraph],
+        compiler: Callable[[Graph, Device], CompiledGraph],
         demand: Demand,
         numbers: Sequence[Any],
         varying: frozenset[int],
     ) -> None:
         self.varying = varying
+        self.device = next(version.spec.device for versions in demand for version in versions)
         translation = translate(demand.outputs + demand.saved, demand.writes, numbers, varying)
         graph, self.windows, self.variables, constants = translation
         self.constants = [(at, numbers[at]) for at in constants]
@@ -54,7 +56,7 @@ class CompiledTrace:
         self._kept: list[tuple[int, Spec]] = []  # By their place among the inputs and results.
         if demand.saved:
             self._split_off_recipe(graph, demand)
-        self.compiled = compiler(graph)
+        self.compiled = compiler(graph, self.device)
 
     def _split_off_recipe(self, graph: Graph, demand: Demand) -> None:
         versions, nodes = demand.outputs + demand.saved, [node for node, _ in graph.outputs]
@@ -75,7 +77,9 @@ class CompiledTrace:
         ]
         graph.outputs = [(node, node.order) for node in results]
         places = {node: at for at, node in enumerate(graph.inputs + results)}
-        self._kept = [(places[node], spec_of(node)) for node in kept]
+        devices = [each.spec.device for each in self.windows] + [CPU] * len(self.variables)
+        devices += [self.device] * len(results)
+        self._kept = [(places[node], spec_of(node).on(devices[places[node]])) for node in kept]
 
     def changed(self, numbers: Sequence[Any]) -> list[int]:
         """The positions of the numbers that are no longer what was built in."""
@@ -91,8 +95,11 @@ class CompiledTrace:
             given = inputs[number]
             if is_first_seen and given.array is not None:
                 arrays.append(given.array)
+            elif spec.device is META:
+                arrays.append(None)
             else:
-                arrays.append(HOST.view(given.storage.bytes(), spec, given.offset + start))
+                view = backend_of(spec.device).view
+                arrays.append(view(given.storage.bytes(), spec, given.offset + start))
         return arrays + [np.array(numbers[at]) for at in self.variables]
 
     def leave_recipe(
@@ -118,7 +125,7 @@ class CompiledTrace:
             elif 0 <= at - first_result < len(self.stored):
                 kept.append(wrap(storages[self.stored[at - first_result]], spec))
             else:
-                kept.append(wrap(Storage(arrays[at], arrays[at].nbytes, spec.device), spec))
+                kept.append(own(arrays[at], spec))
         return Recipe(self.method, kept, [storages[at] for at in self.recomputed], new_recorder)
 
     def kept_windows(self, inputs: Sequence[Input]) -> list[tuple[Storage, int]]:

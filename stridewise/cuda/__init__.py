@@ -1,64 +1,53 @@
-"""What programs ask about CUDA before they choose a device. There is no CUDA backend."""
+"""NVIDIA GPUs, through CuPy. Only asking whether there is one, or using one, imports CuPy."""
 
 from __future__ import annotations
 
 from stridewise.cuda import amp
-from stridewise.eager import devices as _devices
+from stridewise.cuda._devices import (
+    current_device,
+    device,
+    device_count,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from stridewise.cuda._memory import (
+    empty_cache,
+    max_memory_allocated,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    reset_peak_memory_stats,
+)
+from stridewise.cuda._random import (
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    set_rng_state,
+)
+from stridewise.cuda._streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
+from stridewise.eager.cuda.memory import OutOfMemoryError
 
 __all__ = [
-    "amp", "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
-    "is_bf16_supported", "is_initialized", "manual_seed", "manual_seed_all",
-    "max_memory_allocated", "memory_allocated", "set_device", "synchronize",
+    "amp", "is_available", "is_initialized", "init", "is_bf16_supported", "device_count",
+    "current_device", "set_device", "device", "get_device_name", "get_device_capability",
+    "get_device_properties", "synchronize",
+    "Stream", "Event", "current_stream", "default_stream", "set_stream", "stream",
+    "OutOfMemoryError", "memory_allocated", "max_memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats", "mem_get_info", "empty_cache",
+    "manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state",
 ]  # fmt: skip
-
-
-def is_available() -> bool:
-    return False
-
-
-def is_initialized() -> bool:
-    return False
-
-
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return False
-
-
-def device_count() -> int:
-    return 0
-
-
-def current_device() -> int:
-    raise _devices.unavailable("cuda")
-
-
-def set_device(device: _devices.DeviceLike) -> None:
-    raise _devices.unavailable("cuda")
-
-
-def get_device_name(device: _devices.DeviceLike = None) -> str:
-    raise _devices.unavailable("cuda")
-
-
-def memory_allocated(device: _devices.DeviceLike = None) -> int:
-    return 0
-
-
-def max_memory_allocated(device: _devices.DeviceLike = None) -> int:
-    return 0
-
-
-def synchronize(device: _devices.DeviceLike = None) -> None:
-    """Wait for a GPU's work, of which there is none."""
-
-
-def empty_cache() -> None:
-    """Release a GPU's cached memory, of which there is none."""
-
-
-def manual_seed(seed: int) -> None:
-    """Seed the current GPU. The CPU's generator is left alone."""
-
-
-def manual_seed_all(seed: int) -> None:
-    """Seed every GPU. The CPU's generator is left alone."""

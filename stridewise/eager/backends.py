@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stridewise.eager import devices, memory
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
-from stridewise.eager.spec import Spec
+from stridewise.eager.spec import OperandSpec, Spec
+
+if TYPE_CHECKING:
+    from stridewise.eager.primitive import Attrs, Primitive
 
 
 class Backend:
@@ -21,6 +25,10 @@ class Backend:
         # Replacements for primitives' kernels, by name. They are called as `Primitive.run` is.
         self.kernels: dict[str, Callable[..., Any]] = {}
 
+    def selected(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which `xp` works on this device."""
+        return contextlib.nullcontext()
+
     def allocate(self, spec: Spec) -> Array:
         """An uninitialised array with the spec's strides."""
         return memory.allocate(spec)
@@ -30,12 +38,44 @@ class Backend:
         start = offset * spec.dtype.itemsize if spec.numel else 0
         return np.ndarray(spec.shape, spec.dtype.numpy, buffer, start, spec.byte_strides)
 
+    def upload(self, array: Array) -> Array:
+        """The values of any device's array, in one of this device's."""
+        return memory.on_host(array)
+
+    def compute(
+        self,
+        primitive: Primitive,
+        specs: Sequence[OperandSpec],
+        arrays: Sequence[Array],
+        attrs: Attrs,
+    ) -> Any:
+        """Run a primitive's kernel."""
+        return primitive.compute(self.xp, specs, arrays, attrs)
+
+    def check(
+        self,
+        primitive: Primitive,
+        specs: Sequence[OperandSpec],
+        at: int,
+        array: Array,
+        attrs: Attrs,
+    ) -> None:
+        """Raise if the values of an operand are invalid."""
+        assert primitive.check is not None
+        primitive.check(self.xp, specs, at, array, **attrs)
+
+    def in_place(
+        self, primitive: Primitive, specs: Sequence[OperandSpec], kernel: Callable[..., Any]
+    ) -> Callable[..., Any] | None:
+        """What to run for a kernel that leaves its result in its first operand, if anything."""
+        return None if primitive.name in self.kernels else kernel
+
     def conform(self, result: Array, spec: Spec, operands: Sequence[Any]) -> Array:
         """Make a kernel's result what its shape rule promised: that layout, in its own memory."""
         result = self.xp.asarray(result)
         assert result.shape == spec.shape, f"a kernel returned {result.shape} for {spec}"
         fits = result.dtype == spec.dtype.numpy and (
-            result.strides == spec.byte_strides or _steps_alike(result, spec)
+            result.strides == spec.byte_strides or steps_alike(result, spec)
         )
         if fits and result.flags.writeable and not self._aliases(result, operands):
             return result
@@ -49,7 +89,7 @@ class Backend:
         return any(self.xp.may_share_memory(result, operand) for operand in operands)
 
 
-def _steps_alike(array: Array, spec: Spec) -> bool:
+def steps_alike(array: Array, spec: Spec) -> bool:
     """The stride of a dimension of size 1 is never used."""
     steps = zip(spec.shape, array.strides, spec.byte_strides)
     return all(size == 1 or got == wanted for size, got, wanted in steps)
@@ -57,12 +97,19 @@ def _steps_alike(array: Array, spec: Spec) -> bool:
 
 HOST = Backend()
 BACKENDS: dict[str, Backend] = {"cpu": HOST}
+GPUS: dict[Device, Backend] = {}  # Each is set up when it is first used.
 
 
 def backend_of(device: Device) -> Backend:
-    if device.type not in BACKENDS:
+    return BACKENDS.get(device.type) or GPUS.get(device) or _set_up(device)
+
+
+def _set_up(device: Device) -> Backend:
+    if device.type != "cuda":
         raise devices.unavailable(device.type)
-    return BACKENDS[device.type]
+    from stridewise.eager.cuda.backend import CudaBackend
+
+    return GPUS.setdefault(device, CudaBackend(devices.resolve(device)))
 
 
 def register(device_type: str, backend: Backend) -> None:

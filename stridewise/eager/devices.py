@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from stridewise.eager.cuda import runtime as cuda
 from stridewise.eager.state import local
 
 KNOWN_TYPES = {"cpu", "meta", "cuda", "mps", "xpu"}
-AVAILABLE_TYPES = {"cpu", "meta"}  # Those that can hold a tensor.
+AVAILABLE_TYPES = {"cpu", "meta"}  # Those that can hold a tensor on any machine.
 
 
 class Device:
@@ -67,6 +68,8 @@ def resolve(device: DeviceLike, default: Device | None = None) -> Device:
     if device.type == "cpu":
         return CPU
     if device.type not in AVAILABLE_TYPES:
+        if device.type == "cuda":
+            return Device("cuda", cuda.checked_index(device.index))
         raise unavailable(device.type)
     return META if device.type == "meta" else Device(device.type, device.index or 0)
 

@@ -1,7 +1,7 @@
 """DLPack, the protocol by which array libraries share memory.
 
 NumPy makes and reads the capsules. It knows no bfloat16, so those cross as 16-bit integers, and
-the type code in the capsule is changed on the way.
+the type code in the capsule is changed on the way. On a GPU, CuPy does all of that.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.eager import dtypes, sharing
+from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.tensor import Tensor
 
 HOST_DEVICE = (1, 0)  # The protocol's type and index for the CPU.
@@ -68,22 +69,26 @@ def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> o
 
 
 class _Offer:
-    """Hands NumPy a capsule that has already been made."""
+    """Hands NumPy or CuPy a capsule that has already been made."""
 
-    def __init__(self, capsule: object) -> None:
-        self.capsule = capsule
+    def __init__(self, capsule: object, device: tuple[int, int] = HOST_DEVICE) -> None:
+        self.capsule, self.device = capsule, device
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return HOST_DEVICE
+        return self.device
 
 
 def consume(source: Any) -> Tensor:
     """A tensor over the memory of a capsule, or of an object that can make one."""
+    if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == gpu.DLPACK_TYPE:
+        return gpu.from_dlpack(source)  # CuPy asks for the capsule, so as to name its stream.
     capsule = _capsule_of(source) if hasattr(source, "__dlpack__") else source
     header = _header_of(capsule)
+    if header.device_type == gpu.DLPACK_TYPE:
+        return gpu.from_dlpack(_Offer(capsule, (header.device_type, header.device_index)))
     is_bfloat = (header.type_code, header.bits) == (BFLOAT, 16)
     # An old capsule cannot say that it is read-only, so only one that the user made is written to.
     read_only = capsule is not source if _is_named(capsule, b"dltensor") else None

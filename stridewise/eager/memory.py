@@ -1,4 +1,4 @@
-"""Host memory: aligned blocks, of which the large ones are used again."""
+"""Arrays, and host memory: aligned blocks, of which the large ones are used again."""
 
 from __future__ import annotations
 
@@ -16,6 +16,23 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 ALIGNED_FROM = 1 << 14  # Below this many bytes, aligning costs more than it saves.
 KEPT_BYTES = 1 << 30
 KEPT_BLOCKS = 128
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Whether it is one of CuPy's arrays. Asking needs no CuPy."""
+    return type(array) is not np.ndarray and hasattr(type(array), "__cuda_array_interface__")
+
+
+def on_host(array: Any) -> Any:
+    """A GPU's array as a NumPy array, which waits for the GPU; anything else as it is."""
+    return array.get() if is_on_gpu(array) else array
+
+
+def flat_bytes(array: Array) -> Array:
+    """The memory of an array without gaps."""
+    if isinstance(array, np.ndarray):
+        return array.ravel("K").view("uint8")
+    return type(array)((array.nbytes,), "uint8", array.data)
 
 
 class BlockCache:

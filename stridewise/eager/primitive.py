@@ -47,6 +47,8 @@ class Primitive:
     update: `(xp, *arrays, **attrs)`, a kernel that leaves the result in its first operand.
     """
 
+    mixes_devices = False  # Its operands may be on a GPU and elsewhere at once.
+
     def __init__(
         self,
         name: str,
@@ -141,7 +143,7 @@ class Primitive:
         if self.name in backend.kernels:
             return backend.kernels[self.name](specs, arrays, attrs, result)
         try:
-            computed = self.compute(backend.xp, specs, arrays, attrs)
+            computed = backend.compute(self, specs, arrays, attrs)
         except MemoryError as error:
             raise RuntimeError(f"{self.name}: can't allocate memory: {error}") from None
         if type(result) is Spec:
@@ -157,9 +159,8 @@ class Primitive:
     def check_values(
         self, backend: Backend, specs: Sequence[OperandSpec], arrays: Sequence[Array], attrs: Attrs
     ) -> None:
-        assert self.check is not None
         for position in self.positions_to_check(specs):
-            self.check(backend.xp, specs, position, arrays[position], **attrs)
+            backend.check(self, specs, position, arrays[position], attrs)
 
     def positions_to_check(self, specs: Sequence[OperandSpec]) -> range:
         """The operands whose values can make the operation fail."""
@@ -183,14 +184,15 @@ class Primitive:
             spec = make_spec(array.shape, dtypes.from_numpy(array.dtype), device)
             return own(backend.conform(array, spec, arrays), spec)
 
-        return map_results(
-            adopt, local.state.quietly(self.compute, backend.xp, specs, arrays, attrs)
-        )
+        return map_results(adopt, local.state.quietly(backend.compute, self, specs, arrays, attrs))
 
     def _check_operand_types(self, specs: Sequence[OperandSpec]) -> None:
         for spec in specs:
             if isinstance(spec, type) and spec not in NUMBER_KINDS:
                 raise TypeError(f"{self.name}() expected a Tensor or a number, not {spec.__name__}")
+        on_gpu = (isinstance(spec, Spec) and spec.device.type == "cuda" for spec in specs)
+        if any(on_gpu) and not self.mixes_devices:
+            common_device(specs)
 
     def _check_result(self, result: Any) -> None:
         for spec in result if isinstance(result, tuple) else (result,):

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.devices import CPU, Device
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, is_on_gpu
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
@@ -52,6 +52,10 @@ class SharedMemory:
 
 def borrow(array: Array, read_only: bool | None = None, device: Device = CPU) -> Tensor:
     """A tensor over an array's memory. By default it is read-only if the array is."""
+    if is_on_gpu(array):
+        from stridewise.eager.cuda import interchange
+
+        return interchange.borrow(array, bool(read_only))
     if not array.dtype.isnative:
         raise ValueError("the array has a foreign byte order; convert it with astype() first")
     dtype = dtypes.from_numpy(array.dtype)

@@ -82,6 +82,10 @@ class Spec:
         """The spec of a new contiguous tensor on the same device."""
         return make_spec(self.shape if shape is None else shape, dtype or self.dtype, self.device)
 
+    def on(self, device: Device) -> Spec:
+        """The same on another device."""
+        return make_spec(self.shape, self.dtype, device, self.strides)
+
     def has_format(self, memory_format: MemoryFormat) -> bool:
         if memory_format in (MemoryFormat.contiguous_format, MemoryFormat.preserve_format):
             return self.is_contiguous

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, flat_bytes, is_on_gpu
 from stridewise.eager.state import CAPTURE, ThreadState, local
 
 if TYPE_CHECKING:
@@ -90,12 +90,13 @@ class Storage:
         self.settle("data_ptr() needs a tensor's memory")
         if self.memory is None or not self._nbytes:
             return 0
-        address: int = self.memory.__array_interface__["data"][0]
-        return address
+        if is_on_gpu(self.memory):
+            return int(self.memory.data.ptr)
+        return int(self.memory.__array_interface__["data"][0])
 
     def bytes(self) -> Array:
         """The memory as a flat array of bytes."""
-        return self.memory.ravel("K").view("uint8")
+        return flat_bytes(self.memory)
 
     def settle(self, reason: str) -> None:
         """Make the contents current, before they are read."""

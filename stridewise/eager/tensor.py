@@ -13,7 +13,7 @@ from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import CPU, META, Device, DeviceLike
 from stridewise.eager.dtypes import DType
 from stridewise.eager.layout import Layout, MemoryFormat, wrap_dim
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, on_host
 from stridewise.eager.spec import Size, Spec
 from stridewise.eager.storage import Storage
 
@@ -159,9 +159,9 @@ class Tensor(TensorMethods):
         return self._array
 
     def _read(self, reason: str) -> Array:
-        """The current values. Under `compile`, this is a graph break, reported with `reason`."""
+        """The current values, in NumPy. Under `compile`, a graph break, reported with `reason`."""
         self._storage.settle(reason)
-        return self._raw_array()
+        return on_host(self._raw_array())
 
     def _alias(self, spec: Spec, offset: builtins.int) -> Tensor:
         """Another handle on the storage and its version counter, with no history."""

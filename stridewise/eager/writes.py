@@ -11,6 +11,7 @@ from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import META
 from stridewise.eager.dtypes import Number, cast_number, check_fits
 from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.memory import on_host
 from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
 from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.state import PROFILE, local, recording
@@ -21,13 +22,16 @@ from stridewise.eager.tensor import Tensor
 class Write(Primitive):
     """Overwrite the first operand with the second, which is broadcast and converted."""
 
+    mixes_devices = True
+
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
         target: Tensor = operands[0]
         self.infer(specs_of(operands), attrs)
         if target._spec.device is not META:
             _finish_deferred_uses(target)
-            xp = backend_of(target.device).xp
-            local.state.quietly(self.kernel, xp, *arrays_of(operands), target.dtype)
+            backend = backend_of(target.device)
+            kernel = backend.in_place(self, (), self.kernel)
+            local.state.quietly(kernel, backend.xp, *arrays_of(operands), target.dtype)
         return target
 
 
@@ -45,7 +49,7 @@ def _write_kernel(xp: Any, target: Any, source: Any, dtype: Any) -> None:
         source = cast_number(source, dtype)
     elif not dtype.is_complex and dtype.name != "bool":
         source = source.real
-    xp.copyto(target, source, casting="unsafe")
+    xp.copyto(target, on_host(source), casting="unsafe")
 
 
 WRITE = Write("write", "target, source", rule=_write_rule, kernel=_write_kernel)
@@ -82,7 +86,7 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
     if kernel is None or (result.shape, result.dtype) != (target._spec.shape, target.dtype):
         return False
     backend = backend_of(target.device)
-    if primitive.name in backend.kernels:
+    if (kernel := backend.in_place(primitive, specs, kernel)) is None:
         return False
     _refuse_read_only(target)
     WRITE.infer((target._spec, result), {})

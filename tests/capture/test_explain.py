@@ -156,7 +156,7 @@ def test_views_and_python_values_do_not_warn():
 
 
 def test_a_failing_compiler_warns_once_for_each_function(monkeypatch):
-    monkeypatch.setattr(graphs, "optimise", lambda graph: 1 / 0)
+    monkeypatch.setattr(graphs, "optimise", lambda *args, **options: 1 / 0)
     with pytest.warns(CompilerWarning, match="ZeroDivisionError.*interpreted") as caught:
         for compiled in (torch.compile(torch.square), torch.compile(torch.square)):
             for shape in ((2,), (2, 2)):

@@ -206,7 +206,7 @@ def test_an_interrupt_while_compiling():
 
 
 def test_a_function_that_catches_the_interrupt_goes_on(monkeypatch):
-    def impatient(graph):
+    def impatient(*args, **options):
         monkeypatch.undo()
         raise KeyboardInterrupt
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.capture.admission import check_values
 from stridewise.capture.direct.results import Rebuilder
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import COMPUTED, UNUSUAL, Known
@@ -15,13 +16,11 @@ from stridewise.capture.journal import Check, Journal, Run
 from stridewise.capture.recorder import Recorder
 from stridewise.capture.steps import Step
 from stridewise.capture.traces import CompiledTrace
-from stridewise.codegen.cpu.executable import Launch
 from stridewise.eager.autograd.history import history_of
-from stridewise.eager.backends import HOST
-from stridewise.eager.devices import CPU
-from stridewise.eager.memory import Array
+from stridewise.eager.backends import GPUS, backend_of
+from stridewise.eager.cuda import runtime as cuda
+from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
 from stridewise.eager.storage import ACTIVE_RECORDERS, Storage
 
 Entry = Callable[[Any, Any], Any]
@@ -47,6 +46,8 @@ class EntryWriter:
     def write_body(self) -> None:
         """Everything that can fail comes before anything that can be seen."""
         run = self.journal.run
+        if GPUS and cuda.device_count() > 1:  # The current GPU is what plain "cuda" means.
+            self.script.require(f"{self.script.call(cuda.current_index)} == {cuda.current_index()}")
         for check in self.journal.checks:
             self._check(check)
         for storage in run.written if run else ():
@@ -101,7 +102,11 @@ class EntryWriter:
                 array = f"{known.name}._array"
                 return f"{array} if {array} is not None else {known.name}._raw_array()"
         name, place = self._place(storage, offset)
-        return self.script.call(HOST.view, f"{name}.bytes()", self.script.constant(spec), place)
+        return self._view(f"{name}.bytes()", spec, place)
+
+    def _view(self, flat: str, spec: Spec, offset: object) -> str:
+        view = backend_of(spec.device).view
+        return self.script.call(view, flat, self.script.constant(spec), offset)
 
     def _arguments(self, trace: CompiledTrace, run: Run) -> str:
         arrays = [
@@ -129,8 +134,7 @@ class EntryWriter:
                 raise NotProved("it indexes or divides by something random")
             trace = check.peek.trace
             array = f"{script.call(trace.compiled, self._arguments(trace, check.peek))}[0]"
-            flat = f"{array}.ravel('K').view('uint8')"
-            values = script.call(HOST.view, flat, script.constant(check.spec), check.offset)
+            values = self._view(script.call(flat_bytes, array), check.spec, check.offset)
         script.require(script.call(_passes, script.constant(check.step), check.position, values))
 
     def _effects(self, run: Run | None) -> None:
@@ -144,13 +148,14 @@ class EntryWriter:
 
     def _launch(self, run: Run) -> None:
         script, trace = self.script, run.trace
-        if not isinstance(trace.compiled.runner, Launch):
+        if trace.compiled.runner is None:
             raise NotProved("its graph is interpreted or verified")
         arguments = script.compute(self._arguments(trace, run))
         results = script.compute(f"{script.constant(trace.compiled.runner)}({arguments})")
         arrays = {at: f"{results}[{place}]" for place, at in enumerate(trace.stored)}
         for at, storage in enumerate(run.storages):
-            made = script.call(Storage, arrays.get(at), storage.nbytes(), script.constant(CPU))
+            device = script.constant(storage.device)
+            made = script.call(Storage, arrays.get(at), storage.nbytes(), device)
             self.rebuilder.fresh[storage] = script.compute(made)
         if trace.method is not None:
             places = [
@@ -164,9 +169,8 @@ class EntryWriter:
 
 def _passes(step: Step, position: int, values: Array) -> bool:
     """If not, the body runs, and raises in its own place."""
-    assert step.primitive is not None and step.primitive.check is not None
     try:
-        local.state.quietly(step.primitive.check, np, step.specs, position, values, **step.attrs)
+        check_values(step, position, values)
     except Exception:
         return False
     return True

@@ -30,6 +30,7 @@ FORBIDDEN = ("stridewise.eager.ops.settings", "stridewise.eager.generator")
 HARMLESS = ("Generator._reserve",)
 # Ours, but analysed as the user's code is.
 ORDINARY = ("stridewise.nn.modules", "stridewise.bench")
+CALLS_CUPY = ("stridewise.eager.cuda", "stridewise.codegen.cuda")  # And nothing of the user's.
 LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes"}
 # The attributes that trusted code reads of what it is given.
 READS = {
@@ -90,7 +91,7 @@ class Watcher:
             return
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_compiler = module == "stridewise.capture.cache" and code.co_name == "compiled"
-        if is_compiler or _is_housekeeping(module, code):
+        if is_compiler or module.startswith(CALLS_CUPY) or _is_housekeeping(module, code):
             self._ignored = frame
             return
         self.names.update(READS.get(module, ()))

@@ -15,7 +15,7 @@ from stridewise.eager.dtypes import DType
 from stridewise.eager.layout import Layout, MemoryFormat
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import CACHED_RULES, PRIMITIVES, Attrs, Primitive
-from stridewise.eager.spec import OperandSpec, Spec, make_spec
+from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.tensor import Tensor, own
 from stridewise.eager.writes import write
 
@@ -43,6 +43,8 @@ class ValuesDecideShape(NotImplementedError):
 
 class CustomPrimitive(Primitive):
     """It is functional: its results are the operator's, then the new values of what it mutates."""
+
+    mixes_devices = True
 
     def __init__(self, operator: CustomOperator) -> None:
         name = operator.name
@@ -108,7 +110,7 @@ class CustomPrimitive(Primitive):
         if "meta" not in self.operator.kernels and not self.operator.schema.returns_nothing:
             return None
         device = next((spec.device for spec in specs if spec.device is not CPU), CPU)
-        arguments = call.filled([own(None, _moved(spec, META)) for spec in specs])
+        arguments = call.filled([own(None, spec.on(META)) for spec in specs])
         try:
             with below_dispatch(default_device=META):
                 returned = self.operator.call_kernel(arguments, META)
@@ -119,7 +121,7 @@ class CustomPrimitive(Primitive):
         if not (results and only_tensors):
             return None
         dense = [each._spec if each._spec.is_dense else each._spec.new() for each in results]
-        return Template(returned), tuple([_moved(spec, device) for spec in dense])
+        return Template(returned), tuple([spec.on(device) for spec in dense])
 
 
 def _laid_out(backend: Backend, array: Array, spec: OperandSpec) -> Array:
@@ -131,7 +133,3 @@ def _laid_out(backend: Backend, array: Array, spec: OperandSpec) -> Array:
     copy = backend.allocate(spec)
     copy[...] = array
     return copy
-
-
-def _moved(spec: Spec, device: Device) -> Spec:
-    return make_spec(spec.shape, spec.dtype, device, spec.strides)

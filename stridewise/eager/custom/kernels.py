@@ -51,7 +51,8 @@ def as_arrays(name: str, backend: Backend, returned: Any, result: Any) -> Any:
     arrays = [backend.allocate(spec) for spec in specs]
     for array, tensor in zip(arrays, tensors):
         # Always a copy: the kernel may keep what it returns, and the caller may overwrite it.
-        array[...] = tensor._read(f"{name} returned a tensor")
+        tensor._storage.settle(f"{name} returned a tensor")
+        array[...] = backend.upload(tensor._raw_array())
     return arrays[0] if isinstance(result, Spec) else arrays
 
 

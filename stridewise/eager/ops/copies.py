@@ -11,6 +11,7 @@ from stridewise.eager.backends import HOST
 from stridewise.eager.declare import method, operator
 from stridewise.eager.hints import Any, Device, DType, MemoryFormat, Operand, Tensor
 from stridewise.eager.layout import suggested_format
+from stridewise.eager.memory import on_host
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.writes import refuse_partial_overlap, write
@@ -30,7 +31,7 @@ def _copy_rule(x: Spec, *, like: Spec) -> Spec:
 def _copy_kernel(xp: Any, x: Any, *, like: Spec) -> Any:
     copy = HOST.allocate(like)
     drops_imaginary = not like.dtype.is_complex and like.dtype is not dtypes.bool_
-    x = x.real if drops_imaginary else x
+    x = on_host(x.real if drops_imaginary else x)
     if like.numel > 4096 and x.shape[-1] <= 4 and like.is_contiguous and not x.flags.c_contiguous:
         # NumPy pays for each run along the last dimension, so short ones go by columns.
         for column in range(x.shape[-1]):

@@ -91,6 +91,7 @@ def __iter__(input: Tensor) -> Iterator[Tensor]:
 def assign_at(view: Tensor, indices: dict[int, Tensor], value: Tensor, accumulate: bool) -> None:
     """Write `value` where the tensors in `indices`, filed by their first dimension, point."""
     refuse_partial_overlap(view, value)
+    value = value.to(view.device) if view.is_cuda and value.numel() == 1 else value
     (dim, mask), *others = indices.items()
     if mask.dtype in MASKS and not others and value.numel() == 1 and not accumulate:
         value = value.view(()).to(view.dtype)
@@ -155,7 +156,7 @@ def _normalised(item: Any, input: Tensor) -> Any:
         index: Tensor = FUNCTIONS["tensor"](item, device=input.device)
         return index if index.dtype in MASKS else index.long()
     if isinstance(item, Tensor) and (item.ndim or item.dtype in MASKS):
-        return item
+        return item.to(input.device) if item.is_cpu and input.is_cuda else item
     if not hasattr(item, "__index__") or (
         isinstance(item, Tensor) and item.dtype.is_floating_point
     ):

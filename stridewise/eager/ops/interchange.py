@@ -7,7 +7,8 @@ import numpy as np
 from stridewise.eager import devices, dlpack, dtypes, nested, sharing
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.backends import HOST
-from stridewise.eager.declare import method, operator
+from stridewise.eager.cuda import interchange as gpu
+from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import make_spec
@@ -40,6 +41,12 @@ def _target(device: DeviceLike, source: Tensor) -> Device:
     return devices.resolve(device, local.state.default_device or source.device)
 
 
+def _adopted(data: Any) -> Any:
+    """Another library's GPU array as a tensor over its memory; anything else as it is."""
+    is_foreign = not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__")
+    return gpu.from_interface(data) if is_foreign else data
+
+
 @converter
 def tensor(
     data: Any,
@@ -50,7 +57,7 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of numbers, nested sequences, an array or a tensor."""
-    dtype = _resolved(dtype)
+    data, dtype = _adopted(data), _resolved(dtype)
     if isinstance(data, Tensor):
         plain = data._alias(data._spec, data._offset)
         result = plain.to(_target(device, data), dtype, copy=True)
@@ -67,6 +74,7 @@ def tensor(
 @converter
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """A tensor of the data that shares its memory and history where it can."""
+    data = _adopted(data)
     if isinstance(data, np.ndarray) and _resolved(dtype) in (None, dtypes.counterpart(data.dtype)):
         data = sharing.borrow(data)
     if isinstance(data, Tensor):
@@ -84,6 +92,7 @@ def asarray(
     requires_grad: bool | None = None,
 ) -> Tensor:
     """Like `as_tensor`, and for buffers too. `copy` demands a copy, or forbids one."""
+    obj = _adopted(obj)
     if isinstance(obj, np.ndarray) and not copy:
         obj = sharing.borrow(obj)
     elif isinstance(obj, (bytes, bytearray, memoryview)):
@@ -185,6 +194,10 @@ def __dlpack__(
 ) -> Any:
     if input.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+    if input.is_cuda:
+        return gpu.to_dlpack(
+            input, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
     if stream not in (None, -1) or dl_device not in (None, dlpack.HOST_DEVICE):
         raise BufferError("a tensor can be exported only to the CPU, which has no streams")
     __dlpack_device__(input)
@@ -193,6 +206,20 @@ def __dlpack__(
 
 @converting_method
 def __dlpack_device__(input: Tensor) -> tuple[int, int]:
+    if input.is_cuda:
+        return gpu.DLPACK_TYPE, input.get_device()
     if not input.is_cpu:
         raise BufferError(f"can't export a tensor on {input.device}; use .cpu() first")
     return dlpack.HOST_DEVICE
+
+
+@attribute
+def __cuda_array_interface__(input: Tensor) -> dict[str, Any]:
+    """Lets CuPy, Numba and others use a CUDA tensor's memory."""
+    if not input.is_cuda:
+        raise AttributeError(f"a tensor on {input.device} has no __cuda_array_interface__")
+    if input.requires_grad:
+        raise RuntimeError("Can't export tensors that require gradient, use tensor.detach()")
+    if input.dtype is dtypes.bfloat16:
+        raise TypeError("__cuda_array_interface__ has no bfloat16; use DLPack")
+    return gpu.interface(input)
