@@ -65,8 +65,10 @@ class Window:
     def view(self, x: Tensor, fill: Number) -> Tensor:
         """What each tap meets at each position, with the taps as a new first dimension."""
         reach = (self.size - 1) * self.dilation + 1
-        padded = self.reframed(x, self.padding, (self.count - 1) * self.stride + reach, fill)
-        return padded.unfold(self.dim, reach, self.stride)[..., :: self.dilation].movedim(-1, 0)
+        # What no tap meets is not cut off, so that odd and even lengths give one graph.
+        length = max(self.length + 2 * self.padding, (self.count - 1) * self.stride + reach)
+        spans = self.reframed(x, self.padding, length, fill).unfold(self.dim, reach, self.stride)
+        return spans.narrow(self.dim - 1, 0, self.count)[..., :: self.dilation].movedim(-1, 0)
 
 
 def tap_numbers(window: Window, like: Tensor) -> Tensor:
