@@ -1,0 +1,5 @@
+"""What exporting raises."""
+
+
+class ExportError(RuntimeError):
+    """A model does something that an exported program cannot repeat."""

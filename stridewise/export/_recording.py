@@ -1,0 +1,147 @@
+"""A recorder that never runs anything. What `compile` would run at once is an error here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from stridewise.capture import admission
+from stridewise.capture.admission import RunsEagerly
+from stridewise.capture.events import Break
+from stridewise.capture.steps import Step, Use, Version, steps_behind
+from stridewise.capture.tracer import Tracer
+from stridewise.capture.translate import is_fusible
+from stridewise.eager import dtypes
+from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.validation import WITHIN, Range
+from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.source import user_line
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import local, recording
+from stridewise.eager.tensor import Tensor
+from stridewise.export._errors import ExportError
+from stridewise.export._vocabulary import PRODUCTS
+
+
+class RecordedCheck(NamedTuple):
+    failed: Use
+    culprit: Use
+    error: str
+    message: str
+
+
+class StrictRecorder(Tracer):
+    """Checks on values become part of the trace, since there are no values to check."""
+
+    def __init__(self) -> None:
+        super().__init__(Step())
+        self.arguments: list[tuple[Spec, Version | None]] = []
+        self.checks: list[RecordedCheck] = []
+        self.refusal: ExportError | None = None  # Kept, in case the model catches it.
+        self.is_finished = False
+
+    def refuse(self, problem: str) -> NoReturn:
+        self.refusal = self.refusal or ExportError(problem)
+        raise self.refusal
+
+    def add_argument(self, stand_in: Tensor) -> None:
+        self.arguments.append((stand_in._spec, self.use_input(stand_in)[0]))
+
+    def depends_on_arguments(self, tensor: Tensor) -> bool:
+        version = self.use_of(tensor).version
+        steps = set(steps_behind([version] if version else []))
+        return any(each is not None and each.step in steps for _, each in self.arguments)
+
+    def use_of(self, tensor: Tensor) -> Use:
+        """A tensor's present contents, whatever is written to it later."""
+        storage = tensor._storage
+        if storage.recorder is self and storage.version is not None:
+            use = Use(storage.version, tensor._spec, tensor._offset)
+        else:
+            use = Use(*self.use_input(tensor))
+        if use.version is not None and use.version.spec.dtype is not use.spec.dtype:
+            self.refuse("a result reads the bytes of one dtype as another")
+        return use
+
+    def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        for each in operands:
+            if isinstance(each, Tensor) and each._storage.recorder not in (None, self):
+                with recording(local.state, None):
+                    each._storage.settle("a tensor is used by export")
+            elif type(each) is int and not -(2**63) <= each < 2**63:
+                self._refuse_eager(primitive, "an integer does not fit in 64 bits")
+        try:
+            result = super().record(primitive, operands, attrs)
+        except RunsEagerly as refusal:
+            if refusal.reason is not None:
+                self._refuse_eager(primitive, refusal.reason)
+            with recording(local.state, None):  # It has no elements, or it fails.
+                return primitive.execute(operands, attrs)
+        step = self.step
+        for at in step.to_check:
+            self._record_check(step, at, operands[at])
+        return result
+
+    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
+        admission.refuse_unrecordable(primitive, uses)
+        return super().new_step(key, primitive, uses, attrs)
+
+    def prepare(self, step: Step) -> None:
+        admission.prepare(step)
+        assert step.primitive is not None
+        if not (is_fusible(step.primitive) or step.primitive.name in PRODUCTS):
+            raise RunsEagerly("there is no generated code for it")
+
+    def _refuse_eager(self, primitive: Primitive, reason: str) -> NoReturn:
+        self.refuse(f"eager fallback at {user_line()}: {primitive.name} runs eagerly: {reason}")
+
+    def _record_check(self, step: Step, position: int, values: Any) -> None:
+        primitive = step.primitive
+        assert primitive is not None and primitive.check is not None
+        if not isinstance(values, Tensor):
+            primitive.check(np, step.specs, position, values, **step.attrs)
+            return
+        if primitive is WITHIN or "bounds" in step.attrs:
+            allowed = step.attrs["allowed"] if primitive is WITHIN else _indices(step, position)
+            values = values if values.is_floating_point() else values.long()
+            bad, error, message = _outside(values, allowed), allowed.error, allowed.message
+        else:
+            bad, error, message = values == 0, RuntimeError, "integer division or modulo by zero"
+        if values.numel():
+            values = values.to(dtypes.float64 if values.is_floating_point() else dtypes.int64)
+            failed, culprit = bad.any(), where(bad, values, values.amin()).amax()
+            text = f"{message} (at {user_line()})"
+            found = RecordedCheck(self.use_of(failed), self.use_of(culprit), error.__name__, text)
+            self.checks.append(found)
+
+    def flush(self, reason: str) -> None:
+        if self.is_finished:
+            raise RuntimeError("this tensor has no values: it was made while a model was exported")
+        self.refuse(str(Break(reason, user_line())))
+
+    note_obstacle = flush  # Even a weight's value may differ when the program runs.
+
+    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        self.refuse(
+            f"{user_line()} draws random numbers or steps an optimizer, which a program cannot; "
+            "call eval() on a model with dropout, and pass noise in as an argument"
+        )
+
+
+def _indices(step: Step, position: int) -> Range:
+    """What an operand of `index` or `index_put` may be. The indices are the last operands."""
+    assert step.primitive is not None
+    bounds, source = step.attrs["bounds"], step.operands[0]
+    assert isinstance(source, Use)
+    size = source.spec.shape[position - step.primitive.checked.start]
+    message = f"index {{}} is out of bounds for a dimension with size {size}"
+    return Range(-size if bounds.allows_negative else 0, size - 1, bounds.error, message)
+
+
+def _outside(values: Tensor, allowed: Range) -> Tensor:
+    inside = (values >= allowed.low) & (values <= allowed.high)
+    if (exempt := allowed.exempt) is not None:
+        inside = inside | (values != values if exempt != exempt else values == exempt)
+    return ~inside
