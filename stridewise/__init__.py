@@ -96,7 +96,7 @@ from stridewise.random import (
 from stridewise.serialization import load as load, save as save
 
 if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
-    from stridewise import distributed as distributed
+    from stridewise import distributed as distributed, export as export
 
 device = _devices.Device
 dtype = _dtypes.DType

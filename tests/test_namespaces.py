@@ -16,6 +16,8 @@ OUR_OWN = {
     "stridewise.benchmark",
     "stridewise.describe",
     "stridewise.explain",
+    "stridewise.export.ExportError",
+    "stridewise.export.build",
     "stridewise.library.register_backend",
     "stridewise.stats",
 }
