@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
 from stridewise.capture import admission
 from stridewise.capture.admission import RunsEagerly
 from stridewise.capture.events import Break
@@ -14,6 +12,7 @@ from stridewise.capture.steps import Step, Use, Version, steps_behind
 from stridewise.capture.tracer import Tracer
 from stridewise.capture.translate import is_fusible
 from stridewise.eager import dtypes
+from stridewise.eager.devices import CPU
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.validation import WITHIN, Range
 from stridewise.eager.primitive import Attrs, Primitive
@@ -85,11 +84,13 @@ class StrictRecorder(Tracer):
         return result
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses)
+        admission.refuse_unrecordable(primitive, uses, takes_meta=False)
         return super().new_step(key, primitive, uses, attrs)
 
     def prepare(self, step: Step) -> None:
-        admission.prepare(step)
+        admission.prepare(step, takes_meta=False)
+        if step.device is not CPU or admission.crosses_devices(step):
+            raise RunsEagerly("only CPU tensors can be exported")
         assert step.primitive is not None
         if not (is_fusible(step.primitive) or step.primitive.name in PRODUCTS):
             raise RunsEagerly("there is no generated code for it")
@@ -99,9 +100,8 @@ class StrictRecorder(Tracer):
 
     def _record_check(self, step: Step, position: int, values: Any) -> None:
         primitive = step.primitive
-        assert primitive is not None and primitive.check is not None
         if not isinstance(values, Tensor):
-            primitive.check(np, step.specs, position, values, **step.attrs)
+            admission.check_values(step, position, values)
             return
         if primitive is WITHIN or "bounds" in step.attrs:
             allowed = step.attrs["allowed"] if primitive is WITHIN else _indices(step, position)
