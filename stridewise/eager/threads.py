@@ -5,45 +5,57 @@ from __future__ import annotations
 import math
 import operator
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stridewise.eager.cgroups import cpu_quotas
 
 MOST_THREADS = 256
 
-_count: int | None = None
+_chosen: int | None = None  # By the program.
+_default: int | None = None
 
 
 def get_num_threads() -> int:
     """The number of threads that compiled kernels run on."""
-    global _count
-    if _count is None:
-        _count = min(_available(), MOST_THREADS)
-    return _count
+    return _chosen or _default or share_host([])
 
 
 def set_num_threads(count: int, /) -> None:
     """Choose the number of threads that compiled kernels run on. No result depends on it."""
-    global _count
+    global _chosen
     if operator.index(count) < 1:
         raise RuntimeError(f"set_num_threads expects a positive integer, but got {count}")
-    _count = min(operator.index(count), MOST_THREADS)
+    _chosen = min(operator.index(count), MOST_THREADS)
 
 
-def _available() -> int:
-    """OMP_NUM_THREADS if it is set; otherwise the cores that affinity and quota allow."""
-    requested = os.environ.get("OMP_NUM_THREADS", "")
-    if requested.isdecimal() and int(requested):
-        return int(requested)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _container_quota() or MOST_THREADS)
+class Allowance(NamedTuple):
+    """What the system lets one process use."""
+
+    cores: frozenset[int]
+    quotas: dict[str, float]  # In cores, for each control group that limits it.
+
+    @classmethod
+    def of_this_process(cls) -> Allowance:
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
+        return cls(frozenset(cores), cpu_quotas())
+
+    def threads_beside(self, others: Sequence[Allowance]) -> int:
+        """Each core, and each quota, is divided evenly among the processes that have it."""
+        everyone = [self, *others]
+        cores = sum(1 / sum(core in x.cores for x in everyone) for core in self.cores)
+        quotas = [
+            math.ceil(quota) // sum(group in x.quotas for x in everyone)
+            for group, quota in self.quotas.items()
+        ]
+        return max(1, min([math.floor(round(cores, 6)), *quotas]))
 
 
-def _container_quota() -> int | None:
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):  # No such controller, or "max".
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
+def share_host(others: Sequence[Allowance]) -> int:
+    """Set the default: OMP_NUM_THREADS, or else a fair share beside some other processes."""
+    global _default
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    count = int(requested) if requested.isdecimal() else 0
+    _default = min(count or Allowance.of_this_process().threads_beside(others), MOST_THREADS)
+    return _default
