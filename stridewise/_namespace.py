@@ -42,4 +42,4 @@ def _hide_imports(members: list[Any]) -> None:
     for module in members:
         if isinstance(module, ModuleType) and "__all__" in vars(module):
             vars(module).setdefault("__dir__", module.__all__.copy)
-            _hide_imports([getattr(module, name) for name in module.__all__])
+            _hide_imports([vars(module).get(name) for name in module.__all__])
