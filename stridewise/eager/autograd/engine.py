@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.history import gradient_edge, history_of
+from stridewise.eager.autograd.listeners import BackwardPass
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
@@ -38,11 +39,12 @@ def backward(
         targets = [_target(variable) for variable in variables]
         for variable in variables:
             variable.retain_grad()
-    with GradMode(create_graph), Scopes() as scopes:
+    with BackwardPass() as reached, GradMode(create_graph), Scopes() as scopes:
         for node, sums in _walk(seeds, targets, retain_graph, create_graph):
             scopes.enter_that_of(node)
             if isinstance(node, Leaf):
                 _finish_leaf(node, sums[0])
+                reached.append(node.variable)
 
 
 @recovers
