@@ -22,6 +22,7 @@ TRUSTED = tuple(
         "eager.layout", "eager.autograd.modes", "eager.autograd.surface", "eager.autograd.engine",
         "nn.functional", "nn.modules.members", "nn.utils.clip_grad", "linalg", "special", "fft",
         "amp.autocast_mode", "capture.function", "capture.module", "eager.interrupts",
+        "eager.autograd.listeners", "distributed._exchange",
     )
 )  # fmt: skip
 TRUSTED_METHODS = ("UpdateRule.step", "Optimizer.zero_grad")
@@ -29,7 +30,7 @@ TRUSTED_METHODS = ("UpdateRule.step", "Optimizer.zero_grad")
 FORBIDDEN = ("stridewise.eager.ops.settings", "stridewise.eager.generator")
 HARMLESS = ("Generator._reserve",)
 # Ours, but analysed as the user's code is.
-ORDINARY = ("stridewise.nn.modules", "stridewise.bench")
+ORDINARY = ("stridewise.nn.modules", "stridewise.nn.parallel", "stridewise.bench")
 CALLS_CUPY = ("stridewise.eager.cuda", "stridewise.codegen.cuda")  # And nothing of the user's.
 LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes"}
 # The attributes that trusted code reads of what it is given.
@@ -39,6 +40,7 @@ READS = {
     "stridewise.optim.optimizer": ("grad",),
     "stridewise.optim._rules": ("grad",),
     "stridewise.nn.modules.members": ("_parameters", "_buffers", "_modules"),
+    "stridewise.distributed._exchange": ("_channel_number", "_order"),
 }
 
 
