@@ -16,6 +16,7 @@ class DistributedSampler(Sampler[int]):
     """Every `num_replicas`-th index of an order that all processes agree on.
 
     The shares are made equal by repeating the first indices, or with `drop_last`, by dropping.
+    The number of shares and the rank are by default those of the default process group.
     """
 
     def __init__(
@@ -27,8 +28,10 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        if num_replicas is None or rank is None:
-            raise RuntimeError("there is no process group; pass num_replicas and rank")
+        if num_replicas is None:
+            num_replicas = stridewise.distributed.get_world_size()
+        if rank is None:
+            rank = stridewise.distributed.get_rank()
         if not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to {num_replicas - 1}, but got {rank}")
         self.dataset, self.num_replicas, self.rank = dataset, num_replicas, rank

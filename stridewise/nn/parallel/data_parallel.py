@@ -1,4 +1,4 @@
-"""Wrappers that spread a model over devices. There is one device, so they call the model."""
+"""PyTorch's wrapper for several devices in one process. Here it only calls the model."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from stridewise.eager.hints import DeviceLike
 from stridewise.nn.modules.module import Module
 
-__all__ = ["DataParallel", "DistributedDataParallel"]
+__all__ = ["DataParallel"]
 
 
 class DataParallel(Module):
@@ -26,10 +26,3 @@ class DataParallel(Module):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return self.module(*inputs, **kwargs)
-
-
-class DistributedDataParallel(Module):
-    """Can be imported, as scripts do whether or not they use it, but cannot be constructed."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("training over several processes is not supported")

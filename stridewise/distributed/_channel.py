@@ -1,0 +1,147 @@
+"""An MPI communicator, whose collectives take turns and are first compared among the ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.distributed._errors import DistBackendError
+from stridewise.distributed._progress import ENGINE, Operation, Steps, until
+from stridewise.distributed._watchdog import disagreement
+from stridewise.eager.memory import Array
+
+HEADING_BYTES = 64
+CHANNELS: dict[int, Channel] = {}  # The open ones. A compiled graph knows its own by number.
+
+_numbers = itertools.count()
+
+
+class Channel:
+    """Ranks count within the channel. With only one, there is no communicator and no need of MPI.
+
+    The collectives work in place on flat arrays, so for a single rank they have nothing to do.
+    """
+
+    def __init__(self, mpi: Any, comm: Any, members: Sequence[int], timeout: float) -> None:
+        self.mpi, self.comm, self.timeout = mpi, comm, timeout
+        self.members = tuple(members)  # Their ranks in the world.
+        self.rank: int = 0 if comm is None else comm.rank
+        self.size = len(members)
+        self.number = next(_numbers)
+        self._receivers: list[
+            tuple[int | None, int]
+        ] = []  # The source and tag that each waits for.
+        self._last: Operation | None = None
+        CHANNELS[self.number] = self
+
+    def close(self) -> None:
+        del CHANNELS[self.number]
+        if self.comm is not None and not ENGINE.in_flight:
+            self.comm.Free()
+
+    def start_collective(self, label: str, steps: Steps[Any]) -> Operation:
+        """Take the steps after the earlier collectives, if all ranks come with the same label."""
+        self._last = Operation(label, self._in_turn(self._last, label, steps), self.timeout, True)
+        return ENGINE.start(self._last)
+
+    def start_message(self, label: str, steps: Steps[Any]) -> Operation:
+        return ENGINE.start(Operation(label, steps, self.timeout, False))
+
+    def meet(self, label: str) -> None:
+        """Wait for all ranks, so that a blocking call of MPI can follow and not hang."""
+        ENGINE.finish(self.start_collective(label, nothing()))
+
+    def _in_turn(self, earlier: Operation | None, label: str, steps: Steps[Any]) -> Steps[Any]:
+        while earlier is not None and not earlier.is_done:
+            yield False
+        del earlier  # Or each operation would keep all those before it alive.
+        if self.comm is not None:
+            yield from self._agree(label)
+        return (yield from steps)
+
+    def _agree(self, label: str) -> Steps[None]:
+        """Given calls that differ, MPI would hang, or mix the data up without a word."""
+        digest = int.from_bytes(hashlib.blake2b(label.encode(), digest_size=7).digest())
+        extremes = np.array([digest, -digest], np.int64)
+        yield from until(self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX), False)
+        if extremes[0] != -extremes[1]:
+            problem = "the ranks do not call the same collective"
+            raise disagreement(self.comm, problem, f"calls {label}", self.members[self.rank])
+
+    def broadcast(self, data: Array, root: int) -> Steps[None]:
+        if self.comm is not None:
+            yield from until(self.comm.Ibcast(data, root))
+
+    def all_reduce(self, data: Array, op: str) -> Steps[None]:
+        if self.comm is not None:
+            yield from until(self.comm.Iallreduce(self.mpi.IN_PLACE, data, getattr(self.mpi, op)))
+
+    def reduce(self, data: Array, op: str, root: int) -> Steps[None]:
+        if self.comm is not None:
+            buffers = (self.mpi.IN_PLACE, data) if self.rank == root else (data, None)
+            yield from until(self.comm.Ireduce(*buffers, getattr(self.mpi, op), root))
+
+    def reduce_scatter(self, data: Array, counts: list[int], op: str) -> Steps[Array]:
+        """Returns this rank's part of the result."""
+        if self.comm is None:
+            return data
+        part = np.empty(counts[self.rank], data.dtype)
+        yield from until(self.comm.Ireduce_scatter(data, part, counts, getattr(self.mpi, op)))
+        return part
+
+    def all_gather(self, data: Array, counts: list[int]) -> Steps[None]:
+        """Each rank has filled in its own part."""
+        if self.comm is not None:
+            yield from until(self.comm.Iallgatherv(self.mpi.IN_PLACE, [data, counts]))
+
+    def all_to_all(self, data: Array, sent: list[int], received: list[int]) -> Steps[Array]:
+        """Returns the parts that came, one after another."""
+        if self.comm is None:
+            return data
+        parts = np.empty(sum(received), data.dtype)
+        yield from until(self.comm.Ialltoallv([data, sent], [parts, received]))
+        return parts
+
+    def send(self, contents: str, data: Array, destination: int, tag: int) -> Steps[None]:
+        """Send bytes, under a heading that says what they are."""
+        heading = np.frombuffer(contents.ljust(HEADING_BYTES).encode(), np.uint8)
+        message = np.concatenate([heading, data])
+        # Only the receiver knows when the data has begun to move.
+        yield from until(self.comm.Isend(message, destination, tag), False)
+
+    def receive(self, contents: str, source: int | None, tag: int) -> Steps[tuple[Array, int]]:
+        """Returns the bytes of the next message, and its sender's rank in the world."""
+        found, status = yield from self._next_message(source, tag)
+        message, sender = np.empty(status.Get_count(), np.uint8), self.members[status.source]
+        yield from until(found.Irecv(message))
+        if (heading := message[:HEADING_BYTES].tobytes().decode().rstrip()) != contents:
+            raise DistBackendError(
+                f"expected to receive {contents}, but rank {sender} sent {heading}"
+            )
+        return message[HEADING_BYTES:], sender
+
+    def _next_message(self, source: int | None, tag: int) -> Steps[tuple[Any, Any]]:
+        wanted, status = (source, tag), self.mpi.Status()
+        self._receivers.append(wanted)
+        sender = self.mpi.ANY_SOURCE if source is None else source
+        while self._must_give_way(wanted) or not (found := self.comm.Improbe(sender, tag, status)):
+            yield False
+        self._receivers = [each for each in self._receivers if each is not wanted]
+        return found, status
+
+    def _must_give_way(self, wanted: tuple[int | None, int]) -> bool:
+        """Whether the message that a receiver waits for belongs to one that came before it."""
+        earlier = itertools.takewhile(lambda each: each is not wanted, self._receivers)
+        for source, tag in earlier:
+            if tag == wanted[1] and (source is None or wanted[0] in (source, None)):
+                return True
+        return False
+
+
+def nothing() -> Steps[list[Array]]:
+    yield from ()
+    return []

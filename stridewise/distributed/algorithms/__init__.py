@@ -1,0 +1,5 @@
+"""Ways to train on several ranks."""
+
+from stridewise.distributed.algorithms.join import Join
+
+__all__ = ["Join"]
