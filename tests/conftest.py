@@ -27,6 +27,7 @@ def verified(graph_pass):
 @pytest.fixture(autouse=True, scope="session")
 def strict_compiler(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "GRAPH_PASSES", tuple(map(verified, pipeline.GRAPH_PASSES)))
+        for name in ("PRODUCT_PASSES", "GRAPH_PASSES"):
+            patch.setattr(pipeline, name, tuple(map(verified, getattr(pipeline, name))))
         patch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield

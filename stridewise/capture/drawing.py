@@ -22,7 +22,7 @@ class Group(NamedTuple):
     nodes: list[Node]  # One that is cheap to compute can be in several groups.
 
 
-def draw(program: Program, kernel_names: Mapping[Kernel, str]) -> str:
+def draw(program: Program, kernel_names: Mapping[Kernel | Call, str]) -> str:
     heights: dict[Node, int] = {}  # Of the row that last gave each value.
     names: dict[Node, str] = {}
     boxes, edges, rows, top = [], [], [], 1
@@ -44,7 +44,7 @@ def draw(program: Program, kernel_names: Mapping[Kernel, str]) -> str:
     return "\n".join([f'<svg role="img" {size}>', *boxes, *edges, *rows, "</svg>"])
 
 
-def _groups(program: Program, kernel_names: Mapping[Kernel, str]) -> Iterator[Group]:
+def _groups(program: Program, kernel_names: Mapping[Kernel | Call, str]) -> Iterator[Group]:
     inputs = [buffer.node for buffer in program.inputs if buffer.node]
     in_memory = set(inputs)
     if inputs:

@@ -32,7 +32,7 @@ class PlannedGraph(CompiledGraph):
     def build(cls, graph: Graph, verify: bool) -> Any:
         return Executable(cls.optimise(graph))
 
-    def sources(self) -> dict[Kernel, str]:
+    def sources(self) -> dict[Kernel | Call, str]:
         assert self.binding is not None
         kernels = self.executable.kernels(self.binding.sizes)
         return {kernel: generated.source for kernel, generated in kernels.items()}

@@ -16,8 +16,8 @@ from stridewise.eager.devices import CPU, Device
 from stridewise.eager.memory import Array
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import interpret
-from stridewise.ir.loops import Kernel, Program
-from stridewise.passes.pipeline import optimise
+from stridewise.ir.loops import Call, Kernel, Program
+from stridewise.passes.pipeline import expand_products, optimise
 
 MOST_STRUCTURES = 256
 MOST_VARIANTS = 16  # For each structure.
@@ -63,14 +63,14 @@ class CompiledGraph:
     @staticmethod
     def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None) -> Program:
         """The passes that this back end wants."""
-        return optimise(graph, observe)
+        return optimise(expand_products(graph, observe), observe)
 
     @classmethod
     def build(cls, graph: Graph, verify: bool) -> Any:
-        # Verification sees into eager kernels, but not into generated products.
-        return Executable(cls.optimise(graph), eager_products=verify)
+        # Verification has bounds on the errors of loops, but not on those of attention.
+        return Executable(cls.optimise(graph), eager=eager_kernels(graph) if verify else ())
 
-    def sources(self) -> dict[Kernel, str]:
+    def sources(self) -> dict[Kernel | Call, str]:
         """The generated code of each kernel."""
         return {kernel: machine.source for kernel, machine in self.executable.kernels.items()}
 

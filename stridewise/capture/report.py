@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ from stridewise.ir import printer
 from stridewise.ir.graph import Graph
 from stridewise.ir.loops import Call, Kernel
 from stridewise.passes.lowering import lower
+from stridewise.passes.products import is_generated
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,7 +47,7 @@ class KernelReport:
     name: str
     source: str  # LLVM IR, or CUDA C that compiles by itself.
     loops: str  # What it computes, as loops over elements.
-    ir: Kernel
+    ir: Kernel | Call
     target: str = "cpu"
 
     @property
@@ -110,8 +111,10 @@ class Report:
 
     @property
     def products(self) -> list[SourceLine | None]:
-        """The line of each matrix product that runs as generated code, beside the kernels."""
-        return [call.source for each in self.compiled for call in _products(each)]
+        """The line of each matrix product that runs as generated code."""
+        graphs = [each.graph for each in self.compiled if each.executable and each.target == "cpu"]
+        calls = [node for graph in graphs for node in graph.nodes if node.op == "call"]
+        return [call.source for call in calls if call.callee == "matmul" and is_generated(call)]
 
     @property
     def summary(self) -> str:
@@ -229,10 +232,6 @@ def _for_target(compiled: CompiledGraph, target: str | None) -> CompiledGraph:
     return Compiler(dynamic=False)(compiled.graph, CPU if target == "cpu" else META)
 
 
-def _products(compiled: CompiledGraph) -> Collection[Call]:
-    return compiled.executable.products if compiled.executable and compiled.target == "cpu" else ()
-
-
 def _describe(
     compiled: CompiledGraph, kernels: list[KernelReport], fallbacks: list[Fallback]
 ) -> None:
@@ -244,11 +243,11 @@ def _describe(
         return
     names, sources = printer.buffer_names(executable.program), compiled.sources()
     for step in executable.program.steps:
-        if isinstance(step, Call) and step not in _products(compiled):
+        if isinstance(step, Call) and step not in sources:
             reason = "it has no generated code, so the graph calls its eager kernel"
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif step in sources:
-            name, loops = f"kernel {len(kernels)} ({step.name})", printer.kernel_text(step, names)
+            name, loops = f"kernel {len(kernels)} ({step.name})", printer.step_text(step, names)
             kernels.append(KernelReport(name, sources[step], loops, step, compiled.target))
 
 

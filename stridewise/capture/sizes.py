@@ -19,6 +19,7 @@ from stridewise.eager.memory import Array
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.symbolic import Index, Symbol
+from stridewise.passes.products import built_in
 
 Samples = tuple[int, ...]  # One number of a graph, in each of several graphs.
 
@@ -36,7 +37,7 @@ def structure(graph: Graph) -> tuple[Any, ...]:
         shape = tuple([min(symbolic.hint(size), 2) for size in node.shape])
         strides = tuple([max(-2, min(stride, 2)) for stride in attrs.get("strides", ())])
         details = [attrs.get(name) for name in ("dims", "position", "accumulate")]
-        kind = attrs["kernel"].primitive if node.op == "call" else attrs.get("value", 0) is None
+        kind = built_in(node) if node.op == "call" else attrs.get("value", 0) is None
         inputs = tuple([places[each] for each in node.inputs])
         return node.op, inputs, node.dtype, node.order, shape, strides, kind, *details
 

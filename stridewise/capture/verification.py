@@ -22,6 +22,7 @@ from stridewise.ir.error_bounds import Estimate, Estimator
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Kernel, Program
+from stridewise.passes.products import is_generated
 
 
 class Witness:
@@ -105,7 +106,10 @@ def _interpret(
     estimator, values = Estimator({}), dict(zip(graph.inputs, map(Estimate.exact, inputs)))
     uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
     for node in graph.nodes:
-        if node.op == "call":
+        if is_generated(node):  # Its value is what the eager kernel gives, to within rounding.
+            operands = [values[each] for each in node.inputs]
+            values[node] = estimator.product(node, *operands) if node.op == "call" else operands[0]
+        elif node.op == "call":
             for operand, array in zip(node.inputs, witnesses[node.attrs["kernel"]].operands):
                 _compare_captured(operand, values[operand], array)
         elif node.op == "result":  # A call that the passes found to be dead has no results.

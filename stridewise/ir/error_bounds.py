@@ -56,6 +56,8 @@ class Estimator:
         with np.errstate(all="ignore"):
             if node.op in REDUCTIONS:
                 return self._reduction(node, inputs[0])
+            if node.op == "dot":
+                return self.product(node, *inputs)
             if node.op in ("gather", "scatter"):
                 return self._indexed(node, inputs)
             value = self._interpreter.run(node, [each.value for each in inputs])
@@ -66,6 +68,25 @@ class Estimator:
             else:
                 bound = UNKNOWN if node.attrs.get("value", 0) is None else 0.0
             return _estimate(value, bound)
+
+    def product(self, node: Node, a: Estimate, b: Estimate) -> Estimate:
+        """A `dot`, or a call that sums products of its two operands as one does."""
+
+        def summed(first: Array, second: Array) -> Array:
+            if node.op == "dot":
+                return self._in_float64(node, [first, second])
+            kernel = node.attrs["kernel"]
+            return kernel.primitive.kernel(np, first, second, **kernel.attrs)
+
+        with np.errstate(all="ignore"):
+            exact = summed(*[each.value.astype(np.float64) for each in (a, b)])
+            size = summed(*[_magnitude(each.value) for each in (a, b)])
+            most = summed(*[_magnitude(each.value) + each.bound for each in (a, b)])
+            steps = 1 + summed(*[np.ones(each.value.shape) for each in (a, b)])
+            summing, result = dtypes.finfo(dtypes.computed_in(node.dtype)), dtypes.finfo(node.dtype)
+            error = np.minimum(steps, 2 * LONGEST_RUN) * summing.eps + result.eps
+            bound = np.where(most > result.max, UNKNOWN, most - size + error * (most + result.tiny))
+            return _estimate(exact.astype(node.dtype.numpy), bound)
 
     def unknown(self, node: Node) -> Estimate:
         """A value for a node of which nothing is known."""

@@ -14,6 +14,7 @@ Operations, with their inputs and attributes:
     scatter x, v, i...  map, viewed, accumulate  `x` after `view(x)[i...] = v`, in its memory
     convert x                               a copy, in any dtype
     sum x, ...          dims                reductions, which keep their dimensions
+    dot a, b            dims                `sum(a * b)` of operands that broadcast: a product
     add a, b, ...                           elementwise, on operands of one shape and dtype
     call a...           kernel              an eager kernel
     result c            position            one of a call's results
@@ -102,6 +103,13 @@ class Node:
     @property
     def strides(self) -> tuple[Index, ...]:
         return index_maps.dense_strides(self.shape, self.order)
+
+    @property
+    def callee(self) -> str | None:
+        """For a call or one of its results, the name of the primitive."""
+        if self.op == "result":
+            return self.inputs[0].callee
+        return self.attrs["kernel"].primitive.name if self.op == "call" else None
 
 
 class Graph:
@@ -200,6 +208,13 @@ class Graph:
     def reduce(self, op: str, source: Node, dims: Sequence[int]) -> Node:
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
         return self.add(op, [source], shape, source.dtype, dims=tuple(dims))
+
+    def dot(self, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:
+        """`order` may name dimensions that the result does not have."""
+        whole = index_maps.common_shape(a.shape, b.shape)
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(whole))
+        order = tuple([dim for dim in order if shape[dim] != 1])
+        return self.add("dot", [a, b], shape, a.dtype, order, dims=tuple(dims))
 
     def results(self) -> list[Node]:
         """The nodes whose values leave the graph."""

@@ -55,6 +55,17 @@ def apply(index_map: Iterable[Index], shape: Shape, position: Position) -> Posit
     return tuple([symbolic.recombine(symbolic.substitute(index, mapping)) for index in index_map])
 
 
+def common_shape(first: Shape, second: Shape) -> Shape:
+    """What two shapes of one rank broadcast to."""
+    return tuple([other if size == 1 else size for size, other in zip(first, second, strict=True)])
+
+
+def within(shape: Shape, position: Position) -> Position:
+    """Where a position in a broadcast of this shape lies in the shape itself."""
+    aligned = position[len(position) - len(shape) :]
+    return tuple([0 if size == 1 else at for size, at in zip(shape, aligned)])
+
+
 def natural_order(shape: Shape) -> Order:
     return tuple([dim for dim, size in enumerate(shape) if size != 1])
 

@@ -121,6 +121,11 @@ class Interpreter:
 
     _store = _update
 
+    def _dot(self, node: Node, a: Array, b: Array) -> Array:
+        dims = list(range(a.ndim))
+        kept = [dim for dim in dims if dim not in node.attrs["dims"]]
+        return np.einsum(a, dims, b, dims, kept, optimize=True).reshape(self._shape(node.shape))
+
     def _gather(self, node: Node, source: Array, *indices: Array) -> Array:
         return source[indices]
 

@@ -16,7 +16,16 @@ from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
 from stridewise.ir.graph import ELEMENTWISE, EagerKernel, Node
 from stridewise.ir.index_maps import Shape
-from stridewise.ir.symbolic import Atom, Axis, Bounds, Index, Ranges, Substitution, substitute
+from stridewise.ir.symbolic import (
+    Atom,
+    Axis,
+    Bounds,
+    Index,
+    Ranges,
+    Substitution,
+    Symbol,
+    substitute,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -152,7 +161,7 @@ class Stage:
     value: Expr
     axes: tuple[Axis, ...]
     reduced: tuple[Axis, ...] = ()
-    reduction: str | None = None
+    reduction: str | None = None  # A "dot" is a sum whose value is a product of two loads.
     scatters: bool = False  # The address is data: points may collide, so their order matters.
     accumulates: bool = False  # `+=` instead of `=`.
     is_optional: bool = False  # Its readers could compute its value for themselves.
@@ -189,6 +198,11 @@ class Stage:
     def cost(self) -> int:
         """Roughly the instructions for one point."""
         return 1 + sum(ELEMENTWISE.get(expr.op, expr.op != "constant") for expr in self.exprs)
+
+    @property
+    def innermost(self) -> Axis:
+        """The axis along which the stage writes neighbouring elements. It must have one."""
+        return next(a for a in self.axes if symbolic.coefficient(self.address, a) == 1)
 
     def substituted(self, mapping: Substitution) -> Stage:
         """The stage with some axes replaced by expressions of others."""
@@ -253,7 +267,8 @@ class Kernel:
         """Its costliest operations, in order."""
         costs: dict[str, int] = {}
         for stage in self.stages:
-            costs.update({e.op: ELEMENTWISE[e.op] for e in stage.exprs if ELEMENTWISE.get(e.op)})
+            exprs = () if stage.reduction == "dot" else stage.exprs
+            costs.update({e.op: ELEMENTWISE[e.op] for e in exprs if ELEMENTWISE.get(e.op)})
             costs.update({stage.reduction: 1000} if stage.reduction else {})
         chosen = sorted(costs, key=lambda op: -costs[op])[:4]
         return "_".join(op for op in costs if op in chosen) or "copy"
@@ -264,6 +279,11 @@ class Kernel:
         return tuple(sorted({line for stage in self.stages for line in stage.sources}))
 
     @property
+    def product(self) -> Stage | None:
+        """Its matrix product, if it has one. All other stages are then elementwise."""
+        return next((stage for stage in self.stages if stage.reduction == "dot"), None)
+
+    @property
     def stages(self) -> list[Stage]:
         return [stage for phase in self.phases for stage in phase.stages]
 
@@ -271,6 +291,11 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         accesses = [access for stage in self.stages for access in (*stage.reads, stage.write)]
         return list(dict.fromkeys(access.buffer for access in accesses))
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        extents = [axis.extent for stage in self.stages for axis in stage.axes]
+        return symbolic.symbols_in([*[i for stage in self.stages for i in stage.indices], *extents])
 
 
 class Operand(NamedTuple):
@@ -298,10 +323,19 @@ class Call:
         return self.kernel.primitive.name
 
     @property
+    def sources(self) -> tuple[SourceLine, ...]:
+        return (self.source,) if self.source else ()
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [operand.buffer for operand in self.operands if operand.buffer] + [
             *self.results.values()
         ]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        sizes = [i for each in self.operands for i in (*each.shape, *each.strides, each.offset)]
+        return symbolic.symbols_in([*sizes, *[i for x in self.results.values() for i in x.strides]])
 
 
 @dataclasses.dataclass

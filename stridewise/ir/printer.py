@@ -114,15 +114,14 @@ def buffer_names(program: Program) -> Names:
     return names | {buffer: f"t{number}" for number, buffer in enumerate(others)}
 
 
+def step_text(step: Kernel | Call, names: Names) -> str:
+    if isinstance(step, Kernel):
+        return kernel_text(step, names)
+    operands = [names[each.buffer] if each.buffer else str(each.value) for each in step.operands]
+    results = ", ".join(names[buffer] for buffer in step.results.values())
+    return f"{results} = call {step.name}({', '.join(operands)})"
+
+
 def program_text(program: Program) -> str:
-    names, parts = buffer_names(program), []
-    for step in program.steps:
-        if isinstance(step, Call):
-            operands = [
-                names[each.buffer] if each.buffer else str(each.value) for each in step.operands
-            ]
-            results = ", ".join(names[buffer] for buffer in step.results.values())
-            parts.append(f"{results} = call {step.name}({', '.join(operands)})")
-        else:
-            parts.append(kernel_text(step, names))
-    return "\n\n".join(parts)
+    names = buffer_names(program)
+    return "\n\n".join(step_text(step, names) for step in program.steps)

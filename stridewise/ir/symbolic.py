@@ -234,6 +234,11 @@ def atoms_of(index: Index) -> Iterator[Atom]:
                 yield from atoms_of(part)
 
 
+def symbols_in(indices: Iterable[Index]) -> list[Symbol]:
+    atoms = [atom for index in indices for atom in atoms_of(index)]
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
+
+
 def total(indices: Iterable[Index]) -> Index:
     terms: dict[Monomial, int] = {}
     constant = 0

@@ -47,6 +47,11 @@ def _verify_node(node: Node) -> None:
         (source,) = node.inputs
         kept = tuple(1 if dim in node.attrs["dims"] else n for dim, n in enumerate(source.shape))
         _require((node.shape, node.dtype) == (kept, source.dtype), "wrong type of a reduction")
+    elif node.op == "dot":
+        a, b = node.inputs
+        _require(len(a.shape) == len(b.shape) == len(node.shape), "operands differ in rank")
+        _require(a.dtype is b.dtype is node.dtype, "operands differ in dtype")
+        _require(node.dtype in (dtypes.float32, dtypes.float64), "wrong dtype")
     elif node.op in ("as_strided", "write", "view", "update", "gather", *IN_PLACE):
         _verify_indexing(node)
     else:

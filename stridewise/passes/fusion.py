@@ -22,6 +22,7 @@ MOST_EXPRESSIONS = 400  # Beyond these, registers spill and compiling slows for 
 MOST_STAGES = 48
 SMALL = 4096  # Work of so many points stays on one thread and in the cache, however it is fused.
 SIMILAR = 4  # Loops within this factor of each other count as the same size.
+WIDEST_TILE = 64  # A product whose rows are cut into multiples of this still has whole tiles.
 SIBLINGS = 4  # How many earlier readers of a buffer a new reader tries to join.
 
 
@@ -189,11 +190,29 @@ def _aligned(first: Nest, mine: Index, second: Nest, theirs: Index) -> tuple[Nes
 
 
 def _is_profitable(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:
+    if any(stage.reduction == "dot" for stage in first.stages + second.stages):
+        is_elementwise = len(rows) == len(first.rows) == len(second.rows)
+        return is_elementwise and _is_product_with_epilogue(first.stages + second.stages, rows)
     small, large = sorted((first, second), key=lambda nest: nest.points)
     if not (first.reduces or second.reduces):
         return len(rows) == len(first.rows) == len(second.rows)
     is_once_a_row = large.reduces and small.points == loops.points(rows)
     return is_once_a_row or large.points <= max(SMALL, small.points * SIMILAR)
+
+
+def _is_product_with_epilogue(stages: Sequence[Stage], rows: tuple[Axis, ...]) -> bool:
+    """Whether the other stages can follow a product tile by tile, without slowing it."""
+    product, *others = sorted(stages, key=lambda stage: stage.reduction != "dot")
+    factors, columns = {read.buffer for read in product.reads}, product.innermost
+    if any(x.reduction or x.buffer in factors or set(x.axes) != set(rows) for x in others):
+        return False
+    assert product.node is not None
+    is_cut = columns.extent != product.node.shape[product.node.order[-1]]
+    return not (is_cut and columns.extent % WIDEST_TILE != 0) and all(
+        symbolic.coefficient(access.address, columns) in (0, 1)
+        for stage in others
+        for access in (stage.write, *stage.reads)
+    )
 
 
 def _is_legal(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:

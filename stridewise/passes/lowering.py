@@ -68,11 +68,13 @@ class Lowering:
             self.buffers[node] = buffer
 
     def _computation(self, node: Node, buffer: Buffer) -> Stage:
-        source = node.inputs[0] if node.op in REDUCTIONS else node
-        axes, position = _fresh_axes(source.shape)
+        sources = node.inputs if node.op in ("dot", *REDUCTIONS) else (node,)
+        axes, position = _fresh_axes(index_maps.common_shape(sources[0].shape, sources[-1].shape))
+        values = tuple([self._value(x, index_maps.within(x.shape, position)) for x in sources])
+        value = Expr("mul", node.dtype, values) if node.op == "dot" else values[0]
         address = index_maps.address(position, buffer.strides)
-        stage = Stage(buffer, address, self._value(source, position), tuple(axes.values()))
-        if source is node:
+        stage = Stage(buffer, address, value, tuple(axes.values()))
+        if sources[0] is node:
             return stage
         reduced = tuple([axes[dim] for dim in node.attrs["dims"] if dim in axes])
         return dataclasses.replace(stage, reduced=reduced, reduction=node.op)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import collections
 import math
 
+from stridewise.eager import dtypes
 from stridewise.ir import index_maps
 from stridewise.ir.graph import ELEMENTWISE, IN_PLACE, REDUCTIONS, Graph, Node
-from stridewise.ir.symbolic import Index, hint
+from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
+from stridewise.passes.products import ATTENTION
 from stridewise.passes.reductions import TINY
 
 LOAD = 2  # What reading a stored tensor costs; a broadcast one stays in the cache and costs 1.
@@ -33,17 +35,36 @@ def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
     return index_maps.as_strides(address, view.shape)
 
 
+def memory_behind(factor: Node) -> Node:
+    """What a product reads for a factor: it follows strides, and widens half types by itself."""
+    position = index_maps.coordinates(factor.shape)
+    while factor.op == "view" or (factor.op == "convert" and _is_widening(factor)):
+        if factor.op == "view":
+            position = index_maps.apply(factor.attrs["map"], factor.shape, position)
+        address = index_maps.address(position, factor.inputs[0].strides)
+        if any(coefficient(address, axis) is None for axis in axes_of(address)):
+            break
+        factor = factor.inputs[0]
+    return factor
+
+
+def _is_widening(convert: Node) -> bool:
+    return convert.inputs[0].dtype in dtypes.HALVES and convert.dtype is dtypes.float32
+
+
 def _must_be_stored(graph: Graph) -> set[Node]:
     stored = set(graph.results())
     for node in graph.nodes:
-        if node.op in ("input", "call", "result", *REDUCTIONS, *IN_PLACE):
+        if node.op in ("input", "call", "result", "dot", *REDUCTIONS, *IN_PLACE):
             stored.add(node)
+        if node.op == "dot":
+            stored.update(map(memory_behind, node.inputs))
         if node.op in IN_PLACE:
             stored.add(node.inputs[0])
         for operand in node.inputs if node.op == "call" else ():
             if operand.op == "view" and strided_layout(operand):
                 stored.add(operand.inputs[0])
-            elif operand.op != "constant":
+            elif operand.op != "constant" or node.callee in ATTENTION:
                 stored.add(operand)
     return stored
 

@@ -10,9 +10,12 @@ from collections.abc import Sequence
 
 from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, Graph, Node
 from stridewise.ir.symbolic import hint
+from stridewise.passes.attention_patterns import find_weights
 from stridewise.passes.reductions import TINY
 
 SOURCE, SINK = -1, -2
+NEVER = 1 << 60
+LONG = 4  # With so many times more keys than a head is wide, scores are dearer kept than redone.
 COSTLIEST = 100  # Random numbers and calls to the C library are not worth doing twice.
 
 
@@ -24,21 +27,18 @@ def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[N
     """The nodes to keep, from which `wanted` follow. Those in `free` are in memory anyway."""
     import networkx
 
-    nodes = _behind(
-        graph, wanted, {node for node in graph.nodes if not _can_recompute(node)} | free
-    )
+    scores = _scores_of_long_attention(graph)
+    costly = {node for node in graph.nodes if not _can_recompute(node)} - scores
+    nodes = _behind(graph, wanted, costly | free)
     number = {node: 2 * at for at, node in enumerate(nodes)}
     flow = networkx.DiGraph()
     flow.add_nodes_from((SOURCE, SINK))
     for node, entry in number.items():
         # A node is an edge from its entry to its exit. Cutting that edge means keeping the node.
         # The extra byte makes fewer tensors win a tie, and a view lose to its source.
-        flow.add_edge(
-            entry,
-            entry + 1,
-            capacity=0 if node in free else nbytes(node) + 1 + (node.op == "as_strided"),
-        )
-        if node in free or not _can_recompute(node):
+        price = NEVER if node in scores else nbytes(node) + 1 + (node.op == "as_strided")
+        flow.add_edge(entry, entry + 1, capacity=0 if node in free else price)
+        if node in free or node in costly:
             flow.add_edge(SOURCE, entry)
         else:
             flow.add_edges_from((number[each] + 1, entry) for each in node.inputs)
@@ -55,6 +55,16 @@ def recipe(graph: Graph, kept: Sequence[Node], wanted: Sequence[Node]) -> Graph:
     result.include(_behind(graph, wanted, set(kept)), copies)
     result.outputs = [(copies[node], node.order) for node in wanted]
     return result
+
+
+def _scores_of_long_attention(graph: Graph) -> set[Node]:
+    """Recomputed from queries and keys, they show the backward pass that it is attention's."""
+    return {
+        node
+        for pattern in find_weights(graph)
+        if hint(pattern.weights.shape[-1]) >= LONG * hint(pattern.query.shape[-1])
+        for node in pattern.inside
+    }
 
 
 def _can_recompute(node: Node) -> bool:

@@ -85,7 +85,7 @@ def _scatters_into(scatter: Node, target: Node, index_map: IndexMap) -> bool:
 def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
     constants = [each.attrs["value"] if each.op == "constant" else None for each in inputs]
     if None not in constants:
-        return graph.constant(_folded(node, inputs), node.shape, node.dtype, node.order)
+        return graph.constant(folded(node, inputs), node.shape, node.dtype, node.order)
     if node.dtype is dtypes.int64 and node.op in ("add", "sub", "mul"):
         return _index_arithmetic(graph, node, inputs)
     if node.op == "div" and constants[1] is not None and _has_exact_reciprocal(constants[1]):
@@ -94,7 +94,7 @@ def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
     return None
 
 
-def _folded(node: Node, inputs: list[Node]) -> object:
+def folded(node: Node, inputs: list[Node]) -> object:
     scalar = Node(node.op, (), (), node.dtype, (), {}, None)
     operands = [np.asarray(dtypes.cast_number(x.attrs["value"], x.dtype)) for x in inputs]
     with np.errstate(all="ignore"):

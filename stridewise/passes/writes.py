@@ -13,6 +13,7 @@ from stridewise.ir import index_maps
 from stridewise.ir.graph import IN_PLACE, REDUCTIONS, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
 from stridewise.passes.dead_nodes import remove_dead_nodes
+from stridewise.passes.materialise import memory_behind
 
 WRITES = ("update", "scatter")
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
@@ -43,6 +44,8 @@ def write_in_place(graph: Graph) -> Graph:
         if node.op in WRITES:
             first_target[node] = first_target.get(node.inputs[0], node.inputs[0])
     chain_lengths = collections.Counter(first_target.values())
+    # What a product reads is in memory, and the loop that computes it can put it there directly.
+    factors = {memory_behind(x) for node in graph.nodes if node.op == "dot" for x in node.inputs}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
@@ -59,7 +62,8 @@ def write_in_place(graph: Graph) -> Graph:
             is_free = is_ours and not is_needed_later and old.order == node.order
             is_in_memory = is_free and target.op in ("result", *IN_PLACE)
             is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
-            if _is_box(node) and not is_in_memory and not is_long:
+            is_padded_factor = node in factors and old.op == "constant"
+            if _is_box(node) and not (is_in_memory or is_long or is_padded_factor):
                 return new.rebuilt(node, inputs)
             if not is_free:
                 target = _copy(new, target, node.order)
@@ -115,7 +119,7 @@ def _same_bytes_as(node: Node, order: Order) -> Node | None:
         source = source.inputs[0]
     if (
         source is node
-        or source.op not in ("result", *IN_PLACE, *REDUCTIONS)
+        or source.op not in ("result", "dot", *IN_PLACE, *REDUCTIONS)
         or source.numel != node.numel
     ):
         return None

@@ -148,21 +148,10 @@ class Emitter:
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""
         for stage in phase.stages:
-            value = self.code.value(stage.value)
             if stage.reduction:
-                accumulate(stage, value)
-                continue
-            if stage.accumulates:
-                value = self._added(stage, value)
-            self.code.store(stage.write, value)
-
-    def _added(self, stage: Stage, value: Value) -> Value:
-        dtype = stage.buffer.dtype
-        wide = dtypes.computed_in(dtype)
-        terms = [
-            operations.convert(each, dtype, wide) for each in (self.code.load(stage.write), value)
-        ]
-        return operations.convert(operations.apply("add", wide, *terms), wide, dtype)
+                accumulate(stage, self.code.value(stage.value))
+            else:
+                run_stage(self.code, stage)
 
     def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:
         is_long = steps > 2 * BLOCK or not all(isinstance(axis.extent, int) for axis in phase.axes)
@@ -279,6 +268,16 @@ class Emitter:
             for lane, value in enumerate(access.transposed(square)):
                 tile.offset(corner + lane * TILE[1], element).store(value)
         return tile
+
+
+def run_stage(code: Evaluator, stage: Stage) -> None:
+    """One iteration of a stage that is no reduction."""
+    value, dtype = code.value(stage.value), stage.buffer.dtype
+    if stage.accumulates:
+        wide = dtypes.computed_in(dtype)
+        terms = [operations.convert(each, dtype, wide) for each in (code.load(stage.write), value)]
+        value = operations.convert(operations.apply("add", wide, *terms), wide, dtype)
+    code.store(stage.write, value)
 
 
 def _copies(phase: Phase, lanes: int) -> int:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
-from stridewise.codegen.cpu.kernels import MachineKernel, compile_kernel
-from stridewise.codegen.cpu.products import Product
+from stridewise.codegen.cpu.kernels import (
+    MachineKernel,
+    compile_call,
+    compile_kernel,
+    is_compilable,
+)
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.eager import dtypes, profiling
@@ -30,43 +34,38 @@ PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thre
 CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
-class Job(NamedTuple):
-    """A function for the driver to run. An argument is an array, and what to add to its address."""
-
-    address: int
-    tasks: int
-    work: int
-    arguments: list[tuple[int, int]]
-
-
 class Executable:
     """The machine code of a program. One executable serves every value of the symbolic sizes."""
 
     def __init__(
-        self, program: Program, target: Target | None = None, eager_products: bool = False
+        self, program: Program, target: Target | None = None, eager: Collection[EagerKernel] = ()
     ) -> None:
+        """The kernels in `eager` are called even if there is generated code for them."""
         self.program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
-        generated = [] if eager_products else filter(Product.can_replace, calls)
-        self.products = {call: Product(call, self.target) for call in generated}
-        eager = [call for call in calls if call not in self.products]
-        self.results = [buffer for call in eager for buffer in call.results.values()]
-        self.foreign = foreign = {*program.inputs, *self.results}
-        self.kernels: dict[Kernel, MachineKernel] = {
-            step: compile_kernel(step, self.target, {b for b in step.buffers if b not in foreign})
-            for step in program.steps
-            if isinstance(step, Kernel)
+        self.kernels: dict[Kernel | Call, MachineKernel] = {
+            call: compile_call(call, self.target)
+            for call in calls
+            if is_compilable(call) and call.kernel not in eager
         }
+        self.results = [
+            b for call in calls if call not in self.kernels for b in call.results.values()
+        ]
+        self.foreign = foreign = {*program.inputs, *self.results}
+        for step in program.steps:
+            if isinstance(step, Kernel):
+                aligned = {buffer for buffer in step.buffers if buffer not in foreign}
+                self.kernels[step] = compile_kernel(step, self.target, aligned)
 
     def is_native(self, step: Kernel | Call) -> bool:
-        return isinstance(step, Kernel) or step in self.products
+        return step in self.kernels
 
     def buffers_of(self, step: Kernel | Call) -> list[Buffer]:
         """Those that must be in memory."""
         buffers = step.buffers
-        if isinstance(step, Call):
-            return buffers
-        return [buffers[at] for at in self.kernels[step].buffers]
+        return (
+            [buffers[at] for at in self.kernels[step].buffers] if step in self.kernels else buffers
+        )
 
 
 class Launch:
@@ -89,7 +88,6 @@ class Launch:
         self._constants, self._kernels = constants, kernels or {}
         self._drive, self._pool = runtime()
         self._is_parallel = False
-        self._tables: list[Array] = []  # Kernels hold their addresses.
         program, results = executable.program, executable.results
         outputs = [buffer for buffer in program.outputs if buffer not in executable.foreign]
         self._fresh = [self._spec(buffer) for buffer in outputs]
@@ -203,27 +201,13 @@ class Launch:
 
     def _words(self, step: Kernel | Call) -> list[int]:
         """One step's part of the driver's table."""
-        job = self._kernel_job(step) if isinstance(step, Kernel) else self._product_job(step)
-        grain = job.tasks
-        if job.work >= PARALLEL_WORK:
-            grain = max(1, job.tasks * CLAIMED_WORK // job.work)
-        self._is_parallel |= grain < job.tasks
-        return [job.address, job.tasks, grain, len(job.arguments), *itertools.chain(*job.arguments)]
-
-    def _kernel_job(self, kernel: Kernel) -> Job:
-        machine, sizes = self._executable.kernels[kernel], self._sizes
-        arguments = [self._places[buffer] for buffer in self._executable.buffers_of(kernel)]
+        machine, sizes = self._executable.kernels[step], self._sizes
+        arguments = [self._places[buffer] for buffer in self._executable.buffers_of(step)]
         arguments += [(NO_ARRAY, sizes[symbol]) for symbol in machine.symbols]
-        work = evaluate(machine.work, sizes) // machine.lanes
-        return Job(machine.address, evaluate(machine.tasks, sizes), work, arguments)
-
-    def _product_job(self, call: Call) -> Job:
-        product = self._executable.products[call]
-        offsets, numbers, tasks, work = product.divide(self._sizes)
-        self._tables.append(offsets)
-        arguments = [self._start(product.a), self._start(product.b), self._places[product.result]]
-        arguments += [(NO_ARRAY, number) for number in (offsets.ctypes.data, *numbers)]
-        return Job(product.address, tasks, work, arguments)
+        tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes) // machine.lanes
+        grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
+        self._is_parallel |= grain < tasks
+        return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
 
     def _start(self, operand: Operand) -> tuple[int, int]:
         """Which array an operand is in, and at which byte."""

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, emit
-from stridewise.codegen.cpu.schedule import schedule
+from stridewise.codegen.cpu.llvm import Module
+from stridewise.codegen.cpu.products import attention
+from stridewise.codegen.cpu.products.emitter import emit_product
+from stridewise.codegen.cpu.products.schedule import ProductSchedule, schedule_product
+from stridewise.codegen.cpu.schedule import Schedule, schedule
 from stridewise.codegen.cpu.target import Target
+from stridewise.eager.threads import get_num_threads
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Buffer, Kernel
+from stridewise.ir.loops import Buffer, Call, Kernel
 from stridewise.ir.printer import kernel_text
 from stridewise.ir.symbolic import Index, Symbol
 
@@ -38,25 +43,53 @@ _cache: collections.OrderedDict[object, MachineKernel] = collections.OrderedDict
 
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
-    sizes = [
-        index
-        for stage in kernel.stages
-        for index in (*stage.indices, *[a.extent for a in stage.axes])
-    ]
-    symbols = frozenset(
-        a for size in sizes for a in symbolic.atoms_of(size) if isinstance(a, Symbol)
-    )
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
-    key = (kernel_text(kernel), traits, symbols, target)
-    with jit.LOCK:
-        if key not in _cache:
+    # A product is cut into tasks to suit the threads, which changes no sum.
+    threads = max(get_num_threads(), 2) if kernel.product else 0
+
+    def build() -> MachineKernel:
+        plan: Schedule | ProductSchedule
+        if threads:
+            plan = schedule_product(kernel, target, aligned, threads)
+            source = emit_product(plan, target)
+        else:
             plan = schedule(kernel, target, aligned)
             source = emit(plan, target)
-            library = jit.Library.of(source, target, [KERNEL])
-            taken = tuple(map(buffers.index, plan.buffers))
-            _cache[key] = MachineKernel(
-                source, library, taken, tuple(plan.symbols), plan.tasks, plan.work, plan.lanes
-            )
+        library = jit.Library.of(source, target, [KERNEL])
+        taken = tuple(map(buffers.index, plan.buffers))
+        return MachineKernel(
+            source, library, taken, tuple(plan.symbols), plan.tasks, plan.work, plan.lanes
+        )
+
+    return _cached((kernel_text(kernel), traits, frozenset(kernel.symbols), target, threads), build)
+
+
+def is_compilable(call: Call) -> bool:
+    """Whether there is generated code for what would otherwise be an eager kernel."""
+    return call.name in attention.EMITTERS
+
+
+def compile_call(call: Call, target: Target) -> MachineKernel:
+    buffers = call.buffers
+
+    def build() -> MachineKernel:
+        emitter = attention.EMITTERS[call.name](Module(target), call)
+        source, tasks = emitter.emit(), symbolic.product(emitter.grid)
+        library, taken = jit.Library.of(source, target, [KERNEL]), tuple(range(len(buffers)))
+        return MachineKernel(
+            source, library, taken, tuple(call.symbols), tasks, emitter.work, emitter.lanes
+        )
+
+    operands = [each._replace(buffer=None) for each in call.operands]
+    results = [(position, buffer.strides) for position, buffer in call.results.items()]
+    sharing = tuple(map(buffers.index, buffers))
+    return _cached((str(call.kernel), *operands, *results, sharing, target), build)
+
+
+def _cached(key: object, build: Callable[[], MachineKernel]) -> MachineKernel:
+    with jit.LOCK:
+        if key not in _cache:
+            _cache[key] = build()
             if len(_cache) > MOST_KERNELS:
                 _cache.popitem(last=False)
         _cache.move_to_end(key)

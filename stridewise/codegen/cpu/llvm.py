@@ -96,6 +96,13 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         return self.binary("fdiv", other)
 
+    def __floordiv__(self, other: Operand) -> Value:
+        """Of integers that are not negative, as for `%`."""
+        return self.binary("udiv", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self.binary("urem", other)
+
     def __and__(self, other: Operand) -> Value:
         return self.binary("and", other)
 
@@ -171,6 +178,9 @@ class Value:
         type = operands[0].type
         return self.function.call(type, f"llvm.{name}.{type.suffix}", *operands)
 
+    def at_most(self, limit: Operand) -> Value:
+        return self.intrinsic("smin", limit)
+
     def splat(self, lanes: int) -> Value:
         """A scalar in every lane. A vector stays as it is."""
         if self.type.lanes > 1 or lanes == 1:
@@ -221,9 +231,9 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {max(type.bits // 8, 1)}")
 
-    def prefetch(self) -> None:
-        """Start to bring this address into the cache. It need not be a valid one."""
-        options = [self.function.constant(I32, each) for each in (0, 3, 1)]  # Read, keep, data.
+    def prefetch(self, level: int = 1) -> None:
+        """Start to bring this address into a level of the cache. It need not be a valid one."""
+        options = [self.function.constant(I32, each) for each in (0, 4 - level, 1)]  # Read data.
         self.function.call(VOID, "llvm.prefetch.p0", self, *options)
 
     def store(self, value: Value) -> None:
@@ -357,6 +367,13 @@ class Function:
         self.require(condition, after)
         yield
         self.jump(after, after)
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """Yields True inside the branch in which a condition holds, and then False in the other."""
+        with self.when(condition):
+            yield True
+        with self.when(~condition):
+            yield False
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[str]:

@@ -80,11 +80,7 @@ class Schedule:
 
     @property
     def symbols(self) -> list[Symbol]:
-        indices = [
-            i for stage in self.stages for i in (*stage.indices, *[a.extent for a in stage.axes])
-        ]
-        atoms = [atom for index in indices for atom in symbolic.atoms_of(index)]
-        return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
+        return Kernel(self.outer, self.phases, frozenset()).symbols
 
 
 def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
@@ -106,7 +102,7 @@ def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Sch
     )
     if vector is not None:
         _choose_blocking(plan, vector, lanes)
-    _place_buffers(plan, kernel.private, aligned)
+    place_buffers(plan, kernel.private, aligned)
     for axis in unrolled[-2:]:
         plan.phases = tuple(unroll(phase, axis) for phase in plan.phases)
     plan.tiled = _tiled_loads(plan.stages, vector, plan.transposed)[:MOST_TILES]
@@ -255,7 +251,7 @@ def is_worth_streaming(buffer: Buffer) -> bool:
     return hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
 
 
-def _place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
+def place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
     """Keep what only this kernel uses in registers, or on the stack, and stream large results."""
     registers, streamed, room = set(), set(), SCRATCH_BYTES
     for home in plan.phases:

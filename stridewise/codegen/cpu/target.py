@@ -26,6 +26,11 @@ class Target:
         return self.has("avx") and not self.has("avx512f")
 
     @property
+    def registers(self) -> int:
+        """How many vectors it holds."""
+        return 16 if self.triple.startswith("x86") and self.vector_bits < 512 else 32
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
 

@@ -11,7 +11,8 @@ Start with `arithmetic` for primitives and `calculus` for composites.
     Order           ordering, quantiles, histograms
     Linear algebra  products, contractions, solving, factorizations, spectra, matrix_functions,
                     fourier
-    Behind `nn`     activations, entropy, normalization, convolution, windows, resampling
+    Behind `nn`     activations, entropy, normalization, convolution, attention, windows,
+                    resampling
     In Python       values, printing, placement, settings
     Shared parts    validation, promotion, images, matrices
 """

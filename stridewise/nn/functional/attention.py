@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from stridewise.eager import dtypes, layout
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
-from stridewise.eager.hints import MemoryFormat, Tensor
+from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
+from stridewise.eager.ops.attention import ATTENTION, LEAST_QUERIES, WIDEST_HEAD, future
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.promotion import upcast
@@ -27,22 +29,15 @@ def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:
     return product.view(*product.shape[:-3], heads, length, shared.shape[-1])
 
 
-def _future(scores: Tensor) -> Tensor:
-    """Where a key comes after the query."""
-    return scores._new_arange(scores.shape[-1]) > scores._new_arange(scores.shape[-2]).unsqueeze(1)
-
-
-def _bias(mask: Tensor, scores: Tensor, dtype: dtypes.DType) -> Tensor:
-    """A mask as what it adds to the scores."""
-    if layout.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
-        raise RuntimeError(f"attn_mask {list(mask.shape)} does not fit {list(scores.shape)} scores")
-    if mask.dtype is dtypes.bool_:
-        return where(mask, scores.new_zeros(()), -math.inf)
-    if mask.dtype not in (dtype, dtypes.float32):
+def _checked(mask: Tensor, scores: Sequence[int], dtype: dtypes.DType) -> Tensor:
+    """A mask for scores of this shape: bool, or of the dtype that they are computed in."""
+    if layout.broadcast_shapes(mask.shape, scores) != scores:
+        raise RuntimeError(f"attn_mask {list(mask.shape)} does not fit {list(scores)} scores")
+    if mask.dtype not in (dtypes.bool_, dtype, dtypes.float32):
         raise RuntimeError(
             f"attn_mask must be bool, float32 or {dtype.name}, not {mask.dtype.name}"
         )
-    return mask.to(scores.dtype)
+    return mask if mask.dtype is dtypes.bool_ else mask.to(dtypes.computed_in(dtype))
 
 
 def _is_fused_in_pytorch(
@@ -84,21 +79,83 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"{name}: query, key and value need at least 2 dimensions")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
     is_fused = _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p)
-    if is_fused:
-        scores = _product(upcast(query), upcast(key).mT, enable_gqa) * scale
-    else:  # Neither is saved as it is, so that a program may go on to overwrite them.
+    needs_scores = dropout_p or (attn_mask is not None and is_tracked(attn_mask))
+    arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, is_fused
+    if needs_scores or not _suits_blocks(query, key, value, enable_gqa):
+        result = _with_whole_scores(*arguments, dropout_p)
+    else:
+        result = _in_blocks(*arguments)
+    result = result.to(query.dtype)
+    return _laid_out_as(result, query) if is_fused else result.contiguous()
+
+
+def _suits_blocks(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
+    """Few queries have few scores anyway. The long way also names what is wrong with a shape."""
+    if query.shape[-2] < LEAST_QUERIES or not (query.numel() and key.numel() and value.numel()):
+        return False
+    if key.shape[:-1] != value.shape[:-1] or query.shape[-1] != key.shape[-1]:
+        return False
+    if grouped and (min(query.ndim, key.ndim) < 3 or query.shape[-3] % key.shape[-3]):
+        return False
+    return max(key.shape[-1], value.shape[-1]) <= WIDEST_HEAD
+
+
+def _in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+    may_save: bool,
+) -> Tensor:
+    heads = (*key.shape[:-3], query.shape[-3]) if grouped else key.shape[:-2]
+    batch, rows = layout.broadcast_shapes(query.shape[:-2], heads), query.shape[-2]
+    scores = (*batch, rows, key.shape[-2])
+    operands = [upcast(each) for each in (query, key, value)]
+    if mask is not None:
+        operands.append(_checked(mask, scores, query.dtype))
+    # Where PyTorch saves none of these as it is, a program may go on to overwrite them.
+    protects = not may_save and any(map(is_tracked, operands))
+    q, k, v, *masks = [each.clone() if protects else each for each in operands]
+    q, masks = q.expand(*batch, -1, -1), [each.expand(scores) for each in masks]
+    if grouped:  # Each head of keys serves a group of heads of queries, without a copy.
+        q, *masks = (each.unflatten(-3, (key.shape[-3], -1)) for each in (q, *masks))
+        k, v = k.unsqueeze(-3), v.unsqueeze(-3)
+    k, v = (each.expand(*q.shape[:-2], -1, -1) for each in (k, v))
+    attrs = {"scale": float(scale), "causal": bool(causal), "fill": -math.inf}
+    result = ATTENTION.several(q, k, v, *masks, **attrs)[0]
+    result = result.flatten(-4, -3) if grouped else result
+    return result.clone() if protects else result
+
+
+def _with_whole_scores(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+    may_save: bool,
+    dropout_p: float,
+) -> Tensor:
+    if may_save:
+        scores = _product(upcast(query), upcast(key).mT, grouped) * scale
+    else:
         root = math.sqrt(abs(scale))
         rows, columns = upcast(query) * math.copysign(root, scale), upcast(key) * root
-        scores = _product(rows, columns.mT, enable_gqa)
+        scores = _product(rows, columns.mT, grouped)
     blind = None
-    if attn_mask is not None:
-        bias = _bias(attn_mask, scores, query.dtype)
-        bias = where(_future(scores), -math.inf, bias) if is_causal else bias
+    if mask is not None:
+        bias = _checked(mask, scores.shape, query.dtype)
+        bias = where(bias, scores.new_zeros(()), -math.inf) if bias.dtype is dtypes.bool_ else bias
+        bias = where(future(scores), -math.inf, bias) if causal else bias
         # The softmax of a row without any key would be NaN, and so would its gradient.
         blind = (bias == -math.inf).all(-1, keepdim=True)
         scores = scores + where(blind, 0, bias)
-    elif is_causal:
-        scores = where(_future(scores), -math.inf, scores)
-    result = _product(dropout(scores.softmax(-1), dropout_p), upcast(value), enable_gqa)
-    result = (result if blind is None else where(blind, 0, result)).to(query.dtype)
-    return _laid_out_as(result, query) if is_fused else result
+    elif causal:
+        scores = where(future(scores), -math.inf, scores)
+    result = _product(dropout(scores.softmax(-1), dropout_p), upcast(value), grouped)
+    return result if blind is None else where(blind, 0, result)

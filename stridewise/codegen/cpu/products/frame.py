@@ -1,0 +1,71 @@
+"""What every kernel of this package starts from: its arguments, and a loop over its tasks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.codegen.cpu import operations
+from stridewise.codegen.cpu.emitter import KERNEL
+from stridewise.codegen.cpu.evaluator import Evaluator
+from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.products.tiles import Matrix
+from stridewise.codegen.cpu.schedule import Schedule
+from stridewise.eager.dtypes import DType
+from stridewise.ir.loops import Buffer
+from stridewise.ir.symbolic import Index, Symbol
+
+
+class Frame:
+    """A subclass says what its tasks are, and emits one."""
+
+    def __init__(
+        self, module: Module, buffers: Sequence[Buffer], symbols: Sequence[Symbol], dtype: DType
+    ) -> None:
+        self.function = function = module.define(
+            KERNEL, VOID, arguments=POINTER, begin=I64, end=I64
+        )
+        slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
+        self.pointers = {buffer: next(slots).load(POINTER) for buffer in buffers}
+        self.positions: dict[Any, Value] = {symbol: next(slots).load(I64) for symbol in symbols}
+        self.element = operations.register_type(dtype)
+        self.lanes = module.target.vector_bits // self.element.bits
+        self.zero = function.constant(self.element.times(self.lanes), 0)
+        self._indices = Evaluator(function, Schedule((), (), 1), {})
+
+    @property
+    def grid(self) -> Sequence[Index]:
+        """There is a task for each point of this shape."""
+        raise NotImplementedError
+
+    def task(self, place: Sequence[Value]) -> None:
+        raise NotImplementedError
+
+    def emit(self) -> str:
+        _, begin, end = self.function.parameters
+        with self.function.loop(begin, end) as number:
+            self.task(self.digits(number, self.grid))
+        return str(self.function.module)
+
+    def index(self, index: Index) -> Value:
+        with self._indices.inside(self.positions):
+            return self._indices.index(index)
+
+    def digits(self, number: Value, radices: Sequence[Index]) -> list[Value]:
+        """The point of a shape that has this number, in row-major order."""
+        digits = []
+        for radix in reversed(radices[1:]):
+            size = self.index(radix)
+            number, digit = number // size, number % size
+            digits.append(digit)
+        return [number, *reversed(digits)][: len(radices)]
+
+    def part(self, size: Index, start: Value, block: int) -> Value:
+        """The length of the block that starts here: a constant, if it can be one."""
+        if isinstance(size, int) and (size <= block or size % block == 0):
+            return start.like(min(size, block))
+        return (self.index(size) - start).at_most(block)
+
+    def scratch(self, rows: int, columns: int) -> Matrix:
+        return Matrix(self.function.stack(self.element, rows * columns), columns, 1, self.element)

@@ -1,0 +1,152 @@
+"""Replace attention that is written by hand with calls that never store its scores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stridewise.eager import dtypes
+from stridewise.eager.ops.attention import ATTENTION, ATTENTION_GRADIENTS
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import make_spec
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
+from stridewise.ir.index_maps import Shape
+from stridewise.passes.attention_patterns import Pattern, find_attention, number_in, swapped
+from stridewise.passes.causality import on_either_side
+from stridewise.passes.dead_nodes import remove_dead_nodes
+from stridewise.passes.simplify import view
+
+
+def recognise_attention(graph: Graph) -> Graph:
+    graph = remove_dead_nodes(graph)
+    copies: dict[Node, Node] = {}
+    replacements = [Replacement(pattern, copies) for pattern in find_attention(graph)]
+    owners = {x: each for each in replacements if each.is_possible for x in each.pattern.products}
+    if not owners:
+        return graph
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node:
+        if not copies:
+            copies.update(zip(graph.inputs, new.inputs))
+        copies[node] = (
+            owners[node].product(new, node) if node in owners else new.rebuilt(node, inputs)
+        )
+        return copies[node]
+
+    return remove_dead_nodes(rewrite(graph, rule))
+
+
+class Replacement:
+    """Builds the calls for one pattern, each when its first result is wanted."""
+
+    def __init__(self, pattern: Pattern, copies: dict[Node, Node]) -> None:
+        self.pattern, self._copies, self._shape = pattern, copies, pattern.weights.shape
+        self._attrs: dict[str, Any] = {"scale": 1.0, "causal": False, "fill": -math.inf}
+        self._masks: list[tuple[Node, bool]] = []  # With whether it must be negated.
+        self._forward: list[Node] = []
+        self._backward: list[Node] = []
+        self.is_possible = all(self._take_in(*step) for step in pattern.steps)
+
+    def _take_in(self, step: Node, position: int) -> bool:
+        """The call scales, then applies masks with one value to fill in, then hides the future."""
+        attrs, others = self._attrs, [x for at, x in enumerate(step.inputs) if at != position]
+        if step.op == "convert":
+            return True
+        number = number_in(others[-1])
+        if step.op in ("mul", "div"):
+            assert number is not None
+            attrs["scale"] *= number if step.op == "mul" else 1 / number
+            hides_only = all(mask.dtype is dtypes.bool_ for mask, _ in self._masks)
+            return hides_only and attrs["fill"] == -math.inf
+        sides = on_either_side(others[0])
+        if step.op == "add":
+            is_causal = sides == (0, -math.inf)
+        else:
+            is_causal = sides == (position == 1, position != 1) and number == -math.inf
+        attrs["causal"] |= is_causal
+        if is_causal:
+            return True
+        is_first = not any(mask.dtype is dtypes.bool_ for mask, _ in self._masks)
+        self._masks.append((others[0], position == 2))
+        if step.op == "add":
+            return True
+        fill, attrs["fill"] = attrs["fill"], number
+        return number == -math.inf == fill or (not attrs["causal"] and (is_first or fill == number))
+
+    def product(self, graph: Graph, old: Node) -> Node:
+        role, is_transposed = self.pattern.products[old]
+        self._forward = self._forward or self._attend(graph)
+        if role == "result":
+            node = self._forward[0]
+        else:
+            self._backward = self._backward or self._differentiate(graph)
+            node = self._backward[("by_query", "by_key", "by_value").index(role)]
+        return _transposed(graph, node) if is_transposed else node
+
+    def _attend(self, graph: Graph) -> list[Node]:
+        query, key, value, *masks = self._operands(graph)
+        rows = self._shape[:-1]
+        shapes = [(*rows, value.shape[-1]), (*rows, 1), (*rows, 1)]
+        result, peaks, totals = self._call(graph, ATTENTION, [query, key, value, *masks], shapes)
+        if masks:  # By hand, a query that sees no key gets NaN, and so do the gradients.
+            nothing = graph.elementwise(
+                "eq", totals, graph.constant(0.0, totals.shape, totals.dtype)
+            )
+            nan = graph.constant(math.nan, totals.shape, totals.dtype)
+            totals = graph.elementwise("where", nothing, nan, totals)
+            nan = graph.constant(math.nan, result.shape, result.dtype)
+            nothing = _broadcast(graph, nothing, result.shape)
+            result = graph.elementwise("where", nothing, nan, result, order=result.order)
+        return [result, peaks, totals]
+
+    def _differentiate(self, graph: Graph) -> list[Node]:
+        assert self.pattern.grad is not None
+        query, key, value, *masks = self._operands(graph)
+        (result, peaks, totals), grad = self._forward, self._matrix(graph, *self.pattern.grad)
+        terms = graph.elementwise("mul", result, grad)
+        means = graph.reduce("sum", terms, [len(self._shape) - 1])
+        operands = [query, key, value, grad, peaks, totals, means, *masks]
+        return self._call(graph, ATTENTION_GRADIENTS, operands, [x.shape for x in operands[:3]])
+
+    def _operands(self, graph: Graph) -> list[Node]:
+        pattern = self.pattern
+        assert pattern.value is not None
+        given = (pattern.query, False), (pattern.columns, True), pattern.value
+        masks = [
+            _negated(graph, self._copies[mask]) if is_negated else self._copies[mask]
+            for mask, is_negated in self._masks
+        ]
+        return [*[self._matrix(graph, *each) for each in given], *masks]
+
+    def _matrix(self, graph: Graph, old: Node, is_transposed: bool) -> Node:
+        node = _transposed(graph, self._copies[old]) if is_transposed else self._copies[old]
+        return _broadcast(graph, node, (*self._shape[:-2], *node.shape[-2:]))
+
+    def _call(
+        self, graph: Graph, primitive: Primitive, operands: list[Node], shapes: list[Shape]
+    ) -> list[Node]:
+        dtype = operands[0].dtype
+        specs = [make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in operands]
+        # With no specs for its results, it can run only as generated code.
+        kernel = EagerKernel(primitive, tuple(specs), self._attrs, (), several=True)
+        call = graph.add("call", operands, (), dtype, unique=True, kernel=kernel)
+        return [graph.add("result", [call], x, dtype, position=at) for at, x in enumerate(shapes)]
+
+
+def _transposed(graph: Graph, node: Node) -> Node:
+    shape = swapped(node.shape)
+    return view(graph, node, shape, swapped(index_maps.coordinates(shape)))
+
+
+def _broadcast(graph: Graph, node: Node, shape: Shape) -> Node:
+    return view(graph, node, shape, index_maps.within(node.shape, index_maps.coordinates(shape)))
+
+
+def _negated(graph: Graph, mask: Node) -> Node:
+    """Negate a mask before it is broadcast, since the result is stored."""
+    at = index_maps.coordinates(mask.shape)
+    used = {axis for index in mask.attrs.get("map", at) for axis in symbolic.axes_of(index)}
+    shape = tuple([size if used & symbolic.axes_of(i) else 1 for size, i in zip(mask.shape, at)])
+    compact = view(graph, mask, shape, index_maps.coordinates(shape))
+    return _broadcast(graph, graph.elementwise("bitwise_not", compact), mask.shape)

@@ -1,0 +1,197 @@
+"""Turn convolutions and their gradients into `dot` nodes over views of the padded images.
+
+The view that lists each position's taps is only an index map, so no patch is ever copied. The
+dimensions of all three products are: sample, group, output, input, *positions, *taps.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stridewise.eager.ops.convolution import Geometry
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import Graph, Node, rewrite
+from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.symbolic import Index, hint
+from stridewise.passes.layouts import Layouts
+from stridewise.passes.products import (
+    CONVOLUTIONS,
+    filter_shape,
+    is_generated,
+    laid_out,
+    sum_of_products,
+)
+from stridewise.passes.simplify import view
+
+SAMPLE, GROUP, OUTPUT, INPUT = range(4)
+FEW_CHANNELS = 4  # Too few to be worth a transposition.
+
+
+class Slide(NamedTuple):
+    """How filters move along one dimension. Tap `t` at position `p` is the filter's element
+    `first_tap + t * tap_step`, and meets the image at `start + p * stride + t * dilation`."""
+
+    positions: Index
+    taps: int
+    start: int
+    stride: int
+    dilation: int
+    first_tap: int = 0
+    tap_step: int = 1
+
+
+def expand_convolutions(graph: Graph) -> Graph:
+    layouts = Layouts(graph)
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        if not (node.callee in CONVOLUTIONS and is_generated(node)):
+            return layouts.following(new, node, inputs)
+        if node.op == "call":
+            return None
+        kernel, (a, b) = node.inputs[0].attrs["kernel"], inputs[0].inputs
+        expansion = Expansion(new, kernel.attrs["geometry"], filter_shape(node.inputs[0]))
+        if node.callee == "convolution_weight_gradient":
+            return laid_out(new, expansion.by_weight(a, b, node.shape), node.order)
+        expand = expansion.forward if node.callee == "convolution" else expansion.by_input
+        return layouts.moved(expand(a, b, node.shape))
+
+    return rewrite(graph, rule)
+
+
+def channels_last(shape: Shape) -> Order:
+    return tuple([dim for dim in (0, *range(2, len(shape)), 1) if shape[dim] != 1])
+
+
+class Expansion:
+    """Builds one convolution. Images come out channels-last, so that vectors hold channels."""
+
+    def __init__(self, graph: Graph, geometry: Geometry, taps: Sequence[int]) -> None:
+        self.graph, self.geometry, self.taps, self.groups = graph, geometry, taps, geometry.groups
+        self.position_dims = range(4, 4 + len(taps))
+        self.tap_dims = range(4 + len(taps), 4 + 2 * len(taps))
+
+    def forward(self, x: Node, weight: Node, shape: Shape) -> Node:
+        slides = self._slides(shape[2:])
+        padded = self._padded(x, self.geometry.padding, self.geometry.padding)
+        return self._correlate(padded, weight, slides, INPUT, shape[1])
+
+    def by_weight(self, x: Node, y: Node, shape: Shape) -> Node:
+        graph, slides = self.graph, self._slides(y.shape[2:])
+        padded = self._padded(x, self.geometry.padding, self.geometry.padding)
+        pixels = [Slide(each.positions, 1, 0, 1, 1) for each in slides]
+        product = sum_of_products(
+            graph,
+            self._patches(padded, slides, INPUT),
+            self._patches(laid_out(graph, y, channels_last(y.shape)), pixels, OUTPUT),
+            [SAMPLE, *self.position_dims],
+            (*self.tap_dims, INPUT, GROUP, OUTPUT),
+        )
+        output, channel, *taps = index_maps.coordinates(shape)
+        group, output = self._split(output, product.shape[OUTPUT])
+        return view(graph, product, shape, (0, group, output, channel, *[0] * len(taps), *taps))
+
+    def by_input(self, y: Node, weight: Node, shape: Shape) -> Node:
+        """Pixels that lie a stride apart meet the same taps, so each such set is a convolution."""
+        graph, strides = self.graph, self.geometry.stride
+        reach = self.geometry.reach(self.taps)
+        overhangs = [
+            max(size - 1 - margin, 0) for size, margin in zip(reach, self.geometry.padding)
+        ]
+        before = [overhang // stride for overhang, stride in zip(overhangs, strides)]
+        after = [-(-overhang // stride) for overhang, stride in zip(overhangs, strides)]
+        padded = self._padded(y, before, after)
+        result = graph.constant(0.0, shape, y.dtype, channels_last(shape))
+        for phase in itertools.product(*map(range, strides)):
+            slides = [
+                self._slide_back(dim, first, shape[2 + dim], before[dim])
+                for dim, first in enumerate(phase)
+            ]
+            if all(slide.taps and slide.positions != 0 for slide in slides):
+                part = self._correlate(padded, weight, slides, OUTPUT, shape[1])
+                if max(strides) == 1:
+                    return part
+                at = index_maps.coordinates(part.shape)
+                places = [first + p * stride for first, p, stride in zip(phase, at[2:], strides)]
+                result = graph.like(result, "update", [result, part], map=(*at[:2], *places))
+        return result
+
+    def _slides(self, positions: Shape) -> list[Slide]:
+        steps = zip(positions, self.taps, self.geometry.stride, self.geometry.dilation)
+        return [Slide(count, taps, 0, stride, dilation) for count, taps, stride, dilation in steps]
+
+    def _slide_back(self, dim: int, first: int, size: Index, margin: int) -> Slide:
+        """For pixel `first` and those whole strides after it: the taps and results that use it."""
+        stride, dilation = self.geometry.stride[dim], self.geometry.dilation[dim]
+        distances = {
+            tap: first + self.geometry.padding[dim] - tap * dilation
+            for tap in reversed(range(self.taps[dim]))
+        }
+        taps = [tap for tap, distance in distances.items() if distance % stride == 0]
+        if not taps:
+            return Slide(0, 0, 0, 1, 1)
+        step = taps[1] - taps[0] if len(taps) > 1 else 0
+        count, start = (size - first + stride - 1) // stride, distances[taps[0]] // stride + margin
+        return Slide(count, len(taps), start, 1, -step * dilation // stride, taps[0], step)
+
+    def _padded(self, image: Node, before: Sequence[int], after: Sequence[int]) -> Node:
+        graph = self.graph
+        sizes = [size + low + high for size, low, high in zip(image.shape[2:], before, after)]
+        shape = (*image.shape[:2], *sizes)
+        is_left = hint(shape[1]) <= FEW_CHANNELS and image.order[-1:] != (1,)
+        order = index_maps.natural_order(shape) if is_left else channels_last(shape)
+        if shape == image.shape:
+            return laid_out(graph, image, order)
+        zeros, at = (
+            graph.constant(0.0, shape, image.dtype, order),
+            index_maps.coordinates(image.shape),
+        )
+        inside = (*at[:2], *[position + low for position, low in zip(at[2:], before)])
+        return graph.like(zeros, "update", [zeros, image], map=inside)
+
+    def _correlate(
+        self, padded: Node, weight: Node, slides: list[Slide], summed: int, channels: Index
+    ) -> Node:
+        """The image that results from summing over the taps, and over inputs or outputs."""
+        kept = OUTPUT if summed == INPUT else INPUT
+        product = sum_of_products(
+            self.graph,
+            self._patches(padded, slides, summed),
+            self._filters(weight, slides, kept),
+            [summed, *self.tap_dims],
+            (SAMPLE, *self.position_dims, GROUP, kept),
+        )
+        shape = (padded.shape[0], channels, *[slide.positions for slide in slides])
+        sample, channel, *positions = index_maps.coordinates(shape)
+        group, channel = self._split(channel, product.shape[kept])
+        pair = (channel, 0) if kept == OUTPUT else (0, channel)
+        index_map = (sample, group, *pair, *positions, *[0] * len(slides))
+        return view(self.graph, product, shape, index_map)
+
+    def _patches(self, image: Node, slides: list[Slide], channel_dim: int) -> Node:
+        """What each tap meets at each position."""
+        shape: list[Index] = [image.shape[0], self.groups, 1, 1]
+        shape[channel_dim] = image.shape[1] // self.groups
+        shape += [slide.positions for slide in slides] + [slide.taps for slide in slides]
+        at = index_maps.coordinates(tuple(shape))
+        pixel = [
+            slide.start + at[position] * slide.stride + at[tap] * slide.dilation
+            for slide, position, tap in zip(slides, self.position_dims, self.tap_dims)
+        ]
+        channel = at[GROUP] * shape[channel_dim] + at[channel_dim]
+        return self.graph.view(image, tuple(shape), (at[SAMPLE], channel, *pixel))
+
+    def _filters(self, weight: Node, slides: list[Slide], kept: int) -> Node:
+        outputs, inputs = weight.shape[0] // self.groups, weight.shape[1]
+        if kept == INPUT or outputs == 1:  # Then neither the sum nor the vector is contiguous.
+            pair = (0, 1) if kept == INPUT else (1, 0)
+            weight = laid_out(self.graph, weight, (*range(2, len(weight.shape)), *pair))
+        shape = (1, self.groups, outputs, inputs, *[1] * len(slides), *[s.taps for s in slides])
+        at = index_maps.coordinates(shape)
+        taps = [s.first_tap + at[dim] * s.tap_step for s, dim in zip(slides, self.tap_dims)]
+        return view(self.graph, weight, shape, (at[GROUP] * outputs + at[OUTPUT], at[INPUT], *taps))
+
+    def _split(self, channel: Index, per_group: Index) -> tuple[Index, Index]:
+        """A channel's group, and its place there."""
+        return (0, channel) if self.groups == 1 else symbolic.divide(channel, per_group)

@@ -1,0 +1,112 @@
+"""Turn calls of matmul into `dot` nodes, which fuse with what follows them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from stridewise.eager import dtypes
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import Graph, Node, rewrite
+from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.symbolic import hint
+from stridewise.passes.reductions import TINY
+from stridewise.passes.simplify import view
+
+CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
+ATTENTION = ("attention", "attention_gradients")
+NARROW = 8  # So few columns would leave most of a vector empty.
+MOST_UNROLLED = 49  # Terms of a sum that is no matrix product, such as a depthwise filter's.
+
+
+def is_generated(node: Node) -> bool:
+    """Whether a node is a call that becomes a `dot`, or the result of one."""
+    call = node.inputs[0] if node.op == "result" else node
+    if call.callee not in ("matmul", *CONVOLUTIONS):
+        return False
+    return call.dtype.is_floating_point and all(each.numel != 0 for each in call.inputs)
+
+
+def built_in(call: Node) -> tuple[object, ...]:
+    """What generated code takes from a call's eager kernel. Graphs that share code share this."""
+    kernel = call.attrs["kernel"]
+    if call.callee in CONVOLUTIONS:
+        return kernel.primitive, kernel.attrs["geometry"], filter_shape(call)
+    if call.callee in ATTENTION:
+        return kernel.primitive, repr(kernel.attrs), *[spec.shape[-1] for spec in kernel.specs[:3]]
+    return (kernel.primitive,)
+
+
+def filter_shape(call: Node) -> tuple[int, ...]:
+    kernel = call.attrs["kernel"]
+    weight = kernel.results[0] if call.callee == "convolution_weight_gradient" else kernel.specs[1]
+    return tuple(weight.shape[2:])
+
+
+def expand_matmuls(graph: Graph) -> Graph:
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        if node.op == "result" and node.callee == "matmul" and is_generated(node):
+            a, b = inputs[0].inputs
+            return new.convert(_matmul(new, a, b, node.shape), node.dtype)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
+    """The product's dimensions are the result's, and then the one that is summed."""
+    *batch, rows, columns = shape
+    depth, rank, dtype = a.shape[-1], len(shape), dtypes.computed_in(a.dtype)
+    order = tuple(range(rank))
+    if isinstance(columns, int) and 1 < columns <= NARROW < hint(rows) and hint(depth) > NARROW:
+        if a.order[-1] == len(a.shape) - 2:  # Vectors had better run down the columns.
+            order = (*order[:-2], rank - 1, rank - 2)
+        else:  # Or along the sum, for which the small operand must lie that way too.
+            b = laid_out(graph, b, (*range(len(b.shape) - 2), len(b.shape) - 1, len(b.shape) - 2))
+    left, right = (*batch, rows, 1, depth), (*batch, 1, columns, depth)
+    *at, row, _, k = index_maps.coordinates(left)
+    a = view(graph, graph.convert(a, dtype), left, index_maps.within(a.shape, (*at, row, k)))
+    *at, _, column, k = index_maps.coordinates(right)
+    b = view(graph, graph.convert(b, dtype), right, index_maps.within(b.shape, (*at, k, column)))
+    product = sum_of_products(graph, a, b, [rank], order)
+    return view(graph, product, shape, (*index_maps.coordinates(shape), 0))
+
+
+def laid_out(graph: Graph, node: Node, dims: Sequence[int]) -> Node:
+    """A node that, once stored, has its dimensions in this order."""
+    order = tuple([dim for dim in dims if node.shape[dim] != 1])
+    if node.order == order and node.op != "view":
+        return node
+    return graph.add("convert", [node], node.shape, node.dtype, order)
+
+
+def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:
+    """A `dot`, if tiles can use each loaded element many times. Otherwise ordinary loops."""
+    shape = index_maps.common_shape(a.shape, b.shape)
+    dims = [dim for dim in dims if shape[dim] != 1]
+    kept = [dim for dim in order if dim not in dims and shape[dim] != 1]
+    length = symbolic.product([shape[dim] for dim in dims])
+    is_short = isinstance(length, int) and length <= TINY
+    if kept and 1 in (a.shape[kept[-1]], b.shape[kept[-1]]) and not is_short:
+        return graph.dot(a, b, dims, order)
+    if isinstance(length, int) and length <= MOST_UNROLLED:
+        return _unrolled(graph, a, b, dims, tuple(kept))
+    at = index_maps.coordinates(shape)
+    a, b = (view(graph, each, shape, index_maps.within(each.shape, at)) for each in (a, b))
+    is_along_rows = not kept or a.order[-1] in dims
+    terms = graph.elementwise(
+        "mul", a, b, order=(*kept, *dims) if is_along_rows else (*dims, *kept)
+    )
+    return graph.reduce("sum", terms, dims)
+
+
+def _unrolled(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:
+    whole = index_maps.common_shape(a.shape, b.shape)
+    shape = tuple([1 if dim in dims else size for dim, size in enumerate(whole)])
+    total = graph.constant(0.0, shape, a.dtype, order)
+    for term in itertools.product(*[range(hint(whole[dim])) for dim in dims]):
+        fixed = dict(zip(dims, term))
+        at = tuple([fixed.get(dim, free) for dim, free in enumerate(index_maps.coordinates(shape))])
+        factors = [view(graph, each, shape, index_maps.within(each.shape, at)) for each in (a, b)]
+        total = graph.elementwise("add", total, graph.elementwise("mul", *factors, order=order))
+    return total
