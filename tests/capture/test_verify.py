@@ -54,7 +54,7 @@ def test_backward_is_checked_and_inputs_are_spared(own_kernels, monkeypatch):
 
 
 def test_a_broken_pass_is_noticed(monkeypatch):
-    monkeypatch.setattr(simplify, "_folded", lambda node, inputs: 7.0)
+    monkeypatch.setattr(simplify, "folded", lambda node, inputs: 7.0)
     with pytest.raises(VerificationError, match="as it was captured"):
         torch.compile(lambda x: x + torch.ones(3).exp(), verify=True)(torch.ones(3))
 

@@ -15,8 +15,8 @@ from stridewise.eager.ops.comparison import where
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device
 
-LEAST_QUERIES = 8  # Fewer would leave most of a vector empty in generated code,
-WIDEST_HEAD = 512  # and the blocks of wider heads would not fit in its cache.
+LEAST_QUERIES = 2  # Generated code has a lane for each query, so one is served better by matmul.
+WIDEST_HEAD = 512  # The blocks of wider heads would not fit in the cache.
 BLOCK_SCORES = 1 << 20
 LEAST_BLOCK_ROWS = 64  # With fewer, a matrix product spends its time on reading the keys.
 

@@ -55,9 +55,9 @@ def _is_fused_in_pytorch(
 def _laid_out_as(result: Tensor, query: Tensor) -> Tensor:
     """The fused kernel keeps the query's layout, and programs `view` its result so."""
     if result.shape != query.shape:
-        return result
+        return result.contiguous()
     like = query._spec.restrided(query.shape, query._spec.strides_in(MemoryFormat.preserve_format))
-    return result if like.is_contiguous else COPY(result, like=like)
+    return result if result._spec is like else COPY(result, like=like)
 
 
 @namespaced
@@ -90,7 +90,7 @@ def scaled_dot_product_attention(
 
 
 def _suits_blocks(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
-    """Few queries have few scores anyway. The long way also names what is wrong with a shape."""
+    """One query has few scores anyway. The long way also names what is wrong with a shape."""
     if query.shape[-2] < LEAST_QUERIES or not (query.numel() and key.numel() and value.numel()):
         return False
     if key.shape[:-1] != value.shape[:-1] or query.shape[-1] != key.shape[-1]:
