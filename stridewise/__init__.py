@@ -96,7 +96,8 @@ from stridewise.random import (
 from stridewise.serialization import load as load, save as save
 
 if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
-    from stridewise import distributed as distributed, export as export
+    from stridewise import distributed as distributed, export as export, func as func
+    from stridewise.func import vmap as vmap
 
 device = _devices.Device
 dtype = _dtypes.DType

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from types import ModuleType
 from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
 LAZY = {"distributed", "export", "func"}  # Namespaces that are imported when first named.
+FROM_LAZY = {"vmap": "func"}  # Names that those lend to the top level.
 
 
 def install(namespace: dict[str, Any]) -> None:
@@ -18,7 +18,7 @@ def install(namespace: dict[str, Any]) -> None:
     """
 
     def public_names() -> list[str]:
-        names = {*namespace, *[n for n in LAZY if importlib.util.find_spec(f"stridewise.{n}")]}
+        names = {*namespace, *LAZY, *FROM_LAZY}
         return sorted(name for name in names if name[0] != "_" and name not in INTERNAL)
 
     def look_up(name: str) -> Any:
@@ -28,6 +28,8 @@ def install(namespace: dict[str, Any]) -> None:
             module = importlib.import_module(f"stridewise.{name}")
             _hide_imports([module])
             return module
+        if name in FROM_LAZY:
+            return namespace.setdefault(name, getattr(look_up(FROM_LAZY[name]), name))
         raise AttributeError(
             f"module 'stridewise' has no attribute {name!r}: Stridewise has only a part of "
             "PyTorch's interface, and lacks this name"

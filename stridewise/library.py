@@ -20,7 +20,7 @@ from stridewise.eager.custom.operators import OPERATORS, CustomOperator
 
 __all__ = [
     "CustomOpDef", "Library", "custom_op", "define", "get_ctx", "impl", "register_autograd",
-    "register_backend", "register_fake", "register_kernel",
+    "register_backend", "register_fake", "register_kernel", "register_vmap",
 ]  # fmt: skip
 
 _Function = Callable[..., Any]
@@ -110,6 +110,9 @@ class CustomOpDef:
     ) -> None:
         register_autograd(self, backward, setup_context=setup_context)
 
+    def register_vmap(self, func: _Function | None = None) -> Any:
+        return register_vmap(self, func)
+
 
 def custom_op(
     name: str,
@@ -192,6 +195,19 @@ def register_autograd(
         raise RuntimeError(f"{operator.name} mutates its arguments, so it cannot have a backward")
     (lib or _PERMANENT)._undo.callback(setattr, operator, "derivative", operator.derivative)
     operator.derivative = Derivative(operator, backward, setup_context)
+
+
+def register_vmap(op: Any, func: _Function | None = None, /, *, lib: Library | None = None) -> Any:
+    """Give an operator `func(info, in_dims, *args)`, which returns `(output, out_dims)`."""
+    operator = _find(_name_of(op))
+
+    def register(rule: _Function) -> _Function:
+        undo = (lib or _PERMANENT)._undo
+        undo.callback(setattr, operator, "batching_rule", operator.batching_rule)
+        operator.batching_rule = rule
+        return rule
+
+    return register if func is None else register(func)
 
 
 def register_backend(device_type: str, *, array_module: Any = np) -> None:

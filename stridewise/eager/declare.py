@@ -28,6 +28,7 @@ from stridewise.eager.autograd.history import (
     refuse_write_to_variable,
     renew_view,
 )
+from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.state import local
@@ -244,9 +245,10 @@ def _update_on_tape(
 ) -> Tensor:
     """An in-place operation that is differentiated. `direct` is all that its body calls."""
     target: Tensor = operands[0]
-    refuse_write_to_variable(target)
+    if is_grad_enabled():  # Tangents are carried under `no_grad` too.
+        refuse_write_to_variable(target)
     renew_view(target)  # The old values are the base's, whichever views led to them.
-    if direct is None or saves_first_operand(direct, operands):
+    if direct is None or local.state.level or saves_first_operand(direct, operands):
         # A derivative may need the values that are about to be overwritten.
         operands = (target.clone(), *operands[1:])
     result = body(*operands, **kwargs)

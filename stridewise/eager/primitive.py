@@ -16,7 +16,7 @@ from stridewise.eager.devices import META
 from stridewise.eager.dtypes import NUMBER_KINDS
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import OperandSpec, Spec, common_device, make_spec
-from stridewise.eager.state import AUTOGRAD, CAPTURE, local
+from stridewise.eager.state import AUTOGRAD, CAPTURE, TRANSFORM, local
 from stridewise.eager.tensor import Tensor, own
 
 Attrs = dict[str, Any]
@@ -204,7 +204,8 @@ class Primitive:
 class View(Primitive):
     """A primitive that only makes new metadata, so it has no kernel and is never recorded.
 
-    Its rule returns the view's spec and how far the storage offset moves.
+    Its rule returns the view's spec and how far the storage offset moves. Capture and function
+    transforms need no more than that.
     """
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
@@ -212,8 +213,8 @@ class View(Primitive):
         keys = (state.included | operands[0]._storage.keys) & ~CAPTURE
         if not keys:
             return self.execute(operands, attrs)
-        view: Tensor = self.dispatch(keys & state.allowed, operands, attrs)
-        if keys & AUTOGRAD:
+        view: Tensor = self.dispatch(keys & state.allowed & ~TRANSFORM, operands, attrs)
+        if keys & (AUTOGRAD | TRANSFORM):
             note_view(view, operands[0])
         return view
 

@@ -13,21 +13,23 @@ if TYPE_CHECKING:
     from stridewise.eager.devices import Device
     from stridewise.eager.dtypes import DType
     from stridewise.eager.storage import Recorder
+    from stridewise.eager.transforms import Transform
 
 # An operation visits the handler of each key that is set, highest first, and then a backend.
 # Keys are plain integers because every operation pays for combining them.
 CAPTURE = 1 << 0
 AUTOGRAD = 1 << 1
 PROFILE = 1 << 2
-EVERY_KEY = CAPTURE | AUTOGRAD | PROFILE
+TRANSFORM = 1 << 3
+EVERY_KEY = CAPTURE | AUTOGRAD | PROFILE | TRANSFORM
 
 
 class ThreadState:
-    """What the modes (`no_grad`, `compile`, the profiler) have set on one thread."""
+    """What the modes (`no_grad`, `compile`, `vmap`, the profiler) have set on one thread."""
 
     __slots__ = (
         "included", "allowed", "recorder", "default_device", "inference", "autocast",
-        "saving_hooks", "quietly",
+        "saving_hooks", "level", "quietly",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -38,6 +40,7 @@ class ThreadState:
         self.inference = False
         self.autocast: DType | None = None  # The low precision, while autocast is on.
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self.level: Transform | None = None  # The innermost function transform.
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.
         context = contextvars.Context()
@@ -54,19 +57,24 @@ local = _Local()
 
 
 class recording:
-    """Send this thread's operations to a recorder, or with None, run them at once."""
+    """Send this thread's operations to a recorder, or with None, run them at once.
+
+    They are the runtime's own, so a running function transform does not lift their results.
+    """
+
+    KEYS = CAPTURE | TRANSFORM
 
     __slots__ = ("_state", "_outer")
 
     def __init__(self, state: ThreadState, recorder: Recorder | None) -> None:
-        self._state, self._outer = state, (state.recorder, state.included & CAPTURE)
+        self._state, self._outer = state, (state.recorder, state.included & self.KEYS)
         state.recorder = recorder
-        state.included = state.included & ~CAPTURE | (CAPTURE if recorder else 0)
+        state.included = state.included & ~self.KEYS | (CAPTURE if recorder else 0)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
         state = self._state
-        state.recorder, captures = self._outer
-        state.included = state.included & ~CAPTURE | captures
+        state.recorder, keys = self._outer
+        state.included = state.included & ~self.KEYS | keys

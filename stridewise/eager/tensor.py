@@ -15,6 +15,7 @@ from stridewise.eager.dtypes import DType
 from stridewise.eager.layout import Layout, MemoryFormat, wrap_dim
 from stridewise.eager.memory import Array, on_host
 from stridewise.eager.spec import Size, Spec
+from stridewise.eager.state import TRANSFORM
 from stridewise.eager.storage import Storage
 
 if TYPE_CHECKING:
@@ -147,6 +148,10 @@ class Tensor(TensorMethods):
         """This tensor as an array. Deferred writes are not in it: most callers want `_read`."""
         if self._array is None:
             if self._storage.memory is None:
+                if self._storage.keys & TRANSFORM:
+                    from stridewise.eager.transforms import plain  # It is built on this module.
+
+                    return plain(self, "an array needs the values of a tensor")._raw_array()
                 if not (self._spec.numel or self.is_meta):  # An empty view waits for no values.
                     return backend_of(self._spec.device).allocate(self._spec)
                 raise RuntimeError(

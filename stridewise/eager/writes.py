@@ -111,7 +111,8 @@ def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -
     if update_directly(primitive, (target, *operands), attrs):
         return target
     state = local.state
-    if state.recorder is not None and layout.may_overlap_itself(target.shape, target.stride()):
+    is_recorded = state.recorder is not None and state.level is None
+    if is_recorded and layout.may_overlap_itself(target.shape, target.stride()):
         # Elements that are one in memory see each other's updates, which a copy would hide.
         for operand in (target, *operands):
             if isinstance(operand, Tensor):

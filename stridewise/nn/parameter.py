@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import stridewise
 from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.transforms import variable_data
 
 __all__ = ["Buffer", "Parameter"]
 
@@ -19,6 +20,7 @@ class _Registered(Tensor):
         data = stridewise.empty(0) if data is None else data
         if not isinstance(data, Tensor):
             raise TypeError(f"a {cls.__name__} is made from a Tensor, not {type(data).__name__}")
+        data = variable_data(data)
         alias = wrap(data._storage, data._spec, data._offset, data._array, cls)
         alias._writes = data._write_counter()
         assert isinstance(alias, cls)

@@ -43,7 +43,8 @@ def checkpoint(
     """
     if determinism_check not in ("default", "none"):
         raise ValueError(f"determinism_check must be 'default' or 'none', not {determinism_check}")
-    if not is_grad_enabled():
+    # A transform's tensors end with it, so the function could not run on them a second time.
+    if not is_grad_enabled() or local.state.level is not None:
         return function(*args, **kwargs)
     first_context, context = (nullcontext(), nullcontext()) if context_fn is None else context_fn()
     contexts: list[Callable[[], Context]] = [

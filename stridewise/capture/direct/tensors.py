@@ -6,6 +6,7 @@ from typing import Any
 
 from stridewise.capture.direct.script import Script, listed
 from stridewise.eager.autograd.history import producer, requires_grad
+from stridewise.eager.state import TRANSFORM
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor
 
@@ -13,9 +14,9 @@ PLAIN, VARIABLE, COMPUTED, UNUSUAL = range(4)
 
 
 def standing(tensor: Tensor) -> int:
-    """What a tensor is to autograd. One that is pending or has hooks is unusual."""
+    """What a tensor is to autograd. One that is pending, lifted or has hooks is unusual."""
     history = tensor._history
-    if tensor._storage.recorder is not None:
+    if tensor._storage.recorder is not None or tensor._storage.keys & TRANSFORM:
         return UNUSUAL
     if history is None:
         return COMPUTED if tensor._base is not None and requires_grad(tensor) else PLAIN

@@ -22,12 +22,14 @@ TRUSTED = tuple(
         "eager.layout", "eager.autograd.modes", "eager.autograd.surface", "eager.autograd.engine",
         "nn.functional", "nn.modules.members", "nn.utils.clip_grad", "linalg", "special", "fft",
         "amp.autocast_mode", "capture.function", "capture.module", "eager.interrupts",
-        "eager.autograd.listeners", "distributed._exchange",
+        "eager.autograd.listeners", "distributed._exchange", "func.",
     )
 )  # fmt: skip
 TRUSTED_METHODS = ("UpdateRule.step", "Optimizer.zero_grad")
 # Not even by way of trusted code: these change state that no guard covers.
 FORBIDDEN = ("stridewise.eager.ops.settings", "stridewise.eager.generator")
+# It calls a function that the user passed in, which no bytecode has to name.
+BORDER = ("stridewise.func._calls", "call_user")
 HARMLESS = ("Generator._reserve",)
 # Ours, but analysed as the user's code is.
 ORDINARY = ("stridewise.nn.modules", "stridewise.nn.parallel", "stridewise.bench")
@@ -41,6 +43,7 @@ READS = {
     "stridewise.optim._rules": ("grad",),
     "stridewise.nn.modules.members": ("_parameters", "_buffers", "_modules"),
     "stridewise.distributed._exchange": ("_channel_number", "_order"),
+    "stridewise.func._modules": ("_parameters", "_buffers", "_modules", "training"),
 }
 
 
@@ -104,6 +107,6 @@ class Watcher:
         is_ours = module.startswith("stridewise.") and not module.startswith(ORDINARY)
         is_internal = not self._is_analysed[-1] and (is_ours or is_library(module))
         is_analysed = not (is_internal or is_trusted(module, code))
-        self._is_analysed.append(is_analysed)
+        self._is_analysed.append(is_analysed or (module, code.co_name) == BORDER)
         if is_analysed:
             self.codes[id(code)] = code

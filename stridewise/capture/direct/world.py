@@ -25,7 +25,9 @@ from stridewise.eager.tensor import Tensor
 from stridewise.optim._rules import UpdateRule
 
 MOST_GUARDS = 50_000
-AMBIENT = ("included", "allowed", "default_device", "inference", "autocast", "saving_hooks")
+AMBIENT = (
+    "included", "allowed", "default_device", "inference", "autocast", "saving_hooks", "level",
+)  # fmt: skip
 
 
 class World:
@@ -287,8 +289,12 @@ class World:
     def _function(self, name: str, function: types.FunctionType) -> None:
         script, code = self.script, function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-        if watch.is_trusted(str(function.__globals__.get("__name__")), code):
-            if code.co_qualname.startswith("GradMode.__call__.<locals>"):
+        module = str(function.__globals__.get("__name__"))
+        if watch.is_trusted(module, code):
+            if module.startswith("stridewise.func."):  # What a transform was made from.
+                for cell in cells.values():
+                    self._reach(f"{script.constant(cell)}.cell_contents", cell.cell_contents)
+            elif code.co_qualname.startswith("GradMode.__call__.<locals>"):
                 self._wrapped(
                     f"{script.constant(cells['function'])}.cell_contents",
                     cells["function"].cell_contents,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.history import gradient_edge, history_of
@@ -33,6 +33,10 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or only of `inputs`."""
+    if local.state.level is not None:
+        raise RuntimeError(
+            "backward() cannot be called inside a function transform; use func.grad or func.vjp"
+        )
     seeds, targets = _seeds(tensors, grad_tensors), None
     if inputs is not None:
         variables = _nonempty(inputs)
@@ -61,7 +65,8 @@ def grad(
 ) -> tuple[Tensor, ...]:
     """Return the gradients of `outputs` with respect to `inputs`, leaving `.grad` alone."""
     if is_grads_batched:
-        raise NotImplementedError("is_grads_batched is not supported; call grad for each vector")
+        options = retain_graph, create_graph, only_inputs, allow_unused, False, materialize_grads
+        return _for_each_vector(lambda seeds: grad(outputs, inputs, seeds, *options), grad_outputs)
     if materialize_grads and allow_unused is False:
         raise ValueError("Expected allow_unused to be True or not passed when materialize_grads")
     seeds, variables = _seeds(outputs, grad_outputs), _nonempty(inputs)
@@ -82,6 +87,22 @@ def grad(
                 "the graph. Set allow_unused=True if this is the desired behavior."
             )
     return tuple([found[target] for target in targets])  # type: ignore[misc]
+
+
+def _for_each_vector(
+    pull_back: Callable[[OptionalTensors], tuple[Tensor, ...]], batches: OptionalTensors
+) -> tuple[Tensor, ...]:
+    from stridewise.func._vmap import vmap  # It is built on this module.
+
+    is_used: list[bool] = []
+
+    def used_gradients(seeds: OptionalTensors) -> list[Tensor]:
+        gradients = pull_back(seeds)
+        is_used.extend(each is not None for each in gradients)
+        return [each for each in gradients if each is not None]
+
+    found = iter(vmap(used_gradients)(batches))
+    return tuple([next(found) if used else None for used in is_used])  # type: ignore[misc]
 
 
 class Scopes(contextlib.ExitStack):

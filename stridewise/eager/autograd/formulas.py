@@ -194,19 +194,20 @@ def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: A
     returned = primitive.dispatch(keys, operands, attrs)
     if primitive is not WRITE:
         results = returned if isinstance(returned, tuple) else (returned,)
-        _record(primitive, operands, attrs, results, edges)
+        record(primitive, operands, attrs, results, edges)
     elif returned._spec.dtype.kind >= Kind.FLOAT:
         history.record_write(returned, edges[1])
     return returned
 
 
-def _record(
+def record(
     primitive: Primitive,
     operands: Sequence[Any],
     attrs: Attrs,
     results: Sequence[Tensor],
     edges: list[Edge | None],
 ) -> None:
+    """Make a call that has been run the producer of its results."""
     plan = plan_of(primitive, tuple(map(bool, edges)))
     tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]
     if not (plan.steps and tracked):

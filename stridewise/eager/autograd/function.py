@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from stridewise.eager import transforms
 from stridewise.eager.autograd import history
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
@@ -15,6 +16,7 @@ from stridewise.eager.autograd.nodes import Edge, Gradients, Node
 from stridewise.eager.autograd.saved import SavedForUser, freed_error
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.spec import Spec
+from stridewise.eager.state import TRANSFORM, local
 from stridewise.eager.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,6 +28,7 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self._to_save: Sequence[Tensor | None] = ()
+        self._for_forward: Sequence[Tensor | None] = ()
         self._dirty: Sequence[Tensor] = ()
         self._non_differentiable: Sequence[Tensor] = ()
         self._materializes_grads = True
@@ -40,6 +43,10 @@ class FunctionCtx:
                     f"type {type(tensor).__name__}"
                 )
         self._to_save = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `jvp`, which finds them in `saved_tensors`."""
+        self._for_forward = tensors
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Declare the inputs that `forward` changed in place. It must return them."""
@@ -63,7 +70,11 @@ class Function:
     """Subclass this with static `forward` and `backward` methods, and call `apply`.
 
     `forward` takes a context as its first argument, unless `setup_context` is defined.
+    Function transforms need `setup_context`. `func.jvp` also needs a static method `jvp`, and
+    `func.vmap` one called `vmap`, or else `generate_vmap_rule`.
     """
+
+    generate_vmap_rule = False
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -79,6 +90,14 @@ class Function:
 
     vjp = backward
 
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        raise NotImplementedError("a custom autograd.Function must implement jvp for forward mode")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+        raise NotImplementedError("a custom autograd.Function must implement vmap to be batched")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"call {type(self).__name__}.apply(...), not an instance of the class")
 
@@ -88,25 +107,45 @@ class Function:
         takes_context = cls.setup_context is Function.setup_context
         if kwargs or not takes_context:
             args = _positional(cls.forward, takes_context, args, kwargs)
-        needs = [isinstance(arg, Tensor) and history.requires_grad(arg) for arg in args]
-        ctx = FunctionCtx(tuple(needs))
-        records = any(needs) and is_grad_enabled()
-        edges = [gradient_edge(arg) for arg in args if records and isinstance(arg, Tensor)]
-        with GradMode(False):
-            if takes_context:
-                returned = cls.forward(ctx, *args)
-            else:
-                returned = cls.forward(*args)
-                cls.setup_context(ctx, args, returned)
-        outputs = returned if isinstance(returned, tuple) else (returned,)
-        _note_writes(ctx, args, outputs)
-        if records:
-            results = FunctionBackward(cls, ctx, edges, args, outputs).adopt(args, outputs)
+        if (level := local.state.level) is not None:
+            return level.apply_function(cls, args)
+        for arg in args:
+            if isinstance(arg, Tensor) and arg._storage.keys & TRANSFORM:
+                return run_function(cls, cls.forward, [*map(transforms.released, args)])
+        return run_function(cls, cls.forward, args)
+
+
+def run_function(function: type[Function], forward: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Call `forward` off the tape, and put the function's `backward` on it."""
+    needs = [isinstance(arg, Tensor) and history.requires_grad(arg) for arg in args]
+    ctx = FunctionCtx(tuple(needs))
+    records = any(needs) and is_grad_enabled()
+    edges = [gradient_edge(arg) for arg in args if records and isinstance(arg, Tensor)]
+    with GradMode(False):
+        if function.setup_context is Function.setup_context:
+            returned = forward(ctx, *args)
         else:
-            results = [_untracked(output, ctx) for output in outputs]
-        if not isinstance(returned, tuple):
-            return results[0]
-        return getattr(type(returned), "_make", tuple)(results)
+            returned = forward(*args)
+            function.setup_context(ctx, tuple(args), returned)
+    ctx._for_forward = ()
+    outputs = returned if isinstance(returned, tuple) else (returned,)
+    _note_writes(ctx, args, outputs)
+    if records:
+        results = FunctionBackward(function, ctx, edges, args, outputs).adopt(args, outputs)
+    else:
+        results = [_untracked(output, ctx) for output in outputs]
+    return packed_like(returned, results)
+
+
+def packed_like(returned: Any, results: Sequence[Any]) -> Any:
+    """The results as a tuple of the same type, or alone, if that is how they were returned."""
+    if not isinstance(returned, tuple):
+        return results[0]
+    return getattr(type(returned), "_make", tuple)(results)
+
+
+def backward_of(function: type[Function]) -> Callable[..., Any]:
+    return function.backward if function.vjp is Function.vjp else function.vjp
 
 
 def _positional(
@@ -227,9 +266,7 @@ class FunctionBackward(Node):
             gradients = self.with_zeros(gradients)
         remaining = iter(gradients)
         given = [next(remaining) if is_tensor else None for is_tensor in self.is_tensor_output]
-        function = self.function
-        backward = function.backward if function.vjp is Function.vjp else function.vjp
-        returned = backward(self.ctx, *given)
+        returned = backward_of(self.function)(self.ctx, *given)
         answers = returned if isinstance(returned, tuple) else (returned,)
         count = len(self.input_specs)
         if len(answers) < count or any(extra is not None for extra in answers[count:]):

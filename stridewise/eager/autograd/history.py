@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from stridewise.eager.autograd.nodes import Edge, Hooks, Leaf, ResultHooks
 from stridewise.eager.autograd.regions import CopyBackwards, CopySlices, Region, RegionBackward
-from stridewise.eager.state import AUTOGRAD, local
+from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.transforms import lifted
+
+WITHOUT_GRAD = "in no_grad mode"
 
 _making_leaf = threading.Lock()  # Two threads must not give one variable two nodes.
 
@@ -56,13 +59,28 @@ def history_of(tensor: Tensor) -> History:
     return tensor._history
 
 
+def make_variable(tensor: Tensor) -> Tensor:
+    history_of(tensor).is_variable = True
+    tensor._storage.keys |= AUTOGRAD
+    return tensor
+
+
 def is_tracked(value: object) -> bool:
-    """Whether an operation on this value would go on the tape now."""
-    return (
-        isinstance(value, Tensor)
-        and bool(value._storage.keys & local.state.allowed & AUTOGRAD)
-        and requires_grad(value)
-    )
+    """Whether an operation on this value would be differentiated now."""
+    if not isinstance(value, Tensor) or not (keys := value._storage.keys):
+        return False
+    records = local.state.allowed & AUTOGRAD
+    if keys & TRANSFORM:
+        return is_differentiated(value, bool(records))
+    return bool(keys & records) and requires_grad(value)
+
+
+def is_differentiated(tensor: Tensor, by_tape: bool = True) -> bool:
+    """Whether the tensor has a tangent or, with `by_tape`, requires grad, at a running level."""
+    storage = lifted(tensor)
+    if by_tape and (storage is None or storage.is_running()) and requires_grad(tensor):
+        return True
+    return storage is not None and storage.is_differentiated(by_tape)
 
 
 def requires_grad(tensor: Tensor) -> bool:
@@ -148,14 +166,20 @@ def note_view(made: Tensor | tuple[Tensor, ...], source: Tensor) -> None:
     if restriction := _restriction_of(source):
         for view in made if isinstance(made, tuple) else (made,):
             history_of(view).restriction = restriction
-    elif not local.state.allowed & AUTOGRAD and requires_grad(source):
+    elif not local.state.allowed & AUTOGRAD and is_differentiated(source):
         for view in made if isinstance(made, tuple) else (made,):
-            restrict(view, "in no_grad mode")
+            restrict(view, WITHOUT_GRAD)
 
 
 def restrict(view: Tensor, origin: str) -> None:
     assert view._base is not None
     history_of(view).restriction = Restriction(origin, producer(view._base))
+
+
+def is_view_without_grad(tensor: Tensor) -> bool:
+    """Whether the tensor is a view that was made under `no_grad`, and so is a constant."""
+    restriction = _restriction_of(tensor)
+    return restriction is not None and restriction.origin == WITHOUT_GRAD
 
 
 def _restriction_of(tensor: Tensor) -> Restriction | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 from stridewise.eager import layout
@@ -19,6 +20,13 @@ class Region:
     def __init__(self, base: Tensor, view: Tensor) -> None:
         self.base, self.base_offset = base._spec, base._offset
         self.view, self.view_offset = view._spec, view._offset
+
+    def without_repeats(self) -> Region:
+        """The same region, with a size of 1 wherever the view only repeats itself."""
+        view, region = self.view, copy.copy(self)
+        shape = [size if stride else min(size, 1) for size, stride in zip(view.shape, view.strides)]
+        region.view = view.restrided(shape, view.strides)
+        return region
 
     def is_part(self) -> bool:
         """Whether the view is some elements of a base without gaps, and each of them once."""
@@ -40,8 +48,8 @@ class Region:
         real = self.base.dtype.to_real()
         end = max(_end(self.base, self.base_offset), _end(self.view, self.view_offset))
         start = min(_start(self.base, self.base_offset), _start(self.view, self.view_offset))
-        start -= start % 2  # Keeps complex numbers on even offsets.
-        memory = like.new_zeros(end - start, dtype=real)
+        start -= start % 2  # Keeps complex numbers on even offsets, as the even length does.
+        memory = like.new_zeros(end + end % 2 - start, dtype=real)
         return (
             _window(memory, self.base, _start(self.base, self.base_offset) - start),
             _window(memory, self.view, _start(self.view, self.view_offset) - start),
@@ -49,6 +57,9 @@ class Region:
 
     def spread(self, gradient: Tensor) -> Tensor:
         """The base's gradient, given the view's."""
+        if self.is_part() and self.view.numel == self.base.numel:  # The same memory, rearranged.
+            laid_out = gradient if gradient._spec is self.view else gradient._clone_like(self.view)
+            return laid_out.as_strided(self.base.shape, self.base.strides)
         base, view = self.stand_ins(gradient)
         _accumulate(view, gradient)
         if not layout.may_overlap_itself(self.base.shape, self.base.strides):
@@ -92,7 +103,7 @@ class RegionBackward(Node):
 
     def __init__(self, edges: Sequence[Edge | None], region: Region) -> None:
         super().__init__(edges, [region.view])
-        self.region = region
+        self.region = region if all(region.view.strides) else region.without_repeats()
 
     def name(self) -> str:
         return "AsStridedBackward0"
@@ -100,15 +111,20 @@ class RegionBackward(Node):
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         (gradient,) = gradients
         assert gradient is not None
-        return [self.region.spread(gradient)]
+        return [self.region.spread(self._summed(gradient))]
 
     def propagate(self, incoming: Sequence[GradientSum], outgoing: Sums) -> None:
         region, gradient, (total,) = self.region, incoming[0].value, outgoing
         assert total is not None
-        if gradient is not None and total.takes_part(region.base) and region.is_part():
-            total.add_to_part(region.base, region.part_of, gradient)
+        is_part = region.is_part() and region.view.numel < region.base.numel
+        if gradient is not None and is_part and total.takes_part(region.base):
+            total.add_to_part(region.base, region.part_of, self._summed(gradient))
         else:
             super().propagate(incoming, outgoing)
+
+    def _summed(self, gradient: Tensor) -> Tensor:
+        shape = self.region.view.shape
+        return gradient if gradient._spec.shape == shape else gradient.sum_to_size(shape)
 
 
 class CopyBackwards(Node):

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import weakref
 
+from stridewise.eager import transforms
 from stridewise.eager.autograd import engine, history
 from stridewise.eager.autograd.history import history_of, producer
 from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Callable, Iterable, Tensor
-from stridewise.eager.state import AUTOGRAD
+from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.tensor import wrap
 
 
 @method
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     """Choose whether operations on this leaf are recorded."""
+    if input._storage.keys & TRANSFORM and (outside := transforms.released(input)) is not input:
+        # It has outlived a transform, whose tape no one will walk again.
+        input._point_at(outside)._base, input._history = outside._base, None
+        if edge := producer(outside):
+            history.set_producer(input, edge)
     if producer(input) is not None:
         if not requires_grad:
             raise RuntimeError(
@@ -25,8 +31,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     elif requires_grad:
         if input.dtype.kind < Kind.FLOAT:
             raise RuntimeError("only floating-point and complex Tensors can require gradients")
-        history_of(input).is_variable = True
-        input._storage.keys |= AUTOGRAD
+        history.make_variable(input)
     elif input._history is not None:
         input._history.is_variable = False
     return input
@@ -62,12 +67,17 @@ def _set_grad(input: Tensor, gradient: Tensor | None) -> None:
 
 def data(input: Tensor) -> Tensor:
     """The same memory, outside the tape and with a version counter of its own."""
+    if input._storage.keys & TRANSFORM:
+        return transforms.severed(input, data)
     return wrap(input._storage, input._spec, input._offset, input._array)
 
 
 def _set_data(input: Tensor, other: Tensor) -> None:
     if not isinstance(other, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(other).__name__}")
+    other = transforms.released(other)
+    if local.state.level is not None and any(map(transforms.lifted, (input, other))):
+        raise RuntimeError("cannot assign to .data inside a function transform; use copy_()")
     if history.requires_grad(input):
         if other.dtype.kind < Kind.FLOAT:
             raise RuntimeError("the data of a tensor that requires grad must be floating-point")
@@ -106,6 +116,10 @@ def retains_grad(input: Tensor) -> bool:
 @operator(out=False)
 def detach(input: Tensor) -> Tensor:
     """The same memory and version counter, outside the tape."""
+    if input._storage.keys & TRANSFORM:
+        detached = transforms.severed(input, detach)
+        detached._writes = input._write_counter()
+        return detached
     return input._alias(input._spec, input._offset)
 
 
@@ -113,6 +127,8 @@ def detach(input: Tensor) -> Tensor:
 def detach_(input: Tensor) -> Tensor:
     if input._base is not None:
         raise RuntimeError("Can't detach views in-place; use detach() instead")
+    if input._storage.keys & TRANSFORM:
+        input._point_at(detach(input))
     if input._history is not None:
         input._history.edge, input._history.is_variable = None, False
     return input

@@ -25,31 +25,39 @@ class Derivative:
         setup_context: Callable[..., Any] | None,
     ) -> None:
         self.operator, self.backward, self.setup_context = operator, backward, setup_context
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self.function: Any = type(operator.name.replace("::", "_"), (Function,), methods)
+        members = {
+            "forward": staticmethod(self._forward),
+            "setup_context": staticmethod(self._setup_context),
+            "backward": staticmethod(self._backward),
+            "generate_vmap_rule": True,
+        }
+        self.function: Any = type(operator.name.replace("::", "_"), (Function,), members)
 
     def __call__(self, arguments: Arguments) -> Any:
-        forms = [Template(arguments)]  # `_forward` adds the form of the results.
+        forms = _Forms(Template(arguments))
         results = self.function.apply(*tensors_in(arguments), forms)
-        return forms[1].filled(results)
+        return forms.results.filled(results)
 
-    def _forward(self, ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    def _forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         *tensors, forms = inputs
-        arguments = forms[0].filled(tensors)
-        output = self.operator.run(arguments)
-        forms.append(Template(output))
+        output = self.operator.run(forms.arguments.filled(tensors))
+        forms.results = Template(output)
+        return tuple(tensors_in(output))
+
+    def _setup_context(self, ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+        *tensors, forms = inputs
         ctx._forms = forms
         if self.setup_context is not None:
+            arguments, output = forms.arguments.filled(tensors), forms.results.filled(results)
             args, keywords = self.operator.schema.split(arguments)
             with self._needs_by_argument(ctx):
                 if keywords:
                     self.setup_context(ctx, args, keyword_only_inputs=keywords, output=output)
                 else:
                     self.setup_context(ctx, args, output)
-        return tuple(tensors_in(output))
 
     def _backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        given = ctx._forms[1].filled(gradients)
+        given = ctx._forms.results.filled(gradients)
         with self._needs_by_argument(ctx):
             returned = self.backward(ctx, *(given if isinstance(given, tuple) else (given,)))
         answers = returned if isinstance(returned, tuple) else (returned,)
@@ -69,7 +77,7 @@ class Derivative:
     def _places(self, ctx: Any) -> tuple[Any, ...]:
         """The positional arguments, with each tensor replaced by its position."""
         positions = map(_Position, range(len(ctx.needs_input_grad)))
-        return self.operator.schema.split(ctx._forms[0].filled(positions))[0]
+        return self.operator.schema.split(ctx._forms.arguments.filled(positions))[0]
 
     @contextlib.contextmanager
     def _needs_by_argument(self, ctx: Any) -> Iterator[None]:
@@ -80,6 +88,15 @@ class Derivative:
             yield
         finally:
             ctx.needs_input_grad = flat
+
+
+class _Forms:
+    """How one call's tensors are nested."""
+
+    results: Template  # Known once the operator has run.
+
+    def __init__(self, arguments: Template) -> None:
+        self.arguments = arguments
 
 
 class _Position(int):

@@ -10,10 +10,11 @@ from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.custom.deferral import CustomPrimitive
 from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.custom.schema import Arguments, Schema
-from stridewise.eager.custom.templates import tensors_in
+from stridewise.eager.custom.templates import map_leaves, tensors_in
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.transforms import lifted, released
 
 # Kernels are filed under a device type, or one of these.
 COMPOSITE = "composite"  # Tensor code that autograd and the compiler see through.
@@ -31,6 +32,7 @@ class CustomOperator:
         self.schema = schema
         self.kernels: dict[str, Callable[..., Any]] = {}
         self.derivative: Callable[[Arguments], Any] | None = None
+        self.batching_rule: Callable[..., Any] | None = None
         self.forbids_aliases = False
         self._primitive: CustomPrimitive | None = None
 
@@ -58,6 +60,8 @@ class CustomOperator:
         if overriders := overrides.find_overriders(args, kwargs):
             return overrides.call_overriders(overriders, self, args, kwargs)
         arguments = self.schema.bind(self.name, args, kwargs)
+        if any(map(lifted, tensors_in(arguments))):
+            arguments = map_leaves(released, arguments)
         tracked = any(map(is_tracked, tensors_in(arguments)))
         if tracked and any(map(is_tracked, self.mutated(arguments))):
             raise RuntimeError(f"{self.name} cannot mutate a tensor that requires grad")
@@ -72,6 +76,8 @@ class CustomOperator:
 
     def run(self, arguments: Arguments) -> Any:
         """The call below autograd: recorded if a graph can hold it, and otherwise made at once."""
+        if (level := local.state.level) is not None:
+            return level.call_operator(self, arguments)
         recorder = local.state.recorder
         if recorder is not None and _device_of(arguments) is not META:
             self._kernel_for(_device_of(arguments))  # Dead code must fail too.

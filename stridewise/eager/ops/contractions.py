@@ -12,7 +12,7 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.joins import stack
-from stridewise.eager.ops.norms import flat_at_zero, vector_norm
+from stridewise.eager.ops.norms import flat_power, vector_norm
 from stridewise.eager.ops.products import matmul
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reshaping import unpacked
@@ -234,4 +234,4 @@ def cdist(
         return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     a, b = upcast(x1), upcast(x2)
     squares = (a * a).sum(-1, keepdim=True) + (b * b).sum(-1).unsqueeze(-2) - matmul(2 * a, b.mT)
-    return flat_at_zero(squares.clamp(min=0)).sqrt().to(x1.dtype)
+    return flat_power(squares.clamp(min=0), 0.5).to(x1.dtype)

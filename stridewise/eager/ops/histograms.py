@@ -18,6 +18,8 @@ from stridewise.eager.primitive import Primitive
 
 MOST_BINS = 1 << 39  # More cannot be allocated.
 
+Limits = tuple[float, float] | None
+
 
 def _bincount_kernel(xp: Any, x: Any, *weights: Any, minlength: int) -> Any:
     if x.size and x.min() < 0:
@@ -45,37 +47,48 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return sums.float() if weights.dtype is dtypes.float32 else sums
 
 
-def _outer_edges(x: Any, limits: tuple[float, float] | None) -> tuple[float, float]:
-    low, high = limits or ((float(x.min()), float(x.max())) if x.size else (0.0, 0.0))
-    if not (math.isfinite(low) and math.isfinite(high) and low <= high):
-        raise RuntimeError(f"the range [{low}, {high}] of a histogram must be finite and ordered")
-    return low, high
+def _outer_edges(xp: Any, x: Any, limits: Limits, margin: float) -> tuple[Any, Any]:
+    """For each row of `x`, as a column. Edges that are equal move apart by the margin."""
+    if limits or not x.size:
+        low, high = (xp.full((*x.shape[:-1], 1), limit) for limit in limits or (0.0, 0.0))
+    else:
+        low, high = (xp.asarray(f(-1, keepdims=True), "float64") for f in (x.min, x.max))
+    is_bad = ~(xp.isfinite(low) & xp.isfinite(high) & (low <= high))
+    if is_bad.any():
+        ends = [float(low[is_bad][0]), float(high[is_bad][0])]
+        raise RuntimeError(f"the range {ends} of a histogram must be finite and ordered")
+    margins = margin * (low == high)
+    return (low - margins).astype(x.dtype), (high + margins).astype(x.dtype)
 
 
-def _histc_kernel(xp: Any, x: Any, *, bins: int, limits: tuple[float, float] | None) -> Any:
-    x = without_halves(x).ravel()
-    low, high = _outer_edges(x, limits)
-    low, high = map(x.dtype.type, (low - 1, high + 1) if low == high else (low, high))
-    inside = x[(x >= low) & (x <= high)]
-    places = ((inside - low) * bins / (high - low)).astype("int64")
-    return xp.bincount(xp.minimum(places, bins - 1), minlength=bins)
+def _histc_kernel(xp: Any, x: Any, *, bins: int, limits: Limits) -> Any:
+    x, rows = without_halves(x), math.prod(x.shape[:-1])
+    low, high = _outer_edges(xp, x, limits, 1)
+    places = xp.minimum(((x - low) * bins / (high - low)).astype("int64"), bins - 1)
+    places += bins * xp.arange(rows).reshape(low.shape)
+    counts = xp.bincount(places[(x >= low) & (x <= high)], minlength=rows * bins)
+    return counts.reshape(*x.shape[:-1], bins)
 
 
-def _edges_kernel(xp: Any, x: Any, *, bins: int, limits: tuple[float, float] | None) -> Any:
-    low, high = _outer_edges(x, limits) if limits or x.size else (0.0, 1.0)
-    low, high = map(x.dtype.type, (low - 0.5, high + 0.5) if low == high else (low, high))
+def _edges_kernel(xp: Any, x: Any, *, bins: int, limits: Limits) -> Any:
+    low, high = _outer_edges(xp, x, limits if limits or x.size else (0.0, 1.0), 0.5)
     # Each edge is measured from the nearer end, so that both ends are exact.
-    places, step = xp.arange(bins + 1.0), float((high - low) / bins)
+    places, step = xp.arange(bins + 1.0), ((high - low) / bins).astype("float64")
     return xp.where(places < (bins + 1) // 2, low + step * places, high - step * (bins - places))
 
 
+# Each row of `x` has a histogram of its own.
 HISTC = Primitive(
-    "histc", "x", rule=lambda x, bins, limits: x.new((bins,)), kernel=_histc_kernel, may_fail=True
+    "histc",
+    "x",
+    rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins)),
+    kernel=_histc_kernel,
+    may_fail=True,
 )
 BIN_EDGES = Primitive(
     "bin_edges",
     "x",
-    rule=lambda x, bins, limits: x.new((bins + 1,)),
+    rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins + 1)),
     kernel=_edges_kernel,
     may_fail=True,
 )
@@ -92,7 +105,7 @@ def _check_bins(name: str, input: Tensor, bins: int) -> int:
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Counts in equal bins from `min` to `max`; if those are equal, over the data's range."""
     limits = None if min == max else (float(min), float(max))
-    return HISTC(input, bins=_check_bins("histc", input, bins), limits=limits)
+    return HISTC(input.reshape(-1), bins=_check_bins("histc", input, bins), limits=limits)
 
 
 class Histogram(NamedTuple):
@@ -112,7 +125,8 @@ def histogram(
     """Counts in a number of equal bins, or between given edges. The last bin includes its end."""
     if not isinstance(bins, Tensor):
         limits = None if range is None else tuple(map(float, range))
-        edges = BIN_EDGES(input, bins=_check_bins("histogram", input, bins), limits=limits)
+        count = _check_bins("histogram", input, bins)
+        edges = BIN_EDGES(input.reshape(-1), bins=count, limits=limits)
     elif bins.ndim != 1 or bins.dtype is not input.dtype or range is not None:
         raise RuntimeError(
             "histogram(): edges must be a vector of the input's dtype, with no range"

@@ -19,6 +19,7 @@ from stridewise.eager.ops.views import EXPAND, SELECT, SLICE, UNSQUEEZE, VIEW, s
 from stridewise.eager.primitive import CACHED_RULES
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
+from stridewise.eager.transforms import is_batched
 from stridewise.eager.writes import refuse_partial_overlap
 
 MASKS = (dtypes.bool_, dtypes.uint8)
@@ -97,7 +98,8 @@ def assign_at(view: Tensor, indices: dict[int, Tensor], value: Tensor, accumulat
         value = value.view(()).to(view.dtype)
         # One value under one mask needs no positions, so it does not break a graph. Eagerly,
         # it is only worth it if finding the positions would visit every element anyway.
-        if mask.ndim == view.ndim or view.is_meta or local.state.recorder is not None:
+        state = local.state
+        if mask.ndim == view.ndim or view.is_meta or state.recorder or state.level:
             _check_mask(view, dim, mask)
             mask = mask.bool().view([*mask.shape, *[1] * (view.ndim - dim - mask.ndim)])
             view.copy_(where(mask, value, view))
@@ -155,7 +157,7 @@ def _normalised(item: Any, input: Tensor) -> Any:
     if isinstance(item, (bool, np.bool_, list, tuple, range, np.ndarray)):
         index: Tensor = FUNCTIONS["tensor"](item, device=input.device)
         return index if index.dtype in MASKS else index.long()
-    if isinstance(item, Tensor) and (item.ndim or item.dtype in MASKS):
+    if isinstance(item, Tensor) and (item.ndim or item.dtype in MASKS or is_batched(item)):
         return item.to(input.device) if item.is_cpu and input.is_cuda else item
     if not hasattr(item, "__index__") or (
         isinstance(item, Tensor) and item.dtype.is_floating_point
@@ -208,9 +210,11 @@ def _gathered_dims_first(
             by_dim[dim] = index
     dims = list(by_dim)
     order = dims + [dim for dim in range(view.ndim) if dim not in by_dim]
-    adjacent = dims[-1] - dims[0] == len(dims) - 1
     moved = view if order == sorted(order) else view.permute(order)
-    return moved, list(by_dim.values()), dims[0] if adjacent else 0
+    # Each sample's own integer, under `vmap`, takes no more part in this than an `int` does.
+    spanned = [dim for dim in dims if by_dim[dim].ndim] or dims[:1]
+    places = {sum(other < dim for other in order[len(dims) :]) for dim in spanned}
+    return moved, list(by_dim.values()), places.pop() if len(places) == 1 else 0
 
 
 @method

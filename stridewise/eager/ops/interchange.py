@@ -14,6 +14,7 @@ from stridewise.eager.memory import Array
 from stridewise.eager.spec import make_spec
 from stridewise.eager.state import local
 from stridewise.eager.tensor import own
+from stridewise.eager.transforms import lifted, plain
 
 # These take data, not operands: a NumPy scalar has a dtype to give, and nothing is overridden.
 converter = operator(method=False, out=False, verbatim=True)
@@ -59,8 +60,8 @@ def tensor(
     """A copy of numbers, nested sequences, an array or a tensor."""
     data, dtype = _adopted(data), _resolved(dtype)
     if isinstance(data, Tensor):
-        plain = data._alias(data._spec, data._offset)
-        result = plain.to(_target(device, data), dtype, copy=True)
+        values = data.detach() if lifted(data) else data._alias(data._spec, data._offset)
+        result = values.to(_target(device, data), dtype, copy=True)
     else:
         if isinstance(data, np.ndarray):
             result = _copy_of(nested.numeric(np.asarray(data)), dtype or nested.dtype_of(data))
@@ -68,6 +69,8 @@ def tensor(
             result = _copy_of(*nested.read(data, dtype))
         if (target := devices.resolve(device)) is not devices.CPU:
             result = result.to(target)
+        elif local.state.level is not None:
+            result = result.clone()  # Made by a primitive, it is the transform's to write to.
     return result.requires_grad_() if requires_grad else result
 
 
@@ -156,7 +159,8 @@ def numpy(input: Tensor, *, force: bool = False) -> Any:
         if not force:
             raise TypeError(f"can't convert a tensor on {input.device} to NumPy; use .cpu() first")
         input = input.detach().cpu()
-    return sharing.lend(input, "numpy() needs a tensor's memory")
+    reason = "numpy() needs a tensor's memory"
+    return sharing.lend(plain(input, reason), reason)
 
 
 @converting_method
@@ -201,7 +205,7 @@ def __dlpack__(
     if stream not in (None, -1) or dl_device not in (None, dlpack.HOST_DEVICE):
         raise BufferError("a tensor can be exported only to the CPU, which has no streams")
     __dlpack_device__(input)
-    return dlpack.export(input, max_version, bool(copy))
+    return dlpack.export(plain(input, "DLPack needs a tensor's memory"), max_version, bool(copy))
 
 
 @converting_method

@@ -11,7 +11,7 @@ from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Callable, Dims, DType, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.complex_numbers import complex
-from stridewise.eager.ops.norms import flat_at_zero, squared_magnitude
+from stridewise.eager.ops.norms import flat_power, squared_magnitude
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import count_along, reduced_dims
 from stridewise.eager.ops.validation import require_inexact, within
@@ -74,7 +74,7 @@ def _declare_spread(name: str, from_variance: Callable[[Tensor], Tensor]) -> Non
 
 
 _declare_spread("var", lambda variance: variance)
-_declare_spread("std", lambda variance: flat_at_zero(variance).sqrt())
+_declare_spread("std", lambda variance: flat_power(variance, 0.5))
 
 
 @operator()

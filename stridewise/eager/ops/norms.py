@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stridewise.eager import dtypes
+from stridewise.eager.autograd.history import is_differentiated, is_tracked
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Dims, DType, Tensor
 from stridewise.eager.layout import wrap_dim
@@ -14,9 +15,18 @@ from stridewise.eager.ops.reductions import Axes, count_along, reduced_dims
 from stridewise.eager.ops.validation import require_inexact
 
 
-def flat_at_zero(input: Tensor) -> Tensor:
-    """The same values, with no gradient at zero, where a root's slope would be infinite."""
-    return where(input == 0, 0, input) if input.requires_grad else input
+def flat_power(input: Tensor, exponent: float) -> Tensor:
+    """A power of magnitudes, with no derivative at zero, where a root's slope would be infinite."""
+
+    def power(base: Tensor) -> Tensor:
+        return base.sqrt() if exponent == 0.5 else base**exponent
+
+    if not is_tracked(input):
+        return power(input)
+    is_zero = input == 0
+    if is_differentiated(input, by_tape=False):  # A tangent meets the slope after the input does.
+        return where(is_zero, power(input.detach()), power(where(is_zero, 1, input)))
+    return power(where(is_zero, 0, input))
 
 
 def squared_magnitude(input: Tensor) -> Tensor:
@@ -27,7 +37,7 @@ def squared_magnitude(input: Tensor) -> Tensor:
 
 def _norm(x: Tensor, order: float, dims: Axes, keepdim: bool) -> Tensor:
     if order == 2:
-        return flat_at_zero(squared_magnitude(x).sum(dims, keepdim)).sqrt()
+        return flat_power(squared_magnitude(x).sum(dims, keepdim), 0.5)
     magnitude = x.abs()
     if order == 1:
         return magnitude.sum(dims, keepdim)
@@ -35,8 +45,8 @@ def _norm(x: Tensor, order: float, dims: Axes, keepdim: bool) -> Tensor:
         return where(x != 0, 1, magnitude).sum(dims, keepdim)
     if math.isinf(order):
         return magnitude.amax(dims, keepdim) if order > 0 else magnitude.amin(dims, keepdim)
-    powers = (magnitude if order > 1 else flat_at_zero(magnitude)) ** order
-    return flat_at_zero(powers.sum(dims, keepdim)) ** (1 / order)
+    powers = magnitude**order if order > 1 else flat_power(magnitude, order)
+    return flat_power(powers.sum(dims, keepdim), 1 / order)
 
 
 @namespaced

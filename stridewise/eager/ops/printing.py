@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import textwrap
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes
+from stridewise.eager import devices, dtypes, transforms
 from stridewise.eager.declare import method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Tensor
@@ -148,8 +149,18 @@ def _notes(tensor: Tensor) -> list[str]:
     return notes
 
 
+def _batch_text(tensor: Tensor) -> str:
+    """Every sample's values, with the dimensions that `vmap` hides in front."""
+    shape = tensor._spec.shape
+    while (storage := transforms.lifted(tensor)) is not None:
+        tensor = storage.lower(tensor).detach()
+    return f"BatchedTensor(size={shape}, samples=\n{textwrap.indent(repr(tensor), '    ')}\n)"
+
+
 @method
 def __repr__(input: Tensor) -> str:
+    if transforms.is_batched(input):
+        return _batch_text(input)
     text = "tensor(" if type(input) in PLAIN_TYPES else f"{type(input).__name__}("
     indent = len(text)
     text += "..." if input.is_meta else Grid(input).text(indent) if input._spec.numel else "[]"
@@ -165,7 +176,7 @@ def __repr__(input: Tensor) -> str:
 
 @method
 def __format__(input: Tensor, format_spec: str) -> str:
-    if input.ndim or input.is_meta:
+    if input.ndim or input.is_meta or transforms.is_batched(input):
         return object.__format__(input, format_spec)
     return format(input._read("formatting needs the value of a tensor").item(), format_spec)
 

@@ -6,6 +6,7 @@ import math
 from typing import overload
 
 from stridewise.eager import dtypes
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import operator
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.layout import wrap_dim
@@ -37,7 +38,7 @@ def _median_of_all(input: Tensor, locate: Callable[[Tensor, int], Tensor]) -> Te
         return input.new_full((), math.nan, dtype=dtypes.float32).to(input.dtype)
     flat = input.reshape(-1)
     value = chosen(flat, 0, locate(flat, 0), keepdim=False).values
-    if not input.requires_grad:
+    if not is_tracked(input):
         return value
     # Equal elements share the gradient, as they do that of a maximum.
     ties = (flat == value) | (flat.isnan() & value.isnan())

@@ -17,6 +17,7 @@ from stridewise.eager.ops.copies import COPY
 from stridewise.eager.ops.factories import like_spec, new_spec, refuse_absurd_size, requested_shape
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec
+from stridewise.eager.state import local
 from stridewise.eager.writes import write
 
 Sampler = Callable[[Spec, Generator | None], Tensor]
@@ -37,7 +38,9 @@ def random_bits(spec: Spec, generator: Generator | None) -> Tensor:
         raise TypeError(f"argument 'generator' must be a Generator, not {type(generator).__name__}")
     like = spec.new(dtype=dtypes.int64)
     refuse_absurd_size(like)  # A call that fails must not move the stream.
-    reserve = functools.partial((generator or default_generator)._reserve, spec.numel)
+    level = local.state.level
+    count = spec.numel if level is None else spec.numel * level.random_streams()
+    reserve = functools.partial((generator or default_generator)._reserve, count)
     return RANDOM_BITS(*effects.perform(reserve), like=like)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import inspect
 
-from stridewise.eager import overrides
+from stridewise.eager import overrides, transforms
 from stridewise.eager.declare import PROPERTIES, operator
 from stridewise.eager.hints import Any, Callable, Iterator, Sequence, Tensor
 from stridewise.eager.primitive import View
@@ -32,7 +32,7 @@ def as_subclass(input: Tensor, cls: builtins.type[Any]) -> Any:
 
 
 def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Tensor:
-    tensor = recast(data._alias(data._spec, data._offset), cls)
+    tensor = recast(transforms.variable_data(data), cls)
     with overrides.suspended():
         return tensor.requires_grad_(require_grad)
 

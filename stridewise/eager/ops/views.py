@@ -8,6 +8,7 @@ from operator import index as as_index
 
 from stridewise.eager import layout
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, note_view, set_producer
+from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.regions import Region, RegionBackward
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
@@ -160,8 +161,9 @@ def restride(input: Tensor, spec: Spec, offset: int) -> Tensor:
     view = input._alias(spec, offset)
     view._base = input if input._base is None else input._base
     note_view(view, input)
-    if is_tracked(input) and spec.dtype.to_real() is input.dtype.to_real():
-        set_producer(view, (RegionBackward([gradient_edge(input)], Region(input, view)), 0))
+    is_followed = is_tracked(input) and spec.dtype.to_real() is input.dtype.to_real()
+    if is_followed and is_grad_enabled() and (edge := gradient_edge(input)):
+        set_producer(view, (RegionBackward([edge], Region(input, view)), 0))
     return view
 
 
@@ -199,7 +201,7 @@ def _view_as_dtype(input: Tensor, dtype: DType) -> Tensor:
         shape[-1] = shape[-1] * old // new
         strides[:-1] = [stride * old // new for stride in strides[:-1]]
     spec = make_spec(shape, dtype, input.device, strides)
-    return input._alias(spec, input._offset * old // new)
+    return input.detach()._alias(spec, input._offset * old // new)
 
 
 @method

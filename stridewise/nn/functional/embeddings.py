@@ -74,9 +74,9 @@ def embedding(
     if max_norm is not None:
         _limit_norms(weight.detach(), input, max_norm, norm_type)
     rows = gathers.embedding(weight, input)
-    if scale_grad_by_freq and rows.requires_grad:
+    if scale_grad_by_freq and is_tracked(rows):
         rows = _share_gradients(rows, input, len(weight))
-    if padding is not None and rows.requires_grad:
+    if padding is not None and is_tracked(rows):
         rows = where((input == padding).unsqueeze(-1), rows.detach(), rows)
     return rows.contiguous()
 

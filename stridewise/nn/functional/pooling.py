@@ -11,7 +11,7 @@ from stridewise.eager.hints import Any, Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.images import image_format
-from stridewise.eager.ops.norms import flat_at_zero
+from stridewise.eager.ops.norms import flat_power
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.validation import unsupported_dtype
 from stridewise.eager.ops.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
@@ -166,7 +166,7 @@ def _lp_pool(
         return sign * extremes
     means = _avg_pool(rank, upcast(input) ** p, kernel_size, stride, 0, ceil_mode, True, None)
     sums = means * math.prod(per_dimension("kernel_size", kernel_size, rank, 1))
-    return (flat_at_zero(sums) ** (1 / p)).to(input.dtype)
+    return flat_power(sums, 1 / p).to(input.dtype)
 
 
 def _max_unpool(
