@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from stridewise.eager import dtypes, layout
-from stridewise.eager.autograd.modes import is_grad_enabled
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.primitive import Primitive
@@ -117,7 +117,7 @@ def _derivatives(
     fill: float,
 ) -> tuple[Tensor, ...]:
     result, peaks, totals = out
-    if not is_grad_enabled():
+    if not any(map(is_tracked, (grad[0], query, key, value))):
         operands = query, key, value, grad[0], peaks, totals, (grad[0] * result).sum(-1, True)
         return ATTENTION_GRADIENTS.several(*operands, *masks, scale=scale, causal=causal, fill=fill)
     # Gradients that may be differentiated again are written out, with whole scores.
