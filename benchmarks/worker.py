@@ -41,7 +41,8 @@ def prepare(name, workload, inputs_path, expected_path):
     _prepared = calls[fastest]
     inspected = engine.inspect(workload, inputs)
     gc.collect()
-    return facts[fastest] | inspected
+    # Later variants find some of their code compiled already.
+    return facts[fastest] | {"first_call": facts[0]["first_call"]} | inspected
 
 
 def measure():
