@@ -1,0 +1,109 @@
+"""A traced region, compiled, with all worked out that can be before a call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from stridewise._torch_backend.fallbacks import (
+    Fallback,
+    Unsupported,
+    eager_parts,
+)
+from stridewise._torch_backend.tensors import array_at, as_pytorch
+from stridewise._torch_backend.tracing import RegionTracer, check_values
+from stridewise.capture.steps import Step, Use, Version
+from stridewise.capture.traces import Demand
+from stridewise.eager.backends import HOST
+from stridewise.eager.memory import Array
+from stridewise.eager.storage import Storage
+from stridewise.eager.tensor import Tensor
+
+
+class Plan:
+    """Memory is known by its address: first that of each argument, and then of each constant."""
+
+    def __init__(
+        self, tracer: RegionTracer, arguments: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> None:
+        places = {tensor._storage: at for at, tensor in enumerate(arguments)}
+        self._constants = [storage for storage in tracer.inputs if storage not in places]
+        if any(storage.recorder is tracer for storage in self._constants):
+            raise Unsupported("it writes to a constant")
+        self._constant_addresses = [storage.data_ptr() for storage in self._constants]
+        places |= {storage: at for at, storage in enumerate(self._constants, len(arguments))}
+        outputs = tuple(result._storage.version for result in results)
+        inputs = tracer.inputs.values()
+        writes = tuple(each.version for each in inputs if each.storage.recorder is tracer)
+        self._code = Code(tracer, tracer.step, Demand(outputs, writes), places)
+        self._checks = [Check(tracer, *each, places) for each in tracer.checks]
+        self._specs = [result._spec for result in results]
+        self._not_empty = [at for at, tensor in enumerate(arguments) if tensor.numel()]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return eager_parts(self._code.graph)
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        """The results; or None, with nothing written, if this call is not for machine code."""
+        addresses = [*map(torch.Tensor.data_ptr, tensors), *self._constant_addresses]
+        if not all(map(addresses.__getitem__, self._not_empty)):
+            return None  # PyTorch has tensors of zeros that take no memory.
+        try:
+            for check in self._checks:
+                check(addresses)
+        except (ArithmeticError, LookupError, RuntimeError, ValueError):
+            return None
+        return [*map(as_pytorch, self._code(addresses), self._specs)]
+
+
+class Code:
+    """What meets one demand on a trace."""
+
+    def __init__(
+        self, tracer: RegionTracer, end: Step, demand: Demand, places: Mapping[Storage, int]
+    ) -> None:
+        trace = tracer.cache.compiled(end, demand, tracer.numbers, ())
+        self.graph, inputs = trace.compiled, list(tracer.inputs.values())
+        self._places = [places[inputs[window.number].storage] for window in trace.windows]
+        self._specs = [window.spec for window in trace.windows]
+        self._starts = [
+            (inputs[window.number].offset + window.start) * window.spec.dtype.itemsize
+            for window in trace.windows
+        ]
+        self._variables = [np.array(tracer.numbers[at]) for at in trace.variables]
+
+    def __call__(self, addresses: Sequence[int]) -> list[Array]:
+        """No Python runs for an argument whose address has been seen before."""
+        starts = map(operator.add, map(addresses.__getitem__, self._places), self._starts)
+        return self.graph([*map(array_at, starts, self._specs), *self._variables])
+
+
+class Check:
+    """Raises if an index or a divisor is bad. One that is not an argument is computed first."""
+
+    def __init__(
+        self, tracer: RegionTracer, step: Step, position: int, places: Mapping[Storage, int]
+    ) -> None:
+        use = step.operands[position]
+        assert isinstance(use, Use) and isinstance(use.version, Version)
+        self._step, self._position, self._use = step, position, use
+        self._code: Code | None = None
+        if use.version.step.is_input:
+            source = list(tracer.inputs.values())[use.version.step.inputs_before]
+            self._place = places[source.storage]
+            self._start = (source.offset + use.offset) * use.spec.dtype.itemsize
+        else:
+            self._code = Code(tracer, use.version.step, Demand((use.version,)), places)
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        _, spec, offset = self._use
+        if self._code is None:
+            values = array_at(addresses[self._place] + self._start, spec)
+        else:
+            (array,) = self._code(addresses)
+            values = HOST.view(array.ravel("K").view(np.uint8), spec, offset)
+        check_values(self._step, self._position, values)

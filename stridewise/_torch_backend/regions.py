@@ -1,0 +1,107 @@
+"""A part of a graph that is all ours. It is traced once for each set of shapes that it meets."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from stridewise._torch_backend import support
+from stridewise._torch_backend.fallbacks import (
+    Fallback,
+    Report,
+    Unsupported,
+)
+from stridewise._torch_backend.plans import Plan
+from stridewise._torch_backend.pools import Pools
+from stridewise._torch_backend.tensors import example_of
+from stridewise._torch_backend.tracing import RegionTracer, expected_spec, laid_out, trace_node
+from stridewise.capture.cache import TraceCache
+from stridewise.codegen.cpu import jit
+from stridewise.eager.storage import Storage
+from stridewise.eager.tensor import Tensor
+
+MOST_PLANS = 512
+METADATA = (
+    torch.Tensor.size,
+    torch.Tensor.stride,
+    operator.attrgetter("dtype"),
+    torch.Tensor.is_neg,
+)
+
+
+class Region:
+    """Takes tensors and then numbers, and returns new tensors."""
+
+    def __init__(self, graph: fx.Graph, report: Report) -> None:
+        self._graph, self._report = graph, report
+        self._placeholders = graph.find_nodes(op="placeholder")
+        self._tensor_count = sum(not support.is_number(node) for node in self._placeholders)
+        # As in `compile`, a size or a number that changes becomes a parameter of the machine code.
+        self._cache = TraceCache("a graph from torch.compile")
+        self._plans: dict[tuple[Any, ...], Plan | None] = {}
+        self._reported: set[Fallback] = set()
+        self._pools = Pools()
+
+    def __call__(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        key = (repr(numbers), *[(*map(read, tensors),) for read in METADATA])
+        try:
+            plan = self._plans[key]
+        except KeyError:
+            plan = self._add_plan(key, arguments)
+        results = None if plan is None else self._pools.run(plan, tensors)
+        # If an index or a divisor is bad, PyTorch raises its own error for it.
+        return self._in_pytorch(*arguments) if results is None else results
+
+    def _add_plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan | None:
+        with jit.LOCK:
+            try:
+                plan = self._trace(arguments)
+                fallbacks = plan.fallbacks
+            except Exception as error:
+                reason = str(error) if isinstance(error, Unsupported) else f"we raised {error!r}"
+                plan = None
+                fallbacks = [Fallback("graph", f"PyTorch runs it at these sizes, as {reason}")]
+            if len(self._plans) >= MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        for fallback in fallbacks:
+            if fallback not in self._reported:
+                self._report(fallback)
+                self._reported.add(fallback)
+        return plan
+
+    def _trace(self, arguments: Sequence[Any]) -> Plan:
+        tracer = RegionTracer(self._cache)
+        stand_ins = example_of(arguments)
+        values = dict(zip(self._placeholders, stand_ins))
+        with tracer.active():
+            for node in self._graph.nodes:
+                if node.op == "call_function":
+                    values[node] = trace_node(node, values.__getitem__)
+            taken: set[Storage] = set()
+            (returned,) = self._graph.output_node().args
+            results = [_handed_over(values[node], node, taken) for node in returned]
+        return Plan(tracer, stand_ins[: self._tensor_count], results)
+
+    @functools.cached_property
+    def _in_pytorch(self) -> Callable[..., Sequence[torch.Tensor]]:
+        forward: Callable[..., Sequence[torch.Tensor]] = fx.GraphModule({}, self._graph).forward
+        return forward
+
+
+def _handed_over(value: Tensor, node: fx.Node, taken: set[Storage]) -> Tensor:
+    """The value in a storage of its own, as PyTorch expects it. Most are so already."""
+    spec, storage = expected_spec(value, node), value._storage
+    steps = zip(spec.shape, spec.strides, value.stride())
+    fits = value.dtype is spec.dtype and all(size == 1 or a == b for size, a, b in steps)
+    is_whole = storage.version is not None and storage.nbytes() == value.nbytes
+    if not (fits and is_whole) or storage in taken:
+        return laid_out(value, node)
+    taken.add(storage)
+    return value._alias(spec, 0)

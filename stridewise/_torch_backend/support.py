@@ -1,0 +1,93 @@
+"""Whether a node of PyTorch's graph can be ours. Tracing it alone, on examples, tells."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from stridewise._torch_backend.fallbacks import Unsupported
+from stridewise._torch_backend.operators import counterpart
+from stridewise._torch_backend.tensors import example_of, spec_of
+from stridewise._torch_backend.tracing import RegionTracer, trace_node
+from stridewise.capture.cache import TraceCache
+from stridewise.capture.steps import steps_behind
+from stridewise.eager.tensor import Tensor
+
+aten = torch.ops.aten
+
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), NUMBERS)
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether it is a Python function of sizes and other numbers."""
+    is_python = not isinstance(node.target, torch._ops.OperatorBase)
+    return is_python and all(map(is_number, (node, *node.all_input_nodes)))
+
+
+def probe(node: fx.Node) -> list[fx.Node]:
+    """The operands whose values can make the node fail. Raises if the node cannot be ours."""
+    _refuse_by_operator(node)
+    tracer = RegionTracer(TraceCache(node.name))
+    try:
+        examples = {each: example_of(each.meta["val"]) for each in node.all_input_nodes}
+        with tracer.active():
+            result = trace_node(node, examples.__getitem__)
+        _compare(result, example_of(node.meta["val"]))
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"ours refuses it ({type(error).__name__}: {error})") from error
+    uses: list[Any] = [step.operands[position] for step, position in tracer.checks]
+    behind = steps_behind(use.version for use in uses)
+    checked = [each.storage for each in tracer.inputs.values() if each.version.origin in behind]
+    return [each for each, x in examples.items() if isinstance(x, Tensor) and x._storage in checked]
+
+
+def _refuse_by_operator(node: fx.Node) -> None:
+    operator = node.target
+    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and not _is_attention(
+        node
+    ):
+        raise Unsupported("random numbers come from PyTorch's generator")
+    if counterpart(operator) is None:
+        raise Unsupported("we have no such operator")
+    if operator is aten.copy_.default:
+        # Gaps may belong to another input, which a write of the whole span would undo.
+        if node.args[0].op != "placeholder" or not _is_plain(node.args[0], any_offset=True):
+            raise Unsupported("it writes to a tensor that has gaps")
+    elif operator._schema.is_mutable:
+        raise Unsupported("it changes its operand")
+    elif "as_strided" in str(operator) and not (
+        operator is aten.as_strided.default and _is_plain(node.args[0])
+    ):
+        raise Unsupported("it depends on how PyTorch's memory is laid out")
+
+
+def _is_attention(node: fx.Node) -> bool:
+    """It is tagged as random for its dropout, which the CPU's operator never has."""
+    return node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def _is_plain(node: fx.Node, any_offset: bool = False) -> bool:
+    """Whether a tensor is all of its storage, or with `any_offset` an unbroken part."""
+    tensor = node.meta["val"]
+    is_whole = node.op == "call_function" and not tensor._is_view()
+    return spec_of(tensor).is_dense and (
+        any_offset or (is_whole and not example_of(tensor.storage_offset()))
+    )
+
+
+def _compare(ours: Any, expected: Any) -> None:
+    if isinstance(expected, list):
+        for pair in zip(ours, expected, strict=True):
+            _compare(*pair)
+    elif isinstance(expected, Tensor) and ours is not None:
+        is_alike = (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+        if not is_alike:
+            raise Unsupported(f"ours gives {ours._spec}, and PyTorch expects {expected._spec}")

@@ -1,0 +1,115 @@
+"""Tracing nodes of PyTorch's graph as our own operations, on tensors that have no memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from stridewise._torch_backend.fallbacks import Unsupported
+from stridewise._torch_backend.operators import counterpart
+from stridewise._torch_backend.tensors import our_setting, spec_of
+from stridewise.capture import admission
+from stridewise.capture.cache import TraceCache
+from stridewise.capture.steps import Step, Use
+from stridewise.capture.tracer import Tracer
+from stridewise.eager import autocast, layout
+from stridewise.eager.ops.copies import COPY
+from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.spec import Spec
+from stridewise.eager.state import local, recording
+from stridewise.eager.tensor import Tensor
+from stridewise.eager.writes import WRITE
+
+aten = torch.ops.aten
+
+
+class RegionTracer(Tracer):
+    """Records what `compile` would. With no values at hand, it only notes what must be checked."""
+
+    def __init__(self, cache: TraceCache) -> None:
+        super().__init__(cache.root)
+        self.cache = cache
+        self.checks: list[tuple[Step, int]] = []  # An operation, and which of its operands.
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with recording(local.state, self), autocast.setting(None):
+                yield
+        except admission.RunsEagerly as refusal:
+            raise Unsupported(refusal.reason or "it cannot be recorded") from None
+
+    def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        if primitive is WRITE and not operands[0].numel():
+            return operands[0]
+        return super().record(primitive, operands, attrs)
+
+    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
+        admission.refuse_unrecordable(primitive, uses)
+        return super().new_step(key, primitive, uses, attrs)
+
+    def prepare(self, step: Step) -> None:
+        admission.prepare(step)
+        self.cache.steps += 1
+
+    def check(self, step: Step, operands: Sequence[Any]) -> None:
+        for position in step.to_check:
+            if isinstance(step.operands[position], Use):
+                self.checks.append((step, position))
+            else:
+                check_values(step, position, operands[position])
+
+    def flush(self, reason: str) -> None:
+        raise Unsupported(reason)
+
+
+def check_values(step: Step, position: int, values: Any) -> None:
+    """Raise if the operation would fail on them."""
+    assert step.primitive is not None and step.primitive.check is not None
+    local.state.quietly(step.primitive.check, np, step.specs, position, values, **step.attrs)
+
+
+def is_view(node: fx.Node) -> bool:
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def trace_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    """Call our counterpart of a node's operator. Arithmetic on sizes is plain Python."""
+    args, kwargs = fx.node.map_aggregate(
+        (node.args, node.kwargs),
+        lambda each: value_of(each) if isinstance(each, fx.Node) else our_setting(each),
+    )
+    function = counterpart(node.target)
+    if function is None:
+        return node.target(*args, **kwargs)
+    if node.target is aten.as_strided.default:
+        args = (laid_out(args[0], node.args[0]), *args[1:])
+    result = function(*[list(each) if isinstance(each, list) else each for each in args], **kwargs)
+    if isinstance(result, Tensor) and not is_view(node) and node.target is not aten.copy_.default:
+        # Some of our operators return their operand, which a later write could change.
+        given = [value_of(each) for each in node.all_input_nodes]
+        if any(isinstance(x, Tensor) and x._storage is result._storage for x in given):
+            return result.clone()
+    return result
+
+
+def expected_spec(value: Tensor, node: fx.Node) -> Spec:
+    """A dense layout for the value, with its dimensions in the order that PyTorch expects."""
+    example = spec_of(node.meta["val"])
+    # Between equal strides, a dimension of size 1 lies inside.
+    ranks = [
+        (step, size > 1, -dim)
+        for dim, (size, step) in enumerate(zip(example.shape, example.strides))
+    ]
+    order = sorted(range(example.ndim), key=ranks.__getitem__)
+    return example.restrided(value.shape, layout.dense_strides(value.shape, order))
+
+
+def laid_out(value: Tensor, node: fx.Node) -> Tensor:
+    """A copy of the value, laid out as PyTorch expects."""
+    return COPY(value, like=expected_spec(value, node))
