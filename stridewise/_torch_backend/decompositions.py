@@ -34,7 +34,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """The mask is eager mode's. It depends on no value, so drawing it does not end a region."""
     if train is False or p == 1:
         return NotImplemented
-    strides = torch._prims_common.compute_elementwise_output_strides(x)
-    blank = torch.empty_strided(x.shape, strides, dtype=torch.bool, device=x.device)
-    kept = aten.bernoulli.p(blank, 1 - p)
+    order = x.dim_order()  # Eager mode draws in the order of memory.
+    blank = torch.empty([x.size(dim) for dim in order], dtype=torch.bool, device=x.device)
+    kept = aten.bernoulli.p(blank, 1 - p).permute([order.index(dim) for dim in range(x.ndim)])
     return x * kept * (1 / (1 - p)), kept

@@ -6,23 +6,34 @@ most are simply our function of the same name. The rest only rearrange arguments
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 import stridewise
 import stridewise.nn.functional as F
+from stridewise._torch_backend import layers
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise.eager.declare import FUNCTIONS
 from stridewise.eager.tensor import Tensor
 
 Function = Callable[..., Any]
 
-METHODS = ("copy_", "expand", "new_empty", "new_full", "new_ones", "new_zeros", "repeat", "unfold")
+METHODS = (
+    "copy_",
+    "expand",
+    "new_empty",
+    "new_empty_strided",
+    "new_full",
+    "new_ones",
+    "new_zeros",
+    "repeat",
+    "unfold",
+)
 FUNCTIONALS = (
-    "avg_pool2d", "avg_pool3d", "celu", "channel_shuffle", "gelu", "glu", "hardshrink",
+    "celu", "channel_shuffle", "gelu", "glu", "hardshrink",
     "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "pixel_shuffle",
     "pixel_unshuffle", "silu", "softplus", "softshrink", "threshold",
 )  # fmt: skip
@@ -37,9 +48,11 @@ ADAPTERS: dict[str, Function] = {
     "sym_size": Tensor.size,
     "sym_numel": Tensor.numel,
     "_unsafe_index_put": Tensor.index_put,
-    "_adaptive_avg_pool2d": F.adaptive_avg_pool2d,
-    "_adaptive_avg_pool3d": F.adaptive_avg_pool3d,
     "native_layer_norm": stridewise.native_layer_norm,
+    "_native_multi_head_attention": layers.multi_head_attention,
+    "_transformer_encoder_layer_fwd": layers.encoder_layer,
+    "linalg_vector_norm": stridewise.linalg.vector_norm,
+    "block_diag": lambda blocks: stridewise.block_diag(*blocks),
 }
 
 
@@ -69,7 +82,7 @@ def _reinterpret(x: Tensor, dtype: Any) -> Tensor:
 
 
 @adapts("slice")
-def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+def sliced(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
     return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
 
 
@@ -165,25 +178,42 @@ def _input_gradient(forward: Function, grad: Tensor, x: Tensor, *settings: Any) 
     return gradients(lambda x: forward(x, *settings), grad, [x])[0]
 
 
+def _adaptive_pool_gradient(
+    pool: Function, rank: int, grad: Tensor, x: Tensor, *indices: Tensor
+) -> Tensor | None:
+    return _input_gradient(pool, grad, x, grad.shape[-rank:])
+
+
 def _max_pool_gradient(pool: Function, grad: Tensor, x: Tensor, *settings: Any) -> Tensor | None:
     """Finding the maxima again is quicker than scattering by the indices, which come last."""
     return _input_gradient(pool, grad, x, *settings[:-1])
 
 
-for _rank in (2, 3):
-    _pool = getattr(F, f"max_pool{_rank}d")
-    ADAPTERS[f"max_pool{_rank}d_with_indices"] = functools.partial(_pool, return_indices=True)
-    ADAPTERS[f"max_pool{_rank}d_with_indices_backward"] = functools.partial(
-        _max_pool_gradient, _pool
+def _adapt_pools(rank: int) -> None:
+    mean, greatest, adaptive_mean, adaptive_greatest = (
+        getattr(F, f"{kind}_pool{rank}d") for kind in ("avg", "max", "adaptive_avg", "adaptive_max")
     )
-    ADAPTERS[f"avg_pool{_rank}d_backward"] = functools.partial(
-        _input_gradient, ADAPTERS[f"avg_pool{_rank}d"]
-    )
+    pools = {
+        f"avg_pool{rank}d": (mean, partial(_input_gradient, mean)),
+        f"max_pool{rank}d_with_indices": (
+            partial(greatest, return_indices=True),
+            partial(_max_pool_gradient, greatest),
+        ),
+        f"_adaptive_avg_pool{rank}d": (
+            adaptive_mean,
+            partial(_adaptive_pool_gradient, adaptive_mean, rank),
+        ),
+        f"adaptive_max_pool{rank}d": (
+            partial(adaptive_greatest, return_indices=True),
+            partial(_adaptive_pool_gradient, adaptive_greatest, rank),
+        ),
+    }
+    for name, (forward, backward) in pools.items():
+        ADAPTERS.update({name: forward, f"{name}_backward": backward})
 
 
-@adapts("_adaptive_avg_pool2d_backward")
-def _adaptive_pool_gradient(grad: Tensor, x: Tensor) -> Tensor | None:
-    return _input_gradient(F.adaptive_avg_pool2d, grad, x, grad.shape[-2:])
+_adapt_pools(2)
+_adapt_pools(3)
 
 
 @adapts("convolution_backward")

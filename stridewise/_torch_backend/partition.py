@@ -73,7 +73,7 @@ class Partition:
         except Unsupported as refusal:
             self._leave_to_pytorch(family, sources, str(refusal))
             return
-        if is_view(node) or support.is_number(node) or node.target is aten.empty_strided.default:
+        if is_view(node) or support.is_number(node) or node.target is aten.empty.memory_format:
             self.shared.update(dict.fromkeys(family, sources))
             return
         # An index is checked before its region runs. If it is cheap, it is computed twice for that.

@@ -20,6 +20,7 @@ from stridewise._torch_backend.plans import Plan
 from stridewise._torch_backend.pools import Pools
 from stridewise._torch_backend.tensors import example_of
 from stridewise._torch_backend.tracing import RegionTracer, expected_spec, laid_out, trace_node
+from stridewise._torch_backend.updates import Updates
 from stridewise.capture.cache import TraceCache
 from stridewise.codegen.cpu import jit
 from stridewise.eager.storage import Storage
@@ -80,10 +81,12 @@ class Region:
         tracer = RegionTracer(self._cache)
         stand_ins = example_of(arguments)
         values = dict(zip(self._placeholders, stand_ins))
+        copies = self._graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        updates = Updates(tracer, [values[node.args[0]] for node in copies])
         with tracer.active():
             for node in self._graph.nodes:
                 if node.op == "call_function":
-                    values[node] = trace_node(node, values.__getitem__)
+                    values[node] = trace_node(node, values.__getitem__, updates)
             taken: set[Storage] = set()
             (returned,) = self._graph.output_node().args
             results = [_handed_over(values[node], node, taken) for node in returned]
@@ -100,8 +103,8 @@ def _handed_over(value: Tensor, node: fx.Node, taken: set[Storage]) -> Tensor:
     spec, storage = expected_spec(value, node), value._storage
     steps = zip(spec.shape, spec.strides, value.stride())
     fits = value.dtype is spec.dtype and all(size == 1 or a == b for size, a, b in steps)
-    is_whole = storage.version is not None and storage.nbytes() == value.nbytes
-    if not (fits and is_whole) or storage in taken:
+    is_new = storage.version is not None and storage.version.origin is None
+    if not (fits and is_new and storage.nbytes() == value.nbytes) or storage in taken:
         return laid_out(value, node)
     taken.add(storage)
     return value._alias(spec, 0)

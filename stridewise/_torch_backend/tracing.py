@@ -13,9 +13,10 @@ from torch import fx
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import our_setting, spec_of
+from stridewise._torch_backend.updates import Updates
 from stridewise.capture import admission
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.steps import Step, Use
+from stridewise.capture.steps import Step, Use, Version
 from stridewise.capture.tracer import Tracer
 from stridewise.eager import autocast, layout
 from stridewise.eager.ops.copies import COPY
@@ -64,6 +65,12 @@ class RegionTracer(Tracer):
             else:
                 check_values(step, position, operands[position])
 
+    def _written(self, target: Tensor, version: Version) -> Tensor:
+        if target._storage in self.inputs:
+            return super()._written(target, version)
+        target._storage.version = version  # It may be a branch of an input: see `updates`.
+        return target
+
     def flush(self, reason: str) -> None:
         raise Unsupported(reason)
 
@@ -78,7 +85,9 @@ def is_view(node: fx.Node) -> bool:
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
-def trace_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+def trace_node(
+    node: fx.Node, value_of: Callable[[fx.Node], Any], updates: Updates | None = None
+) -> Any:
     """Call our counterpart of a node's operator. Arithmetic on sizes is plain Python."""
     args, kwargs = fx.node.map_aggregate(
         (node.args, node.kwargs),
@@ -89,7 +98,12 @@ def trace_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
         return node.target(*args, **kwargs)
     if node.target is aten.as_strided.default:
         args = (laid_out(args[0], node.args[0]), *args[1:])
-    result = function(*[list(each) if isinstance(each, list) else each for each in args], **kwargs)
+    args = [
+        list(each) if isinstance(each, list) else each for each in args
+    ]  # FX has its own lists.
+    if updates and (updated := updates.trace(node.target, *args, **kwargs)) is not None:
+        return updated
+    result = function(*args, **kwargs)
     if isinstance(result, Tensor) and not is_view(node) and node.target is not aten.copy_.default:
         # Some of our operators return their operand, which a later write could change.
         given = [value_of(each) for each in node.all_input_nodes]
