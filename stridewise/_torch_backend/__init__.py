@@ -2,7 +2,7 @@
 
 PyTorch captures the program, differentiates it, and hands over functional graphs of ATen operators.
 
-    operators   which of our operators each of those is, and which PyTorch should decompose
+    operators   which of our operators each of those is; PyTorch decomposes those that we lack
     support     whether a node can be ours, found by tracing it alone
     partition   runs of such nodes become regions, and the rest stays with PyTorch
     regions     a region is traced once for each set of shapes, and gives a plan

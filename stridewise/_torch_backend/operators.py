@@ -6,6 +6,7 @@ most are simply our function of the same name. The rest only rearrange arguments
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ import stridewise.nn.functional as F
 from stridewise._torch_backend import layers
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise.eager.declare import FUNCTIONS
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -125,7 +127,7 @@ def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
     result = F.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
-    return result, mean.new_empty(0), mean.new_empty(0)
+    return result, x.new_empty(0), x.new_empty(0)
 
 
 @adapts("convolution")
@@ -159,7 +161,12 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     arguments = attn_mask, dropout_p, is_causal, scale
     result = F.scaled_dot_product_attention(query, key, value, *arguments, enable_gqa=True)
-    return result, result.new_zeros(result.shape[:-1])
+    keys = upcast(key).repeat_interleave(query.size(1) // key.size(1), 1)
+    scores = upcast(query) @ keys.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    scores = scores if attn_mask is None else scores + attn_mask
+    if is_causal:
+        scores = scores.masked_fill(~scores.new_ones(scores.shape[-2:]).bool().tril(), -math.inf)
+    return result, scores.logsumexp(-1).nan_to_num(neginf=0)
 
 
 def gradients(

@@ -14,11 +14,12 @@ from stridewise._torch_backend.fallbacks import (
     eager_parts,
 )
 from stridewise._torch_backend.tensors import array_at, as_pytorch
-from stridewise._torch_backend.tracing import RegionTracer, check_values
+from stridewise._torch_backend.tracing import RegionTracer
+from stridewise.capture.admission import check_values
 from stridewise.capture.steps import Step, Use, Version
 from stridewise.capture.traces import Demand
 from stridewise.eager.backends import HOST
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor
 
@@ -105,5 +106,5 @@ class Check:
             values = array_at(addresses[self._place] + self._start, spec)
         else:
             (array,) = self._code(addresses)
-            values = HOST.view(array.ravel("K").view(np.uint8), spec, offset)
+            values = HOST.view(flat_bytes(array), spec, offset)
         check_values(self._step, self._position, values)

@@ -16,7 +16,8 @@ import torch
 
 from stridewise.eager import threads
 
-Argument, Result = TypeVar("Argument"), TypeVar("Result")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 OMP_PAUSE_SOFT = 1
 WORTH_A_PAUSE = 1e-3  # Seconds. Below this, starting OpenMP's threads again would cost more.

@@ -14,7 +14,7 @@ from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise.eager import devices, dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.layout import Layout, MemoryFormat
-from stridewise.eager.memory import Array
+from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.tensor import Tensor, own
 
@@ -80,7 +80,7 @@ def array_at(address: int, spec: Spec) -> Array:
 def as_pytorch(array: Array, spec: Spec) -> torch.Tensor:
     """A tensor that takes over a dense array's memory."""
     if array.strides != spec.byte_strides or array.shape != spec.shape:
-        array = HOST.view(array.ravel("K").view(np.uint8), spec, 0)
+        array = HOST.view(flat_bytes(array), spec, 0)
     if spec.dtype is dtypes.bfloat16:  # NumPy has no such type of its own.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -51,11 +50,11 @@ class RegionTracer(Tracer):
         return super().record(primitive, operands, attrs)
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses)
+        admission.refuse_unrecordable(primitive, uses, takes_meta=False)
         return super().new_step(key, primitive, uses, attrs)
 
     def prepare(self, step: Step) -> None:
-        admission.prepare(step)
+        admission.prepare(step, takes_meta=False)
         self.cache.steps += 1
 
     def check(self, step: Step, operands: Sequence[Any]) -> None:
@@ -63,7 +62,7 @@ class RegionTracer(Tracer):
             if isinstance(step.operands[position], Use):
                 self.checks.append((step, position))
             else:
-                check_values(step, position, operands[position])
+                admission.check_values(step, position, operands[position])
 
     def _written(self, target: Tensor, version: Version) -> Tensor:
         if target._storage in self.inputs:
@@ -73,12 +72,6 @@ class RegionTracer(Tracer):
 
     def flush(self, reason: str) -> None:
         raise Unsupported(reason)
-
-
-def check_values(step: Step, position: int, values: Any) -> None:
-    """Raise if the operation would fail on them."""
-    assert step.primitive is not None and step.primitive.check is not None
-    local.state.quietly(step.primitive.check, np, step.specs, position, values, **step.attrs)
 
 
 def is_view(node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 PyTorch spells `cache[i] = row` as an updated copy of the whole cache, and a last `copy_` of that
 into the input. Here the copy is a *branch*: a new storage whose contents start as the same version,
-which costs nothing. Copying a branch back to where it left only moves that storage on to its version.
+which costs nothing. Copying a branch back to where it left only hands its version over.
 """
 
 from __future__ import annotations
