@@ -6,7 +6,6 @@ most are simply our function of the same name. The rest only rearrange arguments
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,10 +14,9 @@ import torch
 
 import stridewise
 import stridewise.nn.functional as F
-from stridewise._torch_backend import layers
+from stridewise._torch_backend import attention, layers
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise.eager.declare import FUNCTIONS
-from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -51,6 +49,8 @@ ADAPTERS: dict[str, Function] = {
     "sym_numel": Tensor.numel,
     "_unsafe_index_put": Tensor.index_put,
     "native_layer_norm": stridewise.native_layer_norm,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.forward,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.backward,
     "_native_multi_head_attention": layers.multi_head_attention,
     "_transformer_encoder_layer_fwd": layers.encoder_layer,
     "linalg_vector_norm": stridewise.linalg.vector_norm,
@@ -148,27 +148,6 @@ def _convolution(
     return getattr(F, f"conv{rank}d")(*operands, dilation, groups)
 
 
-@adapts("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    arguments = attn_mask, dropout_p, is_causal, scale
-    result = F.scaled_dot_product_attention(query, key, value, *arguments, enable_gqa=True)
-    keys = upcast(key).repeat_interleave(query.size(1) // key.size(1), 1)
-    scores = upcast(query) @ keys.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    scores = scores if attn_mask is None else scores + attn_mask
-    if is_causal:
-        scores = scores.masked_fill(~scores.new_ones(scores.shape[-2:]).bool().tril(), -math.inf)
-    return result, scores.logsumexp(-1).nan_to_num(neginf=0)
-
-
 def gradients(
     function: Function, grad: Tensor, operands: Sequence[Any], wanted: Sequence[bool] | None = None
 ) -> list[Tensor | None]:
@@ -230,9 +209,3 @@ def _convolution_gradients(
     *geometry, wanted = settings
     operands = x, weight, grad.new_zeros(grad.size(1))
     return gradients(lambda *each: _convolution(*each, *geometry), grad, operands, wanted)
-
-
-@adapts("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _attention_gradients(grad: Tensor, *arguments: Any, **options: Any) -> list[Tensor | None]:
-    operands, settings = arguments[:3], arguments[5:]
-    return gradients(lambda *each: _attention(*each, *settings, **options)[0], grad, operands)

@@ -14,10 +14,6 @@ nn, F = torch.nn, torch.nn.functional
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
-def left_to_pytorch(fallbacks):
-    return [each for each in fallbacks if "PyTorch" in each.reason]
-
-
 class Encoder(nn.Module):
     """As BERT is: padded tokens, a mask for them, and a pooled result."""
 
@@ -49,7 +45,7 @@ def test_inference_matches(compile, fallbacks, build, batch):
     with torch.inference_mode():
         for x in (batch(), batch()):
             assert_close(compiled(x), model(x), **CLOSE)
-    assert not left_to_pytorch(fallbacks)
+    assert not fallbacks
 
 
 @pytest.mark.parametrize(("build", "batch"), MODELS.values(), ids=MODELS)
@@ -65,7 +61,7 @@ def test_training_matches(compile, fallbacks, build, batch):
             optimizer.step()
         assert_close(*([p.grad for p in each.parameters()] for each in (ours, theirs)), **CLOSE)
     assert_close(ours.state_dict(), theirs.state_dict(), **CLOSE)
-    assert not left_to_pytorch(fallbacks)
+    assert not fallbacks
 
 
 def test_a_language_model_fills_its_cache_and_decodes(compile, fallbacks):
@@ -81,7 +77,7 @@ def test_a_language_model_fills_its_cache_and_decodes(compile, fallbacks):
 
     with torch.no_grad():
         assert_close(generate(compile(model, dynamic=False)), generate(model), **CLOSE)
-    assert not left_to_pytorch(fallbacks)
+    assert not fallbacks
 
 
 ATTENTIONS = {
@@ -102,7 +98,7 @@ def test_attention_and_its_gradients_match(compile, fallbacks, options):
     ours, theirs = compile(attend)(*operands), attend(*operands)
     assert_close(ours, theirs, check_stride=True, **CLOSE)
     assert_close(*(torch.autograd.grad(y, operands, upstream) for y in (ours, theirs)), **CLOSE)
-    assert not left_to_pytorch(fallbacks)
+    assert not fallbacks
 
 
 LAYERS = {
@@ -122,7 +118,7 @@ def test_layers_and_their_gradients_match(compile, fallbacks, build):
     upstream, leaves = torch.randn(results[1].shape), [x, *layer.parameters()]
     assert_close(*results, **CLOSE)
     assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in results), **CLOSE)
-    assert not left_to_pytorch(fallbacks)
+    assert not fallbacks
 
 
 @pytest.mark.parametrize("average", [False, True])
@@ -139,4 +135,15 @@ def test_the_fast_paths_of_transformer_layers_match(compile, fallbacks, average)
 
     with torch.no_grad():
         assert_close(compile(run)(x), run(x), **CLOSE)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_attention_gives_the_statistic_that_pytorch_would(compile, fallbacks, queries):
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    operands = torch.randn(2, 2, queries, 8), *torch.randn(2, 2, 2, 7, 8)
+    mask = torch.randn(2, 1, queries, 7)
+    mask[0, 0, 0] = -torch.inf
+    ours = compile(lambda *each: attend(*each, attn_mask=mask))(*operands)
+    assert_close(ours, attend(*operands, attn_mask=mask), **CLOSE)
     assert not fallbacks
