@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._watchdog import Watchdog
+from stridewise.eager.state import ThreadState
 
 T = TypeVar("T")
 # Yields for as long as it must wait: True while data moves, and False while a rank has yet to come.
@@ -21,6 +22,9 @@ Steps = Generator[bool, None, T]
 
 SPIN = 0.01  # Seconds. In training, the other ranks usually arrive sooner than this.
 NAP = 0.002
+
+# Without NumPy's warnings. The thread's own context may be in use, by the kernel that is waiting.
+_quietly = ThreadState().quietly
 
 
 def until(request: Any, is_moving: bool = True) -> Steps[None]:
@@ -40,7 +44,8 @@ class Operation:
     def advance(self) -> bool:
         """Go as far as is possible without waiting. Returns whether anything is happening."""
         try:
-            return next(self._steps)
+            is_busy: bool = _quietly(next, self._steps)
+            return is_busy
         except StopIteration as end:
             self._result = end.value
         except Exception as error:

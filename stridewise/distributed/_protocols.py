@@ -17,9 +17,9 @@ from stridewise.distributed._channel import Channel
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._progress import Steps
 from stridewise.distributed._reductions import ReduceOp, Reduction, packed
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, memory
 from stridewise.eager.memory import Array
-from stridewise.eager.spec import Spec
+from stridewise.eager.spec import Spec, make_spec
 
 Arrays = Sequence[Array]
 
@@ -257,15 +257,20 @@ class AverageGradients(Protocol):
         return self.described([sum(sizes)], f"in {len(sizes)} tensors")
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
-        given, reduction = iter(arrays), Reduction(ReduceOp.AVG, self.dtype)
-        parts = [
-            next(given) if has else np.broadcast_to(0, spec.shape)
-            for has, spec in zip(self.has, self.wanted)
-        ]
-        data = reduction.encode([*parts, np.array([*self.has, self.weight])])
-        yield from channel.all_reduce(data, reduction.name)
-        holders, ranks = data[-len(parts) - 1 : -1] != 0, int(data[-1].real)
-        averages = cut(reduction.decode(data, ranks), self.wanted[: len(parts)])
+        """This is on the path of every step, so the data is passed over only once."""
+        specs, carrier = self.wanted[: len(self.has)], dtypes.computed_in(self.dtype)
+        total = sum(counts(specs))
+        data = memory.allocate(make_spec((total + len(specs) + 1,), carrier))
+        averages, given, share = cut(data, specs), iter(arrays), 1 / channel.size
+        for part, has in zip(averages, self.has):
+            np.multiply(next(given) if has else 0, share, out=part, dtype=carrier.numpy)
+        data[total:] = (*self.has, self.weight)
+        yield from channel.all_reduce(data, "SUM")
+        holders, ranks = data[total:-1] != 0, int(data[-1].real)
+        if ranks != channel.size:
+            data *= channel.size / ranks
+        if carrier is not self.dtype:
+            averages = cut(data.astype(self.dtype.numpy), specs)
         return averages if all(self.has) else [*averages, holders]
 
 

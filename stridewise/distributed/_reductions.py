@@ -58,10 +58,9 @@ class Reduction:
     def decode(self, flat: Array, ranks: int) -> Array:
         if self._compares_bits:
             flat = _ordered(flat).view(self._carrier.numpy)
-        with np.errstate(all="ignore"):
-            if self.op is ReduceOp.AVG:
-                flat /= ranks
-            return flat.astype(self.dtype.numpy, copy=False)
+        if self.op is ReduceOp.AVG:
+            flat /= ranks
+        return flat.astype(self.dtype.numpy, copy=False)
 
 
 def packed(arrays: Sequence[Array], dtype: DType) -> Array:
