@@ -241,6 +241,27 @@ def buffers_follow_the_first_rank(rank, size):
 
 
 @PAIR.add
+def synchronised_batch_norm_sees_the_whole_batch(rank, size):
+    def backward(model, x, scale):
+        ((y := model(x)).sin().sum() * scale).backward()
+        return y.detach()
+
+    for function, momentum in ((backward, None), (torch.compile(backward, fullgraph=True), 0.1)):
+        whole = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3, momentum=momentum)).double()
+        model = DistributedDataParallel(
+            nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+        )
+        assert isinstance(model.module[1], nn.SyncBatchNorm)
+        for number, cut in enumerate((3, 3, 0)):  # The ranks' shares differ, and one is empty.
+            own = slice(None) if size == 1 else slice(cut, None) if rank else slice(cut)
+            x = batch(number).view(8, 2, 3) + 100
+            assert_close(function(model, x[own], size), backward(whole, x, 1)[own])
+        assert_close(gradients(model), gradients(whole))
+        assert_close(model.module.state_dict(), whole.state_dict())
+        assert_close(model.module.eval()(x), whole.eval()(x))
+
+
+@PAIR.add
 def copies_average_their_own_gradients(rank, size):
     for duplicate in (copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))):
         assert_trains_as_one(rank, size, lambda x, f=duplicate: f(DistributedDataParallel(x)))

@@ -19,6 +19,7 @@ from stridewise.nn.modules.pooling import *
 from stridewise.nn.modules.reshaping import *
 from stridewise.nn.modules.rnn import *
 from stridewise.nn.modules.sparse import *
+from stridewise.nn.modules.syncbatchnorm import *
 from stridewise.nn.modules.transformer import *
 from stridewise.nn.modules.upsampling import *
 
