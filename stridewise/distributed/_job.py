@@ -46,10 +46,9 @@ class Job:
         host = self.channel.comm.Split_type(self.mpi.COMM_TYPE_SHARED, rank)
         self.local_rank, allowances = host.rank, host.allgather(threads.Allowance.of_this_process())
         host.Free()
-        # Scripts that were written for torchrun read these.
-        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-        for name, value in zip(names, (rank, size, self.local_rank, len(allowances))):
-            os.environ.setdefault(name, str(value))
+        place = rank, size, self.local_rank, len(allowances)
+        for name, value in zip(_launcher.TORCHRUN_VARIABLES, place):
+            os.environ.setdefault(name, str(value))  # Not every launcher has told us.
         del allowances[self.local_rank]
         _limit_blas(threads.share_host(allowances))
 

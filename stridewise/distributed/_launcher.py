@@ -20,6 +20,13 @@ GRACE = 0.5  # Seconds that the launcher gets to pass on a message, before it ki
 # An MPI launcher gives each process one of the first, and many launchers say the job's size.
 RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
+# What scripts that were written for torchrun read, and the same from MPICH and from Open MPI.
+TORCHRUN_VARIABLES = {
+    "RANK": ("PMI_RANK", "OMPI_COMM_WORLD_RANK"),
+    "WORLD_SIZE": ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    "LOCAL_RANK": ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "LOCAL_WORLD_SIZE": ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+}
 
 
 def launched_rank() -> str | None:
@@ -87,5 +94,13 @@ def end_job(error: BaseException) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _imitate_torchrun() -> None:
+    for name, sources in TORCHRUN_VARIABLES.items():
+        for source in filter(os.environ.__contains__, sources):
+            os.environ.setdefault(name, os.environ[source])
+
+
+# Scripts read their rank, and can fail, before they call `init_process_group`.
 if launched_rank() is not None:
+    _imitate_torchrun()
     end_job_on_exception()

@@ -57,7 +57,7 @@ def test_a_fault_ends_the_job_with_a_message(fault):
 def test_a_rank_that_never_joins_ends_the_job(fault, seconds, message):
     program = (
         "import datetime, os, sys, stridewise.distributed as dist\n"
-        f"if os.environ['PMI_RANK'] == '1': {fault}\n"
+        f"if os.environ['LOCAL_RANK'] == '1': {fault}\n"
         f"dist.init_process_group(timeout=datetime.timedelta(seconds={seconds}))"
     )
     job = launch(2, "-c", program)
