@@ -5,6 +5,7 @@ makes them an operation that graphs can hold; `_protocols` say what is sent; `_c
 and `_progress` waits for it.
 """
 
+from stridewise.distributed import algorithms
 from stridewise.distributed._collectives import (
     all_gather,
     all_gather_into_tensor,
@@ -65,7 +66,7 @@ __all__ = [
     "broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list",
     "send_object_list", "recv_object_list",
     "Backend", "GroupMember", "group", "ProcessGroup", "ReduceOp", "Work",
-    "DistError", "DistBackendError",
+    "DistError", "DistBackendError", "algorithms",
 ]  # fmt: skip
 __dir__ = __all__.copy
 

@@ -3,3 +3,4 @@
 from stridewise.distributed.algorithms.join import Join
 
 __all__ = ["Join"]
+__dir__ = __all__.copy
