@@ -63,7 +63,7 @@ class Communicate(Primitive):
 
 
 COMMUNICATE = Communicate(
-    "communicate",
+    "distributed::communicate",
     "order, *tensors",
     rule=lambda order, *specs, plan: (order, *plan.protocol.wanted),
 )

@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300  # Seconds. Only a job that hangs comes near it.
+LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"} if sys.platform == "linux" else {}
 
 
 def command(ranks, *arguments):
@@ -24,7 +25,8 @@ def command(ranks, *arguments):
 
 def environment(**settings):
     # The launcher's own limit ends the ranks too, which killing the launcher might not.
-    return {**os.environ, "PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": str(PATIENCE), **settings}
+    own = {"PYTHONPATH": str(ROOT), "MPIEXEC_TIMEOUT": str(PATIENCE)}
+    return {**os.environ, **LOOPBACK, **own, **settings}
 
 
 def launch(ranks, *arguments, **settings):

@@ -219,8 +219,7 @@ def mixed_models(rank, size):
 @PAIR.add
 def buffers_follow_the_first_rank(rank, size):
     def step(model, x):
-        for parameter in model.parameters():
-            parameter.grad = None
+        model.zero_grad()
         (model(x) + model(x * 2)).square().sum().backward()
 
     for function in (step, compiled := torch.compile(step, fullgraph=True)):
