@@ -81,7 +81,7 @@ def exchange(
     """Follow a protocol, and write its results to `outputs`. The options are its own fields."""
     plan = _plan(group._channel_number, kind(name, _specs(inputs), _specs(outputs), *options))
     for work in list(_undelivered):
-        if work._must_precede(plan, inputs):
+        if work._must_precede(plan, [*inputs, *outputs]):
             work.wait()
     if async_op:
         finish_deferred(f"{name}(async_op=True) starts at once")
@@ -137,7 +137,8 @@ class Work:
         """Wait until the results are in their tensors."""
         finish_deferred("wait() waits for the other ranks")
         limit = timeout.total_seconds() if timeout else None
-        is_due = _undelivered.pop(self, False) is None
+        is_due = self in _undelivered
+        _undelivered.pop(self, None)
         arrays = ENGINE.finish(self._operation, limit)
         if is_due:
             _deliver(self._outputs, list(map(own, arrays, _specs(self._outputs))))
@@ -164,16 +165,16 @@ class Work:
 
     _source_rank = source_rank
 
-    def _must_precede(self, plan: Plan, inputs: Sequence[Tensor]) -> bool:
-        """Whether a later collective of the same group reads what this one is to write."""
+    def _must_precede(self, plan: Plan, tensors: Sequence[Tensor]) -> bool:
+        """Whether a later collective of the same group uses what this one is to write."""
         own_plan = self._plan
         if own_plan is None or own_plan.channel != plan.channel:
             return False
-        shares = any(x._storage is y._storage for x in inputs for y in self._outputs)
+        shares = any(x._storage is y._storage for x in tensors for y in self._outputs)
         return shares and plan.protocol.is_collective and own_plan.protocol.is_collective
 
 
-_undelivered: dict[Work, None] = {}
+_undelivered: dict[Work, None] = {}  # Oldest first.
 
 
 def deliver_finished() -> None:

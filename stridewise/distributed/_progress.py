@@ -6,10 +6,11 @@ requests, and whoever waits for one of them advances them all.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 from stridewise.distributed._errors import DistBackendError
@@ -78,7 +79,7 @@ class Engine:
 
     def poll(self) -> bool:
         """Advance every operation. Returns whether anything is happening."""
-        with self._lock:
+        with self._lock, self._failing_for_good():
             if self.failure is not None:
                 raise DistBackendError(f"communication has failed earlier: {self.failure}")
             is_busy = any([operation.advance() for operation in self.in_flight])  # noqa: C419
@@ -95,33 +96,36 @@ class Engine:
     def wait(
         self, is_over: Callable[[], bool], doing: str, timeout: float, has_ended: bool = False
     ) -> None:
-        """A wait that is given up leaves requests with MPI, so nothing can follow it."""
+        """Poll, at first without a pause and then with naps. `doing` is for errors."""
+        started = last_busy = self._note_activity()
+        with self._failing_for_good():
+            while not is_over():
+                if self.poll():
+                    last_busy = self._note_activity()
+                now = time.monotonic()
+                if now - started > timeout and not is_over():
+                    raise DistBackendError(f"timed out after {timeout:g} s: this rank {doing}")
+                if now - last_busy < SPIN and not has_ended:
+                    os.sched_yield()  # There may be more ranks than cores.
+                    continue
+                time.sleep(NAP)
+                # While one thread waits, another may yet release the other ranks.
+                if self.watchdog is not None and (has_ended or not self._has_other_threads):
+                    self.watchdog.note_idleness(doing, has_ended)
+
+    def _note_activity(self) -> float:
+        if self.watchdog is not None:
+            self.watchdog.note_activity()
+        return time.monotonic()
+
+    @contextlib.contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """What is given up or interrupted leaves requests with MPI, so nothing can follow it."""
         try:
-            self._wait(is_over, doing, timeout, has_ended)
+            yield
         except BaseException as error:
             self.failure = self.failure or str(error) or type(error).__name__
             raise
-
-    def _wait(
-        self, is_over: Callable[[], bool], doing: str, timeout: float, has_ended: bool
-    ) -> None:
-        started = last_busy = time.monotonic()
-        is_fresh = True
-        while not is_over():
-            is_busy, now = self.poll(), time.monotonic()
-            if is_busy or is_fresh:
-                last_busy, is_fresh = now, False
-                if self.watchdog is not None:
-                    self.watchdog.note_activity()
-            if now - started > timeout and not is_over():
-                raise DistBackendError(f"timed out after {timeout:g} s: this rank {doing}")
-            if now - last_busy < SPIN and not has_ended:
-                os.sched_yield()  # There may be more ranks than cores.
-                continue
-            time.sleep(NAP)
-            # While one thread waits, another may yet release the other ranks.
-            if self.watchdog is not None and (has_ended or not self._has_other_threads):
-                self.watchdog.note_idleness(doing, has_ended)
 
 
 ENGINE = Engine()

@@ -159,6 +159,9 @@ def handles_deliver_in_any_order(rank, size):
     dist.all_reduce(x, async_op=True)
     dist.barrier()
     same(x, total(size, 4) * size)
+    earlier = dist.broadcast(x.fill_(rank), 0, async_op=True)
+    dist.scatter(x, [torch.ones(4)] * size if rank == 0 else None)
+    assert earlier.wait() and x.tolist() == [1] * 4
 
 
 @scenario
