@@ -26,7 +26,7 @@ MOST_KERNELS = 2048  # Those that a graph still uses stay loaded beyond this.
 @dataclasses.dataclass(frozen=True, eq=False)
 class MachineKernel:
     source: str  # LLVM IR.
-    library: jit.Library
+    library: jit.Library | None
     buffers: tuple[int, ...]  # Which of the kernel's buffers it takes.
     symbols: tuple[Symbol, ...]
     tasks: Index
@@ -35,6 +35,7 @@ class MachineKernel:
 
     @property
     def address(self) -> int:
+        assert self.library is not None
         return self.library.address(KERNEL)
 
 
@@ -55,7 +56,7 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
         else:
             plan = schedule(kernel, target, aligned)
             source = emit(plan, target)
-        library = jit.Library.of(source, target, [KERNEL])
+        library = _loaded(source, target)
         taken = tuple(map(buffers.index, plan.buffers))
         return MachineKernel(
             source, library, taken, tuple(plan.symbols), plan.tasks, plan.work, plan.lanes
@@ -75,7 +76,7 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
     def build() -> MachineKernel:
         emitter = attention.EMITTERS[call.name](Module(target), call)
         source, tasks = emitter.emit(), symbolic.product(emitter.grid)
-        library, taken = jit.Library.of(source, target, [KERNEL]), tuple(range(len(buffers)))
+        library, taken = _loaded(source, target), tuple(range(len(buffers)))
         return MachineKernel(
             source, library, taken, tuple(call.symbols), tasks, emitter.work, emitter.lanes
         )
@@ -84,6 +85,10 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
     results = [(position, buffer.strides) for position, buffer in call.results.items()]
     sharing = tuple(map(buffers.index, buffers))
     return _cached((str(call.kernel), *operands, *results, sharing, target), build)
+
+
+def _loaded(source: str, target: Target) -> jit.Library | None:
+    return jit.Library.of(source, target, [KERNEL]) if target.is_loaded else None
 
 
 def _cached(key: object, build: Callable[[], MachineKernel]) -> MachineKernel:

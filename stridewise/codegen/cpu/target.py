@@ -16,6 +16,7 @@ class Target:
     cpu: str
     features: str
     vector_bits: int
+    is_loaded: bool = True  # Its code runs in this process, and does not go into a file.
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
