@@ -18,6 +18,7 @@ from stridewise.export._fitting import Fit, NoFit, structure
 from stridewise.export._sizes import Point, Region, Undecided, point_text
 from stridewise.export._tracing import Subject, Trace
 from stridewise.export._verification import CaseVerifier, Invalid
+from stridewise.export._vocabulary import DIVISIONS
 from stridewise.export._watching import SizeWatch
 from stridewise.ir import symbolic
 from stridewise.ir.symbolic import Index, Symbol
@@ -29,27 +30,24 @@ MOST_ROUNDS = 24
 READ = "a size that the model reads"
 # A `Dim` without a `max` gets the first of these at which every tensor could exist.
 CEILINGS = [1 << bits for bits in range(24, 0, -2)]
+HUGE = 1 << 16  # It also stops short of any change in the graph beyond this, as to 64-bit indices.
 
 
 class Cut(Exception):
-    """A region must be divided before the value `at` of a dimension."""
+    """A region must be divided between two points, which are neighbours along one dimension."""
 
-    def __init__(self, symbol: Symbol, at: int, reason: str) -> None:
+    def __init__(self, near: Point, far: Point, symbol: Symbol, reason: str) -> None:
         super().__init__(reason)
-        self.symbol, self.at = symbol, at
-
-    @classmethod
-    def between(cls, near: Point, far: Point, symbol: Symbol, reason: str) -> Cut:
-        return cls(symbol, max(near[symbol], far[symbol]), reason)
+        self.symbol, self.point = symbol, max(near, far, key=lambda point: point[symbol])
 
     def halves(self, region: Region) -> list[Region]:
-        values = region[self.symbol]
-        parts = range(values.start, self.at), range(self.at, values.stop)
+        values, at = region[self.symbol], self.point[self.symbol]
+        parts = range(values.start, at), range(at, values.stop)
         return [{**region, self.symbol: part} for part in parts]
 
 
 class TooLarge(ExportError):
-    """At some allowed sizes, a tensor would fit in no machine's memory."""
+    """Some allowed sizes are so large that they had better not be."""
 
 
 def explore(subject: Subject) -> Contents:
@@ -74,6 +72,7 @@ def explore(subject: Subject) -> Contents:
 class Explorer:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.example = subject, subject.signature.example
+        self._unbounded = [s for s, dim in subject.signature.dims.items() if dim.max is None]
         self._traces: dict[tuple[int, ...], Trace | Exception] = {}
 
     def cases(self, region: Region) -> list[Case]:
@@ -82,6 +81,8 @@ class Explorer:
             try:
                 cases.append(self._case(region := waiting.pop()))
             except Cut as cut:
+                if any(cut.point[symbol] > max(HUGE, symbol.hint) for symbol in self._unbounded):
+                    raise TooLarge(str(cut)) from None
                 waiting += cut.halves(region)
                 if len(cases) + len(waiting) > MOST_CASES:
                     raise ExportError(
@@ -91,24 +92,24 @@ class Explorer:
         return cases[::-1]
 
     def trace(self, point: Point) -> Trace:
-        outcome = self._attempt(point)
+        outcome = self.attempt(point)
         if isinstance(outcome, Trace):
             return outcome
         if point == self.example:
             raise outcome
         if "can't allocate memory" in str(outcome) or "calculation overflowed" in str(outcome):
             raise TooLarge(f"when {point_text(point)}: {outcome}; give a Dim a smaller max")
-        good, bad, symbol = _border(self.example, point, self._works)
+        good, bad, symbol = border(self.example, point, self._works)
         raise ExportError(
             f"the model works when {point_text(good)}, but not when {point_text(bad)}: "
-            f"{self._attempt(bad)}; narrow the Dim, as with "
+            f"{self.attempt(bad)}; narrow the Dim, as with "
             f"Dim({symbol.name!r}, {'max' if bad[symbol] > good[symbol] else 'min'}={good[symbol]})"
         ) from outcome
 
     def _works(self, point: Point) -> bool:
-        return isinstance(self._attempt(point), Trace)
+        return isinstance(self.attempt(point), Trace)
 
-    def _attempt(self, point: Point) -> Trace | Exception:
+    def attempt(self, point: Point) -> Trace | Exception:
         key = tuple([point[symbol] for symbol in self.example])
         if key not in self._traces:
             try:
@@ -130,6 +131,7 @@ class Explorer:
             except NoFit as problem:
                 raise self._cut_at_bend(region, traces, str(problem)) from None
             doubts = [*self._doubts_of_model(fit, traces), *_jumps(_sizes_of(case), region)]
+            doubts += _zeros_of_divisors(case)
             invalid = self._invalid(case)
             doubts += [invalid.point] if invalid and invalid.point else []
             sampled = {point_text(point) for point in fit.points}
@@ -154,7 +156,7 @@ class Explorer:
             self._require_alike(fitting[0], self.trace(point))
             return _fits(region, [*fitting, self.trace(point)])
 
-        return Cut.between(*_border(fitting[0].point, trace.point, goes_on), problem)
+        return Cut(*border(fitting[0].point, trace.point, goes_on), problem)
 
     def _invalid(self, case: Case) -> Invalid | None:
         try:
@@ -165,12 +167,12 @@ class Explorer:
 
     def _require_alike(self, first: Trace, other: Trace) -> None:
         if _difference(first, other):
-            near, far, symbol = _border(
+            near, far, symbol = border(
                 first.point, other.point, lambda point: not _difference(first, self.trace(point))
             )
             how = _difference(self.trace(near), self.trace(far))
             reason = f"{how} between {point_text(near)} and {point_text(far)}"
-            raise Cut.between(near, far, symbol, reason)
+            raise Cut(near, far, symbol, reason)
 
     def _doubts_of_model(self, fit: Fit, traces: list[Trace]) -> list[Point]:
         """Points that must be traced because of what the model's own code does with sizes."""
@@ -190,9 +192,9 @@ class Explorer:
                 watch.escapes.append(f"{line} makes a comparison that cannot be decided")
                 continue
             if point is not None:
-                near, far, symbol = _border(start, point, _holds(guard))
+                near, far, symbol = border(start, point, _holds(guard))
                 reason = f"a comparison at {line} changes at {point_text(far)}"
-                raise Cut.between(near, far, symbol, reason)
+                raise Cut(near, far, symbol, reason)
         if not watch.escapes:
             return list(_jumps([*watch.expected, *watch.quotients], region))
         if _sizes.volume(region) > MOST_TRACED:
@@ -227,7 +229,8 @@ def _refusal(region: Region, problem: str) -> Exception:
     """With few points, each can have a graph of its own."""
     varying = [symbol for symbol, values in region.items() if len(values) > 1]
     if varying and _sizes.volume(region) <= MOST_CASES:
-        return Cut(varying[0], region[varying[0]][1], problem)
+        low, symbol = _sizes.lowest(region), varying[0]
+        return Cut(low, low | {symbol: low[symbol] + 1}, symbol, problem)
     names = " and ".join(symbol.name for symbol in varying)
     return ExportError(f"{names} cannot be dynamic: {problem}" if varying else problem)
 
@@ -244,9 +247,7 @@ def _difference(first: Trace, second: Trace) -> str | None:
     return None if is_alike else "the model takes another path"
 
 
-def _border(
-    start: Point, end: Point, holds: Callable[[Point], bool]
-) -> tuple[Point, Point, Symbol]:
+def border(start: Point, end: Point, holds: Callable[[Point], bool]) -> tuple[Point, Point, Symbol]:
     """Neighbours between which something stops holding, and the dimension in which they differ."""
     for symbol in start:
         if not holds(start | {symbol: end[symbol]}):
@@ -291,6 +292,21 @@ def _sizes_of(case: Case) -> Iterator[Index]:
         yield from (operation.attrs.get(name, 0) for name in ("offset", "size"))
 
 
+def _zeros_of_divisors(case: Case) -> Iterator[Point]:
+    """Where a size that divides integers changes its sign. Eager mode raises if it is 0 there."""
+    low = _sizes.lowest(case.region)
+    for operation in case.operations:
+        if operation.op in DIVISIONS and not operation.dtype.is_floating_point:
+            divisor = case.operations[operation.inputs[1]]
+            while divisor.op in ("convert", "as_strided"):
+                divisor = case.operations[divisor.inputs[0]]
+            if divisor.op == "size":
+                size = divisor.attrs["size"]
+                margin = (size if symbolic.evaluate(size, low) > 0 else -size) - 1
+                if (point := _sizes.where_negative(margin, case.region)) is not None:
+                    yield border(low, point, _holds(margin))[1]
+
+
 def _jumps(sizes: Iterable[Index], region: Region) -> Iterator[Point]:
     """Both sides of the first steps of each quotient, which samples far apart leave in doubt."""
     low = _sizes.lowest(region)
@@ -300,7 +316,7 @@ def _jumps(sizes: Iterable[Index], region: Region) -> Iterator[Point]:
             for _ in range(2):
                 is_level = _is_level(atom.index, symbolic.evaluate(atom.index, start))
                 if not is_level(end):
-                    before, start, _ = _border(start, end, is_level)
+                    before, start, _ = border(start, end, is_level)
                     yield from (before, start)
 
 

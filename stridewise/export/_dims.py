@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import copy
+import enum
 import operator
 from typing import Self
 
-__all__ = ["Dim", "dims"]
+
+class Hint(enum.Enum):
+    """What may stand in place of a `Dim`, whose name and range `export` then chooses."""
+
+    STATIC = "The size is fixed."
+    AUTO = "It changes as far as the model allows."
+    DYNAMIC = "The same, but it is an error if the model allows only one size."
 
 
 class Dim:
@@ -15,6 +22,8 @@ class Dim:
     Dimensions that share a `Dim` are always equal. `2 * dim + 1` is a size that follows from it.
     Without a `max`, `export` chooses a large one.
     """
+
+    STATIC, AUTO, DYNAMIC = Hint.STATIC, Hint.AUTO, Hint.DYNAMIC
 
     def __init__(self, name: str, *, min: int | None = None, max: int | None = None) -> None:
         if not (isinstance(name, str) and name.isidentifier()):

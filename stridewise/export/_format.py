@@ -203,7 +203,8 @@ class _Reader:
             **dict.fromkeys(("size", "offset"), self.size),
             "strides": self.sizes,
             "name": lambda name: _of(str, name),
-            "accumulate": lambda flag: _of(bool, flag),
+            **dict.fromkeys(("accumulate", "causal"), lambda flag: _of(bool, flag)),
+            **dict.fromkeys(("scale", "fill"), lambda number: _of(float, number)),
             "value": lambda value: value,
         }
 

@@ -11,7 +11,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.ops.convolution import Geometry
 from stridewise.eager.primitive import PRIMITIVES
 from stridewise.export._contents import Case, Operation
-from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, GEOMETRY, PRODUCTS
+from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, PRODUCTS
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.symbolic import Index
@@ -20,7 +20,7 @@ Resolver = Callable[[Index], Index]  # From a stored size to a number, or to oth
 
 
 def operation_of(node: Node, places: dict[Node, int]) -> Operation:
-    """A node as it is captured, other than an input. A call is stored as its results."""
+    """A node as it is captured, other than an input. A call is stored as its first result."""
     op, inputs, attrs = node.op, node.inputs, node.attrs
     if op == "result":
         kernel, inputs = inputs[0].attrs["kernel"], inputs[0].inputs
@@ -102,12 +102,14 @@ def _product(
 ) -> Node:
     """The result has the layout that today's rule gives it, which need not be the stored one."""
     primitive, specs = PRIMITIVES[operation.op], tuple(map(spec_of, inputs))
-    attrs: dict[str, Any] = {}
+    attrs: dict[str, Any] = operation.attrs
     if operation.op in CONVOLUTIONS:
-        attrs["geometry"] = Geometry(**{name: operation.attrs[name] for name in GEOMETRY})
+        attrs = {"geometry": Geometry(**attrs)}
         if operation.op != "convolution":
             attrs["shape"] = tuple(map(symbolic.hint, shape))
-    spec = primitive.infer(specs, attrs)
-    kernel = EagerKernel(primitive, specs, attrs, (spec,), False)
+    inferred = primitive.infer(specs, attrs)
+    several = isinstance(inferred, tuple)
+    spec, *others = inferred if several else (inferred,)
+    kernel = EagerKernel(primitive, specs, attrs, (spec, *others), several)
     call = graph.add("call", inputs, (), spec.dtype, unique=True, kernel=kernel)
     return graph.add("result", [call], shape, spec.dtype, order_of(spec), position=0)

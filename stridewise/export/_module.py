@@ -13,9 +13,11 @@ import numpy as np
 
 from stridewise.capture.events import CompilerWarning
 from stridewise.capture.graphs import CompiledGraph, Compiler
+from stridewise.eager.autograd.function import Function
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.devices import CPU
-from stridewise.eager.memory import Array, allocate
+from stridewise.eager.memory import Array, allocate, flat_bytes
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.state import local, recording
 from stridewise.eager.tensor import Tensor, own
@@ -89,8 +91,24 @@ def _prepare_write(target: Tensor, others: Sequence[Tensor]) -> None:
     target._write_counter()[0] += 1
 
 
+class _NoDerivative(Function):
+    """Ties a result to the inputs, so that a backward pass fails and does not miss them."""
+
+    @staticmethod
+    def forward(result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError("an exported program cannot be differentiated; train the model itself")
+
+
 class ExportedModule(Module):
-    """A program as a module, with the model's state dict. Its results have no gradients."""
+    """A program as a module, with the model's state dict."""
 
     def __init__(self, contents: Contents) -> None:
         super().__init__()
@@ -152,11 +170,13 @@ class Runner:
                     raise ERRORS[check.error](check.message.replace("{}", str(culprit.item())))
             arrays = dict(zip(plan.main.gives, plan.main(tensors)))
         outputs = [
-            own(np.ndarray(spec.shape, spec.dtype.numpy, arrays[at].ravel("K").view("uint8")), spec)
+            own(np.ndarray(spec.shape, spec.dtype.numpy, flat_bytes(arrays[at])), spec)
             if at in arrays
             else own(allocate(spec), spec)
             for at, spec in enumerate(plan.outputs)
         ]
+        if tracked := list(filter(is_tracked, tensors.values())):
+            outputs = [_NoDerivative.apply(each, *tracked) for each in outputs]
         return _trees.rebuild(self.contents.result, outputs)
 
     def _inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

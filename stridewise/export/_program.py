@@ -1,9 +1,11 @@
-"""An exported program, and the functions that make, save and load one."""
+"""An exported program, and the functions that make, save, load and build one."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 from stridewise.eager.autograd.modes import no_grad
@@ -14,7 +16,7 @@ from stridewise.export._contents import Case, Contents
 from stridewise.export._signature import Signature
 from stridewise.ir import symbolic
 from stridewise.nn.modules.module import Module
-from stridewise.serialization import File, _reading, _writing
+from stridewise.serialization import File, _reading, _writing, container
 from stridewise.serialization.storages import CorruptFile
 
 
@@ -87,6 +89,7 @@ def export(
     strict: PyTorch's choice of tracer, which changes nothing here.
     """
     from stridewise.export._cases import explore
+    from stridewise.export._hints import resolve_hints
     from stridewise.export._tracing import Subject
 
     if not callable(mod):
@@ -97,6 +100,9 @@ def export(
         raise RuntimeError("export() cannot run inside a compiled function")
     with no_grad():
         signature = Signature(mod, args, kwargs or {}, dynamic_shapes)
+        if signature.hints:
+            resolved = resolve_hints(Subject(mod, signature))
+            signature = Signature(mod, args, kwargs or {}, dynamic_shapes, resolved)
         return ExportedProgram(explore(Subject(mod, signature)))
 
 
@@ -120,3 +126,26 @@ def load(f: File, *, extra_files: MutableMapping[str, str] | None = None) -> Exp
     if extra_files is not None:
         extra_files.update(texts)
     return ExportedProgram(contents)
+
+
+def build(
+    program: ExportedProgram,
+    folder: str | os.PathLike[str],
+    *,
+    name: str = "model",
+    cpu: str | None = None,
+) -> None:
+    """Write `name.o`, `name.h` and `name.weights` for a C program, which needs no Python.
+
+    name: also starts the names of the functions, as in `model_run`.
+    cpu: a processor such as "x86-64-v3" or "aarch64"; by default, this machine's.
+    """
+    from stridewise.export._native.linking import files
+
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
+        raise ValueError(f"name must be an identifier in C, not {name!r}")
+    contents = files(contents_of(program), name, cpu)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for suffix, data in contents.items():
+        with _writing(Path(folder, name + suffix)) as file:
+            container.write_all(file, data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from stridewise.eager.devices import CPU
 from stridewise.eager.tensor import Tensor
 from stridewise.export import _trees
 from stridewise.export._contents import Input
-from stridewise.export._dims import Dim
+from stridewise.export._dims import Dim, Hint
 from stridewise.export._errors import ExportError
 from stridewise.export._sizes import Point
 from stridewise.export._vocabulary import STORED
@@ -34,7 +35,11 @@ class Signature:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         dynamic_shapes: Any,
+        resolved: Mapping[str, Dim | None] | None = None,
     ) -> None:
+        """Until `resolved` says what hints stand for, each is a dimension of its own."""
+        self.hints: dict[Symbol, Hint] = {}
+        self._resolved = resolved
         self.positional, self._variadic = _positional_names(function, args, kwargs)
         given = dict(zip(self.positional, args)) | dict(kwargs)
         tensors: list[tuple[str, Tensor]] = []
@@ -87,8 +92,19 @@ class Signature:
         for at, dim in (wish or {}).items():
             if not (type(at) is int and -tensor.ndim <= at < tensor.ndim):
                 raise ValueError(f"{name} has no dimension {at!r}")
-            shape[at] = self._size(f"{name}.shape[{at}]", tensor.shape[at], dim)
+            what, size = f"{name}.shape[{at % tensor.ndim}]", tensor.shape[at]
+            shape[at] = (self._hinted if isinstance(dim, Hint) else self._size)(what, size, dim)
         return Input(name, tuple(shape), tensor.dtype)
+
+    def _hinted(self, what: str, size: int, hint: Hint) -> Index:
+        if hint is Hint.STATIC:
+            return size
+        name = "_".join(re.findall(r"\w+", what))
+        if self._resolved is not None:
+            return self._size(what, size, self._resolved[name])
+        index = self._size(what, size, Dim(name, min=0))
+        self.hints[self._symbols[name]] = hint
+        return index
 
     def _size(self, what: str, size: int, dim: Any) -> Index:
         if dim is None or (type(dim) is int and dim == size):

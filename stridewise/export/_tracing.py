@@ -22,7 +22,7 @@ from stridewise.export._contents import Case, Check, Operation
 from stridewise.export._errors import ExportError
 from stridewise.export._graphs import operation_of
 from stridewise.export._recording import StrictRecorder
-from stridewise.export._signature import Signature
+from stridewise.export._signature import Signature, refuse_unstorable
 from stridewise.export._sizes import Point, Region
 from stridewise.export._state import ModelState, Weights
 from stridewise.export._watching import SizeWatch, unwrap
@@ -79,6 +79,8 @@ class Subject:
             raise ExportError("the model changes a container or a shape among its arguments")
         tensors: list[tuple[str, Tensor]] = []
         result = _trees.describe(unwrap(returned), "the result", tensors)
+        for name, tensor in tensors:
+            refuse_unstorable(name, tensor)
         outputs = [recorder.use_of(tensor) for _, tensor in tensors]
         self._write_assignments(recorder)
         return result, outputs
@@ -211,6 +213,10 @@ class _Translation:
         operations: list[Operation] = []
         places: dict[Node, int] = {}
         for node in self.graph.nodes:
+            if any(each.attrs.get("position") for each in node.inputs):
+                raise ExportError(f"{node.source} differentiates attention, which is not exported")
+            if node.op == "call" or node.attrs.get("position"):
+                continue  # The other results of attention serve only its gradients.
             if node.op == "input":
                 op, attrs = self.entrances[node]
                 operations.append(
@@ -219,7 +225,7 @@ class _Translation:
             elif node.op == "constant" and node.attrs["value"] is not None:
                 value = local.state.quietly(cast_number, node.attrs["value"], node.dtype).item()
                 operations.append(operation_of(node, places)._replace(attrs={"value": value}))
-            elif node.op != "call":
+            else:
                 operations.append(operation_of(node, places))
             places[node] = len(operations) - 1
         return Case(

@@ -249,7 +249,7 @@ class CaseVerifier:
         _require(ranks == {rank} and rank > 0 and a.dtype is b.dtype, "ranks or dtypes differ")
         groups, numbers = attrs["groups"], (*stride, *padding, *dilation)
         _require(min(groups, *stride, *dilation) > 0 and max(numbers) < 2**24, "bad geometry")
-        _require(0 not in weight[2:], "its filters have no elements")
+        _require(_are_fixed(weight[2:]), "the sizes of its filters must be fixed and positive")
         filters = _sizes.quotient(weight[0], groups) * groups
         channels = (x[0], weight[0], weight[0], weight[1] * groups)
         self._equal((y[0], y[1], filters, x[1]), channels, "its channels do not agree")
@@ -257,6 +257,24 @@ class CaseVerifier:
             room = x[2 + dim] + 2 * padding[dim] - (weight[2 + dim] - 1) * dilation[dim] - 1
             self._nonnegative(room, "its filters are larger than its input")
             self._equal((y[2 + dim],), (_sizes.quotient(room, stride[dim]) + 1,), "wrong shape")
+
+    def _attention(self, operation: Operation, *inputs: Operation) -> None:
+        (query, key, value), masks = [each.shape for each in inputs[:3]], inputs[3:]
+        _require(min(map(len, (query, key, value))) >= 2, "it needs matrices")
+        _require(all(0 not in each.shape for each in inputs), "an input has no elements")
+        is_narrow = (
+            _are_fixed((key[-1], value[-1])) and symbolic.greatest(key[-1] + value[-1]) <= 1024
+        )
+        _require(is_narrow, "the widths of its heads must be fixed, and 1,024 at most together")
+        agree = (query[:-2], query[-1], value[:-1]) == (key[:-2], key[-1], key[:-1])
+        _require(agree and operation.shape == (*query[:-1], value[-1]), "its shapes do not agree")
+        _require(all(each.shape == (*query[:-1], key[-2]) for each in masks), "a mask does not fit")
+        others = {x.dtype for x in inputs[:3]} | {x.dtype for x in masks} - {dtypes.bool_}
+        _require(others == {operation.dtype}, "its dtypes do not agree")
+
+
+def _are_fixed(sizes: Shape) -> bool:
+    return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def _broadcast(*shapes: Shape) -> Shape:

@@ -33,13 +33,14 @@ def _forms(
     return dict.fromkeys(names.split(), Form(range(count, count + 1), allowed, attrs))
 
 
+DIVISIONS = _forms("floor_divide trunc_divide remainder fmod", 2, INTEGERS + FLOATS)
 ELEMENTWISE = {
     **_forms("convert", 1),
     **_forms("neg abs floor ceil trunc round signbit", 1, COMPUTED),
     **_forms("sqrt exp exp2 expm1 log log2 log10 log1p erf erfc lgamma", 1, FLOATS),
     **_forms("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 1, FLOATS),
     **_forms("add sub mul pow maximum minimum eq ne lt le gt ge", 2, COMPUTED),
-    **_forms("floor_divide trunc_divide remainder fmod", 2, INTEGERS + FLOATS),
+    **DIVISIONS,
     **_forms("div atan2 hypot copysign nextafter", 2, FLOATS),
     **_forms("bitwise_not", 1, BOOLS + INTEGERS),
     **_forms("bitwise_and bitwise_or bitwise_xor", 2, BOOLS + INTEGERS),
@@ -55,7 +56,11 @@ CONVOLUTIONS = _forms(
     *GEOMETRY,
 )
 # These are calls in the IR.
-PRODUCTS = {**_forms("matmul", 2, INTEGERS + FLOATS + HALVES), **CONVOLUTIONS}
+PRODUCTS = {
+    **_forms("matmul", 2, INTEGERS + FLOATS + HALVES),
+    **CONVOLUTIONS,
+    "attention": Form(range(3, 5), FLOATS, ("scale", "causal", "fill")),
+}
 FORMS = {
     **_forms("input", 0, STORED, "number"),
     **_forms("weight", 0, STORED, "name"),

@@ -183,6 +183,8 @@ def test_effects_that_would_be_lost_are_refused():
     assert total.tolist() == [0, 0, 0]
     with pytest.raises(ExportError, match="changes a container"):
         export(lambda xs: xs.append(xs[0]), ([torch.ones(3)],))
+    with pytest.raises(ExportError, match="the result is on meta"):
+        export(lambda x: x.to("meta"), (torch.ones(3),))
     with pytest.raises(ExportError, match="the result is a slice"):
         export(lambda x: slice(x), (torch.ones(3),))
 
@@ -212,3 +214,10 @@ def test_export_and_compile_combine():
     for _ in range(4):
         x = torch.randn(2, 6)
         assert_close(outer(x), model(x * 2) + 1)
+
+
+def test_a_gradient_is_refused_and_not_lost():
+    module, x = export(lambda x: (x * 2, x > 0), (torch.ones(2),)).module(), torch.ones(2)
+    assert not module(x)[0].requires_grad
+    with pytest.raises(RuntimeError, match="cannot be differentiated"):
+        (module(x.requires_grad_())[0] + x).sum().backward()

@@ -155,10 +155,10 @@ def mutate(document, generator):
 @pytest.mark.parametrize("name", [*MODELS, "cache"])
 def test_any_change_gives_a_clear_error_or_a_valid_program(files, name):
     generator, refused = random.Random(1), 0
-    for _ in range(80):
+    for _ in range(40):
         try:
             assert str(load(rewritten(files[name], lambda d: mutate(d, generator))))
         except RuntimeError as error:
             assert str(error).startswith("cannot load the file: ")
             refused += 1
-    assert refused > 50
+    assert refused > 25

@@ -63,6 +63,7 @@ def test_every_size_is_right(name):
         (lambda x: x * (x.shape[0] / 7 == 111), r"sizes.py:\d+ uses it in truediv"),
         (lambda x: x / math.sqrt(x.shape[0]), "more than 64 graphs"),
         (lambda x: x[5], r"not when n=5: .*Dim\('n', min=6\)"),
+        (lambda x: x.long() // (x.shape[0] - 777), "not when n=777: ZeroDivision"),
         (lambda x: x.view(-1, 4), "not when n=9"),
         (lambda x: (x, x.shape[0]), "other plain values"),
     ],
@@ -104,6 +105,30 @@ def test_dimensions_are_told_apart_though_the_example_has_them_equal():
     for sizes in ((1, 4), (5, 2), (3, 3)):
         past, new = map(torch.randn, sizes)
         assert_close(program.module()(past, new), function(past, new))
+
+
+def test_a_range_without_a_max_stops_short_of_wider_indices():
+    shapes = [{0: Dim("rows"), 1: Dim("columns", max=300)}]
+    program = export(lambda x: x.argmax(), (torch.ones(3, 4),), dynamic_shapes=shapes)
+    assert 2**20 <= program.range_constraints["rows"][-1] < 2**31 / 300
+
+
+def test_hints_find_their_own_ranges():
+    table = torch.randn(20, 3)
+
+    def function(x, y):
+        return (x + table[: x.shape[1]])[:, 2] * y
+
+    example, everywhere = (torch.ones(4, 5, 3), torch.ones(4, 3)), [Dim.AUTO] * 3
+    program = export(function, example, dynamic_shapes=[everywhere, [Dim.DYNAMIC, Dim.STATIC]])
+    assert program.range_constraints == {
+        "x_shape_0": range(1, 2**24 + 1),
+        "x_shape_1": range(3, 21),
+    }
+    x, y = torch.randn(7, 20, 3), torch.randn(7, 3)
+    assert_close(program.module()(x, y), function(x, y))
+    with pytest.raises(ExportError, match="x_shape_2 is DYNAMIC, but the model needs 3"):
+        export(function, example, dynamic_shapes=[{2: Dim.DYNAMIC}, None])
 
 
 @pytest.mark.parametrize(

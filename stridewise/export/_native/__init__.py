@@ -1,0 +1,1 @@
+"""A program as an object file, a header and a file of weights, for C."""

@@ -1,0 +1,160 @@
+"""The code that runs one stage's kernels: what `Launch` does in Python, for any sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from stridewise.codegen.cpu.executable import CLAIMED_WORK, PARALLEL_WORK
+from stridewise.codegen.cpu.kernels import MachineKernel
+from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value
+from stridewise.codegen.cpu.schedule import is_worth_streaming
+from stridewise.eager.memory import ALIGNMENT
+from stridewise.export._native.compiling import NativeStage
+from stridewise.export._native.interface import Status
+from stridewise.export._native.runtime import POOL, address_of, fail_unless
+from stridewise.ir import symbolic
+from stridewise.ir.loops import Buffer
+from stridewise.ir.symbolic import Atom, Division, Index, Quotient, Symbol
+
+
+class Sizes:
+    """Computes sizes in generated code. Each atom is computed once, where it is first needed."""
+
+    def __init__(
+        self,
+        function: Function,
+        dimensions: Mapping[Symbol, Value],
+        definitions: Mapping[Symbol, Index] | None = None,
+    ) -> None:
+        self._function, self._definitions = function, definitions or {}
+        self._values = dict[Atom, Value](dimensions.items())
+
+    def __call__(self, size: Index) -> Value:
+        terms = symbolic.terms_of(size)
+        total = self._function.constant(I64, terms.get((), 0))
+        for first, *others in filter(None, terms):
+            product = self._atom(first) * terms[first, *others]
+            for atom in others:
+                product = product * self._atom(atom)
+            total = total + product
+        return total
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self._values:
+            if isinstance(atom, Division):
+                dividend, divisor = self(atom.dividend), self(atom.divisor)
+                is_rounded_up = dividend.binary("srem", divisor) < 0
+                whole = dividend.binary("sdiv", divisor) - is_rounded_up.cast("zext", I64)
+                is_quotient = isinstance(atom, Quotient)
+                self._values[atom] = whole if is_quotient else dividend - whole * divisor
+            else:
+                assert isinstance(atom, Symbol)
+                self._values[atom] = self(self._definitions[atom])
+        return self._values[atom]
+
+
+def share_slots(uses: Sequence[Sequence[Buffer]], kept: Sequence[Buffer]) -> list[list[Buffer]]:
+    """Groups of buffers that are never live together. Those `kept` stay live to the end.
+
+    Offsets cannot be planned before the sizes are known, but a slot can be as large as its largest.
+    """
+    last_use = {buffer: at for at, buffers in enumerate([*uses, kept]) for buffer in buffers}
+    slots: list[list[Buffer]] = []
+    placed: set[Buffer] = set()
+    for at, buffers in enumerate([*uses, kept]):
+        for buffer in [each for each in dict.fromkeys(buffers) if each not in placed]:
+            free = [slot for slot in slots if last_use[slot[-1]] < at]
+            if not free:
+                slots.append([])
+            wanted = symbolic.hint(_nbytes(buffer))
+            slot = min(free or slots[-1:], key=lambda x: abs(_typical_bytes(x) - wanted))
+            slot.append(buffer)
+            placed.add(buffer)
+    return slots
+
+
+def _nbytes(buffer: Buffer) -> Index:
+    return buffer.numel * buffer.dtype.itemsize
+
+
+def _typical_bytes(slot: Sequence[Buffer]) -> int:
+    return max([symbolic.hint(_nbytes(buffer)) for buffer in slot], default=0)
+
+
+class Launcher:
+    """Defines functions of the weights, and of arrays of sizes, inputs and outputs."""
+
+    def __init__(self, module: Module, dims: Sequence[Symbol], offsets: Mapping[str, int]) -> None:
+        self._module, self._dims, self._offsets = module, dims, offsets
+        self.kernels: dict[str, str] = {}  # The name under which each source is to be linked.
+
+    def define(self, native: NativeStage, definitions: Mapping[Symbol, Index]) -> str:
+        name = f"stage.{len(self._module.functions)}"
+        function = self._module.define(
+            name, I32, weights=POINTER, sizes=POINTER, inputs=POINTER, outputs=POINTER
+        )
+        weights, given, inputs, outputs = function.parameters
+        dimensions = {each: given.offset(at, I64).load(I64) for at, each in enumerate(self._dims)}
+        sizes, (stage, executable) = Sizes(function, dimensions, definitions), native
+        program = executable.program
+        places = {
+            buffer: weights.offset(self._offsets[taken.key])
+            if taken.op == "weight"
+            else inputs.offset(taken.key, POINTER).load(POINTER)
+            for buffer, taken in zip(program.inputs, stage.takes)
+        }
+        results = {
+            buffer: outputs.offset(number, POINTER).load(POINTER)
+            for buffer, number in zip(program.outputs, stage.gives)
+        }
+        # A kernel may rely on the alignment of a huge result, which a caller need not give it.
+        copied = [buffer for buffer in results if is_worth_streaming(buffer)]
+        places |= {buffer: place for buffer, place in results.items() if buffer not in copied}
+        uses = [executable.buffers_of(step) for step in program.steps]
+        slots = share_slots([[b for b in buffers if b not in places] for buffers in uses], copied)
+        arena = self._take_arena(function, slots, sizes, places)
+        machines = [executable.kernels[step] for step in program.steps]
+        room = max([len(x.buffers) + len(x.symbols) for x in machines], default=0)
+        arguments = function.stack(I64, room)
+        for machine, buffers in zip(machines, uses):
+            values = [places[each] for each in buffers] + [sizes(s.index) for s in machine.symbols]
+            for at, value in enumerate(values):
+                arguments.offset(at, I64).store(value)
+            self._run(machine, arguments, sizes)
+        for buffer in copied:
+            function.call(
+                POINTER, "memcpy", results[buffer], places[buffer], sizes(_nbytes(buffer))
+            )
+        function.call(VOID, "return.arena", weights, arena)
+        function.leave(function.constant(I32, Status.OK))
+        return name
+
+    def _take_arena(
+        self,
+        function: Function,
+        slots: list[list[Buffer]],
+        sizes: Sizes,
+        places: dict[Buffer, Value],
+    ) -> Value:
+        """Memory for the temporaries, which are added to `places`."""
+        starts = [function.constant(I64, 0)]
+        for slot in slots:
+            largest = function.constant(I64, 0)
+            for nbytes in dict.fromkeys(map(_nbytes, slot)):
+                largest = largest.intrinsic("smax", sizes(nbytes))
+            starts.append(starts[-1].intrinsic("uadd.sat", (largest + ALIGNMENT - 1) & -ALIGNMENT))
+        arena = function.call(POINTER, "take.arena", function.parameters[0], starts[-1])
+        fail_unless(arena.ne(0), Status.ERROR_MEMORY)
+        for slot, start in zip(slots, starts):
+            places.update(dict.fromkeys(slot, arena.offset(start)))
+        return arena
+
+    def _run(self, machine: MachineKernel, arguments: Value, sizes: Sizes) -> None:
+        function = arguments.function
+        name = self.kernels.setdefault(machine.source, f"kernel.{len(self.kernels)}")
+        self._module.declare(name, VOID, [POINTER, I64, I64])
+        tasks, work = sizes(machine.tasks), sizes(machine.work).binary("udiv", machine.lanes)
+        share = (tasks * CLAIMED_WORK).binary("udiv", work.intrinsic("smax", 1))
+        grain = (work >= PARALLEL_WORK).select(share, tasks).intrinsic("smax", 1)
+        pool, kernel = address_of(function, POOL), address_of(function, name)
+        function.call(VOID, "run", pool, kernel, arguments, tasks, grain)
