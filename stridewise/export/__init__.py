@@ -12,3 +12,4 @@ from stridewise.export._errors import ExportError
 from stridewise.export._program import ExportedProgram, build, export, load, save
 
 __all__ = ["export", "save", "load", "build", "Dim", "dims", "ExportedProgram", "ExportError"]
+__dir__ = __all__.copy  # `import stridewise.export` does not pass through `_namespace`.
