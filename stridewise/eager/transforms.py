@@ -101,6 +101,8 @@ def plain(tensor: Tensor, reason: str) -> Tensor:
 
 def severed(tensor: Tensor, sever: Callable[[Tensor], Tensor]) -> Tensor:
     """A handle with no history, on what `sever` makes of the tensors in the levels below."""
+    if (outside := released(tensor)) is not tensor:
+        return sever(outside)
     return wrap(cast(Lifted, tensor._storage).severed(sever), tensor._spec, tensor._offset)
 
 

@@ -44,8 +44,9 @@ class Batch(Layer):
 
     def hide_batch(self, sample: Spec) -> Batch:
         root = self.root
-        others = max(len(root) - 1, 0) * root._spec.strides[0] * root.itemsize
         self.has_batch, self.whole, self.family = True, sample, None
+        # What a view may reach is what is left of the memory for the last sample.
+        others = (len(root) - 1) * root._spec.strides[0] * root.itemsize
         self._nbytes = root._storage.nbytes() - others
         return self
 
@@ -122,13 +123,14 @@ class BatchLevel(Level):
     def dim_of(self, value: object) -> int | None:
         return 0 if self.has_batch(value) else None
 
-    def again(self, function: Callable[..., Any], args: Any, dims: Sequence[int | None]) -> Any:
+    def again(self, function: Callable[..., Any], args: list[Any], dims: list[Any]) -> Any:
         """Run a function on lowered values, in a new level like this one.
 
         Returns that level, which has ended, and the function's results on it.
         """
         level = BatchLevel(self.batch_size, self.randomness)
-        return level, level.run(function, *map(level.enter, args, dims))
+        samples = map(level.enter, trees.leaves(args), trees.aligned(args, dims, broadcast=True))
+        return level, level.run(function, *trees.with_leaves(args, samples))
 
     def random_streams(self) -> int:
         if self.randomness == "error":

@@ -35,8 +35,8 @@ def apply_function(level: BatchLevel, function: type[Function], args: Sequence[A
         )
     if has_rule:
         return _by_rule(level, function.__name__, function.vmap, tuple(args), {})
-    dims = [*map(level.dim_of, args)]
-    returned = _generated(level, function, dims).apply(*map(level.lower, args))
+    dims = trees.map_leaves(level.dim_of, list(args))
+    returned = _generated(level, function, dims).apply(*level.lower_tree(list(args)))
     outputs = as_tuple(returned)
     return packed_like(returned, [*map(level.enter, outputs, _leading(outputs))])
 
@@ -54,7 +54,7 @@ def _by_rule(
     level: BatchLevel, name: str, rule: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     info = VmapInfo(level.batch_size, level.randomness)
-    in_dims, inner = trees.map_leaves(level.dim_of, args), trees.map_leaves(level.lower, args)
+    in_dims, inner = trees.map_leaves(level.dim_of, args), level.lower_tree(args)
     returned = call_user(rule, (info, in_dims, *inner), kwargs)
     if not (isinstance(returned, tuple) and len(returned) == 2):
         raise RuntimeError(f"vmap: the batching rule of {name} must return (output, out_dims)")
@@ -80,7 +80,7 @@ def _generated(level: BatchLevel, function: type[Function], in_dims: Dims) -> ty
     """A Function on whole batches, each of whose methods is `vmap` of the user's."""
 
     def mapped(method: Callable[..., Any], args: Sequence[Any], dims: Dims) -> Any:
-        inner, returned = level.again(method, args, dims)
+        inner, returned = level.again(method, list(args), list(dims))
         return trees.map_tensors(lambda each: inner.leave(each, 0), returned)
 
     def with_context(

@@ -102,7 +102,7 @@ class ForwardLevel(Level):
         tangents = [*map(self.tangent_of, args)]
         if all(tangent is None for tangent in tangents):
             return super().forward(function, args)
-        inner = [*map(self.lower, args)]
+        inner = self.lower_tree(list(args))
         returned = function.apply(*inner)
         ctx = context_after(function, inner, returned)
         ctx.saved_tensors = tuple(ctx._for_forward)

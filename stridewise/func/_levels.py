@@ -17,7 +17,7 @@ from stridewise.eager import layout
 from stridewise.eager.autograd import formulas, history
 from stridewise.eager.autograd.function import Function, packed_like, run_function
 from stridewise.eager.autograd.history import gradient_edge, is_differentiated
-from stridewise.eager.autograd.modes import GradMode
+from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
@@ -144,23 +144,21 @@ class Level:
         layer = self.layer_of(value)
         return value if layer is None else layer.lower(value)
 
+    def lower_tree(self, tree: Any) -> Any:
+        return trees.map_tensors(self.lower, tree)
+
     def random_streams(self) -> int:
         return 1 if self.outer is None else self.outer.random_streams()
 
     def apply(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """Compute a primitive's results, and put them on this level's tape."""
         if primitive is WRITE:
             return self._write(*operands)
         edges = [*map(self._edge_of, operands)] if primitive.derivatives else []
         results = self.below(self.compute, primitive, operands, attrs)
         if any(edges):
-            # Hooks would detach what they pack from the levels below.
-            state = local.state
-            hooks, state.saving_hooks = state.saving_hooks, None
-            try:
-                saved = [*map(self._savable, operands)]
-                formulas.record(primitive, saved, attrs, as_tuple(results), edges)
-            finally:
-                state.saving_hooks = hooks
+            saved = [*map(self._savable, operands)]
+            formulas.record(primitive, saved, attrs, as_tuple(results), edges)
         return results
 
     def compute(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -204,7 +202,7 @@ class Level:
         )
 
     def apply_function(self, function: type[Function], args: Sequence[Any]) -> Any:
-        args = [*map(released, args)]
+        args = trees.map_tensors(released, list(args))
         if function.setup_context is Function.setup_context:
             if any(self.is_concerned(arg) for arg in args):
                 raise RuntimeError(
@@ -212,9 +210,10 @@ class Level:
                     f"with {self.transform}: forward then takes no context"
                 )
             return self.below(self.forward, function, args)
-        if not any(map(self._edge_of, args)):
+        if not any(self.owns(arg) and history.requires_grad(arg) for arg in args):
             return self.below(self.forward, function, args)
-        mode = GradMode(True)  # `run_function` turns it off, but the levels below must record too.
+        # `run_function` turns grad mode off, but the levels below must record the call too.
+        mode = GradMode(is_grad_enabled())
         forward = mode(lambda *given: self.below(self.forward, function, given))
         return run_function(function, forward, [*map(self._savable, args)])
 
@@ -224,11 +223,11 @@ class Level:
 
     def forward(self, function: type[Function], args: Sequence[Any]) -> Any:
         """`compute`, for a custom `Function`."""
-        inner = [*map(self.lower, args)]
+        inner = self.lower_tree(list(args))
         returned = function.apply(*inner)
-        return packed_like(returned, self.lift_outputs(as_tuple(returned), inner, args))
+        return packed_like(returned, self._lift_outputs(as_tuple(returned), inner, args))
 
-    def lift_outputs(
+    def _lift_outputs(
         self, outputs: Sequence[Any], inner: Sequence[Any], args: Sequence[Any]
     ) -> list[Any]:
         """An output that is one of the lowered arguments is that argument again."""
@@ -246,7 +245,7 @@ class Level:
 
     def operate(self, operator: CustomOperator, arguments: Arguments) -> Any:
         """`compute`, for a custom operator."""
-        returned = operator.run(trees.map_tensors(self.lower, arguments))
+        returned = operator.run(self.lower_tree(arguments))
         return trees.map_tensors(self._lift_output, returned)
 
 

@@ -226,6 +226,8 @@ def _matmul(call: Call) -> Any:
 @batches("convolution convolution_input_gradient convolution_weight_gradient")
 def _convolution(call: Call) -> Any:
     """Samples that share filters join the images' own batch. Otherwise each is a group."""
+    if not call.size:  # There cannot be no groups. The sum keeps the result on the tape.
+        return (call.operands[0].sum() + call.operands[1].sum()).expand(0, *call.result.shape)
     names = call.primitive.operand_names
     gives_images = "weight" in names
     shape = list(call.result.shape)

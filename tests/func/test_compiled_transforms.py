@@ -8,7 +8,16 @@ import pytest
 import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise import nn
-from stridewise.func import functional_call, grad, hessian, jacrev, jvp, vmap
+from stridewise.func import (
+    functional_call,
+    grad,
+    hessian,
+    jacrev,
+    jvp,
+    stack_module_state,
+    vjp,
+    vmap,
+)
 from stridewise.testing import assert_close
 from tests.compiled import assert_same, noise, repeated
 
@@ -85,6 +94,34 @@ def test_a_library_function_under_a_transform_is_not_taken_on_trust():
     choose = functools.partial(random.Random(0).choice)
     compiled = torch.compile(vmap(choose))
     assert len({compiled([xs, -xs])[0, 0].item() for _ in range(16)}) == 2
+
+
+def test_a_compiled_pull_back_still_notices_a_write_to_its_primal():
+    point = x.clone()
+    compiled = torch.compile(vjp(torch.sin, point)[1])
+    assert_close(repeated(compiled, x)[-1], (x * x.cos(),))
+    point.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        compiled(x)
+
+
+def test_an_ensemble_runs_directly_on_a_model_without_memory():
+    models = [nn.Linear(3, 2) for _ in range(3)]
+    state, skeleton = stack_module_state(models), nn.Linear(3, 2, device="meta")
+    compiled = torch.compile(
+        vmap(lambda state, xs: functional_call(skeleton, state, xs), (0, None))
+    )
+    assert is_direct(compiled, state, xs)
+    assert_close(compiled(state, xs), torch.stack([model(xs) for model in models]))
+
+
+def test_a_compiled_transform_takes_batches_of_any_size():
+    model, function = per_sample_gradients()
+    compiled, params = torch.compile(function), dict(model.named_parameters())
+    for size in (2, 3, 5, 9, 1, 0):
+        batch = noise(size, 3), torch.arange(size) % 2
+        with torch.no_grad():
+            assert_close(compiled(params, *batch), function(params, *batch))
 
 
 def test_random_numbers_move_on_in_direct_calls():

@@ -117,7 +117,7 @@ def test_other_tensors_that_escape_are_ordinary():
     kept = []
 
     def function(x):
-        kept.extend([torch.arange(3.0), x * 2, nn.Linear(3, 1)])
+        kept.extend([torch.arange(3.0), x * 2, nn.Linear(3, 1).double().float()])
         return x.sum()
 
     vmap(lambda _: grad(function)(x), randomness="same")(xs)
@@ -126,6 +126,21 @@ def test_other_tensors_that_escape_are_ordinary():
     assert copy.deepcopy(numbers).tolist() == numbers.numpy().tolist() == [0, 1, 2]
     made(numbers.requires_grad_()).backward()
     assert_close((made.weight.grad[0], numbers.grad), (numbers.detach(), made.weight[0].detach()))
+
+
+def test_a_buffer_that_was_made_inside_a_transform_can_be_saved(tmp_path):
+    module = nn.Module()
+    vmap(lambda x: module.register_buffer("table", torch.arange(3.0)) or x)(xs)
+    for saved in (module.state_dict(), {"table": module.table}):
+        torch.save(saved, tmp_path / "state")
+        assert torch.load(tmp_path / "state")["table"].tolist() == [0, 1, 2]
+
+
+def test_empty_batches_and_inputs():
+    weight = noise(2, 1, 2)
+    gradient = grad(lambda weight, x: F.conv1d(x, weight).sum())
+    assert vmap(gradient, (None, 0))(weight, noise(0, 1, 3)).shape == (0, 2, 1, 2)
+    assert jacfwd(torch.sum)(noise(0)).shape == jacrev(torch.sum)(noise(0)).shape == (0,)
 
 
 def test_levels_belong_to_their_thread():
@@ -183,6 +198,13 @@ def test_a_view_made_under_no_grad_is_a_constant_at_every_level():
     batch = xs.clone().requires_grad_()
     vmap(function)(batch).sum().backward()
     assert_close(batch.grad, vmap(grad(function))(xs))
+
+
+def test_a_function_that_returns_its_input_under_no_grad_gives_a_constant():
+    class Same(WithoutRules):
+        forward = staticmethod(identity)
+
+    assert_close(grad(lambda x: (torch.no_grad()(Same.apply)(x) * x).sum())(x), x)
 
 
 def test_a_write_to_an_output_is_noticed_by_the_pull_back():
@@ -248,6 +270,26 @@ def test_a_custom_operator_takes_a_batching_rule():
     assert_close(vmap(sinh, 1, 1)(xs), xs.sinh())
     assert_close(vmap(grad(lambda x: sinh(x).sum()))(xs), xs.cosh())
     assert_close(grad(lambda xs: vmap(sinh)(xs).sum())(xs), xs.cosh())
+
+
+def test_a_function_may_take_lists_and_be_differentiable_only_once():
+    class Scaled(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x, factors: x * factors[0])
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(inputs[1][0])
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0], None
+
+    gradient = grad(lambda x: Scaled.apply(x, [x.cos()]).sin().sum())
+    assert_close(vmap(gradient)(xs), (xs * xs.cos()).cos() * xs.cos())
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        jacrev(gradient)(x)
 
 
 def test_a_batch_can_be_printed():

@@ -15,7 +15,9 @@ from tests.eager.autograd.test_views_and_writes_property import VIEWS, WRITES
 PROGRAMS = int(os.environ.get("STRIDEWISE_EXAMPLES", "40"))
 STEPS = 10
 OVERLAPPING = ("strided", "unfold")  # What a write to these does is not defined.
-xs, vs, w = (noise(*shape, dtype=torch.float64, seed=sum(shape)) for shape in [(2, 3, 4), (12,), (4,)])
+xs, vs, w = (
+    noise(*shape, dtype=torch.float64, seed=sum(shape)) for shape in [(2, 3, 4), (12,), (4,)]
+)
 v = vs.view(3, 4)
 
 
@@ -38,7 +40,9 @@ def gradients(function, *args, create_graph=False):
 
 
 def curvature(function, x):
-    return gradients(lambda x: (gradients(function, x, create_graph=True)[0] * v + 0 * x).sum(), x)[0]
+    return gradients(lambda x: (gradients(function, x, create_graph=True)[0] * v + 0 * x).sum(), x)[
+        0
+    ]
 
 
 def program(seed, views):

@@ -291,9 +291,8 @@ class World:
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         module = str(function.__globals__.get("__name__"))
         if watch.is_trusted(module, code):
-            if module.startswith("stridewise.func."):  # What a transform was made from.
-                for cell in cells.values():
-                    self._reach(f"{script.constant(cell)}.cell_contents", cell.cell_contents)
+            if module.startswith("stridewise.func."):
+                self._transformed(name, function)
             elif code.co_qualname.startswith("GradMode.__call__.<locals>"):
                 self._wrapped(
                     f"{script.constant(cells['function'])}.cell_contents",
@@ -320,6 +319,14 @@ class World:
             for variable, line in bytecode.names_in(each).globals.items():
                 self._path = (f"`{variable}`", SourceLine(each.co_filename, line))
                 self._global(variable, function.__globals__, cast(Any, function).__builtins__)
+
+    def _transformed(self, name: str, function: types.FunctionType) -> None:
+        """What a function transform returns is fixed by what it was made from."""
+        if function.__code__.co_qualname.startswith("vjp."):
+            raise self._refusal("the tape of an earlier call of vjp")
+        self._attributes(f"{name}.__dict__", vars(function), self.names)
+        for cell in function.__closure__ or ():
+            self._reach(f"{self.script.constant(cell)}.cell_contents", cell.cell_contents)
 
     def _global(self, name: str, *scopes: dict[str, Any]) -> None:
         for scope in scopes:

@@ -297,9 +297,15 @@ class FunctionBackward(Node):
 class _Undifferentiable(Function):
     """Passes on the first `count` tensors, as if they depended on the rest in an unknown way."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, count: int, *tensors: Any) -> Any:
+    def forward(count: int, *tensors: Any) -> Any:
         return tuple([None if tensor is None else tensor.detach() for tensor in tensors[:count]])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:

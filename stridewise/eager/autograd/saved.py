@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.nodes import Edge
-from stridewise.eager.state import AUTOGRAD, local
+from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.tensor import Tensor
 
 
@@ -74,7 +74,10 @@ class PackedTensor(SavedTensor):
 
 def save(tensor: Tensor) -> SavedTensor:
     hooks = local.state.saving_hooks
-    return SavedTensor(tensor) if hooks is None else PackedTensor(tensor, *hooks)
+    # Packing would detach a transform's tensor from the levels below it.
+    if hooks is None or tensor._storage.keys & TRANSFORM:
+        return SavedTensor(tensor)
+    return PackedTensor(tensor, *hooks)
 
 
 @contextlib.contextmanager

@@ -75,9 +75,9 @@ def data(input: Tensor) -> Tensor:
 def _set_data(input: Tensor, other: Tensor) -> None:
     if not isinstance(other, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(other).__name__}")
-    other = transforms.released(other)
-    if local.state.level is not None and any(map(transforms.lifted, (input, other))):
+    if local.state.level is not None and input._storage.keys & TRANSFORM:
         raise RuntimeError("cannot assign to .data inside a function transform; use copy_()")
+    other = transforms.plain(other, "assigning to .data needs the values of a tensor")
     if history.requires_grad(input):
         if other.dtype.kind < Kind.FLOAT:
             raise RuntimeError("the data of a tensor that requires grad must be floating-point")

@@ -60,7 +60,7 @@ class CustomOperator:
         if overriders := overrides.find_overriders(args, kwargs):
             return overrides.call_overriders(overriders, self, args, kwargs)
         arguments = self.schema.bind(self.name, args, kwargs)
-        if any(map(lifted, tensors_in(arguments))):
+        if any(lifted(each) is not None for each in tensors_in(arguments)):
             arguments = map_leaves(released, arguments)
         tracked = any(map(is_tracked, tensors_in(arguments)))
         if tracked and any(map(is_tracked, self.mutated(arguments))):

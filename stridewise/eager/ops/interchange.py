@@ -60,7 +60,7 @@ def tensor(
     """A copy of numbers, nested sequences, an array or a tensor."""
     data, dtype = _adopted(data), _resolved(dtype)
     if isinstance(data, Tensor):
-        values = data.detach() if lifted(data) else data._alias(data._spec, data._offset)
+        values = data._alias(data._spec, data._offset) if lifted(data) is None else data.detach()
         result = values.to(_target(device, data), dtype, copy=True)
     else:
         if isinstance(data, np.ndarray):
