@@ -82,21 +82,24 @@ def generate(seed, length=LONGEST):
 
 
 def observe(function, program, call):
+    return observe_on(function, arguments(program.seed, program.exact, call), call)
+
+
+def observe_on(function, args, call):
     """All that a caller can see of one call."""
-    args = arguments(program.seed, program.exact, call)
     torch.manual_seed(call)
     try:
         results = function(*args)
         if tracked := [each for each in results if each.requires_grad]:
             sum((each * (1 + at)).sum() for at, each in enumerate(tracked)).backward()
     except (RuntimeError, IndexError, ValueError, TypeError, NameError, ZeroDivisionError) as error:
-        return [type(error).__name__], [each.detach().numpy() for each in args[:3]]
+        return [type(error).__name__], [each.numpy(force=True) for each in args[:3]]
     tensors = [*results, *args[:3]]
     storages = [each.untyped_storage() for each in tensors]
     facts = [(x.dtype, x.shape, x.stride(), x.requires_grad, x._version) for x in tensors]
     facts += [storages.index(each) for each in storages] + [x.grad is None for x in args[:3]]
     tensors += [each.grad for each in args[:3] if each.grad is not None] + [torch.rand(1)]
-    return facts, [each.detach().numpy() for each in tensors]
+    return facts, [each.numpy(force=True) for each in tensors]
 
 
 def mismatch(program, calls=6):
@@ -104,26 +107,31 @@ def mismatch(program, calls=6):
     function = program.function()
     compiled = torch.compile(function, dynamic=program.seed % 5 == 0 or None)
     for call in range(calls):
-        facts, arrays = observe(function, program, call)
+        expected = observe(function, program, call)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")  # Falling back to the interpreter is a failure.
-                got_facts, got_arrays = observe(compiled, program, call)
+                got = observe(compiled, program, call)
         except Exception as error:
             return f"call {call}: {type(error).__name__}: {error}"
-        if facts != got_facts:
-            return f"call {call}: expected {facts}, got {got_facts}"
-        for at, (want, got) in enumerate(zip(arrays, got_arrays, strict=True)):
-            scale = 0 if program.exact else 1e-9 * (1 + np.abs(np.nan_to_num(want)).max(initial=0))
-            close = (want == got) | (want != want) & (got != got)
-            if not (close.all() or (scale and np.allclose(got, want, 0, scale, equal_nan=True))):
-                return (
-                    f"call {call}: tensor {at}: expected {want[~close][:4]}, got {got[~close][:4]}"
-                )
+        if found := difference(program, expected, got):
+            return f"call {call}: {found}"
     return None
 
 
-def shrink(program):
+def difference(program, expected, observed):
+    (facts, arrays), (got_facts, got_arrays) = expected, observed
+    if facts != got_facts:
+        return f"expected {facts}, got {got_facts}"
+    for at, (want, got) in enumerate(zip(arrays, got_arrays, strict=True)):
+        scale = 0 if program.exact else 1e-9 * (1 + np.abs(np.nan_to_num(want)).max(initial=0))
+        close = (want == got) | (want != want) & (got != got)
+        if not (close.all() or (scale and np.allclose(got, want, 0, scale, equal_nan=True))):
+            return f"tensor {at}: expected {want[~close][:4]}, got {got[~close][:4]}"
+    return None
+
+
+def shrink(program, mismatch=mismatch):
     while True:
         simpler = [
             dataclasses.replace(program, **{field: items[:at] + items[at + 1 :]})
@@ -136,12 +144,12 @@ def shrink(program):
         program = failing
 
 
-def failure(seed, length=LONGEST):
+def failure(seed, length=LONGEST, mismatch=mismatch):
     """A description of the smallest failing program found from a seed, or None."""
     program = generate(seed, length)
     if mismatch(program) is None:
         return None
-    program = shrink(program)
+    program = shrink(program, mismatch)
     given = [(x.dtype, tuple(x.shape), x.stride()) for x in arguments(seed, program.exact, 0)[:3]]
     return f"seed {seed}: {mismatch(program)}\n{given}\n{program.source}"
 

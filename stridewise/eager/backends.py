@@ -86,7 +86,8 @@ class Backend:
     def _aliases(self, result: Array, operands: Sequence[Any]) -> bool:
         if result.base is None:
             return id(result) in map(id, operands)
-        return any(self.xp.may_share_memory(result, operand) for operand in operands)
+        arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+        return any(self.xp.may_share_memory(result, array) for array in arrays)
 
 
 def steps_alike(array: Array, spec: Spec) -> bool:

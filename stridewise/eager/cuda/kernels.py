@@ -111,8 +111,7 @@ def write(xp: Any, target: Array, source: Any, dtype: DType) -> None:
     if source.dtype.kind == "c" and dtype.kind is not Kind.COMPLEX:
         source = source != 0 if dtype is dtypes.bool_ else source.real
     if source.dtype != target.dtype:
-        if {source.dtype, target.dtype} & {each.numpy for each in dtypes.HALVES}:
-            source = source.astype("float32")  # Not every type converts straight to a half.
+        source = without_halves(source)
         if source.dtype.kind == "f" and dtype.kind is Kind.INTEGER and dtype.itemsize < 4:
             source = source.astype("int32")  # CuPy would saturate.
     if target.size:

@@ -25,7 +25,7 @@ VIEWS = """
 """
 # These only move elements. We rely on nothing else for bfloat16.
 MOVES = """
-    empty(shape, dtype=float); zeros(shape, dtype=float); empty_like(a, dtype=None)
+    empty(shape, dtype=float); zeros(shape, dtype=float); empty_like(prototype, dtype=None)
     zeros_like(a, dtype=None); ascontiguousarray(a); concatenate(tup, axis=0)
     where(condition, x=None, y=None); take(a, indices, axis=None); take_along_axis(a, indices, axis)
     put_along_axis(arr, indices, values, axis); .reshape(*shape); .copy(order="C"); .fill(value)
@@ -185,8 +185,9 @@ def as_strided(x, shape=None, strides=None):
 def copyto(dst, src, casting="same_kind"):
     def convert(target, source):
         source = np.asarray(source)
-        types = {target.dtype, source.dtype}
-        require(BFLOAT16 not in types or types <= {BFLOAT16, np.dtype("f4")}, "a bfloat16 cast")
+        kinds = {target.dtype.kind, source.dtype.kind}
+        require(kinds != {BFLOAT16.kind, "c"}, "a cast between bfloat16 and a complex type")
+        source = source.astype("f4") if source.dtype == BFLOAT16 else source
         if source.dtype.kind == "f" and target.dtype.kind in "iu":  # A GPU saturates.
             limits = np.iinfo(target.dtype)
             source = np.nan_to_num(source.astype("f8")).clip(limits.min, limits.max)
@@ -263,7 +264,7 @@ class ufunc:
         if self.name in ("floor_divide", "remainder"):
             require(args[0].dtype.kind == "i", f"CuPy's {self.name} differs for floats")
         options = {"casting": casting} if out is None else {"casting": casting, "out": out}
-        result = _call(getattr(np, self.name), args, options)
+        result = _call(getattr(np, self.name), args, options, moves=self.name == "not_equal")
         return result if out is None else out
 
     def reduce(self, array, axis=0, dtype=None, out=None, keepdims=False):
@@ -276,7 +277,7 @@ def _declared(name, parameters, **kind):
     signature = inspect.signature(eval(f"lambda {'self, ' * is_method}{parameters}: None"))
     function = operator.attrgetter(f"ndarray{name}" if is_method else name)(np)
     function = _indexing(function) if name.startswith(("take", "put")) else function
-    takes_array = is_method or parameters.startswith(("a,", "array", "condition")) or parameters == "a"
+    takes_array = is_method or parameters.startswith(("a,", "array", "condition", "proto")) or parameters == "a"
 
     def call(*args, **kwargs):
         signature.bind(*args, **kwargs)

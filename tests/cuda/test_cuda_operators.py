@@ -1,0 +1,72 @@
+"""PyTorch's operator samples (OpInfo), on CUDA against our own CPU.
+
+Each entry gets one sample in eager mode, unless `STRIDEWISE_ALL_SAMPLES` is set.
+"""
+
+import pytest
+
+import stridewise
+from tests.cuda.devices import moved
+from tests.eager import test_opinfo as opinfo
+
+torch = opinfo.torch
+
+pytestmark = opinfo.pytestmark
+
+DTYPES = (torch.float32,)
+if not opinfo.QUICK:
+    DTYPES += (torch.int64, torch.int8, torch.bool, torch.float16, torch.bfloat16, torch.complex64)
+
+
+def on(device, value):
+    """An argument for a device. Factories have theirs among their keywords."""
+    if isinstance(value, dict) and "device" in value:
+        value = {**value, "device": device}
+    return value
+
+
+def observe(operator, sample, device):
+    """What a caller can see. A tensor's device must be that of the inputs, or its own."""
+    inputs, storages = [], {}
+    args, kwargs = opinfo.rebuild(stridewise, ((sample.input, *sample.args), sample.kwargs), inputs)
+    args, kwargs = moved((args, on(device, kwargs)), device, storages)
+    inputs = [x for x in opinfo.leaves([args, [*kwargs.values()]]) if stridewise.is_tensor(x)]
+    stridewise.manual_seed(0)
+    results = opinfo.leaves(operator(*args, **kwargs))
+    tensors = [each for each in results if stridewise.is_tensor(each)]
+    seen = {f"result {at}": result for at, result in enumerate(results)}
+    seen |= {f"input {at}": input for at, input in enumerate(inputs)}
+    seen["strides"] = [step for each in tensors for step in each.stride()]
+    seen["placed"] = [each.device.type == device for each in tensors if inputs]
+    if outputs := [each for each in tensors if each.requires_grad]:
+        sum((each.cpu() * (at + 1)).real.sum() for at, each in enumerate(outputs)).backward()
+        seen |= {f"gradient {at}": x.grad for at, x in enumerate(inputs) if x.grad is not None}
+    return {name: opinfo.as_array(stridewise, moved(x, "cpu")) for name, x in seen.items()}
+
+
+def cases():
+    for entry in filter(opinfo.is_implemented, opinfo.op_db):
+        if entry.name not in ("to", "cpu"):  # Their samples name devices.
+            yield pytest.param(entry, False, id=entry.full_name)
+            if not opinfo.QUICK:
+                yield pytest.param(entry, True, id=f"{entry.full_name}-compiled")
+
+
+@pytest.mark.parametrize(("entry", "is_compiled"), list(cases()))
+def test_matches_the_cpu(gpu, entry, is_compiled):
+    operator, compared = opinfo.find(stridewise, entry.name), 0
+    is_fixed = not entry.name.rpartition(".")[2].startswith(opinfo.FREE_VALUES)
+    dtypes = [each for each in DTYPES if entry.supports_dtype(each, "cpu")] or [torch.int64]
+    for dtype in dtypes[:2] if is_compiled else dtypes:
+        requires_grad = entry.supports_autograd and dtype is torch.float32
+        samples = opinfo.spread_samples(entry, dtype, requires_grad)
+        for sample in samples[-1:] if opinfo.QUICK or is_compiled else samples:
+            try:
+                expected = observe(operator, sample, "cpu")
+            except Exception:
+                continue
+            got = observe(opinfo.compiled(operator) if is_compiled else operator, sample, "cuda")
+            opinfo.assert_same(got, expected, is_fixed, f"{entry.full_name} on {sample.summary()}")
+            compared += 1
+    if not compared:
+        pytest.skip("none of these samples runs by name on our CPU")
