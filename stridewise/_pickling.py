@@ -77,7 +77,7 @@ def _bytes_in(storage: Storage) -> Array:
 def _storage_of(contents: Array, device: devices.Device) -> Storage:
     backend = backend_of(device)
     memory = backend.allocate(make_spec(contents.shape, dtypes.uint8, device))
-    memory[...] = backend.upload(contents)
+    backend.assign(memory, contents)
     return Storage(memory, contents.size, device)
 
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from stridewise.eager import dtypes
-from stridewise.eager.autocast import converted, setting, switch
+from stridewise.eager.autocast import Precisions, changed, converted, low_precision, setting, switch
+from stridewise.eager.cuda.runtime import device_count
 from stridewise.eager.devices import KNOWN_TYPES
 from stridewise.eager.dtypes import DType
 from stridewise.eager.state import local
@@ -36,38 +37,41 @@ class autocast(contextlib.ContextDecorator):
         if self.device not in KNOWN_TYPES - {"meta"}:
             raise RuntimeError(f"unsupported autocast device_type '{device_type}'")
         self.fast_dtype = dtype or get_autocast_dtype(self.device)
-        self._enabled = enabled and self.device == "cpu" and self.fast_dtype in dtypes.HALVES
+        self._enabled = enabled and self.fast_dtype in dtypes.HALVES and is_present(self.device)
         if enabled and not self._enabled:
             reason = f"{self.fast_dtype.name} on {self.device}"
             warnings.warn(
                 f"autocast to {reason} is not available. Disabling autocast.", stacklevel=2
             )
-        self._outer: list[DType | None] = []
+        self._outer: list[Precisions | None] = []
 
     def __enter__(self) -> Self:
-        if self.device == "cpu":
-            self._outer.append(switch(self.fast_dtype if self._enabled else None))
+        self._outer.append(switch(changed(self.device, self.fast_dtype if self._enabled else None)))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.device == "cpu":
-            switch(self._outer.pop())
+        switch(self._outer.pop())
 
     def _recreate_cm(self) -> autocast:
         """A decorated function may run on several threads at once."""
         return autocast(self.device, self.fast_dtype, self._enabled)
 
 
+def is_present(device_type: str) -> bool:
+    """Whether this machine has such a device, and it does mixed precision."""
+    return device_type == "cpu" or (device_type == "cuda" and device_count() > 0)
+
+
 def is_autocast_available(device_type: str) -> bool:
-    return device_type == "cpu"
+    return is_present(device_type)
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return device_type == "cpu" and local.state.autocast is not None
+    return low_precision(device_type) is not None
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return (local.state.autocast or dtypes.bfloat16) if device_type == "cpu" else dtypes.float16
+    return low_precision(device_type) or (dtypes.bfloat16 if device_type == "cpu" else dtypes.float16)
 
 
 def custom_fwd(
@@ -81,7 +85,8 @@ def custom_fwd(
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         ctx._autocast = local.state.autocast
         if cast_inputs is not None and is_autocast_enabled(device_type):
-            ctx._autocast, (args, kwargs) = None, converted((args, kwargs), cast_inputs)
+            ctx._autocast = changed(device_type, None)
+            args, kwargs = converted((args, kwargs), cast_inputs, device_type)
         with setting(ctx._autocast):
             return fwd(ctx, *args, **kwargs)
 

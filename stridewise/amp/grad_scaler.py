@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import stridewise
+from stridewise.amp.autocast_mode import is_present
 from stridewise.eager.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        self._enabled = enabled and str(device) == "cpu"
+        self._enabled = enabled and is_present(str(device).partition(":")[0])
         if enabled and not self._enabled:
             warnings.warn(
                 f"GradScaler is enabled, but {device} is not available. Disabling.", stacklevel=2
@@ -73,7 +74,7 @@ class GradScaler:
         for gradient in gradients:
             finite = finite & gradient.isfinite().all()
             gradient.mul_(inverse)
-        self._rounds[optimizer] = _Round(~finite)
+        self._rounds[optimizer] = _Round(~finite.cpu())
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients, and step unless one of them is infinite or NaN."""

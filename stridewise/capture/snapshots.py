@@ -15,8 +15,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     spec = tensor._spec
     backend = backend_of(spec.device)
     copy = backend.allocate(spec.new((spec.span,)))
-    with backend.selected():
-        copy.view(_bits(tensor).dtype)[...] = _bits(tensor)
+    backend.assign(copy.view(_bits(tensor).dtype), _bits(tensor))
     return wrap(Storage(copy, copy.nbytes, spec.device), spec)
 
 

@@ -7,13 +7,16 @@ does not depend on what it is written in.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
 from stridewise.eager.state import ThreadState, local
 from stridewise.eager.tensor import Tensor
+
+Precisions = Mapping[str, DType]  # The low precision of each type of device that has one.
 
 # The threads that have autocast on. While it is empty, operators need not look at their own.
 AUTOCASTING: set[ThreadState] = set()
@@ -25,12 +28,19 @@ IN_LOW_PRECISION = frozenset((
 ))  # fmt: skip
 # These leave autocast on inside, so that only their matrix products, if any, are converted.
 BY_PARTS = frozenset(("einsum", "matrix_power", "multi_head_attention_forward"))
-IN_FLOAT32 = frozenset((
-    # Losses.
+LOSSES = frozenset((
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss",
     "cross_entropy", "ctc_loss", "hinge_embedding_loss", "huber_loss", "kl_div", "l1_loss",
     "margin_ranking_loss", "mse_loss", "multi_margin_loss", "multilabel_margin_loss", "nll_loss",
     "poisson_nll_loss", "smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss",
+))  # fmt: skip
+IN_FLOAT32_ON_CUDA = LOSSES | frozenset((
+    "acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2", "pow",
+    "reciprocal", "rsqrt", "sinh", "softplus", "tan", "softmax", "softmin", "log_softmax",
+    "sum", "prod", "cumsum", "cumprod", "logsumexp", "norm", "normalize", "renorm", "layer_norm",
+    "group_norm", "dist", "pdist", "cdist", "cosine_similarity", "interpolate",
+))  # fmt: skip
+IN_FLOAT32_ON_CPU = LOSSES | frozenset((
     # Linear algebra.
     "cholesky", "cholesky_ex", "cholesky_inverse", "cholesky_solve", "cond", "eig", "eigh",
     "eigvals", "eigvalsh", "inv", "inv_ex", "inverse", "lstsq", "lu_solve", "matrix_rank",
@@ -46,11 +56,28 @@ IN_FLOAT32 = frozenset((
 ))  # fmt: skip
 
 
-def switch(dtype: DType | None) -> DType | None:
-    """Set this thread's low precision, or None for no autocast. Returns the earlier setting."""
+def low_precision(device_type: str) -> DType | None:
+    """This thread's, if it has autocast on for a type of device."""
+    return (local.state.autocast or {}).get(device_type)
+
+
+def changed(device_type: str, dtype: DType | None) -> Precisions | None:
+    """This thread's setting, with another precision, or with none, for one type of device."""
+    wanted = {**(local.state.autocast or {}), device_type: dtype}
+    return _interned(frozenset((kind, low) for kind, low in wanted.items() if low is not None))
+
+
+@functools.cache
+def _interned(items: frozenset[tuple[str, DType]]) -> Precisions | None:
+    """Equal settings are one object, since guards compare them by identity."""
+    return dict(items) or None
+
+
+def switch(precisions: Precisions | None) -> Precisions | None:
+    """Change this thread's setting, where None is no autocast. Returns the earlier one."""
     state = local.state
-    before, state.autocast = state.autocast, dtype
-    if dtype is None:
+    before, state.autocast = state.autocast, precisions
+    if precisions is None:
         AUTOCASTING.discard(state)
     else:
         AUTOCASTING.add(state)
@@ -58,9 +85,9 @@ def switch(dtype: DType | None) -> DType | None:
 
 
 @contextlib.contextmanager
-def setting(dtype: DType | None) -> Iterator[None]:
+def setting(precisions: Precisions | None) -> Iterator[None]:
     """`switch` for the length of a block."""
-    before = switch(dtype)
+    before = switch(precisions)
     try:
         yield
     finally:
@@ -69,16 +96,22 @@ def setting(dtype: DType | None) -> Iterator[None]:
 
 def call(name: str, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an operator on a thread that has autocast on."""
-    low = switch(None)
+    precisions = switch(None)
     try:
-        dtype = low if name in IN_LOW_PRECISION else None
-        if name in IN_FLOAT32 or (name == "pad" and _repeats_edges(*args, **kwargs)):
-            dtype = dtypes.float32
-        if dtype is None or kwargs.get("out") is not None:
-            return operator(*args, **kwargs)
-        return operator(*converted(args, dtype), **converted(kwargs, dtype))
+        for device_type, low in (precisions or {}).items() if kwargs.get("out") is None else ():
+            if name in IN_LOW_PRECISION:
+                args, kwargs = converted((args, kwargs), low, device_type)
+            elif _needs_float32(name, device_type, args, kwargs):
+                args, kwargs = converted((args, kwargs), dtypes.float32, device_type)
+        return operator(*args, **kwargs)
     finally:
-        switch(low)
+        switch(precisions)
+
+
+def _needs_float32(name: str, device_type: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if device_type == "cuda":
+        return name in IN_FLOAT32_ON_CUDA
+    return name in IN_FLOAT32_ON_CPU or (name == "pad" and _repeats_edges(*args, **kwargs))
 
 
 def _repeats_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> bool:
@@ -86,13 +119,13 @@ def _repeats_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any =
     return mode == "replicate" or (mode == "reflect" and len(pad) < 6)
 
 
-def converted(value: Any, dtype: DType) -> Any:
-    """Convert the tensors in a value, except those in float64, which is never an accident."""
+def converted(value: Any, dtype: DType, device_type: str) -> Any:
+    """Convert a value's tensors on one type of device. One in float64 is never an accident."""
     if isinstance(value, Tensor):
         is_eligible = value.dtype.is_floating_point and value.dtype is not dtypes.float64
-        return value.to(dtype) if is_eligible and value.is_cpu else value
+        return value.to(dtype) if is_eligible and value.device.type == device_type else value
     if type(value) in (list, tuple):
-        return type(value)([converted(item, dtype) for item in value])
+        return type(value)([converted(item, dtype, device_type) for item in value])
     if type(value) is dict:
-        return {key: converted(item, dtype) for key, item in value.items()}
+        return {key: converted(item, dtype, device_type) for key, item in value.items()}
     return value

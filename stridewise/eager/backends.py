@@ -42,6 +42,11 @@ class Backend:
         """The values of any device's array, in one of this device's."""
         return memory.on_host(array)
 
+    def assign(self, target: Array, source: Array) -> None:
+        """Fill one of this device's arrays from any device's."""
+        with self.selected():
+            target[...] = self.upload(source)
+
     def compute(
         self,
         primitive: Primitive,

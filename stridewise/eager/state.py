@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
+    from stridewise.eager.autocast import Precisions
     from stridewise.eager.devices import Device
-    from stridewise.eager.dtypes import DType
     from stridewise.eager.storage import Recorder
     from stridewise.eager.transforms import Transform
 
@@ -38,7 +38,7 @@ class ThreadState:
         self.recorder: Recorder | None = None
         self.default_device: Device | None = None
         self.inference = False
-        self.autocast: DType | None = None  # The low precision, while autocast is on.
+        self.autocast: Precisions | None = None  # While autocast is on for some device.
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         self.level: Transform | None = None  # The innermost function transform.
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a

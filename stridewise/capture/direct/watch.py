@@ -33,7 +33,11 @@ BORDER = ("stridewise.func._calls", "call_user")
 HARMLESS = ("Generator._reserve",)
 # Ours, but analysed as the user's code is.
 ORDINARY = ("stridewise.nn.modules", "stridewise.nn.parallel", "stridewise.bench")
-CALLS_CUPY = ("stridewise.eager.cuda", "stridewise.codegen.cuda")  # And nothing of the user's.
+# These may call CuPy, but nothing of the user's.
+CALLS_CUPY = tuple(
+    f"stridewise.{name}"
+    for name in ("eager.cuda", "eager.memory", "codegen.cuda", "capture.snapshots")
+)
 LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes"}
 # The attributes that trusted code reads of what it is given.
 READS = {

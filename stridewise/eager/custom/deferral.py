@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stridewise.eager.backends import Backend
+from stridewise.eager.backends import Backend, backend_of
 from stridewise.eager.custom.kernels import as_arrays, as_operands, below_dispatch
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.custom.templates import Template, leaves_of, tensors_in
@@ -82,7 +82,7 @@ class CustomPrimitive(Primitive):
         result: Any,
     ) -> Any:
         operator = self.operator
-        arrays = [_laid_out(backend, array, spec) for array, spec in zip(arrays, specs)]
+        arrays = [_laid_out(array, spec) for array, spec in zip(arrays, specs)]
         with below_dispatch():
             arguments = attrs["call"].filled(as_operands(specs, arrays))
             for name in operator.schema.mutated:
@@ -124,12 +124,13 @@ class CustomPrimitive(Primitive):
         return Template(returned), tuple([spec.on(device) for spec in dense])
 
 
-def _laid_out(backend: Backend, array: Array, spec: OperandSpec) -> Array:
+def _laid_out(array: Array, spec: OperandSpec) -> Array:
     """A graph may hold a value in any layout, but a user's kernel can rely on eager mode's."""
     assert isinstance(spec, Spec)
     pairs = zip(spec.shape, array.strides, spec.byte_strides)
     if not spec.is_dense or all(size == 1 or got == wanted for size, got, wanted in pairs):
         return array
+    backend = backend_of(spec.device)
     copy = backend.allocate(spec)
-    copy[...] = array
+    backend.assign(copy, array)
     return copy

@@ -52,7 +52,7 @@ def as_arrays(name: str, backend: Backend, returned: Any, result: Any) -> Any:
     for array, tensor in zip(arrays, tensors):
         # Always a copy: the kernel may keep what it returns, and the caller may overwrite it.
         tensor._storage.settle(f"{name} returned a tensor")
-        array[...] = backend.upload(tensor._raw_array())
+        backend.assign(array, tensor._raw_array())
     return arrays[0] if isinstance(result, Spec) else arrays
 
 

@@ -112,6 +112,9 @@ def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         return input.to(dtype)
     if dtype is Tensor:
         return input.to(devices.CPU, dtypes.get_default_dtype())
+    if isinstance(dtype, str) and ".cuda." in dtype:
+        device = input.device if input.is_cuda else "cuda"
+        return input.to(device, _dtype_named(dtype.replace(".cuda.", ".")))
     if not isinstance(dtype, (str, TensorType)):
         raise TypeError(f"dtype must be a type, str, or dtype object, not {dtype!r}")
     return input.to(devices.CPU, _dtype_named(dtype) if isinstance(dtype, str) else dtype.dtype)
