@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint
+.PHONY: bench test lint gpu-check
 
 bench: $(VENV)/.product
 	$(BIN)/python -m stridewise bench
@@ -15,6 +15,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so that it works on a machine without a network.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

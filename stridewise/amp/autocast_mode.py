@@ -71,7 +71,9 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return low_precision(device_type) or (dtypes.bfloat16 if device_type == "cpu" else dtypes.float16)
+    return low_precision(device_type) or (
+        dtypes.bfloat16 if device_type == "cpu" else dtypes.float16
+    )
 
 
 def custom_fwd(

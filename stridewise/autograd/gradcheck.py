@@ -112,7 +112,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _flat(tensor: Tensor) -> Array:
-    return _real(tensor.detach()).to(dtypes.float64).numpy().flatten()
+    return _real(tensor.detach()).to(dtypes.float64).numpy(force=True).flatten()
 
 
 def _random_like(tensor: Tensor, has_gaps: bool) -> Tensor:

@@ -16,7 +16,7 @@ from stridewise.eager.memory import Array, flat_bytes, is_on_gpu, on_host
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
-from stridewise.passes.pipeline import optimise
+from stridewise.passes.pipeline import optimise, split_for_gpu
 
 
 class PlannedGraph(CompiledGraph):
@@ -26,7 +26,7 @@ class PlannedGraph(CompiledGraph):
 
     @staticmethod
     def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None) -> Program:
-        return optimise(graph, observe)
+        return optimise(split_for_gpu(graph, observe), observe)
 
     @classmethod
     def build(cls, graph: Graph, verify: bool) -> Any:

@@ -16,6 +16,7 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 ALIGNED_FROM = 1 << 14  # Below this many bytes, aligning costs more than it saves.
 KEPT_BYTES = 1 << 30
 KEPT_BLOCKS = 128
+GPU_BLOCK_FACTOR = 64
 
 
 def is_on_gpu(array: Any) -> bool:
@@ -26,6 +27,11 @@ def is_on_gpu(array: Any) -> bool:
 def on_host(array: Any) -> Any:
     """A GPU's array as a NumPy array, which waits for the GPU; anything else as it is."""
     return array.get() if is_on_gpu(array) else array
+
+
+def block_size(on_cpu: int, array: Array) -> int:
+    """How much of an array a kernel should take at a time. A GPU pays for each launch."""
+    return on_cpu * GPU_BLOCK_FACTOR if is_on_gpu(array) else on_cpu
 
 
 def flat_bytes(array: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stridewise.ir.graph import Graph
+from stridewise.ir.graph import REDUCTIONS, Graph
 from stridewise.ir.loops import Program
 from stridewise.passes.attention import recognise_attention
 from stridewise.passes.convolutions import expand_convolutions
@@ -13,7 +13,7 @@ from stridewise.passes.fusion import fuse
 from stridewise.passes.lowering import lower
 from stridewise.passes.products import expand_matmuls, is_generated
 from stridewise.passes.recompute import worth_recomputing
-from stridewise.passes.reductions import reshape_reductions
+from stridewise.passes.reductions import reshape_reductions, split_among_blocks
 from stridewise.passes.simplify import simplify
 from stridewise.passes.views import map_views
 from stridewise.passes.writes import drop_overwritten, write_in_place
@@ -29,6 +29,7 @@ PRODUCT_PASSES: tuple[Pass, ...] = (
     expand_convolutions,
     expand_matmuls,  # After convolutions: they change the layouts that it goes by.
 )
+GPU_PASSES: tuple[Pass, ...] = (remove_dead_nodes, map_views, simplify, split_among_blocks)
 GRAPH_PASSES: tuple[Pass, ...] = (
     remove_dead_nodes,
     map_views,  # Before anything replaces a node: strides depend on their source's layout.
@@ -43,6 +44,12 @@ GRAPH_PASSES: tuple[Pass, ...] = (
 def expand_products(graph: Graph, observe: Observer | None = None) -> Graph:
     """The step before `optimise` for a back end that generates products, and calls no library."""
     return _run(PRODUCT_PASSES, graph, observe) if any(map(is_generated, graph.nodes)) else graph
+
+
+def split_for_gpu(graph: Graph, observe: Observer | None = None) -> Graph:
+    """The step before `optimise` for a GPU, which has work for many more rows at once."""
+    has_reductions = any(node.op in REDUCTIONS for node in graph.nodes)
+    return _run(GPU_PASSES, graph, observe) if has_reductions else graph
 
 
 def optimise(graph: Graph, observe: Observer | None = None) -> Program:

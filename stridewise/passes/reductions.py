@@ -14,27 +14,32 @@ from stridewise.passes.simplify import view
 
 TINY = 4  # A dimension up to this size is unrolled, not looped over.
 FEW_ROWS = 8  # With fewer results than this, the threads must share each one.
+FEW_ROWS_ON_A_GPU = 256  # There a row is one block's work, and a hundred or two run at once.
 ROW_BLOCK = 8192  # A split along memory gives pieces of about so many elements.
 COLUMN_BLOCK = 128  # A split across memory gives pieces of about so many rows.
 
 
-def reshape_reductions(graph: Graph) -> Graph:
+def reshape_reductions(graph: Graph, few_rows: int = FEW_ROWS) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == "view":
             return view(new, inputs[0], node.shape, node.attrs["map"])
         if node.op in REDUCTIONS:
-            return _reduce(new, node.op, inputs[0], node.attrs["dims"])
+            return _reduce(new, node.op, inputs[0], node.attrs["dims"], few_rows)
         return None
 
     return rewrite(graph, rule)
 
 
-def _reduce(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:
+def split_among_blocks(graph: Graph) -> Graph:
+    return reshape_reductions(graph, FEW_ROWS_ON_A_GPU)
+
+
+def _reduce(graph: Graph, op: str, source: Node, dims: tuple[int, ...], few_rows: int) -> Node:
     dims = tuple(dim for dim in source.order if dim in dims)  # Outermost first.
     length = symbolic.product([source.shape[dim] for dim in dims])
     if isinstance(length, int) and length <= TINY:
         return _unrolled(graph, op, source, dims)
-    block = _block_length(source, dims, hint(length))
+    block = _block_length(source, dims, hint(length), few_rows)
     if block is None:
         return graph.reduce(op, source, sorted(dims))
     # Cut the outermost dimensions off, and into the first one that does not fit a block.
@@ -46,16 +51,16 @@ def _reduce(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:
     within = [dim + 1] + [each + (each > dim) for each in dims[cut + 1 :]]
     partial = graph.reduce(op, pieces, sorted(within))
     merged = graph.reshape(partial, partial.shape[: dim + 1] + partial.shape[dim + 2 :])
-    return _reduce(graph, op, merged, dims)
+    return _reduce(graph, op, merged, dims, few_rows)
 
 
-def _block_length(source: Node, dims: tuple[int, ...], length: int) -> int | None:
+def _block_length(source: Node, dims: tuple[int, ...], length: int, few_rows: int) -> int | None:
     """How many elements each partial result should combine; None to leave the reduction whole."""
     looped = [dim for dim in source.order if hint(source.shape[dim]) > TINY]
     if looped and looped[-1] not in dims:
         return COLUMN_BLOCK if length > 2 * COLUMN_BLOCK else None
     rows = hint(source.numel) // length
-    return ROW_BLOCK if rows < FEW_ROWS and length > 8 * ROW_BLOCK else None
+    return ROW_BLOCK if rows < few_rows and length > 8 * ROW_BLOCK else None
 
 
 def _unrolled(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:

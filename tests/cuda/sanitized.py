@@ -21,4 +21,4 @@ if __name__ == "__main__":
         print("clean", flush=True)
         source_of = modules.source_of
         modules.source_of = lambda kernels: re.sub(r"is_inside \? ", "true ? ", source_of(kernels))
-        assert_as_on_cpu(lambda x: x.sum(1), whole(70, 7))
+        assert_as_on_cpu(lambda x: x.sum(1), whole(71, 7))

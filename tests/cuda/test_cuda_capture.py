@@ -55,7 +55,11 @@ def test_a_run_of_kernels_replays_as_one_graph(gpu):
         total += x.sum(0).sum() + x.sum(1).amax()
         return torch.rand_like(x)
 
-    x, total, counts = whole(300, 40).cuda(), torch.zeros((), device="cuda"), emulator.machine.counts
+    x, total, counts = (
+        whole(300, 40).cuda(),
+        torch.zeros((), device="cuda"),
+        emulator.machine.counts,
+    )
     torch.manual_seed(0)
     draws = [step(x, total).cpu() for _ in range(12)]
     counts.clear()
@@ -72,6 +76,15 @@ def test_graphs_never_serve_other_addresses(gpu):
     inputs = [whole(20, 30, seed=seed).cuda() for seed in range(runs.MOST_REMEMBERED + 2)]
     for x in inputs[:2] * 6 + inputs * 2:
         assert compiled(x).equal(x.t() - x.sum(0).amax())
+
+
+def test_capturing_a_graph_leaves_the_stream_alone(gpu):
+    compiled = torch.compile(lambda x: x.t().contiguous() - x.sum(0).amax())
+    with torch.cuda.Stream() as side:
+        x = whole(20, 30).cuda()
+        for _ in range(8):
+            assert compiled(x).equal(x.t() - x.sum(0).amax())
+        assert torch.cuda.current_stream() == side
 
 
 def test_an_interrupt_repeats_no_write(gpu, monkeypatch):
@@ -162,7 +175,9 @@ def test_without_cupy_the_error_says_what_to_install():
     with emulator.importing(None):
         assert not torch.cuda.is_available() and torch.cuda.memory_allocated() == 0
         for ask in (torch.ones(1).cuda, torch.cuda.Stream, torch.cuda.current_device):
-            with pytest.raises(RuntimeError, match="CuPy is not installed; install the `cuda` extra"):
+            with pytest.raises(
+                RuntimeError, match="CuPy is not installed; install the `cuda` extra"
+            ):
                 ask()
 
 
@@ -170,6 +185,7 @@ def test_a_program_for_the_cpu_imports_nothing_of_this():
     program = """if True:
         import sys, stridewise as torch
         torch.compile(torch.exp)(torch.ones(2))
-        assert not {"cupy", "stridewise.codegen.cuda", "stridewise.eager.cuda.kernels"} & {*sys.modules}
+        unwanted = {"cupy", "stridewise.codegen.cuda", "stridewise.eager.cuda.kernels"}
+        assert not unwanted & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", program], check=True)

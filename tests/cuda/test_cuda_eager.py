@@ -44,10 +44,14 @@ def test_copies_pickles_and_checkpoints():
     file.seek(0)
     loaded = torch.load(file, map_location="cuda")["weight"]
     for twin in (copy.deepcopy(model).weight, pickle.loads(pickle.dumps(model.weight)), loaded):
-        assert twin.is_cuda and twin.equal(model.weight) and twin.data_ptr() != model.weight.data_ptr()
+        assert (
+            twin.is_cuda and twin.equal(model.weight) and twin.data_ptr() != model.weight.data_ptr()
+        )
 
 
-@pytest.mark.parametrize("wrap", [lambda function: function, torch.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "wrap", [lambda function: function, torch.compile], ids=["eager", "compiled"]
+)
 class TestInBothModes:
     @pytest.mark.parametrize(
         "operation",

@@ -1,5 +1,6 @@
-"""The emulator itself: that it catches faults, and that it stands for the CuPy that is installed."""
+"""The emulator itself: it catches faults, and it stands for the CuPy that is installed."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -11,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import stridewise as torch
 from stridewise.codegen.cuda import modules
 from stridewise.eager.cuda import nvrtc
 from tests.cuda import emulator
@@ -22,12 +22,13 @@ from tests.cuda.test_cuda_kernels import CASES
 
 pytestmark = emulated_only
 
+NEVER_CONSTRUCTED = ("RawKernel", "Graph", "MemoryPool", "NVRTCError", "CUDARuntimeError")
 BARRIER = r"__syncthreads\(\);"
 MUTATIONS = {
     "the barrier in a reduction": ("several warps", rf"(?<=\] = value;\n  ){BARRIER}", ""),
     "the barrier after a reduction": ("two sums", rf"{BARRIER}(?=  // The next)", ""),
     "the barrier between tiles": ("tiles", rf"(?<=\}}\n  ){BARRIER}", ""),
-    "the barrier before a write": ("a write once a row", rf"{BARRIER}(?=\n  if \(lane)", ""),
+    "the barrier before a write": ("a write once a row", rf"{BARRIER}(?=\n  if \(is_inside)", ""),
     "the barrier in an exchange": ("an exchange", rf"{BARRIER}(?=\n  #pragma)", ""),
     "the mask on points": ("vectors", r"if \(point0 >= \d+\) return;", ""),
     "the mask on a tail": ("a tail", r", sw::minimum<int>\(left0, 4\)", ""),
@@ -99,30 +100,39 @@ def test_kernels_stay_in_bounds_under_the_address_sanitizer(gpu):
 
 
 def parameters_of(function):
-    """Their names in order, or None if they are not recorded. Cython's are in its docstring."""
-    try:
-        return [str(each).partition("=")[0].partition(":")[0] for each in inspect.signature(function).parameters.values()]
-    except (TypeError, ValueError):
-        found = re.match(r"[\w.]+\((.*?)\)(?: ->.*)?$", (function.__doc__ or "").split("\n")[0])
-        listed = re.sub(r"\(.*?\)|\[.*?\]", "", found[1]).split(",") if found else None
-        return listed and [each.partition("=")[0].partition(":")[0].split()[-1] for each in listed if each]
+    """Their names, in order. Where Python does not record them, the docstring starts with them."""
+    with contextlib.suppress(TypeError, ValueError):
+        names = list(inspect.signature(function).parameters)
+        if names[:1] != ["args"]:
+            return [name for name in names if name != "self"]
+    listed = re.search(r"\w\((.*)\)", f"{function.__doc__}\n{function.__init__.__doc__}")[1]
+    parts = re.sub(r"\(.*?\)|\[.*?\]", "", listed).split(",")
+    names = [re.split("[=:]", part)[0].split()[-1].lstrip("*") for part in parts if part.strip()]
+    return [name for name in names if name not in ("self", "/", "")]
 
 
 def counterparts(ours, real, path):
-    """Each public member of the stand-in, with CuPy's. One that CuPy lacks is an error."""
+    """What we may call of the stand-in, each with CuPy's. One that CuPy lacks is an error."""
     for name, member in vars(ours).items():
         if name.startswith("_") and name not in ("__call__", "__dlpack__"):
             continue
         theirs = getattr(real, name)
         if isinstance(member, (types.ModuleType, type)):
             yield from counterparts(member, theirs, f"{path}.{name}")
-        if callable(member) and not isinstance(member, emulator.arrays.ufunc):
+        if isinstance(member, emulator.arrays.ufunc):
+            assert isinstance(theirs, type(real.add)), name
+        elif callable(member) and member is not theirs and name not in NEVER_CONSTRUCTED:
             yield f"{path}.{name}", member, theirs
 
 
 def test_the_stand_in_has_the_signatures_of_cupy():
-    cupy, unchecked, wrong = pytest.importorskip("cupy"), set(), {}
-    for path, ours, theirs in counterparts(emulator.cupy, cupy, "cupy"):
-        ours, theirs = ([x for x in parameters_of(f) or ["?"] if x not in ("self", "*", "/")] for f in (ours, theirs))
-        print(path, ours, theirs) if ours != theirs[:len(ours)] else None
-    assert 0
+    cupy = pytest.importorskip("cupy")
+    found = list(counterparts(emulator.cupy, cupy, "cupy"))
+    found.append(("ufunc.reduce", emulator.cupy.add.reduce, cupy.add.reduce))
+    assert len(found) > 80
+    for path, ours, theirs in found:
+        parameters = inspect.signature(ours).parameters
+        named = [name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY]
+        ordered = [name for name in parameters if name not in ("self", *named)]
+        real = parameters_of(theirs)
+        assert ordered == real[: len(ordered)] and set(named) <= set(real), path

@@ -27,9 +27,8 @@ def functions_of(function, *args):
 
 def running_mean(x, mean):
     """Every lane reads the old mean, which the first lane overwrites."""
-    old = mean * 2
-    mean.copy_(old + x.amax(1))
-    return x - old[:, None] - mean[:, None]
+    mean.add_(x.amax(1))
+    return x - mean[:, None]
 
 
 def mirrored_rows(x):
@@ -66,19 +65,19 @@ CASES = {
     "padding": (lambda a: F.pad(a, (3, 1, 1, 0), value=7), lambda: [whole(5, 12)], "else {"),
     "tiles": (lambda a, b: b + a.mT, lambda: [whole(2, 45, 70), whole(2, 70, 45)], "tile0[x][y]"),
     "part of a warp": (lambda a: a.sum(1), lambda: [whole(70, 7)], "sw::reduce<8, 1>"),
-    "several warps": (lambda a: a - a.amin(1, True), lambda: [whole(5, 777)], "(float*)shared"),
-    "columns": (lambda a: a - a.amax(0), lambda: [whole(50, 45)], "sw::reduce<16, 32>"),
+    "several warps": (lambda a: a - a.amin(1, True), lambda: [noise(5, 777)], "(float*)shared"),
+    "columns": (lambda a: a - a.amax(0), lambda: [noise(50, 45)], "sw::reduce<16, 32>"),
     "few columns": (lambda a: a.sum(0), lambda: [whole(200, 6)], "sw::reduce<64, 8>"),
     "everything": (lambda a: (a.sum(), (a > 3).any()), lambda: [whole(70_001)], "sw::reduce<512"),
     "two sums": (lambda a: (a.sum(1), a.abs().sum(1)), lambda: [whole(2, 300)], "total1"),
     "two axes": (lambda a: a.sum((0, 2)), lambda: [whole(6, 9, 20)], "sw::reduce<"),
-    "argmax": (lambda a: a.argmax(1), lambda: [whole(9, 100)], "kept0[trip][e]"),
+    "argmax": (lambda a: a.argmax(1), lambda: [noise(9, 100)], "kept0[trip][e]"),
     "a row too long to keep": (
         lambda a: (a - a.amax(1, True)) % 3 - ((a - a.amax(1, True)) % 3).sum(1, True),
         lambda: [whole(2, 40_001)],
         "#pragma unroll 4",
     ),
-    "a write once a row": (running_mean, lambda: [whole(3, 300), whole(3)], "__syncthreads"),
+    "a write once a row": (running_mean, lambda: [noise(3, 300), noise(3)], "__syncthreads"),
     "an exchange": (mirrored_rows, lambda: [whole(3, 300)], "__syncthreads"),
     "a shift in place": (shifted_in_place, lambda: [whole(3, 300)], "sw::reduce<"),
     "gather": (lambda a, i: a[i] * 2, lambda: [whole(9, 16), indices(21, 9) - 9], "clamp_index"),
@@ -117,6 +116,17 @@ def test_a_few_long_rows_are_split_among_blocks():
     assert_as_on_cpu(lambda x: x.sum(1), whole(9, 66_001), exact=True)
 
 
+def test_the_steps_of_an_unrolled_loop_share_a_kernel():
+    def function(steps, state):
+        for step in steps.unbind():
+            state = (state @ state + step) % 3
+        return state
+
+    arguments = whole(6, 4, 4), whole(4, 4)
+    assert len(set(functions_of(function, *arguments))) == 1
+    assert_as_on_cpu(function, *arguments, exact=True)
+
+
 def test_views_that_start_anywhere():
     compiled = torch.compile(lambda x: x.mul_(2) + 1)
     for start in (0, 1, 0, 2, 1):
@@ -153,7 +163,9 @@ DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 def edge_values(dtype):
     if dtype.is_floating_point:
         return EDGES
-    limits = (False, True) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    limits = (
+        (False, True) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
     return [each for each in (*limits, 0, 1, -1, 2, -3, 7, 8, 64) if limits[0] <= each <= limits[1]]
 
 

@@ -19,6 +19,7 @@ class Evaluator:
 
     def __init__(self, pointers: dict[Buffer, str], index_type: str) -> None:
         self.pointers, self.index_type = pointers, index_type
+        self.origins: dict[Buffer, int] = {}  # The element that each pointer points to.
         self.lines: list[str] = []
         self.known: collections.ChainMap[Any, str] = collections.ChainMap()
         self.symbols: dict[Symbol, str] = {}  # Those that the lines use.
@@ -62,7 +63,8 @@ class Evaluator:
         return self.known[expr]
 
     def element(self, access: Access) -> str:
-        return f"{self.pointers[access.buffer]}[{self.index(access.address)}]"
+        buffer, address = access
+        return f"{self.pointers[buffer]}[{self.index(address - self.origins[buffer])}]"
 
     def index(self, index: Index) -> str:
         terms = [

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from stridewise.codegen.cuda import modules
-from stridewise.codegen.cuda.emitter import DeviceKernel, emit
+from stridewise.codegen.cuda.emitter import DeviceKernel
 from stridewise.codegen.cuda.facts import Facts
+from stridewise.codegen.cuda.kernels import emit
 from stridewise.codegen.cuda.runs import Action, Run
 from stridewise.codegen.cuda.schedule import VECTOR_BYTES
 from stridewise.eager import dtypes, profiling

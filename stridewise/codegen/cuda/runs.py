@@ -69,7 +69,8 @@ class Run:
         for variant, function in zip(variants, modules.load(variants)):
             # CuPy passes a NumPy scalar at its own width, and checks nothing.
             integer = np.int64 if variant.is_wide else np.int32
-            arguments: list[Any] = [np.uint64(starts[buffer]) for buffer in variant.buffers]
+            pointers = zip(variant.buffers, variant.origins)
+            arguments: list[Any] = [np.uint64(starts[each] + origin) for each, origin in pointers]
             arguments += [integer(self._sizes[symbol]) for symbol in variant.symbols]
             shape = (evaluate(variant.blocks, self._sizes),), (variant.threads,)
             launches.append(functools.partial(function, *shape, tuple(arguments)))
@@ -78,11 +79,14 @@ class Run:
 
 def _captured(launches: Sequence[Action]) -> Any:
     """A graph of launches, which do not run now. The default stream cannot capture."""
-    with runtime.library().cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph = stream.end_capture()
+    cuda = runtime.library().cuda
+    before, stream = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    try:
+        stream.use()  # A `with` block would not go back to a stream that `use` had chosen.
+        for launch in launches:
+            launch()
+    finally:
+        before.use()
+        graph = stream.end_capture()
     return graph

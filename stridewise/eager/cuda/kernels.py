@@ -40,6 +40,7 @@ PORTABLE = _names("""
     iota flip complex nonzero amax amin argmax argmin softmax log_softmax variance_around rescale
     pick_class cross_entropy cross_entropy_gradient windows overlap_add resample fft rfft irfft
     convolution convolution_input_gradient convolution_weight_gradient
+    attention attention_gradients searchsorted
 """)
 # With complex operands, only these stay on the GPU.
 COMPLEX = _names("""
@@ -106,7 +107,7 @@ def _decomposed(primitive: Primitive, xp: Any, *operands: Any, **attrs: Any) -> 
 def write(xp: Any, target: Array, source: Any, dtype: DType) -> None:
     """`target[...] = source`, converted as it is on the host."""
     if not is_on_gpu(source):
-        target.fill(cast_number(source, dtype))
+        _fill(target, cast_number(source, dtype))
         return
     if source.dtype.kind == "c" and dtype.kind is not Kind.COMPLEX:
         source = source != 0 if dtype is dtypes.bool_ else source.real
@@ -118,9 +119,16 @@ def write(xp: Any, target: Array, source: Any, dtype: DType) -> None:
         xp.copyto(target, source, casting="unsafe")
 
 
+def _fill(array: Array, value: Any) -> None:
+    """By its bits, where an integer is wide enough: `fill` may take -0.0 for 0.0."""
+    bits = f"u{value.itemsize}" if value.itemsize <= 8 else value.dtype
+    array.view(bits).fill(value.view(bits))
+
+
 def _as_array(xp: Any, number: Any) -> Array:
-    array = xp.empty((), np.asarray(number).dtype)
-    array.fill(number)
+    value: Any = np.asarray(number)
+    array = xp.empty((), value.dtype)
+    _fill(array, value[()])
     return array
 
 

@@ -43,7 +43,7 @@ _FLOAT = _ANY | {
     "neg": "-{0}",
     "abs": "fabs{f}({0})",
     "round": "rint{f}({0})",
-    "signbit": "copysign{f}(1, {0}) < 0",
+    "signbit": "copysign{f}(1.0{f}, {0}) < 0",
     "remainder": "sw::float_remainder({0}, {1})",
     "floor_divide": "sw::float_floor_divide({0}, {1})",
     "trunc_divide": "trunc{f}({0} / {1})",

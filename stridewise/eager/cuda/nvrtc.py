@@ -34,7 +34,7 @@ def compile(source: str, architecture: str, options: Sequence[str] = ()) -> Bina
     try:
         nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}", *OPTIONS, *options])
         ptx = nvrtc.getPTX(program).decode().rstrip("\0")
-        return Binary(nvrtc.getCUBIN(program), ptx, nvrtc.getProgramLog(program))
+        return Binary(nvrtc.getCUBIN(program), ptx, nvrtc.getProgramLog(program).rstrip("\0"))
     except nvrtc.NVRTCError as error:
         raise CompileError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -11,6 +11,7 @@ import math
 from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
+from stridewise.eager.memory import block_size
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device
@@ -43,7 +44,8 @@ def _blocks(
 ) -> Iterator[tuple[slice, slice, Any]]:
     """Some queries, the keys that they can see, and their scores."""
     queries, keys = query.shape[-2], key.shape[-2]
-    height = max(BLOCK_SCORES // max(math.prod(key.shape[:-1]), 1), LEAST_BLOCK_ROWS)
+    most = block_size(BLOCK_SCORES, query)
+    height = max(most // max(math.prod(key.shape[:-1]), 1), LEAST_BLOCK_ROWS)
     for top in range(0, queries, height):
         rows = slice(top, min(top + height, queries))
         seen = slice(0, min(rows.stop, keys) if causal else keys)

@@ -12,6 +12,7 @@ import math
 
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.layout import Shape
+from stridewise.eager.memory import block_size
 from stridewise.eager.ops.arithmetic import conjugate
 from stridewise.eager.ops.images import image_spec
 from stridewise.eager.primitive import Primitive
@@ -76,7 +77,8 @@ def _tiles(patches: Any, rank: int) -> Iterator[tuple[Any, ...]]:
     if not patches.size:
         return
     batch, rows, *others = patches.shape[rank + 1 :]
-    wanted = max(TILE_ELEMENTS // math.prod(patches.shape[: rank + 1]), TILE_LEAST_POSITIONS)
+    elements = block_size(TILE_ELEMENTS, patches)
+    wanted = max(elements // math.prod(patches.shape[: rank + 1]), TILE_LEAST_POSITIONS)
     height = max(wanted // math.prod(others), 1)
     samples = max(height // rows, 1)
     height = math.ceil(rows / math.ceil(rows / height))  # Leaves no sliver at the end.

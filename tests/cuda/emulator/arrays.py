@@ -32,6 +32,7 @@ MOVES = """
 """
 ARITHMETIC = """
     arange(start, stop=None, step=1, dtype=None); all(a); flatnonzero(a); matmul(x1, x2)
+    searchsorted(a, v, side="left")
     clip(a, a_min, a_max); cumsum(a, axis=None, dtype=None); cumprod(a, axis=None, dtype=None)
     max(a, axis=None, out=None, keepdims=False); min(a, axis=None, out=None, keepdims=False)
     argmax(a, axis=None, *, keepdims=False); argmin(a, axis=None, *, keepdims=False)
@@ -48,6 +49,14 @@ UFUNC_NAMES = """
     hypot sqrt floor ceil trunc isnan isinf isfinite signbit copysign nextafter bitwise_and
     bitwise_or bitwise_xor bitwise_not invert
 """
+BINARY = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "remainder",
+    "floordiv": "floor_divide", "and": "bitwise_and", "or": "bitwise_or",
+}  # fmt: skip
+OTHER_OPERATORS = {
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal", "neg": "negative", "invert": "invert",
+}  # fmt: skip
 
 
 class ndarray:
@@ -67,7 +76,7 @@ class ndarray:
 
     shape, dtype, strides, ndim, size, itemsize, nbytes, flags = (
         property(operator.attrgetter(f"_values.{name}"))
-        for name in "shape dtype strides ndim size itemsize nbytes flags".split()
+        for name in ["shape", "dtype", "strides", "ndim", "size", "itemsize", "nbytes", "flags"]
     )
 
     @property
@@ -150,8 +159,7 @@ class ndarray:
 
 
 def from_dlpack(array):
-    kind, index = array.__dlpack_device__()
-    require(kind == DLPACK_CUDA, "the array is not on a GPU")
+    require(array.__dlpack_device__()[0] == DLPACK_CUDA, "the array is not on a GPU")
     capsule = array.__dlpack__(stream=1, max_version=(1, 0))
     header = dlpack._header_of(capsule)
     is_bfloat = header.type_code == dlpack.BFLOAT
@@ -277,7 +285,7 @@ def _declared(name, parameters, **kind):
     signature = inspect.signature(eval(f"lambda {'self, ' * is_method}{parameters}: None"))
     function = operator.attrgetter(f"ndarray{name}" if is_method else name)(np)
     function = _indexing(function) if name.startswith(("take", "put")) else function
-    takes_array = is_method or parameters.startswith(("a,", "array", "condition", "proto")) or parameters == "a"
+    takes_array = next(iter(signature.parameters)) not in ("shape", "start", "tup")
 
     def call(*args, **kwargs):
         signature.bind(*args, **kwargs)
@@ -300,19 +308,13 @@ for _text, _kind in ((VIEWS, {"is_view": True}), (MOVES, {"moves": True}), (ARIT
             FUNCTIONS[_name] = _declared(_name, _parameters, **_kind)
 
 
-def _add_operator(symbol, name, is_reflected=False):
+def _add_operator(symbol, name):
     function = UFUNCS[name]
     setattr(ndarray, f"__{symbol}__", lambda *operands: function(*operands))
-    if is_reflected:
+    if symbol in BINARY:
         setattr(ndarray, f"__r{symbol}__", lambda self, other: function(other, self))
         setattr(ndarray, f"__i{symbol}__", lambda self, other: function(self, other, out=self))
 
 
-for _pair in "add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide".split():
-    _add_operator(*_pair.split(":"), is_reflected=True)
-for _pair in "mod:remainder and:bitwise_and or:bitwise_or".split():
-    _add_operator(*_pair.split(":"), is_reflected=True)
-for _pair in "eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal".split():
-    _add_operator(*_pair.split(":"))
-for _pair in "neg:negative invert:invert".split():
-    _add_operator(*_pair.split(":"))
+for _symbol, _name in (BINARY | OTHER_OPERATORS).items():
+    _add_operator(_symbol, _name)

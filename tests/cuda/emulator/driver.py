@@ -89,7 +89,9 @@ class MemoryPool:
         return sum(_rounded(block.size) for block in blocks)
 
     def total_bytes(self):
-        unused = [(key[1], len(each)) for key, each in machine.unused.items() if key[0] == getDevice()]
+        unused = [
+            (key[1], len(each)) for key, each in machine.unused.items() if key[0] == getDevice()
+        ]
         return self.used_bytes() + sum(_rounded(size) * count for size, count in unused)
 
     def free_all_blocks(self, stream=None):
@@ -126,13 +128,6 @@ class Stream:
         require(self.device_id in (-1, getDevice()), "the stream is another device's")
         machine.local.streams[getDevice()] = self
         return self
-
-    def __enter__(self):
-        self._outer = get_current_stream()
-        return self.use()
-
-    def __exit__(self, *exception):
-        self._outer.use()
 
     def synchronize(self):
         machine.work("synchronization")

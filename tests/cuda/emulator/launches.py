@@ -19,7 +19,7 @@ from tests.cuda.emulator.machine import IS_SANITIZED, machine, require
 HERE = Path(__file__).parent
 CHECKS = ("-fsanitize=alignment",)
 if IS_SANITIZED:
-    CHECKS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g")
+    CHECKS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 OPTIONS = ("-O0", "-ffp-contract=off", "-fno-exceptions", "-fno-strict-aliasing", "-w", *CHECKS)
 KERNEL_NAME = re.compile(r"__global__ void (?:__launch_bounds__\(\d+\)\s)?(\w+)\(")
 
@@ -142,7 +142,9 @@ class RawKernel:
         is_pointer, size, is_float = self._parameters[at]
         where = f"argument {at} of {self.name}"
         if isinstance(argument, ndarray):
-            require(is_pointer and size == argument.itemsize, f"{where} is an array of another type")
+            require(
+                is_pointer and size == argument.itemsize, f"{where} is an array of another type"
+            )
             argument = np.uint64(argument.data.ptr)
         require(isinstance(argument, np.generic), f"{where} has no definite width")
         if is_pointer:
