@@ -19,6 +19,7 @@ from stridewise.codegen.cpu.kernels import (
 )
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
+from stridewise.codegen.cpu.transforms import rebased
 from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
 from stridewise.eager.interrupts import INTERRUPTS
@@ -52,10 +53,18 @@ class Executable:
             b for call in calls if call not in self.kernels for b in call.results.values()
         ]
         self.foreign = foreign = {*program.inputs, *self.results}
+        self._starts: dict[Kernel | Call, dict[Buffer, int]] = {}
         for step in program.steps:
             if isinstance(step, Kernel):
-                aligned = {buffer for buffer in step.buffers if buffer not in foreign}
-                self.kernels[step] = compile_kernel(step, self.target, aligned)
+                buffers = set(step.buffers) - step.private
+                movable = {buffer for buffer in buffers if not is_worth_streaming(buffer)}
+                kernel, self._starts[step] = rebased(step, movable)
+                self.kernels[step] = compile_kernel(kernel, self.target, buffers - foreign)
+
+    def arguments_of(self, step: Kernel | Call) -> list[tuple[Buffer, int]]:
+        """The addresses that a step's code takes: each a buffer, and a number of bytes into it."""
+        starts = self._starts.get(step, {})
+        return [(b, starts.get(b, 0) * b.dtype.itemsize) for b in self.buffers_of(step)]
 
     def is_native(self, step: Kernel | Call) -> bool:
         return step in self.kernels
@@ -202,18 +211,17 @@ class Launch:
     def _words(self, step: Kernel | Call) -> list[int]:
         """One step's part of the driver's table."""
         machine, sizes = self._executable.kernels[step], self._sizes
-        arguments = [self._places[buffer] for buffer in self._executable.buffers_of(step)]
+        arguments = [self._place(*each) for each in self._executable.arguments_of(step)]
         arguments += [(NO_ARRAY, sizes[symbol]) for symbol in machine.symbols]
         tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes) // machine.lanes
         grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
         self._is_parallel |= grain < tasks
         return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
 
-    def _start(self, operand: Operand) -> tuple[int, int]:
-        """Which array an operand is in, and at which byte."""
-        assert operand.buffer is not None
-        at, start = self._places[operand.buffer]
-        return at, start + evaluate(operand.offset, self._sizes) * operand.dtype.itemsize
+    def _place(self, buffer: Buffer, byte: int) -> tuple[int, int]:
+        """Which array a byte of a buffer is in, and where there."""
+        at, start = self._places[buffer]
+        return at, start + byte
 
     def _call(self, call: Call) -> Callable[[list[Array]], None]:
         kernel = self._kernels.get(call.kernel, call.kernel)
@@ -235,8 +243,8 @@ class Launch:
         if operand.buffer is None:
             constant = np.broadcast_to(dtypes.cast_number(operand.value, spec.dtype), spec.shape)
             return lambda arrays: constant
-        at, start = self._start(operand)
-        offset = start // spec.dtype.itemsize
+        at, start = self._places[operand.buffer]
+        offset = start // spec.dtype.itemsize + evaluate(operand.offset, self._sizes)
         return lambda arrays: HOST.view(arrays[at].ravel("K").view("uint8"), spec, offset)
 
 

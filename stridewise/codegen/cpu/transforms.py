@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Kernel, Phase, Stage
+from stridewise.ir.loops import Buffer, Expr, Kernel, Lookup, Phase, Stage
 from stridewise.ir.symbolic import Axis, Division, Index, Substitution
 
 
@@ -57,3 +59,29 @@ def _stride(index: Index, axis: Axis) -> Index:
         for term, factor in symbolic.terms_of(index).items()
         if axis in term
     )
+
+
+def rebased(kernel: Kernel, movable: Collection[Buffer]) -> tuple[Kernel, dict[Buffer, int]]:
+    """The kernel with addresses that count from the first element it uses, and where that is.
+
+    The steps of an unrolled loop then have one text, so they are compiled once.
+    """
+    atoms = (a for stage in kernel.stages for i in stage.indices for a in symbolic.atoms_of(i))
+    starts: dict[Buffer, int] = {}
+    for buffer, address in (each for s in kernel.stages for each in (*s.reads, s.write)):
+        start = symbolic.terms_of(address).get((), 0) if buffer in movable else 0
+        starts[buffer] = max(min(start, starts.get(buffer, start)), 0)
+    if not any(starts.values()) or any(isinstance(atom, Lookup) for atom in atoms):
+        return kernel, {}
+
+    @functools.cache
+    def moved(expr: Expr) -> Expr:
+        indices = (expr.indices[0] - starts[expr.detail[0]],) if expr.op == "load" else expr.indices
+        return Expr(expr.op, expr.dtype, tuple(map(moved, expr.operands)), indices, expr.detail)
+
+    def moved_stage(stage: Stage) -> Stage:
+        address = stage.address - starts[stage.buffer]
+        return dataclasses.replace(stage, address=address, value=moved(stage.value))
+
+    phases = [Phase(axes, tuple(map(moved_stage, stages))) for axes, stages in kernel.phases]
+    return dataclasses.replace(kernel, phases=tuple(phases)), starts

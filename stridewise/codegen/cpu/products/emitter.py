@@ -19,7 +19,6 @@ from stridewise.codegen.cpu.llvm import I64, Module, Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import (
-    PACKED_ROWS,
     Factor,
     ProductSchedule,
     Style,
@@ -31,6 +30,9 @@ from stridewise.ir import symbolic
 from stridewise.ir.symbolic import Index
 
 
+PF = 2
+DP = 1
+PACKED_ROWS = 48  # Of the left factor at a time, at least.
 def emit_product(plan: ProductSchedule, target: Target) -> str:
     return ProductEmitter(Module(target), plan).emit()
 
@@ -118,7 +120,7 @@ class ProductEmitter(Frame):
 
             def of_right(at: int, k: Value, mask: Value | None) -> Value:
                 address = right.at(columns[at], k)
-                address.offset(ahead, right.element).prefetch(2)
+                if DP: address.offset(ahead, right.element).prefetch(DP)
                 return right.vector(address, mask)
 
             with function.loop(0, self.rows, height) as row:
@@ -256,7 +258,7 @@ class ProductEmitter(Frame):
         """Each tile fetches its share of the next block, so that packing finds it in the cache."""
         plan, right, function = self.plan, self.right, self.function
         (height, width), (rows, _, depth) = plan.tile, plan.block
-        if self.is_one_block or 1 not in (right.factor.side.stride, right.factor.depth.stride):
+        if not PF or self.is_one_block or 1 not in (right.factor.side.stride, right.factor.depth.stride):
             return
         is_along_depth = right.factor.side.stride != 1
         runs, length = (width, depth) if is_along_depth else (depth, width)
@@ -266,7 +268,7 @@ class ProductEmitter(Frame):
             line, k = (column + run, run.like(0)) if is_along_depth else (column, run)
             start = right.at(right.line(line), self.k + k + depth)
             for at in range(0, length * right.element.bits // 8, LINE_BYTES):
-                start.offset(at).prefetch(2)
+                start.offset(at).prefetch(PF)
 
     def _epilogue(self, sums: Matrix, first: Value, count: Value) -> None:
         """Run the other stages on finished rows, of which `sums` starts with the first."""

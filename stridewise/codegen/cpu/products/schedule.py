@@ -20,13 +20,12 @@ from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 
-DEPTH = 256  # Of a block: its rows of the left factor stay in the first-level cache.
-STREAMS = 16  # The depth of a block when the right factor is read only once, row beside row.
-SUMS_BYTES = 1 << 18  # The partial sums of a task. With its panels they fit the second level.
-PANELS_BYTES = 1 << 18
+DEPTH_BYTES = 2304  # Of a block: a tile's rows of the left factor stay in the first-level cache.
+CACHED_BYTES = 5 << 16  # For a task's sums, and again for its panels: both fit the second level.
 NEAR_BYTES = 1024  # Rows this close together are as good as packed.
-PACKED_ROWS = 48  # Of the left factor at a time, at least.
-MOST_ROWS = 12  # Of a tile: each needs a register for its address.
+FEW_ROWS = 16  # They use each element of the right factor too seldom for packing to pay.
+STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
+TRANSPOSING = 10  # Cycles to pack a vector of a factor that lies the other way.
 
 
 class Walk(NamedTuple):
@@ -88,7 +87,7 @@ class ProductSchedule:
     style: Style = Style.PACKED
     packs_left: bool = False
     tile: tuple[int, int] = (1, 1)  # Rows and columns.
-    block: tuple[int, int, int] = (1, 1, DEPTH)  # Rows, columns and depth.
+    block: tuple[int, int, int] = (1, 1, 1)  # Rows, columns and depth.
 
     @property
     def sizes(self) -> tuple[Index, Index, Index]:
@@ -144,57 +143,54 @@ def schedule_product(
 
 
 def _choose_tile(plan: ProductSchedule, registers: int) -> None:
-    """The tile and style with the fewest cycles, counting those wasted past the edges."""
+    """The style and tile with the fewest cycles, counting those wasted past the edges."""
     (rows, columns, depth), lanes = map(hint, plan.sizes), plan.lanes
     left, right, itemsize = plan.left, plan.right, plan.product.buffer.dtype.itemsize
-
-    def cycles(height: int, vectors: int, width: int) -> float:
-        """For each step along the depth. A core starts two multiply-adds and two loads a cycle."""
-        tiles = _ceiling(rows, height) * _ceiling(columns, width)
-        return tiles * (max(height * vectors, height + vectors, 8) / 2 + vectors / 8 + 0.4)
-
-    shapes = [
-        (height, vectors)
-        for height, vectors in itertools.product(range(1, MOST_ROWS + 1), range(1, 9))
-        if (height + 1) * vectors + 1 <= registers
-    ]
-    height, vectors = min(shapes, key=lambda each: cycles(each[0], each[1], each[1] * lanes))
+    # A row that may lie anywhere takes a register for its address.
+    is_regular = left.side.stride is not None and left.depth.stride is not None
+    heights = [n for n in range(1, 13) if n <= 8 or (is_regular and plan.sizes[0] % n == 0)]
+    shapes = [(h, v) for h in heights for v in range(1, 9) if (h + 1) * v + 1 <= registers]
+    cycles, height, vectors = min((_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes)
     plan.tile = height, vectors * lanes
     if right.side.stride == 1 and right.depth.stride is not None:
         is_near = hint(right.depth.stride) * itemsize <= NEAR_BYTES and columns % lanes == 0
-        if rows <= 2 * height or is_near:
-            plan.style = Style.IN_PLACE
+        plan.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
     elif left.depth.stride == right.depth.stride == 1:
-        transposing = _ceiling(columns, lanes) * TRANSPOSING
-        packed = (cycles(height, vectors, vectors * lanes) + transposing) * depth
-        shapes = [each for each in shapes if each[1] in (1, 2, 4, 8) and each[1] <= lanes]
-        height, width = min(shapes, key=lambda each: cycles(each[0], each[1], each[1]))
-        if cycles(height, width, width) * _ceiling(depth, lanes) + 2 * rows * columns < packed:
+        shapes = [(h, v) for h, v in shapes if h <= 6 and v in (1, 2, 4) and v <= lanes]
+        fewest, height, width = min((_cycles(rows, columns, h, v, 1), h, v) for h, v in shapes)
+        # Both factors come from the second-level cache, and each sum has its lanes added up.
+        as_dots = 1.2 * fewest * _ceiling(depth, lanes) + 2 * rows * columns
+        if as_dots < (cycles + TRANSPOSING * _ceiling(columns, lanes)) * depth:
             plan.style, plan.tile = Style.DOTS, (height, width)
             return
     is_widened = left.buffer.dtype is not plan.product.buffer.dtype
     is_across = left.side.stride == 1 and columns > plan.tile[1] and rows >= lanes
     is_far = hint(left.depth.stride or 0) * itemsize > NEAR_BYTES // 2
-    can_pack = left.side.stride == 1 or left.depth.stride == 1
-    plan.packs_left = (is_widened and can_pack and rows > height) or (is_across and is_far)
+    can_pack = left.side.stride == 1 or (left.depth.stride == 1 and is_regular)
+    plan.packs_left = (is_widened and can_pack and rows > plan.tile[0]) or (is_across and is_far)
 
 
-TRANSPOSING = 6  # Cycles for each vector that is packed by transposing.
+def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
+    """For one step along the depth, on a core that starts two multiply-adds or loads a cycle."""
+    products, loads = height * vectors, height + vectors
+    each = max(products, loads, 8) / 2 + loads / 8 + 0.3  # It takes eight to hide their latency.
+    return _ceiling(rows, height) * _ceiling(columns, vectors * lanes) * each
 
 
 def _choose_block(plan: ProductSchedule, threads: int) -> None:
-    """Larger blocks copy less for their work, and smaller ones keep more threads busy."""
+    """Larger blocks fetch less for their work, and smaller ones keep more threads busy."""
     (rows, columns, depth), lanes = map(hint, plan.sizes), plan.lanes
     itemsize, batch = plan.product.buffer.dtype.itemsize, hint(_count(plan.batch))
     height, width = plan.tile[0], max(plan.tile[1], lanes)
-    is_streamed = plan.style is Style.IN_PLACE and rows <= 2 * height and columns > 2 * width
-    block_depth = STREAMS if is_streamed else _share(depth, _ceiling(depth, DEPTH), lanes)
-    if not isinstance(plan.sizes[2], int) and not is_streamed:
-        block_depth = DEPTH
-    widest = PANELS_BYTES // (block_depth * itemsize) if plan.style is Style.PACKED else 8192
-    # What it costs a task to fetch an element of each factor, in multiply-adds of whole vectors.
-    fetch_left = 0.5 if plan.packs_left else 0.25
-    fetch_right = 0.25 if plan.style is not Style.PACKED else 0.5
+    block_depth = DEPTH_BYTES // itemsize
+    is_streamed = plan.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
+    if is_streamed:
+        block_depth = STREAMS if rows <= 2 else 2 * STREAMS
+    elif isinstance(plan.sizes[2], int):
+        block_depth = _share(depth, _ceiling(depth, block_depth), lanes)
+    # What a task pays to fetch an element of each factor, in multiply-adds of whole vectors.
+    fetch_left = 8 if is_streamed else 0.5 if plan.packs_left else 0.2
+    fetch_right = 0.6 if plan.style is Style.PACKED else 0.2
 
     def time(block: tuple[int, int]) -> float:
         tasks = batch * _ceiling(rows, block[0]) * _ceiling(columns, block[1])
@@ -202,21 +198,20 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
         # A thread that is held up leaves the others waiting for part of a task.
         return (_ceiling(tasks, threads) + 0.1) * (each + 200 / depth)
 
-    heights = _shares(rows, height, 2048)
-    widths = _shares(columns, width, max(widest, width))
-    keeps_sums = plan.style is Style.DOTS or symbolic.greatest(plan.sizes[2]) > block_depth
-    blocks = [
-        block
-        for block in itertools.product(heights, widths)
-        if (block[0] if keeps_sums else height) * block[1] * itemsize <= SUMS_BYTES
-    ]
-    plan.block = (*min(blocks, key=time), block_depth)
+    def fits(block: tuple[int, int]) -> bool:
+        is_dots = plan.style is Style.DOTS
+        keeps_sums = is_dots or symbolic.greatest(plan.sizes[2]) > block_depth
+        sums = (block[0] if keeps_sums else height) * block[1]
+        reused = block[0] * depth if is_dots else block[1] * block_depth
+        return block == (height, width) or max(sums, reused) * itemsize <= CACHED_BYTES
+
+    blocks = itertools.product(_shares(rows, height), _shares(columns, width))
+    plan.block = (*min(filter(fits, blocks), key=time), block_depth)
 
 
-def _shares(count: int, multiple: int, most: int) -> list[int]:
-    """Sizes that cut `count` into parts that are nearly even."""
-    fewest = _ceiling(count, most // multiple * multiple)
-    parts = [*range(fewest, fewest + 8), *[fewest << doublings for doublings in range(1, 12)]]
+def _shares(count: int, multiple: int) -> list[int]:
+    """Sizes that cut `count` into parts that are nearly even, largest first."""
+    parts = [*range(1, 17), *[odd << doublings for odd in (5, 6, 7, 8) for doublings in range(2, 12)]]
     return sorted({multiple, *[_share(count, each, multiple) for each in parts]}, reverse=True)
 
 

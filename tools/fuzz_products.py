@@ -1,0 +1,125 @@
+"""Compare random products, convolutions and attention, compiled and eager, with their gradients.
+
+python -m tools.fuzz_products --count 500
+"""
+
+import argparse
+import math
+import random
+import warnings
+
+import stridewise as torch
+from stridewise.nn import functional as F
+from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
+
+SIZES = (1, 2, 3, 5, 8, 13, 16, 17, 32, 47, 64, 70, 128, 150)
+LAYOUTS = {
+    "rows": lambda make, shape: make(shape),
+    "reversed": lambda make, shape: make(shape[::-1]).permute(*reversed(range(len(shape)))),
+    "columns": lambda make, shape: make((*shape[:-2], shape[-1], shape[-2])).mT,
+    "gaps": lambda make, shape: make((*shape[:-1], 2 * shape[-1] + 1))[..., 1::2],
+    "window": lambda make, shape: make((*shape[:-1], shape[-1] + 3))[..., 2:-1],
+    "repeated": lambda make, shape: make((*shape[:-2], 1, shape[-1])).expand(shape),
+}
+EPILOGUES = (
+    lambda y: y,
+    lambda y: (y + y.new_ones(y.shape[-1])).relu(),
+    lambda y: y * 2 - y.detach().flip(-1),
+    lambda y: F.pad(y, (1, 2)),
+    lambda y: y.mT.contiguous() + 1,
+    lambda y: y - y.sum(-1, keepdim=True) / 64,
+    lambda y: torch.cat([y[..., ::2], y.abs()], -1),
+    lambda y: y.flatten()[1:],
+)
+
+
+def matmul(rng):
+    rows, columns, depth = *rng.choices(SIZES, k=2), rng.choice((*SIZES, 600, 1300))
+    batch = rng.choice(((), (), (3,), (2, 3)))
+    shapes = (*batch, rows, depth), (*batch[rng.randint(0, 2) :], depth, columns)
+    return torch.matmul, lambda more: [(*shapes[0][:-2], rows + more, depth), shapes[1]]
+
+
+def convolution(rng):
+    rank, groups = rng.choice((1, 2, 2, 3)), rng.choice((1, 1, 1, 2, 7))
+    inputs, outputs, batch = *rng.choices((1, 1, 3, 5, 16, 35), k=2), rng.randint(1, 3)
+    taps, stride, dilation = ([rng.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
+    padding, sides = rng.choices(range(3), k=rank), rng.choices(range(7, 30 // rank), k=rank)
+    convolve, weight = getattr(F, f"conv{rank}d"), (outputs * groups, inputs, *taps)
+    return (
+        lambda x, weight: convolve(x, weight, None, stride, padding, dilation, groups),
+        lambda more: [(batch + more, inputs * groups, *[side + more for side in sides]), weight],
+    )
+
+
+def attention(rng):
+    queries, keys, width, value_width = *rng.choices(SIZES, k=2), *rng.choices(SIZES[:-3], k=2)
+    batch, is_causal, is_masked, by_hand = (rng.random() < 0.5 for _ in range(4))
+
+    def attend(q, k, v, mask):
+        mask = (mask > -2) | (torch.arange(k.size(-2)) == 0) if is_masked else None
+        if not by_hand:
+            causal = is_causal and not is_masked
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=0.02)
+        scores = q @ k.mT / 50
+        scores = scores.masked_fill(~mask, -math.inf) if is_masked else scores
+        future = torch.ones(scores.shape[-2:]).triu(1).bool()
+        return (scores.masked_fill(future, -math.inf) if is_causal else scores).softmax(-1) @ v
+
+    def shapes(more):
+        rows, columns = queries + more, keys + 2 * more
+        matrices = (rows, width), (columns, width), (columns, value_width)
+        return [*[(2, 3, *each) if batch else each for each in matrices], (rows, columns)]
+
+    return attend, shapes
+
+
+def check(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kind = rng.choice((matmul, convolution, attention))
+    (operation, shapes), epilogue = kind(rng), rng.choice(EPILOGUES)
+    dtype = rng.choice((torch.float32, torch.float32, torch.float64, torch.bfloat16))
+    if kind is attention:  # Its results are not exact, and rounding or a kink would magnify that.
+        dtype, epilogue = torch.promote_types(dtype, torch.float32), rng.choice(EPILOGUES[2:6])
+    layouts, differentiates = rng.choices([*LAYOUTS.values()], (4, 2, 3, 1, 1, 1), k=4), seed % 2
+
+    def program(*operands):
+        leaves = [each.detach().requires_grad_(bool(differentiates)) for each in operands[:3]]
+        result = epilogue(operation(*leaves, *operands[3:]))
+        weights = (torch.arange(result.numel()) % 3 - 1).view(result.shape).to(dtype)
+        gradients = torch.autograd.grad(result, leaves, weights) if differentiates else ()
+        return result.detach(), *gradients
+
+    def make(shape):
+        return torch.randint(-3, 4, shape).to(dtype)
+
+    # Whole numbers make products exact, in any order, until a softmax comes between them.
+    tolerance = 1e-4 if kind is attention else 0
+    compiled = torch.compile(program, dynamic=rng.choice((None, None, True)))
+    with compiling_for(rng.choice([*MACHINES][:-1])), fenced_memory(at_end=rng.random() < 0.7):
+        for more in (0, 3, 8)[: rng.choice((1, 1, 3))]:
+            operands = [layout(make, shape) for layout, shape in zip(layouts, shapes(more))]
+            got, expected = compiled(*operands), program(*operands)
+            torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+            assert [each.stride() for each in got] == [each.stride() for each in expected]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    options, failures = parser.parse_args(), 0
+    warnings.simplefilter("error")  # Above all, that the compiler has failed.
+    for seed in range(options.seed, options.seed + options.count):
+        try:
+            check(seed)
+        except Exception as error:
+            failures += 1
+            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
+    print(f"{failures} of {options.count} failed")
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
