@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 
 from stridewise.eager import dtypes
+from stridewise.eager.spec import Spec
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import Graph, Node, rewrite
+from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import hint
 from stridewise.passes.reductions import TINY
@@ -33,7 +34,7 @@ def built_in(call: Node) -> tuple[object, ...]:
     if call.callee in CONVOLUTIONS:
         return kernel.primitive, kernel.attrs["geometry"], filter_shape(call)
     if call.callee in ATTENTION:
-        return kernel.primitive, repr(kernel.attrs), *[spec.shape[-1] for spec in kernel.specs[:3]]
+        return kernel.primitive, repr(kernel.attrs), head_widths(kernel)
     return (kernel.primitive,)
 
 
@@ -41,6 +42,11 @@ def filter_shape(call: Node) -> tuple[int, ...]:
     kernel = call.attrs["kernel"]
     weight = kernel.results[0] if call.callee == "convolution_weight_gradient" else kernel.specs[1]
     return tuple(weight.shape[2:])
+
+
+def head_widths(kernel: EagerKernel) -> tuple[int, ...]:
+    """Of the keys and of the values."""
+    return tuple([spec.shape[-1] for spec in kernel.specs[1:3] if isinstance(spec, Spec)])
 
 
 def expand_matmuls(graph: Graph) -> Graph:

@@ -33,6 +33,8 @@ from stridewise.ir.symbolic import Index
 PF = 2
 DP = 1
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
+
+
 def emit_product(plan: ProductSchedule, target: Target) -> str:
     return ProductEmitter(Module(target), plan).emit()
 
@@ -120,7 +122,8 @@ class ProductEmitter(Frame):
 
             def of_right(at: int, k: Value, mask: Value | None) -> Value:
                 address = right.at(columns[at], k)
-                if DP: address.offset(ahead, right.element).prefetch(DP)
+                if DP:
+                    address.offset(ahead, right.element).prefetch(DP)
                 return right.vector(address, mask)
 
             with function.loop(0, self.rows, height) as row:
@@ -258,7 +261,11 @@ class ProductEmitter(Frame):
         """Each tile fetches its share of the next block, so that packing finds it in the cache."""
         plan, right, function = self.plan, self.right, self.function
         (height, width), (rows, _, depth) = plan.tile, plan.block
-        if not PF or self.is_one_block or 1 not in (right.factor.side.stride, right.factor.depth.stride):
+        if (
+            not PF
+            or self.is_one_block
+            or 1 not in (right.factor.side.stride, right.factor.depth.stride)
+        ):
             return
         is_along_depth = right.factor.side.stride != 1
         runs, length = (width, depth) if is_along_depth else (depth, width)

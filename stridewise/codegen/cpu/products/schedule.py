@@ -211,7 +211,10 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
 
 def _shares(count: int, multiple: int) -> list[int]:
     """Sizes that cut `count` into parts that are nearly even, largest first."""
-    parts = [*range(1, 17), *[odd << doublings for odd in (5, 6, 7, 8) for doublings in range(2, 12)]]
+    parts = [
+        *range(1, 17),
+        *[odd << doublings for odd in (5, 6, 7, 8) for doublings in range(2, 12)],
+    ]
     return sorted({multiple, *[_share(count, each, multiple) for each in parts]}, reverse=True)
 
 
