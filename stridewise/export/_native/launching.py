@@ -116,8 +116,9 @@ class Launcher:
         machines = [executable.kernels[step] for step in program.steps]
         room = max([len(x.buffers) + len(x.symbols) for x in machines], default=0)
         arguments = function.stack(I64, room)
-        for machine, buffers in zip(machines, uses):
-            values = [places[each] for each in buffers] + [sizes(s.index) for s in machine.symbols]
+        for machine, step in zip(machines, program.steps):
+            values = [places[buffer].offset(byte) for buffer, byte in executable.arguments_of(step)]
+            values += [sizes(symbol.index) for symbol in machine.symbols]
             for at, value in enumerate(values):
                 arguments.offset(at, I64).store(value)
             self._run(machine, arguments, sizes)

@@ -31,7 +31,6 @@ from stridewise.ir.symbolic import Index
 
 
 PF = 2
-DP = 1
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
 
 
@@ -122,8 +121,7 @@ class ProductEmitter(Frame):
 
             def of_right(at: int, k: Value, mask: Value | None) -> Value:
                 address = right.at(columns[at], k)
-                if DP:
-                    address.offset(ahead, right.element).prefetch(DP)
+                address.offset(ahead, right.element).prefetch()
                 return right.vector(address, mask)
 
             with function.loop(0, self.rows, height) as row:
