@@ -97,7 +97,9 @@ def graphs_of(function, *args):
         graphs.append(graph)
         return graph
 
-    with mock.patch.object(pipeline, "GRAPH_PASSES", (keep, *pipeline.GRAPH_PASSES)):
+    with mock.patch.multiple(
+        pipeline, PRODUCT_PASSES=(), GRAPH_PASSES=(keep, *pipeline.GRAPH_PASSES)
+    ):
         torch.compile(function)(*args)
     return graphs
 

@@ -1,9 +1,17 @@
 import itertools
 
+import llvmlite.binding as binding
 import numpy as np
 import pytest
 
 import stridewise as torch
+from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu.executable import Executable
+from stridewise.codegen.cpu.target import Target
+from stridewise.nn import functional as F
+from stridewise.passes.pipeline import expand_products, optimise
+from tests.compiled import assert_compiles, graphs_of, whole
+from tools import fuzz_products
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
 
 SIZES = [
@@ -110,3 +118,70 @@ def test_infinities_and_nan_stay_in_their_row_and_column():
 def test_only_other_dtypes_fall_back():
     report = torch.explain(lambda a: (a @ a, a.long() @ a.long()))(torch.ones(3, 3))
     assert (len(report.products), [each.op for each in report.fallbacks]) == (1, ["matmul"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_weights_get_no_float32_copy(dtype):
+    rng = np.random.default_rng(4)
+    weight = matrix(rng, (200, 300), "rows", dtype)
+    for rows in (1, 40):
+        x = matrix(rng, (rows, 300), "rows", dtype)
+        for layer in (lambda x, w: F.linear(x, w, w[:, 0]), lambda x, w: w @ x.t()):
+            assert torch.equal(torch.compile(layer)(x, weight), layer(x, weight))
+            (compiled,) = torch.explain(layer)(x, weight).compiled
+            assert compiled.runner.arena_bytes < weight.numel()
+
+
+def test_a_write_behind_autograd_reaches_the_next_call():
+    layer, x = torch.nn.Linear(40, 70, bias=False), torch.ones(30, 40)
+    compiled = torch.compile(layer)
+    with torch.no_grad():
+        for step in range(6):
+            if step % 2:
+                layer.weight.data.fill_(step)
+            else:
+                layer.weight.detach().numpy()[...] = step
+            assert torch.equal(compiled(x), torch.full((30, 70), 40.0 * step))
+
+
+def test_an_epilogue_may_overwrite_anything_but_a_factor():
+    def update(a, b, c):
+        c -= a @ b
+        a.copy_(a @ b)
+        b += b @ b
+
+    assert_compiles(update, *[whole(70, 70, seed=seed) for seed in range(3)], exact=True)
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_code():
+    def recur(steps, weight):
+        state, states = steps[0], []
+        for step in steps:
+            states.append(state := (step + state @ weight) % 5)
+        return torch.stack(states)
+
+    arguments = whole(20, 3, 21), whole(21, 21, seed=1)
+    assert_compiles(recur, *arguments, exact=True)
+    assert len({kernel.source for kernel in torch.explain(recur)(*arguments).kernels}) <= 4
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_products(seed):
+    fuzz_products.check(seed)
+
+
+def test_objects_are_emitted_for_aarch64():
+    def model(x, filters, weight):
+        tokens = F.conv2d(x, filters, padding=1).relu().flatten(2) @ weight
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 128, is_loaded=False)
+    (graph,) = graphs_of(model, whole(2, 5, 6, 6), whole(20, 5, 3, 3), whole(36, 24))
+    executable = Executable(optimise(expand_products(graph)), target)
+    heavy = [x for step, x in executable.kernels.items() if step.name.startswith(("dot", "att"))]
+    assert len(heavy) == 3
+    for machine in heavy:
+        assert "fmla" in jit.assembly(machine.source, target)
+        assert jit.object_code(machine.source, target)[18] == 183  # ELF's number for AArch64.

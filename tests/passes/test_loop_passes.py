@@ -10,7 +10,7 @@ import stridewise as torch
 from stridewise.eager.memory import ALIGNMENT
 from stridewise.ir.printer import program_text
 from stridewise.passes.memory_plan import plan_memory
-from stridewise.passes.pipeline import optimise
+from stridewise.passes.pipeline import expand_products, optimise
 from tests.compiled import graphs_of, whole
 
 
@@ -143,6 +143,24 @@ def test_an_eager_kernel_takes_views_as_they_are():
           out0[7*i + j] = v0
     """
     assert_loops(lambda a, b: -(a.t()[1:] @ b), [whole(6, 9), whole(6, 7)], expected)
+
+
+def test_a_generated_product_reads_half_weights_in_place_and_takes_an_epilogue():
+    def layer(x, weight, bias):
+        return (x @ weight.float().t() + bias).exp()
+
+    expected = """
+        for i < 8, j < 7:
+          for k < 6:
+            v0 = float32(in0[6*j + k])
+            v1 = mul(in1[6*i + k], v0)
+            t0[7*i + j] dot= v1
+          v2 = add(t0[7*i + j], in2[j])
+          v3 = exp(v2)
+          out0[7*i + j] = v3
+    """
+    (graph,) = graphs_of(layer, whole(8, 6), whole(7, 6).bfloat16(), whole(7))
+    assert program_text(optimise(expand_products(graph))) == inspect.cleandoc(expected)
 
 
 @pytest.mark.parametrize("seed", range(20))

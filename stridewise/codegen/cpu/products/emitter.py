@@ -29,7 +29,6 @@ from stridewise.codegen.cpu.target import Target
 from stridewise.ir import symbolic
 from stridewise.ir.symbolic import Index
 
-
 PF = 2
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
 
