@@ -17,6 +17,7 @@ from stridewise.testing import assert_close
 from stridewise.utils.checkpoint import checkpoint
 from stridewise.utils.data import DistributedSampler
 from tests.compiled import noise
+from tests.cuda.devices import chosen_gpu
 from tests.distributed.jobs import Scenarios
 
 PAIR = Scenarios("tests.distributed.test_data_parallel")
@@ -357,6 +358,23 @@ def a_model_in_a_smaller_group(rank, size):
         loss_of(model, batch(0).chunk(2)[rank - 1]).backward()
         loss_of(whole, batch(0)).backward()
         assert_close(gradients(model), gradients(whole))
+
+
+@pytest.mark.parametrize("compile", [lambda step: step, torch.compile], ids=["eager", "compiled"])
+def test_cuda_tensors_go_through_the_host(compile):
+    dist.init_process_group()
+    try:
+        with chosen_gpu():
+            whole, model = network(), DistributedDataParallel(network().cuda(), device_ids=[0])
+            optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (whole, model)]
+            step = compile(plain_step)
+            for number in range(2):
+                plain_step(whole, optimizers[0], batch(number))
+                step(model, optimizers[1], batch(number).cuda())
+            dist.all_gather([gathered := torch.empty(8, 3).double().cuda()], model(batch(0)))
+            assert_close(gathered.cpu(), whole(batch(0)))
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", PAIR)
