@@ -57,7 +57,7 @@ class Batch(Layer):
         if not self.has_batch:
             return view_of(root, spec, offset)
         step, rest = divmod(root._spec.strides[0] * root.itemsize, spec.dtype.itemsize)
-        if rest:
+        if rest and spec.numel:
             raise RuntimeError(
                 f"vmap: the samples are not aligned for {spec.dtype.name}; clone() first"
             )

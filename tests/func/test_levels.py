@@ -141,6 +141,7 @@ def test_empty_batches_and_inputs():
     gradient = grad(lambda weight, x: F.conv1d(x, weight).sum())
     assert vmap(gradient, (None, 0))(weight, noise(0, 1, 3)).shape == (0, 2, 1, 2)
     assert jacfwd(torch.sum)(noise(0)).shape == jacrev(torch.sum)(noise(0)).shape == (0,)
+    assert vmap(vjp(torch.real, noise(0) * 1j)[1])(noise(2, 0))[0].shape == (2, 0)
 
 
 def test_levels_belong_to_their_thread():
