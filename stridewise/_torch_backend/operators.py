@@ -45,6 +45,7 @@ ADAPTERS: dict[str, Function] = {
     "_unsafe_view": Tensor.reshape,
     "alias": Tensor.detach,
     "lift_fresh_copy": Tensor.clone,
+    "prims.convert_element_type": Tensor.to,
     "sym_size": Tensor.size,
     "sym_numel": Tensor.numel,
     "_unsafe_index_put": Tensor.index_put,
@@ -60,12 +61,11 @@ ADAPTERS: dict[str, Function] = {
 
 def counterpart(operator: Any) -> Function | None:
     """Our function for one overload of an ATen operator, if we have one."""
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace != "aten":
+    if not isinstance(operator, torch._ops.OpOverload):
         return None
-    name = operator.overloadpacket.__name__
-    return ADAPTERS.get(str(operator).removeprefix("aten.")) or ADAPTERS.get(
-        name, FUNCTIONS.get(name)
-    )
+    overload = str(operator).removeprefix("aten.")  # Other namespaces stay in the name.
+    name = overload.rpartition(".")[0]
+    return ADAPTERS.get(overload) or ADAPTERS.get(name) or FUNCTIONS.get(name)
 
 
 def adapts(*names: str) -> Callable[[Function], Function]:

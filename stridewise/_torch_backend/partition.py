@@ -13,11 +13,7 @@ import torch
 from torch import fx
 
 from stridewise._torch_backend import support
-from stridewise._torch_backend.fallbacks import (
-    Report,
-    Unsupported,
-    left_to_pytorch,
-)
+from stridewise._torch_backend.fallbacks import Report, Unsupported, left_to_pytorch
 from stridewise._torch_backend.regions import Region
 from stridewise._torch_backend.tracing import is_view
 
@@ -61,6 +57,7 @@ class Partition:
         self._report = report
         self._open: dict[fx.Node, bool] = {}  # The last region, and what is costly to compute.
         self._writes = False
+        self._aliased: set[fx.Node] = set()  # By views that only PyTorch can take.
         for node in graph.nodes:
             if not _is_item(node):
                 self._place(node)
@@ -79,10 +76,13 @@ class Partition:
         # An index is checked before its region runs. If it is cheap, it is computed twice for that.
         if any(self._open.get(each) for each in self._sources(checked)):
             self._close()
+        is_write = node.target is aten.copy_.default
+        if is_write and node.args[0] in self._aliased:
+            self._close()  # The region could read the old values by another name.
         self.escaping |= sources - self._open.keys()
         is_costly = _has_floats(node) or any(self._open.get(each) for each in sources)
         self._open.update(dict.fromkeys(family, is_costly))
-        self._writes |= node.target is aten.copy_.default
+        self._writes |= is_write
 
     def _checked_operands(self, node: fx.Node) -> list[fx.Node]:
         if node.op != "call_function":
@@ -99,9 +99,9 @@ class Partition:
             self._close()
         self.steps += family
         self.escaping |= sources
-        if node.op == "call_function" and not all(
-            map(support.is_number, node.all_input_nodes or [node])
-        ):
+        if is_view(node):
+            self._aliased |= sources
+        if node.op == "call_function" and not _is_about_numbers(node):
             self._report(left_to_pytorch(node, reason))
 
     def _sources(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -116,6 +116,12 @@ class Partition:
 def _is_item(node: fx.Node) -> bool:
     """One of several results. It goes where its operator goes."""
     return node.target is operator.getitem
+
+
+def _is_about_numbers(node: fx.Node) -> bool:
+    """As an assertion on sizes is."""
+    gives_nothing = node.meta.get("val") is None
+    return gives_nothing and all(map(support.is_number, node.all_input_nodes))
 
 
 def _has_floats(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ from torch import fx
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import example_of, spec_of
-from stridewise._torch_backend.tracing import RegionTracer, trace_node
+from stridewise._torch_backend.tracing import RegionTracer, is_view, trace_node
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.steps import steps_behind
 from stridewise.eager.tensor import Tensor
@@ -18,6 +18,13 @@ from stridewise.eager.tensor import Tensor
 aten = torch.ops.aten
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+BY_STRIDES = (
+    aten.as_strided.default,
+    aten.as_strided_copy.default,
+    aten.as_strided_scatter.default,
+)
+# It is tagged as random, for a dropout that it never has.
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def is_number(node: fx.Node) -> bool:
@@ -35,6 +42,7 @@ def probe(node: fx.Node) -> list[fx.Node]:
     _refuse_by_operator(node)
     tracer = RegionTracer(TraceCache(node.name))
     try:
+        _refuse_by_layout(node)
         examples = {each: example_of(each.meta["val"]) for each in node.all_input_nodes}
         with tracer.active():
             result = trace_node(node, examples.__getitem__)
@@ -51,36 +59,38 @@ def probe(node: fx.Node) -> list[fx.Node]:
 
 def _refuse_by_operator(node: fx.Node) -> None:
     operator = node.target
-    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and not _is_attention(
-        node
-    ):
+    is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    if is_random and operator is not ATTENTION:
         raise Unsupported("random numbers come from PyTorch's generator")
     if counterpart(operator) is None:
         raise Unsupported("we have no such operator")
-    if operator is aten.copy_.default:
-        # Gaps may belong to another input, which a write of the whole span would undo.
-        if node.args[0].op != "placeholder" or not _is_plain(node.args[0], any_offset=True):
-            raise Unsupported("it writes to a tensor that has gaps")
-    elif operator._schema.is_mutable:
+    if operator._schema.is_mutable and operator is not aten.copy_.default:
         raise Unsupported("it changes its operand")
-    elif "as_strided" in str(operator) and not (
-        operator is aten.as_strided.default and _is_plain(node.args[0])
-    ):
-        raise Unsupported("it depends on how PyTorch's memory is laid out")
 
 
-def _is_attention(node: fx.Node) -> bool:
-    """It is tagged as random for its dropout, which the CPU's operator never has."""
-    return node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
+def _refuse_by_layout(node: fx.Node) -> None:
+    """What we compute is dense, and starts its storage. PyTorch's need not, which may show."""
+    if node.target is aten.copy_.default:
+        # Gaps may belong to another input, which a write of the whole span would undo.
+        target = node.args[0]
+        if target.op != "placeholder" or not spec_of(target.meta["val"]).is_dense:
+            raise Unsupported("it writes to a tensor that has gaps")
+    elif node.target in BY_STRIDES:
+        source = node.args[0]
+        is_computed = source.op == "call_function" and not source.meta["val"]._is_view()
+        if not (node.target is aten.as_strided.default and is_computed and _is_plain(source)):
+            raise Unsupported("it depends on how PyTorch's memory is laid out")
+    elif not is_view(node) and not _is_plain(node):
+        is_returned = any(user.op == "output" for user in node.users)
+        if is_returned or any(node.graph.find_nodes(op=node.op, target=x) for x in BY_STRIDES):
+            raise Unsupported("its result is only a part of its storage")
 
 
-def _is_plain(node: fx.Node, any_offset: bool = False) -> bool:
-    """Whether a tensor is all of its storage, or with `any_offset` an unbroken part."""
-    tensor = node.meta["val"]
-    is_whole = node.op == "call_function" and not tensor._is_view()
-    return spec_of(tensor).is_dense and (
-        any_offset or (is_whole and not example_of(tensor.storage_offset()))
-    )
+def _is_plain(node: fx.Node) -> bool:
+    value = node.meta["val"]
+    if not isinstance(value, torch.Tensor):
+        return True
+    return spec_of(value).is_dense and not example_of(value.storage_offset())
 
 
 def _compare(ours: Any, expected: Any) -> None:

@@ -275,3 +275,36 @@ def test_it_runs_on_as_many_threads_as_pytorch():
 def test_bad_options_are_refused(compile, options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(lambda x: x + 1, backend="stridewise", options=options)(torch.ones(2))
+
+
+def test_a_region_that_cannot_be_traced_runs_in_pytorch(compile, fallbacks, monkeypatch):
+    monkeypatch.setattr(regions, "Plan", lambda *arguments: 1 / 0)
+    x = torch.ones(2, 3)
+    assert_close(compile(lambda x: x.mul_(2).t().sum(0))(x), torch.full((2,), 6.0))
+    assert_close(x, torch.full((2, 3), 2.0))
+    assert [(each.op, "ZeroDivisionError" in each.reason) for each in fallbacks] == [
+        ("graph", True)
+    ]
+
+
+def test_a_write_waits_for_readers_that_go_by_another_name(compile):
+    def function(x):
+        bits = x.view(torch.int32).flip(0) + 1
+        x.mul_(2)
+        return bits
+
+    ours, theirs = torch.arange(5000.0), torch.arange(5000.0)
+    assert_close((compile(function)(ours), ours), (function(theirs), theirs))
+
+
+def test_strides_mean_what_they_do_in_pytorch(compile):
+    def function(x):
+        updated = torch.slice_scatter(x, x[:1] * 2, 0, 0, 1)
+        return (
+            updated,
+            updated.as_strided((2, 2), (6, 2)) + 1,
+            x.t().exp().as_strided((3,), (2,), 1),
+        )
+
+    x = torch.arange(30.0).view(5, 6)[1:, ::2]
+    assert_close(compile(function)(x), function(x), check_stride=True)

@@ -147,3 +147,17 @@ def test_attention_gives_the_statistic_that_pytorch_would(compile, fallbacks, qu
     ours = compile(lambda *each: attend(*each, attn_mask=mask))(*operands)
     assert_close(ours, attend(*operands, attn_mask=mask), **CLOSE)
     assert not fallbacks
+
+
+def test_training_takes_batches_of_changing_sizes(compile, fallbacks):
+    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.ReLU())
+
+    def loss_of(x, target):
+        return F.mse_loss(model(x).narrow(-1, -2, 2), target)
+
+    compiled, leaves = compile(loss_of, dynamic=True, fullgraph=True), list(model.parameters())
+    for batch, length in [(4, 7), (5, 9), (8, 6)]:
+        inputs = torch.randn(batch, 2, length), torch.randn(batch, 3, 2)
+        ours, theirs = compiled(*inputs), loss_of(*inputs)
+        assert_close(*((y, torch.autograd.grad(y, leaves)) for y in (ours, theirs)), **CLOSE)
+    assert not fallbacks
