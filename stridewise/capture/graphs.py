@@ -148,7 +148,8 @@ class Compiler:
                     return back_end(graph, device, variant, binding, self.verify)
             earlier, before = [each for each, _ in seen], jit.Library.compiled
             samples = [graph] if self.dynamic is False else [*earlier, graph]
-            variant = Variant(Template(samples, bool(self.dynamic)), back_end, self.verify)
+            with profiling.span("compiling"):
+                variant = Variant(Template(samples, bool(self.dynamic)), back_end, self.verify)
             seen.append((graph, variant))
             compiled = back_end(graph, device, variant, variant.template.bind(graph), self.verify)
             self.compilations += 1

@@ -84,3 +84,10 @@ def test_a_failure_ends_the_profile():
     with pytest.raises(RuntimeError, match="broadcast"), profile() as profiler:
         sw.ones(2) + sw.ones(3)
     assert not profiling.is_active() and rows_of(profiler)["aten::add"].count == 1
+
+
+def test_compiling_has_a_row_of_its_own():
+    double, x = sw.compile(lambda x: x * 2), sw.ones(3)
+    with profile() as profiler:
+        double(x), double(x)
+    assert rows_of(profiler)["compiling"].count == 1
