@@ -107,14 +107,14 @@ def primitive_kernel(
     assert recording is not None
     shapes = [list(each._spec.shape) if isinstance(each, Tensor) else [] for each in operands]
     kernel = Event(f"kernel::{primitive.name}", user_line(), shapes)
-    calls = _operator_calls()
+    calls = operator_calls()
     if primitive.name == "copy":
         kernel.hidden_in = next((name for name, _ in calls if name in MAY_COPY), None)
     name, call = calls[0] if calls else (primitive.name, None)
     return recording.timed(kernel, recording.operator_event(call, name, kernel))
 
 
-def _operator_calls() -> list[tuple[str, FrameType]]:
+def operator_calls() -> list[tuple[str, FrameType]]:
     """The operators that are running, outermost first.
 
     Reading them off the stack spares every call a test for whether it is profiled.

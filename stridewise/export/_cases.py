@@ -76,7 +76,7 @@ class Explorer:
         self._traces: dict[tuple[int, ...], Trace | Exception] = {}
 
     def cases(self, region: Region) -> list[Case]:
-        waiting, cases = [region], list[Case]()
+        waiting, cases, cuts = [region], list[Case](), list[Cut]()
         while waiting:
             try:
                 cases.append(self._case(region := waiting.pop()))
@@ -84,10 +84,13 @@ class Explorer:
                 if any(cut.point[symbol] > max(HUGE, symbol.hint) for symbol in self._unbounded):
                     raise TooLarge(str(cut)) from None
                 waiting += cut.halves(region)
+                cuts.append(cut)
                 if len(cases) + len(waiting) > MOST_CASES:
+                    # Nearly every model changes at a size of 1, so those cuts are not to blame.
+                    cause = max(cuts, key=lambda each: each.point[each.symbol])
                     raise ExportError(
-                        f"{cut.symbol.name} cannot be dynamic: the model needs more than "
-                        f"{MOST_CASES} graphs, since {cut}; narrow the Dim, or leave it static"
+                        f"{cause.symbol.name} cannot be dynamic: the model needs more than "
+                        f"{MOST_CASES} graphs, since {cause}; narrow the Dim, or leave it static"
                     ) from None
         return cases[::-1]
 
@@ -199,8 +202,8 @@ class Explorer:
             return list(_jumps([*watch.expected, *watch.quotients], region))
         if _sizes.volume(region) > MOST_TRACED:
             raise ExportError(
-                f"a dynamic size would be fixed at one value: {watch.escapes[0]}. Compute with "
-                f"tensors there, or allow at most {MOST_TRACED} shapes, so that each is traced"
+                f"a dynamic size would be fixed at one value: {watch.escapes[0]}. Keep it a "
+                f"size or a tensor, or allow at most {MOST_TRACED} shapes, so that each is traced"
             )
         return list(_sizes.points_of(region))
 

@@ -16,6 +16,7 @@ from stridewise.eager.devices import CPU
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.validation import WITHIN, Range
 from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.profiling import operator_calls
 from stridewise.eager.source import user_line
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local, recording
@@ -96,7 +97,9 @@ class StrictRecorder(Tracer):
             raise RunsEagerly("there is no generated code for it")
 
     def _refuse_eager(self, primitive: Primitive, reason: str) -> NoReturn:
-        self.refuse(f"eager fallback at {user_line()}: {primitive.name} runs eagerly: {reason}")
+        called = (name for name, _ in operator_calls() if not name.startswith("_"))
+        name = next(called, primitive.name)  # The user wrote `topk`, and knows of no `ranked`.
+        self.refuse(f"eager fallback at {user_line()}: {name} runs eagerly: {reason}")
 
     def _record_check(self, step: Step, position: int, values: Any) -> None:
         primitive = step.primitive

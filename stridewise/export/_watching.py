@@ -75,7 +75,7 @@ class SizeWatch:
                 return WatchedShape(sizes) if WatchedSize in map(type, sizes) else value
             size = self._read(value)
             if name == "__len__" and type(size) is WatchedSize:  # Python makes it a plain int.
-                self.escapes.append(f"{user_line()} takes len() of it; use .shape[0]")
+                self.escapes.append(f"{user_line()} takes len() instead of .shape[0]")
                 return value
             return size
 

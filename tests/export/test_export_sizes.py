@@ -27,6 +27,10 @@ def interpreted(program, x):
     return torch.from_numpy(interpret(graph, [x.numpy()])[0])
 
 
+def resized(x, *size, **options):
+    return F.interpolate(x.t()[None], *size, **options)
+
+
 RIGHT = {
     "mean": lambda x: x.var(0, correction=0) + x.mean(0),
     "number": lambda x: x / (x.size(0) + 1) + torch.tensor(x.numel()),
@@ -40,6 +44,9 @@ RIGHT = {
     "ends": lambda x: torch.cat([x[-1:], x[1:], x]).roll(1, 0),
     "square": lambda x: (x[:, :1] * x[:, 1]).tril().flatten(),
     "pooling": lambda x: F.max_pool1d(x.t(), 3, 2, 1) + F.avg_pool1d(x.t(), 3, 2, 1),
+    "aligned corners": lambda x: resized(x, scale_factor=2, mode="linear", align_corners=True),
+    "to a fixed size": lambda x: resized(x, 21) + resized(x, 21, mode="linear"),
+    "to another's size": lambda x: resized(x[::2], x.shape[0]),
     "squeeze": lambda x: x.squeeze().sum(0),
     "rare remainder": lambda x: x * (x.shape[0] // 37),
 }
@@ -71,6 +78,22 @@ def test_every_size_is_right(name):
 def test_what_cannot_be_right_is_refused(function, message):
     with pytest.raises(ExportError, match=message):
         exported(function)
+
+
+def test_too_many_graphs_are_blamed_on_the_size_that_needs_them():
+    shapes = [{0: Dim("rows", max=64), 1: Dim("columns", max=64)}]
+    with pytest.raises(ExportError, match="rows cannot be dynamic"):
+        export(lambda x: x / math.sqrt(x.shape[0]), (torch.ones(3, 4),), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "bilinear", "align_corners": True}])
+def test_an_image_of_any_size_is_doubled(options):
+    upsample = torch.nn.Upsample(scale_factor=2, **options)
+    shapes = [{2: Dim("height", min=2, max=99), 3: Dim("width", min=2, max=99)}]
+    module = export(upsample, (torch.ones(1, 2, 4, 4),), dynamic_shapes=shapes).module()
+    for size in ((3, 5), (70, 9)):
+        x = torch.randn(1, 2, *size)
+        assert_close(module(x), upsample(x))
 
 
 def test_a_narrow_range_allows_anything():

@@ -43,15 +43,18 @@ class Axis:
     align_corners: bool
 
     @property
-    def step(self) -> float:
-        """How far apart the results lie, in elements of the input."""
+    def step(self) -> tuple[float, int]:
+        """How far apart the results lie, in elements of the input, as a fraction."""
         if self.align_corners:
-            return (self.length - 1) / (self.count - 1) if self.count > 1 else 0
-        return 1 / self.factor if self.factor else self.length / self.count
+            return (self.length - 1, self.count - 1) if self.count > 1 else (0, 1)
+        return (1 / self.factor, 1) if self.factor else (self.length, self.count)
 
     def centres(self, like: Tensor, dtype: DType, offset: float = 0.5) -> Tensor:
         """Where the results lie, measured from the input's edge."""
-        return (like._new_arange(self.count).to(dtype) + offset) * self.step
+        # Divided as a tensor, since a graph can follow whole sizes, but not their ratio.
+        span, parts = self.step
+        step = like.new_full((), span, dtype=dtype) / parts
+        return (like._new_arange(self.count).to(dtype) + offset) * step
 
     def sources(self, x: Tensor) -> Tensor:
         """Where the results lie, measured from the middle of the input's first element."""
@@ -79,7 +82,8 @@ def _cubic_taps(x: Tensor, axis: Axis) -> Taps:
 
 def _smoothing_taps(x: Tensor, axis: Axis, is_cubic: bool) -> Taps:
     """A filter that widens as the image shrinks, so that every element has its share."""
-    width, radius = max(axis.step, 1), 2 if is_cubic else 1
+    span, parts = axis.step
+    width, radius = max(span / parts, 1), 2 if is_cubic else 1
     centres = axis.centres(x, x.dtype)
     first = (centres - radius * width + 0.5).floor().clamp(min=0)
     elements = first + x._new_arange(2 * math.ceil(radius * width) + 1).unsqueeze(1)
@@ -157,8 +161,9 @@ def interpolate(
         require_floating("interpolate", input)
     x, snaps = upcast(input), mode == "nearest" and _snaps_to_whole_factors(input, counts)
     for dim in reversed(range(rank)):
-        by_sizes = recompute_scale_factor or (snaps and counts[dim] / lengths[dim] in (1, 2))
-        factor = None if by_sizes or factors[dim] is None else float(factors[dim])
+        factor = None if recompute_scale_factor or factors[dim] is None else float(factors[dim])
+        if factor and snaps and (ratio := counts[dim] / lengths[dim]) in (1, 2):
+            factor = ratio
         axis = Axis(dim + 2, lengths[dim], counts[dim], factor, bool(align_corners))
         x = _resize(x, axis, mode, antialias)
     return like_images(x, input, rank).to(input.dtype)
