@@ -96,6 +96,13 @@ def test_an_image_of_any_size_is_doubled(options):
         assert_close(module(x), upsample(x))
 
 
+def test_resizing_to_the_same_size_spreads_no_infinity():
+    x = torch.ones(21, 2)
+    x[3] = math.inf
+    program = exported(lambda x: resized(x, 21, mode="linear"))
+    assert_close(interpreted(program, x), x.t()[None])
+
+
 def test_a_narrow_range_allows_anything():
     def function(x):
         return x.view(len(x), -1) * (2 if len(x) == 23 else 1)

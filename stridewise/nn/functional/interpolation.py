@@ -69,7 +69,11 @@ def _nearest(x: Tensor, axis: Axis, exact: bool) -> Tensor:
 
 
 def _linear_taps(x: Tensor, axis: Axis) -> Taps:
-    sources = axis.sources(x).clamp(min=0)
+    sources = axis.sources(x)
+    # Only enlarging reaches before the first element. Since the graphs differ, `export` also
+    # finds the length between enlarging and shrinking, at which nothing is blended.
+    if axis.count > axis.length:
+        sources = sources.clamp(min=0)
     below = sources.floor()
     return [(below, 1 - (sources - below)), (below + 1, sources - below)]
 
