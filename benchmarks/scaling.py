@@ -26,13 +26,17 @@ IDLE_SECONDS = 1.0
 def memory(options, folder):
     """Each peak is taken in a fresh process, which returns freed memory at once."""
     environment, lines = processes.RETURN_MEMORY | processes.caches_in(folder), []
+    inputs = folder / "inputs.npz"
     for workload in ATTENTION:
         for name in options.engines:
             peaks = []
             for length in options.lengths:
-                worker.save(folder / "inputs.npz", workload.arrays(str(length)))
-                with processes.spawned(environment) as run:
-                    peaks.append(run(worker.peak_bytes, name, workload, folder / "inputs.npz", {}))
+                worker.save(inputs, workload.arrays(str(length)))
+                # A first run fills the disk cache, so that the compiler's own memory is left out.
+                for _ in range(2 if name in (OURS, "torch.compile") else 1):
+                    with processes.spawned(environment) as run:
+                        peak = run(worker.peak_bytes, name, workload, inputs, {})
+                peaks.append(peak)
             cells = ["-" if peak is None else f"{peak / 1e6:.1f}" for peak in peaks]
             lines.append([f"{workload.name}, {name}", *cells])
     return report.table(["peak MB above the inputs, by length", *map(str, options.lengths)], lines)
