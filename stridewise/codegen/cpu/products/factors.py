@@ -1,0 +1,186 @@
+"""Reading a product's factors: where they are, or from copies that are packed on the stack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from stridewise.codegen.cpu import access, operations
+from stridewise.codegen.cpu.llvm import I64, Value
+from stridewise.codegen.cpu.products import tiles
+from stridewise.codegen.cpu.products.frame import Frame
+from stridewise.codegen.cpu.products.schedule import Factor, ProductSchedule, Style, Walk
+from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix, rounded_up
+from stridewise.ir.symbolic import Index
+
+PF = 2
+PACKED_ROWS = 48  # Of the left factor at a time, at least.
+
+Scalars = Callable[[int, Value], Value]  # From a row of a tile and a depth in the block.
+Vectors = Callable[[Value], Sequence[Value]]  # From a depth in the block, a tile's worth.
+
+
+class Block(NamedTuple):
+    """A part of the depth."""
+
+    start: Value
+    length: Value
+
+
+class Reader:
+    """A task's *lines* of a factor: rows of the left one, or columns of the right one."""
+
+    def __init__(self, frame: Frame, plan: ProductSchedule, side: int, block: Value) -> None:
+        self.frame, self.plan, self.function = frame, plan, frame.function
+        self.factor: Factor = (plan.left, plan.right)[side]
+        self.element = operations.memory_type(self.factor.buffer.dtype)
+        self.first = block * plan.block[side]
+        self.count = frame.part(plan.sizes[side], self.first, plan.block[side])
+        self.tile = plan.tile[side]  # How many lines a tile has.
+        self.has_whole_tiles = plan.sizes[side] % self.tile == 0
+        buffer = frame.pointers[self.factor.buffer]
+        self._start = buffer.offset(frame.index(self.factor.start), self.element)
+
+    def line(self, position: Value) -> Value:
+        """Its address."""
+        return self._start.offset(
+            self._offset(self.factor.side, self.first + position), self.element
+        )
+
+    def lines_of_tile(self, first: Value) -> list[Value]:
+        """Past the edge, a tile computes the last line again, and nothing reads that."""
+        places = [first + at for at in range(self.tile)]
+        return [self.line(x if self.has_whole_tiles else x.at_most(self.count - 1)) for x in places]
+
+    def at(self, line: Value, k: Value) -> Value:
+        return line.offset(self._offset(self.factor.depth, k), self.element)
+
+    def scalar(self, address: Value) -> Value:
+        return self._widened(address.load(self.element))
+
+    def vector(self, address: Value, mask: Value | None, stride: Index | None = 1) -> Value:
+        assert stride is not None
+        step = stride if isinstance(stride, int) else self.frame.index(stride)
+        return self._widened(tiles.load(address, self.element.times(self.frame.lanes), step, mask))
+
+    def pack(self, target: Matrix, first: Value, count: Value, block: Block) -> None:
+        """Copy a block of `count` lines, so that each becomes a column of the target."""
+        function, lanes, width = self.function, self.frame.lanes, target.row
+        assert isinstance(width, int)
+
+        def along_line(k: Value, line: Value, mask: Value | None) -> Value:
+            return self.vector(self.at(self.line(first + line), block.start + k), mask)
+
+        if self.factor.depth.stride == 1 and self.factor.side.stride != 1:
+            # What is left over on the stack could be subnormal, and slow every tile down.
+            with (
+                function.when(count <= width - lanes),
+                function.loop(0, block.length * width, lanes) as at,
+            ):
+                target.at(0, at).store(self.frame.zero)
+            is_whole = self.plan.sizes[2] % lanes == 0
+            tiles.copy_transposed(along_line, target, lanes, block.length, count, is_whole)
+            return
+        starts = {at: self.line(first + at) for at in range(0, width, lanes)}
+        for masks in self.masks(count, width, is_whole=count.number == width):
+            with function.loop(0, block.length) as k:
+                for (at, start), mask in zip(starts.items(), masks):
+                    source = self.at(start, block.start + k)
+                    target.at(k, at).store(self.vector(source, mask, self.factor.side.stride))
+
+    def masks(self, count: Value, width: int, is_whole: bool) -> Iterator[list[Value | None]]:
+        """Yields in the branch with `width` lines left, and then in the one with fewer."""
+        lanes = self.frame.lanes
+        for is_full in [True] if is_whole else self.function.either(count >= width):
+            offsets = range(0, width, lanes)
+            yield [None if is_full else access.lanes_below(count - at, lanes) for at in offsets]
+
+    def _offset(self, walk: Walk, position: Value) -> Value:
+        extents, strides = zip(*walk.steps)
+        digits = self.frame.digits(position, extents)
+        first, *others = [digit * self.frame.index(step) for digit, step in zip(digits, strides)]
+        return sum(others, first)
+
+    def _widened(self, value: Value) -> Value:
+        return operations.convert(value, self.factor.buffer.dtype, self.plan.product.buffer.dtype)
+
+
+class Left(Reader):
+    def tiles(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+        """Yields inside a loop over tiles: the first row, and how to read the tile's scalars."""
+        if self.plan.packs_left:
+            return self._packed(block)
+        is_regular = self.factor.depth.stride is not None
+        return self._in_place(block) if is_regular else self._by_table(block)
+
+    def _in_place(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+        with self.function.loop(0, self.count, self.tile) as row:
+            lines = [self.at(line, block.start) for line in self.lines_of_tile(row)]
+            yield row, lambda at, k: self.scalar(self.at(lines[at], k))
+
+    def _by_table(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+        """The way from a pixel to each of its taps takes divisions, and is the same for all."""
+        table = self.function.stack(I64, self.plan.block[2])
+        with self.function.loop(0, block.length) as k:
+            table.offset(k, I64).store(self._offset(self.factor.depth, block.start + k))
+
+        def scalar(at: int, k: Value) -> Value:
+            return self.scalar(lines[at].offset(table.offset(k, I64).load(I64), self.element))
+
+        with self.function.loop(0, self.count, self.tile) as row:
+            lines = self.lines_of_tile(row)
+            yield row, scalar
+
+    def _packed(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+        group = rounded_up(PACKED_ROWS, self.tile)
+        packed = self.frame.scratch(self.plan.block[2], rounded_up(group, self.frame.lanes))
+        with self.function.loop(0, self.count, group) as first:
+            count = (self.count - first).at_most(group)
+            self.pack(packed, first, count, block)
+            with self.function.loop(0, count, self.tile) as row:
+                part = packed.from_(0, row)
+                yield first + row, lambda at, k: part.at(k, at).load(part.element)
+
+
+class Right(Reader):
+    def prepare(self, block: Block) -> None:
+        """Pack a block into panels, each as wide as a tile, if that is the plan."""
+        if self.plan.style is Style.PACKED:
+            _, columns, depth = self.plan.block
+            self._panels = self.frame.scratch(columns // self.tile * depth, self.tile)
+            with self.function.loop(0, self.count, self.tile) as column:
+                count = (self.count - column).at_most(self.tile)
+                count = count.like(self.tile) if self.has_whole_tiles else count
+                self.pack(self._panel(column), column, count, block)
+
+    def vectors(self, column: Value, block: Block) -> Iterator[Vectors]:
+        """Yields how to read a tile's vectors: twice, if the last tile needs masks."""
+        offsets = range(0, self.tile, self.frame.lanes)
+        if self.plan.style is Style.PACKED:
+            panel = self._panel(column)
+            yield lambda k: [panel.at(k, at).load(self.frame.zero.type) for at in offsets]
+            return
+        start = self.at(self.line(column), block.start)
+
+        def in_place(k: Value) -> list[Value]:
+            places = [self.at(start, k).offset(at, self.element) for at in offsets]
+            return list(map(self.vector, places, masks))
+
+        for masks in self.masks(self.count - column, self.tile, self.has_whole_tiles):  # noqa: B007
+            yield in_place
+
+    def prefetch(self, column: Value, share: Value, shares: int, start: Value) -> None:
+        """Fetch one share of the panel that begins at this depth, so that packing need not wait."""
+        is_along_depth, depth = self.factor.side.stride != 1, self.plan.block[2]
+        if not PF or (is_along_depth and self.factor.depth.stride != 1):
+            return
+        runs, length = (self.tile, depth) if is_along_depth else (depth, self.tile)
+        each = -(-runs // shares)
+        with self.function.loop(share * each, (share * each + each).at_most(runs)) as run:
+            line, k = (column + run, start) if is_along_depth else (column, start + run)
+            address = self.at(self.line(line), k)
+            for at in range(0, length * self.element.bits // 8, LINE_BYTES):
+                address.offset(at).prefetch(level=PF)
+
+    def _panel(self, column: Value) -> Matrix:
+        return self._panels.from_(column // self.tile * self.plan.block[2], 0)
