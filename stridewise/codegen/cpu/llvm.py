@@ -7,6 +7,7 @@ register. Code can therefore be added at any earlier place, control flow include
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -201,7 +202,7 @@ class Value:
         """Pick lanes; those past this vector's last come from `other`."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
-        mask = self.function.vector(I32, lanes)
+        mask = _shuffle_mask(tuple(lanes))
         second = f"{self.type} poison" if other is None else other
         return self.function.emit(
             self.type.times(len(lanes)), f"shufflevector {self}, {second}, {mask}"
@@ -439,6 +440,11 @@ class Module:
             f"@{name} = private constant [{len(numbers)} x {element}] [{items}], align 64"
         )
         return Value(user, POINTER, f"@{name}")
+
+
+@functools.lru_cache(maxsize=256)  # A transposition uses the same two, dozens of times.
+def _shuffle_mask(lanes: tuple[int, ...]) -> str:
+    return f"{I32.times(len(lanes))} <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 def _literal(type: Type, number: float) -> str:
