@@ -44,6 +44,7 @@ class Replacement:
         self.pattern, self._copies, self._shape = pattern, copies, pattern.weights.shape
         self._attrs: dict[str, Any] = {"scale": 1.0, "causal": False, "fill": -math.inf}
         self._masks: list[tuple[Node, bool]] = []  # With whether it must be negated.
+        self._factors: list[tuple[str, Node]] = []  # Scales that are tensors, for the query.
         self._forward: list[Node] = []
         self._backward: list[Node] = []
         self.is_possible = all(self._take_in(*step) for step in pattern.steps)
@@ -54,6 +55,9 @@ class Replacement:
         if step.op == "convert":
             return True
         number = number_in(others[-1])
+        if step.op in ("mul", "div") and number is None:
+            self._factors.append((step.op, others[0].inputs[0]))
+            return not (self._masks or attrs["causal"])  # It could be negative.
         if step.op in ("mul", "div"):
             assert number is not None
             attrs["scale"] *= number if step.op == "mul" else 1 / number
@@ -82,23 +86,23 @@ class Replacement:
         else:
             self._backward = self._backward or self._differentiate(graph)
             node = self._backward[("by_query", "by_key", "by_value").index(role)]
+            node = self._scaled(graph, node) if role == "by_query" else node
         return _transposed(graph, node) if is_transposed else node
+
+    def _scaled(self, graph: Graph, node: Node) -> Node:
+        for op, scalar in self._factors:
+            factor = view(graph, self._copies[scalar], node.shape, (0,) * len(scalar.shape))
+            node = graph.elementwise(op, node, factor)
+        return node
 
     def _attend(self, graph: Graph) -> list[Node]:
         query, key, value, *masks = self._operands(graph)
         rows = self._shape[:-1]
         shapes = [(*rows, value.shape[-1]), (*rows, 1), (*rows, 1)]
         result, peaks, totals = self._call(graph, ATTENTION, [query, key, value, *masks], shapes)
-        if masks:  # By hand, a query that sees no key gets NaN, and so do the gradients.
-            nothing = graph.elementwise(
-                "eq", totals, graph.constant(0.0, totals.shape, totals.dtype)
-            )
-            nan = graph.constant(math.nan, totals.shape, totals.dtype)
-            totals = graph.elementwise("where", nothing, nan, totals)
-            nan = graph.constant(math.nan, result.shape, result.dtype)
-            nothing = _broadcast(graph, nothing, result.shape)
-            result = graph.elementwise("where", nothing, nan, result, order=result.order)
-        return [result, peaks, totals]
+        # By hand, a query that sees no key gets NaN, and so do the gradients.
+        is_blind = graph.elementwise("eq", totals, graph.constant(0.0, totals.shape, totals.dtype))
+        return [_nan_where(graph, is_blind, result), peaks, _nan_where(graph, is_blind, totals)]
 
     def _differentiate(self, graph: Graph) -> list[Node]:
         assert self.pattern.grad is not None
@@ -117,7 +121,8 @@ class Replacement:
             _negated(graph, self._copies[mask]) if is_negated else self._copies[mask]
             for mask, is_negated in self._masks
         ]
-        return [*[self._matrix(graph, *each) for each in given], *masks]
+        query, key, value = (self._matrix(graph, *each) for each in given)
+        return [self._scaled(graph, query), key, value, *masks]
 
     def _matrix(self, graph: Graph, old: Node, is_transposed: bool) -> Node:
         node = _transposed(graph, self._copies[old]) if is_transposed else self._copies[old]
@@ -143,10 +148,17 @@ def _broadcast(graph: Graph, node: Node, shape: Shape) -> Node:
     return view(graph, node, shape, index_maps.within(node.shape, index_maps.coordinates(shape)))
 
 
+def _nan_where(graph: Graph, condition: Node, node: Node) -> Node:
+    nan = graph.constant(math.nan, node.shape, node.dtype)
+    condition = _broadcast(graph, condition, node.shape)
+    return graph.elementwise("where", condition, nan, node, order=node.order)
+
+
 def _negated(graph: Graph, mask: Node) -> Node:
     """Negate a mask before it is broadcast, since the result is stored."""
     at = index_maps.coordinates(mask.shape)
-    used = {axis for index in mask.attrs.get("map", at) for axis in symbolic.axes_of(index)}
+    index_map = mask.attrs["map"] if mask.op == "view" else at
+    used = {axis for index in index_map for axis in symbolic.axes_of(index)}
     shape = tuple([size if used & symbolic.axes_of(i) else 1 for size, i in zip(mask.shape, at)])
     compact = view(graph, mask, shape, index_maps.coordinates(shape))
     return _broadcast(graph, graph.elementwise("bitwise_not", compact), mask.shape)

@@ -14,7 +14,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.ops.attention import LEAST_QUERIES, WIDEST_HEAD
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
-from stridewise.ir.symbolic import hint
+from stridewise.ir.symbolic import Index, hint
 
 Users = dict[Node, list[Node]]
 
@@ -37,12 +37,28 @@ class Pattern:
 def find_attention(graph: Graph) -> Iterator[Pattern]:
     """Those whose scores are needed for nothing else."""
     users, results = users_in(graph), set(graph.results())
+    places = {node: at for at, node in enumerate(graph.nodes)}
     for pattern in find_weights(graph):
         _find_products(pattern, users)
         allowed = pattern.inside | {result.inputs[0] for result in pattern.products}
         is_closed = all(allowed.issuperset(users[node]) for node in pattern.inside)
-        if pattern.value and is_closed and results.isdisjoint(pattern.inside):
+        if is_closed and results.isdisjoint(pattern.inside) and _is_callable(pattern, places):
             yield pattern
+
+
+def _is_callable(pattern: Pattern, places: dict[Node, int]) -> bool:
+    """Whether values and gradients are equally wide, and exist before the products need them."""
+    if pattern.value is None:
+        return False
+    value, grad = pattern.value, pattern.grad or pattern.value
+    return _width(*value) == _width(*grad) and all(
+        places[product] > max(places[value[0]], places[grad[0]] if role != "result" else 0)
+        for product, (role, _) in pattern.products.items()
+    )
+
+
+def _width(matrix: Node, is_transposed: bool) -> Index:
+    return matrix.shape[-2 if is_transposed else -1]
 
 
 def users_in(graph: Graph) -> Users:
@@ -73,6 +89,11 @@ def number_in(node: Node) -> float | None:
     while node.op in ("convert", "as_strided"):
         node = node.inputs[0]
     return node.attrs["value"] if node.op == "constant" else None
+
+
+def is_scalar(node: Node) -> bool:
+    """Whether it repeats one element, known only at run time."""
+    return node.op in ("view", "as_strided") and node.inputs[0].numel == 1
 
 
 def _suits_blocks(query: Node, columns: Node) -> bool:
@@ -126,6 +147,10 @@ def _scores_among(step: Node) -> int | None:
         return 0 if 0 < numbers[1] < math.inf else None
     if step.op == "mul" and numbers[0] is not None:
         return 1 if 0 < numbers[0] < math.inf else None
+    if step.op in ("mul", "div") and is_scalar(step.inputs[1]):
+        return 0
+    if step.op == "mul" and is_scalar(step.inputs[0]):
+        return 1
     if step.op == "where" and (numbers[1] is None) != (numbers[2] is None):
         return 1 if numbers[1] is None else 2
     if step.op == "add":
@@ -139,9 +164,7 @@ def _may_be_scores(node: Node) -> bool:
             return True
         if node.op not in ("convert", "mul", "div", "where", "add"):
             return False
-        sizeable = [
-            each for each in node.inputs if each.op not in ("constant", "view", "as_strided")
-        ]
+        sizeable = [x for x in node.inputs if x.op not in ("constant", "view", "as_strided")]
         if not sizeable:
             return False
         node = sizeable[-1] if node.op == "where" else sizeable[0]
@@ -151,7 +174,7 @@ def _may_be_scores(node: Node) -> bool:
 def _find_products(pattern: Pattern, users: Users) -> None:
     uses = list(_products_with(pattern.weights, pattern, users))
     for result, other, sums_keys, is_transposed in uses:
-        if _is_head(other.shape[-2 if is_transposed else -1]):
+        if _is_head(_width(other, is_transposed)):
             role = "value" if sums_keys else "grad"
             if getattr(pattern, role) is None:
                 setattr(pattern, role, (other, is_transposed))
@@ -204,23 +227,29 @@ def _gradient_of_scores(pattern: Pattern, users: Users) -> Node | None:
 
 
 def _back_through_steps(gradient: Node, pattern: Pattern, users: Users) -> Node | None:
-    for step, position in reversed(pattern.steps):
-        if step.op in ("add", "convert"):
-            continue
-        if len(users[gradient]) != 1:
-            return None
-        (user,), numbers = users[gradient], list(map(number_in, step.inputs))
-        others = [number_in(each) for each in user.inputs if each is not gradient]
-        if step.op == "where":
-            is_mirror = user.inputs[0] is step.inputs[0] and others[1:] == [0]
-            is_mirror = is_mirror and user.inputs[position] is gradient
-        else:
-            is_mirror = others == [numbers[1 - position]]
-            is_mirror &= user.op == "mul" or user.inputs[0] is gradient
-        if user.op != step.op or not is_mirror:
-            return None
+    """Each scaling and each choice has its mirror image in the backward pass."""
+    steps = [each for each in pattern.steps if each[0].op not in ("add", "convert")]
+    while len(users[gradient]) == 1:
+        (user,) = users[gradient]
+        if steps and _mirrors(user, gradient, *steps[-1]):
+            steps.pop()
+        elif user.op != "convert" or user.dtype is not gradient.dtype:
+            break
         pattern.inside.add(gradient := user)
-    return gradient
+    return None if steps else gradient
+
+
+def _mirrors(user: Node, gradient: Node, step: Node, position: int) -> bool:
+    if user.op != step.op:
+        return False
+    if step.op == "where":
+        is_same_choice = user.inputs[0] is step.inputs[0] and user.inputs[position] is gradient
+        return is_same_choice and number_in(user.inputs[3 - position]) == 0
+    factor = step.inputs[1 - position]
+    return user.inputs == (gradient, factor) or (user.op, user.inputs) == (
+        "mul",
+        (factor, gradient),
+    )
 
 
 def _is_same(first: tuple[Node, bool], second: tuple[Node, bool]) -> bool:
@@ -234,9 +263,8 @@ def _is_same(first: tuple[Node, bool], second: tuple[Node, bool]) -> bool:
             return node.inputs[0], shape, index_maps.apply(node.attrs["map"], node.shape, at)
         return node, shape, at
 
-    return min(len(first[0].shape), len(second[0].shape)) > 1 and elements(*first) == elements(
-        *second
-    )
+    are_matrices = min(len(first[0].shape), len(second[0].shape)) > 1
+    return are_matrices and elements(*first) == elements(*second)
 
 
 def swapped(each: index_maps.Shape) -> index_maps.Shape:

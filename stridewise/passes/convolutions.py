@@ -7,6 +7,7 @@ dimensions of all three products are: sample, group, output, input, *positions, 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from stridewise.passes.products import (
 from stridewise.passes.simplify import view
 
 SAMPLE, GROUP, OUTPUT, INPUT = range(4)
-FEW_CHANNELS = 4  # Too few to be worth a transposition.
+FEW = 4  # Channels or pixels.
 
 
 class Slide(NamedTuple):
@@ -60,12 +61,14 @@ def expand_convolutions(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def channels_last(shape: Shape) -> Order:
-    return tuple([dim for dim in (0, *range(2, len(shape)), 1) if shape[dim] != 1])
+def _image_order(shape: Shape, by_pixels: bool) -> Order:
+    """Channels-first if vectors hold neighbouring pixels, and otherwise channels-last."""
+    dims = range(len(shape)) if by_pixels else (0, *range(2, len(shape)), 1)
+    return tuple([dim for dim in dims if shape[dim] != 1])
 
 
 class Expansion:
-    """Builds one convolution. Images come out channels-last, so that vectors hold channels."""
+    """Builds one convolution. Most images come out channels-last, so that vectors hold channels."""
 
     def __init__(self, graph: Graph, geometry: Geometry, taps: Sequence[int]) -> None:
         self.graph, self.geometry, self.taps, self.groups = graph, geometry, taps, geometry.groups
@@ -73,20 +76,21 @@ class Expansion:
         self.tap_dims = range(4 + len(taps), 4 + 2 * len(taps))
 
     def forward(self, x: Node, weight: Node, shape: Shape) -> Node:
-        slides = self._slides(shape[2:])
-        padded = self._padded(x, self.geometry.padding, self.geometry.padding)
-        return self._correlate(padded, weight, slides, INPUT, shape[1])
+        slides, padding = self._slides(shape[2:]), self.geometry.padding
+        by_pixels = self._goes_by_pixels(shape) and self.geometry.stride[-1] == 1
+        padded = self._padded(x, padding, padding, by_pixels)
+        return self._correlate(padded, weight, slides, INPUT, shape[1], by_pixels)
 
     def by_weight(self, x: Node, y: Node, shape: Shape) -> Node:
-        graph, slides = self.graph, self._slides(y.shape[2:])
-        padded = self._padded(x, self.geometry.padding, self.geometry.padding)
+        graph, slides, padding = self.graph, self._slides(y.shape[2:]), self.geometry.padding
+        padded = self._padded(x, padding, padding, by_pixels=False)
         pixels = [Slide(each.positions, 1, 0, 1, 1) for each in slides]
         product = sum_of_products(
             graph,
             self._patches(padded, slides, INPUT),
-            self._patches(laid_out(graph, y, channels_last(y.shape)), pixels, OUTPUT),
+            self._patches(laid_out(graph, y, _image_order(y.shape, False)), pixels, OUTPUT),
             [SAMPLE, *self.position_dims],
-            (*self.tap_dims, INPUT, GROUP, OUTPUT),
+            (INPUT, *self.tap_dims, GROUP, OUTPUT),  # One transposition from the weight's layout.
         )
         output, channel, *taps = index_maps.coordinates(shape)
         group, output = self._split(output, product.shape[OUTPUT])
@@ -94,36 +98,54 @@ class Expansion:
 
     def by_input(self, y: Node, weight: Node, shape: Shape) -> Node:
         """Pixels that lie a stride apart meet the same taps, so each such set is a convolution."""
-        graph, strides = self.graph, self.geometry.stride
-        reach = self.geometry.reach(self.taps)
-        overhangs = [
-            max(size - 1 - margin, 0) for size, margin in zip(reach, self.geometry.padding)
+        graph, geometry, by_pixels = self.graph, self.geometry, self._goes_by_pixels(shape)
+        # With one position any stride is as good, and a long one leaves each pixel a single tap.
+        strides = [
+            max(size + margin, stride)
+            if count == 1 and isinstance(size, int) and size <= FEW
+            else stride
+            for count, size, margin, stride in zip(
+                y.shape[2:], shape[2:], geometry.padding, geometry.stride
+            )
         ]
+        reach = geometry.reach(self.taps)
+        overhangs = [max(size - 1 - margin, 0) for size, margin in zip(reach, geometry.padding)]
         before = [overhang // stride for overhang, stride in zip(overhangs, strides)]
         after = [-(-overhang // stride) for overhang, stride in zip(overhangs, strides)]
-        padded = self._padded(y, before, after)
-        result = graph.constant(0.0, shape, y.dtype, channels_last(shape))
+        padded, parts = self._padded(y, before, after, by_pixels), {}
         for phase in itertools.product(*map(range, strides)):
-            slides = [
-                self._slide_back(dim, first, shape[2 + dim], before[dim])
-                for dim, first in enumerate(phase)
-            ]
+            slides = list(
+                map(self._slide_back, range(len(phase)), phase, strides, shape[2:], before)
+            )
             if all(slide.taps and slide.positions != 0 for slide in slides):
-                part = self._correlate(padded, weight, slides, OUTPUT, shape[1])
-                if max(strides) == 1:
-                    return part
-                at = index_maps.coordinates(part.shape)
-                places = [first + p * stride for first, p, stride in zip(phase, at[2:], strides)]
-                result = graph.like(result, "update", [result, part], map=(*at[:2], *places))
+                parts[phase] = self._correlate(padded, weight, slides, OUTPUT, shape[1], by_pixels)
+        if max(strides) == 1:
+            return parts[phase]
+        is_covered = len(parts) == math.prod(strides)
+        order = _image_order(shape, by_pixels)
+        result = graph.constant(None if is_covered else 0.0, shape, y.dtype, order)
+        for phase, part in parts.items():
+            at = index_maps.coordinates(part.shape)
+            places = [first + p * stride for first, p, stride in zip(phase, at[2:], strides)]
+            result = graph.like(result, "update", [result, part], map=(*at[:2], *places))
         return result
+
+    def _goes_by_pixels(self, shape: Shape) -> bool:
+        """Whether a result has too few channels to fill vectors, which then run along its rows."""
+        channels = hint(shape[1])
+        return (
+            (channels if channels == self.groups else channels // self.groups)
+            <= FEW
+            < hint(shape[-1]) // 2
+        )
 
     def _slides(self, positions: Shape) -> list[Slide]:
         steps = zip(positions, self.taps, self.geometry.stride, self.geometry.dilation)
         return [Slide(count, taps, 0, stride, dilation) for count, taps, stride, dilation in steps]
 
-    def _slide_back(self, dim: int, first: int, size: Index, margin: int) -> Slide:
+    def _slide_back(self, dim: int, first: int, stride: int, size: Index, margin: int) -> Slide:
         """For pixel `first` and those whole strides after it: the taps and results that use it."""
-        stride, dilation = self.geometry.stride[dim], self.geometry.dilation[dim]
+        dilation = self.geometry.dilation[dim]
         distances = {
             tap: first + self.geometry.padding[dim] - tap * dilation
             for tap in reversed(range(self.taps[dim]))
@@ -135,32 +157,40 @@ class Expansion:
         count, start = (size - first + stride - 1) // stride, distances[taps[0]] // stride + margin
         return Slide(count, len(taps), start, 1, -step * dilation // stride, taps[0], step)
 
-    def _padded(self, image: Node, before: Sequence[int], after: Sequence[int]) -> Node:
-        graph = self.graph
+    def _padded(
+        self, image: Node, before: Sequence[int], after: Sequence[int], by_pixels: bool
+    ) -> Node:
+        graph, at = self.graph, index_maps.coordinates(image.shape)
         sizes = [size + low + high for size, low, high in zip(image.shape[2:], before, after)]
         shape = (*image.shape[:2], *sizes)
-        is_left = hint(shape[1]) <= FEW_CHANNELS and image.order[-1:] != (1,)
-        order = index_maps.natural_order(shape) if is_left else channels_last(shape)
+        is_not_worth_moving = hint(shape[1]) <= FEW and image.order[-1:] != (1,)
+        order = _image_order(shape, by_pixels or is_not_worth_moving)
         if shape == image.shape:
             return laid_out(graph, image, order)
-        zeros, at = (
-            graph.constant(0.0, shape, image.dtype, order),
-            index_maps.coordinates(image.shape),
-        )
+        zeros = graph.constant(0.0, shape, image.dtype, order)
         inside = (*at[:2], *[position + low for position, low in zip(at[2:], before)])
         return graph.like(zeros, "update", [zeros, image], map=inside)
 
     def _correlate(
-        self, padded: Node, weight: Node, slides: list[Slide], summed: int, channels: Index
+        self,
+        padded: Node,
+        weight: Node,
+        slides: list[Slide],
+        summed: int,
+        channels: Index,
+        by_pixels: bool,
     ) -> Node:
         """The image that results from summing over the taps, and over inputs or outputs."""
         kept = OUTPUT if summed == INPUT else INPUT
+        channel_dims, pixel_dims = (GROUP, kept), self.position_dims
         product = sum_of_products(
             self.graph,
             self._patches(padded, slides, summed),
-            self._filters(weight, slides, kept),
+            self._filters(weight if by_pixels else self._for_vectors(weight, kept), slides),
             [summed, *self.tap_dims],
-            (SAMPLE, *self.position_dims, GROUP, kept),
+            (SAMPLE, *channel_dims, *pixel_dims)
+            if by_pixels
+            else (SAMPLE, *pixel_dims, *channel_dims),
         )
         shape = (padded.shape[0], channels, *[slide.positions for slide in slides])
         sample, channel, *positions = index_maps.coordinates(shape)
@@ -182,11 +212,15 @@ class Expansion:
         channel = at[GROUP] * shape[channel_dim] + at[channel_dim]
         return self.graph.view(image, tuple(shape), (at[SAMPLE], channel, *pixel))
 
-    def _filters(self, weight: Node, slides: list[Slide], kept: int) -> Node:
+    def _for_vectors(self, weight: Node, kept: int) -> Node:
+        """Packing needs filters that are contiguous along the sum, or along the vector."""
+        taps = range(2, len(weight.shape))
+        if weight.shape[0] == self.groups and weight.shape[1] == 1:
+            return laid_out(self.graph, weight, (*taps, 0, 1))
+        return laid_out(self.graph, weight, (0, *taps, 1)) if kept == INPUT else weight
+
+    def _filters(self, weight: Node, slides: list[Slide]) -> Node:
         outputs, inputs = weight.shape[0] // self.groups, weight.shape[1]
-        if kept == INPUT or outputs == 1:  # Then neither the sum nor the vector is contiguous.
-            pair = (0, 1) if kept == INPUT else (1, 0)
-            weight = laid_out(self.graph, weight, (*range(2, len(weight.shape)), *pair))
         shape = (1, self.groups, outputs, inputs, *[1] * len(slides), *[s.taps for s in slides])
         at = index_maps.coordinates(shape)
         taps = [s.first_tap + at[dim] * s.tap_step for s, dim in zip(slides, self.tap_dims)]

@@ -44,7 +44,7 @@ def write_in_place(graph: Graph) -> Graph:
         if node.op in WRITES:
             first_target[node] = first_target.get(node.inputs[0], node.inputs[0])
     chain_lengths = collections.Counter(first_target.values())
-    # What a product reads is in memory, and the loop that computes it can put it there directly.
+    # What a product reads or writes is in memory anyway, so it may as well go to its place there.
     factors = {memory_behind(x) for node in graph.nodes if node.op == "dot" for x in node.inputs}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
@@ -62,8 +62,9 @@ def write_in_place(graph: Graph) -> Graph:
             is_free = is_ours and not is_needed_later and old.order == node.order
             is_in_memory = is_free and target.op in ("result", *IN_PLACE)
             is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
-            is_padded_factor = node in factors and old.op == "constant"
-            if _is_box(node) and not (is_in_memory or is_long or is_padded_factor):
+            is_by_product = node in factors or _is_product(node.inputs[1])
+            is_in_memory |= is_by_product and old.op == "constant"
+            if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)
             if not is_free:
                 target = _copy(new, target, node.order)
@@ -74,6 +75,12 @@ def write_in_place(graph: Graph) -> Graph:
     result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
     _separate_outputs(result)
     return remove_dead_nodes(result)
+
+
+def _is_product(value: Node) -> bool:
+    while value.op in ("view", "convert"):
+        value = value.inputs[0]
+    return value.op == "dot"
 
 
 def _is_box(write: Node) -> bool:

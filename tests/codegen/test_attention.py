@@ -178,3 +178,55 @@ def test_eager_attention_stores_only_a_block_of_scores():
 def test_verification_runs_both_kinds():
     for function in (attend, by_hand(lambda s: s)):
         assert_same(torch.compile(function, verify=True)(*operands()), function(*operands()))
+
+
+def filled_by_parts(q, k, v):
+    mask = torch.zeros(2, 3, 37, 70, dtype=torch.bool)
+    mask[0, :, :, 40:] = True
+    return (q @ k.mT).masked_fill(mask, -math.inf).softmax(-1) @ v
+
+
+def in_place(q, k, v):
+    scores = q @ k.mT
+    scores *= 0.3
+    scores += ones(scores).tril()
+    return scores.masked_fill_(ones(scores).triu(1).bool(), -math.inf).softmax(-1) @ v
+
+
+def tensor_scale(q, k, v):
+    return (q @ k.mT / -torch.tensor(10.0).sqrt()).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("attention", [filled_by_parts, in_place, tensor_scale])
+def test_other_spellings_are_recognised(attention):
+    function = with_gradients(attention)
+    close(torch.compile(function)(*operands()), function(*operands()))
+    assert "attention_gradients" in names(function, *operands())
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda w, q, k, v: (w @ v, w.mT @ q),
+        lambda w, q, k, v: (w @ k, w.mT @ q),
+        lambda w, q, k, v: w @ (w.mT @ q),
+        lambda w, q, k, v: (w.mT @ q, w @ k.tanh()),
+    ],
+)
+def test_weights_that_are_used_both_ways_only_look_like_a_backward_pass(mix):
+    def function(q, k, v):
+        return mix((q @ k.mT).softmax(-1), q, k, v)
+
+    close(torch.compile(function)(*operands()), function(*operands()))
+
+
+def test_by_hand_a_row_of_minus_infinity_is_nan():
+    q, k, v = operands()
+    q[..., 3, 0], k[..., 0] = -math.inf, 1
+    function = by_hand(lambda scores: scores)
+    close(torch.compile(function)(q, k, v), function(q, k, v))
+
+
+def test_broadcast_heads_give_a_contiguous_result_as_in_pytorch():
+    q, (_, k, v) = noise(2, 37, 3, 10).transpose(1, 2), operands((2, 1), value_width=10)
+    assert attend(q, k, v).is_contiguous()

@@ -41,14 +41,15 @@ def _checked(mask: Tensor, scores: Sequence[int], dtype: dtypes.DType) -> Tensor
 
 
 def _is_fused_in_pytorch(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, grouped: bool
 ) -> bool:
     """Whether PyTorch would use its fused kernel, which programs can tell by its side effects."""
     if dropout_p or (mask is not None and mask.requires_grad):
         return False
-    width = query.shape[-1]
+    width, shared = query.shape[-1], 1 if grouped else 2  # Dimensions that may not broadcast.
     return all(
-        x.ndim == 4 and (x.shape[-1], x.stride(-1)) == (width, 1) for x in (query, key, value)
+        (x.ndim, x.shape[:shared], x.shape[-1], x.stride(-1)) == (4, query.shape[:shared], width, 1)
+        for x in (query, key, value)
     )
 
 
@@ -78,7 +79,7 @@ def scaled_dot_product_attention(
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise RuntimeError(f"{name}: query, key and value need at least 2 dimensions")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    is_fused = _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p)
+    is_fused = _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p, enable_gqa)
     needs_scores = dropout_p or (attn_mask is not None and is_tracked(attn_mask))
     arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, is_fused
     if needs_scores or not _suits_blocks(query, key, value, enable_gqa):

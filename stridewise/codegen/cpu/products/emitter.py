@@ -62,7 +62,7 @@ class ProductEmitter(Frame):
                 with function.loop(0, right.count, width) as column:
                     if plan.style is Style.PACKED and not self.is_one_block:
                         right.prefetch(column, row // height, most_rows // height, following)
-                    for vectors in right.vectors(column, block):
+                    for vectors in right.vectors(column):
                         shape = height, width // self.lanes
                         tile = tiles.outer_products(
                             self.zero, shape, block.length, scalars, vectors

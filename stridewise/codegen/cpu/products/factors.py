@@ -14,6 +14,7 @@ from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix, rounded_up
 from stridewise.ir.symbolic import Index
 
 PF = 2
+MOST_LISTED = 8192  # Offsets in a table of constants.
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
 
 Scalars = Callable[[int, Value], Value]  # From a row of a tile and a depth in the block.
@@ -54,6 +55,21 @@ class Reader:
 
     def at(self, line: Value, k: Value) -> Value:
         return line.offset(self._offset(self.factor.depth, k), self.element)
+
+    def steps_in(self, block: Block) -> Callable[[Value, Value], Value]:
+        """`at` for the innermost loop, with depths that count from the start of a block."""
+        walk, function = self.factor.depth, self.function
+        if walk.stride is not None:
+            return lambda line, k: self.at(self.at(line, block.start), k)
+        # The way from a pixel to each of its taps takes divisions, and is the same for all.
+        if (offsets := walk.offsets(MOST_LISTED)) is not None:
+            name = f"steps{len(offsets)}.{type(self).__name__}"
+            table = function.module.table(function, name, I64, offsets).offset(block.start, I64)
+        else:
+            table = function.stack(I64, self.plan.block[2])
+            with function.loop(0, block.length) as k:
+                table.offset(k, I64).store(self._offset(walk, block.start + k))
+        return lambda line, k: line.offset(table.offset(k, I64).load(I64), self.element)
 
     def scalar(self, address: Value) -> Value:
         return self._widened(address.load(self.element))
@@ -108,28 +124,13 @@ class Reader:
 class Left(Reader):
     def tiles(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
         """Yields inside a loop over tiles: the first row, and how to read the tile's scalars."""
-        if self.plan.packs_left:
-            return self._packed(block)
-        is_regular = self.factor.depth.stride is not None
-        return self._in_place(block) if is_regular else self._by_table(block)
+        return self._packed(block) if self.plan.packs_left else self._in_place(block)
 
     def _in_place(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
-        with self.function.loop(0, self.count, self.tile) as row:
-            lines = [self.at(line, block.start) for line in self.lines_of_tile(row)]
-            yield row, lambda at, k: self.scalar(self.at(lines[at], k))
-
-    def _by_table(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
-        """The way from a pixel to each of its taps takes divisions, and is the same for all."""
-        table = self.function.stack(I64, self.plan.block[2])
-        with self.function.loop(0, block.length) as k:
-            table.offset(k, I64).store(self._offset(self.factor.depth, block.start + k))
-
-        def scalar(at: int, k: Value) -> Value:
-            return self.scalar(lines[at].offset(table.offset(k, I64).load(I64), self.element))
-
+        within = self.steps_in(block)
         with self.function.loop(0, self.count, self.tile) as row:
             lines = self.lines_of_tile(row)
-            yield row, scalar
+            yield row, lambda at, k: self.scalar(within(lines[at], k))
 
     def _packed(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
         group = rounded_up(PACKED_ROWS, self.tile)
@@ -145,7 +146,9 @@ class Left(Reader):
 class Right(Reader):
     def prepare(self, block: Block) -> None:
         """Pack a block into panels, each as wide as a tile, if that is the plan."""
-        if self.plan.style is Style.PACKED:
+        if self.plan.style is Style.IN_PLACE:
+            self._within = self.steps_in(block)
+        else:
             _, columns, depth = self.plan.block
             self._panels = self.frame.scratch(columns // self.tile * depth, self.tile)
             with self.function.loop(0, self.count, self.tile) as column:
@@ -153,17 +156,17 @@ class Right(Reader):
                 count = count.like(self.tile) if self.has_whole_tiles else count
                 self.pack(self._panel(column), column, count, block)
 
-    def vectors(self, column: Value, block: Block) -> Iterator[Vectors]:
+    def vectors(self, column: Value) -> Iterator[Vectors]:
         """Yields how to read a tile's vectors: twice, if the last tile needs masks."""
         offsets = range(0, self.tile, self.frame.lanes)
         if self.plan.style is Style.PACKED:
             panel = self._panel(column)
             yield lambda k: [panel.at(k, at).load(self.frame.zero.type) for at in offsets]
             return
-        start = self.at(self.line(column), block.start)
+        start = self.line(column)
 
         def in_place(k: Value) -> list[Value]:
-            places = [self.at(start, k).offset(at, self.element) for at in offsets]
+            places = [self._within(start, k).offset(at, self.element) for at in offsets]
             return list(map(self.vector, places, masks))
 
         for masks in self.masks(self.count - column, self.tile, self.has_whole_tiles):  # noqa: B007

@@ -49,6 +49,18 @@ class Walk(NamedTuple):
         """The distance between neighbours, if it is always the same."""
         return self.steps[0][1] if len(self.steps) == 1 else None
 
+    def offsets(self, most: int) -> list[int] | None:
+        """All of them, if they are known before the call and are not too many."""
+        offsets = [0]
+        for extent, stride in self.steps:
+            if (
+                not (isinstance(extent, int) and isinstance(stride, int))
+                or len(offsets) * extent > most
+            ):
+                return None
+            offsets = [start + at * stride for start in offsets for at in range(extent)]
+        return offsets
+
 
 class Factor(NamedTuple):
     """One side of the product, as a matrix for each point of the batch."""
@@ -127,7 +139,7 @@ def schedule_product(
     columns = product.innermost
     left, right = sorted(product.value.operands, key=lambda factor: columns in factor.axes)
     outer = _outermost_first([axis for axis in kernel.rows if axis is not columns], product.address)
-    rows = tuple([axis for axis in outer if axis not in right.axes])
+    rows = _outermost_first([a for a in outer if a not in right.axes], _load_of(left).indices[0])
     # The right factor is copied or streamed, so the sum follows its order in memory.
     depth = _outermost_first(product.reduced, _load_of(right).indices[0])
     lanes = target.vector_bits // (8 * product.buffer.dtype.itemsize)
@@ -152,8 +164,10 @@ def _choose_tile(plan: ProductSchedule, registers: int) -> None:
     shapes = [(h, v) for h in heights for v in range(1, 9) if (h + 1) * v + 1 <= registers]
     cycles, height, vectors = min((_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes)
     plan.tile = height, vectors * lanes
-    if right.side.stride == 1 and right.depth.stride is not None:
-        is_near = hint(right.depth.stride) * itemsize <= NEAR_BYTES and columns % lanes == 0
+    if right.side.stride == 1:
+        is_near = (
+            hint(right.depth.stride or NEAR_BYTES) * itemsize <= NEAR_BYTES and columns % lanes == 0
+        )
         plan.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
     elif left.depth.stride == right.depth.stride == 1:
         shapes = [(h, v) for h, v in shapes if h <= 6 and v in (1, 2, 4) and v <= lanes]
@@ -184,6 +198,7 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
     height, width = plan.tile[0], max(plan.tile[1], lanes)
     block_depth = DEPTH_BYTES // itemsize
     is_streamed = plan.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
+    is_streamed &= plan.right.depth.stride is not None
     if is_streamed:
         block_depth = STREAMS if rows <= 2 else 2 * STREAMS
     elif isinstance(plan.sizes[2], int):
