@@ -23,7 +23,8 @@ class Reducer:
         self.identity = operations.constant(function, identity, self.dtype).splat(lanes)
 
     def combine(self, a: Value, b: Value, mask: Value | None = None) -> Value:
-        combined = operations.apply(self.op, self.dtype, a, b)
+        # An extreme tests its first operand for NaN, and that test need not wait for the total.
+        combined = operations.apply(self.op, self.dtype, b, a)
         return combined if mask is None else mask.select(combined, a)
 
 

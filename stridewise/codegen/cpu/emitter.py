@@ -12,18 +12,19 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.prefetch import prefetches
 from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Expr, Lookup, Phase, Stage
-from stridewise.ir.symbolic import Axis, Bounds, Index
+from stridewise.ir.symbolic import Axis, Index
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
@@ -55,6 +56,7 @@ class Emitter:
             pointers[buffer] = function.stack(operations.memory_type(buffer.dtype), scratch.length)
         self.code = Evaluator(function, plan, pointers)
         self.spans: dict[Axis, Span] = {}
+        self.prefetched = prefetches(plan)
 
     def kernel(self) -> None:
         plan, (_, begin, end) = self.plan, self.function.parameters
@@ -109,33 +111,59 @@ class Emitter:
     ) -> None:
         """Run `body` on each vector of an axis. It is told which copy it is of an unrolled loop."""
         lanes, segments = self.plan.lanes, _segments(axis, stages, self.plan.lanes)
+        if len(segments) == 1 and (address := self._worth_aligning(axis, stages)) is not None:
+            self._aligned_vectors(axis, address, body)
+            return
         step = lanes * (copies if len(segments) == 1 else 1)
         for low, high in segments:
-            whole = low + (high - low) // step * step
-            self._vectors(axis, (low, high - 1), low, whole, step, body)
-            self._vectors(axis, (low, high - 1), whole, high, lanes, body)
+            unrolled, whole = (low + (high - low) // size * size for size in (step, lanes))
+            # Guards are decided by the range that the axis is known to be in.
+            ranges = {**self.code.scope.ranges, axis: (low, high - 1)}
+            for start, stop, size in (
+                (low, unrolled, step),
+                (unrolled, whole, lanes),
+                (whole, high, lanes),
+            ):
+                if start != stop:
+                    span, is_whole = self._clipped(axis, start, stop), (stop - start) % lanes == 0
+                    self._vectors(axis, span, size, is_whole, body, ranges=ranges)
+
+    def _worth_aligning(self, axis: Axis, stages: Sequence[Stage]) -> Index | None:
+        """The address of a result that could be streamed, but for where its rows start."""
+        if any(stage.reduction for stage in stages) or (self.plan.vector and self.plan.has_loops):
+            return None
+        for stage in stages:
+            start = stage.address - axis.index
+            if stage.buffer in self.plan.streamed and axis not in symbolic.axes_of(start):
+                return None if start % self.plan.lanes == 0 else stage.address
+        return None
+
+    def _aligned_vectors(self, axis: Axis, address: Index, body: Callable[[int], None]) -> None:
+        """Whole vectors start where the address is aligned, with a partial one on either side."""
+        lanes, (first, last) = self.plan.lanes, self._span(axis)
+        misfit = (first + self.code.index(address - axis.index)) * -1 & (lanes - 1)
+        head = (first + misfit).at_most(last)
+        tail = head + ((last - head) & -lanes)
+        self._vectors(axis, Span(first, head), lanes, False, body)
+        self._vectors(axis, Span(head, tail), lanes, True, body, aligned=address)
+        self._vectors(axis, Span(tail, last), lanes, False, body)
 
     def _vectors(
         self,
         axis: Axis,
-        known: Bounds,
-        start: Index,
-        stop: Index,
+        span: Span,
         step: int,
+        is_whole: bool,
         body: Callable[[int], None],
+        **known: Any,
     ) -> None:
-        """One loop from `start` to `stop`. Guards are decided by the `known` range of the axis."""
-        if start == stop:
-            return
+        """One loop. `known` is for its body's `Scope`."""
         lanes, code = self.plan.lanes, self.code
-        first, last = self._clipped(axis, start, stop)
-        ranges, vector = {**code.scope.ranges, axis: known}, axis if lanes > 1 else None
-        with code.about_to_nest(), self.function.loop(first, last, step) as position:
-            is_whole = (stop - start) % lanes == 0
-            mask = None if is_whole else access.lanes_below(last - position, lanes)
+        with code.about_to_nest(), self.function.loop(*span, step) as position:
+            mask = None if is_whole else access.lanes_below(span.stop - position, lanes)
             for copy in range(step // lanes):
                 at = {axis: position + copy * lanes if copy else position}
-                with code.inside(at, vector=vector, mask=mask, ranges=ranges):
+                with code.inside(at, vector=axis if lanes > 1 else None, mask=mask, **known):
                     body(copy)
 
     def _clipped(self, axis: Axis, start: Index, stop: Index) -> Span:
@@ -147,6 +175,8 @@ class Emitter:
 
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""
+        for place in self.prefetched.get(phase, ()):
+            self.code.pointer(place).prefetch(level=2 if self.plan.transposed else 1)
         for stage in phase.stages:
             if stage.reduction:
                 accumulate(stage, self.code.value(stage.value))
@@ -250,6 +280,7 @@ class Emitter:
         element, place = operations.memory_type(load.dtype), Access(load.detail[0], load.indices[0])
         tile = function.stack(element, TILE[0] * TILE[1])
         rows, columns = self._span(axis), self._span(vector)
+        next_tile = (symbolic.coefficient(place.address, vector) or 0) * TILE[1]
         with (
             self.code.about_to_nest(),
             function.loop(*columns, lanes) as column,
@@ -262,6 +293,7 @@ class Emitter:
                 at = at if vector.extent % lanes == 0 else at.intrinsic("smin", columns.stop - 1)
                 with self.code.inside({axis: row, vector: at}):
                     starts.append(self.code.pointer(place))
+                    starts[-1].offset(self.code.index(next_tile), element).prefetch(level=2)
             count = None if axis.extent % lanes == 0 else rows.stop - row
             square = access.load_rows(starts, element.times(lanes), count)
             corner = (row - rows.start) * TILE[1] + (column - columns.start)

@@ -27,6 +27,7 @@ class Scope:
     mask: Value | None = None  # The lanes that are in use; None for all.
     ranges: Ranges = dataclasses.field(default_factory=dict)
     assumed: frozenset[Index] = frozenset()  # Conditions that a branch has found to hold.
+    aligned: Index | None = None  # An address that the loop keeps at the start of a vector.
     is_branch: bool = False  # Loads may be valid only here, so they cannot move out.
     known: dict[Any, Value] = dataclasses.field(default_factory=dict)
     before_child: Lines = dataclasses.field(default_factory=list)
@@ -85,7 +86,8 @@ class Evaluator:
             self.pointer(place).store(value)
         elif stride == 1 or stride in SHUFFLED_STRIDES:
             assert isinstance(stride, int) and self.scope.vector is not None
-            is_aligned = (address - self.scope.vector.index) % lanes == 0
+            aligned = self.scope.vector.index if self.scope.aligned is None else self.scope.aligned
+            is_aligned = (address - aligned) % lanes == 0
             streaming = buffer in self.plan.streamed and is_aligned
             access.store(self.pointer(place), value.splat(lanes), stride, mask, streaming)
         else:

@@ -20,7 +20,7 @@ from stridewise.passes.reductions import COLUMN_BLOCK, TINY
 
 CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
-TILE = (64, 256)  # A transposed block: so many rows, of so many elements of the vector axis.
+TILE = (32, 64)  # A transposed block: so many rows, of so many elements of the vector axis.
 MOST_TILES = 16  # Unrolling multiplies them, and they are on the stack.
 SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
 STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
@@ -50,6 +50,10 @@ class Schedule:
     registers: frozenset[Buffer] = frozenset()
     scratch: dict[Buffer, Scratch] = dataclasses.field(default_factory=dict)
     streamed: frozenset[Buffer] = frozenset()
+
+    @property
+    def has_loops(self) -> bool:
+        return any(phase.axes for phase in self.phases)
 
     @property
     def stages(self) -> list[Stage]:
@@ -172,7 +176,7 @@ def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
     if None in strides.values():
         return None
     return next(
-        (a for a, stride in strides.items() if stride == 1 and hint(a.extent) >= lanes), None
+        (a for a, stride in strides.items() if stride == 1 and hint(a.extent) > lanes // 2), None
     )
 
 

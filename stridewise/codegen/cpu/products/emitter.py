@@ -81,7 +81,11 @@ class ProductEmitter(Frame):
 
     def _dots(self) -> None:
         left, right, sums = self.left, self.right, self.scratch(*self.plan.block[:2])
-        next_tile = self.index(right.tile * (right.factor.side.stride or 0))
+        # When each column is read once, memory is quickest with a long stream for each of a tile's.
+        is_spread = symbolic.greatest(self.plan.sizes[0]) <= left.tile
+        spacing = (right.count + (right.tile - 1)) // right.tile
+        end, step = (spacing, 1) if is_spread else (right.count, right.tile)
+        next_tile = self.index(step * (right.factor.side.stride or 0))
 
         def of_row(at: int, k: Value, mask: Value | None) -> Value:
             return left.vector(left.at(rows[at], k), mask)
@@ -91,15 +95,20 @@ class ProductEmitter(Frame):
             address.offset(next_tile, right.element).prefetch()
             return right.vector(address, mask)
 
-        with self.function.loop(0, right.count, right.tile) as column:
-            columns = right.lines_of_tile(column)
+        with self.function.loop(0, end, step) as first:
+            places = [first + (spacing * at if is_spread else at) for at in range(right.tile)]
+            columns = [right.line(place.at_most(right.count - 1)) for place in places]
             with self.function.loop(0, left.count, left.tile) as row:
                 rows = left.lines_of_tile(row)
                 tile = tiles.inner_products(
                     self.zero, self.plan.tile, self.depth, of_row, of_column
                 )
                 for at, vector in enumerate(tile):
-                    sums.at(row + at, column).store(vector)
+                    if is_spread and right.tile > 1:
+                        for lane, place in enumerate(places):
+                            sums.at(row + at, place).store(vector.lane(lane))
+                    else:
+                        sums.at(row + at, first).store(vector)
         self._epilogue(sums, left.count.like(0), left.count)
 
     def _epilogue(self, sums: Matrix, first: Value, count: Value) -> None:

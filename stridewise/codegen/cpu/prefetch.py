@@ -1,0 +1,49 @@
+"""What a kernel asks of memory before it needs it.
+
+The processor guesses well while a loop reads steadily. It does not while a row's later phases
+compute, nor when a tile reads a little of many rows.
+"""
+
+from __future__ import annotations
+
+from stridewise.codegen.cpu.schedule import TILE, Schedule
+from stridewise.ir import symbolic
+from stridewise.ir.loops import Access, Buffer, Phase
+from stridewise.ir.symbolic import Axis, Index, Symbol, hint
+
+LARGE_BYTES = 1 << 23  # A smaller buffer is likely to be in some cache.
+AHEAD_BYTES = 6144
+AHEAD_ROWS = 2
+
+
+def prefetches(plan: Schedule) -> dict[Phase, list[Access]]:
+    """For the costliest phase, what each of its iterations fetches: one place in each input."""
+    looping = [phase for phase in plan.phases if phase.axes or plan.vector]
+    if not looping:
+        return {}
+    home = max(looping, key=lambda phase: sum(stage.cost for stage in phase.stages))
+    vector, written = plan.vector or home.axes[-1], {stage.buffer for stage in plan.stages}
+    known = {*plan.outer, *home.axes, vector, plan.transposed}
+    reads = [
+        read
+        for stage in plan.stages
+        for read in stage.reads
+        if read.buffer not in written
+        and (plan.transposed or hint(read.buffer.numel) * read.buffer.dtype.itemsize >= LARGE_BYTES)
+        and all(atom in known or type(atom) is Symbol for atom in symbolic.atoms_of(read.address))
+        and symbolic.coefficient(read.address, vector) == 1
+    ]
+    # Of a stencil's reads, the one that leads comes last.
+    reads.sort(key=lambda read: symbolic.terms_of(read.address).get((), 0))
+    rows = plan.outer[-1] if plan.vector is None and len(looping) > 1 and plan.outer else None
+    leading = dict[Buffer, Index](reads).items()
+    return {
+        home: [Access(b, address + _distance(plan, b, address, rows)) for b, address in leading]
+    }
+
+
+def _distance(plan: Schedule, buffer: Buffer, address: Index, rows: Axis | None) -> Index:
+    if plan.transposed:
+        return TILE[1]
+    step = symbolic.coefficient(address, rows) if rows else None
+    return step * AHEAD_ROWS if step else AHEAD_BYTES // buffer.dtype.itemsize
