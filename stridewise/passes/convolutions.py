@@ -27,6 +27,7 @@ from stridewise.passes.products import (
 from stridewise.passes.simplify import view
 
 SAMPLE, GROUP, OUTPUT, INPUT = range(4)
+SMALL = 1 << 17  # Elements.
 FEW = 4  # Channels or pixels.
 
 
@@ -167,9 +168,22 @@ class Expansion:
         order = _image_order(shape, by_pixels or is_not_worth_moving)
         if shape == image.shape:
             return laid_out(graph, image, order)
-        zeros = graph.constant(0.0, shape, image.dtype, order)
+        # A large image gets zeros only around it. A small one is quicker filled whole first.
+        is_framed = hint(symbolic.product(shape)) > SMALL and list(before) == list(after)
+        padded = graph.constant(None if is_framed else 0.0, shape, image.dtype, order)
         inside = (*at[:2], *[position + low for position, low in zip(at[2:], before)])
-        return graph.like(zeros, "update", [zeros, image], map=inside)
+        padded = graph.like(padded, "update", [padded, image], map=inside)
+        for dim, margin in enumerate(before, 2):
+            padded = self._with_zeros(padded, dim, margin) if is_framed and margin else padded
+        return padded
+
+    def _with_zeros(self, image: Node, dim: int, margin: int) -> Node:
+        """At both ends of a dimension."""
+        ends = (*image.shape[:dim], margin, *image.shape[dim + 1 :], 2)
+        *at, end = index_maps.coordinates(ends)
+        at[dim] = at[dim] + end * (image.shape[dim] - margin)
+        zeros = self.graph.constant(0.0, ends, image.dtype)
+        return self.graph.like(image, "update", [image, zeros], map=tuple(at))
 
     def _correlate(
         self,

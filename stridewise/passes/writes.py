@@ -46,6 +46,7 @@ def write_in_place(graph: Graph) -> Graph:
     chain_lengths = collections.Counter(first_target.values())
     # What a product reads or writes is in memory anyway, so it may as well go to its place there.
     factors = {memory_behind(x) for node in graph.nodes if node.op == "dot" for x in node.inputs}
+    padding = {first_target[node] for node in factors if node in first_target}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
@@ -62,7 +63,7 @@ def write_in_place(graph: Graph) -> Graph:
             is_free = is_ours and not is_needed_later and old.order == node.order
             is_in_memory = is_free and target.op in ("result", *IN_PLACE)
             is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
-            is_by_product = node in factors or _is_product(node.inputs[1])
+            is_by_product = old in padding or _is_product(node.inputs[1])
             is_in_memory |= is_by_product and old.op == "constant"
             if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)

@@ -60,9 +60,7 @@ class ProductEmitter(Frame):
             for row, scalars in left.tiles(block):
                 own = sums if self.is_one_block else sums.from_(row, 0)
                 with function.loop(0, right.count, width) as column:
-                    if plan.style is Style.PACKED and not self.is_one_block:
-                        right.prefetch(column, row // height, most_rows // height, following)
-                    for vectors in right.vectors(column):
+                    for vectors in right.vectors(column, row // height, block):
                         shape = height, width // self.lanes
                         tile = tiles.outer_products(
                             self.zero, shape, block.length, scalars, vectors
@@ -122,5 +120,7 @@ class ProductEmitter(Frame):
                     at = {plan.columns: self.right.first + column}
                     with code.inside(at, vector=plan.columns, mask=mask):
                         code.store(plan.product.write, sums.at(row, column).load(self.zero.type))
+                        for later in plan.next_rows():
+                            code.pointer(later).prefetch()
                         for stage in plan.epilogue.phases[1].stages:
                             run_stage(code, stage)

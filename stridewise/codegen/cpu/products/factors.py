@@ -13,7 +13,6 @@ from stridewise.codegen.cpu.products.schedule import Factor, ProductSchedule, St
 from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix, rounded_up
 from stridewise.ir.symbolic import Index
 
-PF = 2
 MOST_LISTED = 8192  # Offsets in a table of constants.
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
 
@@ -156,12 +155,21 @@ class Right(Reader):
                 count = count.like(self.tile) if self.has_whole_tiles else count
                 self.pack(self._panel(column), column, count, block)
 
-    def vectors(self, column: Value) -> Iterator[Vectors]:
-        """Yields how to read a tile's vectors: twice, if the last tile needs masks."""
+    def vectors(self, column: Value, share: Value, block: Block) -> Iterator[Vectors]:
+        """Yields how to read a tile's vectors: twice, if the last tile needs masks.
+
+        `share` counts the tiles that use these columns.
+        """
         offsets = range(0, self.tile, self.frame.lanes)
         if self.plan.style is Style.PACKED:
-            panel = self._panel(column)
-            yield lambda k: [panel.at(k, at).load(self.frame.zero.type) for at in offsets]
+            panel, fetch = self._panel(column), self._fetcher(column, share, block)
+
+            def packed(k: Value) -> list[Value]:
+                for address in fetch(k):
+                    address.prefetch(level=2)
+                return [panel.at(k, at).load(self.frame.zero.type) for at in offsets]
+
+            yield packed
             return
         start = self.line(column)
 
@@ -172,18 +180,34 @@ class Right(Reader):
         for masks in self.masks(self.count - column, self.tile, self.has_whole_tiles):  # noqa: B007
             yield in_place
 
-    def prefetch(self, column: Value, share: Value, shares: int, start: Value) -> None:
-        """Fetch one share of the panel that begins at this depth, so that packing need not wait."""
-        is_along_depth, depth = self.factor.side.stride != 1, self.plan.block[2]
-        if not PF or (is_along_depth and self.factor.depth.stride != 1):
-            return
-        runs, length = (self.tile, depth) if is_along_depth else (depth, self.tile)
-        each = -(-runs // shares)
-        with self.function.loop(share * each, (share * each + each).at_most(runs)) as run:
-            line, k = (column + run, start) if is_along_depth else (column, start + run)
-            address = self.at(self.line(line), k)
-            for at in range(0, length * self.element.bits // 8, LINE_BYTES):
-                address.offset(at).prefetch(level=PF)
+    def _fetcher(self, column: Value, share: Value, block: Block) -> Vectors:
+        """What to ask of memory at each depth, so that the next packing finds it in the cache.
+
+        The tiles that use a panel each fetch a share of the next, a line at a time.
+        """
+        (rows, columns, depth), side = self.plan.block, self.factor.side.stride
+        step, per_line = self.factor.depth.stride, LINE_BYTES * 8 // self.element.bits
+        if not self.plan.prefetches or side is None or step is None or 1 not in (side, step):
+            return lambda k: ()
+        shares, following = rows // self.plan.tile[0], block.start + depth
+        is_last = following >= self.frame.index(self.plan.sizes[2])
+        column, start = is_last.select(column + columns, column), is_last.select(0, following)
+        if side == 1:  # A share is some cache lines of each row.
+            count = -(-self.tile // (per_line * shares))
+            first = column + (share * (count * per_line)).at_most(
+                max(self.tile - count * per_line, 0)
+            )
+            lines = [self.at(self.line(first + at * per_line), start) for at in range(count)]
+            return lambda k: [self.at(line, k) for line in lines]
+        # A share is some columns, which take turns.
+        count = 1 << (-(-self.tile // shares) - 1).bit_length()
+        turns = min(count, per_line)
+        first = column + (share * count).at_most(max(self.tile - count, 0))
+        lines = [self.at(self.line(first + at), start) for at in range(0, count, turns)]
+        return lambda k: [
+            line.offset((k & (turns - 1)) * self.frame.index(side) + (k & -per_line), self.element)
+            for line in lines
+        ]
 
     def _panel(self, column: Value) -> Matrix:
         return self._panels.from_(column // self.tile * self.plan.block[2], 0)

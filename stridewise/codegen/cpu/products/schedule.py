@@ -13,11 +13,12 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from stridewise.codegen.cpu.prefetch import LARGE_BYTES
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
+from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 
 DEPTH_BYTES = 2304  # Of a block: a tile's rows of the left factor stay in the first-level cache.
@@ -25,7 +26,7 @@ CACHED_BYTES = 5 << 16  # For a task's sums, and again for its panels: both fit 
 NEAR_BYTES = 1024  # Rows this close together are as good as packed.
 FEW_ROWS = 16  # They use each element of the right factor too seldom for packing to pay.
 STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
-TRANSPOSING = 10  # Cycles to pack a vector of a factor that lies the other way.
+PACKING = 8  # Cycles for each vector.
 
 
 class Walk(NamedTuple):
@@ -122,6 +123,24 @@ class ProductSchedule:
         return _count(self.batch) * (rows + 4) * columns * depth
 
     @property
+    def prefetches(self) -> bool:
+        """Whether the right factor is too large to be in a core's own caches."""
+        return hint(self.sizes[1] * self.sizes[2]) * self.right.buffer.dtype.itemsize > CACHED_BYTES
+
+    def next_rows(self) -> list[Access]:
+        """What the epilogue will touch for the next tile, which it has time to fetch till then."""
+        if not self.rows or self.style is Style.DOTS:
+            return []
+        epilogue, places = self.epilogue, {}
+        accesses = [x for stage in epilogue.phases[1].stages for x in (*stage.reads, stage.write)]
+        for buffer, address in (self.product.write, *accesses):
+            step = symbolic.coefficient(address, self.rows[-1])
+            is_plain = all(type(atom) in (Axis, Symbol) for atom in symbolic.atoms_of(address))
+            if step and is_plain and buffer not in epilogue.registers | epilogue.streamed:
+                places[buffer] = address + step * self.tile[0]
+        return [Access(*each) for each in places.items()]
+
+    @property
     def buffers(self) -> list[Buffer]:
         return self.epilogue.buffers
 
@@ -174,7 +193,8 @@ def _choose_tile(plan: ProductSchedule, registers: int) -> None:
         fewest, height, width = min((_cycles(rows, columns, h, v, 1), h, v) for h, v in shapes)
         # Both factors come from the second-level cache, and each sum has its lanes added up.
         as_dots = 1.2 * fewest * _ceiling(depth, lanes) + 2 * rows * columns
-        if as_dots < (cycles + TRANSPOSING * _ceiling(columns, lanes)) * depth:
+        stays_cached = min(rows, columns) * depth * itemsize <= CACHED_BYTES
+        if stays_cached and as_dots < (cycles + PACKING * _ceiling(columns, lanes)) * depth:
             plan.style, plan.tile = Style.DOTS, (height, width)
             return
     is_widened = left.buffer.dtype is not plan.product.buffer.dtype
@@ -187,7 +207,8 @@ def _choose_tile(plan: ProductSchedule, registers: int) -> None:
 def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
     """For one step along the depth, on a core that starts two multiply-adds or loads a cycle."""
     products, loads = height * vectors, height + vectors
-    each = max(products, loads, 8) / 2 + loads / 8 + 0.3  # It takes eight to hide their latency.
+    # It takes eight sums to hide their latency. Vectors come from further away than scalars.
+    each = max(products, loads, 8) / 2 + height / 8 + vectors / 5 + 0.3
     return _ceiling(rows, height) * _ceiling(columns, vectors * lanes) * each
 
 
@@ -204,7 +225,8 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
     elif isinstance(plan.sizes[2], int):
         block_depth = _share(depth, _ceiling(depth, block_depth), lanes)
     # What a task pays to fetch an element of each factor, in multiply-adds of whole vectors.
-    fetch_left = 8 if is_streamed else 0.5 if plan.packs_left else 0.2
+    is_left_near = rows * depth * itemsize <= LARGE_BYTES and not plan.packs_left
+    fetch_left = 8 if is_streamed else 0.03 if is_left_near else 0.5 if plan.packs_left else 0.2
     fetch_right = 0.6 if plan.style is Style.PACKED else 0.2
 
     def time(block: tuple[int, int]) -> float:
