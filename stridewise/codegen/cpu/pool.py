@@ -3,6 +3,9 @@
 Each thread starts on its own share of a kernel's tasks, so that it finds its data in its own
 cache next time, and then helps with the others' shares. The caller works too, and waits only for
 workers that have joined in: one that the system has not scheduled delays nobody.
+
+But one that is put off its core in the middle of a task does, for a whole time slice. So the pool
+keeps an account of the time that workers save and cost, and rests them while it is overdrawn.
 """
 
 from __future__ import annotations
@@ -18,6 +21,10 @@ from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Modul
 from stridewise.eager import threads
 
 SPINS = 8000  # About 0.1 ms: long enough to bridge the Python between two kernels.
+SPINS_PER_YIELD = 250
+MOST_CREDIT = 20_000_000  # Nanoseconds. A quiet past excuses a few delays, and no more.
+REST = 16  # The caller works alone for so many times as long as it was delayed,
+LONGEST_REST = 200_000_000  # but then tries again.
 LINE = 8  # Words in a cache line.
 
 
@@ -36,6 +43,8 @@ class Word(enum.IntEnum):
     SLEEPERS = LINE + 1
     INSIDE = 2 * LINE
     STARTED = 3 * LINE
+    CREDIT = 3 * LINE + 1
+    RESTING_UNTIL = 3 * LINE + 2
     MUTEX = 4 * LINE
     WAKE = 6 * LINE
     CURSORS = 8 * LINE  # The next task of each share, a line apart.
@@ -75,20 +84,23 @@ def define_pool(module: Module) -> None:
 
 
 def _define_work(module: Module) -> None:
-    """Claim and run tasks until no share has any left."""
-    function = module.define("work", VOID, pool=POINTER, thread=I64)
+    """Claim and run tasks until no share has any left. Returns about how many."""
+    function = module.define("work", I64, pool=POINTER, thread=I64)
     pool, thread = Shared(function.parameters[0]), function.parameters[1]
     kernel, arguments = (
         pool[word].cast("inttoptr", POINTER) for word in (Word.KERNEL, Word.ARGUMENTS)
     )
     tasks, grain, shares = pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES]
+    done = Variable(tasks.like(0))
     with function.loop(0, shares) as turn:
         share = (thread + turn).binary("urem", shares)
         end = (tasks * (share + 1)).binary("udiv", shares)
         with function.forever() as finished:
             begin = pool.update("add", share * LINE + Word.CURSORS, grain)
             function.require(begin < end, finished)
-            function.call(VOID, kernel, arguments, begin, (begin + grain).intrinsic("smin", end))
+            function.call(VOID, kernel, arguments, begin, (begin + grain).at_most(end))
+            done.set(done.get() + grain)
+    function.leave(done.get().at_most(tasks))
 
 
 def _define_worker(module: Module) -> None:
@@ -102,15 +114,17 @@ def _define_worker(module: Module) -> None:
         # Announce first and look second: the caller closes first and counts second.
         pool.update("add", Word.INSIDE, 1)
         with function.when(pool[Word.OPEN].ne(0)), function.when(thread < pool[Word.SHARES]):
-            function.call(VOID, "work", pool.pool, thread)
+            function.call(I64, "work", pool.pool, thread)
         pool.update("sub", Word.INSIDE, 1)
 
 
 def _wait_for_work(function: Function, pool: Shared, seen: Value, may_spin: Value) -> None:
     ready = function.label("ready")
-    with function.when(may_spin), function.loop(0, SPINS):
-        function.require(pool[Word.GENERATION].eq(seen), ready)
-        _pause(function)
+    with function.when(may_spin), function.loop(0, SPINS // SPINS_PER_YIELD):
+        with function.loop(0, SPINS_PER_YIELD):
+            function.require(pool[Word.GENERATION].eq(seen), ready)
+            _pause(function)
+        function.call(I32, "sched_yield")  # The caller may be waiting for this very core.
     pool.pthread("mutex_lock", Word.MUTEX)
     pool.update("add", Word.SLEEPERS, 1)
     with function.forever() as woken:
@@ -130,6 +144,8 @@ def _define_run(module: Module) -> None:
     pool, alone = Shared(memory), function.label("alone")
     shares = pool[Word.THREADS].intrinsic("smin", (tasks + grain - 1).binary("udiv", grain))
     function.require(shares > 1, alone)
+    started = _now(function)
+    function.require(started >= pool[Word.RESTING_UNTIL], alone)
     function.require(pool.update("xchg", Word.BUSY, 1).eq(0), alone)  # Another caller has the pool.
     pool[Word.KERNEL], pool[Word.ARGUMENTS] = (p.cast("ptrtoint", I64) for p in (kernel, arguments))
     pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES] = tasks, grain, shares
@@ -141,17 +157,37 @@ def _define_run(module: Module) -> None:
         pool.pthread("mutex_lock", Word.MUTEX)
         pool.pthread("mutex_unlock", Word.MUTEX)
         pool.pthread("cond_broadcast", Word.WAKE)
-    function.call(VOID, "work", memory, tasks.like(0))
+    own = function.call(I64, "work", memory, tasks.like(0))
     pool.update("xchg", Word.OPEN, 0)
+    finished = _now(function)
     with function.forever() as drained:
         with function.loop(0, SPINS // 8):
             function.require(pool[Word.INSIDE].ne(0), drained)
             _pause(function)
         function.call(I32, "sched_yield")
+    # Half of what the workers did counts as saved, since threads slow one another down.
+    saved = (finished - started) * (tasks - own) // (own.intrinsic("smax", grain) * 2)
+    _settle(pool, saved, finished)
     pool[Word.BUSY] = 0
     function.leave()
     function.jump(alone, alone)
     function.call(VOID, kernel, arguments, tasks.like(0), tasks)
+
+
+def _settle(pool: Shared, saved: Value, waiting_since: Value) -> None:
+    now = _now(pool.function)
+    delay = now - waiting_since
+    credit = pool[Word.CREDIT] + saved - delay
+    pool[Word.CREDIT] = credit.intrinsic("smax", 0).at_most(MOST_CREDIT)
+    with pool.function.when(credit < 0):
+        pool[Word.RESTING_UNTIL] = now + (credit * -REST).at_most(LONGEST_REST)
+
+
+def _now(function: Function) -> Value:
+    """In nanoseconds, on the monotonic clock."""
+    clock, time = 6 if "apple" in function.module.target.triple else 1, function.stack(I64, 2)
+    function.call(I32, "clock_gettime", function.constant(I32, clock), time)
+    return time.load(I64) * 10**9 + time.offset(1, I64).load(I64)
 
 
 def _pause(function: Function) -> None:
