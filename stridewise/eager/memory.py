@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,14 @@ class BlockCache:
 
     def take(self, nbytes: int) -> tuple[Array, int]:
         """A block, and an aligned offset in it that has `nbytes` behind it."""
+        # An unused block has three references: its entry's, a variable's, and an argument's.
+        # A loop asks for what it has just let go. That needs no lock: of two threads that
+        # find the same block, at least one counts the other's reference too.
+        for entry in self._blocks[-2:]:
+            block = entry[0]
+            if block.size == nbytes + ALIGNMENT and sys.getrefcount(block) == 3:
+                return block, entry[1]
+        block = None  # Or it would count as used below.
         # Never wait: the lock's holder may be a thread that a fork left behind.
         if not self._lock.acquire(blocking=False):
             return _new_block(nbytes)
@@ -71,10 +81,9 @@ class BlockCache:
         size, position = nbytes + ALIGNMENT, len(self._blocks)
         for entry in reversed(self._blocks):
             position -= 1
-            # An unused block has two references: the entry's, and this call's argument.
-            if entry[0].size == size and sys.getrefcount(entry[0]) == 2:
+            if (block := entry[0]).size == size and sys.getrefcount(block) == 3:
                 self._nbytes -= size
-                return self._blocks.pop(position)
+                return block, self._blocks.pop(position)[1]
         return None
 
 
@@ -84,6 +93,13 @@ def _new_block(nbytes: int) -> tuple[Array, int]:
 
 
 _cache = BlockCache()
+
+
+def allocator(spec: Spec, aligned: bool) -> Callable[[], Array]:
+    """`allocate` for one spec, with as little Python as it can do with."""
+    if spec.is_contiguous and spec.span * spec.dtype.itemsize < ALIGNED_FROM and not aligned:
+        return functools.partial(np.empty, spec.shape, spec.dtype.numpy)
+    return functools.partial(allocate, spec, aligned)
 
 
 def allocate(spec: Spec, aligned: bool = False) -> Array:

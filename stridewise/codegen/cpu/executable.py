@@ -23,7 +23,7 @@ from stridewise.codegen.cpu.transforms import rebased
 from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
 from stridewise.eager.interrupts import INTERRUPTS
-from stridewise.eager.memory import Array, allocate
+from stridewise.eager.memory import Array, allocator
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir.graph import EagerKernel
 from stridewise.ir.interpreter import Sizes, concrete_spec
@@ -104,8 +104,8 @@ class Launch:
         uses = [executable.buffers_of(step) for step in program.steps]
         # Code that was scheduled for huge sizes relies on alignment at small ones too.
         streams = any(is_worth_streaming(buffer) for buffers in uses for buffer in buffers)
-        self._allocate = functools.partial(allocate, aligned=True) if streams else allocate
         self._plan_arena(uses)
+        self._allocators = [allocator(spec, aligned=streams) for spec in self._fresh]
         first_result = len(program.inputs) + len(self._fresh)
         self._places.update({buffer: (at, 0) for at, buffer in enumerate(results, first_result)})
         self._blanks = [None] * len(results)
@@ -184,7 +184,7 @@ class Launch:
         if self._is_parallel:
             self._pool.prepare()
         try:
-            return [*inputs, *self._constants, *map(self._allocate, self._fresh), *self._blanks]
+            return [*inputs, *self._constants, *map(operator.call, self._allocators), *self._blanks]
         except MemoryError as error:
             raise RuntimeError(f"can't allocate memory: {error}") from None
 

@@ -24,6 +24,7 @@ from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 DEPTH_BYTES = 2304  # Of a block: a tile's rows of the left factor stay in the first-level cache.
 CACHED_BYTES = 5 << 16  # For a task's sums, and again for its panels: both fit the second level.
 NEAR_BYTES = 1024  # Rows this close together are as good as packed.
+FAR_BYTES = 8192  # Rows this far apart crowd one another out of the caches.
 FEW_ROWS = 16  # They use each element of the right factor too seldom for packing to pay.
 STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
 PACKING = 8  # Cycles for each vector.
@@ -199,7 +200,7 @@ def _choose_tile(plan: ProductSchedule, registers: int) -> None:
             return
     is_widened = left.buffer.dtype is not plan.product.buffer.dtype
     is_across = left.side.stride == 1 and columns > plan.tile[1] and rows >= lanes
-    is_far = hint(left.depth.stride or 0) * itemsize > NEAR_BYTES // 2
+    is_far = hint(left.depth.stride or 0) * itemsize >= FAR_BYTES
     can_pack = left.side.stride == 1 or (left.depth.stride == 1 and is_regular)
     plan.packs_left = (is_widened and can_pack and rows > plan.tile[0]) or (is_across and is_far)
 
