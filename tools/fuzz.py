@@ -16,7 +16,7 @@ import warnings
 import numpy as np
 
 import stridewise as torch
-from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
+from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for, fenced_memory
 from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
@@ -161,11 +161,13 @@ def main():
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
     parser.add_argument("--fence", action="store_true", help="put tensors against guard pages")
+    parser.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")
     options, failed = parser.parse_args(), 0
     for seed in range(options.start, options.start + options.count):
         memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
         print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
-        with compiling_for(options.machine), memory:
+        schedules = as_if_huge() if options.huge else contextlib.nullcontext()
+        with compiling_for(options.machine), memory, schedules:
             found = failure(seed, options.length)
         if found:
             failed += 1

@@ -1,5 +1,6 @@
 """Other machines to run compiled code on: narrower vectors, and memory between guard pages."""
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -8,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from stridewise.codegen.cpu import executable
+from stridewise.codegen.cpu import executable, kernels, prefetch, schedule
 from stridewise.codegen.cpu.target import host
 from stridewise.eager import memory
 
@@ -37,6 +38,17 @@ def target_named(name):
 
 def compiling_for(name):
     return mock.patch.object(executable, "host", return_value=target_named(name))
+
+
+@contextlib.contextmanager
+def as_if_huge():
+    """Schedule small tensors as those beyond the cache are: streamed out, and prefetched."""
+    with (
+        mock.patch.object(schedule, "STREAMING_BYTES", 64),
+        mock.patch.object(prefetch, "LARGE_BYTES", 64),
+        mock.patch.object(kernels, "_cache", collections.OrderedDict()),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -108,10 +108,10 @@ def check(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--start", type=int, default=0)
     options, failures = parser.parse_args(), 0
     warnings.simplefilter("error")  # Above all, that the compiler has failed.
-    for seed in range(options.seed, options.seed + options.count):
+    for seed in range(options.start, options.start + options.count):
         try:
             check(seed)
         except Exception as error:

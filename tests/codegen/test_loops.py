@@ -16,7 +16,7 @@ from stridewise.codegen.cpu.target import host
 from stridewise.passes.pipeline import optimise
 from tests.codegen.programs import PROGRAMS, check, columns, rows
 from tests.compiled import assert_compiles, assert_same, graphs_of, noise, whole
-from tools.fuzz_machines import MACHINES, compiling_for
+from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for
 
 
 def run_alone(source):
@@ -135,6 +135,18 @@ for machine, shape in (("host", (19, 37)), ("host", (16, 32)), ("no AVX-512", (1
             for program in PROGRAMS:
                 check(program, shape)
 """)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_rows_of_any_length_can_be_streamed(program):
+    with as_if_huge():
+        check(program, (7, 53))
+
+
+def test_a_row_is_streamed_from_its_first_aligned_element():
+    with as_if_huge():
+        (kernel,) = torch.explain(lambda x: x - x.amax(1, keepdim=True))(whole(7, 53)).kernels
+    assert "nontemporal" in kernel.source
 
 
 def test_code_for_huge_tensors_also_runs_on_small_ones():
