@@ -160,8 +160,9 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
-    parser.add_argument("--fence", action="store_true", help="put tensors against guard pages")
-    parser.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--fence", action="store_true", help="put tensors against guard pages")
+    modes.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")
     options, failed = parser.parse_args(), 0
     for seed in range(options.start, options.start + options.count):
         memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()

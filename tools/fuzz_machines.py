@@ -67,5 +67,6 @@ def fenced_memory(at_end):
     with (
         mock.patch.object(memory, "ALIGNED_FROM", 1),
         mock.patch.object(memory._cache, "take", take),
+        mock.patch.object(schedule, "STREAMING_BYTES", 2**80),  # It needs aligned memory.
     ):
         yield

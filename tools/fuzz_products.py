@@ -6,6 +6,7 @@ python -m tools.fuzz_products --count 500
 import argparse
 import math
 import random
+import sys
 import warnings
 
 import stridewise as torch
@@ -112,6 +113,7 @@ def main():
     options, failures = parser.parse_args(), 0
     warnings.simplefilter("error")  # Above all, that the compiler has failed.
     for seed in range(options.start, options.start + options.count):
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
         try:
             check(seed)
         except Exception as error:

@@ -28,6 +28,7 @@ from stridewise.ir.symbolic import Axis, Index
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
+LINE = 16  # Floats in a cache line, and lanes in the widest vector.
 
 
 class Span(NamedTuple):
@@ -132,18 +133,18 @@ class Emitter:
         """The address of a result that could be streamed, but for where its rows start."""
         if any(stage.reduction for stage in stages) or (self.plan.vector and self.plan.has_loops):
             return None
-        for stage in stages:
+        for stage in stages if symbolic.hint(axis.extent) >= 3 * LINE else ():
             start = stage.address - axis.index
             if stage.buffer in self.plan.streamed and axis not in symbolic.axes_of(start):
                 return None if start % self.plan.lanes == 0 else stage.address
         return None
 
     def _aligned_vectors(self, axis: Axis, address: Index, body: Callable[[int], None]) -> None:
-        """Whole vectors start where the address is aligned, with a partial one on either side."""
+        """Whole cache lines are streamed, and what is left on either side is stored as usual."""
         lanes, (first, last) = self.plan.lanes, self._span(axis)
-        misfit = (first + self.code.index(address - axis.index)) * -1 & (lanes - 1)
+        misfit = (first + self.code.index(address - axis.index)) * -1 & (LINE - 1)
         head = (first + misfit).at_most(last)
-        tail = head + ((last - head) & -lanes)
+        tail = head + ((last - head) & -LINE)
         self._vectors(axis, Span(first, head), lanes, False, body)
         self._vectors(axis, Span(head, tail), lanes, True, body, aligned=address)
         self._vectors(axis, Span(tail, last), lanes, False, body)
