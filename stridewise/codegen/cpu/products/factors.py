@@ -90,9 +90,9 @@ class Reader:
             # What is left over on the stack could be subnormal, and slow every tile down.
             with (
                 function.when(count <= width - lanes),
-                function.loop(0, block.length * width, lanes) as at,
+                function.loop(0, block.length * width, lanes) as position,
             ):
-                target.at(0, at).store(self.frame.zero)
+                target.at(0, position).store(self.frame.zero)
             is_whole = self.plan.sizes[2] % lanes == 0
             tiles.copy_transposed(along_line, target, lanes, block.length, count, is_whole)
             return
