@@ -185,3 +185,13 @@ def test_objects_are_emitted_for_aarch64():
     for machine in heavy:
         assert "fmla" in jit.assembly(machine.source, target)
         assert jit.object_code(machine.source, target)[18] == 183  # ELF's number for AArch64.
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_long_sums_keep_their_precision(layout):
+    depth = 200_000
+    weights = torch.full((depth, 300) if layout == "rows" else (300, depth), 0.1)
+    result = torch.compile(torch.matmul)(
+        torch.ones(depth), weights if layout == "rows" else weights.t()
+    )
+    torch.testing.assert_close(result, torch.full((300,), depth / 10), rtol=2e-5, atol=0)

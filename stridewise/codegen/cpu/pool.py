@@ -25,6 +25,8 @@ SPINS_PER_YIELD = 250
 MOST_CREDIT = 20_000_000  # Nanoseconds. A quiet past excuses a few delays, and no more.
 REST = 16  # The caller works alone for so many times as long as it was delayed,
 LONGEST_REST = 200_000_000  # but then tries again.
+STACK_BYTES = 1 << 23  # Kernels keep tiles on the stack, and some C libraries give threads little.
+ATTRIBUTE_WORDS = 16  # More than any `pthread_attr_t` needs.
 LINE = 8  # Words in a cache line.
 
 
@@ -223,8 +225,14 @@ class Pool:
             return
         with self._lock:
             handle, memory = ctypes.c_void_p(), ctypes.c_void_p(self.address)
+            attributes = (ctypes.c_int64 * ATTRIBUTE_WORDS)()
+            self._libc.pthread_attr_init(attributes)
+            self._libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
             while self._started < wanted:
-                if self._libc.pthread_create(ctypes.byref(handle), None, self._worker, memory):
+                if self._libc.pthread_create(
+                    ctypes.byref(handle), attributes, self._worker, memory
+                ):
                     break  # The others take over the shares of a thread that the system refused.
                 self._started += 1
+            self._libc.pthread_attr_destroy(attributes)
             self._words[Word.THREADS] = self._threads = wanted

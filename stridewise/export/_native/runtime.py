@@ -17,7 +17,14 @@ from stridewise.codegen.cpu.llvm import (
     Value,
     Variable,
 )
-from stridewise.codegen.cpu.pool import LINE, Shared, Word, define_pool
+from stridewise.codegen.cpu.pool import (
+    ATTRIBUTE_WORDS,
+    LINE,
+    STACK_BYTES,
+    Shared,
+    Word,
+    define_pool,
+)
 from stridewise.eager.memory import ALIGNMENT
 from stridewise.eager.threads import MOST_THREADS
 from stridewise.export._native.interface import MESSAGES, Status
@@ -29,8 +36,6 @@ GLOBALS = f"""
 @{WORKERS} = global i64 -1
 """
 SPARE_ARENA = 2
-STACK_BYTES = 1 << 23  # Kernels keep tiles on the stack, and some C libraries give threads little.
-ATTRIBUTE_WORDS = 16  # More than any `pthread_attr_t` needs.
 
 
 def address_of(function: Function, name: str) -> Value:

@@ -27,6 +27,7 @@ NEAR_BYTES = 1024  # Rows this close together are as good as packed.
 FAR_BYTES = 8192  # Rows this far apart crowd one another out of the caches.
 FEW_ROWS = 16  # They use each element of the right factor too seldom for packing to pay.
 STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
+LONGEST_STREAMED = 1 << 15  # Such short blocks are added one by one, and their error grows.
 PACKING = 8  # Cycles for each vector.
 
 
@@ -220,7 +221,7 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
     height, width = plan.tile[0], max(plan.tile[1], lanes)
     block_depth = DEPTH_BYTES // itemsize
     is_streamed = plan.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
-    is_streamed &= plan.right.depth.stride is not None
+    is_streamed &= plan.right.depth.stride is not None and depth <= LONGEST_STREAMED
     if is_streamed:
         block_depth = STREAMS if rows <= 2 else 2 * STREAMS
     elif isinstance(plan.sizes[2], int):
