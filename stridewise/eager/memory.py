@@ -96,8 +96,8 @@ _cache = BlockCache()
 
 
 def allocator(spec: Spec, aligned: bool) -> Callable[[], Array]:
-    """`allocate` for one spec, with as little Python as it can do with."""
-    if spec.is_contiguous and spec.span * spec.dtype.itemsize < ALIGNED_FROM and not aligned:
+    """`allocate` for a kernel's result. Written just once, it repays aligning only when larger."""
+    if spec.is_contiguous and spec.span * spec.dtype.itemsize < 4 * ALIGNED_FROM and not aligned:
         return functools.partial(np.empty, spec.shape, spec.dtype.numpy)
     return functools.partial(allocate, spec, aligned)
 

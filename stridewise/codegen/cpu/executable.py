@@ -23,7 +23,7 @@ from stridewise.codegen.cpu.transforms import rebased
 from stridewise.eager import dtypes, profiling
 from stridewise.eager.backends import HOST
 from stridewise.eager.interrupts import INTERRUPTS
-from stridewise.eager.memory import Array, allocator
+from stridewise.eager.memory import Array, allocate, allocator
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir.graph import EagerKernel
 from stridewise.ir.interpreter import Sizes, concrete_spec
@@ -104,8 +104,10 @@ class Launch:
         uses = [executable.buffers_of(step) for step in program.steps]
         # Code that was scheduled for huge sizes relies on alignment at small ones too.
         streams = any(is_worth_streaming(buffer) for buffers in uses for buffer in buffers)
-        self._plan_arena(uses)
         self._allocators = [allocator(spec, aligned=streams) for spec in self._fresh]
+        self._plan_arena(uses)
+        arena = self._fresh[len(outputs) :]
+        self._allocators += [functools.partial(allocate, spec, aligned=streams) for spec in arena]
         first_result = len(program.inputs) + len(self._fresh)
         self._places.update({buffer: (at, 0) for at, buffer in enumerate(results, first_result)})
         self._blanks = [None] * len(results)
@@ -134,7 +136,7 @@ class Launch:
         arrays = self._arrays(inputs)
         if len(self._actions) == 1:
             self._actions[0](arrays)
-            return [arrays[at] for at in self._outputs]
+            return [*map(arrays.__getitem__, self._outputs)]
         done = [arrays]
         try:
             return self.resume(inputs, done)

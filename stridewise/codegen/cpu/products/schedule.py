@@ -121,8 +121,9 @@ class ProductSchedule:
 
     @property
     def work(self) -> Index:
+        """As for any kernel: a multiply-add comes with about one more instruction."""
         rows, columns, depth = self.sizes
-        return _count(self.batch) * (rows + 4) * columns * depth
+        return 2 * _count(self.batch) * (rows + 4) * columns * depth
 
     @property
     def prefetches(self) -> bool:
