@@ -20,9 +20,9 @@ from stridewise.codegen.cpu.kernels import (
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.codegen.cpu.transforms import rebased
-from stridewise.eager import dtypes, profiling
+from stridewise.codegen.launch import Resumable
+from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST
-from stridewise.eager.interrupts import INTERRUPTS
 from stridewise.eager.memory import Array, allocate, allocator
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir.graph import EagerKernel
@@ -77,7 +77,7 @@ class Executable:
         )
 
 
-class Launch:
+class Launch(Resumable):
     """An executable at particular sizes, with all worked out that can be before a call.
 
     A call works on a list of arrays: the inputs, the outputs that kernels fill, the arena of
@@ -132,38 +132,20 @@ class Launch:
                 self._first_steps.append(None)
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
-        """Each input must have its buffer's layout. Written inputs change, all of them or none."""
-        arrays = self._arrays(inputs)
-        if len(self._actions) == 1:
-            self._actions[0](arrays)
-            return [*map(arrays.__getitem__, self._outputs)]
-        done = [arrays]
-        try:
-            return self.resume(inputs, done)
-        except INTERRUPTS:
-            self.resume(inputs, done)
-            raise
+        if len(self._actions) != 1:
+            return super().__call__(inputs)
+        arrays = self._arrays(inputs)  # No interrupt can cut a single action in two.
+        self._actions[0](arrays)
+        return [*map(arrays.__getitem__, self._outputs)]
 
     def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
-        """Start a call, or go on with one that was interrupted, so that no write happens twice.
-
-        `done` starts empty. It gains the arrays, and then an item for each action that has run.
-        """
+        """`done` gains the arrays, and then an item for each action that has run."""
         if not done:
             done.append(self._arrays(inputs))
         arrays = done[0]
         # This loop is in C, so no interrupt can come between a native action and its item.
         done += map(operator.call, self._actions[len(done) - 1 :], itertools.repeat(arrays))
         return [arrays[at] for at in self._outputs]
-
-    def profiled(self, inputs: list[Array], done: list[Any]) -> list[Array]:
-        """The same, reporting each action. The first is charged with the memory for all."""
-        nbytes = sum(spec.span * spec.dtype.itemsize for spec in self._fresh)
-        for step, run in self.in_steps(inputs, done):
-            with profiling.compiled_kernel(step.name, nbytes):
-                run()
-            nbytes = 0
-        return self.resume(inputs, done)
 
     def in_steps(
         self, inputs: list[Array], done: list[Any]
@@ -177,10 +159,6 @@ class Launch:
                 run()
             else:
                 yield step, run
-
-    def contents(self, buffer: Buffer, done: list[Any]) -> Array:
-        """What a buffer holds, between two actions."""
-        return self._getter(Operand(buffer, buffer.shape, buffer.dtype, buffer.strides))(done[0])
 
     def _arrays(self, inputs: list[Array]) -> list[Array]:
         if self._is_parallel:

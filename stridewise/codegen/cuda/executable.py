@@ -18,11 +18,11 @@ from stridewise.codegen.cuda.facts import Facts
 from stridewise.codegen.cuda.kernels import emit
 from stridewise.codegen.cuda.runs import Action, Run
 from stridewise.codegen.cuda.schedule import VECTOR_BYTES
-from stridewise.eager import dtypes, profiling
+from stridewise.codegen.launch import Resumable
+from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST, backend_of
 from stridewise.eager.cuda.backend import CudaBackend
 from stridewise.eager.devices import Device
-from stridewise.eager.interrupts import INTERRUPTS
 from stridewise.eager.memory import Array, flat_bytes, is_on_gpu
 from stridewise.eager.spec import OperandSpec, Spec, make_spec
 from stridewise.eager.state import local
@@ -66,7 +66,7 @@ class Frame(NamedTuple):
 Segment = Callable[[Frame], Iterable[Action]]  # It does its work, or returns what will.
 
 
-class Launch:
+class Launch(Resumable):
     """An executable at particular sizes, with all worked out that can be before a call."""
 
     def __init__(
@@ -106,35 +106,13 @@ class Launch:
         for _, run in itertools.groupby(steps, lambda s: (one_by_one or type(s) is Call) and s):
             self._add_segment(list(run), freed)
 
-    def __call__(self, inputs: list[Array]) -> list[Array]:
-        """Each input must have its buffer's layout. Written inputs change, all of them or none."""
-        done: list[Any] = []
-        try:
-            return self.resume(inputs, done)
-        except INTERRUPTS:
-            self.resume(inputs, done)
-            raise
-
     def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
-        """Start a call, or go on with one that was interrupted, so that no write happens twice.
-
-        `done` starts empty. It gains the frame, and then each segment's remaining launches.
-        """
+        """`done` gains the frame, and then each segment's remaining launches."""
         with self._backend.selected():
             self._start(inputs, done)
             for segment in self._segments[len(done) - 1 :]:
                 _advance(segment, done)
         return [done[0].arrays[at] for at in self._outputs]
-
-    def profiled(self, inputs: list[Array], done: list[Any]) -> list[Array]:
-        """The same, reporting each step. It waits for the GPU, so that the times are the GPU's."""
-        nbytes = sum(spec.span * spec.dtype.itemsize for spec in self._fresh)
-        for step, run in self.in_steps(inputs, done):
-            with profiling.compiled_kernel(step.name, nbytes):
-                run()
-                self._backend.xp.cuda.get_current_stream().synchronize()
-            nbytes = 0
-        return self.resume(inputs, done)
 
     def in_steps(
         self, inputs: list[Array], done: list[Any]
@@ -148,9 +126,8 @@ class Launch:
                 else:
                     yield step, functools.partial(_advance, segment, done)
 
-    def contents(self, buffer: Buffer, done: list[Any]) -> Array:
-        """What a buffer holds, between two segments."""
-        return self._getter(Operand(buffer, buffer.shape, buffer.dtype, buffer.strides))(done[0])
+    def _wait(self) -> None:
+        self._backend.xp.cuda.get_current_stream().synchronize()
 
     def _start(self, inputs: list[Array], done: list[Any]) -> None:
         if not done:
