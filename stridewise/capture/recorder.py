@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +28,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.backends import backend_of
 from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.memory import Array, flat_bytes
+from stridewise.eager.ownership import has_only_holders
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
 from stridewise.eager.state import CAPTURE, local, recording
@@ -299,8 +299,8 @@ class Recorder(Tracer):
             saved: list[Storage] = []
             for reference in self.made:
                 if (storage := reference()) is not None and storage.recorder is self:
-                    # Beside the tape's references, there are the variable and the argument.
-                    is_only_saved = sys.getrefcount(storage) <= storage.saves + 2
+                    # Beside the tape's references, there is the variable.
+                    is_only_saved = has_only_holders(reference, storage.saves + 1)
                     (saved if is_only_saved else outputs).append(storage)
             written = [each for each in self.inputs.values() if each.storage.recorder is self]
             progress, modes = Progress(), modes_of(local.state)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from stridewise.eager.ownership import claim
 from stridewise.eager.spec import Spec
 
 Array = Any  # A NumPy array, or its counterpart on another device.
@@ -51,25 +51,22 @@ class BlockCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._blocks: list[tuple[Array, int]] = []  # With the aligned offset; the latest last.
+        # Each with its aligned offset, and the bytes that it has behind that; the latest last.
+        self._blocks: list[tuple[Array, int, int]] = []
         self._nbytes = 0
 
     def take(self, nbytes: int) -> tuple[Array, int]:
         """A block, and an aligned offset in it that has `nbytes` behind it."""
-        # An unused block has three references: its entry's, a variable's, and an argument's.
-        # A loop asks for what it has just let go. That needs no lock: of two threads that
-        # find the same block, at least one counts the other's reference too.
+        # A loop asks for what it has just let go. That needs no lock: one thread's claim wins.
         for entry in self._blocks[-2:]:
-            block = entry[0]
-            if block.size == nbytes + ALIGNMENT and sys.getrefcount(block) == 3:
+            if entry[2] == nbytes and (block := claim(entry)) is not None:
                 return block, entry[1]
-        block = None  # Or it would count as used below.
         # Never wait: the lock's holder may be a thread that a fork left behind.
         if not self._lock.acquire(blocking=False):
             return _new_block(nbytes)
         try:
             block, offset = self._reuse(nbytes) or _new_block(nbytes)
-            self._blocks.append((block, offset))
+            self._blocks.append((block, offset, nbytes))
             self._nbytes += block.size
             while self._nbytes > KEPT_BYTES or len(self._blocks) > KEPT_BLOCKS:
                 self._nbytes -= self._blocks.pop(0)[0].size
@@ -78,11 +75,11 @@ class BlockCache:
             self._lock.release()
 
     def _reuse(self, nbytes: int) -> tuple[Array, int] | None:
-        size, position = nbytes + ALIGNMENT, len(self._blocks)
+        position = len(self._blocks)
         for entry in reversed(self._blocks):
             position -= 1
-            if (block := entry[0]).size == size and sys.getrefcount(block) == 3:
-                self._nbytes -= size
+            if entry[2] == nbytes and (block := claim(entry)) is not None:
+                self._nbytes -= block.size
                 return block, self._blocks.pop(position)[1]
         return None
 

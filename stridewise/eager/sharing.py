@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any
 
@@ -12,6 +11,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.backends import HOST
 from stridewise.eager.devices import CPU, Device
 from stridewise.eager.memory import Array, is_on_gpu
+from stridewise.eager.ownership import is_sole_holder
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
@@ -41,12 +41,12 @@ class SharedMemory:
     def is_live(self) -> bool:
         if self.lent or self.borrowed is None:
             return bool(self.lent)
-        array = self.borrowed.owner
-        # An array that is ours alone has three references: its holder's, `array`, the argument.
-        while type(array) is np.ndarray and sys.getrefcount(array) == 3:
+        holder: object = self.borrowed
+        link = "owner"
+        while is_sole_holder(holder, link) and type(array := getattr(holder, link)) is np.ndarray:
             if array.base is None:
                 return not array.flags.owndata
-            array = array.base
+            holder, link = array, "base"
         return True
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 
+from stridewise.eager.ownership import is_sole_holder
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import AUTOGRAD, CAPTURE, local
 from stridewise.eager.tensor import Tensor, wrap
@@ -89,7 +89,8 @@ class GradientSum:
             return False
         # This frees the old handle and its base, unless someone else holds them.
         self.value = wrap(storage, spec, 0, array)
-        return sys.getrefcount(storage) == 3  # The new handle, the variable and the argument.
+        del storage
+        return is_sole_holder(self.value, "_storage")
 
 
 def _forget_writes(private: Tensor) -> Tensor:
