@@ -8,7 +8,7 @@ bench: $(VENV)/.product
 	$(BIN)/python -m stridewise bench
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -rfEs
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

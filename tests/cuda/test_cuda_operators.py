@@ -7,9 +7,11 @@ import pytest
 
 import stridewise
 from tests.cuda.devices import moved
-from tests.eager import test_opinfo as opinfo
 
-torch = opinfo.torch
+torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest")
+
+from tests.eager import test_opinfo as opinfo  # noqa: E402
 
 pytestmark = opinfo.pytestmark
 

@@ -10,7 +10,7 @@ import stridewise as torch
 from stridewise.func import grad, jvp, vmap
 from stridewise.testing import assert_close
 from tests.compiled import noise
-from tests.eager.autograd.test_views_and_writes_property import VIEWS, WRITES
+from tests.eager.autograd.views_and_writes import VIEWS, WRITES
 
 PROGRAMS = int(os.environ.get("STRIDEWISE_EXAMPLES", "40"))
 STEPS = 10
