@@ -15,12 +15,13 @@ from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import function, operator
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.hints import Any, Dims, Sequence, Tensor
+from stridewise.eager.hints import Any, Callable, Dims, Sequence, Tensor
 from stridewise.eager.layout import with_size, wrap_dim
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.validation import require_indices, require_int64
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, common_device, make_spec
-from stridewise.eager.writes import update
+from stridewise.eager.writes import update, write
 
 FLATTENED_FROM = 512  # With fewer values, computing their addresses costs more than it saves.
 
@@ -208,10 +209,46 @@ def put(
     if values.dtype is not x.dtype:
         raise RuntimeError(f"cannot put {values.dtype.name} values into a {x.dtype.name} tensor")
     indices = broadcast_indices(indices, bounds)
+    if accumulate and needs_widening(x, in_place):
+        return combine_widened(
+            lambda total, terms, in_place: put(total, indices, terms, True, bounds, in_place),
+            x,
+            indices,
+            values,
+            bounds,
+            in_place,
+        )
     operands = (x, values.expand(indices[0].shape + x.shape[len(indices) :]), *indices)
     if in_place:
         return update(INDEX_PUT, *operands, accumulate=accumulate, bounds=bounds)
     return INDEX_PUT(*operands, accumulate=accumulate, bounds=bounds)
+
+
+def needs_widening(x: Tensor, in_place: bool) -> bool:
+    """A sum of ones stalls at 256 in bfloat16, and at 2,048 in float16."""
+    # Elements that are one in memory must see each other's updates, which a copy would hide.
+    return x.dtype in dtypes.HALVES and not (
+        in_place and layout.may_overlap_itself(x.shape, x.stride())
+    )
+
+
+def combine_widened(
+    combine: Callable[[Tensor, Tensor, bool], Tensor],
+    x: Tensor,
+    indices: Sequence[Tensor],
+    values: Tensor,
+    bounds: Bounds,
+    in_place: bool,
+) -> Tensor:
+    """`combine(x, values, in_place)`, which changes `x[indices]`, in float32 and rounded once."""
+    if not in_place or is_tracked(x) or is_tracked(values):
+        result = combine(upcast(x), upcast(values), False)
+        return write(x, result) if in_place else result.to(x.dtype)
+    # Only the named elements are converted, so a few rows of a large table cost a few rows.
+    wide = x.new_empty(x.shape, dtype=dtypes.float32)
+    put(wide, indices, upcast(pick(x, indices, bounds)), False, bounds, in_place)
+    combine(wide, upcast(values), in_place)
+    return put(x, indices, pick(wide, indices, bounds).to(x.dtype), False, bounds, in_place)
 
 
 def coordinates(input: Tensor, dim: int, index: Tensor) -> list[Tensor]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from stridewise.eager import dtypes, layout
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import operator
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.hints import Any, Number, Tensor
+from stridewise.eager.hints import Any, Callable, Number, Tensor
 from stridewise.eager.ops.arithmetic import conjugate
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import without_halves
 from stridewise.eager.ops.validation import require_same_dtype
 from stridewise.eager.primitive import Primitive
@@ -62,6 +64,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if input.ndim > 2 and other.ndim == 2:
         # One large product is faster than a batch, and so is its gradient.
         return MATMUL(input.flatten(0, -2), other).view(*input.shape[:-1], other.shape[-1])
+    is_shared = input.ndim == 2 and other.ndim > 2 and is_tracked(input)
+    if is_shared and input.dtype is other.dtype and input.dtype in dtypes.HALVES:
+        # Its gradient is a sum over the batch, whose terms must not be rounded.
+        return MATMUL(upcast(input), upcast(other)).to(input.dtype)
     return MATMUL(input, other)
 
 
@@ -115,12 +121,21 @@ def _scaled(tensor: Tensor, factor: Number) -> Tensor:
     return tensor * (factor if tensor.dtype.kind >= Kind.FLOAT else tensor.new_full((), factor))
 
 
-def _added(name: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    """`beta * input + alpha * product`, where a `beta` of zero also cancels NaN."""
-    require_same_dtype(name, input, product)
+def _added(
+    name: str,
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    operands: tuple[Tensor, Tensor, Tensor],
+    beta: Number,
+    alpha: Number,
+) -> Tensor:
+    """`beta * input + alpha * multiply(a, b)`, rounded once. A `beta` of zero also cancels NaN."""
+    require_same_dtype(name, *operands)
+    input, a, b = map(upcast, operands)
+    product = multiply(a, b)
     if beta == 0:
         input = where(input.new_zeros((), dtype=dtypes.bool_), input, False)
-    return _scaled(product, alpha) + _scaled(input, beta or 1).expand(product.shape)
+    total = _scaled(product, alpha) + _scaled(input, beta or 1).expand(product.shape)
+    return total.to(operands[0].dtype)
 
 
 @operator(inplace=True)
@@ -128,7 +143,7 @@ def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """`beta * input + alpha * mm(mat1, mat2)`."""
-    return _added("addmm", input, mm(mat1, mat2), beta, alpha)
+    return _added("addmm", mm, (input, mat1, mat2), beta, alpha)
 
 
 @operator(inplace=True)
@@ -136,7 +151,7 @@ def addmv(
     input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """`beta * input + alpha * mv(mat, vec)`."""
-    return _added("addmv", input, mv(mat, vec), beta, alpha)
+    return _added("addmv", mv, (input, mat, vec), beta, alpha)
 
 
 @operator(inplace=True)
@@ -144,9 +159,8 @@ def addr(
     input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
-    product = outer(vec1, vec2)
-    dtype = dtypes.promote_types(input.dtype, product.dtype)
-    return _added("addr", input.to(dtype), product.to(dtype), beta, alpha)
+    dtype = dtypes.promote_types(input.dtype, dtypes.promote_types(vec1.dtype, vec2.dtype))
+    return _added("addr", outer, (input.to(dtype), vec1.to(dtype), vec2.to(dtype)), beta, alpha)
 
 
 @operator(inplace=True)
@@ -154,7 +168,11 @@ def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
-    return _added("baddbmm", input, bmm(batch1, batch2), beta, alpha)
+    return _added("baddbmm", bmm, (input, batch1, batch2), beta, alpha)
+
+
+def _summed_bmm(batch1: Tensor, batch2: Tensor) -> Tensor:
+    return bmm(batch1, batch2).sum(0, dtype=batch1.dtype)
 
 
 @operator(inplace=True)
@@ -162,4 +180,4 @@ def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
-    return _added("addbmm", input, bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
+    return _added("addbmm", _summed_bmm, (input, batch1, batch2), beta, alpha)

@@ -19,7 +19,9 @@ from stridewise.eager.ops.gathers import (
     at_least_vector,
     broadcast_indices,
     combine_at,
+    combine_widened,
     coordinates,
+    needs_widening,
     pick,
     put,
 )
@@ -28,6 +30,7 @@ from stridewise.eager.primitive import Primitive
 from stridewise.eager.writes import refuse_partial_overlap, update, write
 
 UFUNCS = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}
+ROUNDING = ("sum", "mean", "prod")  # The reductions that do more than choose a value.
 
 
 def _count(like: Tensor, indices: list[Tensor], flags: Tensor) -> Tensor:
@@ -102,27 +105,35 @@ class Delivery:
     dim: int = 0
     reduce: str | None = None  # None overwrites.
     include_self: bool = True
+    alpha: Number = 1  # Scales the values.
     keeps_layout: bool = False  # Otherwise a copy is contiguous. PyTorch's operators vary.
 
     def into(self, input: Tensor, in_place: bool) -> Tensor:
         target = at_least_vector(input if in_place or self.keeps_layout else input.contiguous())
         target = target.movedim(self.dim, 0) if self.dim else target
-        result = self._combine(target, in_place)
+        if self.values.dtype is not target.dtype:
+            raise RuntimeError(f"cannot put {self.values.dtype.name} into {target.dtype.name}")
+        if self.reduce in ROUNDING and needs_widening(target, in_place):
+            result = combine_widened(
+                self._combine, target, self.indices, self.values, self.bounds, in_place
+            )
+        else:
+            result = self._combine(target, self.values, in_place)
         if in_place:
             return input
         result = result.movedim(0, self.dim) if self.dim else result
         return result if input.ndim else result.view(())
 
-    def _combine(self, target: Tensor, in_place: bool) -> Tensor:
-        if self.values.dtype is not target.dtype:
-            raise RuntimeError(f"cannot put {self.values.dtype.name} into {target.dtype.name}")
+    def _combine(self, target: Tensor, values: Tensor, in_place: bool) -> Tensor:
+        if self.alpha != 1:
+            values = values * values.new_full((), self.alpha)
         if self.reduce is not None and not self.include_self:
             neutral = target.new_full((), _neutral(self.reduce, target.dtype))
             target = put(target, self.indices, neutral, False, self.bounds, in_place)
         if self.reduce in UFUNCS:
-            return self._reduce(target, in_place)
+            return self._reduce(target, values, in_place)
         adds = self.reduce is not None
-        total = put(target, self.indices, self.values, adds, self.bounds, in_place)
+        total = put(target, self.indices, values, adds, self.bounds, in_place)
         if self.reduce != "mean":
             return total
         counts = _count(total, self.indices, total.new_ones(())) + self.include_self
@@ -130,12 +141,12 @@ class Delivery:
         mean = total.div(counts.clamp(min=1), rounding_mode=rounding).to(total.dtype)
         return write(total, mean) if in_place else mean
 
-    def _reduce(self, target: Tensor, in_place: bool) -> Tensor:
-        operands = (self.values, *broadcast_indices(self.indices, self.bounds))
+    def _reduce(self, target: Tensor, values: Tensor, in_place: bool) -> Tensor:
+        operands = (values, *broadcast_indices(self.indices, self.bounds))
         attrs = {"reduce": self.reduce, "bounds": self.bounds}
         if not in_place:
             return INDEX_REDUCE(target, *operands, **attrs)
-        if is_tracked(target) or is_tracked(self.values):
+        if is_tracked(target) or is_tracked(values):
             # The derivative needs the values that are about to be overwritten.
             return write(target, INDEX_REDUCE(target.clone(), *operands, **attrs))
         return update(INDEX_REDUCE, target, *operands, **attrs)
@@ -245,8 +256,7 @@ def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Delivery:
     """The adjoint of `index_select`: for 0, `out[index[i]] += alpha * source[i]`."""
-    scaled = source if alpha == 1 else source * source.new_full((), alpha)
-    return _slices(input, dim, index, scaled, reduce="sum")
+    return _slices(input, dim, index, source, reduce="sum", alpha=alpha)
 
 
 @_both_forms
