@@ -40,6 +40,7 @@ F = TypeVar("F", bound=Function)
 
 NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 SPECIAL_KEYWORDS = frozenset({"out", *NUMPY_SPELLINGS})
+SUBTRACTIONS = ("sub", "sub_", "rsub")
 
 
 @dataclasses.dataclass
@@ -126,6 +127,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     """Wrap a body in what every call needs: overrides, foreign arguments, `out=`, clear errors."""
     plain_types = overrides.PLAIN_TYPES
     autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
+    as_number = _as_difference_term if name in SUBTRACTIONS else _from_numpy_scalar
 
     @functools.wraps(body)
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -145,8 +147,8 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
                     return body(*args, **kwargs)
             if overriders := overrides.find_overriders(args, kwargs):
                 return overrides.call_overriders(overriders, entry, args, kwargs)
-            args = tuple(map(_from_numpy_scalar, args))
-            kwargs = {NUMPY_SPELLINGS.get(k, k): _from_numpy_scalar(v) for k, v in kwargs.items()}
+            args = tuple(map(as_number, args))
+            kwargs = {NUMPY_SPELLINGS.get(k, k): as_number(v) for k, v in kwargs.items()}
             target = kwargs.pop("out", None) if out else None
             if target is None:
                 return body(*args, **kwargs)
@@ -161,6 +163,11 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
 
 def _from_numpy_scalar(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_difference_term(value: Any) -> Any:
+    """A bool cannot be subtracted, but PyTorch reads NumPy's as a float."""
+    return float(value) if isinstance(value, np.bool_) else _from_numpy_scalar(value)
 
 
 def _refuse_non_tensors(name: str, body: Function, args: Any, kwargs: Any) -> None:

@@ -6,11 +6,13 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import function, method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
-from stridewise.eager.hints import Any, Callable, Number, Operand, Tensor
+from stridewise.eager.hints import Any, Callable, Number, Operand, Sequence, Tensor
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.copies import unshared
 from stridewise.eager.ops.promotion import dtype_of, upcast, widened
 from stridewise.eager.ops.validation import require_inexact, unsupported_dtype
+from stridewise.eager.primitive import specs_of
+from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.writes import update_directly
 
 
@@ -21,10 +23,34 @@ def conjugate(value: Any) -> Any:
     return value.conjugate()
 
 
+def _refuse_bools(specs: Sequence[OperandSpec]) -> None:
+    """Promotion would make `1 - mask` work, but PyTorch refuses it, so that code says `~mask`."""
+    bools = sum(x.dtype is dtypes.bool_ if isinstance(x, Spec) else x is bool for x in specs)
+    if bools == 2:
+        raise RuntimeError(
+            "Subtraction, the `-` operator, with two bool tensors is not supported; "
+            "use `^` or `logical_xor()`"
+        )
+    if bools:
+        name, using = ("Negation", "on") if len(specs) == 1 else ("Subtraction", "with")
+        raise RuntimeError(
+            f"{name}, the `-` operator, {using} a bool tensor is not supported; "
+            "to invert a mask, use `~` or `logical_not()`"
+        )
+
+
+class _Minus(Elementwise):
+    """Subtraction or negation."""
+
+    def _rule(self, *specs: OperandSpec, **attrs: Any) -> Spec:
+        _refuse_bools(specs)
+        return super()._rule(*specs, **attrs)
+
+
 ADD = Elementwise(
     "add", "a, b", kernel=Ufunc("add"), derivatives={"a": lambda grad: grad, "b": lambda grad: grad}
 )
-SUB = Elementwise(
+SUB = _Minus(
     "sub",
     "a, b",
     kernel=Ufunc("subtract"),
@@ -50,7 +76,7 @@ DIV = Elementwise(
         "b": lambda grad, a, b: -grad * conjugate(a / b / b),
     },
 )
-NEG = Elementwise(
+NEG = _Minus(
     "neg",
     "x",
     kernel=lambda xp, x: -x,  # Never in place: NumPy 2.4 misreads `x` if `out` is strided too.
@@ -59,11 +85,13 @@ NEG = Elementwise(
 )
 
 
-def _scaled(input: Operand, other: Operand, alpha: Operand) -> Operand:
+def _scaled(primitive: Elementwise, input: Operand, other: Operand, alpha: Operand) -> Operand:
     """`alpha * other`, in the dtype that it is computed in beside `input`."""
     if not isinstance(alpha, Tensor) and alpha == 1:
         return other
     dtype, kind = dtype_of(input, other), dtype_of(alpha).kind
+    if primitive is SUB:
+        _refuse_bools(specs_of((input, other)))  # Scaled, a bool would be a number.
     if kind > max(dtype.kind, Kind.INTEGER):
         raise RuntimeError(f"for {dtype.name} tensors, alpha must not be {kind.name.lower()}")
     alpha = alpha != 0 if dtype is dtypes.bool_ else alpha
@@ -72,7 +100,7 @@ def _scaled(input: Operand, other: Operand, alpha: Operand) -> Operand:
 
 def _declare_sum(name: str, primitive: Elementwise, *aliases: str) -> Callable[..., Tensor]:
     def last_step(input: Tensor, other: Operand, *, alpha: Operand = 1) -> tuple[Any, ...]:
-        return primitive, _scaled(input, other, alpha)
+        return primitive, _scaled(primitive, input, other, alpha)
 
     @operator(
         name=name,
@@ -84,7 +112,7 @@ def _declare_sum(name: str, primitive: Elementwise, *aliases: str) -> Callable[.
     )
     def combine(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
         """`input` plus or minus `alpha * other`."""
-        scaled = _scaled(input, other, alpha)
+        scaled = _scaled(primitive, input, other, alpha)
         result = primitive(input, scaled)
         return result if scaled is other else result.to(dtype_of(input, other))
 

@@ -32,7 +32,8 @@ def _regression(
             f"({list(input.shape)}). They are broadcast, which is likely a mistake."
         )
         warnings.warn(message, stacklevel=4)
-    dtype, losses = promoted(input, target), loss(upcast(input) - upcast(target))
+    dtype = promoted(input, target)
+    losses = loss(upcast(input, dtype) - upcast(target, dtype))  # A target may be a mask.
     if weight is None:
         return reduced(losses, reduction, dtype)
     if weight.shape != input.shape:
