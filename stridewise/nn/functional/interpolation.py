@@ -12,7 +12,6 @@ from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import integers
 from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.images import image_format
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.resampling import RESAMPLE
 from stridewise.eager.ops.validation import require_floating
@@ -49,12 +48,14 @@ class Axis:
             return (self.length - 1, self.count - 1) if self.count > 1 else (0, 1)
         return (1 / self.factor, 1) if self.factor else (self.length, self.count)
 
-    def centres(self, like: Tensor, dtype: DType, offset: float = 0.5) -> Tensor:
-        """Where the results lie, measured from the input's edge."""
+    def step_like(self, like: Tensor, dtype: DType) -> Tensor:
         # Divided as a tensor, since a graph can follow whole sizes, but not their ratio.
         span, parts = self.step
-        step = like.new_full((), span, dtype=dtype) / parts
-        return (like._new_arange(self.count).to(dtype) + offset) * step
+        return like.new_full((), span, dtype=dtype) / parts
+
+    def centres(self, like: Tensor, dtype: DType, offset: float = 0.5) -> Tensor:
+        """Where the results lie, measured from the input's edge."""
+        return (like._new_arange(self.count).to(dtype) + offset) * self.step_like(like, dtype)
 
     def sources(self, x: Tensor) -> Tensor:
         """Where the results lie, measured from the middle of the input's first element."""
@@ -64,8 +65,18 @@ class Axis:
         return RESAMPLE(x, index.long().clamp(0, self.length - 1), dim=self.dim)
 
 
-def _nearest(x: Tensor, axis: Axis, exact: bool) -> Tensor:
-    return axis.take(x, axis.centres(x, dtypes.float32, 0.5 if exact else 0))
+def _nearest(x: Tensor, axis: Axis, exact: bool, by_pixels: bool) -> Tensor:
+    """A result that lies between two elements takes the one that PyTorch's roundings lead to."""
+    if by_pixels:
+        if not exact and axis.factor and (ratio := axis.count / axis.length) in (1, 2):
+            axis = dataclasses.replace(axis, factor=ratio)  # A factor of 2.01 may just double.
+        return axis.take(x, axis.centres(x, dtypes.float32, 0.5 if exact else 0))
+    dtype = dtypes.float64 if x.dtype is dtypes.float64 else dtypes.float32
+    if not exact:
+        return axis.take(x, axis.centres(x, dtype, 0).float())
+    # In float64 a product of two float32 is exact, so this rounds as a fused multiply-add does.
+    sources = (x._new_arange(axis.count).double() + 0.5) * axis.step_like(x, dtype).double() - 0.5
+    return axis.take(x, (sources.to(dtype) + 0.5).float())
 
 
 def _linear_taps(x: Tensor, axis: Axis) -> Taps:
@@ -104,8 +115,6 @@ def _blend(x: Tensor, axis: Axis, taps: Taps) -> Tensor:
 
 
 def _resize(x: Tensor, axis: Axis, mode: str, antialias: bool) -> Tensor:
-    if mode in NEAREST:
-        return _nearest(x, axis, exact=mode == "nearest-exact")
     if antialias:
         is_kept = axis.count == axis.length
         return (
@@ -116,9 +125,10 @@ def _resize(x: Tensor, axis: Axis, mode: str, antialias: bool) -> Tensor:
     return x.clone() if axis.count == axis.length else _blend(x, axis, _linear_taps(x, axis))
 
 
-def _snaps_to_whole_factors(input: Tensor, counts: Sequence[int]) -> bool:
-    """Whether PyTorch's "nearest" ignores a factor such as 2.01 that only doubles a size."""
-    is_channels_last = image_format(input._spec) is not MemoryFormat.contiguous_format
+def _goes_by_pixels(input: Tensor, counts: Sequence[int]) -> bool:
+    """Whether PyTorch uses its kernel for small or channels-last images, which has other ties."""
+    formats = MemoryFormat.channels_last, MemoryFormat.channels_last_3d
+    is_channels_last = any(map(input._spec.has_format, formats))
     return (is_channels_last and input.shape[1] > 3) or (len(counts) == 2 and sum(counts) <= 128)
 
 
@@ -163,13 +173,14 @@ def interpolate(
         raise RuntimeError(f"sizes should be greater than 0, but got {list(lengths)} and {counts}")
     if mode not in NEAREST or input.dtype is not dtypes.uint8:
         require_floating("interpolate", input)
-    x, snaps = upcast(input), mode == "nearest" and _snaps_to_whole_factors(input, counts)
+    x, by_pixels = upcast(input), mode in NEAREST and _goes_by_pixels(input, counts)
     for dim in reversed(range(rank)):
         factor = None if recompute_scale_factor or factors[dim] is None else float(factors[dim])
-        if factor and snaps and (ratio := counts[dim] / lengths[dim]) in (1, 2):
-            factor = ratio
         axis = Axis(dim + 2, lengths[dim], counts[dim], factor, bool(align_corners))
-        x = _resize(x, axis, mode, antialias)
+        if mode in NEAREST:
+            x = _nearest(x, axis, mode == "nearest-exact", by_pixels)
+        else:
+            x = _resize(x, axis, mode, antialias)
     return like_images(x, input, rank).to(input.dtype)
 
 

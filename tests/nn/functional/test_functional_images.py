@@ -210,3 +210,34 @@ def test_affine_grid(agree, aligned):
 )
 def test_bad_arguments(refuse, call):
     refuse(call, (1, 2, 4, 4), (3, 2, 3, 3))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+@pytest.mark.parametrize(
+    "image",
+    [
+        lambda row: row.view(1, 1, -1),
+        lambda row: row.view(1, 1, -1, 1),
+        lambda row: row.view(1, 1, -1, 1, 1),
+        lambda row: last(row.view(1, 1, -1, 1).repeat(1, 4, 1, 2)),
+        lambda row: last(row.view(1, 1, -1, 1).repeat(1, 5, 1, 2))[:, :4],
+    ],
+)
+def test_nearest_breaks_ties_as_pytorch_does(mode, dtype, image):
+    torch = pytest.importorskip("torch")
+    sizes = [(a, b) for a in (2, 6, 14, 26, 250) for b in (7, 41, 47, 83, 97, 141, 159, 165, 681)]
+    factors = [(250, factor) for factor in (0.3, 0.35, 6 / 7, 1.001, 1.1, 12 / 7, 2.001)]
+
+    def resized(library, resize, length, target):
+        x = image(library.arange(length).to(getattr(library, dtype)))
+        if isinstance(target, int):
+            return resize(x, [target, *x.shape[3:]], mode=mode).tolist()
+        return resize(x, None, [target] + [1.0] * (x.ndim - 3), mode).tolist()
+
+    eager = stridewise.nn.functional.interpolate
+    for at, case in enumerate(sizes + factors):
+        expected = resized(torch, torch.nn.functional.interpolate, *case)
+        assert resized(stridewise, eager, *case) == expected, case
+        if at in (1, 5):
+            assert resized(stridewise, stridewise.compile(eager), *case) == expected, case
