@@ -1,11 +1,10 @@
 """Random programs, compiled against eager: views, writes, aliases, breaks, shapes and gradients.
 
-    python -m tools.fuzz --count 20000 [--start SEED] [--machine NAME] [--fence]
+    python -m tools.fuzz --count 20000 [--seed SEED] [--jobs N] [--machine NAME] [--fence]
 
 A failure is shrunk, by dropping lines for as long as it stays one, and printed as a program.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import math
@@ -16,6 +15,7 @@ import warnings
 import numpy as np
 
 import stridewise as torch
+from tools.fuzz_command import Verdict, check_seeds, seed_parser
 from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for, fenced_memory
 from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
@@ -154,27 +154,21 @@ def failure(seed, length=LONGEST, mismatch=mismatch):
     return f"seed {seed}: {mismatch(program)}\n{given}\n{program.source}"
 
 
+def verdict(options, seed):
+    memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
+    schedules = as_if_huge() if options.huge else contextlib.nullcontext()
+    with compiling_for(options.machine), memory, schedules:
+        return Verdict(failure(seed, options.length))
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--start", type=int, default=0)
+    parser = seed_parser(__doc__, count=1000)
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--fence", action="store_true", help="put tensors against guard pages")
     modes.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.start, options.start + options.count):
-        memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
-        print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
-        schedules = as_if_huge() if options.huge else contextlib.nullcontext()
-        with compiling_for(options.machine), memory, schedules:
-            found = failure(seed, options.length)
-        if found:
-            failed += 1
-            print(found, flush=True)
-    print(f"{options.count - failed} passed, {failed} failed")
-    return bool(failed)
+    return check_seeds(verdict, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python -m tools.fuzz_products --count 500
 """
 
-import argparse
 import math
 import random
 import sys
@@ -11,6 +10,7 @@ import warnings
 
 import stridewise as torch
 from stridewise.nn import functional as F
+from tools.fuzz_command import Verdict, check_seeds, seed_parser
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
 
 SIZES = (1, 2, 3, 5, 8, 13, 16, 17, 32, 47, 64, 70, 128, 150)
@@ -106,22 +106,14 @@ def check(seed):
             assert [each.stride() for each in got] == [each.stride() for each in expected]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--start", type=int, default=0)
-    options, failures = parser.parse_args(), 0
-    warnings.simplefilter("error")  # Above all, that the compiler has failed.
-    for seed in range(options.start, options.start + options.count):
-        print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
-        try:
+def verdict(options, seed):
+    try:
+        with warnings.catch_warnings(action="error"):  # Above all, that the compiler has failed.
             check(seed)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-    print(f"{failures} of {options.count} failed")
-    raise SystemExit(bool(failures))
+    except Exception as error:
+        return Verdict(f"seed {seed}: {type(error).__name__}: {error}")
+    return Verdict(None)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(check_seeds(verdict, seed_parser(__doc__, count=100).parse_args()))
