@@ -34,20 +34,27 @@ class LRScheduler:
         raise NotImplementedError(f"{type(self).__name__} must implement get_lr")
 
     def get_last_lr(self) -> list[Rate]:
-        """Each group's rate, as the last `step` set it."""
-        return self._last_lr
+        """Each group's rate, as the last `step` set it. Tensors are copies."""
+        return list(map(_snapshot, self._last_lr))
 
     def step(self, epoch: Any = None) -> None:
         """Go to the next epoch, or to the given one."""
         self._step_count += 1
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self._set_rates(self.get_lr() if epoch is None else self._rates_from_start())
+        self._go_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
+
+    def _go_to(self, epoch: Any) -> None:
+        """Set the rates for an epoch, or with None for the next, without counting a step."""
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        if epoch is None:
+            self._set_rates(self.get_lr())
+        else:  # A scheduler that was written for PyTorch has another name for this.
+            self._set_rates(getattr(self, "_get_closed_form_lr", self._rates_from_start)())
 
     def _rates_from_start(self) -> list[Rate]:
         """The rates for `last_epoch`, without relying on those of the epoch before."""
@@ -123,6 +130,9 @@ class _Combination(LRScheduler):
         for scheduler in self._schedulers:
             scheduler._rewind()
 
+    def _go_to(self, epoch: Any) -> None:
+        self.step(epoch)
+
 
 class ChainedScheduler(_Combination):
     """Steps all of its schedulers, so that their factors multiply."""
@@ -155,21 +165,20 @@ class SequentialLR(_Combination):
                 f"{len(milestones)}"
             )
         self._milestones, self.last_epoch = list(milestones), last_epoch + 1
-        # Every scheduler has set a first rate, and only the first one's is wanted.
+        # Every scheduler has set a first rate, and only that of epoch 0's is wanted.
         self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
         self._rewind()
-        self._initial_step()
+        self._schedulers[bisect.bisect_right(self._milestones, 0)]._initial_step()
+        self._last_lr = self._rates()
 
     def step(self, epoch: Any = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         current = bisect.bisect_right(self._milestones, self.last_epoch)
         elapsed = self.last_epoch - (self._milestones[current - 1] if current else 0)
-        jumps = epoch is not None or (current and not elapsed)
-        self._schedulers[current].step(*_if_given(elapsed if jumps else None))
-        self._last_lr = self._rates()
-
-    def _initial_step(self) -> None:
-        self._schedulers[0]._initial_step()
+        if current and not elapsed:
+            self._schedulers[current]._go_to(0)
+        else:
+            self._schedulers[current].step(*_if_given(None if epoch is None else elapsed))
         self._last_lr = self._rates()
 
 

@@ -56,7 +56,7 @@ class _ByFactors(LRScheduler):
     """Scales the groups' current rates, so that it combines with whatever else changes them."""
 
     def get_lr(self) -> list[Rate]:
-        ratio = self._ratio(self.last_epoch) if self.last_epoch else self._factor(0)
+        ratio = self._ratio(self.last_epoch) if self.last_epoch else self._first_ratio()
         return [rate * ratio for rate in self._rates()]
 
     def _rates_from_start(self) -> list[Rate]:
@@ -65,6 +65,10 @@ class _ByFactors(LRScheduler):
     def _factor(self, epoch: int) -> float:
         """The rate at an epoch, as a multiple of the initial one."""
         raise NotImplementedError
+
+    def _first_ratio(self) -> float:
+        """`_ratio` at epoch 0. Nested in a `SequentialLR`, a scheduler takes that step again."""
+        return self._factor(0)
 
     def _ratio(self, epoch: int) -> float:
         """The rate at an epoch, as a multiple of the one before."""
@@ -121,6 +125,9 @@ class ExponentialLR(_ByFactors):
     def _ratio(self, epoch: int) -> float:
         return 1 if self._is_initial else self.gamma
 
+    def _first_ratio(self) -> float:
+        return self._ratio(0)
+
 
 class ConstantLR(_ByFactors):
     """Scales the rates by `factor` for the first `total_iters` epochs."""
@@ -139,6 +146,12 @@ class ConstantLR(_ByFactors):
 
     def _factor(self, epoch: int) -> float:
         return self.factor if epoch < self.total_iters else 1
+
+    def _first_ratio(self) -> float:
+        return self.factor
+
+    def _ratio(self, epoch: int) -> float:
+        return 1 / self.factor if epoch == self.total_iters and self.factor else 1
 
 
 class LinearLR(_ByFactors):
@@ -176,6 +189,9 @@ class PolynomialLR(_ByFactors):
     def _factor(self, epoch: int) -> float:
         return math.pow(1 - _progress(epoch, self.total_iters), self.power)
 
+    def _first_ratio(self) -> float:
+        return self._ratio(0)
+
 
 def _progress(epoch: int, total: int) -> float:
     return min(epoch, total) / total if total else 0
@@ -200,7 +216,7 @@ class CosineAnnealingLR(LRScheduler):
 
     def get_lr(self) -> list[Rate]:
         epoch, rates, floor = self.last_epoch, self._rates(), self.eta_min
-        if self._is_initial or not epoch:
+        if self._is_initial:
             return rates
         before, now = (_along_cosine(1, 0, at / self.T_max) for at in (epoch - 1, epoch))
         if (epoch - 1) % (2 * self.T_max) == self.T_max:

@@ -111,3 +111,59 @@ def test_a_tensor_rate_is_updated_in_place():
     optimizer = sw.optim.Adam([sw.ones(1, requires_grad=True)], lr=rate)
     sw.optim.lr_scheduler.ExponentialLR(optimizer, 0.5).step()
     assert optimizer.param_groups[0]["lr"] is rate and rate.item() == 0.25
+
+
+def noam(module, optimizer):
+    class Noam(module.LRScheduler):
+        def step(self):
+            super().step()
+
+        def get_lr(self):
+            return [rate / (1 + self._step_count) for rate in self.base_lrs]
+
+    return Noam(optimizer)
+
+
+STAGES = [*BUILDERS[:-2], noam, simple("ConstantLR", {"total_iters": 0})]
+
+
+def staged(stages, milestones):
+    def builder(module, optimizer):
+        schedulers = [stage(module, optimizer) for stage in stages]
+        return module.SequentialLR(optimizer, schedulers, milestones)
+
+    return builder
+
+
+@pytest.mark.parametrize("milestones", [[0, 0], [0, 3], [1, 1], [2, 5]])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_may_have_no_steps(stage, milestones):
+    builder = staged([simple("LinearLR", {"start_factor": 0.1}), stage, noam], milestones)
+    assert_same(lambda lib: trajectory(build(lib, builder), [()] * 9))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_may_be_a_combination(stage):
+    def chain(module, optimizer):
+        return module.ChainedScheduler([stage(module, optimizer), noam(module, optimizer)][::-1])
+
+    for inner in (chain, staged([stage, noam], [3]), staged([noam, stage], [0])):
+        for builder in (staged([inner, noam], [6]), staged([noam, inner], [0])):
+            assert_same(lambda lib: trajectory(build(lib, builder), [()] * 9))  # noqa: B023
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_a_schedule_keeps_copies_of_a_tensor_rate(builder, shape):
+    def run(lib):
+        rates = [lib.full(shape, rate, dtype=lib.float64) for rate in (0.1, 0.5)]
+        optimizer = lib.optim.SGD([{"params": lib.ones(1), "lr": rate} for rate in rates])
+        scheduler, seen = builder(lib.optim.lr_scheduler, optimizer), []
+        for _ in range(12):
+            scheduler.step()
+            seen += scheduler.get_last_lr()
+        assert all(group["lr"] is rate for group, rate in zip(optimizer.param_groups, rates))
+        assert {each.shape for each in seen} == {shape}
+        return [float(x) for x in (*seen, *[g["initial_lr"] for g in optimizer.param_groups])]
+
+    assert_same(run)
