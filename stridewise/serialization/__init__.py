@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from typing import IO, Any
 
-from stridewise.serialization import container, tree
+from stridewise.serialization import checksums, container, tree
 from stridewise.serialization.storages import CorruptFile, MapLocation
 
 __all__ = ["save", "load"]
@@ -31,11 +31,15 @@ def save(
     """
     _refuse_pickle_module(pickle_module)
     metadata, arrays = tree.flatten(obj)
-    header, contents = container.lay_out(metadata, arrays)
+    entries = container.entries_of(arrays)
+    sealed = checksums.sealed(metadata, entries)
+    header, contents = container.lay_out_entries(sealed, entries)
     with _writing(f) as file:
         for part in (header, *contents):
             container.write_all(file, part)
         file.flush()
+        if checksums.sealed(metadata, entries) != sealed:  # Or only `load` would find out.
+            raise RuntimeError("a tensor changed while it was being saved; save a clone() of it")
 
 
 def load(
@@ -67,7 +71,10 @@ def _read(file: IO[bytes], map_location: MapLocation, is_whole_file: bool) -> An
     opening = file.read(9)
     file.seek(start)
     if opening[8:] == b"{":
-        return tree.rebuild(*container.read(file, size, is_whole_file), map_location)
+        metadata, entries = container.read(file, size, is_whole_file)
+        value = tree.rebuild(metadata, entries, map_location)
+        checksums.verify(metadata, entries)  # Last, since the other checks name causes better.
+        return value
     if opening.startswith(b"PK\x03\x04"):
         from stridewise.serialization import pytorch  # It imports `zipfile`, which is slow.
 

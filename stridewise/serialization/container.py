@@ -31,20 +31,27 @@ class Entry(NamedTuple):
     data: Array  # Flat bytes.
 
 
+def entries_of(arrays: dict[str, Array]) -> dict[str, Entry]:
+    """What `read` will find for these arrays."""
+    storable = {name: _storable(array) for name, array in arrays.items()}
+    return {name: Entry(x.dtype, x.shape, _flat_bytes(x)) for name, x in storable.items()}
+
+
 def lay_out(metadata: dict[str, str], arrays: dict[str, Array]) -> tuple[bytes, list[Array]]:
     """The header with its length, and the flat bytes that follow it."""
+    return lay_out_entries(metadata, entries_of(arrays))
+
+
+def lay_out_entries(
+    metadata: dict[str, str], entries: dict[str, Entry]
+) -> tuple[bytes, list[Array]]:
     fields: dict[str, Any] = {METADATA: metadata}
     contents, end = [], 0
-    storable = {name: _storable(array) for name, array in arrays.items()}
     # With the widest elements first, every array is aligned and there are no gaps.
-    for name, array in sorted(storable.items(), key=lambda item: -item[1].itemsize):
-        start, end = end, end + array.nbytes
-        fields[name] = {
-            "dtype": CODES[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": [start, end],
-        }
-        contents.append(_flat_bytes(array))
+    for name, (dtype, shape, data) in sorted(entries.items(), key=lambda x: -x[1].dtype.itemsize):
+        start, end = end, end + data.nbytes
+        fields[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
+        contents.append(data)
     header = json.dumps(fields, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > MOST_HEADER_BYTES:

@@ -69,6 +69,10 @@ class _Archive:
         unpacked = sum(member.file_size for member in self._members.values())
         if unpacked > MOST_EXPANSION * size:
             raise CorruptFile(f"its {size} bytes claim to unpack to {unpacked}, as a zip bomb's do")
+        # After `set_crc32_options(False)`, every CRC is zero. One zero among others is damage.
+        if not any(member.CRC for member in archive.infolist()):
+            for member in archive.infolist():
+                del member.CRC  # `zipfile` checks a member only if it has one.
 
     def load(self) -> Any:
         if "byteorder" in self._members and self._read("byteorder").tobytes() != b"little":

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -257,3 +258,64 @@ def test_damage_anywhere_gives_a_value_or_a_clear_error():
             except (RuntimeError, pickle.UnpicklingError):
                 refused += 1
     assert refused > 100
+
+
+def flipped(data, at, bit=0):
+    return data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+
+
+def test_every_flipped_bit_is_noticed():
+    data = saved({"x": stridewise.ones(2), "none": stridewise.ones(0, 2), "y": np.ones(1), "n": 7})
+    for at in range(len(data)):
+        for bit in range(8):
+            with pytest.raises(RuntimeError, match="cannot load the file"):
+                load(flipped(data, at, bit))
+
+
+def test_a_checksum_says_what_is_damaged():
+    with pytest.raises(RuntimeError, match="the data of 'x' does not match its checksum"):
+        load(flipped(SMALL, len(SMALL) - 1))
+    with pytest.raises(RuntimeError, match="its header does not match its checksum"):
+        load(edited(saved({"step": 1234567}), b"1234567", b"1234566"))
+
+
+def test_checksums_survive_another_writer(tmp_path):
+    safetensors, path = pytest.importorskip("safetensors.numpy"), tmp_path / "file"
+    stridewise.save(example(stridewise), path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata() | {"author": "someone"}
+    safetensors.save_file(safetensors.load_file(path), path, metadata)
+    check_example(stridewise.load(path))
+
+
+def test_a_tensor_that_changes_while_it_is_saved_is_an_error():
+    weight = stridewise.ones(4)
+
+    class Meddling(io.BytesIO):
+        def write(self, data):
+            weight.add_(1)
+            return super().write(data)
+
+    with pytest.raises(RuntimeError, match="changed while it was being saved"):
+        stridewise.save(weight, Meddling())
+
+
+def test_pytorchs_files_may_lack_checksums():
+    torch = pytest.importorskip("torch")
+    torch.serialization.set_crc32_options(False)
+    try:
+        data = saved(example(torch), torch)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    check_example(load(data))
+    with pytest.raises(RuntimeError, match="truncated"):
+        load(data[:-30])
+
+
+def test_pytorchs_checksums_are_checked():
+    torch = pytest.importorskip("torch")
+    values = np.arange(9, dtype="int32").tobytes()
+    data, crc = saved(torch.arange(9).int(), torch), zlib.crc32(values).to_bytes(4, "little")
+    for damaged in (flipped(data, data.index(values)), data.replace(crc, bytes(4))):
+        with pytest.raises(RuntimeError, match=r"damaged.*CRC"):
+            load(damaged)
