@@ -140,12 +140,12 @@ class MirroredLaunch:
     def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
         outputs = self._launch.resume(self._inputs, done)
         for array, mirror in zip(inputs, self._inputs):
-            array[...] = mirror.get()
-        return [flat_bytes(each).get().view(each.dtype) for each in outputs]
+            array[...] = on_host(mirror)
+        return [on_host(flat_bytes(each)).view(each.dtype) for each in outputs]
 
 
 def _downloaded(array: Array, node: Node) -> Array:
     """A copy with the node's shape and layout, in whatever shape its bytes were given."""
     flat = flat_bytes(array)
     spec = concrete_spec(node.shape, node.dtype, node.strides, {})
-    return HOST.view(flat.get() if is_on_gpu(flat) else flat.copy(), spec, 0)
+    return HOST.view(on_host(flat) if is_on_gpu(flat) else flat.copy(), spec, 0)

@@ -6,52 +6,17 @@ the type code in the capsule is changed on the way. On a GPU, CuPy does all of t
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import numpy as np
 
 from stridewise.eager import dtypes, sharing
+from stridewise.eager.capsules import HOST_DEVICE as HOST_DEVICE, UNVERSIONED, header_of, is_named
 from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.tensor import Tensor
 
-HOST_DEVICE = (1, 0)  # The protocol's type and index for the CPU.
 UNSIGNED, BFLOAT = 1, 4
 VERSION = (1, 0)
-
-
-class Header(ctypes.Structure):
-    """The start of a `DLTensor`."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_index", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-    )
-
-
-# A versioned capsule starts with a version, two pointers and 64 bits of flags.
-HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
-
-_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _header_of(capsule: object) -> Header:
-    for name, offset in HEADER_OFFSETS.items():
-        if _is_named(capsule, name):
-            return Header.from_address(_pointer_in(capsule, name) + offset)
-    raise RuntimeError(
-        f"expected an object with __dlpack__ or an unused DLPack capsule, not {capsule!r}; "
-        "a capsule can be consumed only once"
-    )
 
 
 def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> object:
@@ -64,7 +29,7 @@ def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> o
     array = array.view(np.uint16) if is_bfloat else array
     capsule = array.__dlpack__(max_version=max_version, copy=copy)
     if is_bfloat:
-        _header_of(capsule).type_code = BFLOAT
+        header_of(capsule).type_code = BFLOAT
     return capsule
 
 
@@ -86,12 +51,12 @@ def consume(source: Any) -> Tensor:
     if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == gpu.DLPACK_TYPE:
         return gpu.from_dlpack(source)  # CuPy asks for the capsule, so as to name its stream.
     capsule = _capsule_of(source) if hasattr(source, "__dlpack__") else source
-    header = _header_of(capsule)
+    header = header_of(capsule)
     if header.device_type == gpu.DLPACK_TYPE:
         return gpu.from_dlpack(_Offer(capsule, (header.device_type, header.device_index)))
     is_bfloat = (header.type_code, header.bits) == (BFLOAT, 16)
     # An old capsule cannot say that it is read-only, so only one that the user made is written to.
-    read_only = capsule is not source if _is_named(capsule, b"dltensor") else None
+    read_only = capsule is not source if is_named(capsule, UNVERSIONED) else None
     if is_bfloat:
         header.type_code = UNSIGNED
     array = np.from_dlpack(_Offer(capsule))

@@ -28,7 +28,15 @@ def is_on_gpu(array: Any) -> bool:
 
 def on_host(array: Any) -> Any:
     """A GPU's array as a NumPy array, which waits for the GPU; anything else as it is."""
-    return array.get() if is_on_gpu(array) else array
+    if not is_on_gpu(array):
+        return array
+    with array.device:  # CuPy copies on the current GPU's stream, wherever the array is.
+        return packed_on_gpu(array).get()
+
+
+def packed_on_gpu(array: Array) -> Array:
+    """Ready to be read. If CuPy has to pack an array for that, it forgets the current stream."""
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def block_size(on_cpu: int, array: Array) -> int:

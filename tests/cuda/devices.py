@@ -13,7 +13,7 @@ IS_REAL = bool(os.environ.get("STRIDEWISE_TEST_GPU"))
 # A real GPU has its own order.
 ORDERS = {"forward": contextlib.nullcontext} | ({} if IS_REAL else {"reverse": emulator.in_reverse})
 
-emulated_only = pytest.mark.skipif(IS_REAL, reason="it looks inside the emulator")
+emulated_only = pytest.mark.emulated_only
 
 
 def chosen_gpu():

@@ -7,7 +7,8 @@ import pytest
 
 import stridewise as torch
 from stridewise.capture.events import CompilerWarning, VerificationError
-from stridewise.codegen.cuda import runs
+from stridewise.codegen import disk_cache
+from stridewise.codegen.cuda import modules, runs
 from stridewise.eager.cuda import language, nvrtc
 from tests.compiled import noise, whole
 from tests.cuda import emulator
@@ -133,6 +134,15 @@ def test_if_nvrtc_fails_the_graph_is_interpreted(gpu, monkeypatch):
     monkeypatch.setattr(language, "apply", lambda *args: "never compiled before")
     with pytest.warns(CompilerWarning, match="ZeroDivisionError.*interpreted"):
         assert_as_on_cpu(layers, whole(5, 7).t(), whole(7, 6), exact=True)
+
+
+def test_a_short_cubin_from_an_older_cache_is_not_used(gpu):
+    source = 'extern "C" __global__ void nothing() {}'
+    cubin = nvrtc.compile(source, "sm_80").cubin
+    older_key = disk_cache.key_for(source, "sm_80", nvrtc.version(), *nvrtc.OPTIONS)
+    disk_cache.store(older_key, cubin[:-1])
+    assert disk_cache.load(older_key) == cubin[:-1]
+    assert [len(modules._cubin(source, "sm_80")) for _ in range(2)] == [len(cubin)] * 2
 
 
 def test_verification_passes_right_kernels_and_names_a_wrong_one(gpu, monkeypatch):

@@ -4,15 +4,31 @@ import copy
 import gc
 import io
 import pickle
+import types
 
+import numpy as np
 import pytest
 
 import stridewise as torch
 import stridewise.nn.functional as F
+from stridewise.eager import capsules
 from tests.compiled import assert_same, noise, whole
 from tests.cuda.comparing import assert_as_on_cpu
 
 pytestmark = pytest.mark.usefixtures("gpu")
+
+READERS = {
+    "cpu": lambda x: x.cpu(),
+    "tolist": lambda x: x.tolist(),
+    "repr": repr,
+    "numpy": lambda x: x.numpy(force=True),
+    "copy_": lambda x: torch.empty(x.shape).copy_(x),
+    "pickle": lambda x: pickle.dumps(x),
+    "save": lambda x: torch.save(x, io.BytesIO()),
+    "a kernel of the host": lambda x: x.unique(),
+    "dlpack": lambda x: np.from_dlpack(x, device="cpu"),
+    "verification": lambda x: torch.compile(lambda x: x.cumsum(0) + 1, verify=True)(x),
+}
 
 
 def test_moving_keeps_values_layout_and_gradients():
@@ -106,9 +122,16 @@ class TestInBothModes:
         expected = [torch.float16, torch.float32, torch.float16, torch.float32]
         assert dtypes(torch.ones(2, 2, device="cuda")) == expected
 
+    @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+    def test_reading_leaves_the_stream_alone(self, wrap, read):
+        with torch.cuda.Stream() as side:
+            x = whole(4, 4).cuda()
+            for view in (x.t(), x[:, ::2], x[0].expand(4, 4)):
+                wrap(read)(view)
+                assert torch.cuda.current_stream() == side
+
+    @pytest.mark.two_gpus
     def test_a_second_gpu(self, wrap):
-        if torch.cuda.device_count() < 2:
-            pytest.skip("there is one GPU")
         function = wrap(lambda x: (x.to("cuda") @ torch.ones(2, 2, device="cuda")).add_(1))
         for index in (0, 0, 0, 1, 1):
             with torch.cuda.device(index):
@@ -201,6 +224,54 @@ def test_dlpack_shares_memory(dtype):
     assert x.sum(1).tolist() == [0, 8, 8]
     del twin
     assert not x.untyped_storage().sharing.is_live()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_dlpack_copies_when_asked(dtype, max_version):
+    x = whole(3, 4).to("cuda", dtype)[1:].t()
+    capsule = x.__dlpack__(max_version=max_version, copy=True)
+    assert not max_version or capsules.flags_of(capsule).value == capsules.IS_COPIED
+    twin = torch.from_dlpack(capsule)
+    assert (twin.device, twin.dtype) == (x.device, dtype) and twin.equal(x)
+    assert (twin.add_(1) - x == 1).all() and x.untyped_storage().sharing is None
+
+
+def test_dlpack_reaches_the_host_by_a_copy():
+    x = whole(3, 4).cuda().t()
+    for copies in (None, True):
+        assert np.from_dlpack(x, device="cpu", copy=copies).tolist() == x.tolist()
+    with pytest.raises(ValueError, match="copy"):
+        np.from_dlpack(x, device="cpu", copy=False)
+    with pytest.raises(BufferError):
+        x.__dlpack__(dl_device=(2, 99), copy=True)
+
+
+def foreign(tensor, **changes):
+    """An array of some other library, over the tensor's memory."""
+    interface = tensor.__cuda_array_interface__ | changes
+    return types.SimpleNamespace(owner=tensor, __cuda_array_interface__=interface)
+
+
+def test_read_only_memory_stays_so():
+    x = torch.ones(3, device="cuda")
+    guarded = torch.as_tensor(foreign(x, data=(x.data_ptr(), True)))
+    assert guarded.__cuda_array_interface__["data"] == (x.data_ptr(), True)
+    with pytest.raises(BufferError, match="read-only"):
+        guarded.__dlpack__()
+    assert torch.from_dlpack(guarded.__dlpack__(copy=True)).add_(1).sum() == 2 * x.sum()
+
+
+@pytest.mark.two_gpus
+def test_a_gpu_that_is_not_current_is_read_and_shared():
+    with torch.cuda.Stream(1) as side:
+        x = whole(3, 4).cuda().t()
+        with torch.cuda.device(0):
+            assert x.tolist() == x.cpu().tolist() == x.to(0).tolist() == whole(3, 4).t().tolist()
+            assert x.__cuda_array_interface__["stream"] == side.cuda_stream
+            for twin in (torch.as_tensor(foreign(x)), torch.from_dlpack(x)):
+                assert (twin.device, twin.data_ptr()) == (x.device, x.data_ptr())
+            assert torch.as_tensor(foreign(x[:0])).shape == (0, 3)
 
 
 def test_the_array_interface_shares_memory():

@@ -79,6 +79,19 @@ def test_the_stand_in_refuses_what_cupy_would_get_wrong(gpu):
         x.max(initial=0)
 
 
+def test_the_stand_in_has_the_pitfalls_of_cupy(gpu):
+    cupy = emulator.cupy
+    x, side = cupy.arange(4), cupy.cuda.Stream().use()
+    assert x.get().size == 4 and cupy.cuda.get_current_stream() is side
+    assert x[::2].get().size == 2 and cupy.cuda.get_current_stream() is cupy.cuda.Stream.null
+    with pytest.raises(BufferError):
+        x.__dlpack__(copy=True)
+    with cupy.cuda.Device(1), pytest.raises(Fault, match="current device"):
+        x.get()
+    with pytest.raises(Fault, match="cut short"):
+        nvrtc.load(nvrtc.compile("", "sm_80").cubin[:-1])
+
+
 def sanitized(*command):
     def library(name):
         found = subprocess.run(["g++", f"-print-file-name={name}"], capture_output=True, text=True)

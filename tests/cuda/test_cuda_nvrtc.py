@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+import shutil
+import subprocess
 
 import pytest
 
@@ -11,6 +13,7 @@ from stridewise.eager.cuda import handwritten, language, nvrtc
 from tests.cuda import emulator, test_cuda_kernels as cases
 from tests.cuda.comparing import WORKLOADS
 from tests.cuda.devices import IS_REAL, chosen_gpu
+from tests.cuda.emulator.launches import is_whole_elf
 
 cupy = pytest.importorskip("cupy")
 
@@ -105,6 +108,25 @@ def test_a_contiguous_pointwise_kernel_moves_128_bits_at_a_time(dtype, count):
     wide, ptx = r"\S*\.(v4\.[fub]32|v2\.[fub]64|v8\.[ub]16)", kernel.assembly
     assert len(re.findall(rf"ld\.global{wide}", ptx)) == 2 and re.search(rf"st\.global{wide}", ptx)
     assert "fma." not in ptx and ".ftz" not in ptx
+
+
+def small_cubin(architecture):
+    source = 'extern "C" __global__ void fill(float* out) { out[0] = 1; }'
+    return nvrtc.compile(source, architecture).cubin
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", *ARCHITECTURES, "sm_100", "sm_120"])
+def test_a_cubin_is_a_whole_file(architecture):
+    cubin = small_cubin(architecture)
+    assert is_whole_elf(cubin) and not is_whole_elf(cubin[:-1])
+
+
+@pytest.mark.parametrize("command", [["nvdisasm"], ["cuobjdump", "--dump-elf"]], ids=" ".join)
+def test_the_tools_of_nvidia_read_a_cubin(command, tmp_path):
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not installed")
+    (tmp_path / "fill.cubin").write_bytes(small_cubin(ARCHITECTURES[-1]))
+    assert b".text.fill" in subprocess.check_output([*command, tmp_path / "fill.cubin"])
 
 
 def test_a_refusal_comes_with_the_log():

@@ -12,6 +12,7 @@ from stridewise.codegen.cuda.emitter import DeviceKernel
 from stridewise.eager.cuda import language, nvrtc, runtime
 
 MOST_KERNELS = 4096  # Those that a graph still uses stay loaded beyond this.
+FORMAT = "whole cubin"  # A cache may hold entries without this in their key, which lack a byte.
 
 _loaded: collections.OrderedDict[tuple[Any, ...], Any] = collections.OrderedDict()
 
@@ -38,7 +39,7 @@ def source_of(kernels: Sequence[DeviceKernel]) -> str:
 
 
 def _cubin(source: str, architecture: str) -> bytes:
-    key = disk_cache.key_for(source, architecture, nvrtc.version(), *nvrtc.OPTIONS)
+    key = disk_cache.key_for(FORMAT, source, architecture, nvrtc.version(), *nvrtc.OPTIONS)
     cubin = disk_cache.load(key)
     if cubin is None:
         cubin = nvrtc.compile(source, architecture).cubin

@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from stridewise.eager import dtypes
+from stridewise.eager import capsules, dtypes
 from stridewise.eager.cuda import runtime
 from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, flat_bytes
+from stridewise.eager.memory import Array, flat_bytes, packed_on_gpu
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.transforms import plain
 
 DLPACK_TYPE = 2  # The protocol's number for CUDA.
 
@@ -36,7 +37,9 @@ class SharedMemory:
 
 def tensor_over(array: Array) -> Tensor:
     """A tensor on the memory of a CuPy array, or on a copy if no tensor could have its strides."""
-    array = array if _has_valid_strides(array) else array.copy()
+    if not _has_valid_strides(array):
+        with array.device:
+            array = array.copy()
     dtype, device = dtypes.from_numpy(array.dtype), Device("cuda", array.device.id)
     spec = make_spec(array.shape, dtype, device, [abs(s) // dtype.itemsize for s in array.strides])
     nbytes = spec.span * dtype.itemsize
@@ -57,34 +60,56 @@ def from_interface(source: Any) -> Tensor:
     cupy = runtime.library()
     if isinstance(source, cupy.ndarray):
         return borrow(source)
-    return borrow(cupy.asarray(source), read_only=source.__cuda_array_interface__["data"][1])
+    address, read_only = source.__cuda_array_interface__["data"]
+    # With another GPU current, CuPy would make a copy there. An empty array has no address.
+    index = cupy.cuda.UnownedMemory(address, 0, source).device_id if address else None
+    with cupy.cuda.Device(index):
+        return borrow(cupy.asarray(source), read_only)
 
 
 def from_dlpack(source: Any) -> Tensor:
     return borrow(runtime.library().from_dlpack(source))
 
 
-def to_dlpack(tensor: Tensor, **options: Any) -> Any:
+def to_dlpack(
+    tensor: Tensor, dl_device: tuple[int, int] | None, copy: bool | None, **options: Any
+) -> Any:
     """A capsule, ready for the consumer's stream."""
-    cupy, spec = runtime.library(), tensor._spec
-    sharing, loan = _share(tensor, "DLPack needs a tensor's memory"), Loan(tensor._storage.memory)
-    if sharing.read_only:
-        raise BufferError("this tensor shares the memory of a read-only array; clone() it first")
-    sharing.loans.add(loan)
-    with cupy.cuda.Device(spec.device.index):
+    reason = "DLPack needs a tensor's memory"
+    tensor = plain(tensor, reason)
+    with runtime.library().cuda.Device(tensor._spec.device.index):
+        if dl_device != capsules.HOST_DEVICE and not copy:
+            return _lent(tensor, reason).__dlpack__(dl_device=dl_device, **options)
+        tensor._storage.settle(reason)
         array = tensor._raw_array()
-        if spec.numel:
-            whole = flat_bytes(loan.memory).data
-            lent = cupy.cuda.UnownedMemory(whole.ptr, loan.memory.nbytes, loan, whole.device_id)
-            start = cupy.cuda.MemoryPointer(lent, array.data.ptr - whole.ptr)
-            array = cupy.ndarray(spec.shape, array.dtype, start, array.strides)
-        return array.__dlpack__(**options)
+        if dl_device == capsules.HOST_DEVICE:
+            return packed_on_gpu(array).__dlpack__(dl_device=dl_device, copy=copy, **options)
+        # CuPy itself copies only to the host.
+        return capsules.marked_as_copy(array.copy().__dlpack__(dl_device=dl_device, **options))
 
 
 def interface(tensor: Tensor) -> dict[str, Any]:
     """The protocol does not tell when its consumer is done, so the memory stays shared."""
-    _share(tensor, "__cuda_array_interface__ needs a tensor's memory").for_good = True
-    return dict(tensor._raw_array().__cuda_array_interface__)
+    sharing = _share(tensor, "__cuda_array_interface__ needs a tensor's memory")
+    sharing.for_good, array = True, tensor._raw_array()
+    with array.device:  # It names the current GPU's stream.
+        described = dict(array.__cuda_array_interface__)
+    return described | {"data": (described["data"][0], sharing.read_only)}
+
+
+def _lent(tensor: Tensor, reason: str) -> Array:
+    """The tensor's array. Its storage is shared for as long as anyone holds that."""
+    cupy, sharing = runtime.library(), _share(tensor, reason)
+    if sharing.read_only:
+        raise BufferError("this tensor shares the memory of a read-only array; clone() it first")
+    array, loan = tensor._raw_array(), Loan(tensor._storage.memory)
+    if not array.size:
+        return array
+    sharing.loans.add(loan)
+    whole = flat_bytes(loan.memory).data
+    lent = cupy.cuda.UnownedMemory(whole.ptr, loan.memory.nbytes, loan, whole.device_id)
+    start = cupy.cuda.MemoryPointer(lent, array.data.ptr - whole.ptr)
+    return cupy.ndarray(array.shape, array.dtype, start, array.strides)
 
 
 def _share(tensor: Tensor, reason: str) -> SharedMemory:

@@ -34,7 +34,9 @@ def compile(source: str, architecture: str, options: Sequence[str] = ()) -> Bina
     try:
         nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}", *OPTIONS, *options])
         ptx = nvrtc.getPTX(program).decode().rstrip("\0")
-        return Binary(nvrtc.getCUBIN(program), ptx, nvrtc.getProgramLog(program).rstrip("\0"))
+        # CuPy takes the last byte for the end of a string, and drops it. It belongs to the ELF.
+        cubin = nvrtc.getCUBIN(program) + b"\0"
+        return Binary(cubin, ptx, nvrtc.getProgramLog(program).rstrip("\0"))
     except nvrtc.NVRTCError as error:
         raise CompileError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -11,7 +11,7 @@ import operator
 import ml_dtypes
 import numpy as np
 
-from stridewise.eager import dlpack
+from stridewise.eager import capsules, dlpack
 from tests.cuda.emulator import driver
 from tests.cuda.emulator.machine import Fault, machine, require
 
@@ -95,7 +95,8 @@ class ndarray:
     @property
     def __cuda_array_interface__(self):
         layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
-        return {**layout, "data": (self.data.ptr, False), "version": 3, "stream": 1}
+        data, stream = (self.data.ptr if self.size else 0, False), driver.get_current_stream()
+        return {**layout, "data": data, "version": 3, "stream": stream.ptr or 1}
 
     def __array__(self, dtype=None, copy=None):
         raise Fault("CuPy does not convert its arrays to NumPy's implicitly")
@@ -114,6 +115,10 @@ class ndarray:
 
     def get(self):
         machine.work("download")
+        _require_current([self])  # CuPy would copy on a stream of the current device.
+        if self.size and not self.flags.c_contiguous:
+            with driver.get_current_stream():  # As in CuPy, which packs the array in this block.
+                pass
         return self._values.copy(order="C")
 
     def set(self, arr):
@@ -146,11 +151,18 @@ class ndarray:
             _call(_indexing(_scatter), (self, key, value), {}, moves=True)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        is_bfloat = self.dtype == BFLOAT16
-        values = self._values.view(np.uint16) if is_bfloat else self._values
-        capsule = (self.copy()._values if copy else values).__dlpack__(max_version=max_version)
-        header = dlpack._header_of(capsule)
-        header.device_type, header.device_index = self.__dlpack_device__()
+        _require_current([self])  # CuPy would order the consumer after the current device's stream.
+        device, is_bfloat = dl_device or self.__dlpack_device__(), self.dtype == BFLOAT16
+        to_host = device == (DLPACK_CPU, 0)
+        if to_host and copy is False:
+            raise ValueError("reaching the host takes a copy")
+        if not to_host and (copy or device != self.__dlpack_device__()):
+            raise BufferError("CuPy copies only to the host")
+        values = self.get() if to_host else self._values
+        values = values.view(np.uint16) if is_bfloat else values
+        capsule = values.__dlpack__(max_version=max_version, copy=to_host)
+        header = capsules.header_of(capsule)
+        header.device_type, header.device_index = device
         header.type_code = dlpack.BFLOAT if is_bfloat else header.type_code
         return capsule
 
@@ -160,8 +172,9 @@ class ndarray:
 
 def from_dlpack(array):
     require(array.__dlpack_device__()[0] == DLPACK_CUDA, "the array is not on a GPU")
-    capsule = array.__dlpack__(stream=1, max_version=(1, 0))
-    header = dlpack._header_of(capsule)
+    with driver.Device(array.__dlpack_device__()[1]):
+        capsule = array.__dlpack__(stream=1, max_version=(1, 0), copy=None)
+    header = capsules.header_of(capsule)
     is_bfloat = header.type_code == dlpack.BFLOAT
     header.device_type, header.device_index = DLPACK_CPU, 0
     header.type_code = dlpack.UNSIGNED if is_bfloat else header.type_code
@@ -181,7 +194,11 @@ def asarray(a, dtype=None):
         return a if dtype in (None, a.dtype) else a.astype(dtype)
     if interface := getattr(a, "__cuda_array_interface__", None):
         layout = [interface[key] for key in ("shape", "typestr", "strides")]
-        return _foreign(interface["data"][0], *layout, a)
+        if not interface["data"][0]:
+            return ndarray(*layout[:2])
+        array = _foreign(interface["data"][0], *layout, a)
+        is_here = array.data.device_id == driver.getDevice()
+        return array if is_here else _wrapped(array._values, [])
     machine.work("upload")
     return _wrapped(np.asarray(a, dtype), [])
 
@@ -291,7 +308,9 @@ def _declared(name, parameters, **kind):
         signature.bind(*args, **kwargs)
         require(not takes_array or isinstance(args[0], ndarray), f"{name} needs a CuPy array")
         require(name != "matmul" or args[0].dtype.kind in "fc", "cuBLAS has no integers")
-        return _call(function, args, kwargs, **kind)
+        result = _call(function, args, kwargs, **kind)
+        # CuPy's `where` has no loop for bfloat16.
+        return result.astype("f4") if name == "where" and result.dtype == BFLOAT16 else result
 
     call.__signature__ = signature
     return call

@@ -118,7 +118,7 @@ class Graph:
 
 class Stream:
     done = True
-    _handles = itertools.count(1)
+    _handles = itertools.count(3)  # 1 and 2 name the default streams.
 
     def __init__(self, null=False, non_blocking=False):
         self.ptr, self.device_id = (0, -1) if null else (next(self._handles), getDevice())
@@ -128,6 +128,16 @@ class Stream:
         require(self.device_id in (-1, getDevice()), "the stream is another device's")
         machine.local.streams[getDevice()] = self
         return self
+
+    def __enter__(self):
+        machine.local.entered[getDevice()].append(self)
+        return self.use()
+
+    def __exit__(self, *exception):
+        """Back to the enclosing block's stream, and not to one that `use` had chosen."""
+        entered = machine.local.entered[getDevice()]
+        entered.pop()
+        (entered[-1] if entered else Stream.null).use()
 
     def synchronize(self):
         machine.work("synchronization")

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -84,7 +85,7 @@ def compileProgram(prog, options):
 
 
 def getCUBIN(prog):
-    return prog.code
+    return prog.code[:-1]  # As CuPy does.
 
 
 def getPTX(prog):
@@ -103,8 +104,16 @@ NVRTC = by_name(NVRTCError, getVersion, createProgram, compileProgram, destroyPr
 NVRTC |= by_name(getCUBIN, getPTX, getProgramLog)
 
 
+def is_whole_elf(image):
+    """Whether both tables of headers, with which such a file ends, lie inside it."""
+    programs, sections, *sizes = struct.unpack_from("<32xQQ6x4H", image)
+    ends = programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]
+    return image.startswith(b"\x7fELF") and max(ends) <= len(image)
+
+
 class RawModule:
     def __init__(self, *, path=None):
+        require(is_whole_elf(Path(path).read_bytes()), "the cubin is cut short")
         _scheduler()
         for name in ("libm.so.6", "libgcc_s.so.1"):
             ctypes.CDLL(name, ctypes.RTLD_GLOBAL)

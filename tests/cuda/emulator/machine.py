@@ -32,6 +32,7 @@ def require(holds, message):
 class PerThread(threading.local):
     def __init__(self):
         self.device, self.streams = 0, {}
+        self.entered = collections.defaultdict(list)  # The streams of `with` blocks, by GPU.
 
 
 class Machine:
