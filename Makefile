@@ -18,7 +18,7 @@ lint: $(VENV)/.lint
 
 # It installs nothing, so that it works on a machine without a network.
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

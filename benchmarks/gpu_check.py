@@ -1,122 +1,173 @@
 """Check the CUDA back end on a real GPU: the numeric tests, then both suites against PyTorch.
 
-Each part has a time limit, so the whole ends within eight minutes. The report says what was cut.
+It installs and downloads nothing. A skipped test, an interpreted graph and a result that there was
+no time for are failures.
 """
 
-import json
+import argparse
+import concurrent.futures
+import functools
+import importlib.metadata
+import importlib.util
+import itertools
 import os
-import signal
-import subprocess
+import platform
+import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+from benchmarks import gpu_parts
+from benchmarks.processes import caches_in
 
-import stridewise
-from benchmarks import gpu
-from stridewise.bench.measures import duration, relative_error
+# What pip calls each module. Nothing that needs one is imported before it has been looked for.
+PRODUCT = ("llvmlite", "ml_dtypes", "networkx", "numpy", "platformdirs", "scipy")
+FOR_ALL = {name: name for name in (*PRODUCT, "torch")}
+FOR_TESTS = {"expecttest": "expecttest", "pytest": "pytest", "xdist": "pytest-xdist"}
+FOR_A_GPU = {"cupy": "cupy-cuda13x"}
 
-ROOT = Path(__file__).parent.parent
-REPORT = ROOT / "benchmarks" / "results" / "gpu.md"
-# Seconds from the start by which each part must end. What one leaves goes to the next.
-DEADLINES = {"tests": 180, "compiled": 250, "eager": 290, "torch": 330, "torch.compile": 460}
-TESTS = ["tests/cuda", "--ignore=tests/cuda/test_cuda_nvrtc.py"]
-TOLERANCE = 1e-2  # PyTorch's convolutions round to TF32.
-OURS = ("compiled", "eager")
-
-
-def run(arguments, deadline, **settings):
-    """A module's output and its exit status, which is None if its time ran out."""
-    with tempfile.TemporaryFile("w+") as output:
-        options = {"cwd": ROOT, "env": os.environ | settings, "start_new_session": True}
-        process = subprocess.Popen([sys.executable, "-m", *arguments], stdout=output, **options)
-        try:
-            status = process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With any compilers that it has started.
-                process.wait()
-        output.seek(0)
-        return output.read(), status
+# Shares of the time. What one part leaves goes to the next.
+TEST_SHARES = {"tests": 38}
+TIMING_SHARES = {"compiling": 18, "compiled": 10, "eager": 8, "torch": 8, "torch.compile": 18}
+# Those that compile without a GPU, or check this very command, would show nothing new.
+IGNORED = ("tests/cuda/test_cuda_nvrtc.py", "tests/cuda/test_cuda_check.py")
+COMPILERS = ("torch.compile", "compiled", "eager")  # In eager mode, CuPy compiles its kernels.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
-def figures_in(output):
-    lines = [line for line in output.splitlines(True) if line[0] == "{" and line.endswith("}\n")]
-    return {figures["workload"]: figures for figures in map(json.loads, lines)}
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--seconds", type=float, default=540, help="for the whole check (default: %(default)s)")
+    add("--output", type=Path, default=gpu_parts.ROOT / "benchmarks" / "results", metavar="FOLDER")
+    add("--only", choices=("tests", "timing"), help="give all the time to one half")
+    add("--tests", nargs="+", default=["tests/cuda"], metavar="PATH")
+    add("--workloads", nargs="+", metavar="NAME")
+    add("--emulated", action="store_true", help="rehearse at tiny sizes, without a GPU")
+    return parser.parse_args(arguments)
 
 
-def problems_of(name, by_engine):
-    """What is wrong with one workload. Without PyTorch, eager mode is the reference."""
-    reference = by_engine["torch"] if "samples" in by_engine["torch"] else by_engine["eager"]
-    for engine in OURS:
-        figures = by_engine[engine]
-        if "samples" not in figures:
-            yield f"{name}, {engine}: {figures.get('error', 'not run')}"
-        elif "samples" in reference:
-            pairs = zip(figures["samples"], reference["samples"], strict=True)
-            error = max(relative_error(np.array(a, float), np.array(b, float)) for a, b in pairs)
-            if not error <= TOLERANCE:
-                yield f"{name}, {engine}: its results are off by {error:.2g}"
+def packages_for(options):
+    for_tests = FOR_TESTS if options.only != "timing" else {}
+    return FOR_ALL | for_tests | ({} if options.emulated else FOR_A_GPU)
 
 
-def row(name, by_engine, bandwidth):
-    times = [
-        duration(each["seconds"]) if "seconds" in each else "failed" if each else "not run"
-        for each in by_engine.values()
-    ]
-    ours, rival = by_engine["compiled"], by_engine["torch.compile"]
-    speedup = share = ""
-    if "seconds" in ours:
-        share = f"{ours['bytes'] / ours['seconds'] / bandwidth:.0%}"
-        speedup = f"{rival['seconds'] / ours['seconds']:.2f}x" if "seconds" in rival else ""
-    return f"| {' | '.join([name, *times, speedup, share])} |"
+def obstacle(options):
+    """Why the check cannot start, if it cannot."""
+    packages = packages_for(options)
+    if missing := [name for each, name in packages.items() if not importlib.util.find_spec(each)]:
+        return f"gpu-check needs packages that {sys.executable} lacks: {' '.join(missing)}"
+    if options.emulated:
+        return None if shutil.which("g++") else "the emulator needs g++"
+    import stridewise
 
-
-def report(tests, status, results):
-    """The text, and whether all that is ours ran and was right. Speed is only reported."""
-    copies = [each[gpu.COPY] for each in results.values() if gpu.COPY in each]
-    bandwidth = max((each["bytes"] / each["seconds"] for each in copies), default=float("nan"))
-    verdict = "ran out of time" if status is None else "failed" if status else "passed"
-    problems = [] if status == 0 else [f"the tests {verdict}"]
-    titles = ["Workload", *gpu.NAMES, "Against torch.compile", "Of copy bandwidth"]
-    table = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
-    for workload, _ in gpu.suites():
-        by_engine = {engine: results[engine].get(workload.name, {}) for engine in gpu.NAMES}
-        table.append(row(workload.name, by_engine, bandwidth))
-        problems += problems_of(workload.name, by_engine)
-    parts = [
-        f"# Stridewise {stridewise.__version__} on {stridewise.cuda.get_device_name()}",
-        f"The tests {verdict}.\n\n```text\n{tests[-6000:].strip()}\n```",
-        f"Copy bandwidth: {bandwidth / 1e9:.0f} GB/s. Times are of one call, between events.",
-        "\n".join(table),
-        "\n".join(f"- {problem}" for problem in problems) or "No problems were found.",
-    ]
-    return "\n\n".join(parts) + "\n", not problems
-
-
-def main():
-    start = time.monotonic()
     try:
         stridewise.cuda.init()
     except RuntimeError as error:
         return f"gpu-check needs a GPU. {error}"
-    print("Running the tests on the GPU", flush=True)
-    command = ["pytest", "-q", "--tb=short", *TESTS]
-    tests, status = run(command, start + DEADLINES["tests"], STRIDEWISE_TEST_GPU="1")
-    results = {}
-    for engine in gpu.NAMES:
-        print(f"Timing {engine}", flush=True)
-        results[engine] = figures_in(run(["benchmarks.gpu", engine], start + DEADLINES[engine])[0])
-    text, is_sound = report(tests, status, results)
-    REPORT.parent.mkdir(exist_ok=True)
-    REPORT.write_text(text, encoding="utf-8")
-    print(f"{text}\nWritten to {REPORT}")
-    return None if is_sound else "gpu-check found problems"
+    if options.only != "tests":
+        import torch
+
+        if not torch.cuda.is_available():
+            return f"PyTorch {torch.__version__} cannot use the GPU; use `--only tests`"
+    return None
+
+
+def heading(options):
+    import stridewise
+
+    device = "the emulator" if options.emulated else stridewise.cuda.get_device_name()
+    names = importlib.metadata.packages_distributions()
+    found = [names[each][0] for each in packages_for(options) if each in names]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in found)
+    machine = f"{CORES} cores, Python {platform.python_version()}, {versions}."
+    caveat = " **The times mean nothing**, and PyTorch ran on the CPU." * options.emulated
+    return f"# Stridewise {stridewise.__version__} on {device}\n\n{machine}{caveat}"
+
+
+def deadlines(options, start):
+    shares = {} if options.only == "timing" else TEST_SHARES
+    shares = shares if options.only == "tests" else shares | TIMING_SHARES
+    unit = options.seconds / sum(shares.values())
+    ends = itertools.accumulate(shares.values())
+    return {part: start + unit * end for part, end in zip(shares, ends)}
+
+
+class Check:
+    def __init__(self, options, findings, caches):
+        self.options, self.findings = options, findings
+        self.settings = caches_in(caches)
+
+    def run_tests(self, deadline):
+        command = ["pytest", "-q", "--tb=short", "--no-summary", "-p", "tests.cuda.streaming"]
+        # Neighbouring tests take alike, so in large batches the slow ones would share a core.
+        command += [f"--numprocesses={CORES}", "--maxschedchunk=1"]
+        command += [*[f"--ignore={each}" for each in IGNORED], *self.options.tests]
+        device = {"STRIDEWISE_TEST_GPU": "" if self.options.emulated else "1"}
+        findings, settings = self.findings, self.settings | device | {"OMP_NUM_THREADS": "1"}
+        findings.status = gpu_parts.run(
+            command, deadline, findings.note_test, findings.say, settings
+        )
+
+    def fill_caches(self, deadline):
+        """Compile on all cores, so that the timing, which must be alone, has little to wait for."""
+
+        def first_call(job):
+            command, quietly = self._timing(*job), functools.partial(self.findings.say, aloud=False)
+            settings = self.settings | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+            gpu_parts.run([*command, "--untimed"], deadline, lambda _: None, quietly, settings)
+
+        workloads = self.findings.workloads[:0:-1]  # The models take longest, and a copy no time.
+        with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+            jobs = [(engine, name) for name in workloads for engine in COMPILERS]
+            list(pool.map(first_call, jobs))
+
+    def time_engine(self, engine, deadline):
+        """If a workload ends the process, another takes up the rest."""
+        findings = self.findings
+        note = functools.partial(findings.note_figures, engine)
+        while left := self._untimed(engine):
+            command = self._timing(engine, *left)
+            status = gpu_parts.run(command, deadline, note, findings.say, self.settings)
+            if status is gpu_parts.OUT_OF_TIME:
+                findings.say(f"No time is left for {engine}")
+                return
+            if self._untimed(engine) == left:
+                note({"workload": left[0], "error": f"its process ended with status {status}"})
+
+    def _untimed(self, engine):
+        return [
+            each for each in self.findings.workloads if each not in self.findings.figures[engine]
+        ]
+
+    def _timing(self, engine, *workloads):
+        return ["benchmarks.gpu", engine, *workloads, *["--emulated"] * self.options.emulated]
+
+
+def main(arguments=()):
+    start, options = time.monotonic(), parse(arguments)
+    if problem := obstacle(options):
+        return problem
+    from benchmarks import gpu, gpu_report
+
+    known = [gpu.COPY, *[workload.name for workload, _ in gpu.suites()]]
+    if unknown := set(options.workloads or ()).difference(known):
+        return f"there is no workload {', '.join(sorted(unknown))}; choose from {', '.join(known)}"
+    chosen = [name for name in known if name in (gpu.COPY, *(options.workloads or known))]
+    workloads, has_tests = chosen * (options.only != "tests"), options.only != "timing"
+    findings = gpu_report.Findings(options.output, heading(options), workloads, has_tests)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        check = Check(options, findings, caches)
+        parts = {"tests": check.run_tests, "compiling": check.fill_caches}
+        parts |= {engine: functools.partial(check.time_engine, engine) for engine in gpu.NAMES}
+        for name, deadline in deadlines(options, start).items():
+            findings.say(f"Starting on {name}, until {deadline - start:.0f} s at most")
+            parts[name](deadline)
+            findings.write()
+    print(f"\n{findings.write()}\nWritten to {findings.path}")
+    return "gpu-check found problems" if findings.problems() else None
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

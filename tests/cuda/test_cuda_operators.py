@@ -19,6 +19,31 @@ DTYPES = (torch.float32,)
 if not opinfo.QUICK:
     DTYPES += (torch.int64, torch.int8, torch.bool, torch.float16, torch.bfloat16, torch.complex64)
 
+LEFT_OUT = {
+    "to": "its samples name devices",
+    "cpu": "its samples name devices",
+    "normal.in_place": "its samples are for a method of another name",
+    "nn.functional.batch_norm.without_cudnn": "it has no samples for a CPU",
+    "nn.functional.silu.complex": "we have no complex silu",
+    "nn.functional.triplet_margin_with_distance_loss": "its samples hold a PyTorch module",
+}
+# A sample starts with a tensor to differentiate, which these take second.
+SWAPPED = {"einsum", "where", "nn.functional.embedding", "polygamma", "special.polygamma"}
+
+
+def operator_of(entry):
+    operator = opinfo.find(stridewise, entry.name)
+    if entry.name in SWAPPED:
+        return lambda first, second, *rest, **options: operator(second, first, *rest, **options)
+    return operator
+
+
+def dtypes_of(entry):
+    def supported(dtypes):
+        return [each for each in dtypes if entry.supports_dtype(each, "cpu")]
+
+    return supported(DTYPES) or supported([torch.int64]) or [torch.complex64]
+
 
 def on(device, value):
     """An argument for a device. Factories have theirs among their keywords."""
@@ -48,7 +73,7 @@ def observe(operator, sample, device):
 
 def cases():
     for entry in filter(opinfo.is_implemented, opinfo.op_db):
-        if entry.name not in ("to", "cpu"):  # Their samples name devices.
+        if entry.full_name not in LEFT_OUT:
             yield pytest.param(entry, False, id=entry.full_name)
             if not opinfo.QUICK:
                 yield pytest.param(entry, True, id=f"{entry.full_name}-compiled")
@@ -56,11 +81,11 @@ def cases():
 
 @pytest.mark.parametrize(("entry", "is_compiled"), list(cases()))
 def test_matches_the_cpu(gpu, entry, is_compiled):
-    operator, compared = opinfo.find(stridewise, entry.name), 0
+    operator, compared = operator_of(entry), 0
     is_fixed = not entry.name.rpartition(".")[2].startswith(opinfo.FREE_VALUES)
-    dtypes = [each for each in DTYPES if entry.supports_dtype(each, "cpu")] or [torch.int64]
+    dtypes = dtypes_of(entry)
     for dtype in dtypes[:2] if is_compiled else dtypes:
-        requires_grad = entry.supports_autograd and dtype is torch.float32
+        requires_grad = entry.supports_autograd and dtype is torch.float32 and entry.name != "zero_"
         samples = opinfo.spread_samples(entry, dtype, requires_grad)
         for sample in samples[-1:] if opinfo.QUICK or is_compiled else samples:
             try:
@@ -70,5 +95,4 @@ def test_matches_the_cpu(gpu, entry, is_compiled):
             got = observe(opinfo.compiled(operator) if is_compiled else operator, sample, "cuda")
             opinfo.assert_same(got, expected, is_fixed, f"{entry.full_name} on {sample.summary()}")
             compared += 1
-    if not compared:
-        pytest.skip("none of these samples runs by name on our CPU")
+    assert compared, "none of these samples runs on our CPU"
