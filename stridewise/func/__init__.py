@@ -14,3 +14,4 @@ __all__ = [
     "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp",
     "replace_all_batch_norm_modules_", "stack_module_state", "vjp", "vmap",
 ]  # fmt: skip
+__dir__ = __all__.copy  # `import stridewise.func` does not pass through `_namespace`.
