@@ -65,7 +65,7 @@ def explore(subject: Subject) -> Contents:
             if ceiling == CEILINGS[-1] or None not in [dim.max for dim in signature.dims.values()]:
                 raise
     used = {x.attrs["name"] for case in cases for x in case.operations if x.op == "weight"}
-    weights = subject.weights.kept(used)
+    weights = subject.weights.kept(used, {x.key for case in cases for x in case.written()})
     return Contents(region, signature.arguments, signature.inputs, result, weights, cases)
 
 

@@ -84,7 +84,7 @@ class Input(NamedTuple):
 
 class Weight(NamedTuple):
     kind: str  # "parameter", "buffer", or "constant" for what no state dict holds.
-    tensor: Tensor  # Without gaps.
+    tensor: Tensor  # It may share memory with others. Only one that no graph takes may have gaps.
     aliases: tuple[str, ...] = ()  # Its other names, if it is tied.
 
 
@@ -98,6 +98,10 @@ class Contents:
     result: Tree
     weights: dict[str, Weight]
     cases: list[Case]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: weight.tensor for name, weight in self.weights.items()}
 
     def case_at(self, point: Point) -> Case | None:
         covers = (c for c in self.cases if all(point[s] in c.region[s] for s in self.region))

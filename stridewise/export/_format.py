@@ -6,6 +6,7 @@ docs/export.md describes it. Reading here checks only that each field is of its 
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import zlib
@@ -16,8 +17,8 @@ from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array
 from stridewise.eager.source import SourceLine
 from stridewise.eager.spec import make_spec
-from stridewise.eager.tensor import own
-from stridewise.export import _sizes, _trees
+from stridewise.eager.tensor import Tensor, own
+from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import Case, Check, Contents, Input, Operation, Weight
 from stridewise.export._verification import LARGEST, Invalid, verify
 from stridewise.export._vocabulary import DTYPES, FORMS
@@ -25,15 +26,16 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
 from stridewise.serialization import container
-from stridewise.serialization.storages import MOST_DIMENSIONS, CorruptFile, blaming
+from stridewise.serialization.storages import MOST_DIMENSIONS, CorruptFile, blaming, place, view_of
 
-FORMAT, VERSION = "stridewise.export", 1
+FORMAT = "stridewise.export"
+VERSIONS = ("1", "2")  # Only a file whose weights share memory needs the second.
 WEIGHT_KINDS = ("parameter", "buffer", "constant")
 T = TypeVar("T")
 
 
 def checksum(text: str, arrays: Iterable[Array]) -> str:
-    """Of the program's text, and then of its weights' bytes in the order in which it lists them."""
+    """Of the program's text, and then of its entries' bytes in the order in which it names them."""
     total = zlib.crc32(text.encode())
     for array in arrays:
         total = zlib.crc32(array.reshape(-1).view("uint8"), total)
@@ -41,12 +43,17 @@ def checksum(text: str, arrays: Iterable[Array]) -> str:
 
 
 def write(contents: Contents, extra_files: Mapping[str, str], file: IO[bytes]) -> None:
-    text = json.dumps(_document(contents) | {"extra_files": extra_files}, separators=(",", ":"))
+    tensors, views = contents.tensors, dict[str, dict[str, Any]]()
+    for number, group in enumerate(x for x in _sharing.groups_of(tensors) if len(x) > 1):
+        tensors[entry := f"memory:{number}"], starts = _sharing.memory_of(group)
+        views |= {name: _view_json(x, entry, starts[name]) for name, x in group.items()}
+    document = _document(contents, views) | {"extra_files": extra_files}
+    text = json.dumps(document, separators=(",", ":"))
     arrays = {
-        name: weight.tensor.contiguous()._read("save() needs the values of a weight")
-        for name, weight in contents.weights.items()
+        name: tensors[name].contiguous()._read("save() needs the values of a weight")
+        for name in _entry_names(document)
     }
-    metadata = {"format": FORMAT, "version": str(VERSION), "program": text}
+    metadata = {"format": FORMAT, "version": VERSIONS[bool(views)], "program": text}
     metadata["checksum"] = checksum(text, arrays.values())
     header, parts = container.lay_out(metadata, arrays)
     for part in (header, *parts):
@@ -54,7 +61,25 @@ def write(contents: Contents, extra_files: Mapping[str, str], file: IO[bytes]) -
     file.flush()
 
 
-def _document(contents: Contents) -> dict[str, Any]:
+def _order_json(whole: Tensor) -> dict[str, Any]:
+    return {"order": index_maps.order_of(whole.shape, whole.stride())}
+
+
+def _view_json(view: Tensor, entry: str, start: int) -> dict[str, Any]:
+    return {
+        "memory": entry,
+        "dtype": view.dtype.name,
+        "shape": view.shape,
+        "strides": view.stride(),
+        "offset": start // view.element_size(),
+    }
+
+
+def _entry_names(document: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(x.get("memory", name) for name, x in document["weights"].items()))
+
+
+def _document(contents: Contents, views: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     return {
         "dims": [
             {"name": symbol.name, "min": values[0], "max": values[-1], "example": symbol.hint}
@@ -67,7 +92,7 @@ def _document(contents: Contents) -> dict[str, Any]:
         ],
         "result": contents.result,
         "weights": {
-            name: {"kind": kind, "order": index_maps.order_of(x.shape, x.stride()), "aliases": more}
+            name: {"kind": kind, **(views.get(name) or _order_json(x)), "aliases": more}
             for name, (kind, x, more) in contents.weights.items()
         },
         "graphs": list(map(_graph_json, contents.cases)),
@@ -117,11 +142,12 @@ def read(file: IO[bytes], is_whole_file: bool) -> tuple[Contents, dict[str, str]
     metadata, entries = container.read(file, size, is_whole_file)
     if metadata.get("format") != FORMAT:
         raise CorruptFile("it holds no exported program; stridewise.load reads checkpoints")
-    if (version := metadata.get("version")) != str(VERSION):
-        raise CorruptFile(f"its format has version {version}, and this release reads {VERSION}")
+    if (version := metadata.get("version")) not in VERSIONS:
+        known = " and ".join(VERSIONS)
+        raise CorruptFile(f"its format has version {version}, and this release reads {known}")
     with blaming("its program"):
         document = json.loads(metadata["program"])
-        stored = [entries[name].data for name in document["weights"]]
+        stored = [entries[name].data for name in _entry_names(document)]
         if metadata["checksum"] != checksum(metadata["program"], stored):
             raise CorruptFile("it is damaged: its checksum does not match its contents")
         contents = _Reader(document).contents(entries)
@@ -169,20 +195,33 @@ def _check(fields: dict[str, Any]) -> Check:
     return Check(failed, culprit, _of(str, fields["error"]), _of(str, fields["message"]))
 
 
-def _weight(fields: dict[str, Any], entry: container.Entry) -> Weight:
+def _weights(stored: dict[str, Any], entries: dict[str, container.Entry]) -> dict[str, Weight]:
+    memory = functools.cache(lambda entry: place(entries[entry].data, "cpu", None))
+    weights = {}
+    for name, fields in stored.items():
+        if fields["kind"] not in WEIGHT_KINDS:
+            raise ValueError(f"there is no kind of weight called {fields['kind']!r}")
+        if "memory" in fields:
+            layout = fields["shape"], fields["strides"], fields["offset"]
+            tensor = view_of(memory(fields["memory"]), DTYPES[fields["dtype"]], *layout)
+        else:
+            tensor = _whole_entry(fields, entries[name])
+        aliases = tuple([_of(str, alias) for alias in _of(list, fields["aliases"])])
+        weights[name] = Weight(fields["kind"], tensor, aliases)
+    return weights
+
+
+def _whole_entry(fields: dict[str, Any], entry: container.Entry) -> Tensor:
     order = _order(fields["order"], entry.shape)
     if tuple(sorted(order)) != index_maps.natural_order(entry.shape):
         raise ValueError(f"{list(order)} is no order for the shape {list(entry.shape)}")
-    if fields["kind"] not in WEIGHT_KINDS:
-        raise ValueError(f"there is no kind of weight called {fields['kind']!r}")
     strides = [symbolic.hint(each) or 1 for each in index_maps.dense_strides(entry.shape, order)]
     try:
         spec = make_spec(entry.shape, DTYPES[entry.dtype.name], strides=strides)
     except RuntimeError as error:
         raise ValueError(error) from None
     array = HOST.conform(entry.data.view(entry.dtype).reshape(entry.shape), spec, ())
-    aliases = tuple([_of(str, name) for name in _of(list, fields["aliases"])])
-    return Weight(fields["kind"], own(array, spec), aliases)
+    return own(array, spec)
 
 
 class _Reader:
@@ -218,7 +257,7 @@ class _Reader:
                 for each in document["inputs"]
             ],
             _tree(document["result"]),
-            {name: _weight(each, entries[name]) for name, each in document["weights"].items()},
+            _weights(document["weights"], entries),
             list(map(self.case, document["graphs"])),
         )
 

@@ -21,7 +21,7 @@ from stridewise.eager.memory import Array, allocate, flat_bytes
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.state import local, recording
 from stridewise.eager.tensor import Tensor, own
-from stridewise.export import _sizes, _trees
+from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import ERRORS, Case, Contents, Input
 from stridewise.export._graphs import Stage, checking_stage, main_stage
 from stridewise.export._sizes import Point
@@ -113,9 +113,14 @@ class ExportedModule(Module):
     def __init__(self, contents: Contents) -> None:
         super().__init__()
         self._runner = Runner(contents)
-        written = contents.written()
-        for name, (kind, tensor, aliases) in contents.weights.items():
-            tensor = tensor.clone() if name in written else tensor.detach()
+        written, tensors = contents.written(), contents.tensors
+        for group in _sharing.groups_of(tensors):
+            if not written.isdisjoint(group):
+                tensors |= _sharing.copied(group)
+            if len(group) > 1:
+                self._runner.views |= {name: tensors[name].detach() for name in group}
+        for name, (kind, _, aliases) in contents.weights.items():
+            tensor = tensors[name].detach()
             if kind == "constant":
                 self._runner.constants[name] = tensor
                 continue
@@ -148,12 +153,14 @@ class Runner:
         self.contents = contents
         self.constants: dict[str, Tensor] = {}
         self.members: dict[str, tuple[Module, str]] = {}
+        self.views: dict[str, Tensor] = {}  # Where the weights that share memory must stay.
         self._compilers = {case: Compiler(dynamic=None) for case in contents.cases}
         self._plan = functools.lru_cache(MOST_PLANS)(self._new_plan)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
         twin = Runner(self.contents)
-        twin.constants, twin.members = copy.deepcopy((self.constants, self.members), memo)
+        own_state = self.constants, self.members, self.views
+        twin.constants, twin.members, twin.views = copy.deepcopy(own_state, memo)
         return twin
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -197,6 +204,11 @@ class Runner:
             spec = self.contents.weights[name].tensor._spec
             if tensor._spec is not spec:
                 _require_type(Input(name, spec.shape, spec.dtype), tensor._spec, {})
+            if name in self.views and not tensor.is_set_to(self.views[name]):
+                raise RuntimeError(
+                    f"{name} was replaced, but the program reads its memory under other names too; "
+                    "set it in place, with copy_() or load_state_dict()"
+                )
         return weights
 
     def _new_plan(self, *specs: Spec) -> Plan:

@@ -11,10 +11,12 @@ from stridewise.eager.spec import Spec
 from stridewise.eager.state import local, recording
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
+from stridewise.export import _sharing
 from stridewise.export._contents import Weight
 from stridewise.export._signature import refuse_unstorable
 from stridewise.nn.modules.members import TABLES
 from stridewise.nn.modules.module import Module
+from stridewise.nn.parameter import Parameter
 
 DEEPEST = 4  # How far into an attribute's containers tensors are looked for.
 
@@ -46,6 +48,7 @@ class ModelState:
         self.tensors = self.tensors_now()
         # Handles on the memory that each had, whatever its `.data` is set to.
         self.originals = {n: wrap(x._storage, x._spec, x._offset) for n, x in self.tensors.items()}
+        self._separated: list[tuple[Module, str, Tensor]] = []
         self.kinds = dict.fromkeys(self.tensors, "constant")
         for prefix, module in self._modules:
             saved = module._buffers.keys() - module._non_persistent_buffers_set
@@ -60,6 +63,24 @@ class ModelState:
 
     def tensors_now(self) -> dict[str, Tensor]:
         return {name: value for name, value in self._attributes() if isinstance(value, Tensor)}
+
+    def separate(self, name: str) -> bool:
+        """Give an attribute memory of its own in every call. False if it is inside a container."""
+        prefix, _, attribute = name.rpartition(".")
+        owner = dict(self._modules).get(prefix)
+        if owner is None:
+            return False
+        self.originals[name] = self.originals[name].clone()
+        self.tensors[name] = self.originals[name].detach()
+        if self.kinds[name] == "parameter":
+            self.tensors[name] = Parameter(self.tensors[name], requires_grad=False)
+        self._separated.append((owner, attribute, self.tensors[name]))
+        return True
+
+    def prepare(self) -> None:
+        """Make the model ready for a call, after which it must be restored."""
+        for owner, attribute, tensor in self._separated:
+            setattr(owner, attribute, tensor)
 
     def restore(self) -> None:
         for container, saved in self._containers:
@@ -79,7 +100,7 @@ class Weights:
     def __init__(self, state: ModelState) -> None:
         self.found: dict[str, Weight] = {}
         self._named: dict[Storage, list[tuple[str, Tensor]]] = {}
-        self._origins: dict[str, Storage] = {}
+        self._origins: dict[str, Tensor] = {}  # Of those that are the model's memory.
         self._unnamed = weakref.WeakKeyDictionary[Storage, dict[Spec, str]]()
         names: dict[tuple[Any, ...], list[str]] = {}
         # Members first: a list of the same tensors, as a recurrent layer has, does not name them.
@@ -114,22 +135,27 @@ class Weights:
             self._keep(known[spec], "constant", wrap(storage, spec))
         return known[spec], 0
 
-    def kept(self, used: set[str]) -> dict[str, Weight]:
+    def kept(self, used: set[str], written: set[Any]) -> dict[str, Weight]:
         """The weights that graphs use, and the rest of the state dict.
 
-        A member whose memory is used under another name is left out: setting it would do nothing.
+        A graph takes a memory under one name, but the next graph, or the state dict, may have
+        another for it. So where that memory can change, the copies share it as the model's do.
         """
-        taken = {self._origins[name] for name in used if name in self._origins}
-        return {
-            name: weight
-            for name, weight in self.found.items()
-            if name in used or (weight.kind != "constant" and self._origins[name] not in taken)
-        }
+        members = {name for name, weight in self.found.items() if weight.kind != "constant"}
+        kept = {name: x for name, x in self.found.items() if name in used or name in members}
+        origins = {name: x for name, x in self._origins.items() if name in kept and x.numel()}
+        for group in _sharing.groups_of(origins):
+            pairs = ((a, b) for a in used & group.keys() for b in group if a != b)
+            overlaps = any(_sharing.may_overlap(group[a], group[b]) for a, b in pairs)
+            if overlaps and any(name in members or name in written for name in group):
+                for name, view in _sharing.copied(group).items():
+                    kept[name] = kept[name]._replace(tensor=view)
+        return kept
 
     def _keep(self, name: str, kind: str, tensor: Tensor, aliases: tuple[str, ...] = ()) -> None:
         if name not in self.found:
             refuse_unstorable(name, tensor)
             if self.is_of_model(tensor._storage):
-                self._origins[name] = tensor._storage
+                self._origins[name] = tensor
             with recording(local.state, None):
                 self.found[name] = Weight(kind, tensor.detach().clone(), aliases)

@@ -17,7 +17,7 @@ from stridewise.eager.spec import make_spec
 from stridewise.eager.state import local, recording
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, own
-from stridewise.export import _trees
+from stridewise.export import _sharing, _trees
 from stridewise.export._contents import Case, Check, Operation
 from stridewise.export._errors import ExportError
 from stridewise.export._graphs import operation_of
@@ -37,6 +37,14 @@ class Trace(NamedTuple):
     reads: list[int]  # The sizes that the model's own code asked for, in order.
 
 
+class _LeavesSharedMemory(ExportError):
+    """An attribute is assigned to, and so stops sharing memory that nothing has written to."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Subject:
     """The model that is being exported."""
 
@@ -44,10 +52,26 @@ class Subject:
         self.model, self.signature = model, signature
         self.state = ModelState(model)
         self.weights = Weights(self.state)
+        self._has_traces = False
 
     def trace(self, point: Point, watch: SizeWatch) -> Trace:
+        while True:
+            try:
+                trace = self._trace(point, watch)
+            except _LeavesSharedMemory as error:
+                # It may as well never have shared, unless earlier traces rely on that.
+                if self._has_traces or not self.state.separate(error.name):
+                    raise ExportError(str(error)) from None
+                self.weights = Weights(self.state)
+                watch.reads.clear()
+            else:
+                self._has_traces = True
+                return trace
+
+    def _trace(self, point: Point, watch: SizeWatch) -> Trace:
         recorder = StrictRecorder()
         try:
+            self.state.prepare()
             with no_grad(), recording(local.state, recorder):
                 result, outputs = self._call(recorder, point, watch)
         finally:
@@ -87,8 +111,8 @@ class Subject:
 
     def _write_assignments(self, recorder: StrictRecorder) -> None:
         """`self.total = self.total + x` carries state to the next call, just as `+=` does."""
-        writes = []
-        for name, new in self.state.tensors_now().items():
+        writes, now = [], self.state.tensors_now()
+        for name, new in now.items():
             if name not in self.state.tensors:
                 if recorder.depends_on_arguments(new):
                     message = f"the model keeps a tensor in {name}, and the program will not"
@@ -100,9 +124,31 @@ class Subject:
             if old._storage in recorder.inputs or self.state.kinds[name] != "constant":
                 if (new.shape, new.dtype) != (old.shape, old.dtype):
                     raise ExportError(f"the model changes the shape or the dtype of {name}")
+                self._refuse_changed_sharing(name, now, recorder)
                 writes.append((old, new.clone()))
         for old, new in writes:
             old.copy_(new)
+
+    def _refuse_changed_sharing(
+        self, name: str, now: dict[str, Tensor], recorder: StrictRecorder
+    ) -> None:
+        """An assignment becomes a write, which neither ends nor starts the sharing of memory."""
+        before = self.state.originals
+        for other in sorted(before.keys() & now.keys() - {name}):
+            if before[name].is_set_to(before[other]) and now[name].is_set_to(now[other]):
+                continue
+            is_written = any(before[each]._storage.recorder is recorder for each in (name, other))
+            if _sharing.may_overlap(before[name], before[other]):
+                message = (
+                    f"the model assigns to {name}, which shares memory with {other}; "
+                    "write to it in place, or give it memory of its own with clone()"
+                )
+                raise ExportError(message) if is_written else _LeavesSharedMemory(message, name)
+            if is_written and _sharing.may_overlap(now[name], now[other]):
+                raise ExportError(
+                    f"the model makes {name} share memory with {other}, and writes to one of them; "
+                    "assign a clone()"
+                )
 
 
 def _identity(arguments: Any) -> object:

@@ -41,6 +41,9 @@ def verify(contents: Contents) -> None:
     for number, case in enumerate(contents.cases):
         try:
             CaseVerifier(case, contents.inputs, contents.weights).verify()
+            taken = {x.key: contents.weights[x.key] for x in case.operations if x.op == "weight"}
+            memories = {weight.tensor._storage for weight in taken.values()}
+            _require(len(memories) == len(taken), "it takes one memory under two names")
             _require(len(case.outputs) == count, "it has the wrong number of outputs")
             types = [
                 [c.operations[at].dtype for at in c.outputs] for c in (case, contents.cases[0])
@@ -161,6 +164,7 @@ class CaseVerifier:
     def _weight(self, operation: Operation) -> None:
         _require(operation.attrs["name"] in self.weights, "there is no such weight")
         spec = self.weights[operation.attrs["name"]].tensor._spec
+        _require(spec.is_dense, "the weight has gaps or repeats")
         stored = spec.shape, spec.dtype, index_maps.order_of(spec.shape, spec.strides)
         is_same = (operation.shape, operation.dtype, operation.order) == stored
         _require(is_same, "its shape, dtype or order is not the weight's")

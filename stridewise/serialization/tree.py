@@ -142,11 +142,11 @@ class _Encoder:
 
     def _store(self, group: list[Tensor], views: list[Tensor]) -> tuple[str, int]:
         """Store the bytes that the views reach. Returns the entry, and its start in the storage."""
-        reached = [_byte_range(view) for view in views if view.numel()] or [(0, 0)]
+        reached = [byte_range(view) for view in views if view.numel()] or [(0, 0)]
         start, end = min(first for first, _ in reached), max(last for _, last in reached)
         start -= start % max(view.element_size() for view in views)
         for tensor, view in zip(group, views):
-            if view.is_contiguous() and _byte_range(view) == (start, end):
+            if view.is_contiguous() and byte_range(view) == (start, end):
                 return self._add_entry(self._tensors[tensor][1], _values(view)), start
         raw = wrap(views[0]._storage, views[0]._spec.new((end - start,), dtypes.uint8), start)
         return self._add_entry((f"storage:{len(self.arrays)}",), _values(raw)), start
@@ -224,7 +224,7 @@ def _unsupported(value: object, path: Path) -> TypeError:
     )
 
 
-def _byte_range(view: Tensor) -> tuple[int, int]:
+def byte_range(view: Tensor) -> tuple[int, int]:
     size, spec = view.element_size(), view._spec
     return (view._offset * size, (view._offset + spec.span) * size) if spec.numel else (0, 0)
 

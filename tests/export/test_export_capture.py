@@ -128,7 +128,7 @@ def test_tensors_of_any_layout_and_origin_are_weights():
     x = torch.randn(2, 3).bfloat16()
     module = reloaded(export(model, (x,))).module()
     assert_close(module(x), model(x))
-    assert list(module.state_dict()) == ["weight", "bias"]  # The graph reads past `strided`.
+    assert list(module.state_dict()) == list(model.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def rewritten(data, change):
     metadata, entries = container.read(io.BytesIO(data), len(data), True)
     arrays = {name: x.data.view(x.dtype).reshape(x.shape) for name, x in entries.items()}
     document = json.loads(metadata["program"])
-    weights = [arrays[name] for name in document["weights"]]
+    weights = [arrays[name] for name in _format._entry_names(document)]
     change(document)
     text = json.dumps(document)
     metadata.update(program=text, checksum=_format.checksum(text, weights))
@@ -121,6 +121,20 @@ SPIKE = [[100, hundreds(1)], [-100, hundreds(0)]]  # It is 0 for all but a few w
 def test_a_graph_that_could_leave_its_tensors_is_refused(files, name, change, message):
     with pytest.raises(RuntimeError, match=f"cannot load the file: .*{message}"):
         load(rewritten(files[name], change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"offset": 1}, "beyond its data"),
+        ({"strides": [0]}, "gaps"),
+        ({"memory": "x"}, "malformed"),
+    ],
+)
+def test_a_weight_that_could_leave_its_memory_is_refused(change, message):
+    data = (HERE / "version2.program").read_bytes()
+    with pytest.raises(RuntimeError, match=f"cannot load the file: .*{message}"):
+        load(rewritten(data, lambda d: d["weights"]["b"].update(change)))
 
 
 def test_a_wider_range_than_a_table_has_is_refused():

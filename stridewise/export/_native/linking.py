@@ -29,7 +29,7 @@ def files(contents: Contents, name: str, cpu: str | None) -> dict[str, bytes | A
     target = target_named(cpu)
     cases = [NativeCase(case, target) for case in contents.cases]
     taken = {x.key for case in cases for stage, _ in case.stages for x in stage.takes}
-    weights = WeightFile({key: x.tensor for key, x in contents.weights.items() if key in taken})
+    weights = WeightFile({key: x for key, x in contents.tensors.items() if key in taken})
     module = Module(target)
     launcher = Launcher(module, list(contents.region), weights.offsets)
     runtime.define_runtime(module, name, weights)
