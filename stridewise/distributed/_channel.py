@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from stridewise.distributed._watchdog import disagreement
 from stridewise.eager.memory import Array
 
 HEADING_BYTES = 64
+PIECE_BYTES = 1 << 30  # The most for one call. Open MPI's counts and offsets end at 2**31.
 CHANNELS: dict[int, Channel] = {}  # The open ones. A compiled graph knows its own by number.
 
 _numbers = itertools.count()
@@ -72,57 +74,110 @@ class Channel:
             problem = "the ranks do not call the same collective"
             raise disagreement(self.comm, problem, f"calls {label}", self.members[self.rank])
 
+    def _pieces(self, data: Array) -> list[Array]:
+        """What to give MPI, one call after another. A single rank has nothing."""
+        length = PIECE_BYTES // data.itemsize
+        starts = range(0, len(data), length) if self.comm is not None else ()
+        return [data[start : start + length] for start in starts]
+
     def broadcast(self, data: Array, root: int) -> Steps[None]:
-        if self.comm is not None:
-            yield from until(self.comm.Ibcast(data, root))
+        for piece in self._pieces(data):
+            yield from until(self.comm.Ibcast(piece, root))
 
     def all_reduce(self, data: Array, op: str) -> Steps[None]:
-        if self.comm is not None:
-            yield from until(self.comm.Iallreduce(self.mpi.IN_PLACE, data, getattr(self.mpi, op)))
+        for piece in self._pieces(data):
+            yield from until(self.comm.Iallreduce(self.mpi.IN_PLACE, piece, getattr(self.mpi, op)))
 
     def reduce(self, data: Array, op: str, root: int) -> Steps[None]:
-        if self.comm is not None:
-            buffers = (self.mpi.IN_PLACE, data) if self.rank == root else (data, None)
+        for piece in self._pieces(data):
+            buffers = (self.mpi.IN_PLACE, piece) if self.rank == root else (piece, None)
             yield from until(self.comm.Ireduce(*buffers, getattr(self.mpi, op), root))
 
     def reduce_scatter(self, data: Array, counts: list[int], op: str) -> Steps[Array]:
         """Returns this rank's part of the result."""
         if self.comm is None:
             return data
+        if data.nbytes > PIECE_BYTES:
+            for root, part in enumerate(parts := _parts(data, counts)):
+                yield from self.reduce(part, op, root)
+            return parts[self.rank].copy()
         part = np.empty(counts[self.rank], data.dtype)
         yield from until(self.comm.Ireduce_scatter(data, part, counts, getattr(self.mpi, op)))
         return part
 
     def all_gather(self, data: Array, counts: list[int]) -> Steps[None]:
         """Each rank has filled in its own part."""
-        if self.comm is not None:
+        if data.nbytes > PIECE_BYTES:
+            for root, part in enumerate(_parts(data, counts)):
+                yield from self.broadcast(part, root)
+        elif self.comm is not None:
             yield from until(self.comm.Iallgatherv(self.mpi.IN_PLACE, [data, counts]))
 
-    def all_to_all(self, data: Array, sent: list[int], received: list[int]) -> Steps[Array]:
-        """Returns the parts that came, one after another."""
+    def all_to_all(
+        self, data: Array, sent: list[int], received: list[int], most: int
+    ) -> Steps[Array]:
+        """Returns the parts that came, one after another.
+
+        All ranks must give the same `most`: the most elements that any sends or receives in all.
+        """
         if self.comm is None:
             return data
         parts = np.empty(sum(received), data.dtype)
-        yield from until(self.comm.Ialltoallv([data, sent], [parts, received]))
+        if most * data.itemsize <= PIECE_BYTES:
+            yield from until(self.comm.Ialltoallv([data, sent], [parts, received]))
+            return parts
+        length = max(PIECE_BYTES // data.itemsize // self.size, 1)
+        for start in range(0, most, length):
+            going = [part[start : start + length] for part in _parts(data, sent)]
+            coming = [part[start : start + length] for part in _parts(parts, received)]
+            yield from self._swap(going, coming)
         return parts
+
+    def _swap(self, going: list[Array], coming: list[Array]) -> Steps[None]:
+        """Send an array to each rank, and fill one from each."""
+        sent, received = list(map(len, going)), list(map(len, coming))
+        data = np.concatenate(going)
+        arrived = np.empty(sum(received), data.dtype)
+        yield from until(self.comm.Ialltoallv([data, sent], [arrived, received]))
+        for place, part in zip(coming, _parts(arrived, received)):
+            place[:] = part
 
     def send(self, contents: str, data: Array, destination: int, tag: int) -> Steps[None]:
         """Send bytes, under a heading that says what they are."""
         heading = np.frombuffer(contents.ljust(HEADING_BYTES).encode(), np.uint8)
         message = np.concatenate([heading, data])
+        with self._as_one(message) as buffer:
+            request = self.comm.Isend(buffer, destination, tag)
         # Only the receiver knows when the data has begun to move.
-        yield from until(self.comm.Isend(message, destination, tag), False)
+        yield from until(request, False)
 
     def receive(self, contents: str, source: int | None, tag: int) -> Steps[tuple[Array, int]]:
         """Returns the bytes of the next message, and its sender's rank in the world."""
         found, status = yield from self._next_message(source, tag)
-        message, sender = np.empty(status.Get_count(), np.uint8), self.members[status.source]
-        yield from until(found.Irecv(message))
+        message = np.empty(status.Get_elements(self.mpi.BYTE), np.uint8)
+        sender = self.members[status.source]
+        with self._as_one(message) as buffer:
+            request = found.Irecv(buffer)
+        yield from until(request)
         if (heading := message[:HEADING_BYTES].tobytes().decode().rstrip()) != contents:
             raise DistBackendError(
                 f"expected to receive {contents}, but rank {sender} sent {heading}"
             )
         return message[HEADING_BYTES:], sender
+
+    @contextlib.contextmanager
+    def _as_one(self, message: Array) -> Iterator[list[Any]]:
+        """A buffer for bytes of any length. In pieces, messages with one tag could be mixed up."""
+        if len(message) <= PIECE_BYTES:
+            yield [message, self.mpi.BYTE]
+            return
+        lengths = list(map(len, self._pieces(message)))
+        starts = list(range(0, len(message), PIECE_BYTES))
+        whole = self.mpi.BYTE.Create_hindexed(lengths, starts).Commit()
+        try:
+            yield [message, 1, whole]
+        finally:
+            whole.Free()  # MPI keeps it for as long as a request needs it.
 
     def _next_message(self, source: int | None, tag: int) -> Steps[tuple[Any, Any]]:
         wanted, status = (source, tag), self.mpi.Status()
@@ -140,6 +195,10 @@ class Channel:
             if tag == wanted[1] and (source is None or wanted[0] in (source, None)):
                 return True
         return False
+
+
+def _parts(data: Array, counts: list[int]) -> list[Array]:
+    return [data[end - count : end] for count, end in zip(counts, itertools.accumulate(counts))]
 
 
 def nothing() -> Steps[list[Array]]:

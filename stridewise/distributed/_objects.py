@@ -121,7 +121,11 @@ def _meet(group: ProcessGroup, label: str) -> Any:
     """The communicator, once every rank is about to use it; None for a group of one."""
     channel = _channel(group)
     channel.meet(label)
-    return channel.comm
+    if channel.comm is None:
+        return None
+    from mpi4py.util import pkl5
+
+    return pkl5.Intracomm(channel.comm)  # Unlike the plain one, it takes objects of any size.
 
 
 def _require_places(objects: Sequence[Any] | None, name: str, group: ProcessGroup) -> None:

@@ -164,24 +164,31 @@ class AllToAll(Protocol):
         return f"{self.name}({self.dtype.name}{self.detail})"
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
-        yield from self._compare_sizes(channel)
+        most = (yield from self._compare_sizes(channel)) * self.dtype.itemsize
         sent, received = ([n * self.dtype.itemsize for n in x] for x in (self.sent, self.received))
-        return self.results((yield from channel.all_to_all(self.bytes_of(arrays), sent, received)))
+        parts = yield from channel.all_to_all(self.bytes_of(arrays), sent, received, most)
+        return self.results(parts)
 
-    def _compare_sizes(self, channel: Channel) -> Steps[None]:
-        """The sizes differ from rank to rank, so they cannot be part of the label."""
+    def _compare_sizes(self, channel: Channel) -> Steps[int]:
+        """The sizes differ from rank to rank, so they cannot be part of the label.
+
+        Returns the most elements that any rank sends or receives.
+        """
         ones = [1] * channel.size
-        coming = yield from channel.all_to_all(np.array(self.sent, np.int64), ones, ones)
-        faults = np.zeros((channel.size, 3), np.int64)
+        coming = yield from channel.all_to_all(np.array(self.sent, np.int64), ones, ones, len(ones))
+        reports = np.zeros((channel.size, 4), np.int64)
+        totals, faults = reports[:, 0], reports[:, 1:]
+        totals[channel.rank] = max(sum(self.sent), sum(self.received))
         for sender in np.flatnonzero(coming != self.received)[:1]:
             faults[channel.rank] = sender, coming[sender], self.received[sender]
-        yield from channel.all_gather(faults.reshape(-1), [3] * channel.size)
+        yield from channel.all_gather(reports.reshape(-1), [4] * channel.size)
         for receiver, (sender, sent, expected) in zip(channel.members, faults):
             if sent != expected:
                 raise DistBackendError(
                     f"in {self.name}, rank {channel.members[sender]} sends {sent} elements to "
                     f"rank {receiver}, which expects {expected}"
                 )
+        return int(totals.max())
 
 
 @dataclasses.dataclass(frozen=True)
