@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental import symbolic_shapes
 
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise.eager import devices, dtypes
@@ -19,6 +19,8 @@ from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.tensor import Tensor, own
 
 UNKNOWN_SIZE = 5  # Stands for a size that depends on values.
+# PyTorch 2.12 has renamed it.
+optimization_hint = getattr(symbolic_shapes, "optimization_hint", None) or symbolic_shapes.size_hint
 
 DTYPES = {
     getattr(torch, each.name): each
