@@ -112,3 +112,14 @@ def test_adding_in_place_under_transforms():
     assert torch.func.vmap(total)(rows.expand(2, -1)).tolist() == [[2990, 10]] * 2
     assert torch.func.jvp(total, (rows,), (rows,))[1].tolist() == [2990, 10]
     assert torch.func.grad(lambda rows: total(rows).sum())(rows).equal(rows)
+
+
+@pytest.mark.parametrize("name", sorted(SCATTERS.keys() - {"prod"}))
+def test_a_scatter_stays_in_one_graph_and_is_exported(name):
+    x, rows = whole(3, 4, dtype=torch.bfloat16), torch.ones(COUNT, 4, dtype=torch.bfloat16)
+    for function in (
+        torch.compile(SCATTERS[name], fullgraph=True),
+        torch.export.export(SCATTERS[name], (x, rows)).module(),
+    ):
+        ours, eager = x.clone(), x.clone()
+        assert function(ours, rows).equal(SCATTERS[name](eager, rows)) and ours.equal(eager)
