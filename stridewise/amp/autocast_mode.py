@@ -14,6 +14,7 @@ from stridewise.eager.cuda.runtime import device_count
 from stridewise.eager.devices import KNOWN_TYPES
 from stridewise.eager.dtypes import DType
 from stridewise.eager.state import local
+from stridewise.eager.trust import trusted
 
 Function = Callable[..., Any]
 
@@ -57,6 +58,7 @@ class autocast(contextlib.ContextDecorator):
         return autocast(self.device, self.fast_dtype, self._enabled)
 
 
+@trusted
 def is_present(device_type: str) -> bool:
     """Whether this machine has such a device, and it does mixed precision."""
     return device_type == "cpu" or (device_type == "cuda" and device_count() > 0)

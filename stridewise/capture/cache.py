@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ import numpy as np
 from stridewise.capture import recompiles
 from stridewise.capture.events import Log, Recompile
 from stridewise.capture.graphs import Compiler, interpreted
-from stridewise.capture.journal import Effect, changing_numbers
 from stridewise.capture.steps import Step, steps_behind
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.codegen.cpu import jit
@@ -54,7 +53,7 @@ class TraceCache:
         step: Step,
         demand: Demand,
         numbers: Sequence[Any],
-        effects: Sequence[Effect],
+        varying: Collection[int],
         hurried: bool = False,
     ) -> CompiledTrace:
         """The code that meets a demand on the trace that ends at `step`.
@@ -71,7 +70,7 @@ class TraceCache:
             was_collecting = gc.isenabled()
             try:
                 gc.disable()
-                trace = self._add_trace(step, demand, numbers, effects)
+                trace = self._add_trace(step, demand, numbers, varying)
             finally:
                 if was_collecting:
                     gc.enable()
@@ -112,13 +111,13 @@ class TraceCache:
             )
 
     def _add_trace(
-        self, step: Step, demand: Demand, numbers: Sequence[Any], effects: Sequence[Effect]
+        self, step: Step, demand: Demand, numbers: Sequence[Any], varying: Collection[int]
     ) -> CompiledTrace:
         old: CompiledTrace | None = step.graphs.get(demand)
         changed = old.changed(numbers) if old else []
         if old is not None and not changed:
             return old  # Another thread has compiled it meanwhile.
-        varying = frozenset([*old.varying, *changed] if old else changing_numbers(effects, numbers))
+        varying = frozenset([*varying, *old.varying, *changed] if old else varying)
         self._forget_if_full()
         self._traces += 1
         before = self.compiler.compilations

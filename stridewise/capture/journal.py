@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.steps import Step
@@ -18,6 +18,7 @@ class Run(NamedTuple):
     trace: CompiledTrace
     inputs: Sequence[Input]
     numbers: Sequence[Any]
+    sources: Mapping[int, tuple[int, int]]  # Of the numbers that effects gave, by their positions.
     storages: Sequence[Storage] = ()  # The outputs, and then the saved ones.
     written: Sequence[Storage] = ()
 
@@ -37,9 +38,10 @@ class Check(NamedTuple):
 
 
 class Effect(NamedTuple):
-    perform: Callable[[], Sequence[Any]]
-    values: Sequence[Any]
-    numbers_before: int
+    """See `effects.perform`."""
+
+    function: Callable[..., Sequence[Any]]
+    args: Sequence[Any]
 
 
 @dataclasses.dataclass
@@ -50,25 +52,7 @@ class Journal:
     effects: list[Effect] = dataclasses.field(default_factory=list)
     # For each copy of shared memory, the storage and the offset that it was taken from.
     snapshots: dict[Storage, tuple[Storage, int]] = dataclasses.field(default_factory=dict)
+    rewrites_untouched: bool = False  # The graph stores elements that eager mode leaves alone.
 
     def note_obstacle(self, reason: str) -> None:
         self.obstacle = self.obstacle or (reason, user_line())
-
-    def changing(self, numbers: Sequence[Any]) -> dict[int, tuple[int, int]]:
-        return changing_numbers(self.effects, numbers)
-
-
-def changing_numbers(
-    effects: Sequence[Effect], numbers: Sequence[Any]
-) -> dict[int, tuple[int, int]]:
-    """Which of a trace's numbers came from effects: from which, and from which of its values."""
-    places, floats = {}, {}
-    for which, (_, values, numbers_before) in enumerate(effects):
-        for item, value in enumerate(values):
-            if type(value) is float:
-                floats[id(value)] = (which, item)
-            elif numbers_before + item < len(numbers):
-                places[numbers_before + item] = (which, item)
-    return places | {
-        at: floats[id(number)] for at, number in enumerate(numbers) if id(number) in floats
-    }

@@ -12,6 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from stridewise.capture import admission
@@ -21,19 +22,22 @@ from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer
 from stridewise.capture.journal import Check, Effect, Journal, Run
 from stridewise.capture.recipes import RECALL, Recipe
 from stridewise.capture.snapshots import Snapshots
-from stridewise.capture.steps import Step
+from stridewise.capture.steps import Step, Version
 from stridewise.capture.tracer import Input, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
+from stridewise.capture.translate import is_fusible
 from stridewise.eager import dtypes
 from stridewise.eager.backends import backend_of
+from stridewise.eager.effects import Varying
 from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.ownership import has_only_holders
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.source import user_line
 from stridewise.eager.state import CAPTURE, local, recording
-from stridewise.eager.storage import ACTIVE_RECORDERS, Storage
+from stridewise.eager.storage import ACTIVE_RECORDERS, WRITING, Storage
 from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.trust import internal
 from stridewise.eager.writes import WRITE
 
 LONGEST_TRACE = 6000
@@ -54,8 +58,11 @@ class Progress:
         self.is_computed = self.is_hurried = False
 
 
+@internal
 class Recorder(Tracer):
     """Records on the thread that enters it. Any thread that needs a pending value can flush it."""
+
+    writing: AbstractContextManager[object] = WRITING
 
     def __init__(
         self,
@@ -67,7 +74,7 @@ class Recorder(Tracer):
         super().__init__(cache.root)
         self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
         self.journal = journal
-        self._effects: list[Effect] = []
+        self._effects = 0  # How many have been performed.
         self._snapshots: Snapshots | None = None
         self.forbidden_break: GraphBreakError | None = None
         self.backward_scope = functools.partial(_capture_backward, cache)
@@ -127,7 +134,10 @@ class Recorder(Tracer):
                     self.step = step
                     self.numbers += numbers
                     return self.pending(step.results[0])
-        return self._record_with_care(primitive, operands, attrs)
+        if primitive is not WRITE or operands[0]._storage.recorder is self:
+            return self._record_with_care(primitive, operands, attrs)
+        with WRITING:  # No other thread may take the storage between admitting and recording.
+            return self._record_with_care(primitive, operands, attrs)
 
     def _record_with_care(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         try:
@@ -139,7 +149,8 @@ class Recorder(Tracer):
                 elif type(operand) is int and not -(2**63) <= operand < 2**63:
                     raise RunsEagerly("an integer does not fit in 64 bits")
             with self._lock:
-                if self.step.depth >= LONGEST_TRACE:
+                # A write stays with the update that it completes.
+                if self.step.depth >= LONGEST_TRACE + (primitive is WRITE):
                     self._split("the graph reached its greatest length")
                     raise StartAgain
                 return Tracer.record(self, primitive, operands, attrs)
@@ -182,17 +193,21 @@ class Recorder(Tracer):
             self.journal.snapshots[copy._storage] = (tensor._storage, tensor._offset)
         return copy
 
-    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        # Each float becomes an object of its own, by which it is known among the operands.
-        values = [value * 1.0 if type(value) is float else value for value in effect()]
-        self._effects.append(Effect(effect, values, len(self.numbers)))
-        if any(isinstance(value, Tensor) for value in values):
+    def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
+        values, number = effect(*args), self._effects
+        self._effects += 1
+        if self.journal is not None:
+            self.journal.effects.append(Effect(effect, args))
+        if not all(type(value) in (int, float) for value in values):
             self.note_obstacle("its optimizer's learning rate is a tensor")
-        return values
+            return values
+        return [Varying(value, (number, item)) for item, value in enumerate(values)]
 
     def note_obstacle(self, reason: str) -> None:
         if self.journal is not None:
             self.journal.note_obstacle(reason)
+            if (watcher := local.state.watcher) is not None and self.thread is local.state:
+                watcher.refuse(reason)
 
     def _recall(self, recipe: Recipe) -> tuple[Tensor, ...]:
         """Make a recipe part of this trace."""
@@ -243,9 +258,9 @@ class Recorder(Tracer):
             raise StartAgain
         else:
             trace = self.cache.compiled(
-                version.step, Demand((version,)), self.numbers, self._effects
+                version.step, Demand((version,)), self.numbers, self.sources
             )
-            run = Run(trace, list(self.inputs.values()), self.numbers)
+            run = Run(trace, list(self.inputs.values()), self.numbers, self.sources)
             (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers), [])
             check = Check(step, position, spec, offset, peek=run)
             if self.observer is not None:
@@ -268,13 +283,15 @@ class Recorder(Tracer):
             self.observer.fallbacks.append(Fallback(primitive.name, reason, user_line()))
         if primitive is WRITE and operands[0]._spec.numel:
             operands[0]._storage.settle_readers(why)
+        operands = [each.value if type(each) is Varying else each for each in operands]
         with recording(local.state, None):
             return primitive.execute(operands, attrs)
 
     def flush(self, reason: str) -> None:
         """A graph break."""
         self.note_obstacle(reason)
-        self.run()
+        with WRITING if self.thread is not local.state else contextlib.nullcontext():
+            self.run()
         if local.state.recorder is not self:
             return
         found = Break(reason, user_line())
@@ -328,9 +345,7 @@ class Recorder(Tracer):
         for storage in (*outputs, *saved, *[each.storage for each in written]):
             if storage.recorder is self:
                 storage.mark_computed()
-        if self.journal is not None:
-            self.journal.effects = self._effects
-        self._effects, self._snapshots = [], None
+        self._snapshots = None
         self.start(self.cache.root)
 
     def _compute(
@@ -341,13 +356,13 @@ class Recorder(Tracer):
                 *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
             )
             progress.trace = self.cache.compiled(
-                self.step, demand, self.numbers, self._effects, progress.is_hurried
+                self.step, demand, self.numbers, self.sources, progress.is_hurried
             )
         trace, inputs, storages = progress.trace, list(self.inputs.values()), outputs + saved
         if self.journal is not None:
-            self.journal.run = Run(
-                trace, inputs, self.numbers, storages, [each.storage for each in written]
-            )
+            targets = [each.storage for each in written]
+            self.journal.run = Run(trace, inputs, self.numbers, self.sources, storages, targets)
+            self.journal.rewrites_untouched = any(_rewrites_untouched(x.version) for x in written)
         arguments = trace.arguments(inputs, self.numbers)
         results = self._launch(trace, arguments, progress.done)
         for at, array in zip(trace.stored, results):
@@ -366,6 +381,16 @@ class Recorder(Tracer):
         return trace.compiled(arguments, done)
 
 
+def _rewrites_untouched(version: Version) -> bool:
+    """Whether an eager kernel updates a copy of an input, all of which is then written back."""
+    while version.step.primitive is WRITE:
+        version, *sources = version.step.reads
+        primitives = [each.step.primitive for each in sources]
+        if any(each and each.update and not is_fusible(each) for each in primitives):
+            return True
+    return False
+
+
 def _unlock_orphans() -> None:
     """The child of a fork has the recorders of all threads, but only one of the threads."""
     for recorder in ACTIVE_RECORDERS:
@@ -376,5 +401,5 @@ def _unlock_orphans() -> None:
 os.register_at_fork(after_in_child=_unlock_orphans)
 
 
-def _capture_backward(forward: TraceCache) -> contextlib.AbstractContextManager[object]:
+def _capture_backward(forward: TraceCache) -> AbstractContextManager[object]:
     return contextlib.nullcontext() if forward.backward.gave_up else Recorder(forward.backward)

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.direct.tier import reason_to_replay
-from stridewise.capture.direct.watch import Watcher
+from stridewise.capture.direct.tier import watch
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
 from stridewise.capture.graphs import CompiledGraph, Compiler
-from stridewise.capture.journal import Journal
 from stridewise.capture.page import page
 from stridewise.capture.recorder import Recorder
 from stridewise.capture.stats import cache_of
@@ -164,20 +160,17 @@ def explain_call(
     function: Callable[..., Any], args: Any, kwargs: Any, target: str | None = None
 ) -> Report:
     name, observer = getattr(function, "__name__", type(function).__name__), Observer()
-    journal, watcher, can_watch = Journal(), Watcher(), sys.getprofile() is None
-    recorder = Recorder(_fresh_cache(name, target), observer=observer, journal=journal)
-    with recording(local.state, None), recorder, watcher if can_watch else contextlib.nullcontext():
-        result = function(*args, **kwargs)
+    recorder = Recorder(_fresh_cache(name, target), observer=observer)
+    with recording(local.state, None):
+        result, found = watch(recorder, function, args, kwargs)
     if recorder.is_idle:
         recorder.cache.note_idle_call(args, kwargs, result)
     backward = _explain_backward(name, result, recorder.backward_scope, target)
     report = _report(name, observer, backward, target)
     if (history := cache_of(function)) is not None:
         report.recompiles, report.replay_reason = [*history.log.recompiles], history.replay_reason
-    if report.replay_reason is None and can_watch:
-        report.replay_reason = reason_to_replay(function, args, kwargs, watcher, journal)
-    elif report.replay_reason is None:
-        report.replay_reason = "a profiler is running"
+    if isinstance(found, str):
+        report.replay_reason = report.replay_reason or found
     return report
 
 

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from stridewise.capture.steps import Step, Use, Version
 from stridewise.eager import dtypes
+from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.spec import Spec
@@ -36,6 +37,7 @@ class Tracer:
     """Follows one path through a trie of traces, and adds to it where it is new."""
 
     backward_scope: Callable[[], AbstractContextManager[object]] | None = None
+    writing: AbstractContextManager[object] = nullcontext()
 
     def __init__(self, root: Step) -> None:
         self.start(root)
@@ -44,14 +46,19 @@ class Tracer:
         self.step = root
         self.inputs: dict[Storage, Input] = {}  # In order of arrival.
         self.numbers: list[Any] = []
+        self.sources: dict[int, tuple[int, int]] = {}  # Of those that effects gave, by position.
         # Weak, so that what the program has dropped by the time the trace runs is never stored.
         self.made: list[weakref.ref[Storage]] = []
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         uses: list[Any] = []
-        numbers = []
+        numbers: list[Any] = []
+        sources = {}
         for operand in operands:
             if not isinstance(operand, Tensor):
+                if type(operand) is Varying:
+                    sources[len(self.numbers) + len(numbers)] = operand.source
+                    operand = operand.value
                 uses.append(type(operand))
                 numbers.append(operand)
                 continue
@@ -66,6 +73,7 @@ class Tracer:
             self.check(step, operands)
         self.step = step
         self.numbers += numbers
+        self.sources |= sources
         if primitive is WRITE:
             return self._written(operands[0], step.results[0])
         if step.several:
@@ -115,7 +123,7 @@ class Tracer:
             storage.keys |= CAPTURE
         return target
 
-    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
         raise RuntimeError("a decomposition must have no effects")
 
     def note_obstacle(self, reason: str) -> None:

@@ -1,7 +1,4 @@
-"""Collectives on tensors, with PyTorch's arguments. Each returns a `Work` if `async_op` is set.
-
-The direct tier analyses this code as it does the user's, so it keeps to plain Python.
-"""
+"""Collectives on tensors, with PyTorch's arguments. Each returns a `Work` if `async_op` is set."""
 
 from __future__ import annotations
 

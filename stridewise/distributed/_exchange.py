@@ -20,10 +20,12 @@ from stridewise.distributed._protocols import Arrays, Protocol
 from stridewise.eager import dtypes
 from stridewise.eager.backends import Backend
 from stridewise.eager.devices import CPU
+from stridewise.eager.effects import guarded
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive
 from stridewise.eager.spec import OperandSpec, Spec, make_spec
 from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.trust import trusted
 from stridewise.eager.writes import write
 
 if TYPE_CHECKING:
@@ -79,8 +81,23 @@ def exchange(
     async_op: bool = False,
 ) -> Work | None:
     """Follow a protocol, and write its results to `outputs`. The options are its own fields."""
-    plan = _plan(group._channel_number, kind(name, _specs(inputs), _specs(outputs), *options))
-    for work in list(_undelivered):
+    route = group._channel_number, group._order
+    return _exchange(*route, kind, name, inputs, outputs, options, async_op)
+
+
+@trusted
+def _exchange(
+    channel: int,
+    chain: Tensor,
+    kind: type[Protocol],
+    name: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    options: Sequence[Any],
+    async_op: bool,
+) -> Work | None:
+    plan = _plan(channel, kind(name, _specs(inputs), _specs(outputs), *options))
+    for work in list(_undelivered) if guarded(_has_undelivered) else ():
         if work._must_precede(plan, [*inputs, *outputs]):
             work.wait()
     if async_op:
@@ -88,8 +105,8 @@ def exchange(
         arrays = [np.array(each.detach().to(CPU)._read(f"{name} needs values")) for each in inputs]
         return Work(plan.start(arrays), outputs, plan)
     on_host = [each.detach().to(CPU) for each in inputs]
-    order, *results = COMMUNICATE.several(group._order, *on_host, plan=plan)
-    write(group._order, order)
+    order, *results = COMMUNICATE.several(chain, *on_host, plan=plan)
+    write(chain, order)
     _deliver(outputs, results)
     return None
 
@@ -175,6 +192,10 @@ class Work:
 
 
 _undelivered: dict[Work, None] = {}  # Oldest first.
+
+
+def _has_undelivered() -> bool:
+    return bool(_undelivered)
 
 
 def deliver_finished() -> None:

@@ -15,6 +15,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
 from stridewise.eager.state import ThreadState, local
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import trusted
 
 Precisions = Mapping[str, DType]  # The low precision of each type of device that has one.
 
@@ -56,11 +57,13 @@ IN_FLOAT32_ON_CPU = LOSSES | frozenset((
 ))  # fmt: skip
 
 
+@trusted
 def low_precision(device_type: str) -> DType | None:
     """This thread's, if it has autocast on for a type of device."""
     return (local.state.autocast or {}).get(device_type)
 
 
+@trusted
 def changed(device_type: str, dtype: DType | None) -> Precisions | None:
     """This thread's setting, with another precision, or with none, for one type of device."""
     wanted = {**(local.state.autocast or {}), device_type: dtype}
@@ -73,6 +76,7 @@ def _interned(items: frozenset[tuple[str, DType]]) -> Precisions | None:
     return dict(items) or None
 
 
+@trusted
 def switch(precisions: Precisions | None) -> Precisions | None:
     """Change this thread's setting, where None is no autocast. Returns the earlier one."""
     state = local.state

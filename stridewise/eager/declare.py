@@ -29,10 +29,12 @@ from stridewise.eager.autograd.history import (
     renew_view,
 )
 from stridewise.eager.autograd.modes import is_grad_enabled
+from stridewise.eager.effects import Varying
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import trusted
 from stridewise.eager.writes import refuse_partial_overlap, shape_mismatch, update_directly, write
 
 Function = Callable[..., Any]
@@ -99,7 +101,7 @@ def attribute(
     getter: Callable[[Tensor], Any], setter: Function | None = None, deleter: Function | None = None
 ) -> None:
     """Declare a property of tensors."""
-    PROPERTIES[getter.__name__] = property(getter, setter, deleter)
+    PROPERTIES[getter.__name__] = trusted(property(getter, setter, deleter))
     setattr(TensorMethods, getter.__name__, PROPERTIES[getter.__name__])
 
 
@@ -119,8 +121,8 @@ def declare(declaration: Declaration) -> Function:
         methods.update(_symbol_forms(declaration, plain, methods.get(f"{declaration.name}_")))
     for name, implementation in methods.items():
         assert name not in vars(TensorMethods) or name == "__eq__", f"Tensor.{name} exists"
-        setattr(TensorMethods, name, implementation)
-    return plain
+        setattr(TensorMethods, name, trusted(implementation))
+    return trusted(plain)
 
 
 def _entry_point(name: str, body: Function, out: bool) -> Function:
@@ -283,7 +285,7 @@ def _symbol_forms(
         return {f"__{symbol}__": plain}
     direct = primitive.binary_function() if isinstance(primitive, Elementwise) else declaration.body
     direct = plain if declaration.name in autocast.IN_LOW_PRECISION else direct
-    operand_types = (Tensor, *dtypes.NUMBER_KINDS)
+    operand_types = (Tensor, *dtypes.NUMBER_KINDS, Varying)
 
     def forward(self: Tensor, other: Any) -> Any:
         if type(self) is Tensor and type(other) in operand_types:
@@ -315,6 +317,6 @@ def _as_operand(value: Any) -> Any:
     """What may stand beside a tensor in an expression, or None."""
     if isinstance(value, np.ndarray):
         return FUNCTIONS["tensor"](value)
-    if isinstance(value, (Tensor, int, float, complex, np.generic)):
+    if isinstance(value, (Tensor, int, float, complex, np.generic, Varying)):
         return value
     return value if hasattr(type(value), "__torch_function__") else None

@@ -6,11 +6,13 @@ from typing import ClassVar
 
 from stridewise.eager.cuda import runtime as cuda
 from stridewise.eager.state import local
+from stridewise.eager.trust import trusted
 
 KNOWN_TYPES = {"cpu", "meta", "cuda", "mps", "xpu"}
 AVAILABLE_TYPES = {"cpu", "meta"}  # Those that can hold a tensor on any machine.
 
 
+@trusted
 class Device:
     """A device such as `cpu` or `cuda:0`. As a context, it is the default for new tensors."""
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.eager.trust import trusted
+
 Number = bool | int | float | complex
 
 
@@ -22,6 +24,7 @@ class Kind(enum.IntEnum):
     COMPLEX = 3
 
 
+@trusted
 class DType:
     """An element type. There is one instance of each, so they compare by identity."""
 
@@ -101,6 +104,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return found
 
 
+@trusted
 def resolve(dtype: object, default: DType) -> DType:
     """Interpret a `dtype=` argument, which may also be None or a Python number type."""
     if dtype is None:
@@ -112,6 +116,7 @@ def resolve(dtype: object, default: DType) -> DType:
     raise TypeError(f"argument 'dtype' must be a stridewise dtype, not {dtype!r}")
 
 
+@trusted
 def get_default_dtype() -> DType:
     """The dtype that Python floats become."""
     return _default
@@ -135,6 +140,7 @@ def computed_in(dtype: DType) -> DType:
     return float32 if dtype in HALVES else dtype
 
 
+@trusted
 def promote_types(type1: DType, type2: DType) -> DType:
     """The smallest dtype that holds both, where any float holds any integer."""
     low, high = sorted((type1, type2), key=lambda dtype: (dtype.kind, dtype.itemsize))
@@ -161,6 +167,7 @@ def promote_ranks(ranks: Iterable[Iterable[DType]]) -> DType:
     return result
 
 
+@trusted
 def can_cast(from_: DType, to: DType) -> bool:
     """Whether a result of one dtype may be written into a tensor of another."""
     return from_.kind <= to.kind

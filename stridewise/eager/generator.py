@@ -12,6 +12,7 @@ from stridewise.eager import devices, dtypes
 from stridewise.eager.devices import DeviceLike
 from stridewise.eager.spec import make_spec
 from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.trust import never_trusted
 
 STATE = struct.Struct("<QQ")  # The seed and the position.
 
@@ -24,6 +25,7 @@ class Generator:
         self._lock = threading.Lock()
         self.manual_seed(67280421310721)
 
+    @never_trusted
     def manual_seed(self, seed: int) -> Generator:
         if not -(2**63) <= int(seed) < 2**64:
             raise ValueError(f"a seed must fit in 64 bits, but got {seed}")
@@ -38,11 +40,13 @@ class Generator:
     def initial_seed(self) -> int:
         return self._seed
 
+    @never_trusted
     def get_state(self) -> Tensor:
         """The seed and the position in its stream, as bytes."""
         state = np.frombuffer(self.__getstate__()[1], np.uint8).copy()
         return own(state, make_spec(state.shape, dtypes.uint8))
 
+    @never_trusted
     def set_state(self, new_state: Tensor) -> Generator:
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
             raise TypeError("a generator's state must be a uint8 tensor, as get_state() returns")

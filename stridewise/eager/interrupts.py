@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from stridewise.eager.state import ThreadState, local
 from stridewise.eager.storage import ACTIVE_RECORDERS
+from stridewise.eager.trust import trusted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,15 +33,16 @@ def restore_modes(state: ThreadState, modes: tuple[Any, ...]) -> None:
 def recovers(function: Callable[P, R]) -> Callable[P, R]:
     """If the function is interrupted, finish what it has recorded and undo its modes."""
 
+    @trusted
     @functools.wraps(function)
     def recovering(*args: P.args, **kwargs: P.kwargs) -> R:
         state = local.state
-        modes, outer_recorders, hook = modes_of(state), ACTIVE_RECORDERS.copy(), sys.getprofile()
+        modes, outer_recorders, hook = modes_of(state), ACTIVE_RECORDERS.copy(), sys.gettrace()
         try:
             return function(*args, **kwargs)
         except INTERRUPTS:
             if hook is None:  # Capture watches some calls through this hook.
-                sys.setprofile(None)
+                sys.settrace(None)
             try:
                 for recorder in ACTIVE_RECORDERS - outer_recorders:
                     if recorder.thread is state:

@@ -9,13 +9,14 @@ from typing import Any
 
 from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
+from stridewise.eager.effects import Varying
 from stridewise.eager.layout import MemoryFormat
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
 
 # Arguments of these exact types need no second look.
 PLAIN_TYPES: set[type] = {Tensor, bool, int, float, complex, str, type(None), slice, type(...)}
-PLAIN_TYPES |= {Device, DType, MemoryFormat, Size}
+PLAIN_TYPES |= {Device, DType, MemoryFormat, Size, Varying}
 
 
 class _Suspension(threading.local):

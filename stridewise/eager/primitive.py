@@ -14,6 +14,7 @@ from stridewise.eager.autograd.history import note_view
 from stridewise.eager.backends import Backend, backend_of
 from stridewise.eager.devices import META
 from stridewise.eager.dtypes import NUMBER_KINDS
+from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import OperandSpec, Spec, common_device, make_spec
 from stridewise.eager.state import AUTOGRAD, CAPTURE, TRANSFORM, local
@@ -232,7 +233,10 @@ class View(Primitive):
 def specs_of(operands: Sequence[Any]) -> list[OperandSpec]:
     specs: list[OperandSpec] = []
     for each in operands:  # For so few, a loop is quicker than a comprehension.
-        specs.append(each._spec if isinstance(each, Tensor) else type(each))
+        if isinstance(each, Tensor):
+            specs.append(each._spec)
+        else:
+            specs.append(type(each.value if type(each) is Varying else each))
     return specs
 
 

@@ -18,8 +18,10 @@ from stridewise.eager.dtypes import (
     promote_ranks,
 )
 from stridewise.eager.layout import MemoryFormat, Shape, Strides
+from stridewise.eager.trust import trusted
 
 
+@trusted
 class Size(tuple[int, ...]):
     """The shape of a tensor."""
 

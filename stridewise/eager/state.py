@@ -12,6 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from stridewise.eager.autocast import Precisions
     from stridewise.eager.devices import Device
+    from stridewise.eager.effects import Watcher
     from stridewise.eager.storage import Recorder
     from stridewise.eager.transforms import Transform
 
@@ -29,7 +30,7 @@ class ThreadState:
 
     __slots__ = (
         "included", "allowed", "recorder", "default_device", "inference", "autocast",
-        "saving_hooks", "level", "quietly",
+        "saving_hooks", "level", "watcher", "quietly",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -41,6 +42,7 @@ class ThreadState:
         self.autocast: Precisions | None = None  # While autocast is on for some device.
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         self.level: Transform | None = None  # The innermost function transform.
+        self.watcher: Watcher | None = None  # While a compiled call is watched.
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.
         context = contextvars.Context()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -27,11 +29,13 @@ class Recorder(Pending, Protocol):
 
     # Captures the backward pass of what this recorder records.
     backward_scope: Callable[[], AbstractContextManager[object]] | None
+    # While it is held, no other thread flushes this recorder, or starts to defer a write.
+    writing: AbstractContextManager[object]
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Defer an operation, and return its pending result."""
 
-    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
         """See `effects.perform`."""
 
     def note_obstacle(self, reason: str) -> None:
@@ -60,6 +64,11 @@ class Sharing(Protocol):
 
 
 ACTIVE_RECORDERS: set[ActiveRecorder] = set()
+
+# Held by whoever reads memory and writes it back where eager mode would lose no other thread's
+# update: in adding to a gradient, and in handing a storage from one recorder to another.
+WRITING = threading.RLock()
+os.register_at_fork(after_in_child=WRITING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Storage:

@@ -17,6 +17,7 @@ from stridewise.eager.memory import Array, on_host
 from stridewise.eager.spec import Size, Spec
 from stridewise.eager.state import TRANSFORM
 from stridewise.eager.storage import Storage
+from stridewise.eager.trust import trusted
 
 if TYPE_CHECKING:
     from stridewise.eager.autograd.history import History
@@ -46,42 +47,52 @@ class Tensor(TensorMethods):
 
         def __new__(cls, *args: Any, device: DeviceLike = None) -> Self: ...
 
+    @trusted
     def __hash__(self) -> builtins.int:
         return id(self)
 
     @property
+    @trusted
     def shape(self) -> Size:
         return self._spec.size
 
     @property
+    @trusted
     def ndim(self) -> builtins.int:
         return self._spec.ndim
 
     @property
+    @trusted
     def dtype(self) -> DType:
         return self._spec.dtype
 
     @property
+    @trusted
     def device(self) -> Device:
         return self._spec.device
 
     @property
+    @trusted
     def layout(self) -> Layout:
         return Layout.strided
 
     @property
+    @trusted
     def is_cpu(self) -> builtins.bool:
         return self._spec.device is CPU
 
     @property
+    @trusted
     def is_meta(self) -> builtins.bool:
         return self._spec.device is META
 
     @property
+    @trusted
     def itemsize(self) -> builtins.int:
         return self._spec.dtype.itemsize
 
     @property
+    @trusted
     def nbytes(self) -> builtins.int:
         return self._spec.numel * self._spec.dtype.itemsize
 
@@ -93,6 +104,7 @@ class Tensor(TensorMethods):
     def size(self, dim: None = None) -> Size: ...
     @overload
     def size(self, dim: builtins.int) -> builtins.int: ...
+    @trusted
     def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
         return self._spec.size if dim is None else self._spec.shape[self._existing_dim(dim)]
 
@@ -100,17 +112,21 @@ class Tensor(TensorMethods):
     def stride(self, dim: None = None) -> tuple[builtins.int, ...]: ...
     @overload
     def stride(self, dim: builtins.int) -> builtins.int: ...
+    @trusted
     def stride(self, dim: builtins.int | None = None) -> tuple[builtins.int, ...] | builtins.int:
         return self._spec.strides if dim is None else self._spec.strides[self._existing_dim(dim)]
 
+    @trusted
     def dim(self) -> builtins.int:
         return self._spec.ndim
 
     ndimension = dim
 
+    @trusted
     def nelement(self) -> builtins.int:
         return self._spec.numel
 
+    @trusted
     def element_size(self) -> builtins.int:
         return self._spec.dtype.itemsize
 
@@ -124,11 +140,13 @@ class Tensor(TensorMethods):
         start = self._storage.data_ptr()
         return start + self._offset * self.element_size() if start and self._spec.numel else 0
 
+    @trusted
     def is_contiguous(
         self, memory_format: MemoryFormat = MemoryFormat.contiguous_format
     ) -> builtins.bool:
         return self._spec.has_format(memory_format)
 
+    @trusted
     def __len__(self) -> builtins.int:
         if not self._spec.ndim:
             raise TypeError("len() of a 0-d tensor")

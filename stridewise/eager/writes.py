@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,8 +122,10 @@ def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -
                 )
         with recording(state, None):
             return update(primitive, target, *operands, **attrs)
-    result = primitive(target, *operands, **attrs)
-    inherit_producer(write(target, result), result)
+    # A flush between the two would leave a stale copy to be written over other threads' updates.
+    with contextlib.nullcontext() if state.recorder is None else state.recorder.writing:
+        result = primitive(target, *operands, **attrs)
+        inherit_producer(write(target, result), result)
     return target
 
 

@@ -126,7 +126,7 @@ class StrictRecorder(Tracer):
 
     note_obstacle = flush  # Even a weight's value may differ when the program runs.
 
-    def perform(self, effect: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
         self.refuse(
             f"{user_line()} draws random numbers or steps an optimizer, which a program cannot; "
             "call eval() on a model with dropout, and pass noise in as an argument"

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import trusted_transform
 from stridewise.func import _trees as trees
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
 
 
-def call_user(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Every call of a user's function goes through here, where `compile` stops trusting code."""
-    return function(*args, **kwargs)
-
-
 def named_after(transform: str, function: Function) -> Callable[[Function], Function]:
     """A decorator for what a transform returns."""
     if not callable(function):
         raise TypeError(f"{transform} expects a function, not {type(function).__name__}")
-    return functools.wraps(function, updated=())
+    name = functools.wraps(function, updated=())
+    return lambda transformed: trusted_transform(name(transformed))
 
 
 def split_aux(transform: str, returned: Any, has_aux: bool) -> tuple[Any, Any]:

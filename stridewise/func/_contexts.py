@@ -7,7 +7,6 @@ from typing import Any
 
 from stridewise.eager.autograd.function import Function, FunctionCtx
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.func._calls import call_user
 
 
 class LooseContext(FunctionCtx):
@@ -18,5 +17,5 @@ class LooseContext(FunctionCtx):
 
 def context_after(function: type[Function], inputs: Sequence[Any], output: Any) -> LooseContext:
     ctx = LooseContext(tuple(map(is_tracked, inputs)))
-    call_user(function.setup_context, (ctx, tuple(inputs), output), {})
+    function.setup_context(ctx, tuple(inputs), output)
     return ctx

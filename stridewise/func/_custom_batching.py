@@ -11,7 +11,6 @@ from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.tensor import Tensor
 from stridewise.func import _trees as trees
-from stridewise.func._calls import call_user
 from stridewise.func._contexts import LooseContext, context_after
 from stridewise.func._levels import as_tuple
 
@@ -55,7 +54,7 @@ def _by_rule(
 ) -> Any:
     info = VmapInfo(level.batch_size, level.randomness)
     in_dims, inner = trees.map_leaves(level.dim_of, args), level.lower_tree(args)
-    returned = call_user(rule, (info, in_dims, *inner), kwargs)
+    returned = rule(info, in_dims, *inner, **kwargs)
     if not (isinstance(returned, tuple) and len(returned) == 2):
         raise RuntimeError(f"vmap: the batching rule of {name} must return (output, out_dims)")
     output, out_dims = returned
@@ -90,7 +89,7 @@ def _generated(level: BatchLevel, function: type[Function], in_dims: Dims) -> ty
             own: LooseContext = copy.copy(ctx.own)
             own.saved_tensors = values[len(args) :]
             own.needs_input_grad = ctx.needs_input_grad
-            return call_user(method, (own, *values[: len(args)]), {})
+            return method(own, *values[: len(args)])
 
         return mapped(run, [*args, *ctx.saved_tensors], [*dims, *saved_dims])
 
@@ -99,7 +98,7 @@ def _generated(level: BatchLevel, function: type[Function], in_dims: Dims) -> ty
 
         @staticmethod
         def forward(*args: Any) -> Any:
-            return mapped(lambda *samples: call_user(function.forward, samples, {}), args, in_dims)
+            return mapped(function.forward, args, in_dims)
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -18,6 +18,7 @@ from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Attrs, Primitive, specs_of
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
+from stridewise.eager.trust import trusted_transform
 from stridewise.eager.writes import write
 from stridewise.func import _calls as calls, _trees as trees
 from stridewise.func._contexts import context_after
@@ -112,7 +113,7 @@ class ForwardLevel(Level):
                 for x, tangent in zip(inner, tangents)
             ]
         outputs = as_tuple(returned)
-        moved = as_tuple(calls.call_user(function.jvp, (ctx, *tangents), {}))
+        moved = as_tuple(function.jvp(ctx, *tangents))
         if len(moved) != len(outputs):
             raise RuntimeError(
                 f"{function.__name__}.jvp returned {len(moved)} tangents for {len(outputs)} outputs"
@@ -195,7 +196,7 @@ def push_forward(
     primals = require_inexact(transform, "primals", selection.values)
     duals = [level.dual(without_overlap(released(x)), t) for x, t in zip(primals, tangents)]
     args = selection.replaced(trees.with_leaves(selection.values, duals), level.lift_tree)
-    returned = level.run(calls.call_user, func, args, kwargs)
+    returned = level.run(lambda: func(*args, **kwargs))
     output, aux = calls.split_aux(transform, returned, has_aux)
     moved = [*map(level.tangent_of, calls.tensors_of(transform, "the outputs", output))]
     return trees.map_tensors(released, output), moved, trees.map_tensors(released, aux)
@@ -208,6 +209,7 @@ def or_zeros(tangents: Tangents, output: Any) -> list[Tensor]:
     ]
 
 
+@trusted_transform
 def jvp(
     func: calls.Function,
     primals: Any,

@@ -8,6 +8,7 @@ from typing import Any
 
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import trusted_transform
 from stridewise.func import _trees as trees
 from stridewise.func._batching import BatchLevel, check_randomness
 from stridewise.func._calls import Argnums, Function, Selection, named_after
@@ -46,6 +47,7 @@ def refuse_complex(transform: str, what: str, tensors: Sequence[Tensor]) -> None
         raise RuntimeError(f"{transform}: expected all {what} to be real, but got a complex tensor")
 
 
+@trusted_transform
 def jacrev(
     func: Function,
     argnums: Argnums = 0,
@@ -83,6 +85,7 @@ def jacrev(
     return jacobian
 
 
+@trusted_transform
 def jacfwd(
     func: Function, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error"
 ) -> Function:
@@ -114,6 +117,7 @@ def jacfwd(
     return jacobian
 
 
+@trusted_transform
 def hessian(func: Function, argnums: Argnums = 0) -> Function:
     """A function for the second derivatives of `func`, by forward mode over reverse mode."""
     return jacfwd(jacrev(func, argnums), argnums)

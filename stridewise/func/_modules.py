@@ -9,7 +9,6 @@ from typing import Any
 
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.tensor import Tensor
-from stridewise.func._calls import call_user
 from stridewise.nn.modules.batchnorm import _BatchNorm
 from stridewise.nn.modules.module import Module
 
@@ -46,7 +45,7 @@ def functional_call(
     with contextlib.ExitStack() as swaps:
         for name, tensor in state.items():
             swaps.enter_context(_swapped(module, name, tensor, given))
-        return call_user(module, args, kwargs or {})
+        return module(*args, **(kwargs or {}))
 
 
 def _merged(dicts: State | Sequence[State]) -> State:

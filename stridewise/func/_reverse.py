@@ -12,12 +12,12 @@ from stridewise.eager.dtypes import Kind
 from stridewise.eager.state import AUTOGRAD
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
+from stridewise.eager.trust import trusted_transform
 from stridewise.func import _trees as trees
 from stridewise.func._calls import (
     Argnums,
     Function,
     Selection,
-    call_user,
     named_after,
     split_aux,
     tensors_like,
@@ -79,7 +79,7 @@ class Linearization:
         self._variables = tape.variables(self.primals)
         variables = trees.with_leaves(selection.values, self._variables)
         args, kwargs = selection.replaced(variables, tape.lift_tree), tape.lift_tree(kwargs)
-        output, aux = split_aux(transform, tape.run(call_user, func, args, kwargs), has_aux)
+        output, aux = split_aux(transform, tape.run(lambda: func(*args, **kwargs)), has_aux)
         self._outputs = trees.leaves(output)
         self.output, self.aux = trees.map_tensors(released, (output, aux))
 
@@ -116,6 +116,7 @@ def require_inexact(transform: str, what: str, tree: Any) -> list[Tensor]:
     return tensors
 
 
+@trusted_transform
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
     """`func(*primals)`, and a function from the output's cotangents to those of the primals.
 
@@ -128,6 +129,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
     require_inexact("vjp", "outputs", call.output)
     models = trees.map_leaves(lambda output: output._spec, call.output)
 
+    @trusted_transform
     def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         seeds = tensors_like("vjp", "cotangents", cotangents, models)
         return selection.answer(call.pull_back(seeds, retain_graph, create_graph))
@@ -154,6 +156,7 @@ def _gradient(
     return selection.answer(call.pull_back([value.new_ones(())], retain_graph=False)), call
 
 
+@trusted_transform
 def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """As `grad`, but the function returns `(gradient, value)` or `(gradient, (value, aux))`."""
 
@@ -165,6 +168,7 @@ def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
     return differentiated
 
 
+@trusted_transform
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """A function for the gradient of the scalar `func`, by the arguments that `argnums` names.
 

@@ -9,11 +9,13 @@ from stridewise.eager.generator import default_generator
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
+from stridewise.eager.trust import trusted_transform
 from stridewise.func import _trees as trees
 from stridewise.func._batching import BatchLevel, check_randomness
-from stridewise.func._calls import Function, call_user, named_after
+from stridewise.func._calls import Function, named_after
 
 
+@trusted_transform
 def vmap(
     func: Function,
     in_dims: Any = 0,
@@ -45,7 +47,7 @@ def vmap(
         def run(count: int, values: Sequence[Any]) -> Any:
             level = BatchLevel(count, randomness)
             samples = trees.with_leaves(args, map(level.enter, values, dims))
-            return _leave(level, level.run(call_user, func, samples, kwargs), out_dims)
+            return _leave(level, level.run(lambda: func(*samples, **kwargs)), out_dims)
 
         if chunk_size is None or size <= chunk_size:
             return run(size, inputs)

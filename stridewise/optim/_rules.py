@@ -7,9 +7,9 @@ tensor's value, and the numbers that change (a learning rate, a bias correction)
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager import dtypes, effects
@@ -29,6 +29,8 @@ class UpdateRule(Optimizer):
     """The loop over parameters. The options `foreach`, `fused` and `capturable` are only hints."""
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        if isinstance(defaults["lr"], Tensor) and defaults["lr"].numel() != 1:
+            raise ValueError("Tensor lr must be 1-element")
         for name in NON_NEGATIVE:
             if name in defaults and not defaults[name] >= 0:
                 raise ValueError(f"Invalid {name} value: {defaults[name]}; it cannot be negative")
@@ -71,20 +73,21 @@ class UpdateRule(Optimizer):
         state = self.state[param]
         if "step" not in state:
             state.update(step=0, **self._new_state(param, group))
-        factors = effects.perform(functools.partial(self._advance, state, group))
+        factors = _perform(_advance, group, state, self._factors, *self._factor_options(group))
         if param.dtype.is_complex:
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
             state = {k: view_as_real(v) if isinstance(v, Tensor) else v for k, v in state.items()}
         self._update(param, grad, state, group, *factors)
 
-    def _advance(self, state: State, group: Group) -> Factors:
-        state["step"] += 1
-        return self._factors(group, state["step"])
-
-    def _factors(self, group: Group, step: int) -> Factors:
+    @staticmethod
+    def _factors(lr: Any, step: int, *options: Any) -> Factors:
         """All that depends on the learning rate or on the count of steps."""
-        return (group["lr"] * 1.0,)
+        return (lr,)
+
+    def _factor_options(self, group: Group) -> Factors:
+        """What else `_factors` takes."""
+        return ()
 
     def _new_state(self, param: Tensor, group: Group) -> State:
         raise NotImplementedError
@@ -93,6 +96,32 @@ class UpdateRule(Optimizer):
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
     ) -> None:
         raise NotImplementedError
+
+
+def _perform(effect: Callable[..., Factors], group: Group, *args: Any) -> Sequence[Any]:
+    """The rate may change freely between direct calls, so long as it stays a number."""
+    effects.guarded(_has_plain_rate, group)
+    return effects.perform(effect, group, *args)
+
+
+def _has_plain_rate(group: Group) -> bool:
+    return type(group["lr"]) is float or isinstance(group["lr"], numbers.Real)
+
+
+def _rate(group: Group) -> Factors:
+    """A tensor of one element serves parameters of any shape."""
+    lr = group["lr"]
+    return (lr.reshape(()) if isinstance(lr, Tensor) else float(lr),)
+
+
+def _advance(group: Group, state: State, factors: Callable[..., Factors], *options: Any) -> Factors:
+    state["step"] += 1
+    return factors(*_rate(group), state["step"], *options)
+
+
+def _number(option: Any) -> Any:
+    """NumPy's scalars would spread their own types, and their precision."""
+    return option if type(option) is float or isinstance(option, Tensor) else float(option)
 
 
 def _descent_gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
@@ -157,7 +186,7 @@ class SGD(UpdateRule):
             else:
                 velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
             grad = grad + velocity * momentum if group["nesterov"] else velocity
-        (lr,) = effects.perform(functools.partial(self._factors, group, 0))
+        (lr,) = _perform(_rate, group)
         param.sub_(grad * lr)
 
 
@@ -212,11 +241,15 @@ class Adam(UpdateRule):
             square = state["max_exp_avg_sq"].copy_(maximum(state["max_exp_avg_sq"], square))
         param.sub_(mean * rate / (square.sqrt() * correction + group["eps"]))
 
-    def _factors(self, group: Group, step: int) -> Factors:
-        lr, (beta1, beta2) = group["lr"], group["betas"]
+    def _factor_options(self, group: Group) -> Factors:
+        return tuple(map(_number, (*group["betas"], group["weight_decay"])))
+
+    @staticmethod
+    def _factors(lr: Any, step: int, *options: Any) -> Factors:
+        beta1, beta2, weight_decay = options
         # Both averages start at zero, and are scaled up to make good that bias.
         return (
-            1.0 - lr * group["weight_decay"],
+            1.0 - lr * weight_decay,
             1 / math.sqrt(1 - beta2**step),
             lr / (1 - beta1**step),
         )
@@ -352,8 +385,12 @@ class Adagrad(UpdateRule):
         squares = state["sum"].add_(grad * grad)
         param.sub_(grad * factors[0] / (squares.sqrt() + group["eps"]))
 
-    def _factors(self, group: Group, step: int) -> Factors:
-        return (group["lr"] / (1 + (step - 1) * group["lr_decay"]),)
+    def _factor_options(self, group: Group) -> Factors:
+        return (_number(group["lr_decay"]),)
+
+    @staticmethod
+    def _factors(lr: Any, step: int, *options: Any) -> Factors:
+        return (lr / (1 + (step - 1) * options[0]),)
 
 
 class Adadelta(UpdateRule):

@@ -1,7 +1,8 @@
-"""The direct tier: when it is proved what a call would record, skip the function's body.
+"""The direct tier: when it is known what a call would record, skip the function's body.
 
-One call is watched to find the code that runs (`watch`). That code can reach only so much
-(`bytecode`, `world`), and generated guards check all of it. If a recorded call leaves that world
-as it found it, then every call that passes the guards would record the same graph, so it can
-run the graph at once and rebuild the results (`entry`, `results`, `tape`).
+A replayed call is watched as CPython runs it (`watch`, `bytecode`, `cpython`). Each instruction
+says what it reads and writes (`instructions`, `attributes`, `calls`, `natives`), and each read of
+something older than the call becomes a guard (`guards`, `tensors`). Whatever is not understood
+ends the attempt. The guards, one launch and an epilogue make an entry (`entry`, `results`,
+`tape`), which is used once a second replayed call has led to the very same one (`tier`).
 """

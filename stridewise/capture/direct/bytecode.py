@@ -1,129 +1,133 @@
-"""The names that a piece of code can look up."""
+"""What can be told of code without running it: how deep its stack is, and what can follow what."""
 
 from __future__ import annotations
 
-import collections
 import dis
 import functools
-import itertools
-from collections.abc import Iterator
-from types import CodeType, FrameType
+import inspect
+import sys
+from types import CodeType
 from typing import NamedTuple
 
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.source import SourceLine
-from stridewise.eager.tensor import Tensor
 
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_OTHERS = """
-    call new init post_init getattr getattribute setattr delattr get set delete getitem setitem
-    delitem missing class_getitem len iter next reversed contains enter exit bool index int float
-    complex round hash eq ne lt le gt ge neg pos abs invert repr str format instancecheck
-    subclasscheck torch_function trunc floor ceil
+# These only move references about, make containers, or look at a type, which is always guarded.
+_INERT = """
+    BUILD_CONST_KEY_MAP BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_TUPLE CHECK_EXC_MATCH
+    CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST END_FOR END_SEND EXTENDED_ARG JUMP_BACKWARD
+    JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD KW_NAMES LIST_APPEND LIST_TO_TUPLE LOAD_ASSERTION_ERROR
+    LOAD_CLOSURE LOAD_COMMON_CONSTANT LOAD_CONST LOAD_FAST LOAD_FAST_AND_CLEAR LOAD_FAST_BORROW
+    LOAD_FAST_BORROW_LOAD_FAST_BORROW LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST LOAD_SMALL_INT MAKE_CELL
+    MATCH_MAPPING MATCH_SEQUENCE NOP NOT_TAKEN POP_EXCEPT POP_ITER POP_JUMP_BACKWARD_IF_NONE
+    POP_JUMP_BACKWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
+    POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_TOP PRECALL PUSH_EXC_INFO PUSH_NULL RERAISE RESUME
+    RETURN_CONST RETURN_GENERATOR RETURN_VALUE SET_FUNCTION_ATTRIBUTE STORE_FAST
+    STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE
 """
-# What Python looks up on a class although no bytecode names it.
-IMPLICIT = frozenset(
-    [f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")]
-    + [f"__{name}__" for name in _OTHERS.split()]
-)
-_REFLECTIVE = {
-    "__getattr__",
-    "__getattribute__",
-    "__setattr__",
-    "__delattr__",
-    "__get__",
-    "__set__",
-}
-_ALLOWED_DUNDERS = (IMPLICIT - _REFLECTIVE) | {"__name__", "__qualname__", "__class__"}
-# These look attributes up by computed names, or show what no guard checks.
-FORBIDDEN_ATTRIBUTES = {
-    *Tensor.__slots__,
-    *("format", "format_map", "mro", "gi_frame", "tb_frame", "_version", "grad_fn", "is_leaf"),
-    *("data_ptr", "storage", "untyped_storage", "storage_offset", "is_set_to", "set_", "detach_"),
-    *("as_strided", "as_strided_", "as_strided_copy", "resize_", "resize_as_", "retain_grad"),
-    *("retains_grad", "register_hook", "register_post_accumulate_grad_hook", "numpy"),
-}
-FORBIDDEN_INSTRUCTIONS = {
-    "IMPORT_NAME": "an import",
-    "LOAD_BUILD_CLASS": "a class statement",
-    "LOAD_NAME": "code that is not a function",
-    "MATCH_CLASS": "a class pattern",
-}
-
-
-_EXITS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
+INERT = frozenset(_INERT.split())
 _NEVER_CONTINUE = (
     "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD",
+    "JUMP_BACKWARD_NO_INTERRUPT",
 )  # fmt: skip
+_PYTHON_3_11 = sys.version_info < (3, 12)
 
 
-class Names(NamedTuple):
-    """Each with the first line that uses it."""
-
-    globals: dict[str, int]
-    attributes: dict[str, int]
-
-
-def names_in(code: CodeType) -> Names:
-    # Equal code objects use the same names on the same lines, but may be from different files.
-    return _names_in(code, code.co_filename)
+class Instruction(NamedTuple):
+    name: str
+    argument: int
+    meaning: object  # The name or the operator that the argument stands for.
+    top: int  # How many of the frame's slots are in use before it: variables, and then the stack.
+    effect: int  # How that changes.
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType, file: str) -> Names:
-    names = Names({}, {})
-    for instruction in _able_to_return(code):
-        operation, name = instruction.opname, instruction.argval
-        line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
-        if operation in FORBIDDEN_INSTRUCTIONS:
-            reason = f"{FORBIDDEN_INSTRUCTIONS[operation]} cannot be analysed"
-            raise NotProved(reason, SourceLine(file, line))
-        if operation.endswith("_GLOBAL"):
-            names.globals.setdefault(name, line)
-        elif operation.endswith("_ATTR") or operation == "LOAD_METHOD":
-            is_reflective = name.startswith("__") and name not in _ALLOWED_DUNDERS
-            if is_reflective or name in FORBIDDEN_ATTRIBUTES:
-                raise NotProved(f"no guard covers what `.{name}` does", SourceLine(file, line))
-            names.attributes.setdefault(name, line)
-    return names
+class Analysis:
+    """The instructions of some code that are not inert, by the offset at which they are traced."""
+
+    def __init__(self, code: CodeType) -> None:
+        bytecode = dis.Bytecode(code)
+        self._all = {each.offset: each for each in bytecode}
+        self._next = dict(zip(self._all, list(self._all)[1:]))
+        self._handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+        self._following: dict[int, set[int]] = {}
+        self.instructions: dict[int, Instruction] = {}
+        variables = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+        for offset, depth in self._depths(code).items():
+            each = self._all[offset]
+            while each.opname == "EXTENDED_ARG":  # It may be traced in place of what it extends.
+                each = self._all[self._next[each.offset]]
+            if each.opname not in INERT:
+                meaning = each.argval if each.opcode in dis.hasname else each.argrepr
+                self.instructions[offset] = Instruction(
+                    each.opname, each.arg or 0, meaning, variables + depth, _effect(each, False)
+                )
+
+    def can_follow(self, earlier: int, later: int) -> bool:
+        """Whether nothing but inert instructions need lie between the two."""
+        if earlier not in self._following:
+            found, start = set[int](), earlier
+            while self._all[start].opname == "EXTENDED_ARG":
+                found.add(start := self._next[start])
+            waiting = self._successors(start)
+            while waiting:
+                offset = waiting.pop()
+                if offset not in found and self._all[offset].opname in INERT:
+                    waiting += self._successors(offset)
+                found.add(offset)
+            self._following[earlier] = found
+        return later in self._following[earlier]
+
+    def _successors(self, offset: int) -> list[int]:
+        found = [each.target for each in self._handlers if each.start <= offset < each.end]
+        return found + [target for target, _ in self._edges(offset)]
+
+    def _edges(self, offset: int) -> list[tuple[int, int]]:
+        """Where control goes from an instruction, and how the stack changes on the way."""
+        each, edges = self._all[offset], []
+        if each.opname not in _NEVER_CONTINUE:
+            edges.append((self._next[offset], _effect(each, False)))
+        if each.opcode in dis.hasjrel:
+            edges.append((each.argval, _effect(each, True)))
+        return edges
+
+    def _depths(self, code: CodeType) -> dict[int, int]:
+        """Reading past the top of a stack could crash, so anything that does not add up refuses."""
+        depths: dict[int, int] = {}
+        waiting = [(each.target, each.depth + each.lasti + 1) for each in self._handlers] + [(0, 0)]
+        while waiting:
+            offset, depth = waiting.pop()
+            if depths.get(offset, depth) != depth or not 0 <= depth <= code.co_stacksize:
+                raise NotProved(f"the bytecode of {code.co_name} cannot be followed")
+            if offset not in depths:
+                depths[offset] = depth
+                waiting += [(target, depth + effect) for target, effect in self._edges(offset)]
+        return depths
 
 
-def _able_to_return(code: CodeType) -> list[dis.Instruction]:
-    """Leave out what can only end in an exception, such as the message of an assertion.
-
-    None of that ran in a call that `leaves_normally`, so none runs in a call just like it.
-    """
-    bytecode = dis.Bytecode(code)
-    instructions = list(bytecode)
-    comes_from = collections.defaultdict(list)
-    for instruction, following in itertools.pairwise(instructions):
-        if instruction.opname not in _NEVER_CONTINUE:
-            comes_from[following.offset].append(instruction.offset)
-    for instruction in instructions:
-        if instruction.opcode in dis.hasjrel:
-            comes_from[instruction.argval].append(instruction.offset)
-    for handler in bytecode.exception_entries:  # type: ignore[attr-defined]
-        comes_from[handler.target] += range(handler.start, handler.end, 2)
-    able: set[int] = set()
-    waiting = [each.offset for each in instructions if each.opname in _EXITS]
-    while waiting:
-        if (offset := waiting.pop()) not in able:
-            able.add(offset)
-            waiting += comes_from[offset]
-    return [instruction for instruction in instructions if instruction.offset in able]
+def _effect(instruction: dis.Instruction, jump: bool) -> int:
+    name = instruction.opname
+    if name == "RETURN_GENERATOR":  # It is resumed with a value.
+        return 1
+    if _PYTHON_3_11 and name in ("PRECALL", "CALL"):  # In fact, the arguments stay until the call.
+        return 0 if name == "PRECALL" else -1 - (instruction.arg or 0)
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
-def leaves_normally(frame: FrameType) -> bool:
-    """Whether a frame that is being left ran nothing that `names_in` leaves out."""
-    code = frame.f_code
-    if dis.opname[code.co_code[frame.f_lasti]] in (*_EXITS, "RESUME"):
-        return True
-    return code.co_name == "<genexpr>"  # Closed early. An expression has no `raise` in it.
+analysis_of = functools.lru_cache(maxsize=1024)(Analysis)
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
+def count_parameters(code: CodeType) -> int:
+    stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_argcount + code.co_kwonlyargcount + stars
+
+
+def hazards_in(code: CodeType) -> dict[int, str]:
+    """The lines on which trusted code does what trust does not cover, and what that is."""
+    has_store = dis.opmap["STORE_GLOBAL"] in code.co_code[::2]
+    found = {}
+    for each in dis.get_instructions(code) if has_store or "warn" in code.co_names else ():
+        line = (each.positions and each.positions.lineno) or code.co_firstlineno
+        if each.opname == "STORE_GLOBAL":
+            found[line] = "it changes global state"
+        elif each.opcode in dis.hasname and each.argval == "warn":
+            found[line] = "it gives a warning"
+    return found

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stridewise.capture.admission import check_values
-from stridewise.capture.direct.results import Rebuilder
+from stridewise.capture.direct import natives
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.results import Rebuilder, contents_key
 from stridewise.capture.direct.script import NotProved, listed
-from stridewise.capture.direct.tensors import COMPUTED, UNUSUAL, Known
-from stridewise.capture.direct.world import World
+from stridewise.capture.direct.tensors import VARIABLE, Known, gradient_of
 from stridewise.capture.journal import Check, Journal, Run
 from stridewise.capture.recorder import Recorder
 from stridewise.capture.steps import Step
@@ -19,29 +19,25 @@ from stridewise.capture.traces import CompiledTrace
 from stridewise.eager.autograd.history import history_of
 from stridewise.eager.backends import GPUS, backend_of
 from stridewise.eager.cuda import runtime as cuda
+from stridewise.eager.effects import Access
 from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.spec import Spec
-from stridewise.eager.storage import ACTIVE_RECORDERS, Storage
-
-Entry = Callable[[Any, Any], Any]
+from stridewise.eager.storage import ACTIVE_RECORDERS, WRITING, Storage
+from stridewise.eager.tensor import Tensor
 
 
 class EntryWriter:
-    """Adds statements to the script that holds a world's guards."""
+    """Adds statements to the script that holds a call's guards."""
 
-    def __init__(self, world: World, journal: Journal, recorder: Recorder) -> None:
+    def __init__(self, guards: Guards, journal: Journal, recorder: Recorder) -> None:
         if journal.obstacle is not None:
             raise NotProved(*journal.obstacle)
-        for known in world.tensors.known:
-            if known.standing == UNUSUAL:
-                raise NotProved("it uses a tensor that has hooks, or is a view made under no_grad")
-            if known.standing == COMPUTED and "backward" in world.names:
-                raise NotProved("its backward pass leads into a tape from outside the call")
-        self.world, self.script = world, world.script
+        self._stores = guards.finish()
+        self.guards, self.script = guards, guards.script
         self.journal, self.recorder = journal, recorder
-        self.rebuilder = Rebuilder(world, {})
+        self.rebuilder = Rebuilder(guards)
         self.recipe = "None"
-        self._numbers: dict[int, str] = {}
+        self._effects: list[str] = []  # The variable that holds each one's numbers.
 
     def write_body(self) -> None:
         """Everything that can fail comes before anything that can be seen."""
@@ -54,45 +50,61 @@ class EntryWriter:
             name = self._known(storage).storage_name
             others = f"{name}.sharing or {name}.readers or {self.script.constant(ACTIVE_RECORDERS)}"
             self.script.require(f"not ({others}) or {self.script.call(_may_write, name)}")
-        self._effects(run)
+        if self.journal.rewrites_untouched:
+            self.script.lock = WRITING
+        for function, args in self.journal.effects:
+            names = map(self._effect_argument, args)
+            self._effects.append(self.script.compute(self.script.call(function, *names)))
         # Before the launch, so that an interrupt cannot leave a write that autograd knows not of.
-        bumps = {
-            id(each.counter): each
-            for each in self.world.tensors.known
-            if each.counter[0] != each.version
-        }
-        for known in bumps.values():
+        written = [x for x in self.guards.tensors.known.values() if x.counter[0] != x.version]
+        for known in {id(each.counter): each for each in written}.values():
             self.script.statements.append(
                 f"{known.name}._write_counter()[0] += {known.counter[0] - known.version}"
             )
         if run is not None:
             self._launch(run)
-        for known in self.world.tensors.known:
-            if known.tensor.grad is not known.grad:
-                if "grad" not in self.world.names:
-                    raise NotProved("it changes a gradient in a way that cannot be followed")
-                gradient = self.rebuilder.build(known.tensor.grad)
-                self.script.statements.append(
-                    f"{self.script.call(history_of, known.name)}.grad = {gradient}"
-                )
+
+    def assignments(self) -> list[str]:
+        """Statements that leave what the call left in gradients, attributes and items."""
+        build = self.rebuilder.build
+        found = [place.assignment(build(value)) for place, value in self._stores]
+        for known in self.guards.tensors.known.values():
+            gradient = gradient_of(known.tensor)
+            if gradient is not known.grad or Access.WRITE in known.accesses:
+                history = f"{known.name}._history"
+                if known.standing != VARIABLE:
+                    history = self.script.call(history_of, known.name)
+                found.append(f"{history}.grad = {build(gradient)}")
+        return found
+
+    def _effect_argument(self, value: Any) -> str:
+        """An effect sees objects as they are before the call, so the call must leave them be."""
+        source = self.guards.sources.get(id(value))
+        is_changed = source and type(value) is not tuple and (source.is_written or source.is_open)
+        if is_changed and natives.container_of(value):
+            raise NotProved("it changes, or goes through, the options or the state of an optimizer")
+        name = self.guards.name_of(value)
+        if name is None or isinstance(value, Tensor):
+            raise NotProved("it makes its optimizer or generator, or an option of one is a tensor")
+        return name
 
     def _known(self, storage: Storage) -> Known:
-        if storage not in self.world.tensors.by_storage:
+        if storage not in self.guards.tensors.by_storage:
             raise NotProved("it writes to a tensor that was made from Python data")
-        return self.world.tensors.by_storage[storage][0]
+        return self.guards.tensors.by_storage[storage][0]
 
     def _place(self, storage: Storage, offset: int) -> tuple[str, str]:
         """Expressions for a storage and an offset in it, as they will be in later calls."""
         storage, start = self.journal.snapshots.get(storage, (storage, 0))
-        if storage not in self.world.tensors.by_storage:
+        if storage not in self.guards.tensors.by_storage:
             # Made by the call itself from Python data, which the guards hold fixed.
-            return self.script.constant(storage), str(offset + start)
+            return self.script.constant(storage, contents_key(storage)), str(offset + start)
         known = self._known(storage)
         return known.storage_name, known.offset_of(offset + start)
 
     def _array(self, storage: Storage, offset: int, spec: Spec, any_shape: bool) -> str:
         original, start = self.journal.snapshots.get(storage, (storage, 0))
-        relatives = self.world.tensors.by_storage.get(original, [])
+        relatives = self.guards.tensors.by_storage.get(original, [])
         if any(known.tensor.dtype is not spec.dtype for known in relatives):
             raise NotProved("it reads the bytes of one dtype as another")
         for known in relatives:
@@ -105,8 +117,8 @@ class EntryWriter:
         return self._view(f"{name}.bytes()", spec, place)
 
     def _view(self, flat: str, spec: Spec, offset: object) -> str:
-        view = backend_of(spec.device).view
-        return self.script.call(view, flat, self.script.constant(spec), offset)
+        backend = self.script.constant(backend_of(spec.device))
+        return f"{backend}.view({flat}, {self.script.constant(spec)}, {offset})"
 
     def _arguments(self, trace: CompiledTrace, run: Run) -> str:
         arrays = [
@@ -114,12 +126,14 @@ class EntryWriter:
             for number, spec, start, _ in trace.windows
         ]
         for at in trace.variables:
-            changing = self._numbers.get(at)
-            arrays.append(
-                self.script.call(np.array, changing)
-                if changing
-                else self.script.constant(np.array(run.numbers[at]))
-            )
+            number = np.array(run.numbers[at])
+            if at in run.sources:
+                effect, item = run.sources[at]
+                dtype = self.script.constant(number.dtype)
+                arrays.append(self.script.call(np.array, f"{self._effects[effect]}[{item}]", dtype))
+            else:
+                key = "array", natives.key_of(run.numbers[at])
+                arrays.append(self.script.constant(number, key))
         return f"[{listed(arrays)}]"
 
     def _check(self, check: Check) -> None:
@@ -128,28 +142,19 @@ class EntryWriter:
             assert check.storage is not None
             values = self._array(check.storage, check.offset, check.spec, False)
         else:
-            if any(
-                at in self.journal.changing(check.peek.numbers) for at in check.peek.used_numbers()
-            ):
+            if any(at in check.peek.sources for at in check.peek.used_numbers()):
                 raise NotProved("it indexes or divides by something random")
             trace = check.peek.trace
             array = f"{script.call(trace.compiled, self._arguments(trace, check.peek))}[0]"
             values = self._view(script.call(flat_bytes, array), check.spec, check.offset)
         script.require(script.call(_passes, script.constant(check.step), check.position, values))
 
-    def _effects(self, run: Run | None) -> None:
-        places = self.journal.changing(run.numbers if run else ())
-        names = [
-            self.script.compute(self.script.call(effect)) for effect, _, _ in self.journal.effects
-        ]
-        self._numbers = {at: f"{names[effect]}[{item}]" for at, (effect, item) in places.items()}
-        if run is not None and any(at in places for at, _ in run.trace.constants):
-            raise NotProved("a number that changes is still built into its graph")
-
     def _launch(self, run: Run) -> None:
         script, trace = self.script, run.trace
         if trace.compiled.runner is None:
             raise NotProved("its graph is interpreted or verified")
+        if any(at in run.sources for at, _ in trace.constants):
+            raise NotProved("a number that changes is still built into its graph")
         arguments = script.compute(self._arguments(trace, run))
         results = script.compute(f"{script.constant(trace.compiled.runner)}({arguments})")
         arrays = {at: f"{results}[{place}]" for place, at in enumerate(trace.stored)}
@@ -162,9 +167,11 @@ class EntryWriter:
                 "({}, {})".format(*self._place(*each)) for each in trace.kept_windows(run.inputs)
             ]
             storages = f"[{listed(self.rebuilder.fresh.values())}]"
-            recorder = script.constant(self.recorder.recipe_recorder)
+            recorder = script.constant(self.recorder.recipe_recorder, self.recorder.cache)
             parts = f"[{listed(places)}]", f"{arguments} + {results}", storages, recorder
-            self.recipe = script.compute(script.call(trace.leave_recipe, *parts))
+            self.recipe = script.compute(
+                script.call(CompiledTrace.leave_recipe, script.constant(trace), *parts)
+            )
 
 
 def _passes(step: Step, position: int, values: Array) -> bool:

@@ -1,32 +1,34 @@
-"""Statements that build what a call returned, anew, from a graph's results."""
+"""Statements that build what a call returned or stored, anew, from a graph's results."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from stridewise.capture.direct import natives
+from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved, listed
-from stridewise.capture.direct.tensors import Known
-from stridewise.capture.direct.world import World
+from stridewise.capture.direct.tensors import Known, gradient_of
 from stridewise.eager.autograd.history import requires_grad
+from stridewise.eager.memory import on_host
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
 
 
 class Rebuilder:
-    def __init__(self, world: World, fresh: dict[Storage, str]) -> None:
-        self.world, self.script = world, world.script
-        self.fresh = fresh  # The storages that the graph makes, and their variables.
-        self.built: dict[int, str] = {}
+    def __init__(self, guards: Guards) -> None:
+        self.guards, self.script = guards, guards.script
+        self.fresh: dict[Storage, str] = {}  # The storages that the graph makes.
+        self.built: dict[int, str] = {}  # By the identity of the object.
         self.tensors: list[Tensor] = []
-        self._counters: dict[
-            int, str
-        ] = {}  # A tensor that has the counter, by the counter's identity.
+        self._counters: dict[int, str] = {}  # A tensor that has the counter, by its identity.
+
+    def name_of(self, value: Any) -> str | None:
+        """An expression for an object that a guard has found, or that has been built."""
+        return self.guards.name_of(value) or self.built.get(id(value))
 
     def build(self, value: Any) -> str:
-        if natives.is_singleton(value) or natives.is_scalar(value):
-            return self.script.constant(value)
-        name = self.world.variables.get(id(value)) or self.built.get(id(value))
+        name = self.name_of(value)
         if name is None:
             name = self.built[id(value)] = self._build_new(value)
         return name
@@ -46,15 +48,21 @@ class Rebuilder:
             return script.compute(
                 items if is_plain else f"tuple.__new__({script.constant(kind)}, {items})"
             )
-        if id(kind) in self.world.variables and all(map(_is_only_a_dict, kind.__mro__[:-1])):
-            name = script.compute(f"object.__new__({script.constant(kind)})")
-            script.statements.append(f"{name}.__dict__.update({self._build_new(vars(value))})")
+        is_plain = kind is not object and all(map(_is_only_a_dict, kind.__mro__[:-1]))
+        if is_plain and self.guards.guard_class(kind) and hasattr(value, "__dict__"):
+            name = self.built[id(value)] = script.compute(
+                f"object.__new__({script.constant(kind)})"
+            )
+            attributes = self.build(vars(value))
+            script.statements.append(f"object.__setattr__({name}, '__dict__', {attributes})")
             return name
-        raise NotProved(f"it returns a {kind.__name__}, which cannot be built again")
+        raise NotProved(f"it returns or stores a {kind.__name__}, which cannot be built again")
 
     def _tensor(self, tensor: Tensor) -> str:
-        if vars(tensor) or tensor.grad is not None:
+        if vars(tensor) or gradient_of(tensor) is not None:
             raise NotProved("it returns a tensor that has attributes or a gradient of its own")
+        if tensor._history is not None and tensor._history.restriction is not None:
+            raise NotProved("it returns a view that was made under no_grad")
         self.tensors.append(tensor)
         # Autograd would follow the base of a tracked view, but the base is not on the new tape.
         base = None if requires_grad(tensor) else tensor._base
@@ -72,13 +80,16 @@ class Rebuilder:
 
     def relative_of(self, tensor: Tensor) -> Known | None:
         """The guarded tensor that shares the storage; if several do, one with the same counter."""
-        relatives = self.world.tensors.by_storage.get(tensor._storage, [])
+        relatives = self.guards.tensors.by_storage.get(tensor._storage, [])
         return max(relatives, key=lambda known: known.counter is tensor._writes, default=None)
 
     def held(self, tensor: Tensor) -> str:
         """An alias for the tape. Unlike a result, it may be a constant that all calls share."""
         is_constant = tensor._storage not in self.fresh and self.relative_of(tensor) is None
-        return self.script.constant(tensor) if is_constant else self.alias(tensor)
+        if not is_constant:
+            return self.alias(tensor)
+        key = tensor._spec, tensor._offset, contents_key(tensor._storage)
+        return self.script.constant(tensor, key)
 
     def alias(self, tensor: Tensor) -> str:
         """A handle with the tensor's storage, metadata and version counter, and no history."""
@@ -102,6 +113,11 @@ class Rebuilder:
             self._counters[id(counter)] = name
             script.statements += [f"{name}._writes = {counter}"] if counter[0] else []
         return name
+
+
+def contents_key(storage: Storage) -> Hashable:
+    """For memory that a call has made from Python data, which the guards hold fixed."""
+    return storage.device, on_host(storage.bytes()).tobytes() if storage.nbytes() else b""
 
 
 def _is_only_a_dict(cls: type) -> bool:

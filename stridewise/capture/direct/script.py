@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+from stridewise.capture.direct import natives
 from stridewise.eager.source import SourceLine
+
+Entry = Callable[[Any, Any], Any]
+
+MOST_ENTRIES = 8
+MOST_PREDICTIONS = 8
 
 MISS = object()  # What an entry returns when the call is not one of its own.
 
@@ -25,14 +31,18 @@ class Script:
         self.guards: list[str] = []
         self.statements: list[str] = []
         self.constants: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
+        self.lock: Any = None  # If there is one, it is held from the first guard to the end.
+        self._names: dict[Hashable, str] = {}
+        self._conditions: set[str] = set()
         self._numbers = itertools.count()
 
-    def constant(self, value: Any) -> str:
-        if id(value) not in self._names:
-            self._names[id(value)] = name = f"c{len(self.constants)}"
+    def constant(self, value: Any, key: Hashable = None) -> str:
+        """`key` says what matters of a value that each call makes anew."""
+        key = natives.key_of(value) if key is None else key
+        if key not in self._names:
+            self._names[key] = name = f"c{len(self.constants)}"
             self.constants[name] = value
-        return self._names[id(value)]
+        return self._names[key]
 
     def variable(self) -> str:
         return f"v{next(self._numbers)}"
@@ -44,7 +54,9 @@ class Script:
         return name
 
     def require(self, condition: str) -> None:
-        self.guards.append(f"if not ({condition}): return MISS")
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.guards.append(f"if not ({condition}): return MISS")
 
     def compute(self, expression: str) -> str:
         self.statements.append(f"{(name := self.variable())} = {expression}")
@@ -55,17 +67,51 @@ class Script:
 
     @property
     def source(self) -> str:
-        guards = [f"        {line}" for line in self.guards]
-        statements = [f"    {line}" for line in self.statements]
         # Something that has gone, or has another length, is a miss like any other.
-        handler = ["    except (LookupError, AttributeError, ValueError):", "        return MISS"]
-        return "\n".join(["def entry(args, kwargs):", "    try:", *guards, *handler, *statements])
+        handler = ["except (LookupError, AttributeError, ValueError):", "    return MISS"]
+        body = ["try:", *_indented(self.guards), *handler, *self.statements]
+        if self.lock is not None:
+            body = [f"with {self.constant(self.lock)}:", *_indented(body)]
+        return "\n".join(["def entry(args, kwargs):", *_indented(body)])
 
-    def function(self) -> Callable[[Any, Any], Any]:
+    def fingerprint(self) -> Hashable:
+        """Equal for scripts that do just the same, so long as the first's constants live."""
+        return self.source, tuple(self._names)
+
+    def function(self) -> Entry:
+        code = compile(self.source, "<stridewise entry>", "exec")
         namespace = {**self.constants, "MISS": MISS, "__name__": __name__}
-        exec(compile(self.source, "<stridewise entry>", "exec"), namespace)
-        entry: Callable[[Any, Any], Any] = namespace.pop("entry")
+        exec(code, namespace)
+        entry: Entry = namespace.pop("entry")
         return entry
+
+
+class Entries:
+    """The entries in use, newest first. A script becomes one only when two calls have written it.
+
+    So each entry has predicted a replayed call exactly: its graph, where every input and number
+    came from, its effects and its results.
+    """
+
+    __slots__ = ("in_use", "_predictions")
+
+    def __init__(self) -> None:
+        self.in_use: tuple[Entry, ...] = ()  # Replaced whole, since other threads may be in it.
+        self._predictions: dict[Hashable, object] = {}  # With the constants that they name.
+
+    def offer(self, script: Script) -> bool:
+        """Returns whether it is now in use."""
+        fingerprint = script.fingerprint()
+        if self._predictions.pop(fingerprint, None) is None:
+            latest = [*self._predictions.items(), (fingerprint, script.constants)]
+            self._predictions = dict(latest[-MOST_PREDICTIONS:])
+            return False
+        self.in_use = (script.function(), *self.in_use)[:MOST_ENTRIES]
+        return True
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def listed(names: Any) -> str:

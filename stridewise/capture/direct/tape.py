@@ -7,14 +7,17 @@ tensor, an outer capture) rebuilds the nodes that the body would have made, and 
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.direct.entry import Entry, EntryWriter
-from stridewise.capture.direct.script import MISS, NotProved, listed
-from stridewise.capture.direct.world import World
+from stridewise.capture.direct import natives
+from stridewise.capture.direct.entry import EntryWriter
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, listed
 from stridewise.capture.journal import Journal
 from stridewise.capture.recipes import Recipe
 from stridewise.capture.recorder import Recorder
@@ -22,12 +25,12 @@ from stridewise.eager.autograd import history, segments
 from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
-from stridewise.eager.autograd.saved import SavedTensor, freed_error
+from stridewise.eager.autograd.saved import Original, Rebindings, SavedTensor, freed_error
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 
-MOST_BACKWARDS = 8  # For each template: they differ in the gradient's layout and in who needs one.
+MOST_LESSONS = 32  # For each template: they differ in the gradient's layout and in who needs one.
 MOST_PIECES = 16
 
 
@@ -38,23 +41,32 @@ class Saved(NamedTuple):
     spec: Spec
     offset: int
     age: int  # How often the memory was written between saving and the end of the call.
+    original: int | None  # Which of the call's originals it follows through `.data =`.
 
 
 class TapeTemplate:
     """Nodes that are reached only through their last, with nothing in them of any one call."""
 
-    def __init__(self, nodes: Sequence[Node], cache: TraceCache) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], cache: TraceCache, name_of: Callable[[Tensor], str | None]
+    ) -> None:
         self.cache, self.name, self.result_specs = cache, nodes[-1].name(), nodes[-1].result_specs
         self.held: list[Tensor] = []  # One for each storage and counter; emptied once learned.
         self.outer: list[Edge] = []
-        self.backwards: dict[tuple[bool, ...], list[Entry]] = {}
+        self.originals: list[str] = []  # The saved tensors that the program can still reach.
+        self.backwards: dict[tuple[bool, ...], Entries] = {}
+        self.lessons = 0
         self._holders: dict[tuple[Any, int], int] = {}
         places = {node: at for at, node in enumerate(nodes)}
         self._edges = [[self._link(edge, places) for edge in node.edges] for node in nodes]
-        self._nodes = [_with_saved(node, self._describe) for node in nodes]
+        self._nodes = [_with_saved(x, lambda saved: self._describe(saved, name_of)) for x in nodes]
         for node in self._nodes:
             node.edges = ()
         self._holders.clear()
+
+    def key(self) -> Hashable:
+        """Equal for the templates of calls that are alike."""
+        return tuple(map(_node_key, self._nodes)), tuple(map(tuple, self._edges))
 
     def _link(self, edge: Edge | None, places: dict[Node, int]) -> tuple[int, int] | int | None:
         if edge is None or edge[0] in places:
@@ -63,33 +75,48 @@ class TapeTemplate:
             self.outer.append(edge)
         return self.outer.index(edge)
 
-    def _describe(self, saved: SavedTensor) -> Saved:
-        alias = saved.alias
+    def _describe(self, saved: SavedTensor, name_of: Callable[[Tensor], str | None]) -> Saved:
+        alias, original = saved.current(), saved.original and saved.original()
+        name = None if original is None else name_of(original)
+        if name is not None and name not in self.originals:
+            self.originals.append(name)
         holder = self._holders.setdefault((alias._storage, id(alias._writes)), len(self.held))
         if holder == len(self.held):
             self.held.append(alias)
         offset = alias._offset - self.held[holder]._offset
-        return Saved(holder, alias._spec, offset, alias._version - saved.version)
+        followed = None if name is None else self.originals.index(name)
+        return Saved(holder, alias._spec, offset, alias._version - saved.version, followed)
 
-    def unfold(
-        self, outer: Sequence[Edge | None], held: Sequence[Tensor], versions: Sequence[int]
-    ) -> list[Node]:
+    def unfold(self, call: DirectBackward) -> list[Node]:
         def restore(place: Saved) -> SavedTensor:
-            holder = held[place.holder]
+            assert call.held is not None
+            holder = call.held[place.holder]
             saved = SavedTensor(holder._alias(place.spec, holder._offset + place.offset))
-            saved.version = versions[place.holder] - place.age
+            saved.version = call.versions[place.holder] - place.age
+            saved.original = None if place.original is None else call.originals[place.original]
             return saved
 
         nodes: list[Node] = []
         for prototype, links in zip(self._nodes, self._edges):
             node = _with_saved(prototype, restore)
             edges = [
-                x if x is None else outer[x] if isinstance(x, int) else (nodes[x[0]], x[1])
+                x if x is None else call.edges[x] if isinstance(x, int) else (nodes[x[0]], x[1])
                 for x in links
             ]
             Node.__init__(node, edges, prototype.result_specs)
             nodes.append(node)
         return nodes
+
+
+def _node_key(node: Node) -> tuple[Any, ...]:
+    if isinstance(node, PrimitiveBackward):
+        operands = (node.operands or {}).values()
+        saved = [x if isinstance(x, Saved) else natives.key_of(x) for x in operands]
+        parts = node.primitive, *node.attrs.items(), *node.specs, *saved, *node.results
+        return *node.result_specs, node.operands is None, *parts
+    region = getattr(node, "region", None)
+    place = region and (region.base, region.view, region.view_offset - region.base_offset)
+    return *node.result_specs, type(node), place
 
 
 def _with_saved(node: Node, replace: Any) -> Node:
@@ -108,19 +135,21 @@ def _with_saved(node: Node, replace: Any) -> Node:
 class DirectBackward(Node):
     """The operations of one template, in one call."""
 
-    __slots__ = ("template", "held", "versions", "recipe", "_needed")
+    __slots__ = ("template", "held", "versions", "originals", "recipe", "_needed", "_rebindings")
 
     def __init__(
         self,
         template: TapeTemplate,
         edges: Sequence[Edge],
         held: list[Tensor],
+        originals: Sequence[Original],
         recipe: Recipe | None,
     ) -> None:
         super().__init__(edges, template.result_specs)
         self.template, self.recipe = template, recipe
         self.held: list[Tensor] | None = held
         self.versions = [tensor._version for tensor in held]
+        self.originals, self._rebindings = originals, Rebindings.count
         self._needed: Sequence[bool] = ()
 
     def name(self) -> str:
@@ -138,50 +167,52 @@ class DirectBackward(Node):
         if local.state.recorder is not None:
             return self._differentiate(gradients, needed)
         is_intact = self.versions == [tensor._version for tensor in held]
+        is_intact &= self._rebindings == Rebindings.count
         if not is_intact or is_grad_enabled() or (self.recipe is not None and not self.recipe.kept):
             with Recorder(self.template.cache):
                 return self._differentiate(gradients, needed)
         stored = [tensor for tensor in held if tensor._storage.recorder is None]
         arguments = (*gradients, *stored, *(self.recipe.kept if self.recipe else ()))
-        entries = self.template.backwards.setdefault(tuple(needed), [])
-        for entry in entries:
+        backwards, key = self.template.backwards, tuple(needed)
+        entries = backwards.get(key) or backwards.setdefault(key, Entries())
+        for entry in entries.in_use:
             answers: Gradients = entry(arguments, None)
             if answers is not MISS:
                 return answers
         return self._learn(arguments, needed, entries)
 
     def _learn(
-        self, arguments: tuple[Tensor | None, ...], needed: Sequence[bool], entries: list[Entry]
+        self, arguments: tuple[Tensor | None, ...], needed: Sequence[bool], entries: Entries
     ) -> Gradients:
-        world, journal = World(None, arguments, {}, {}), Journal()
+        guards, journal = None, Journal()
+        self.template.lessons += 1
+        with contextlib.suppress(NotProved):
+            guards = Guards(arguments, {}) if self.template.lessons <= MOST_LESSONS else None
         with Recorder(self.template.cache, journal=journal) as recorder:
             answers = self._differentiate(arguments[: len(self.result_specs)], needed)
-        if len(entries) < MOST_BACKWARDS:
-            try:
-                entries.append(write_entry(world, journal, recorder, answers))
-            except NotProved:
-                return answers
+        with contextlib.suppress(NotProved):
+            if guards is not None:
+                entries.offer(write_entry(guards, journal, recorder, answers))
         return answers
 
     def _differentiate(self, gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
-        assert self.held is not None
-        nodes = self.template.unfold(self.edges, self.held, self.versions)
+        nodes = self.template.unfold(self)
         wanted = {edge for edge, is_needed in zip(self.edges, needed) if is_needed}
         seeds = [((nodes[-1], at), each) for at, each in enumerate(gradients) if each is not None]
         found = segments.differentiate(nodes[::-1], seeds, wanted.__contains__)
         return [found.pop(edge, None) if edge else None for edge in self.edges]
 
 
-def write_entry(world: World, journal: Journal, recorder: Recorder, result: Any) -> Entry:
+def write_entry(guards: Guards, journal: Journal, recorder: Recorder, result: Any) -> Script:
     """Raises `NotProved` if the call cannot be repeated without its body."""
-    writer = EntryWriter(world, journal, recorder)
+    writer = EntryWriter(guards, journal, recorder)
     writer.write_body()
-    name = writer.rebuilder.build(result)
+    name, assignments = writer.rebuilder.build(result), writer.assignments()
     tracked = [tensor for tensor in writer.rebuilder.tensors if history.requires_grad(tensor)]
     if tracked:
         _write_tape(writer, tracked)
-    world.script.statements.append(f"return {name}")
-    return world.script.function()
+    guards.script.statements += [*assignments, f"return {name}"]
+    return guards.script
 
 
 def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
@@ -197,7 +228,7 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
         raise NotProved("too many of its results require grad")
     names = {
         history.gradient_edge(known.tensor): script.call(history.gradient_edge, known.name)
-        for known in writer.world.tensors.known
+        for known in writer.guards.tensors.known.values()
     }
 
     def name_of(edge: Edge) -> str:
@@ -206,12 +237,14 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
         return names[edge]
 
     for piece in pieces:
-        template = TapeTemplate(piece, writer.recorder.cache.backward)
+        template = TapeTemplate(piece, writer.recorder.cache.backward, rebuilder.name_of)
         edges = listed(map(name_of, template.outer))
         held = listed(map(rebuilder.held, template.held))
         template.held, template.outer = [], []
-        parts = script.constant(template), f"[{edges}]", f"[{held}]", writer.recipe
-        node = script.compute(script.call(DirectBackward, *parts))
+        originals = listed(script.call(weakref.ref, name) for name in template.originals)
+        parts = f"[{edges}]", f"[{held}]", f"({originals})", writer.recipe
+        constant = script.constant(template, (len(names), template.key()))
+        node = script.compute(script.call(DirectBackward, constant, *parts))
         names.update(
             {(piece[-1], at): f"({node}, {at})" for at in range(len(template.result_specs))}
         )

@@ -4,63 +4,79 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.capture.direct.script import Script, listed
+from stridewise.capture.direct.script import NotProved, Script, listed
 from stridewise.eager.autograd.history import producer, requires_grad
-from stridewise.eager.state import TRANSFORM
-from stridewise.eager.storage import Storage
+from stridewise.eager.effects import Access
+from stridewise.eager.state import TRANSFORM, local
+from stridewise.eager.storage import WRITING, Storage
 from stridewise.eager.tensor import Tensor
 
 PLAIN, VARIABLE, COMPUTED, UNUSUAL = range(4)
 
 
-def standing(tensor: Tensor) -> int:
-    """What a tensor is to autograd. One that is pending, lifted or has hooks is unusual."""
-    history = tensor._history
-    if tensor._storage.recorder is not None or tensor._storage.keys & TRANSFORM:
+def standing(tensor: Tensor, recorder: object = None) -> int:
+    """What a tensor is to autograd. It is unusual if lifted, hooked, or pending elsewhere."""
+    history, storage, base = tensor._history, tensor._storage, tensor._base
+    if storage.recorder not in (None, recorder) or storage.keys & TRANSFORM:
         return UNUSUAL
-    if history is None:
-        return COMPUTED if tensor._base is not None and requires_grad(tensor) else PLAIN
-    if (
-        history.restriction
-        or history.after_accumulation
-        or (history.hooks and history.hooks.transforms)
-    ):
-        return UNUSUAL
-    if history.is_variable and history.edge is None:
-        return VARIABLE
-    return PLAIN if producer(tensor) is None else COMPUTED
+    if history is not None:
+        hooks = history.hooks
+        if history.restriction or history.after_accumulation or (hooks and hooks.transforms):
+            return UNUSUAL
+        if history.is_variable and history.edge is None:
+            leaf = history.leaf and history.leaf()
+            return UNUSUAL if leaf and leaf.notes else VARIABLE
+    if producer(tensor) is not None:
+        return COMPUTED
+    return UNUSUAL if base is not None and requires_grad(base) else PLAIN
 
 
 class Known:
-    """A tensor that the guards find, as it was when they were written."""
+    """A tensor that the guards find, as it was before the call."""
 
     def __init__(self, name: str, tensor: Tensor, storage_name: str) -> None:
         self.name, self.tensor, self.storage_name = name, tensor, storage_name
-        self.storage, self.offset, self.standing = tensor._storage, tensor._offset, standing(tensor)
+        self.storage, self.offset = tensor._storage, tensor._offset
+        self.standing = standing(tensor, local.state.recorder)
         self.counter, self.version = tensor._write_counter(), tensor._version
-        self.grad = tensor.grad
-        self.edge = tensor._history.edge if tensor._history else None
-
-    def identity(self) -> tuple[Any, ...]:
-        return self.storage, self.offset, id(self.counter), self.edge
+        self.grad = gradient_of(tensor)
+        self.accesses: set[Access] = set()  # To its gradient.
+        self.metadata = _metadata(tensor)
 
     def offset_of(self, offset: int) -> str:
         """An offset in the same storage, as an expression that follows this tensor's."""
         return f"{self.name}._offset + {offset - self.offset}"
 
 
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    return tensor._history.grad if tensor._history else None
+
+
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a direct call could not change."""
+    history = tensor._history
+    place = tensor._storage, tensor._spec, tensor._offset, id(tensor._base), id(tensor._writes)
+    return *place, history and history.edge, standing(tensor, tensor._storage.recorder)
+
+
 class TensorGuards:
     def __init__(self, script: Script) -> None:
         self._script = script
-        self.known: list[Known] = []
+        self.known: dict[int, Known] = {}  # By the identity of the tensor.
         self.by_storage: dict[Storage, list[Known]] = {}
+        self.has_backward_pass = False
 
     def add(self, name: str, tensor: Tensor) -> None:
         script = self._script
-        script.require(f"{name}._spec is {script.constant(tensor._spec)}")
+        is_view = "is not" if tensor._base is not None else "is"
+        script.require(
+            f"{name}._spec is {script.constant(tensor._spec)} and {name}._base {is_view} None"
+        )
         relatives = self.by_storage.setdefault(tensor._storage, [])
         storage = relatives[0].storage_name if relatives else script.look_up(f"{name}._storage")
         known = Known(name, tensor, storage)
+        if known.standing == UNUSUAL:
+            raise NotProved("it uses a tensor that has hooks, or is a view made under no_grad")
         if relatives:
             offset = relatives[0].offset_of(known.offset)
             script.require(f"{name}._storage is {storage} and {name}._offset == {offset}")
@@ -68,12 +84,38 @@ class TensorGuards:
             shared = "is" if other.counter is known.counter else "is not"
             counters = f"{name}._write_counter() {shared} {other.name}._write_counter()"
             script.require(f"{name} is not {other.name} and {counters}")
+            if other.counter is known.counter:  # The call may have written through that one.
+                known.version = other.version
         is_same = f"{script.call(standing, name)} == {known.standing}"
         script.require(f"not {storage}.keys or {is_same}" if known.standing == PLAIN else is_same)
         relatives.append(known)
-        self.known.append(known)
+        self.known[id(tensor)] = known
 
-    def require_distinct(self) -> None:
+    def note_gradient(self, tensor: Tensor, access: Access) -> Known | None:
+        """Returns the tensor's record if the gradient that it had must now be guarded."""
+        known = self.known.get(id(tensor))
+        if known is None:
+            return None
+        is_first = not known.accesses
+        known.accesses.add(access)
+        return known if is_first and access is not Access.WRITE else None
+
+    def guard_placement(self, tensor: Tensor) -> None:
+        for known in self.by_storage.get(tensor._storage, [])[:1]:
+            offset = f"{known.name}._offset == {known.offset}"
+            size = f"{known.storage_name}.nbytes() == {known.storage.nbytes()}"
+            self._script.require(f"{offset} and {size}")
+
+    def finish(self) -> None:
+        for known in self.known.values():
+            if _metadata(known.tensor) != known.metadata:
+                raise NotProved("it changes a tensor's data, shape or place on the tape")
+            if gradient_of(known.tensor) is not known.grad and not known.accesses - {Access.READ}:
+                raise NotProved("it changes a gradient in a way that cannot be followed")
+            if known.standing == COMPUTED and self.has_backward_pass:
+                raise NotProved("its backward pass leads into a tape from outside the call")
+            if Access.ACCUMULATE in known.accesses and Access.WRITE not in known.accesses:
+                self._script.lock = WRITING  # Other threads may be adding to it too.
         names = [relatives[0].storage_name for relatives in self.by_storage.values()]
         if len(names) == 2:
             self._script.require(" is not ".join(names))

@@ -1,38 +1,29 @@
-"""When to try for a direct entry."""
+"""When to watch a call, and when to believe what that has shown."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.direct.entry import Entry
-from stridewise.capture.direct.script import NotProved
+from stridewise.capture.direct.script import Entries, Script
 from stridewise.capture.direct.tape import write_entry
-from stridewise.capture.direct.watch import Watcher
-from stridewise.capture.direct.world import World
+from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
 from stridewise.capture.journal import Journal
 from stridewise.capture.recorder import Recorder
-from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local
 
-MOST_ENTRIES = 8
-EAGER_ATTEMPTS = 12  # After so many, each attempt waits twice as long as the one before.
+FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
+LONGEST_WAIT = 4096
 
 
 class DirectTier:
     """The entries of one function. A call that none of them takes comes to `replay`."""
 
     def __init__(self, cache: TraceCache) -> None:
-        self.entries: list[Entry] = []
-        self._cache = cache
-        self._codes: dict[int, CodeType] | None = None  # What the last watched call ran.
-        self._reads: set[str] = set()
+        self.entries, self._cache = Entries(), cache
         self._attempts = self._calls_to_wait = self._direct_calls = 0
+        self._is_confirming = False
 
     def replay(
         self, recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any
@@ -40,75 +31,44 @@ class DirectTier:
         if not self._is_time_to_try():
             with recorder:
                 return function(*args, **kwargs)
-        look = functools.partial(World, function, args, kwargs, self._codes or {}, self._reads)
-        before = None
-        with self._noting_refusals():
-            before = None if self._codes is None else look()
-        recorder.journal = journal = Journal()
-        with recorder, Watcher() as watcher:
-            result = function(*args, **kwargs)
-        ran_known_code = watcher.codes.keys() <= (self._codes or {}).keys()
-        with self._noting_refusals():
-            _refuse_obstacles(watcher, journal)
-            if before is not None and ran_known_code and watcher.names <= self._reads:
-                _refuse_changes(before, look, function)
-                self.entries.insert(0, write_entry(before, journal, recorder, result))
-                del self.entries[MOST_ENTRIES:]
-                self._cache.replay_reason = None
-        self._codes, self._reads = watcher.codes, watcher.names
+        result, found = watch(recorder, function, args, kwargs)
+        if isinstance(found, str):
+            self._cache.replay_reason = found
+            self._attempts += 1  # It is likely to be refused again.
+            self._is_confirming = False
+        else:
+            self._cache.replay_reason = None
+            # However long the wait has grown, a prediction is tested by the very next call.
+            self._is_confirming = not (self.entries.offer(found) or self._is_confirming)
         return result
 
     def _is_time_to_try(self) -> bool:
-        """Watching is slow, so attempts thin out unless their entries get used."""
+        """Watching is slow, so attempts thin out unless direct calls pay for them."""
         self._calls_to_wait -= 1
-        if self._calls_to_wait >= 0 or sys.getprofile() is not None or local.state.included:
+        if (self._calls_to_wait >= 0 and not self._is_confirming) or local.state.included:
             return False
-        if self._cache.direct_calls >= self._direct_calls + EAGER_ATTEMPTS:
-            self._attempts = 0
-        self._attempts, self._direct_calls = self._attempts + 1, self._cache.direct_calls
-        if self._attempts > EAGER_ATTEMPTS:
-            self._calls_to_wait = 2 ** min(self._attempts - EAGER_ATTEMPTS, 12)
+        earned = self._cache.direct_calls - self._direct_calls
+        self._direct_calls += earned
+        self._attempts = max(self._attempts - earned, 0) + 1
+        excess = self._attempts - FREE_ATTEMPTS
+        self._calls_to_wait = min(2 ** min(excess // 2, 30), LONGEST_WAIT) if excess > 0 else 0
         return True
 
-    @contextlib.contextmanager
-    def _noting_refusals(self) -> Iterator[None]:
-        """An object so odd that looking at it fails is a refusal too. The call is unharmed."""
-        try:
-            yield
-        except Exception as error:
-            self._cache.replay_reason = _reason(error)
 
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, NotProved) else f"analysing it raised {error!r}"
-
-
-def _refuse_changes(before: World, look: Callable[[], World], function: Callable[..., Any]) -> None:
-    with contextlib.suppress(NotProved):
-        if before.is_same_as(look()):
-            return
-    raise NotProved("it changes Python objects that outlive it", _start_of(function))
-
-
-def reason_to_replay(
-    function: Callable[..., Any], args: Any, kwargs: Any, watcher: Watcher, journal: Journal
-) -> str | None:
-    """What one watched call can tell. Only a second shows whether the body changes objects."""
+def watch(
+    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, Script | str]:
+    """Replay a call. Beside its result comes the script that repeats it, or why there is none."""
+    if (reason := why_not_watchable()) is not None:
+        with recorder:
+            return function(*args, **kwargs), reason
+    recorder.journal = journal = Journal()
+    watcher = Watcher(function, args, kwargs)
+    with recorder:
+        result = watcher.run()
+    if watcher.refusal is not None:
+        return result, watcher.refusal
     try:
-        _refuse_obstacles(watcher, journal)
-        World(function, args, kwargs, watcher.codes, watcher.names)
-    except Exception as error:
-        return _reason(error)
-    return None
-
-
-def _refuse_obstacles(watcher: Watcher, journal: Journal) -> None:
-    if journal.obstacle is not None:
-        raise NotProved(*journal.obstacle)
-    if watcher.obstacle is not None:
-        raise watcher.obstacle
-
-
-def _start_of(function: Callable[..., Any]) -> SourceLine | None:
-    code = getattr(getattr(function, "forward", function), "__code__", None)
-    return code and SourceLine(code.co_filename, code.co_firstlineno)
+        return result, write_entry(watcher.guards, journal, recorder, result)
+    except Exception as error:  # The call itself is unharmed.
+        return result, reason_of(error)

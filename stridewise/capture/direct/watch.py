@@ -1,116 +1,267 @@
-"""Finding the Python code that a call runs.
+"""Watching a call through CPython's trace hook, which reports each instruction before it runs.
 
-This only says which code must be analysed. It proves nothing, since what C code does is not seen.
+CPython runs the code as ever, so a call is never the worse for being watched. Trusted functions
+are not read: it is enough to guard all that they are given.
 """
 
 from __future__ import annotations
 
+import abc
 import gc
 import sys
-from types import CodeType, FrameType
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from stridewise.capture.direct.bytecode import leaves_normally
+from stridewise.capture.direct import bytecode, cpython
+from stridewise.capture.direct.calls import Calls
+from stridewise.capture.direct.exposure import Viewer
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.instructions import Running
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.source import user_line
+from stridewise.eager.effects import Access
+from stridewise.eager.generator import default_generator
+from stridewise.eager.source import PACKAGE, SourceLine
+from stridewise.eager.state import local
+from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import Trust, call_user, internal, trust_in
 
-# All that these do is record operations, or change state that the guards cover.
-TRUSTED = tuple(
-    f"stridewise.{name}"
-    for name in (
-        "eager.declare", "eager.ops", "eager.tensor", "eager.spec", "eager.dtypes", "eager.devices",
-        "eager.layout", "eager.autograd.modes", "eager.autograd.surface", "eager.autograd.engine",
-        "nn.functional", "nn.modules.members", "nn.utils.clip_grad", "linalg", "special", "fft",
-        "amp.autocast_mode", "capture.function", "capture.module", "eager.interrupts",
-        "eager.autograd.listeners", "distributed._exchange", "func.",
-    )
-)  # fmt: skip
-TRUSTED_METHODS = ("UpdateRule.step", "Optimizer.zero_grad")
-# Not even by way of trusted code: these change state that no guard covers.
-FORBIDDEN = ("stridewise.eager.ops.settings", "stridewise.eager.generator")
-# It calls a function that the user passed in, which no bytecode has to name.
-BORDER = ("stridewise.func._calls", "call_user")
-HARMLESS = ("Generator._reserve",)
-# Ours, but analysed as the user's code is.
-ORDINARY = ("stridewise.nn.modules", "stridewise.nn.parallel", "stridewise.bench")
-# These may call CuPy, but nothing of the user's.
-CALLS_CUPY = tuple(
-    f"stridewise.{name}"
-    for name in ("eager.cuda", "eager.memory", "codegen.cuda", "capture.snapshots")
-)
-LIBRARIES = {*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes"}
-# The attributes that trusted code reads of what it is given.
-READS = {
-    "stridewise.eager.autograd.engine": ("grad", "backward"),
-    "stridewise.nn.utils.clip_grad": ("grad",),
-    "stridewise.optim.optimizer": ("grad",),
-    "stridewise.optim._rules": ("grad",),
-    "stridewise.nn.modules.members": ("_parameters", "_buffers", "_modules"),
-    "stridewise.distributed._exchange": ("_channel_number", "_order"),
-    "stridewise.func._modules": ("_parameters", "_buffers", "_modules", "training"),
-}
+MOST_INSTRUCTIONS = 1_000_000  # In one call, so that watching it takes seconds at worst.
+# What operators are written with. Any other code that they come to run is somebody's patch or hook.
+LIBRARIES = frozenset({
+    "numpy", "scipy", "ml_dtypes", "abc", "collections", "contextlib", "copy", "copyreg",
+    "dataclasses", "enum", "functools", "inspect", "typing", "weakref", "_weakrefset", "threading",
+})  # fmt: skip
+_GENERATED = ("namedtuple_", "stridewise")  # Where named tuples and dataclasses put their code.
+# They follow from the classes and from `abc.get_cache_token`, which `isinstance` guards.
+_ABC_CHECKS = (abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__)
+
+# For code that has run below an operator: the code itself, to keep its identity, and its hazards.
+_below_operators: dict[int, tuple[CodeType, dict[int, str]]] = {}
 
 
-def is_trusted(module: str, code: CodeType) -> bool:
-    is_optimizer = module.startswith("stridewise.optim") and code.co_qualname in TRUSTED_METHODS
-    return is_optimizer or module.startswith(TRUSTED)
+class Watched(Running):
+    __slots__ = ("analysis", "offset", "is_unexamined")
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.analysis = bytecode.analysis_of(self.frame.f_code)
+        self.offset = self.frame.f_lasti  # Of the last instruction that was reported.
+        self.is_unexamined = True  # What the last instruction does with the results of calls.
+
+    def can_come_to(self, offset: int) -> bool:
+        return offset == self.offset or self.analysis.can_follow(self.offset, offset)
 
 
-def is_library(module: str) -> bool:
-    return module.partition(".")[0] in LIBRARIES or module.startswith("namedtuple_")
+def why_not_watchable() -> str | None:
+    if cpython.LAYOUT is None:
+        return "calls cannot be watched on this build of Python"
+    return None if sys.gettrace() is None else "a debugger or a coverage tool is running"
 
 
-def _is_housekeeping(module: str, code: CodeType) -> bool:
+@internal
+class Watcher:
+    """Runs one call, and leaves either its guards or the reason why there can be none."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._call = function, args, kwargs
+        self.refusal: str | None = None
+        # The frames that are watched, and the internal ones. The others are trusted.
+        self._stack: list[Watched | FrameType] = []
+        self._count = 0
+        try:
+            self.guards = Guards(args, kwargs)
+            self.guards.pin(function, "the function")
+            self.guards.pin(default_generator, "the default generator")
+            self._calls = Calls(self.guards)
+        except Exception as error:
+            self.refusal = reason_of(error)
+
+    def run(self) -> Any:
+        if self.refusal is not None:
+            return call_user(*self._call)
+        state = local.state
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand.
+        try:
+            state.watcher = self
+            sys.settrace(self._on_call)
+            return call_user(*self._call)
+        finally:
+            is_intact = sys.gettrace() == self._on_call
+            if is_intact:
+                sys.settrace(None)
+            state.watcher = None
+            if not is_intact:
+                self.refuse("it was interrupted")
+            del self._call
+
+    # What trusted code reports.
+
+    def note_query(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
+        self._attempt(self.guards.read_answer, query, args, answer)
+
+    def note_gradient(self, tensor: Tensor, access: Access) -> None:
+        self._attempt(self.guards.read_gradient, tensor, access)
+
+    def note_backward_pass(self) -> None:
+        self.guards.tensors.has_backward_pass = True
+
+    def note_placement(self, tensor: Tensor) -> None:
+        self.guards.tensors.guard_placement(tensor)
+
+    def refuse(self, reason: str) -> None:
+        """Stop watching. The call goes on at full speed."""
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+        local.state.watcher = None
+        frames = [each.frame if isinstance(each, Watched) else each for each in self._stack]
+        for frame in frames:
+            frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+        self._stack.clear()
+        self.refusal = self.refusal or _located(reason, frames)
+
+    def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """An object so odd that looking at it fails is a refusal too."""
+        try:
+            return action(*args)
+        except Exception as error:
+            self.refuse(reason_of(error))
+
+    # The trace hook.
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code, top = frame.f_code, self._stack[-1] if self._stack else None
+        if not isinstance(top, Watched):
+            return self._attempt(self._watch, frame) if code is call_user.__code__ else None
+        is_direct = frame.f_back is top.frame
+        if not is_direct and id(code) not in self.guards.handed_over:
+            known = _below_operators.get(id(code))
+            if known is not None:  # By far the most common case.
+                return self._on_line if known[1] else None
+        return self._attempt(self._enter, frame, is_direct)
+
+    def _enter(self, frame: FrameType, is_direct: bool) -> Any:
+        code, guards = frame.f_code, self.guards
+        trust = trust_in(code)
+        if trust is Trust.INTERNAL or code in _ABC_CHECKS or _is_housekeeping(frame):
+            self._stack.append(frame)
+            frame.f_trace_lines = False
+            return self._on_internal
+        if trust is Trust.NEVER:
+            raise NotProved(f"no guard covers what `{code.co_name}` does")
+        if trust is Trust.OPERATOR or trust is Trust.TRANSFORM:
+            if is_direct:
+                self._expose_arguments(frame, trust)
+            return self._look_for_hazards(code)
+        if is_direct or trust is Trust.BORDER or id(code) in guards.handed_over:
+            return self._watch(frame)
+        module = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_generated = code.co_filename == "<string>" and module.startswith(_GENERATED)
+        if code.co_filename.startswith(PACKAGE) or module in LIBRARIES or is_generated:
+            return self._look_for_hazards(code)
+        return self._watch(frame)
+
+    def _look_for_hazards(self, code: CodeType) -> Any:
+        if id(code) not in _below_operators:
+            _below_operators[id(code)] = code, bytecode.hazards_in(code)
+        return self._on_line if _below_operators[id(code)][1] else None
+
+    def _expose_arguments(self, frame: FrameType, trust: Trust) -> None:
+        slots = cpython.Slots(frame)
+        arguments = slots.read(0, bytecode.count_parameters(frame.f_code))
+        arguments = [each for each in arguments if each is not cpython.NULL]
+        self._calls.expose(arguments, Viewer.OPERATOR if trust is Trust.OPERATOR else Viewer.C)
+        if trust is Trust.TRANSFORM:
+            self._expose_closure(slots.function())
+
+    def _expose_closure(self, transform: FunctionType) -> None:
+        """And those of the transforms inside it, which will be called from trusted code."""
+        self.guards.guard_function(transform)
+        cells = transform.__closure__ or ()
+        is_older = id(transform) in self.guards.sources
+        self._calls.expose(cells if is_older else (), Viewer.OPERATOR)
+        for inner in gc.get_referents(*cells):
+            is_function = type(inner) is FunctionType and inner is not transform
+            if is_function and trust_in(inner.__code__) is Trust.TRANSFORM:
+                self._expose_closure(inner)
+
+    def _watch(self, frame: FrameType) -> Any:
+        slots, code = cpython.Slots(frame), frame.f_code
+        function, guards = slots.function(), self.guards
+        if id(function) in guards.methods:
+            guards.pin(function, f"`{code.co_name}`")
+        is_made = id(code) in guards.made or code.co_filename.startswith(PACKAGE)
+        if not (id(function) in guards.sources or is_made):
+            raise NotProved(f"{code.co_qualname} ran, but no guard leads to it")
+        if type(frame.f_globals) is not dict or type(frame.f_builtins) is not dict:
+            raise NotProved(f"the globals of {code.co_qualname} are not a plain dict")
+        guards.pin(frame.f_globals, "the globals")
+        guards.guard_function(function)
+        self._stack.append(Watched(frame, slots, guards, self._calls))
+        frame.f_trace = self._on_instruction  # First, or Python 3.13 ignores the next line.
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return self._on_instruction
+
+    def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self._stack and event in ("opcode", "return"):
+            self._attempt(self._follow, frame, event, argument)
+        return self._on_instruction if self._stack else None
+
+    def _follow(self, frame: FrameType, event: str, argument: Any) -> None:
+        top, offset = self._stack[-1], frame.f_lasti
+        # Another thread that runs the same code can make CPython leave reports out.
+        if not (isinstance(top, Watched) and top.frame is frame and top.can_come_to(offset)):
+            raise NotProved("a part of the call was not seen")
+        if event == "return":
+            self._leave(frame, argument)
+            return
+        top.offset, self._count = offset, self._count + 1
+        if self._count > MOST_INSTRUCTIONS:
+            raise NotProved("it runs too much Python to be watched")
+        if (instruction := top.analysis.instructions.get(offset)) is not None:
+            top.is_unexamined = top.follow(instruction)
+
+    def _leave(self, frame: FrameType, result: Any) -> None:
+        if len(self._stack) > 1:
+            caller = self._stack[-2]
+            is_direct = isinstance(caller, Watched) and frame.f_back is caller.frame
+            if isinstance(caller, Watched) and not (is_direct and caller.is_unexamined):
+                self._calls.expose([result])
+        self._stack.pop()
+        frame.f_trace_lines = True  # A generator may go on, later, under a debugger.
+
+    def _on_internal(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return" and self._stack:
+            self._stack.pop()
+        return self._on_internal
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        hazards = _below_operators[id(frame.f_code)][1]
+        if event == "line" and frame.f_lineno in hazards:
+            self.refuse(hazards[frame.f_lineno])
+        return self._on_line
+
+
+def reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, NotProved) else f"analysing it raised {error!r}"
+
+
+def _located(reason: str, frames: list[FrameType]) -> str:
+    """With the user's line, and the name of our function if it happened inside one."""
+    inside = ""
+    for frame in reversed(frames):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return f"{SourceLine(frame.f_code.co_filename, frame.f_lineno)}: {reason}{inside}"
+        if trust_in(frame.f_code) is None:
+            inside = f" (in {frame.f_code.co_name})"
+    return reason + inside
+
+
+def _is_housekeeping(frame: FrameType) -> bool:
     """Whether the garbage collector runs it, as it may in the middle of any code."""
-    if module.startswith("stridewise.") and code.co_name == "__del__":
-        return True
+    code, module = frame.f_code, frame.f_globals.get("__name__")
+    if code.co_name == "__del__":
+        return code.co_filename.startswith(PACKAGE)
     if module in ("weakref", "_weakrefset"):
         return code.co_qualname.endswith((">.remove", ">._remove", "finalize.__call__"))
     return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
-
-
-class Watcher:
-    """Collects, while it is entered, the code that is not trusted."""
-
-    def __init__(self) -> None:
-        self.codes: dict[int, CodeType] = {}  # By identity: equal code may have other globals.
-        self.names: set[str] = set()  # What trusted code reads.
-        self.obstacle: NotProved | None = None
-        self._is_analysed = [True]  # For each frame on the stack.
-        self._ignored: FrameType | None = None  # Nothing below this frame is the user's.
-
-    def __enter__(self) -> Watcher:
-        sys.setprofile(self._notice)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        sys.setprofile(None)
-        self.codes.pop(id(Watcher.__exit__.__code__), None)
-
-    def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._ignored is not None:
-            if frame is self._ignored and event == "return":
-                self._ignored = None
-            return
-        if event == "return" and len(self._is_analysed) > 1:
-            was_analysed = self._is_analysed.pop()
-            if was_analysed and not leaves_normally(frame):
-                self.obstacle = NotProved("an exception leaves a function", user_line())
-        if event != "call":
-            return
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        is_compiler = module == "stridewise.capture.cache" and code.co_name == "compiled"
-        if is_compiler or module.startswith(CALLS_CUPY) or _is_housekeeping(module, code):
-            self._ignored = frame
-            return
-        self.names.update(READS.get(module, ()))
-        if module in FORBIDDEN and code.co_qualname not in HARMLESS:
-            self.obstacle = NotProved(f"{code.co_name}() changes global state", user_line())
-        if code.co_qualname == "Recorder.run":  # A graph break. Compiling is slow when watched.
-            sys.setprofile(None)
-        is_ours = module.startswith("stridewise.") and not module.startswith(ORDINARY)
-        is_internal = not self._is_analysed[-1] and (is_ours or is_library(module))
-        is_analysed = not (is_internal or is_trusted(module, code))
-        self._is_analysed.append(is_analysed or (module, code.co_name) == BORDER)
-        if is_analysed:
-            self.codes[id(code)] = code

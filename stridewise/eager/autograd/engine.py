@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import heapq
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from stridewise.eager.autograd import anomaly
@@ -13,15 +12,15 @@ from stridewise.eager.autograd.listeners import BackwardPass
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
+from stridewise.eager.effects import Access, note_gradient
 from stridewise.eager.interrupts import recovers
 from stridewise.eager.state import local
+from stridewise.eager.storage import WRITING
 from stridewise.eager.tensor import Tensor
 
 Tensors = Tensor | Iterable[Tensor]
 OptionalTensors = Tensor | Sequence[Tensor | None] | None
 Seed = tuple[Edge, Tensor]
-
-_accumulating = threading.RLock()  # Several threads may add to one `.grad`.
 
 
 @recovers
@@ -42,7 +41,8 @@ def backward(
         variables = _nonempty(inputs)
         targets = [_target(variable) for variable in variables]
         for variable in variables:
-            variable.retain_grad()
+            if not variable.is_leaf:
+                variable.retain_grad()
     with BackwardPass() as reached, GradMode(create_graph), Scopes() as scopes:
         for node, sums in _walk(seeds, targets, retain_graph, create_graph):
             scopes.enter_that_of(node)
@@ -112,6 +112,8 @@ class Scopes(contextlib.ExitStack):
         super().__init__()
         self._current: object = None
         self._is_captured_already = local.state.recorder is not None
+        if (watcher := local.state.watcher) is not None:
+            watcher.note_backward_pass()
 
     def enter_that_of(self, node: Node) -> None:
         if node.scope is self._current or self._is_captured_already or isinstance(node, Leaf):
@@ -247,7 +249,8 @@ def _finish_leaf(leaf: Leaf, total: GradientSum) -> None:
         (total.value,), total.is_private = _run_node_hooks(notes.pre_hooks, [total.value]), False
     if total.value is None or not history.is_variable:
         return
-    with _accumulating:
+    note_gradient(variable, Access.ACCUMULATE)
+    with WRITING:  # Several threads may add to one `.grad`.
         if history.grad is None:
             history.grad = total.writable(gradient_layout(variable._spec))
         elif is_grad_enabled():

@@ -91,7 +91,7 @@ class PrimitiveBackward(Node):
         self.operands: dict[int, Any] | None = {}
         for at in plan.saves:
             operand = operands[at]
-            self.operands[at] = save(operand) if isinstance(operand, Tensor) else operand
+            self.operands[at] = save(operand, True) if isinstance(operand, Tensor) else operand
         self.results = list(map(save, results)) if plan.saves_result else []
 
     def name(self) -> str:

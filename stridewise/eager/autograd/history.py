@@ -15,6 +15,7 @@ from stridewise.eager.autograd.regions import CopyBackwards, CopySlices, Region,
 from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import lifted
+from stridewise.eager.trust import trusted
 
 WITHOUT_GRAD = "in no_grad mode"
 
@@ -65,6 +66,7 @@ def make_variable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+@trusted
 def is_tracked(value: object) -> bool:
     """Whether an operation on this value would be differentiated now."""
     if not isinstance(value, Tensor) or not (keys := value._storage.keys):

@@ -5,15 +5,15 @@ Unlike hooks, they cost nothing for each variable, and do not keep a call out of
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.eager.effects import perform
+from stridewise.eager.effects import guarded
 from stridewise.eager.tensor import Tensor
+from stridewise.eager.trust import call_user, trusted
 
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -29,26 +29,26 @@ class Listener:
     def __call__(self) -> None:
         raise NotImplementedError
 
+    def end_pass(self, reached: Sequence[Tensor]) -> None:
+        if _overlap(self.variables, reached):
+            self()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._register()
 
     def _register(self) -> None:
-        self.listener_number = next(_numbers)
-        _listeners[self.listener_number] = self
+        _listeners[next(_numbers)] = self
 
 
-def set_expecting(listener_number: int, value: bool) -> None:
-    """Set a listener's `is_expecting`, in a way that the direct tier repeats.
-
-    It goes by number because guards tell numbers apart, but not objects that are alike.
-    """
-    perform(functools.partial(_set_expecting, listener_number, value))
+@trusted
+def _overlap(variables: Sequence[Tensor], reached: Sequence[Tensor]) -> bool:
+    return not set(map(id, reached)).isdisjoint(map(id, variables))
 
 
-def _set_expecting(listener_number: int, value: bool) -> tuple[()]:
-    _listeners[listener_number].is_expecting = value
-    return ()
+def _living() -> tuple[Listener, ...]:
+    """Oldest first, and so alike on all ranks."""
+    return tuple(_listeners.values()) if _listeners else ()
 
 
 class _Local(threading.local):
@@ -68,8 +68,6 @@ class BackwardPass:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         _local.reached = self._outer
-        if _listeners and kind is None and self._outer is None:
-            reached = set(map(id, self._reached))
-            for listener in list(_listeners.values()):  # Oldest first, and so alike on all ranks.
-                if not reached.isdisjoint(map(id, listener.variables)):
-                    listener()
+        if kind is None and self._outer is None:
+            for listener in guarded(_living):
+                call_user(listener.end_pass, (self._reached,), {})

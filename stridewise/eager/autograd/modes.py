@@ -8,20 +8,24 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
 from stridewise.eager.state import AUTOGRAD, local
+from stridewise.eager.trust import trusted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@trusted
 def is_grad_enabled() -> bool:
     """Whether operations on this thread are recorded for `backward`."""
     return bool(local.state.allowed & AUTOGRAD)
 
 
+@trusted
 def is_inference_mode_enabled() -> bool:
     """Whether this thread is inside `inference_mode`."""
     return local.state.inference
 
 
+@trusted
 def _switch(enabled: bool, inference: bool) -> tuple[bool, bool]:
     state = local.state
     before = bool(state.allowed & AUTOGRAD), state.inference
@@ -39,7 +43,7 @@ class GradMode:
         self._outer: list[tuple[bool, bool]] = []
 
     def __enter__(self) -> None:
-        inference = local.state.inference if self._inference is None else self._inference
+        inference = is_inference_mode_enabled() if self._inference is None else self._inference
         self._outer.append(_switch(self._enabled, inference))
 
     def __exit__(self, *exception: object) -> None:

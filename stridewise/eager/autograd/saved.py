@@ -19,12 +19,25 @@ class Saver(Protocol):
         """What errors call it."""
 
 
+Original = Callable[[], Tensor | None]  # A weak reference.
+
+
+class Rebindings:
+    """Counts assignments to `.data`, so that those who saved many tensors need not look at each."""
+
+    count = 0
+
+
 class SavedTensor:
-    """A tensor's values. It holds no history, so it makes no cycle."""
+    """A tensor's values. It holds no history, so it makes no cycle.
 
-    __slots__ = ("alias", "version")
+    An operand is saved as itself: if it is given other `.data`, the backward pass sees that.
+    """
 
-    def __init__(self, tensor: Tensor) -> None:
+    __slots__ = ("alias", "version", "original")
+
+    def __init__(self, tensor: Tensor, is_operand: bool = False) -> None:
+        self.original: Original | None = weakref.ref(tensor) if is_operand else None
         self.alias = tensor._alias(tensor._spec, tensor._offset)
         self.alias._array = tensor._array
         self.version = tensor._version
@@ -43,8 +56,17 @@ class SavedTensor:
         set_producer(tied, edge)
         return tied
 
+    def current(self) -> Tensor:
+        alias, original = self.alias, self.original and self.original()
+        if original is None or alias._storage.keys & TRANSFORM:
+            return alias
+        is_same = original._storage is alias._storage and original._spec is alias._spec
+        if is_same and original._offset == alias._offset:
+            return alias
+        return original._alias(original._spec, original._offset)
+
     def _values(self, saver: Saver) -> Tensor:
-        alias = self.alias
+        alias = self.current()
         if alias._version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -72,11 +94,11 @@ class PackedTensor(SavedTensor):
         return values.detach()
 
 
-def save(tensor: Tensor) -> SavedTensor:
+def save(tensor: Tensor, is_operand: bool = False) -> SavedTensor:
     hooks = local.state.saving_hooks
     # Packing would detach a transform's tensor from the levels below it.
     if hooks is None or tensor._storage.keys & TRANSFORM:
-        return SavedTensor(tensor)
+        return SavedTensor(tensor, is_operand)
     return PackedTensor(tensor, *hooks)
 
 
@@ -99,7 +121,7 @@ class SavedForUser:
     __slots__ = ("values", "original", "edge")
 
     def __init__(self, tensor: Tensor, is_result: bool = False) -> None:
-        self.values, self.original = save(tensor), weakref.ref(tensor)
+        self.values, self.original = save(tensor, not is_result), weakref.ref(tensor)
         self.edge = None if is_result else gradient_edge(tensor)
 
     def unpack(self, saver: Saver, result_edge: Edge | None = None) -> Tensor:

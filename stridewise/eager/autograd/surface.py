@@ -8,11 +8,14 @@ from stridewise.eager import transforms
 from stridewise.eager.autograd import engine, history
 from stridewise.eager.autograd.history import history_of, producer
 from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
+from stridewise.eager.autograd.saved import Rebindings
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.dtypes import Kind
+from stridewise.eager.effects import Access, note_gradient
 from stridewise.eager.hints import Any, Callable, Iterable, Tensor
 from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.tensor import wrap
+from stridewise.eager.trust import never_trusted
 
 
 @method
@@ -50,6 +53,7 @@ def _set_requires_grad(input: Tensor, value: bool) -> None:
 
 
 def grad(input: Tensor) -> Tensor | None:
+    note_gradient(input, Access.READ)
     return input._history.grad if input._history else None
 
 
@@ -62,6 +66,7 @@ def _set_grad(input: Tensor, gradient: Tensor | None) -> None:
         for field in ("shape", "dtype", "device"):
             if (given := getattr(gradient, field)) != (own := getattr(input, field)):
                 raise RuntimeError(f"cannot assign a gradient of {field} {given} to one of {own}")
+    note_gradient(input, Access.WRITE)
     history_of(input).grad = gradient
 
 
@@ -83,6 +88,7 @@ def _set_data(input: Tensor, other: Tensor) -> None:
             raise RuntimeError("the data of a tensor that requires grad must be floating-point")
         other._storage.keys |= AUTOGRAD
     input._point_at(other)._base = None
+    Rebindings.count += 1
 
 
 attribute(requires_grad, _set_requires_grad)
@@ -91,12 +97,14 @@ attribute(data, _set_data)
 
 
 @attribute
+@never_trusted
 def grad_fn(input: Tensor) -> Node | None:
     edge = producer(input)
     return edge[0] if edge else None
 
 
 @attribute
+@never_trusted
 def output_nr(input: Tensor) -> int:
     """Which of its `grad_fn`'s results this is."""
     edge = producer(input)
@@ -109,6 +117,7 @@ def is_leaf(input: Tensor) -> bool:
 
 
 @attribute
+@never_trusted
 def retains_grad(input: Tensor) -> bool:
     return producer(input) is not None and _hooks(input).retainer is not None
 
@@ -147,12 +156,14 @@ def backward(
 
 
 @method
+@never_trusted
 def register_hook(input: Tensor, hook: Callable[[Tensor], Any]) -> RemovableHandle:
     """Call `hook` on this tensor's gradient; what it returns replaces the gradient."""
     return RemovableHandle(_hooks(input).transforms, hook)
 
 
 @method
+@never_trusted
 def register_post_accumulate_grad_hook(
     input: Tensor, hook: Callable[[Tensor], Any]
 ) -> RemovableHandle:
@@ -166,6 +177,7 @@ def register_post_accumulate_grad_hook(
 
 
 @method
+@never_trusted
 def retain_grad(input: Tensor) -> None:
     """Fill `.grad` although this tensor is not a leaf."""
     hooks = _hooks(input)

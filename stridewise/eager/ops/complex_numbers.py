@@ -6,6 +6,7 @@ import math
 
 from stridewise.eager import dtypes
 from stridewise.eager.declare import attribute, function, method, operator
+from stridewise.eager.effects import note_placement
 from stridewise.eager.elementwise import Elementwise, Ufunc
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.comparison import where
@@ -58,6 +59,7 @@ def view_as_complex(input: Tensor) -> Tensor:
     if input.shape[-1:] != (2,) or input.stride(-1) != 1:
         raise RuntimeError("view_as_complex needs a last dimension of size 2 and stride 1")
     steps = [stride for size, stride in zip(input.shape[:-1], input.stride()) if size != 1]
+    note_placement(input)
     if any(step % 2 for step in (*steps, input._offset)):
         raise RuntimeError("view_as_complex needs an even storage offset and even outer strides")
     return _view_as_complex(input)

@@ -12,6 +12,7 @@ from stridewise.eager.hints import Any, DeviceLike, DType, Size, Tensor
 from stridewise.eager.ops.factories import filled, new_spec
 from stridewise.eager.ops.interchange import as_tensor
 from stridewise.eager.ops.subclasses import ALIAS, recast
+from stridewise.eager.trust import trusted
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
@@ -40,6 +41,7 @@ def _as_size(size: Any) -> int:
     return int(size)
 
 
+@trusted
 def _new_tensor(cls: builtins.type[Tensor], *args: Any, device: DeviceLike = None) -> Tensor:
     is_alias = len(args) == 1 and isinstance(args[0], Tensor)
     dtype = args[0].dtype if is_alias else dtypes.get_default_dtype()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.autograd import history
 from stridewise.eager.declare import method, operator
+from stridewise.eager.effects import note_placement
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import contiguous_strides, integers, suggested_format
 from stridewise.eager.spec import make_spec
@@ -51,6 +52,7 @@ def as_strided_(
 
 
 def _storage_as_vector(input: Tensor) -> Tensor:
+    note_placement(input)
     count = input._storage.nbytes() // input.element_size()
     return input._alias(input._spec.new((count,)), 0)
 

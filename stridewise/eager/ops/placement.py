@@ -7,6 +7,7 @@ from stridewise.eager.hints import Any, Device, DeviceLike, DType, Iterator, Mem
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import wrap
+from stridewise.eager.trust import never_trusted
 
 
 class TypedStorage:
@@ -58,6 +59,7 @@ class TypedStorage:
 
 
 @method
+@never_trusted
 def storage(input: Tensor) -> TypedStorage:
     """The whole buffer that this tensor is a part of, as elements of its dtype."""
     return TypedStorage(input._storage, input.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from stridewise.eager import devices, dtypes, transforms
 from stridewise.eager.declare import method, operator
 from stridewise.eager.dtypes import Kind
+from stridewise.eager.effects import Setting
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.memory import Array
 from stridewise.eager.overrides import PLAIN_TYPES
@@ -30,7 +31,7 @@ PROFILES = {
     "short": PrintOptions(precision=2, edgeitems=2),
     "full": PrintOptions(threshold=math.inf),
 }
-_options = PrintOptions()
+_options = Setting(PrintOptions())
 
 
 @operator(method=False, out=False)
@@ -43,7 +44,6 @@ def set_printoptions(
     sci_mode: bool | None = None,
 ) -> None:
     """Choose how tensors print. A profile is "default", "short" or "full"."""
-    global _options
     if profile is not None and profile not in PROFILES:
         raise ValueError(f"unknown profile {profile!r}: expected one of {', '.join(PROFILES)}")
     given: dict[str, Any] = {
@@ -53,8 +53,8 @@ def set_printoptions(
         "linewidth": linewidth,
     }
     changes = {name: value for name, value in given.items() if value is not None}
-    base = _options if profile is None else PROFILES[profile]
-    _options = dataclasses.replace(base, sci_mode=sci_mode, **changes)
+    base = _options.get() if profile is None else PROFILES[profile]
+    _options.set(dataclasses.replace(base, sci_mode=sci_mode, **changes))
 
 
 class Notation:
@@ -75,13 +75,14 @@ class Notation:
         if magnitudes.size:
             least, greatest = float(magnitudes.min()), float(magnitudes.max())
             extreme = greatest / least > 1000 or greatest > 1e8 or least < 1e-4
-            scientific = extreme if _options.sci_mode is None else _options.sci_mode
+            chosen = _options.get().sci_mode
+            scientific = extreme if chosen is None else chosen
         if scientific:
-            self.pattern = f".{_options.precision}e"
+            self.pattern = f".{_options.get().precision}e"
         elif (magnitudes == np.ceil(magnitudes)).all():
             self.pattern, self.point = ".0f", "."
         else:
-            self.pattern = f".{_options.precision}f"
+            self.pattern = f".{_options.get().precision}f"
 
     def _digits(self, value: float) -> str:
         return format(value, self.pattern) + (self.point if math.isfinite(value) else "")
@@ -103,8 +104,11 @@ class Grid:
     """The nested brackets of a tensor's elements; of a large tensor, those at the edges."""
 
     def __init__(self, tensor: Tensor) -> None:
-        values, edge = tensor._read("printing needs the values of a tensor"), _options.edgeitems
-        summarised = values.size > _options.threshold
+        values, edge = (
+            tensor._read("printing needs the values of a tensor"),
+            _options.get().edgeitems,
+        )
+        summarised = values.size > _options.get().threshold
         self.elided = [summarised and size > 2 * edge for size in values.shape]
         if summarised and values.ndim:
             kept = [
@@ -125,9 +129,9 @@ class Grid:
             return self.notation(values)
         parts = [self._nested(each, dim + 1, indent + 1) for each in values]
         if self.elided[dim]:
-            parts.insert(_options.edgeitems, "..." if inner_dims else " ...")
+            parts.insert(_options.get().edgeitems, "..." if inner_dims else " ...")
         if not inner_dims:
-            count = max(1, (_options.linewidth - indent) // (self.notation.width + 2))
+            count = max(1, (_options.get().linewidth - indent) // (self.notation.width + 2))
             parts = [", ".join(parts[at : at + count]) for at in range(0, len(parts), count)]
         separator = "," + "\n" * (inner_dims or 1) + " " * (indent + 1)
         return f"[{separator.join(parts)}]"
@@ -167,7 +171,7 @@ def __repr__(input: Tensor) -> str:
     column = len(text) - text.rfind("\n") + 1
     for note in _notes(input):
         column += len(note) + 2
-        if column > _options.linewidth:
+        if column > _options.get().linewidth:
             text, column = f"{text},\n{' ' * indent}{note}", indent + len(note)
         else:
             text += f", {note}"

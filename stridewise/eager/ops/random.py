@@ -40,8 +40,8 @@ def random_bits(spec: Spec, generator: Generator | None) -> Tensor:
     refuse_absurd_size(like)  # A call that fails must not move the stream.
     level = local.state.level
     count = spec.numel if level is None else spec.numel * level.random_streams()
-    reserve = functools.partial((generator or default_generator)._reserve, count)
-    return RANDOM_BITS(*effects.perform(reserve), like=like)
+    position = effects.perform(Generator._reserve, generator or default_generator, count)
+    return RANDOM_BITS(*position, like=like)
 
 
 def _wide_bits(spec: Spec, generator: Generator | None, count: int) -> Tensor:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from stridewise.eager import devices
 from stridewise.eager.declare import operator
+from stridewise.eager.effects import Setting
 from stridewise.eager.hints import Device, DeviceLike
 from stridewise.eager.state import local
 
 setting = operator(method=False, out=False, verbatim=True)
 
 PRECISIONS = ("highest", "high", "medium")
-_matmul_precision = "highest"
-_deterministic = False
+_matmul_precision = Setting("highest")
+_deterministic = Setting(False)
 
 
 @setting
@@ -28,24 +29,22 @@ def get_default_device() -> Device:
 @setting
 def set_float32_matmul_precision(precision: str) -> None:
     """Permit less precise products. It is a hint: they are always computed in float32."""
-    global _matmul_precision
     if precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}: expected one of {PRECISIONS}")
-    _matmul_precision = precision
+    _matmul_precision.set(precision)
 
 
 @setting
 def get_float32_matmul_precision() -> str:
-    return _matmul_precision
+    return _matmul_precision.get()
 
 
 @setting
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """Demand the same results on every run. It is a hint: they always are."""
-    global _deterministic
-    _deterministic = mode
+    _deterministic.set(mode)
 
 
 @setting
 def are_deterministic_algorithms_enabled() -> bool:
-    return _deterministic
+    return _deterministic.get()

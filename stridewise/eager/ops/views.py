@@ -11,6 +11,7 @@ from stridewise.eager.autograd.history import gradient_edge, is_tracked, note_vi
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.regions import Region, RegionBackward
 from stridewise.eager.declare import attribute, method, operator
+from stridewise.eager.effects import note_placement
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import Shape, Strides, integers, wrap_dim, wrap_dims
 from stridewise.eager.primitive import CACHED_RULES, View
@@ -174,6 +175,7 @@ def as_strided(
     """A view with any shape and strides that stay inside the storage."""
     shape: Shape = integers((size,))
     strides: Strides = integers((stride,))
+    note_placement(input)
     offset = input._offset if storage_offset is None else as_index(storage_offset)
     if len(shape) != len(strides):
         raise RuntimeError(f"mismatch in length of strides {list(strides)} and shape {list(shape)}")
@@ -192,6 +194,7 @@ def _view_as_dtype(input: Tensor, dtype: DType) -> Tensor:
     old, new = input.element_size(), dtype.itemsize
     shape, strides = list(input.shape), list(input.stride())
     if old != new:
+        note_placement(input)
         counts = (shape[-1], *strides[:-1], input._offset) if shape else ()
         if not shape or strides[-1] != 1 or any(count * old % new for count in counts):
             raise RuntimeError(

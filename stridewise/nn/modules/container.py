@@ -36,12 +36,7 @@ class _OfParameters(_Container):
 
     @property
     def _entries(self) -> dict[str, Any]:
-        # Going through the table keeps computed attribute names out of the compiler's way.
-        table = self._parameters
-        return {name: table[name] if name in table else self._other(name) for name in self._names}
-
-    def _other(self, name: str) -> Any:
-        return self.__dict__[name]
+        return {name: self.__dict__[name] for name in self._names}
 
     def _put(self, name: str, entry: Any) -> None:
         if not isinstance(name, str):

@@ -85,7 +85,7 @@ class Members:
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         self._check_member("parameter", name, param, Parameter)
-        if param is not None and param.grad_fn is not None:
+        if param is not None and not param.is_leaf:
             raise ValueError(f"cannot register '{name}' as a parameter: it is not a leaf")
         self._parameters[name] = param
 

@@ -18,11 +18,6 @@ def _missing_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f'Module [{type(self).__name__}] has no "forward" method')
 
 
-def _clear(gradient: Tensor) -> None:
-    """Apart from `zero_grad`, since code that names `detach_` is kept out of the direct tier."""
-    gradient.detach_().zero_()
-
-
 class Module(Stateful, Hooked):
     """Subclass it, assign parameters and other modules in `__init__`, and define `forward`."""
 
@@ -67,7 +62,7 @@ class Module(Stateful, Hooked):
             if set_to_none:
                 parameter.grad = None
             elif parameter.grad is not None:
-                _clear(parameter.grad)
+                parameter.grad.detach_().zero_()
 
     def to(self, *targets: Any, memory_format: MemoryFormat | None = None, **options: Any) -> Self:
         """Convert in place, as `Tensor.to` would. Integer tensors keep their dtype."""

@@ -1,7 +1,4 @@
-"""One rank's copy of a model, and the collectives that keep it equal to the others'.
-
-The direct tier analyses this code as it does the user's, so it keeps to plain Python.
-"""
+"""One rank's copy of a model, and the collectives that keep it equal to the others'."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from stridewise.distributed._objects import all_gather_object
 from stridewise.distributed._protocols import AverageGradients, Replicate, RollCall
 from stridewise.distributed.algorithms.join import BUFFERS, GRADIENTS
 from stridewise.eager import dtypes
-from stridewise.eager.autograd.listeners import Listener, set_expecting
+from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.tensor import Tensor
 from stridewise.nn.modules.module import Module
 
@@ -65,12 +62,12 @@ class Replica(Listener):
         self._copy("the broadcast of buffers", buffers, volunteers)
 
     def expect_backward(self) -> None:
-        set_expecting(self.listener_number, True)
+        self.is_expecting = True
 
     def __call__(self) -> None:
         """A backward pass that reached the parameters has ended."""
         if self.is_expecting:
-            set_expecting(self.listener_number, False)
+            self.is_expecting = False
             self._announce(GRADIENTS)
             for bucket in self._buckets_of_trained():
                 self._average_bucket(bucket)

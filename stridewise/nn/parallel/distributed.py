@@ -83,7 +83,7 @@ class DistributedDataParallel(Module):
 
 
 class NoSync:
-    """A class, since the direct tier cannot see through `contextlib`."""
+    """The context that `no_sync` returns."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self.wrapper = model

@@ -1,0 +1,131 @@
+"""Python's rules for attributes, followed only to say which places an access touches."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from stridewise.capture.direct import natives
+from stridewise.capture.direct.classes import ABSENT, look_up
+from stridewise.capture.direct.guards import CHANGES_OBJECTS, Guards
+from stridewise.capture.direct.script import NotProved
+from stridewise.eager.tensor import Tensor
+
+# What a class shows of itself. The others lead past the guards, as `__dict__` does.
+CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__mro__", "__bases__")
+HARMLESS_FIELDS = ("__class__", "__name__", "__qualname__", "__doc__", "args", "value")
+
+
+class Attributes:
+    """The C methods `__getattribute__`, `__setattr__` and `__delattr__`.
+
+    Those that a class has in Python are watched as they run, and end up here.
+    """
+
+    def __init__(self, guards: Guards, call: Callable[[Any, list[Any]], object]) -> None:
+        self._guards, self._call = guards, call
+
+    def load(self, owner: Any, name: str) -> None:
+        guards, kind = self._guards, type(owner)
+        if kind is super:
+            return self._load_from_super(owner, name)
+        member = look_up(kind, name)
+        if _is_data_descriptor(member):
+            return self._use_descriptor(member, owner, name, "fget")
+        if issubclass(kind, type):
+            guards.guard_class(owner)
+            self._pin(look_up(owner, name), name)
+        elif kind is types.MethodType and member is ABSENT:
+            self._call(getattr, [owner.__func__, name])
+        elif (table := self.table_of(owner)) is not None:
+            guards.read_item(table, name)
+            if dict.__contains__(table, name):
+                return
+            if issubclass(kind, types.ModuleType):
+                guards.read_item(table, "__getattr__")
+                if "__getattr__" in table:
+                    self._call(table["__getattr__"], [name])
+        self._pin(member, name)
+
+    def store(self, owner: Any, name: str, *value: Any) -> None:
+        """With no value, it deletes."""
+        guards, member = self._guards, look_up(type(owner), name)
+        if issubclass(type(owner), type):
+            raise NotProved(f"{CHANGES_OBJECTS}: the class {owner.__name__}")
+        if not _is_data_descriptor(member):
+            if (table := self.table_of(owner)) is not None:
+                guards.write_item(table, name) if value else guards.open(table)
+        elif isinstance(member, natives.SLOTS):
+            _refuse_internals(member, name)
+            is_slot = isinstance(member, types.MemberDescriptorType) or name == "cell_contents"
+            if id(owner) in guards.sources and not is_slot:
+                raise NotProved(f"{CHANGES_OBJECTS}: `{name}`")
+            guards.write_field(owner, member)
+        else:
+            self._use_descriptor(member, owner, name, "fset" if value else "fdel", *value)
+
+    def table_of(self, owner: Any) -> dict[str, Any] | None:
+        """An object's own attributes, if it can have any."""
+        kind = type(owner)
+        if not kind.__dictoffset__:
+            return None
+        descriptor = look_up(kind, "__dict__")
+        if not isinstance(descriptor, natives.SLOTS):
+            raise self._guards.opaque(owner, f"a {kind.__name__} whose `__dict__` is computed")
+        table: dict[str, Any] = descriptor.__get__(owner)
+        if id(owner) in self._guards.sources:
+            if issubclass(kind, types.ModuleType):  # It cannot be given another.
+                self._guards.pin(table, f"the module {owner.__name__}")
+            elif not (issubclass(kind, Tensor) and id(table) in self._guards.sources):
+                self._guards.read_field(owner, descriptor)
+        return table
+
+    def _use_descriptor(self, member: Any, owner: Any, name: str, role: str, *value: Any) -> None:
+        kind = type(owner)
+        if type(member) is property:
+            if (accessor := getattr(member, role)) is not None:
+                self._pin(accessor, name)
+                self._call(accessor, [owner, *value])
+        elif not isinstance(member, natives.SLOTS):
+            self._pin(member, name)
+        elif name == "__dict__" and not issubclass(kind, type):
+            self.table_of(owner)
+        elif name != "__class__":  # The type is guarded already.
+            _refuse_internals(member, name)
+            home = member.__objclass__
+            if issubclass(kind, type) and name in CLASS_FIELDS:
+                self._guards.guard_class(owner)
+            elif natives.is_mutable(home) or home in natives.FIELDS or home in natives.SCALARS:
+                self._guards.read_field(owner, member)
+            elif name not in HARMLESS_FIELDS:
+                raise NotProved(f"no guard covers what `.{name}` shows")
+
+    def _load_from_super(self, proxy: Any, name: str) -> None:
+        kind = proxy.__self_class__
+        self._guards.guard_class(kind)
+        member = look_up(kind, name, after=proxy.__thisclass__)
+        if _is_data_descriptor(member):
+            self._use_descriptor(member, proxy.__self__, name, "fget")
+        else:
+            self._pin(member, name)
+
+    def _pin(self, member: Any, name: str) -> None:
+        """A class's version guards which objects it holds."""
+        if member is ABSENT or type(member) is natives.NAMED_FIELD:
+            return
+        self._guards.pin(member, f"`{name}`")
+        if look_up(type(member), "__get__") is not ABSENT and not natives.is_plain(member):
+            self._guards.require_transparent(member)
+            if type(member) in (staticmethod, classmethod):
+                self._guards.pin(member.__func__, f"`{name}`")
+
+
+def _is_data_descriptor(member: Any) -> bool:
+    kind = type(member)
+    return look_up(kind, "__set__") is not ABSENT or look_up(kind, "__delete__") is not ABSENT
+
+
+def _refuse_internals(descriptor: Any, name: str) -> None:
+    if descriptor.__objclass__ is Tensor:
+        raise NotProved(f"no guard covers a tensor's `{name}`")

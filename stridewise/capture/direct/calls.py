@@ -1,0 +1,213 @@
+"""What a call reads and writes when it goes to C. A call to Python is watched as it runs."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stridewise.capture.direct import natives
+from stridewise.capture.direct.attributes import Attributes
+from stridewise.capture.direct.classes import ABSENT, look_up
+from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made, unbound
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.script import NotProved
+
+# These take items out of a container, and do not look into them.
+ITERATING = (list, tuple, enumerate, zip, reversed, next)
+SHOWING = (repr, str, ascii, format, str.format, str.__mod__)
+MOVING_METHODS = (
+    "append", "appendleft", "insert", "copy", "clear", "reverse", "popleft", "popitem", "keys",
+    "values", "items", "__iter__", "__reversed__",
+)  # fmt: skip
+KEYED_METHODS = ("add", "discard", "pop", "__contains__", "__delitem__", "move_to_end")
+HASHED = (*natives.MAPPINGS, set, frozenset)
+
+
+class Calls:
+    """Each public method returns whether Python's answers reach the instruction unexamined."""
+
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
+        self.expose = Exposure(guards)
+        self.attributes = Attributes(guards, self.call)
+        self._models: dict[Any, Callable[..., object]] = {
+            getattr: self._getattr,
+            hasattr: self._getattr,
+            setattr: lambda *args: self.special("__setattr__", *args),
+            delattr: lambda *args: self.special("__delattr__", *args),
+            vars: lambda owner: self._getattr(owner, "__dict__"),
+            len: lambda value: self.special("__len__", value),
+            iter: lambda *args: self.iterate(*args) if len(args) == 1 else self.expose(args),
+            isinstance: lambda value, kinds: self._issubclass(type(value), kinds),
+            issubclass: self._issubclass,
+            id: guards.guard_address,
+            hash: lambda value: self.expose([value], Viewer.HASH),
+            sys.exc_info: self._exc_info,
+            # All that these look at is a type.
+            type: lambda value: None,
+            callable: lambda value: None,
+            super: lambda *args: None,
+        }
+
+    def call(self, callee: Any, args: list[Any]) -> bool:
+        """`args` has the values of keyword arguments too."""
+        kind = type(callee)
+        if kind is types.FunctionType:
+            return True
+        if kind is types.MethodType:
+            return self.call(callee.__func__, [callee.__self__, *args])
+        if kind is functools.partial:
+            function, first, keywords = self._guards.read_fields(callee)
+            self._guards.open(keywords)
+            return self.call(function, [*first, *args, *keywords.values()])
+        if kind is weakref.ref:
+            self._guards.read_answer(weakref.ref.__call__, [callee], callee())
+            return True
+        if kind in natives.FUNCTIONS or (kind is type and not natives.is_mutable(callee)):
+            function, bound = unbound(callee)
+            return self._call_native(function, bound + args, callee)
+        return self.special("__call__", callee, *args)
+
+    def special(self, name: str, owner: Any, *args: Any) -> bool:
+        """Call a special method, as C does: it is looked up in the class alone."""
+        self._guards.require_transparent(owner)
+        method = look_up(type(owner), name)
+        if type(method) is types.FunctionType:
+            return True
+        if isinstance(method, natives.METHODS):
+            return self._call_native(method, [owner, *args], method)
+        self.expose([owner, *args])  # C has another way, or it calls a descriptor.
+        return False
+
+    def load_attribute(self, owner: Any, name: str) -> bool:
+        if type(owner) not in natives.VALUES:
+            self.special("__getattribute__", owner, name)
+            if isinstance(look_up(type(owner), "__getattr__"), natives.METHODS):
+                self.special("__getattr__", owner, name)  # As in `__getattr__ = dict.get`.
+        return True
+
+    def test(self, value: Any) -> bool:
+        """Take the truth of a value."""
+        if type(value) not in natives.VALUES:
+            self._guards.require_transparent(value)
+            for name in ("__bool__", "__len__"):
+                if look_up(type(value), name) is not ABSENT:
+                    return self.special(name, value)
+        return True
+
+    def iterate(self, *iterables: Any) -> bool:
+        for each in iterables:
+            if type(each) not in natives.VALUES:
+                self._guards.require_transparent(each)
+                self._guards.open(each)
+        return False
+
+    def compute_with_numpy(self, function: Callable[..., Any], args: list[Any]) -> bool:
+        """NumPy is pure on scalars, but for its warnings."""
+        try:
+            with np.errstate(all="raise"):
+                function(*args)
+        except FloatingPointError:
+            raise NotProved("NumPy may warn of what it computes") from None
+        return False
+
+    def _call_native(self, function: Any, args: list[Any], callee: Any) -> bool:
+        if model := self._models.get(function):
+            model(*args)
+            return function is not iter
+        if isinstance(function, natives.METHODS) and self._call_method(function, args):
+            return True
+        if function in ITERATING:
+            return self.iterate(*args)
+        is_numpy = type(function) is np.ufunc or function in natives.NUMPY_SCALARS
+        is_numpy |= getattr(function, "__objclass__", None) in (np.generic, *natives.NUMPY_SCALARS)
+        if is_numpy and all(type(each) in natives.VALUES for each in args):
+            return self.compute_with_numpy(function, args)
+        is_template = function is str.format and all(map(natives.is_plain, args))
+        if not (natives.is_pure(function) or is_template):
+            raise self._guards.opaque(callee, function.__name__)
+        self.expose(args, Viewer.TEXT if function in SHOWING else Viewer.C)
+        return False
+
+    def _call_method(self, method: Any, args: list[Any]) -> bool:
+        """Returns whether more is known of the method than that it is pure."""
+        name, home, (owner, *rest) = method.__name__, method.__objclass__, args
+        if name in ("__getattribute__", "__setattr__", "__delattr__"):
+            self._guards.require_transparent(owner)
+            if type(rest[0]) is not str:
+                raise NotProved("it names an attribute by something other than a plain string")
+            (self.attributes.load if name == "__getattribute__" else self.attributes.store)(*args)
+        elif name == "__call__" and home is type:
+            self._construct(owner, rest)
+        elif name == "__call__" and (home is functools.partial or home is types.FunctionType):
+            self.expose(args)
+        elif home in natives.CONTAINERS:
+            self._guards.require_transparent(owner)
+            return self._call_container(home, name, owner, rest)
+        else:
+            return False
+        return True
+
+    def _call_container(self, home: type, name: str, owner: Any, rest: list[Any]) -> bool:
+        guards = self._guards
+        if name == "__len__":
+            guards.read_length(owner)
+        elif home in natives.MAPPINGS and name in ("__getitem__", "get", "__contains__"):
+            self.expose(rest[:1])
+            guards.read_item(owner, rest[0], only_presence=name == "__contains__")
+            may_grow = name == "__getitem__" and isinstance(owner, collections.defaultdict)
+            if may_grow and not (guards.is_key(rest[0]) and dict.__contains__(owner, rest[0])):
+                guards.open(owner)
+                self.expose(guards.read_fields(owner))
+        elif home in natives.MAPPINGS and name == "__setitem__":
+            self.expose(rest[:1])
+            guards.write_item(owner, rest[0])
+        elif home is list and name == "__getitem__" and type(rest[0]) is int:
+            guards.read_element(owner, rest[0])
+        elif name in MOVING_METHODS:
+            guards.open(owner)
+            guards.read_fields(owner)
+        elif name == "__getitem__" or (name in KEYED_METHODS and home in HASHED):
+            guards.open(owner)
+            self.expose(rest[:1])
+        elif name == "extend":
+            guards.read_fields(owner)
+            self.iterate(owner, *rest)
+        else:
+            return False
+        return True
+
+    def _construct(self, cls: type, args: list[Any]) -> None:
+        if not natives.is_mutable(cls):
+            self._call_native(cls, args, cls)
+        elif not can_be_made(self._guards, cls) or issubclass(cls, type):
+            raise self._guards.opaque(cls, cls.__name__)
+        elif any(not natives.is_mutable(base) for base in cls.__mro__[:-1]):
+            self.expose(args)
+
+    def _exc_info(self) -> None:
+        if sys.exception() is not None:
+            raise NotProved("it looks at the exception that is being handled")
+        self._guards.read_answer(sys.exception, [], None)
+
+    def _getattr(self, owner: Any, name: str, default: Any = None) -> None:
+        self.load_attribute(owner, name)
+
+    def _issubclass(self, cls: Any, kinds: Any) -> None:
+        if isinstance(cls, type):
+            self._guards.guard_class(cls)
+        for kind in kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", [kinds]):
+            if isinstance(kind, (tuple, types.UnionType)):
+                self._issubclass(cls, kind)
+            elif type(kind) is not type:
+                self._guards.require_transparent(kind)
+                if isinstance(kind, abc.ABCMeta):  # It changes when a class is registered.
+                    self._guards.read_answer(abc.get_cache_token, [], abc.get_cache_token())

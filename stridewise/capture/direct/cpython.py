@@ -1,0 +1,107 @@
+"""Two things that CPython knows and does not show: a frame's stack, and a class's version.
+
+Where they lie in memory differs between releases, so it is found by experiment when this module
+is imported. If an experiment fails, `LAYOUT` is None, and every call is replayed.
+"""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import sys
+import sysconfig
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+RELEASES = ((3, 11), (3, 12), (3, 13), (3, 14))  # Those whose bytecode has been read.
+WORD = ctypes.sizeof(ctypes.c_size_t)
+HEADER_WORDS = 16  # No frame has more before its first variable.
+TAG_BITS = 3  # Python 3.14 marks borrowed references in these.
+
+NULL = object()  # A slot that holds nothing.
+
+_Words = ctypes.POINTER(ctypes.c_size_t)
+_object_at = _ctypes.PyObj_FromPtr
+
+
+class Layout(NamedTuple):
+    function: int  # In words from the start of a frame's data.
+    variables: int
+    version: int  # In bytes from the start of a class.
+
+
+class Slots:
+    """A running frame's variables and, after them, its stack. Valid until it returns or yields."""
+
+    __slots__ = ("_words", "_layout")
+
+    def __init__(self, frame: FrameType) -> None:
+        assert LAYOUT is not None
+        self._words, self._layout = _data_of(frame), LAYOUT
+
+    def function(self) -> FunctionType:
+        function: FunctionType = _object_at(self._words[self._layout.function] & ~TAG_BITS)
+        return function
+
+    def read(self, start: int, count: int) -> list[Any]:
+        """They must all be in use: what lies above the top of the stack may have been freed."""
+        start += self._layout.variables
+        words = self._words[start : start + count]
+        return [_object_at(word & ~TAG_BITS) if word > TAG_BITS else NULL for word in words]
+
+
+def version_of(cls: type) -> ctypes.c_uint:
+    """A number that changes whenever the class or one of its bases does. Zero means none.
+
+    It is what CPython's own caches of attributes rely on, and no two states share one.
+    """
+    assert LAYOUT is not None
+    _assign_version(cls)
+    return ctypes.c_uint.from_address(id(cls) + LAYOUT.version)
+
+
+def _assign_version(cls: type) -> None:
+    """A class gets its version when a name is first looked up in it."""
+    type.__getattribute__(cls, "__eq__")
+
+
+def _data_of(frame: FrameType) -> Any:
+    """A frame object has its header, a link to its caller, and then a pointer to its data."""
+    pointer = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + WORD)
+    return ctypes.cast(pointer.value, _Words)
+
+
+def _probe_frame(first: object, second: object) -> tuple[int, int]:
+    words = [word & ~TAG_BITS for word in _data_of(sys._getframe())[:HEADER_WORDS]]
+    variables = words.index(id(first))
+    if words[variables + 1] != id(second):
+        raise ValueError("variables are not side by side")
+    return words.index(id(_probe_frame), 0, variables), variables
+
+
+def _probe_version() -> int:
+    """The one field that is cleared when a base changes, and is greater after the next look-up."""
+    base = type("Base", (), {})
+    child = type("Child", (base,), {})
+    fields = (ctypes.c_uint * (type.__basicsize__ // 4)).from_address(id(child))
+    states = []
+    for _ in range(2):
+        _assign_version(child)
+        states.append(list(fields))
+        base.changed = True  # type: ignore[attr-defined]
+        states.append(list(fields))
+    (found,) = [at for at, (a, b, c, d) in enumerate(zip(*states)) if b == d == 0 < a < c]
+    return 4 * found
+
+
+def _find_layout() -> Layout | None:
+    is_known = sys.implementation.name == "cpython" and sys.version_info[:2] in RELEASES
+    if not is_known or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return None
+    try:
+        return Layout(*_probe_frame(object(), object()), _probe_version())
+    except ValueError:
+        return None
+
+
+LAYOUT = _find_layout()

@@ -1,0 +1,142 @@
+"""Guarding all that code can see of an object when that code is not watched.
+
+C functions and operators look into containers without running an instruction. Into an instance
+of a Python class they cannot look, but only call its special methods, and those are watched.
+"""
+
+from __future__ import annotations
+
+import enum
+import gc
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from stridewise.capture.direct import natives
+from stridewise.capture.direct.classes import ABSENT, look_up, summary_of
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.script import NotProved
+from stridewise.eager.effects import Varying
+from stridewise.eager.generator import Generator
+from stridewise.eager.tensor import Tensor
+
+MOST_EXPOSED = 2_000_000  # Objects in one call, so that watching it takes seconds at worst.
+
+_SHUT = natives.VALUES | {Tensor, Varying}  # There is nothing more to see in these.
+
+
+class Viewer(enum.Enum):
+    C = enum.auto()
+    OPERATOR = enum.auto()  # It might read attributes, so it gets only what it is known to take.
+    TEXT = enum.auto()  # `repr` and its like, which may show an address.
+    HASH = enum.auto()  # So may `hash`.
+
+
+class Exposure:
+    def __init__(self, guards: Guards) -> None:
+        self._guards, self._count = guards, 0
+
+    def __call__(self, values: Iterable[Any], viewer: Viewer = Viewer.C) -> None:
+        shut = natives.VALUES if viewer is Viewer.HASH else _SHUT
+        waiting = [each for each in values if type(each) not in shut]
+        seen = set()
+        for value in waiting:  # It grows on the way.
+            if id(value) not in seen:
+                seen.add(id(value))
+                inside = self._inside(value, viewer)
+                self._count += len(inside)
+                if self._count > MOST_EXPOSED:
+                    raise NotProved("it passes too much Python data about to be watched")
+                waiting += [each for each in inside if type(each) not in shut]
+
+    def _inside(self, value: Any, viewer: Viewer) -> list[Any]:
+        guards, kind = self._guards, type(value)
+        guards.require_transparent(value)
+        if issubclass(kind, (type, *natives.FIXED)):
+            is_option = viewer is Viewer.OPERATOR and _is_our_option(value)
+            return [] if is_option else self._callable(value)
+        if _shows_address(kind, viewer):
+            guards.guard_address(value)
+        if issubclass(kind, Tensor):
+            return []
+        guards.compare(value)
+        if viewer is Viewer.OPERATOR and not _suits_operators(kind):
+            raise guards.opaque(value, f"a {kind.__name__} that an operator is given")
+        if natives.is_mutable(kind):
+            guards.handed_over |= summary_of(kind).codes
+        elif kind is types.FunctionType:
+            guards.handed_over.add(id(value.__code__))
+        if natives.container_of(value):
+            guards.open(value)
+            return natives.contents_of(value) + guards.read_fields(value)
+        if kind is types.GeneratorType:
+            guards.handed_over.add(id(value.gi_code))
+            return []
+        if kind is types.CellType:
+            guards.read_field(value, vars(kind)["cell_contents"])
+            return gc.get_referents(value)
+        if kind is weakref.ref or kind is super:
+            raise guards.opaque(value, f"a {kind.__name__} object")
+        if natives.is_mutable(kind) or kind in natives.FIELDS:
+            return guards.read_fields(value)
+        # An iterator, a view or an exception that the call has made.
+        return [x for x in gc.get_referents(value) if x is not kind and not _is_frame_like(x)]
+
+    def _callable(self, value: Any) -> list[Any]:
+        """C code may call it with anything that it has seen."""
+        guards = self._guards
+        if isinstance(value, type):
+            guards.require_transparent(value)
+            is_known = natives.is_pure(value) or value in natives.VALUES or value in _FIELD_TYPES
+            if not (is_known or (natives.is_mutable(value) and can_be_made(guards, value))):
+                raise guards.opaque(value, value.__name__)
+            return []
+        if not isinstance(value, natives.FUNCTIONS):
+            return []
+        function, bound = unbound(value)
+        if not natives.is_pure(function):
+            raise guards.opaque(value, value.__name__)
+        return bound
+
+
+_FIELD_TYPES = (types.FunctionType, types.ModuleType)
+
+
+def can_be_made(guards: Guards, cls: type) -> bool:
+    """Whether an instance would be transparent, and could be dropped without a trace."""
+    return guards.guard_class(cls) and look_up(cls, "__del__") is ABSENT
+
+
+def unbound(function: Any) -> tuple[Any, list[Any]]:
+    """A C function as its class has it, and the object that it is bound to, if any."""
+    owner = getattr(function, "__self__", None)
+    if owner is not None and not issubclass(type(owner), (type, types.ModuleType)):
+        for base in type(owner).__mro__:
+            method = vars(base).get(function.__name__)
+            if isinstance(method, natives.METHODS) and method.__get__(owner) == function:
+                return method, [owner]
+    return function, []
+
+
+def _shows_address(kind: type, viewer: Viewer) -> bool:
+    if viewer not in (Viewer.TEXT, Viewer.HASH):
+        return False
+    method = look_up(kind, "__repr__" if viewer is Viewer.TEXT else "__hash__")
+    is_watched = type(method) is types.FunctionType and method is not Tensor.__hash__
+    return not (is_watched or issubclass(kind, (*natives.CONTAINERS, slice, BaseException, str)))
+
+
+def _is_our_option(value: Any) -> bool:
+    """A class of ours that an operator takes is a part of that operator."""
+    return isinstance(value, type) and value.__module__.startswith("stridewise.")
+
+
+def _suits_operators(kind: type) -> bool:
+    is_known = issubclass(kind, (slice, types.CellType, enum.Enum, Generator, int, float))
+    return is_known or any(look_up(kind, name) is not ABSENT for name in ("__iter__", "__call__"))
+
+
+def _is_frame_like(value: Any) -> bool:
+    """What an exception refers to, but shows only through attributes, which are refused."""
+    return isinstance(value, (types.TracebackType, types.FrameType))
