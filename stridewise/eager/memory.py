@@ -18,6 +18,7 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 ALIGNED_FROM = 1 << 14  # Below this many bytes, aligning costs more than it saves.
 KEPT_BYTES = 1 << 30
 KEPT_BLOCKS = 128
+SLACK = 1.5  # A block serves any size from its own down to this many times less.
 GPU_BLOCK_FACTOR = 64
 
 
@@ -55,6 +56,8 @@ class BlockCache:
     """Remembers recent blocks, and hands one out again once no array refers to it.
 
     Filling freshly mapped memory takes twice as long as filling memory that was used before.
+    A new block replaces the unused ones that it can stand in for, so that sizes which keep changing
+    do not leave one block each.
     """
 
     def __init__(self) -> None:
@@ -67,14 +70,17 @@ class BlockCache:
         """A block, and an aligned offset in it that has `nbytes` behind it."""
         # A loop asks for what it has just let go. That needs no lock: one thread's claim wins.
         for entry in self._blocks[-2:]:
-            if entry[2] == nbytes and (block := claim(entry)) is not None:
+            if nbytes <= entry[2] <= nbytes * SLACK and (block := claim(entry)) is not None:
                 return block, entry[1]
         # Never wait: the lock's holder may be a thread that a fork left behind.
         if not self._lock.acquire(blocking=False):
             return _new_block(nbytes)
         try:
-            block, offset = self._reuse(nbytes) or _new_block(nbytes)
-            self._blocks.append((block, offset, nbytes))
+            found = self._remove_unused(nbytes, nbytes * SLACK)
+            while found is None and self._remove_unused(nbytes / SLACK, nbytes):
+                pass
+            block, offset, room = found or (*_new_block(nbytes), nbytes)
+            self._blocks.append((block, offset, room))
             self._nbytes += block.size
             while self._nbytes > KEPT_BYTES or len(self._blocks) > KEPT_BLOCKS:
                 self._nbytes -= self._blocks.pop(0)[0].size
@@ -82,13 +88,14 @@ class BlockCache:
         finally:
             self._lock.release()
 
-    def _reuse(self, nbytes: int) -> tuple[Array, int] | None:
+    def _remove_unused(self, least: float, most: float) -> tuple[Array, int, int] | None:
+        """The latest block that has so many bytes, and that no array refers to."""
         position = len(self._blocks)
         for entry in reversed(self._blocks):
             position -= 1
-            if entry[2] == nbytes and (block := claim(entry)) is not None:
+            if least <= entry[2] <= most and (block := claim(entry)) is not None:
                 self._nbytes -= block.size
-                return block, self._blocks.pop(position)[1]
+                return block, *self._blocks.pop(position)[1:]
         return None
 
 
