@@ -22,7 +22,7 @@ from benchmarks import gpu_parts
 from benchmarks.processes import caches_in
 
 # What pip calls each module. Nothing that needs one is imported before it has been looked for.
-PRODUCT = ("llvmlite", "ml_dtypes", "networkx", "numpy", "platformdirs", "scipy")
+PRODUCT = ("cachetools", "llvmlite", "ml_dtypes", "networkx", "numpy", "platformdirs", "scipy")
 FOR_ALL = {name: name for name in (*PRODUCT, "torch")}
 FOR_TESTS = {"expecttest": "expecttest", "pytest": "pytest", "xdist": "pytest-xdist"}
 FOR_A_GPU = {"cupy": "cupy-cuda13x"}

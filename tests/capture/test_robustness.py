@@ -251,7 +251,7 @@ def test_code_outlives_the_linkers_of_later_code():
     run_script("""
         from stridewise.codegen.cpu import jit, kernels
 
-        jit.LIBRARIES_PER_LINKER, kernels.MOST_KERNELS = 2, 1
+        jit.LIBRARIES_PER_LINKER, kernels._cache = 2, type(kernels._cache)(1)
         x, first = torch.ones(400, 500), torch.compile(lambda x: (x * 2).sum())
         for number in range(20):
             assert first(x) == 400_000

@@ -17,7 +17,7 @@ F = torch.nn.functional
 @pytest.fixture
 def own_kernels(monkeypatch):
     """Broken kernels must not be found by other tests, nor sound ones by these."""
-    monkeypatch.setattr(kernels, "_cache", type(kernels._cache)())
+    monkeypatch.setattr(kernels, "_cache", type(kernels._cache)(kernels.MOST_KERNELS))
 
 
 def two_kernels(x, y):

@@ -40,7 +40,7 @@ def compile_afresh(monkeypatch):
     """Checks a function as a new process would run it, and returns how many kernels compiled."""
 
     def run():
-        monkeypatch.setattr(kernels, "_cache", type(kernels._cache)())
+        monkeypatch.setattr(kernels, "_cache", type(kernels._cache)(kernels.MOST_KERNELS))
         monkeypatch.setattr(jit.Library, "_loaded", weakref.WeakValueDictionary())
         compiled = torch.compile(lambda x: (x * 3 + 1).sum())
         assert compiled(torch.arange(10.0)).item() == 145

@@ -50,7 +50,7 @@ def test_a_kernel_fails_without(gpu, monkeypatch, name):
         return source
 
     monkeypatch.setattr(modules, "source_of", mutated)
-    monkeypatch.setattr(modules, "_loaded", type(modules._loaded)())
+    monkeypatch.setattr(modules, "_loaded", type(modules._loaded)(modules.MOST_KERNELS))
     with pytest.raises(AssertionError):
         assert_as_on_cpu(function, *arguments(), exact=True)
     assert any(counts), "nothing was removed"

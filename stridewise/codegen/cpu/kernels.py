@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Callable, Collection
+
+import cachetools
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, emit
@@ -39,7 +40,7 @@ class MachineKernel:
         return self.library.address(KERNEL)
 
 
-_cache: collections.OrderedDict[object, MachineKernel] = collections.OrderedDict()
+_cache = cachetools.LRUCache[object, MachineKernel](MOST_KERNELS)
 
 
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
@@ -95,7 +96,4 @@ def _cached(key: object, build: Callable[[], MachineKernel]) -> MachineKernel:
     with jit.LOCK:
         if key not in _cache:
             _cache[key] = build()
-            if len(_cache) > MOST_KERNELS:
-                _cache.popitem(last=False)
-        _cache.move_to_end(key)
         return _cache[key]

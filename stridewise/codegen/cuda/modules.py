@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from typing import Any
+
+import cachetools
 
 from stridewise.codegen import disk_cache
 from stridewise.codegen.cpu import jit
@@ -14,7 +15,7 @@ from stridewise.eager.cuda import language, nvrtc, runtime
 MOST_KERNELS = 4096  # Those that a graph still uses stay loaded beyond this.
 FORMAT = "whole cubin"  # A cache may hold entries without this in their key, which lack a byte.
 
-_loaded: collections.OrderedDict[tuple[Any, ...], Any] = collections.OrderedDict()
+_loaded = cachetools.LRUCache[tuple[Any, ...], Any](MOST_KERNELS)
 
 
 def load(kernels: Sequence[DeviceKernel]) -> list[Any]:
@@ -23,14 +24,13 @@ def load(kernels: Sequence[DeviceKernel]) -> list[Any]:
     architecture = f"sm_{cupy.cuda.Device().compute_capability}"
     keys = [(cupy, architecture, kernel.name) for kernel in kernels]
     with jit.LOCK:
-        missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in _loaded}
+        functions = {key: _loaded[key] for key in keys if key in _loaded}
+        missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in functions}
         if missing:
             module = nvrtc.load(_cubin(source_of(list(missing.values())), architecture))
-            _loaded.update({key: module.get_function(each.name) for key, each in missing.items()})
-        functions = [_loaded[key] for key in keys]
-        while len(_loaded) > MOST_KERNELS:
-            _loaded.popitem(last=False)
-        return functions
+            for key, kernel in missing.items():
+                functions[key] = _loaded[key] = module.get_function(kernel.name)
+        return [functions[key] for key in keys]
 
 
 def source_of(kernels: Sequence[DeviceKernel]) -> str:
