@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cachetools
 import torch
 from torch import fx
 
@@ -44,7 +45,8 @@ class Region:
         self._tensor_count = sum(not support.is_number(node) for node in self._placeholders)
         # As in `compile`, a size or a number that changes becomes a parameter of the machine code.
         self._cache = TraceCache("a graph from torch.compile")
-        self._plans: dict[tuple[Any, ...], Plan | None] = {}
+        # A hit changes nothing in this kind of cache, so it needs no lock.
+        self._plans: cachetools.Cache[object, Plan | None] = cachetools.FIFOCache(MOST_PLANS)
         self._reported: set[Fallback] = set()
         self._pools = Pools()
 
@@ -68,9 +70,8 @@ class Region:
                 reason = str(error) if isinstance(error, Unsupported) else f"we raised {error!r}"
                 plan = None
                 fallbacks = [Fallback("graph", f"PyTorch runs it at these sizes, as {reason}")]
-            if len(self._plans) >= MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
+            self._cache.end_call()
         for fallback in fallbacks:
             if fallback not in self._reported:
                 self._report(fallback)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise.capture import recompiles
+from stridewise.capture.collector import without_collecting
 from stridewise.capture.events import Log, Recompile
 from stridewise.capture.graphs import Compiler, interpreted
-from stridewise.capture.steps import Step, steps_behind
+from stridewise.capture.steps import Key, Step, steps_behind
 from stridewise.capture.traces import CompiledTrace, Demand
+from stridewise.capture.trie import Trie, trie_of
 from stridewise.codegen.cpu import jit
 from stridewise.eager.tensor import Tensor
 
 # Beyond either of these, the traces are forgotten. Their machine code is not.
-MOST_STEPS = 100_000
-MOST_TRACES = 512
+MOST_STEPS = 1_000_000
+MOST_TRACES = 1024
 PATIENCE = 32  # After so many calls that had to compile, most calls must stop needing to.
+
+_NUMBER = operator.attrgetter("number")
 
 
 class TraceCache:
@@ -31,14 +35,19 @@ class TraceCache:
     ) -> None:
         self.name, self.log = name, log or Log()
         self.compiler = Compiler(dynamic, verify, self.log)
-        self.root = Step()
-        self.steps = self._traces = 0
+        self._trie = Trie()
+        self._traces: dict[Key, CompiledTrace] = {}
+        self.steps = 0
         self.calls = self.direct_calls = 0
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
         self.gave_up = False
         self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0
         self._backward: TraceCache | None = None
+
+    @property
+    def root(self) -> Step:
+        return self._trie.root
 
     @property
     def backward(self) -> TraceCache:
@@ -60,20 +69,15 @@ class TraceCache:
 
         In a hurry, nothing is compiled: a new trace is interpreted, this once.
         """
-        trace: CompiledTrace | None = step.graphs.get(demand)
+        self._trie.touch(step.branch)
+        trace = self._traces.get(_trace_key(step, demand))
         if trace is not None and not trace.changed(numbers):
             return trace
         if hurried:
-            return CompiledTrace(interpreted, demand, numbers, frozenset())
+            return CompiledTrace(interpreted, demand, numbers, frozenset(), {})
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
-            was_collecting = gc.isenabled()
-            try:
-                gc.disable()
-                trace = self._add_trace(step, demand, numbers, varying)
-            finally:
-                if was_collecting:
-                    gc.enable()
+            trace = without_collecting(lambda: self._add_trace(step, demand, numbers, varying))
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)
@@ -82,7 +86,7 @@ class TraceCache:
     def count_call(self) -> None:
         """Note a recorded call. Give up on a function that does something new on most."""
         self._replays += 1
-        self._forget_if_full()
+        self.end_call()
         if self.compiler.compilations == self._compilations:
             return
         self._compilations = self.compiler.compilations
@@ -96,6 +100,11 @@ class TraceCache:
                 f"{self.name} runs eagerly from now on: {self._replays_that_compiled} of its "
                 f"{calls} calls had to compile{latest}",
             )
+
+    def end_call(self) -> None:
+        """Make room: what has not been used for some calls is packed."""
+        self._make_room()
+        self._trie.calls += 1
 
     def note_idle_call(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """A call recorded nothing. Warn if that is because it worked on someone else's arrays."""
@@ -113,15 +122,17 @@ class TraceCache:
     def _add_trace(
         self, step: Step, demand: Demand, numbers: Sequence[Any], varying: Collection[int]
     ) -> CompiledTrace:
-        old: CompiledTrace | None = step.graphs.get(demand)
+        key = _trace_key(step, demand)
+        old = self._traces.get(key)
         changed = old.changed(numbers) if old else []
         if old is not None and not changed:
             return old  # Another thread has compiled it meanwhile.
         varying = frozenset([*varying, *old.varying, *changed] if old else varying)
-        self._forget_if_full()
-        self._traces += 1
-        before = self.compiler.compilations
-        trace = step.graphs[demand] = CompiledTrace(self.compiler, demand, numbers, varying)
+        self._make_room()
+        before, shared = self.compiler.compilations, self._trie.shared
+        trace = CompiledTrace(self.compiler, demand, numbers, varying, shared)
+        if trie_of(step) is self._trie:
+            self._traces[tuple([shared.setdefault(part, part) for part in key])] = trace
         if self._replays and 0 < before < self.compiler.compilations:
             self.log.recompiles.append(
                 _scalar_recompile(old, demand, numbers) if old else self._graph_recompile(trace)
@@ -133,9 +144,15 @@ class TraceCache:
         earlier = [each for each in self.compiler.graphs() if each is not graph]
         return recompiles.changed_graph(graph, earlier or [graph], self.compiler.dynamic is False)
 
-    def _forget_if_full(self) -> None:
-        if self.steps > MOST_STEPS or self._traces > MOST_TRACES:
-            self.root, self.steps, self._traces = Step(), 0, 0
+    def _make_room(self) -> None:
+        if self.steps > MOST_STEPS or len(self._traces) > MOST_TRACES:
+            self._trie, self._traces, self.steps = Trie(), {}, 0
+        self._trie.pack_unused()
+
+
+def _trace_key(step: Step, demand: Demand) -> Key:
+    """The same whether or not the steps have been packed in between."""
+    return step.branch, step.depth, *[tuple(map(_NUMBER, versions)) for versions in demand]
 
 
 def _scalar_recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:

@@ -6,6 +6,8 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import cachetools
+
 from stridewise.capture import sizes
 from stridewise.capture.events import Log
 from stridewise.capture.sizes import Binding, Template
@@ -27,7 +29,7 @@ class Variant:
     """A template's machine code, or why there is none."""
 
     def __init__(self, template: Template, back_end: type[CompiledGraph], verify: bool) -> None:
-        self.template = template
+        self.template, self.kernels = template, eager_kernels(template.graph)
         self.executable: Any = None  # The back end's `Executable`.
         self.failure: str | None = None
         try:
@@ -38,6 +40,9 @@ class Variant:
     def fail(self, error: Exception) -> None:
         self.executable = None
         self.failure = f"the compiler failed ({type(error).__name__}: {error})"
+
+
+Variants = collections.deque[tuple[Graph, Variant]]  # Each with the graph that it was made for.
 
 
 class CompiledGraph:
@@ -58,6 +63,7 @@ class CompiledGraph:
     ) -> None:
         self.graph, self.device, self.variant, self.binding = graph, device, variant, binding
         self.executable: Any = variant.executable if variant else None
+        self._kernels = dict(zip(variant.kernels, eager_kernels(graph))) if variant else {}
         self.runner = self.launch() if self.executable and not verify else None
 
     @staticmethod
@@ -88,9 +94,17 @@ class CompiledGraph:
     ) -> Launch:
         """The code at this graph's sizes. `stand_ins` are called in place of its eager kernels."""
         assert self.variant and self.executable and self.binding
-        own = [stand_ins[each] if stand_ins else each for each in eager_kernels(self.graph)]
-        kernels = dict(zip(eager_kernels(self.variant.template.graph), own))
+        kernels = {key: stand_ins[own] if stand_ins else own for key, own in self._kernels.items()}
         return Launch(self.executable, *self.binding, kernels, one_by_one)
+
+    def drop_graph(self) -> None:
+        """Let the template stand for the graph, which is most of what one more shape would cost."""
+        # The interpreter and the verifier read the graph, and so does a GPU's `launch`.
+        if self.runner is not None and self.variant is not None and self.device is CPU:
+            self.graph = self.variant.template.graph
+            steps = self.executable.program.steps
+            called = {each.kernel for each in steps if isinstance(each, Call)}
+            self._kernels = {key: own for key, own in self._kernels.items() if key in called}
 
     def _on_copies(self, inputs: list[Array], done: list[Any]) -> list[Array]:
         """Interpret or verify the graph. No input changes before that has succeeded."""
@@ -136,16 +150,19 @@ class Compiler:
     def __init__(self, dynamic: bool | None, verify: bool = False, log: Log | None = None) -> None:
         self.dynamic, self.verify, self.log = dynamic, verify, log or Log()
         self.compilations = 0
-        # By structure, the least recently used first.
-        self._seen: dict[Any, collections.deque[tuple[Graph, Variant]]] = {}
+        self._seen = cachetools.LRUCache[object, Variants](MOST_STRUCTURES)  # By structure.
 
     def __call__(self, graph: Graph, device: Device = CPU) -> CompiledGraph:
         back_end = back_end_for(device)
         with jit.LOCK:
-            seen = self._variants_of((back_end, sizes.structure(graph)))
+            structure = back_end, sizes.structure(graph)
+            seen = self._seen.setdefault(structure, collections.deque(maxlen=MOST_VARIANTS))
             for _, variant in seen:
                 if binding := variant.template.bind(graph):
-                    return back_end(graph, device, variant, binding, self.verify)
+                    compiled = back_end(graph, device, variant, binding, self.verify)
+                    if binding.sizes or binding.constants:
+                        compiled.drop_graph()
+                    return compiled
             earlier, before = [each for each, _ in seen], jit.Library.compiled
             samples = [graph] if self.dynamic is False else [*earlier, graph]
             with profiling.span("compiling"):
@@ -160,10 +177,3 @@ class Compiler:
     def graphs(self) -> list[Graph]:
         """Those that were compiled, and are still remembered."""
         return [graph for seen in self._seen.values() for graph, _ in seen]
-
-    def _variants_of(self, structure: object) -> collections.deque[tuple[Graph, Variant]]:
-        seen = self._seen.pop(structure, None) or collections.deque(maxlen=MOST_VARIANTS)
-        self._seen[structure] = seen
-        if len(self._seen) > MOST_STRUCTURES:
-            del self._seen[next(iter(self._seen))]
-        return seen

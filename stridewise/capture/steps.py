@@ -1,12 +1,13 @@
-"""Traces, stored as a trie: calls that do the same things walk the same steps.
+"""The steps that traces are made of.
 
 Whatever is worked out about an operation is kept on its step, so the next call only looks it up.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
@@ -16,17 +17,37 @@ from stridewise.eager.source import SourceLine, user_line
 from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.writes import WRITE
 
+if TYPE_CHECKING:
+    from stridewise.capture.trie import Branch
+
+Key = tuple[Any, ...]  # What tells a step from the other children of its parent.
+
 
 class Version:
-    """The contents of one storage at one moment."""
+    """The contents of one storage at one moment.
 
-    __slots__ = ("step", "spec", "nbytes", "origin")
+    It holds steps weakly, so as to make no cycle. A trace's last step keeps all the others alive.
+    """
 
-    def __init__(self, step: Step, spec: Spec, origin: Step | None = None) -> None:
-        self.step = step  # What produced it.
+    __slots__ = ("_step", "number", "spec", "nbytes", "_origin")
+
+    def __init__(self, step: Step, number: int, spec: Spec, origin: Step | None = None) -> None:
+        self._step, self._origin = weakref.ref(step), weakref.ref(origin) if origin else None
+        self.number = number  # How many versions its trace had before it.
         self.spec = spec  # Of the tensor that the storage was made for, or was first seen through.
         self.nbytes = spec.span * spec.dtype.itemsize
-        self.origin = origin  # For a storage from outside the trace, the step that brought it in.
+
+    @property
+    def step(self) -> Step:
+        """What produced it."""
+        step = self._step()
+        assert step is not None, "a version has outlived its trace"
+        return step
+
+    @property
+    def origin(self) -> Step | None:
+        """For a storage from outside the trace, the step that brought it in."""
+        return self._origin() if self._origin else None
 
 
 class Use(NamedTuple):
@@ -43,16 +64,18 @@ class Step:
     __slots__ = (
         "primitive", "operands", "attrs", "results", "several", "promoted", "source", "depth",
         "inputs_before", "numbers_before", "to_check", "is_routine", "weight", "children",
-        "graphs", "device",
+        "device", "parent", "key", "branch", "versions_before", "__weakref__",
     )  # fmt: skip
 
     def __init__(
         self,
         parent: Step | None = None,
+        key: Key = (),
         primitive: Primitive | None = None,
         operands: Sequence[Use | type] = (),
         attrs: Attrs | None = None,
     ) -> None:
+        self.parent, self.key = parent, key
         self.primitive, self.operands, self.attrs = primitive, operands, attrs or {}
         self.results: tuple[Version, ...] = ()
         self.several = False
@@ -60,36 +83,41 @@ class Step:
         self.source: SourceLine = user_line()
         self.depth: int = parent.depth + 1 if parent else 0
         self.device: Device | None = parent.device if parent else None  # Where the trace computes.
-        # How many inputs, and how many Python numbers, the trace has taken before this step.
+        # How many inputs, Python numbers and versions the trace has had before this step.
         self.inputs_before: int = parent.inputs_before + parent.is_input if parent else 0
         self.numbers_before: int = parent.numbers_before + parent.count_numbers() if parent else 0
+        self.versions_before: int = parent.versions_before + len(parent.results) if parent else 0
         self.to_check: tuple[int, ...] = ()  # The operands whose values may make it fail.
         self.is_routine = False  # Taking it again needs nothing but a pending result.
         self.weight = 0  # Bounds the work of computing this step by itself.
-        self.children: dict[tuple[Any, ...], Step] = {}
-        self.graphs: dict[Any, Any] = {}  # What has been compiled of the trace that ends here.
+        self.children: dict[Key, Step] = {}
+        self.branch: Branch | None = None  # Its place in a trie, if it has joined one.
 
     @classmethod
     def input(cls, parent: Step, spec: Spec) -> Step:
-        step = cls(parent)
-        step.results = (Version(step, spec, origin=step),)
+        step = cls(parent, (spec,))
+        step.results = (Version(step, step.versions_before, spec, origin=step),)
         return step
 
     @classmethod
     def operation(
-        cls, parent: Step, primitive: Primitive, operands: Sequence[Use | type], attrs: Attrs
+        cls,
+        parent: Step,
+        key: Key,
+        primitive: Primitive,
+        operands: Sequence[Use | type],
+        attrs: Attrs,
     ) -> Step:
         """Raises what the primitive's shape rule raises."""
-        step = cls(parent, primitive, operands, attrs)
+        step = cls(parent, key, primitive, operands, attrs)
         result = primitive.infer(step.specs, attrs)
         step.several = isinstance(result, tuple)
         if primitive is WRITE:
             old = step.reads[0]
-            step.results = (Version(step, old.spec, old.origin),)
+            step.results = (Version(step, step.versions_before, old.spec, old.origin),)
         else:
-            step.results = tuple(
-                Version(step, spec) for spec in (result if step.several else [result])
-            )
+            specs = enumerate(result if step.several else [result], step.versions_before)
+            step.results = tuple([Version(step, number, spec) for number, spec in specs])
         step.device = step.results[0].spec.device
         if isinstance(primitive, Elementwise):
             step.promoted = primitive.promoted(step.specs)

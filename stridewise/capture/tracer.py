@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from stridewise.capture.steps import Step, Use, Version
+from stridewise.capture.steps import Key, Step, Use, Version
+from stridewise.capture.trie import trie_of
 from stridewise.eager import dtypes
 from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array
@@ -68,7 +69,7 @@ class Tracer:
             else:
                 uses.append(self.use_input(operand))
         key = (primitive, dtypes._default, *uses, *attrs.items())
-        step = self.step.children.get(key) or self.new_step(key, primitive, uses, attrs)
+        step = self._known_step(key) or self.new_step(key, primitive, uses, attrs)
         if step.to_check:
             self.check(step, operands)
         self.step = step
@@ -82,9 +83,19 @@ class Tracer:
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
         operands = [Use(*each) if isinstance(each, tuple) else each for each in uses]
-        step = Step.operation(self.step, primitive, operands, attrs)
+        step = Step.operation(self.step, key, primitive, operands, attrs)
         self.prepare(step)
-        return self.step.children.setdefault(key, step)
+        return self._remembered(step)
+
+    def _known_step(self, key: Key) -> Step | None:
+        step = self.step.children.get(key)
+        if step is None and (trie := trie_of(self.step)) is not None:
+            return trie.unpack(self.step, key)
+        return step
+
+    def _remembered(self, step: Step) -> Step:
+        trie = trie_of(self.step)
+        return step if trie is None else trie.add(step)
 
     def prepare(self, step: Step) -> None:
         """Called on a new step, before it joins the trie."""
@@ -98,10 +109,7 @@ class Tracer:
             return None, spec, 0
         known = self.inputs.get(tensor._storage)
         if known is None:
-            children = self.step.children
-            step = children.get((spec,)) or children.setdefault(
-                (spec,), Step.input(self.step, spec)
-            )
+            step = self._known_step((spec,)) or self._remembered(Step.input(self.step, spec))
             known = self.inputs[tensor._storage] = Input(tensor, step.results[0])
             self.step = step  # With no call since the input was added, where Ctrl-C could strike.
         return known.version, spec, tensor._offset - known.offset

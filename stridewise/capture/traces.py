@@ -14,7 +14,7 @@ from stridewise.capture.recipes import Method, Recipe
 from stridewise.capture.snapshots import snapshot
 from stridewise.capture.steps import Version
 from stridewise.capture.tracer import Input
-from stridewise.capture.translate import spec_of, translate
+from stridewise.capture.translate import Window, spec_of, translate
 from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.memory import Array
@@ -42,12 +42,19 @@ class CompiledTrace:
         demand: Demand,
         numbers: Sequence[Any],
         varying: frozenset[int],
+        shared: dict[Any, Any],
     ) -> None:
-        self.varying = varying
+        """`shared` has one copy of each part that the function's other traces may have too."""
+        self.varying: frozenset[int] = shared.setdefault(varying, varying)
         self.device = next(version.spec.device for versions in demand for version in versions)
         translation = translate(demand.outputs + demand.saved, demand.writes, numbers, varying)
-        graph, self.windows, self.variables, constants = translation
-        self.constants = [(at, numbers[at]) for at in constants]
+        graph, windows, variables, constants = translation
+        self.windows: list[Window] = [shared.setdefault(each, each) for each in windows]
+        self.variables: list[int] = [shared.setdefault(at, at) for at in variables]
+        # By their text, which tells 1 from 1.0, and 0.0 from -0.0.
+        self.constants: list[tuple[int, Any]] = [
+            shared.setdefault((at, repr(numbers[at])), (at, numbers[at])) for at in constants
+        ]
         # Results go to the outputs' and then the saved storages, at these places among them.
         self.stored = list(range(len(demand.outputs)))
         self.recomputed: list[int] = []

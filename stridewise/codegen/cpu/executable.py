@@ -115,9 +115,9 @@ class Launch(Resumable):
         last_use = {
             buffer: step for step, buffers in zip(program.steps, uses) for buffer in buffers
         }
-        self._freed_after: dict[Kernel | Call, list[int]] = {step: [] for step in program.steps}
+        freed_after: dict[Kernel | Call, list[int]] = {step: [] for step in program.steps}
         for buffer in set(results).difference(program.outputs):
-            self._freed_after[last_use[buffer]].append(self._places[buffer][0])
+            freed_after[last_use[buffer]].append(self._places[buffer][0])
         # Each action runs one eager kernel, or all the generated ones between two of those.
         self._actions: list[Callable[[list[Array]], object]] = []
         self._first_steps: list[Kernel | Call | None] = []  # None if the action only frees memory.
@@ -127,9 +127,11 @@ class Launch(Resumable):
             steps = list(run)
             self._actions.append(self._action(steps))
             self._first_steps.append(steps[0])
-            if freed := [at for step in steps for at in self._freed_after[step]]:
+            if freed := [at for step in steps for at in freed_after[step]]:
                 self._actions.append(functools.partial(_free, freed))
                 self._first_steps.append(None)
+        if not one_by_one:  # No one can look between its steps, and there is one for each shape.
+            self._places, self._kernels = {}, {}
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
         if len(self._actions) != 1:
