@@ -1,0 +1,14 @@
+"""A slice of the programs that `python -m tools.fuzz_state` runs."""
+
+from tools.fuzz_state.command import DIRECT, check
+
+SEEDS = range(300)
+
+
+def test_random_programs_behave_as_in_eager_mode_and_most_run_directly():
+    verdicts = [check(seed, shrinks=False) for seed in SEEDS]
+    failures = [each.failure for each in verdicts if each.failure]
+    assert not failures, "\n".join(
+        ["`python -m tools.fuzz_state --count 1 --seed SEED` shrinks one of these:", *failures]
+    )
+    assert sum(DIRECT in each.reached for each in verdicts) > len(SEEDS) / 2
