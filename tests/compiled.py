@@ -89,6 +89,22 @@ def as_in_eager(scenario):
     return lambda: assert_same(observe(torch.compile), observe(lambda function: function))
 
 
+def assert_steps_agree(prepare, calls=6):
+    """Repeat a step, compiled and eager, by default often enough to run directly if it can.
+
+    `prepare()` builds everything anew. It returns the step, and a function that is given the step,
+    calls it once, and returns all that is to be compared. The result is the count of direct calls.
+    """
+    (step, run), (eager_step, run_eagerly) = prepare(), prepare()
+    compiled = torch.compile(step)
+    for call in range(calls):
+        torch.manual_seed(call)
+        got = run(compiled)
+        torch.manual_seed(call)
+        assert_same(got, run_eagerly(eager_step), path=f"call {call}")
+    return torch.stats(compiled).direct_calls
+
+
 def graphs_of(function, *args):
     """The graphs of one call, as the first pass gets them."""
     graphs = []

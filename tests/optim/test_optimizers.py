@@ -7,6 +7,7 @@ import pytest
 
 import stridewise as sw
 from stridewise.eager.primitive import Primitive
+from tests.compiled import assert_steps_agree
 
 torch = pytest.importorskip("torch")
 
@@ -69,6 +70,28 @@ def test_follows_pytorch(name, options, is_complex):
         assert saved["state"][key].keys() == state.keys() - {"al"}
         for counter in state.keys() & {"step", "n_iter", "func_evals"}:
             assert float(saved["state"][key][counter]) == float(state[counter])
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+@pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
+def test_a_compiled_step_follows_the_eager_one(name, options, number):
+    options = {key: number(x) if type(x) is float else x for key, x in options.items()}
+
+    def prepare():
+        problem = Problem(sw, name, options)
+        optimizer = problem.optimizer
+
+        def run(step):
+            loss = step()
+            state = None if name == "LBFGS" else optimizer.state_dict()  # It holds rounded floats.
+            return loss, [(p, p.grad) for p in problem.params], state
+
+        return lambda: optimizer.step(problem.closure), run
+
+    if name == "LBFGS":  # It reads values, and line searches amplify rounding errors.
+        assert_steps_agree(prepare, calls=1 if "line_search_fn" in options else 3)
+    else:
+        assert assert_steps_agree(prepare, calls=8) >= 3
 
 
 @pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)

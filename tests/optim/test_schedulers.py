@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from tests.compiled import assert_steps_agree
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about call order.
@@ -70,6 +71,33 @@ def assert_same(run):
 @pytest.mark.parametrize("builder", BUILDERS)
 def test_follows_pytorch(builder, optimizer):
     assert_same(lambda lib: trajectory(build(lib, builder, optimizer), [()] * 24))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_a_compiled_step_follows_the_schedule(builder, name, is_inside):
+    def prepare():
+        scheduler = build(sw, builder, name)
+        optimizer = scheduler.optimizer
+        params = [group["params"][0] for group in optimizer.param_groups]
+
+        def step():
+            optimizer.zero_grad()
+            (params[0] * 2 + params[1] * 3).sum().backward()
+            optimizer.step()
+            if is_inside:
+                scheduler.step()
+
+        def run(step):
+            step()
+            if not is_inside:
+                scheduler.step()
+            return params, optimizer.state_dict(), scheduler.get_last_lr()
+
+        return step, run
+
+    assert_steps_agree(prepare, calls=14)
 
 
 @pytest.mark.parametrize(("name", "options"), SIMPLE)

@@ -9,6 +9,7 @@ import pytest
 import stridewise
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.primitive import Primitive, map_results, specs_of
+from tests.compiled import assert_steps_agree
 
 
 def make(library, source, dtype, position):
@@ -99,9 +100,22 @@ def check_reads_no_values(function, sources):
     assert (result[0] if isinstance(result, tuple) else result).is_meta
 
 
+def check_compiled(function, sources, dtype):
+    """Forward only, since backward passes take longer to compile. The layers' tests have those."""
+
+    def step(*inputs):
+        return function(stridewise.nn.functional, *inputs)
+
+    def run(step):
+        inputs = [make(stridewise, each, dtype, at).detach() for at, each in enumerate(sources)]
+        return step(*inputs), inputs
+
+    assert_steps_agree(lambda: (step, run))
+
+
 @pytest.fixture
 def agree():
-    """`agree(lambda F, x: ..., shape_or_values, ...)` checks eager and decomposed execution."""
+    """`agree(lambda F, x: ..., shape_or_values, ...)` runs it eager, decomposed and compiled."""
     torch = pytest.importorskip("torch")
 
     def check(function, *sources, order=2, dtype="float64", half=True, meta=True):
@@ -112,6 +126,7 @@ def agree():
         assert_same(observe(stridewise, function, sources, dtype, order), want, tolerance)
         with decomposed():
             assert_same(observe(stridewise, function, sources, dtype, order), want, tolerance)
+        check_compiled(function, sources, getattr(stridewise, dtype))
         if half:
             check_half_types(function, sources)
         if meta:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise
+from tests.compiled import assert_steps_agree
 
 torch = pytest.importorskip("torch")
 
@@ -127,15 +128,20 @@ def leaves(value):
     return [value] if hasattr(value, "shape") else []
 
 
+def arguments(lib, inputs, keywords, random):
+    args = materialise(lib, list(inputs), random)
+    kwargs = {
+        name: materialise(lib, value, random) if isinstance(value, np.ndarray) else value
+        for name, value in keywords.items()
+    }
+    return args, kwargs
+
+
 def observe(lib, layer, inputs, keywords):
     """Outputs, gradients and state, after two calls."""
     random = np.random.default_rng(1)
     for _ in range(2):
-        args = materialise(lib, list(inputs), random)
-        kwargs = {
-            name: materialise(lib, value, random) if isinstance(value, np.ndarray) else value
-            for name, value in keywords.items()
-        }
+        args, kwargs = arguments(lib, inputs, keywords, random)
         outputs = leaves(layer(*args, **kwargs))
         sum((y * lib.tensor(random.standard_normal(y.shape))).sum() for y in outputs).backward()
     gradients = [each.grad for each in (*leaves(args), *layer.parameters()) if each.requires_grad]
@@ -156,6 +162,31 @@ def test_layer_matches_pytorch(source, inputs, keywords):
     )
     for mine, reference in zip(got, expected, strict=True):
         np.testing.assert_allclose(mine, reference, rtol=1e-7, atol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize(("source", "inputs", "keywords"), CASES)
+def test_layer_is_the_same_when_compiled(source, inputs, keywords):
+    def prepare():
+        layer, random = build(stridewise, source), np.random.default_rng(1)
+        differentiates = getattr(layer, "num_layers", 1) == 1  # Stacks take seconds to compile.
+
+        def step(*args, **kwargs):
+            layer.zero_grad()
+            outputs = layer(*args, **kwargs)
+            first = outputs[0] if isinstance(outputs, tuple) else outputs
+            if differentiates:
+                first.backward(first.detach())
+            return first.detach()
+
+        def run(step):
+            args, kwargs = arguments(stridewise, inputs, keywords, random)
+            output = step(*args, **kwargs)
+            gradients = [each.grad for each in (*leaves(args), *layer.parameters())]
+            return output, gradients, layer.state_dict()
+
+        return step, run
+
+    assert_steps_agree(prepare)
 
 
 @pytest.mark.parametrize(
