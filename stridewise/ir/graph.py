@@ -1,24 +1,4 @@
-"""The graph IR: SSA values that are whole tensors, and operations with no effects.
-
-Operations, with their inputs and attributes:
-
-    input                                   given with each call
-    constant            value               one number everywhere; None for undefined contents
-    iota                index               an int64 computed from each element's position
-    as_strided x        strides, offset     a view as the runtime describes it
-    write x, v          strides, offset     `x` with that view of it replaced by `v`
-    view x              map                 a view as an index map; what `as_strided` becomes
-    update x, v         map                 `x` with a view replaced; what `write` becomes
-    store x, v          map                 an `update` that takes over the memory of `x`
-    gather x, i...                          `x[i...]`
-    scatter x, v, i...  map, viewed, accumulate  `x` after `view(x)[i...] = v`, in its memory
-    convert x                               a copy, in any dtype
-    sum x, ...          dims                reductions, which keep their dimensions
-    dot a, b            dims                `sum(a * b)` of operands that broadcast: a product
-    add a, b, ...                           elementwise, on operands of one shape and dtype
-    call a...           kernel              an eager kernel
-    result c            position            one of a call's results
-"""
+"""The graph IR: SSA values that are whole tensors, and operations with no effects. See `ops`."""
 
 from __future__ import annotations
 
@@ -36,6 +16,7 @@ from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.state import local
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import IndexMap, Order, Shape
+from stridewise.ir.ops import OPERATIONS, Kind, Operation
 from stridewise.ir.symbolic import Index
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -95,6 +76,16 @@ class Node:
     order: Order  # How the tensor lies in memory, if it is ever stored: as it does in eager mode.
     attrs: dict[str, Any]
     source: SourceLine | None
+
+    @property
+    def operation(self) -> Operation:
+        return OPERATIONS[self.op]
+
+    @property
+    def viewed(self) -> Shape:
+        """The shape whose axes the node's index map, index or strides go by."""
+        is_write = self.operation.kind is Kind.WRITE
+        return self.attrs.get("viewed", self.inputs[1].shape) if is_write else self.shape
 
     @property
     def numel(self) -> Index:

@@ -1,0 +1,192 @@
+"""Every operation of the graph IR, with all that a pass may ask about it.
+
+A node names its operation, and `node.operation` is the record here. A new elementwise instruction
+needs a record, a primitive that `lowers_to` it, and its code in each back end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.eager import dtypes
+from stridewise.eager.dtypes import DType, Number
+
+BOOLS = (dtypes.bool_,)
+INTEGERS = (dtypes.uint8, dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)
+FLOATS = (dtypes.float32, dtypes.float64)
+COMPUTED = BOOLS + INTEGERS + FLOATS
+STORED = (*COMPUTED, dtypes.float16, dtypes.bfloat16)  # Half types are only moved and converted.
+
+
+class Kind(enum.Enum):
+    """How the elements of a result follow from those of the inputs."""
+
+    SOURCE = enum.auto()  # There are no inputs.
+    ELEMENTWISE = enum.auto()  # From those at the same position, in inputs of one shape.
+    READ = enum.auto()  # They are the first input's, from other positions.
+    WRITE = enum.auto()  # They are the first input's, with some replaced by the second's.
+    REDUCTION = enum.auto()  # Each combines all those along `dims`, which are kept with size 1.
+    PRODUCT = enum.auto()  # As a sum's do, from the products of two inputs that broadcast.
+    OPAQUE = enum.auto()  # Only an eager kernel knows.
+
+
+class Attribute(enum.Enum):
+    """The type of an attribute. Indices are over the axes of `Node.viewed`."""
+
+    NUMBER = enum.auto()  # A bool, an int or a float; None for undefined contents.
+    FLAG = enum.auto()
+    INTEGER = enum.auto()
+    DIMS = enum.auto()  # A tuple of dimensions.
+    SIZE = enum.auto()  # An integer, or a polynomial of symbols.
+    SIZES = enum.auto()  # A tuple of those.
+    INDEX = enum.auto()  # A polynomial of symbols and axes.
+    MAP = enum.auto()  # An index for each dimension of the first input.
+    KERNEL = enum.auto()  # An `EagerKernel`.
+
+
+class Accuracy(enum.Enum):
+    """How far two right results of an elementwise instruction can be apart."""
+
+    EXACT = enum.auto()
+    SIGN = enum.auto()  # Exact, but it reads its last operand's sign, and NaN has none.
+    THRESHOLD = enum.auto()  # Exact, but either answer will do where the operands are close.
+    ROUNDED = enum.auto()  # Correctly rounded.
+    FUSABLE = enum.auto()  # Rounded, unless it is the first half of a fused multiply-add.
+    CLOSE = enum.auto()  # Within a few units in the last place.
+    ERRATIC = enum.auto()  # Close, but between two operands that are far apart it can do anything.
+    MODULAR = enum.auto()  # Erratic, with its second operand as the period.
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Operation:
+    """What all nodes of one name have in common."""
+
+    name: str
+    kind: Kind
+    arity: int
+    attrs: Mapping[str, Attribute] = dataclasses.field(default_factory=dict)
+    is_variadic: bool = False  # It can have more inputs than `arity`.
+    cost: int = 0  # Roughly the instructions for one element, where it is inlined into a loop.
+
+    # The dtype rule. Operands are the inputs that are neither conditions nor indices.
+    takes: tuple[DType, ...] = STORED  # Its operands all have one of these, and the same one.
+    gives: DType | None = None  # The result's dtype, if it is not that of the operands.
+    gives_any: bool = False  # Each node states its own.
+    conditions: int = 0  # How many leading inputs are boolean, and choose among the others.
+    indices_from: int | None = None  # The inputs from here on are int64 positions.
+
+    is_pure: bool = True  # Equal nodes have equal values, so CSE may keep one for all.
+    is_view: bool = False  # It computes nothing, and only says where to look in its input.
+    is_borrowed: bool = False  # Its memory is another's, so it cannot be written or returned.
+    is_in_memory: bool = False  # It cannot be inlined into its users, so it always has a buffer.
+    is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
+    is_random: bool = False
+    combiner: str | None = None  # The instruction with which a reduction joins two values.
+    neutral: float = 0  # What changes nothing when it is joined, if the dtype reaches so far.
+    accuracy: Accuracy = Accuracy.EXACT
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether each element is worked out anew where it is used, rather than passed on."""
+        return not (self.is_in_memory or self.is_view or self.kind is Kind.WRITE)
+
+    def identity(self, dtype: DType) -> Number:
+        """The value that a reduction starts from."""
+        if dtype.is_floating_point or math.isfinite(self.neutral):
+            return self.neutral
+        if dtype is dtypes.bool_:
+            return self.neutral > 0
+        return dtypes.iinfo(dtype).max if self.neutral > 0 else dtypes.iinfo(dtype).min
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def _define(names: str, kind: Kind, arity: int, **properties: Any) -> None:
+    OPERATIONS.update({name: Operation(name, kind, arity, **properties) for name in names.split()})
+
+
+def _instruction(
+    names: str, arity: int, takes: tuple[DType, ...], cost: int, error: Accuracy, **more: Any
+) -> None:
+    _define(names, Kind.ELEMENTWISE, arity, takes=takes, cost=cost, accuracy=error, **more)
+
+
+def _reduction(name: str, combiner: str, neutral: float) -> None:
+    _define(name, Kind.REDUCTION, 1, takes=COMPUTED, combiner=combiner, neutral=neutral, **_REDUCES)
+
+
+_STRIDED = {"strides": Attribute.SIZES, "offset": Attribute.SIZE}
+_MAPPED = {"map": Attribute.MAP}
+_SCATTERED = {**_MAPPED, "viewed": Attribute.SIZES, "accumulate": Attribute.FLAG}
+_GIVEN: dict[str, Any] = {"gives_any": True, "is_in_memory": True}
+_IN_PLACE: dict[str, Any] = {"is_in_place": True, "is_in_memory": True}
+_REDUCES: dict[str, Any] = {"attrs": {"dims": Attribute.DIMS}, "is_in_memory": True}
+
+# A tensor that is given with each call.
+_define("input", Kind.SOURCE, 0, is_pure=False, is_borrowed=True, **_GIVEN)
+# One number everywhere.
+_define("constant", Kind.SOURCE, 0, attrs={"value": Attribute.NUMBER}, gives_any=True)
+# An integer that is computed from each element's position.
+_define("iota", Kind.SOURCE, 0, attrs={"index": Attribute.INDEX}, gives=dtypes.int64, cost=1)
+
+# `as_strided x` is a view as the runtime describes it. It becomes a `view`, with an index map.
+_define("as_strided", Kind.READ, 1, attrs=_STRIDED, is_view=True, is_borrowed=True)
+_define("view", Kind.READ, 1, attrs=_MAPPED, is_view=True, is_borrowed=True)
+# `gather x, i...` is `x[i...]`.
+_define("gather", Kind.READ, 2, is_variadic=True, indices_from=1, cost=1)
+
+# `write x, v` is `x` with a view of it replaced by `v`. It becomes an `update`, with an index map,
+# and that may become a `store`.
+_define("write", Kind.WRITE, 2, attrs=_STRIDED)
+_define("update", Kind.WRITE, 2, attrs=_MAPPED, cost=1)
+_define("store", Kind.WRITE, 2, attrs=_MAPPED, **_IN_PLACE)
+# `scatter x, v, i...` is `x` after `view(x)[i...] = v`, or after `+=`.
+_define("scatter", Kind.WRITE, 3, attrs=_SCATTERED, is_variadic=True, indices_from=2, **_IN_PLACE)
+
+_reduction("sum", "add", 0)
+_reduction("prod", "mul", 1)
+_reduction("amax", "maximum", -math.inf)
+_reduction("amin", "minimum", math.inf)
+# `dot a, b` is `sum(a * b)`: a GEMM, or a convolution.
+_define("dot", Kind.PRODUCT, 2, takes=FLOATS, combiner="add", **_REDUCES)
+
+# `call a...` runs an eager kernel. That may be a user's, and need not give the same result twice.
+_CALLS = {"kernel": Attribute.KERNEL}
+_define("call", Kind.OPAQUE, 0, attrs=_CALLS, is_variadic=True, is_pure=False, **_GIVEN)
+# `result c` is one of a call's results.
+_define("result", Kind.OPAQUE, 1, attrs={"position": Attribute.INTEGER}, **_GIVEN)
+
+# Names, arity, dtypes, cost and accuracy. Exported programs store these names, so none may change.
+_instruction("convert", 1, STORED, 0, Accuracy.EXACT, gives_any=True)  # A copy, in any dtype.
+_instruction("where", 3, COMPUTED, 1, Accuracy.EXACT, conditions=1)
+_instruction("eq ne lt le gt ge", 2, COMPUTED, 1, Accuracy.THRESHOLD, gives=dtypes.bool_)
+_instruction("signbit", 1, COMPUTED, 1, Accuracy.SIGN, gives=dtypes.bool_)
+_instruction("copysign", 2, FLOATS, 1, Accuracy.SIGN)
+_instruction("neg abs floor ceil trunc round", 1, COMPUTED, 1, Accuracy.EXACT)
+_instruction("maximum minimum", 2, COMPUTED, 1, Accuracy.EXACT)
+_instruction("add sub", 2, COMPUTED, 1, Accuracy.ROUNDED)
+_instruction("mul", 2, COMPUTED, 1, Accuracy.FUSABLE)
+_instruction("div", 2, FLOATS, 8, Accuracy.ROUNDED)
+_instruction("sqrt", 1, FLOATS, 8, Accuracy.ROUNDED)
+_instruction("floor_divide trunc_divide", 2, INTEGERS + FLOATS, 30, Accuracy.CLOSE)
+_instruction("remainder fmod", 2, INTEGERS + FLOATS, 30, Accuracy.MODULAR)
+_instruction("pow", 2, COMPUTED, 30, Accuracy.CLOSE)
+_instruction("bitwise_not", 1, BOOLS + INTEGERS, 1, Accuracy.EXACT)
+_instruction("bitwise_and bitwise_or bitwise_xor", 2, BOOLS + INTEGERS, 1, Accuracy.EXACT)
+_instruction("bitwise_left_shift bitwise_right_shift", 2, INTEGERS, 2, Accuracy.EXACT)
+_instruction("exp exp2 expm1 log log2 log1p tanh erf", 1, FLOATS, 16, Accuracy.CLOSE)
+_instruction("log10 asin acos atan sinh cosh asinh acosh atanh", 1, FLOATS, 30, Accuracy.CLOSE)
+_instruction("sin cos tan", 1, FLOATS, 30, Accuracy.ERRATIC)
+_instruction("atan2 hypot", 2, FLOATS, 30, Accuracy.CLOSE)
+_instruction("erfc", 1, FLOATS, 200, Accuracy.CLOSE)
+_instruction("lgamma", 1, FLOATS, 200, Accuracy.ERRATIC)
+_instruction("nextafter", 2, FLOATS, 200, Accuracy.EXACT)
+# `philox seed, position` is the word at that position of the seed's stream.
+_instruction("philox", 2, (dtypes.int64,), 200, Accuracy.EXACT, is_random=True)
+
+INSTRUCTIONS = {name: each for name, each in OPERATIONS.items() if each.kind is Kind.ELEMENTWISE}
