@@ -107,17 +107,10 @@ def assert_steps_agree(prepare, calls=6):
 
 def graphs_of(function, *args):
     """The graphs of one call, as the first pass gets them."""
-    graphs = []
-
-    def keep(graph):
-        graphs.append(graph)
-        return graph
-
-    with mock.patch.multiple(
-        pipeline, PRODUCT_PASSES=(), GRAPH_PASSES=(keep, *pipeline.GRAPH_PASSES)
-    ):
+    with mock.patch.object(pipeline, "run_passes", wraps=pipeline.run_passes) as runner:
         torch.compile(function)(*args)
-    return graphs
+    calls = [call.args for call in runner.call_args_list]
+    return [graph for graph, passes, _ in calls if passes is pipeline.CPU_PASSES]
 
 
 def compilations(compiled):

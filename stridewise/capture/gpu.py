@@ -16,7 +16,7 @@ from stridewise.eager.memory import Array, flat_bytes, is_on_gpu, on_host
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
-from stridewise.passes.pipeline import optimise, split_for_gpu
+from stridewise.passes.pipeline import CUDA_PASSES, Observer, optimise
 
 
 class PlannedGraph(CompiledGraph):
@@ -25,8 +25,8 @@ class PlannedGraph(CompiledGraph):
     target = "cuda"
 
     @staticmethod
-    def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None) -> Program:
-        return optimise(split_for_gpu(graph, observe), observe)
+    def optimise(graph: Graph, observe: Observer | None = None) -> Program:
+        return optimise(graph, CUDA_PASSES, observe)
 
     @classmethod
     def build(cls, graph: Graph, verify: bool) -> Any:

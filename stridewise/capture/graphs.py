@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import cachetools
@@ -19,7 +19,7 @@ from stridewise.eager.memory import Array
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import interpret
 from stridewise.ir.loops import Call, Kernel, Program
-from stridewise.passes.pipeline import expand_products, optimise
+from stridewise.passes.pipeline import CPU_PASSES, Observer, optimise
 
 MOST_STRUCTURES = 256
 MOST_VARIANTS = 16  # For each structure.
@@ -67,9 +67,9 @@ class CompiledGraph:
         self.runner = self.launch() if self.executable and not verify else None
 
     @staticmethod
-    def optimise(graph: Graph, observe: Callable[[str, Graph], object] | None = None) -> Program:
+    def optimise(graph: Graph, observe: Observer | None = None) -> Program:
         """The passes that this back end wants."""
-        return optimise(expand_products(graph, observe), observe)
+        return optimise(graph, CPU_PASSES, observe)
 
     @classmethod
     def build(cls, graph: Graph, verify: bool) -> Any:

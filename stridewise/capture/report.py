@@ -30,9 +30,8 @@ from stridewise.eager.interrupts import recovers
 from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
-from stridewise.ir.graph import Graph
 from stridewise.ir.loops import Call, Kernel
-from stridewise.passes.lowering import lower
+from stridewise.passes.pipeline import IR
 from stridewise.passes.products import is_generated
 
 
@@ -245,13 +244,10 @@ def _describe(
 
 
 def _after_each_pass(compiled: CompiledGraph) -> Iterator[tuple[str, str]]:
-    graphs: list[tuple[str, Graph]] = []
+    results: list[tuple[str, IR]] = []
     with jit.LOCK:
-        fused = compiled.optimise(compiled.graph, lambda *after: graphs.append(after))
-        lowered = lower(graphs[-1][1])
-    yield from ((name, printer.graph_text(after, sources=True)) for name, after in graphs)
-    yield "lower", printer.program_text(lowered)
-    yield "fuse", printer.program_text(fused)
+        compiled.optimise(compiled.graph, lambda *after: results.append(after))
+    return ((name, printer.text(ir, sources=True)) for name, ir in results)
 
 
 def _counted(events: Sequence[object]) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from stridewise.eager.dtypes import DType
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
-from stridewise.ir.graph import ELEMENTWISE, EagerKernel, Node
+from stridewise.ir.graph import ELEMENTWISE, EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.symbolic import (
     Atom,
@@ -345,3 +345,4 @@ class Program:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Kernel | Call]
+    graph: Graph  # What it was lowered from.

@@ -29,6 +29,10 @@ def _type_text(dtype: DType, shape: Shape) -> str:
     return f"{dtype.name}[{_listed(shape, {})}]"
 
 
+def text(ir: Graph | Program, sources: bool = False) -> str:
+    return graph_text(ir, sources) if isinstance(ir, Graph) else program_text(ir)
+
+
 def graph_text(graph: Graph, sources: bool = False) -> str:
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
     lines = []

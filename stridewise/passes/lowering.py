@@ -27,7 +27,8 @@ def lower(graph: Graph, recomputed: Collection[Node] = ()) -> Program:
         if node in needed or (node in shared and node not in recomputed):
             lowering.store(node)
     inputs = [lowering.buffers[node] for node in graph.inputs]
-    return Program(inputs, [lowering.buffers[node] for node, _ in graph.outputs], lowering.steps)
+    outputs = [lowering.buffers[node] for node, _ in graph.outputs]
+    return Program(inputs, outputs, lowering.steps, graph)
 
 
 def _fresh_axes(shape: Shape) -> tuple[dict[int, Axis], Position]:

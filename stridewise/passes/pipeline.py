@@ -1,68 +1,89 @@
-"""Every pass, in order."""
+"""Each target's passes in order, from a recorded graph down to fused loops, and their runner."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from stridewise.ir.graph import REDUCTIONS, Graph
+from stridewise.ir.graph import Graph
 from stridewise.ir.loops import Program
+from stridewise.ir.verifier import verify
 from stridewise.passes.attention import recognise_attention
 from stridewise.passes.convolutions import expand_convolutions
 from stridewise.passes.dead_nodes import remove_dead_nodes
 from stridewise.passes.fusion import fuse
 from stridewise.passes.lowering import lower
-from stridewise.passes.products import expand_matmuls, is_generated
-from stridewise.passes.recompute import worth_recomputing
-from stridewise.passes.reductions import reshape_reductions, split_among_blocks
+from stridewise.passes.products import expand_matmuls, has_products
+from stridewise.passes.recompute import rematerialize, worth_recomputing
+from stridewise.passes.reductions import has_reductions, reshape_reductions, split_among_blocks
 from stridewise.passes.simplify import simplify
 from stridewise.passes.views import map_views
 from stridewise.passes.writes import drop_overwritten, write_in_place
 
-Pass = Callable[[Graph], Graph]
-Observer = Callable[[str, Graph], object]  # Is given each pass's name and result.
+IR = Graph | Program
+Pass = Callable[[Any], IR]  # Up to `lower` it is given a graph, and from there on loops.
+Observer = Callable[[str, IR], object]  # Is given each pass's name and result.
 
-PRODUCT_PASSES: tuple[Pass, ...] = (
-    remove_dead_nodes,
-    map_views,
-    simplify,
-    recognise_attention,  # Before its products become loops.
-    expand_convolutions,
-    expand_matmuls,  # After convolutions: they change the layouts that it goes by.
-)
-GPU_PASSES: tuple[Pass, ...] = (remove_dead_nodes, map_views, simplify, split_among_blocks)
-GRAPH_PASSES: tuple[Pass, ...] = (
+
+class When(NamedTuple):
+    """Passes that are skipped if they would have nothing to do."""
+
+    applies: Callable[[Any], object]
+    passes: Sequence[Pass]
+
+
+Pipeline = Sequence[Pass | When]
+
+CANONICALISE = (
     remove_dead_nodes,
     map_views,  # Before anything replaces a node: strides depend on their source's layout.
     simplify,
+)
+COMMON_PASSES: Pipeline = (
+    *CANONICALISE,
     reshape_reductions,  # After simplify: it goes by the layout that the data really has.
     remove_dead_nodes,
     drop_overwritten,
-    write_in_place,  # Last: only now is it known who still reads an old value.
+    write_in_place,  # Last on graphs: only now is it known who still reads an old value.
+    lower,
+    fuse,
+    When(worth_recomputing, [rematerialize, fuse]),  # Only fused loops show what goes to memory.
+)
+CPU_PASSES: Pipeline = (
+    When(
+        has_products,  # The CPU generates its GEMMs. CUDA leaves them to a library.
+        [
+            *CANONICALISE,
+            recognise_attention,  # Before its products become loops.
+            expand_convolutions,
+            expand_matmuls,  # After convolutions: they change the layouts that it goes by.
+        ],
+    ),
+    *COMMON_PASSES,
+)
+CUDA_PASSES: Pipeline = (
+    When(has_reductions, [*CANONICALISE, split_among_blocks]),
+    *COMMON_PASSES,
 )
 
-
-def expand_products(graph: Graph, observe: Observer | None = None) -> Graph:
-    """The step before `optimise` for a back end that generates products, and calls no library."""
-    return _run(PRODUCT_PASSES, graph, observe) if any(map(is_generated, graph.nodes)) else graph
+verifies_each_pass = False  # It is slow, so only the tests turn it on.
 
 
-def split_for_gpu(graph: Graph, observe: Observer | None = None) -> Graph:
-    """The step before `optimise` for a GPU, which has work for many more rows at once."""
-    has_reductions = any(node.op in REDUCTIONS for node in graph.nodes)
-    return _run(GPU_PASSES, graph, observe) if has_reductions else graph
+def optimise(graph: Graph, passes: Pipeline, observe: Observer | None = None) -> Program:
+    """The fused loops that one target's passes make of a graph."""
+    program = run_passes(graph, passes, observe)
+    assert isinstance(program, Program)
+    return program
 
 
-def optimise(graph: Graph, observe: Observer | None = None) -> Program:
-    """Run the graph passes, turn the result into loops, and fuse those."""
-    graph = _run(GRAPH_PASSES, graph, observe)
-    program = fuse(lower(graph))
-    recomputed = worth_recomputing(program)
-    return fuse(lower(graph, recomputed)) if recomputed else program
-
-
-def _run(passes: Sequence[Pass], graph: Graph, observe: Observer | None) -> Graph:
-    for graph_pass in passes:
-        graph = graph_pass(graph)
+def run_passes(ir: IR, passes: Pipeline, observe: Observer | None = None) -> IR:
+    for step in passes:
+        if isinstance(step, When):
+            ir = run_passes(ir, step.passes, observe) if step.applies(ir) else ir
+            continue
+        ir = step(ir)
         if observe is not None:
-            observe(graph_pass.__name__, graph)
-    return graph
+            observe(step.__name__, ir)
+        if verifies_each_pass and isinstance(ir, Graph):
+            verify(ir)
+    return ir

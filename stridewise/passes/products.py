@@ -20,6 +20,10 @@ NARROW = 8  # So few columns would leave most of a vector empty.
 MOST_UNROLLED = 49  # Terms of a sum that is no matrix product, such as a depthwise filter's.
 
 
+def has_products(graph: Graph) -> bool:
+    return any(map(is_generated, graph.nodes))
+
+
 def is_generated(node: Node) -> bool:
     """Whether a node is a call that becomes a `dot`, or the result of one."""
     call = node.inputs[0] if node.op == "result" else node

@@ -11,9 +11,15 @@ import collections
 from stridewise.ir.graph import Node
 from stridewise.ir.loops import Buffer, Kernel, Program, Stage
 from stridewise.ir.symbolic import hint
+from stridewise.passes.lowering import lower
 
 LARGE_BYTES = 1 << 20
 COSTLIEST = 64  # In instructions for each element.
+
+
+def rematerialize(program: Program) -> Program:
+    """Lower the graph again, with each such value inlined into its readers."""
+    return lower(program.graph, worth_recomputing(program))
 
 
 def worth_recomputing(program: Program) -> set[Node]:

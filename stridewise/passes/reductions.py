@@ -19,6 +19,10 @@ ROW_BLOCK = 8192  # A split along memory gives pieces of about so many elements.
 COLUMN_BLOCK = 128  # A split across memory gives pieces of about so many rows.
 
 
+def has_reductions(graph: Graph) -> bool:
+    return any(node.op in REDUCTIONS for node in graph.nodes)
+
+
 def reshape_reductions(graph: Graph, few_rows: int = FEW_ROWS) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if node.op == "view":
@@ -31,6 +35,7 @@ def reshape_reductions(graph: Graph, few_rows: int = FEW_ROWS) -> Graph:
 
 
 def split_among_blocks(graph: Graph) -> Graph:
+    """For a GPU, which has work for many more rows at once."""
     return reshape_reductions(graph, FEW_ROWS_ON_A_GPU)
 
 

@@ -7,7 +7,6 @@ import pytest
 import stridewise as torch
 from stridewise.capture import cache, graphs, remedies
 from stridewise.capture.events import CompilerWarning
-from stridewise.passes.pipeline import GRAPH_PASSES
 
 
 def line_of(function, offset):
@@ -64,8 +63,10 @@ def test_the_graphs_of_a_first_call_are_not_recompiles():
 
 def test_the_ir_after_each_pass():
     passes = torch.explain(lambda x: x.t().exp().sum(1))(torch.ones(8, 9)).passes
-    names = [each.__name__ for each in GRAPH_PASSES]
-    assert [each.name for each in passes] == [*names, "lower", "fuse"]
+    assert " ".join(each.name for each in passes) == (
+        "remove_dead_nodes map_views simplify reshape_reductions remove_dead_nodes "
+        "drop_overwritten write_in_place lower fuse"
+    )
     assert "as_strided" in passes[0].text and "as_strided" not in passes[-3].text
     assert "sum=" in passes[-1].text
 

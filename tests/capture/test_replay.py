@@ -364,7 +364,7 @@ def test_an_error_can_be_caught_inside(compile):
 
 
 def test_a_failing_compiler_interprets_with_one_warning(monkeypatch):
-    def broken(graph):
+    def broken(*args):
         raise KeyError("a fault")
 
     def body(x):
@@ -372,7 +372,7 @@ def test_a_failing_compiler_interprets_with_one_warning(monkeypatch):
         x[1:] += x[:-1].cumsum(0)
         return x.softmax(0), torch.rand(2) > 2
 
-    monkeypatch.setattr(pipeline, "GRAPH_PASSES", (broken,))
+    monkeypatch.setattr(pipeline, "run_passes", broken)
     calls, compiled, ours, theirs = [], torch.compile(body), whole(5), whole(5)
     with pytest.warns(CompilerWarning, match="a fault") as caught:
         results = repeated(compiled, ours)

@@ -13,7 +13,7 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import emit
 from stridewise.codegen.cpu.schedule import schedule
 from stridewise.codegen.cpu.target import host
-from stridewise.passes.pipeline import optimise
+from stridewise.passes.pipeline import COMMON_PASSES, optimise
 from tests.codegen.programs import PROGRAMS, check, columns, rows
 from tests.compiled import assert_compiles, assert_same, graphs_of, noise, whole
 from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for
@@ -168,6 +168,6 @@ def test_code_is_emitted_for_aarch64(program):
         host(), triple="aarch64-unknown-linux-gnu", cpu="generic", features="+neon", vector_bits=128
     )
     graph = graphs_of(lambda x, y: program(x, y.exp().erf()), whole(19, 37), whole(19, 37))[-1]
-    for kernel in optimise(graph).steps:
+    for kernel in optimise(graph, COMMON_PASSES).steps:
         code = jit.object_code(emit(schedule(kernel, arm, ()), arm), arm)
         assert (code[:4], code[18]) == (b"\x7fELF", 183)  # The number of the architecture.

@@ -9,7 +9,7 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable
 from stridewise.codegen.cpu.target import Target
 from stridewise.nn import functional as F
-from stridewise.passes.pipeline import expand_products, optimise
+from stridewise.passes.pipeline import CPU_PASSES, optimise
 from tests.compiled import assert_compiles, graphs_of, whole
 from tools import fuzz_products
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
@@ -179,7 +179,7 @@ def test_objects_are_emitted_for_aarch64():
     binding.initialize_all_asmprinters()
     target = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 128, is_loaded=False)
     (graph,) = graphs_of(model, whole(2, 5, 6, 6), whole(20, 5, 3, 3), whole(36, 24))
-    executable = Executable(optimise(expand_products(graph)), target)
+    executable = Executable(optimise(graph, CPU_PASSES), target)
     heavy = [x for step, x in executable.kernels.items() if step.name.startswith(("dot", "att"))]
     assert len(heavy) == 3
     for machine in heavy:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stridewise as torch
+from stridewise.ir.graph import Graph
 from stridewise.ir.interpreter import interpret
 from stridewise.ir.printer import graph_text
 from stridewise.passes import partition, pipeline
@@ -20,7 +21,7 @@ from tests.compiled import graphs_of, whole
 
 def assert_rewrites(graph_pass, function, args, before, after):
     graph = graphs_of(function, *args)[-1]
-    for earlier in pipeline.GRAPH_PASSES:
+    for earlier in pipeline.COMMON_PASSES:
         if earlier.__name__ == graph_pass.__name__:
             break
         graph = remove_dead_nodes(earlier(graph))
@@ -193,12 +194,15 @@ def test_no_pass_changes_what_the_interpreter_computes(program, shape):
         return [*interpret(graph, arrays), *arrays]
 
     def compare(name, graph):
+        if not isinstance(graph, Graph):
+            return
         for got, wanted in zip(run(graph), expected, strict=True):
             np.testing.assert_array_equal(got.ravel("K"), wanted.ravel("K"), name)
 
     graph = graphs_of(program, whole(*shape), whole(*shape))[-1]
     expected = run(graph)
-    pipeline.optimise(graph, compare)
+    for passes in (pipeline.CPU_PASSES, pipeline.CUDA_PASSES):
+        pipeline.optimise(graph, passes, compare)
 
 
 def test_the_cut_keeps_the_fewest_bytes_and_no_matmul_is_repeated():

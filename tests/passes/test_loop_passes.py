@@ -10,12 +10,12 @@ import stridewise as torch
 from stridewise.eager.memory import ALIGNMENT
 from stridewise.ir.printer import program_text
 from stridewise.passes.memory_plan import plan_memory
-from stridewise.passes.pipeline import expand_products, optimise
+from stridewise.passes.pipeline import COMMON_PASSES, CPU_PASSES, optimise
 from tests.compiled import graphs_of, whole
 
 
 def program_of(function, *args):
-    return optimise(graphs_of(function, *args)[-1])
+    return optimise(graphs_of(function, *args)[-1], COMMON_PASSES)
 
 
 def assert_loops(function, args, expected):
@@ -160,7 +160,7 @@ def test_a_generated_product_reads_half_weights_in_place_and_takes_an_epilogue()
           out0[7*i + j] = v3
     """
     (graph,) = graphs_of(layer, whole(8, 6), whole(7, 6).bfloat16(), whole(7))
-    assert program_text(optimise(expand_products(graph))) == inspect.cleandoc(expected)
+    assert program_text(optimise(graph, CPU_PASSES)) == inspect.cleandoc(expected)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -29,3 +29,9 @@ def test_the_steps_of_a_stencil_are_not_inlined_into_each_other():
 
     report = torch.explain(smooth)(torch.linspace(-1, 1, 1 << 19))
     assert [kernel.loops.count("tanh(") for kernel in report.kernels] == [1, 1, 1]
+
+
+def test_the_report_shows_the_loops_that_were_fused():
+    passes = torch.explain(share_of_total)(torch.linspace(-1, 1, 1 << 19)).passes[-4:]
+    counts = [(each.name, each.text.count("exp(")) for each in passes]
+    assert counts == [("lower", 1), ("fuse", 1), ("rematerialize", 2), ("fuse", 2)]
