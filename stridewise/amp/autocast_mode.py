@@ -90,7 +90,7 @@ def custom_fwd(
         ctx._autocast = local.state.autocast
         if cast_inputs is not None and is_autocast_enabled(device_type):
             ctx._autocast = changed(device_type, None)
-            args, kwargs = converted((args, kwargs), cast_inputs, device_type)
+            args, kwargs = converted(args, kwargs, cast_inputs, device_type)
         with setting(ctx._autocast):
             return fwd(ctx, *args, **kwargs)
 

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import math
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import stridewise
 from stridewise.bench.measures import duration, median_seconds, relative_error, timed
+from stridewise.eager import pytree
 from stridewise.eager.tensor import Tensor
 
 
@@ -98,7 +99,7 @@ def _copied_call(
 ) -> functools.partial[Any]:
     """A call on copies, which share memory with each other as the originals do."""
     copies: dict[int, Any] = {}
-    for item in _leaves((fn, args, kwargs)):
+    for item in pytree.flatten((fn, args, kwargs), _nodes):
         if isinstance(item, Tensor) and not item.is_leaf:  # These refuse a deep copy.
             copies.setdefault(id(item), item.detach().clone().requires_grad_())
             continue
@@ -112,21 +113,20 @@ def _copied_call(
     return functools.partial(wrap(fn) if wrap else fn, *args, **kwargs)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    """Everything inside nested sequences, mappings and dataclasses."""
+def _nodes(value: Any) -> pytree.Node | None:
+    """Any mapping or dataclass is looked into as well."""
     if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+        return pytree.DICT
+    return _DATACLASS if dataclasses.is_dataclass(value) else pytree.derived(value)
+
+
+_DATACLASS = pytree.LIST._replace(
+    children=lambda value: [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+)
 
 
 def _agree(actual: Any, expected: Any) -> bool:
-    ours, theirs = list(_leaves(actual)), list(_leaves(expected))
+    ours, theirs = pytree.flatten(actual, _nodes), pytree.flatten(expected, _nodes)
     return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
 
 

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, pytree
 from stridewise.eager.dtypes import DType
 from stridewise.eager.state import ThreadState, local
 from stridewise.eager.tensor import Tensor
@@ -104,9 +104,9 @@ def call(name: str, operator: Callable[..., Any], args: Any, kwargs: dict[str, A
     try:
         for device_type, low in (precisions or {}).items() if kwargs.get("out") is None else ():
             if name in IN_LOW_PRECISION:
-                args, kwargs = converted((args, kwargs), low, device_type)
+                args, kwargs = converted(args, kwargs, low, device_type)
             elif _needs_float32(name, device_type, args, kwargs):
-                args, kwargs = converted((args, kwargs), dtypes.float32, device_type)
+                args, kwargs = converted(args, kwargs, dtypes.float32, device_type)
         return operator(*args, **kwargs)
     finally:
         switch(precisions)
@@ -123,13 +123,12 @@ def _repeats_edges(input: Tensor, pad: Any, mode: str = "constant", value: Any =
     return mode == "replicate" or (mode == "reflect" and len(pad) < 6)
 
 
-def converted(value: Any, dtype: DType, device_type: str) -> Any:
-    """Convert a value's tensors on one type of device. One in float64 is never an accident."""
-    if isinstance(value, Tensor):
-        is_eligible = value.dtype.is_floating_point and value.dtype is not dtypes.float64
-        return value.to(dtype) if is_eligible and value.device.type == device_type else value
-    if type(value) in (list, tuple):
-        return type(value)([converted(item, dtype, device_type) for item in value])
-    if type(value) is dict:
-        return {key: converted(item, dtype, device_type) for key, item in value.items()}
-    return value
+def converted(args: Any, kwargs: Any, dtype: DType, device_type: str) -> tuple[Any, Any]:
+    """Convert the arguments' tensors on one type of device. One in float64 is never an accident."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        is_eligible = tensor.dtype.is_floating_point and tensor.dtype is not dtypes.float64
+        return tensor.to(dtype) if is_eligible and tensor.device.type == device_type else tensor
+
+    args = pytree.map_tensors(convert, args, pytree.exact)
+    return args, kwargs and pytree.map_tensors(convert, kwargs, pytree.exact)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import stridewise
+from stridewise.eager import pytree
 from stridewise.eager.source import SourceLine, is_ours, user_line
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
@@ -96,11 +97,13 @@ class SizeWatch:
 
 def unwrap(value: Any) -> Any:
     """The value with plain integers in it."""
-    if type(value) is WatchedSize:
-        return value.value
-    if type(value) in (tuple, list, Size, WatchedShape):
-        return (Size if type(value) is WatchedShape else type(value))(map(unwrap, value))
-    return {key: unwrap(item) for key, item in value.items()} if type(value) is dict else value
+    return pytree.map_leaves(_plain, value, pytree.exact)
+
+
+def _plain(leaf: Any) -> Any:
+    if type(leaf) in (Size, WatchedShape):
+        return Size(map(_plain, leaf))
+    return leaf.value if type(leaf) is WatchedSize else leaf
 
 
 def _call_with_integers(

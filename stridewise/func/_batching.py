@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.autograd.history import is_differentiated
 from stridewise.eager.autograd.modes import GradMode
@@ -21,7 +22,7 @@ from stridewise.eager.spec import Spec
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
 from stridewise.eager.writes import WRITE, write
-from stridewise.func import _custom_batching as custom, _trees as trees
+from stridewise.func import _custom_batching as custom
 from stridewise.func._levels import Layer, Level, Sever, as_tuple, view_of, without_overlap
 from stridewise.func._rules import Call, padded, rule_of, stacked
 
@@ -129,8 +130,8 @@ class BatchLevel(Level):
         Returns that level, which has ended, and the function's results on it.
         """
         level = BatchLevel(self.batch_size, self.randomness)
-        samples = map(level.enter, trees.leaves(args), trees.aligned(args, dims, broadcast=True))
-        return level, level.run(function, *trees.with_leaves(args, samples))
+        samples = map(level.enter, pytree.flatten(args), pytree.aligned(args, dims, is_prefix=True))
+        return level, level.run(function, *pytree.unflatten(args, samples))
 
     def random_streams(self) -> int:
         if self.randomness == "error":
@@ -183,11 +184,11 @@ class BatchLevel(Level):
         write(self.lower(target), padded(self.lower(source), target.ndim))
 
     def forward(self, function: type[Function], args: Sequence[Any]) -> Any:
-        if not any(map(self.has_batch, trees.leaves(list(args)))):
+        if not any(map(self.has_batch, pytree.flatten(list(args)))):
             return super().forward(function, args)
         return custom.apply_function(self, function, args)
 
     def operate(self, operator: CustomOperator, arguments: Arguments) -> Any:
-        if not any(map(self.has_batch, trees.leaves(arguments))):
+        if not any(map(self.has_batch, pytree.flatten(arguments))):
             return super().operate(operator, arguments)
         return custom.call_operator(self, operator, arguments)

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.trust import trusted_transform
-from stridewise.func import _trees as trees
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -34,7 +34,7 @@ def split_aux(transform: str, returned: Any, has_aux: bool) -> tuple[Any, Any]:
 
 def tensors_of(transform: str, what: str, tree: Any) -> list[Tensor]:
     """The leaves of a tree that must hold some tensors, and nothing else."""
-    found = trees.leaves(tree)
+    found = pytree.flatten(tree)
     for leaf in found:
         if not isinstance(leaf, Tensor):
             raise RuntimeError(
@@ -48,13 +48,13 @@ def tensors_of(transform: str, what: str, tree: Any) -> list[Tensor]:
 def tensors_like(transform: str, what: str, tree: Any, models: Any) -> list[Tensor]:
     """The leaves of a tree that must have the structure and the shapes of `models`."""
     try:
-        found = trees.aligned(models, tree)
-    except trees.Mismatch:
+        found = pytree.aligned(models, tree)
+    except pytree.Mismatch:
         raise RuntimeError(
-            f"{transform}: expected {what} to have the structure {trees.outline(models)}, but got "
-            f"{trees.outline(tree)}"
+            f"{transform}: expected {what} to have the structure {pytree.outline(models)}, but got "
+            f"{pytree.outline(tree)}"
         ) from None
-    for given, model in zip(tensors_of(transform, what, found), trees.leaves(models)):
+    for given, model in zip(tensors_of(transform, what, found), pytree.flatten(models)):
         if given.shape != model.shape:
             raise RuntimeError(
                 f"{transform}: expected one of the {what} to have the shape {list(model.shape)}, "
@@ -86,5 +86,5 @@ class Selection:
 
     def answer(self, tensors: Sequence[Tensor]) -> Any:
         """A tensor for each selected leaf, in the structure that `argnums` asks for."""
-        answers = trees.with_leaves(self.values, tensors)
+        answers = pytree.unflatten(self.values, tensors)
         return answers[0] if self._is_single else answers

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stridewise.eager import pytree
 from stridewise.eager.autograd.function import Function, backward_of, packed_like
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.tensor import Tensor
-from stridewise.func import _trees as trees
 from stridewise.func._contexts import LooseContext, context_after
 from stridewise.func._levels import as_tuple
 
@@ -34,7 +34,7 @@ def apply_function(level: BatchLevel, function: type[Function], args: Sequence[A
         )
     if has_rule:
         return _by_rule(level, function.__name__, function.vmap, tuple(args), {})
-    dims = trees.map_leaves(level.dim_of, list(args))
+    dims = pytree.map_leaves(level.dim_of, list(args))
     returned = _generated(level, function, dims).apply(*level.lower_tree(list(args)))
     outputs = as_tuple(returned)
     return packed_like(returned, [*map(level.enter, outputs, _leading(outputs))])
@@ -53,21 +53,21 @@ def _by_rule(
     level: BatchLevel, name: str, rule: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     info = VmapInfo(level.batch_size, level.randomness)
-    in_dims, inner = trees.map_leaves(level.dim_of, args), level.lower_tree(args)
+    in_dims, inner = pytree.map_leaves(level.dim_of, args), level.lower_tree(args)
     returned = rule(info, in_dims, *inner, **kwargs)
     if not (isinstance(returned, tuple) and len(returned) == 2):
         raise RuntimeError(f"vmap: the batching rule of {name} must return (output, out_dims)")
     output, out_dims = returned
     try:
-        dims = trees.aligned(output, out_dims, broadcast=True)
-    except trees.Mismatch:
+        dims = pytree.aligned(output, out_dims, is_prefix=True)
+    except pytree.Mismatch:
         raise RuntimeError(
             f"vmap: the batching rule of {name} returned out_dims {out_dims} for an output of the "
-            f"structure {trees.outline(output)}"
+            f"structure {pytree.outline(output)}"
         ) from None
-    leaves = trees.leaves(output)
+    leaves = pytree.flatten(output)
     dims = [dim if isinstance(leaf, Tensor) else None for leaf, dim in zip(leaves, dims)]
-    return trees.with_leaves(output, map(level.enter, leaves, dims))
+    return pytree.unflatten(output, map(level.enter, leaves, dims))
 
 
 def _leading(values: Sequence[Any]) -> Dims:
@@ -80,7 +80,7 @@ def _generated(level: BatchLevel, function: type[Function], in_dims: Dims) -> ty
 
     def mapped(method: Callable[..., Any], args: Sequence[Any], dims: Dims) -> Any:
         inner, returned = level.again(method, list(args), list(dims))
-        return trees.map_tensors(lambda each: inner.leave(each, 0), returned)
+        return pytree.map_tensors(lambda each: inner.leave(each, 0), returned)
 
     def with_context(
         method: Callable[..., Any], ctx: Any, saved_dims: Dims, args: Sequence[Any], dims: Dims

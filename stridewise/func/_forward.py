@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.autograd import formulas
 from stridewise.eager.autograd.function import Function, packed_like
 from stridewise.eager.custom.operators import CustomOperator
@@ -20,7 +21,7 @@ from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
 from stridewise.eager.trust import trusted_transform
 from stridewise.eager.writes import write
-from stridewise.func import _calls as calls, _trees as trees
+from stridewise.func import _calls as calls
 from stridewise.func._contexts import context_after
 from stridewise.func._levels import Layer, Level, as_tuple, view_of, without_overlap
 from stridewise.func._reverse import Tape, require_inexact
@@ -131,7 +132,7 @@ class ForwardLevel(Level):
         return packed_like(returned, results)
 
     def operate(self, operator: CustomOperator, arguments: Arguments) -> Any:
-        if any(self.tangent_of(each) is not None for each in trees.leaves(arguments)):
+        if any(self.tangent_of(each) is not None for each in pytree.flatten(arguments)):
             raise NotImplementedError(f"jvp: the custom operator {operator.name} has no formula")
         return super().operate(operator, arguments)
 
@@ -176,7 +177,7 @@ def _transpose(
     variables = first.variables([primals[at] for at in moving])
     operands = [dict(zip(moving, variables)).get(at, each) for at, each in enumerate(primals)]
     returned = first.run(lambda: primitive(*operands, **attrs))
-    results = trees.map_tensors(released, returned)
+    results = pytree.map_tensors(released, returned)
     # The formulas are linear, so it does not matter where they are differentiated.
     probes = second.variables([each.new_zeros(each.shape) for each in as_tuple(results)])
     gradients = second.run(first.pull_back, as_tuple(returned), variables, probes)
@@ -195,17 +196,17 @@ def push_forward(
     level = ForwardLevel()
     primals = require_inexact(transform, "primals", selection.values)
     duals = [level.dual(without_overlap(released(x)), t) for x, t in zip(primals, tangents)]
-    args = selection.replaced(trees.with_leaves(selection.values, duals), level.lift_tree)
+    args = selection.replaced(pytree.unflatten(selection.values, duals), level.lift_tree)
     returned = level.run(lambda: func(*args, **kwargs))
     output, aux = calls.split_aux(transform, returned, has_aux)
     moved = [*map(level.tangent_of, calls.tensors_of(transform, "the outputs", output))]
-    return trees.map_tensors(released, output), moved, trees.map_tensors(released, aux)
+    return pytree.map_tensors(released, output), moved, pytree.map_tensors(released, aux)
 
 
 def or_zeros(tangents: Tangents, output: Any) -> list[Tensor]:
     return [
         like.new_zeros(like.shape) if tangent is None else tangent
-        for tangent, like in zip(tangents, trees.leaves(output))
+        for tangent, like in zip(tangents, pytree.flatten(output))
     ]
 
 
@@ -231,5 +232,5 @@ def jvp(
     output, moved, aux = push_forward("jvp", func, selection, {}, directions, has_aux)
     if strict and any(tangent is None for tangent in moved):
         raise RuntimeError("jvp: with strict=True, an output must not be independent of the inputs")
-    product = trees.with_leaves(output, or_zeros(moved, output))
+    product = pytree.unflatten(output, or_zeros(moved, output))
     return (output, product, aux) if has_aux else (output, product)

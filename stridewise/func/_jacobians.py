@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.ops.joins import stack
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.trust import trusted_transform
-from stridewise.func import _trees as trees
 from stridewise.func._batching import BatchLevel, check_randomness
 from stridewise.func._calls import Argnums, Function, Selection, named_after
 from stridewise.func._forward import or_zeros, push_forward
@@ -79,7 +79,7 @@ def jacrev(
         else:
             rows = vmap(row, chunk_size=chunk_size)(basis.numbers)
         by_output = zip(*[basis.blocks(each, 0) for each in rows])
-        result = trees.with_leaves(call.output, map(selection.answer, by_output))
+        result = pytree.unflatten(call.output, map(selection.answer, by_output))
         return (result, call.aux) if has_aux else result
 
     return jacobian
@@ -100,16 +100,16 @@ def jacfwd(
         def column(number: Tensor) -> tuple[Any, Any]:
             vector = basis.vector(number)
             output, moved, aux = push_forward("jacfwd", func, selection, kwargs, vector, has_aux)
-            refuse_complex("jacfwd", "outputs", trees.leaves(output))
-            return trees.with_leaves(output, or_zeros(moved, output)), aux
+            refuse_complex("jacfwd", "outputs", pytree.flatten(output))
+            return pytree.unflatten(output, or_zeros(moved, output)), aux
 
         level = BatchLevel(len(basis.numbers), randomness)
         columns, aux = level.run(column, level.enter(basis.numbers, 0))
-        result = trees.map_leaves(
+        result = pytree.map_leaves(
             lambda each: selection.answer(basis.blocks(level.leave(each, -1), each.ndim)), columns
         )
         # Only with different random numbers do the columns differ in this. The first then stands.
-        aux = trees.map_tensors(
+        aux = pytree.map_tensors(
             lambda each: level.lower(each)[0] if level.has_batch(each) else level.lower(each), aux
         )
         return (result, aux) if has_aux else result

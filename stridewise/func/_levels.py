@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager import layout
+from stridewise.eager import layout, pytree
 from stridewise.eager.autograd import formulas, history
 from stridewise.eager.autograd.function import Function, packed_like, run_function
 from stridewise.eager.autograd.history import gradient_edge, is_differentiated
@@ -30,7 +30,6 @@ from stridewise.eager.state import AUTOGRAD, TRANSFORM, ThreadState, local
 from stridewise.eager.tensor import Tensor, wrap
 from stridewise.eager.transforms import Lifted, lifted, released, severed
 from stridewise.eager.writes import WRITE, write
-from stridewise.func import _trees as trees
 
 Sever = Callable[[Tensor], Tensor]
 
@@ -106,7 +105,7 @@ class Level:
         included = state.included & TRANSFORM
         state.level, state.included, self.thread = self, state.included | TRANSFORM, state
         try:
-            return trees.map_tensors(released, function(*args))
+            return pytree.map_tensors(released, function(*args))
         finally:
             state.level, self.thread = self.outer, None
             state.included = state.included & ~TRANSFORM | included
@@ -137,7 +136,7 @@ class Level:
 
     def lift_tree(self, tree: Any) -> Any:
         """Lift arguments, which makes them the function's to write to, unlike what it captures."""
-        return trees.map_tensors(lambda each: self.lift(released(each)), tree)
+        return pytree.map_tensors(lambda each: self.lift(released(each)), tree)
 
     def lower(self, value: Any) -> Any:
         """What a value is to the level below. Only this level's own tensors change."""
@@ -145,7 +144,7 @@ class Level:
         return value if layer is None else layer.lower(value)
 
     def lower_tree(self, tree: Any) -> Any:
-        return trees.map_tensors(self.lower, tree)
+        return pytree.map_tensors(self.lower, tree)
 
     def random_streams(self) -> int:
         return 1 if self.outer is None else self.outer.random_streams()
@@ -202,7 +201,7 @@ class Level:
         )
 
     def apply_function(self, function: type[Function], args: Sequence[Any]) -> Any:
-        args = trees.map_tensors(released, list(args))
+        args = pytree.map_tensors(released, list(args))
         if function.setup_context is Function.setup_context:
             if any(self.is_concerned(arg) for arg in args):
                 raise RuntimeError(
@@ -241,12 +240,12 @@ class Level:
         return self.lift(without_overlap(released(value))) if isinstance(value, Tensor) else value
 
     def call_operator(self, operator: CustomOperator, arguments: Arguments) -> Any:
-        return self.below(self.operate, operator, trees.map_tensors(released, arguments))
+        return self.below(self.operate, operator, pytree.map_tensors(released, arguments))
 
     def operate(self, operator: CustomOperator, arguments: Arguments) -> Any:
         """`compute`, for a custom operator."""
         returned = operator.run(self.lower_tree(arguments))
-        return trees.map_tensors(self._lift_output, returned)
+        return pytree.map_tensors(self._lift_output, returned)
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.autograd import engine
 from stridewise.eager.autograd.history import make_variable, requires_grad
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
@@ -13,7 +14,6 @@ from stridewise.eager.state import AUTOGRAD
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
 from stridewise.eager.trust import trusted_transform
-from stridewise.func import _trees as trees
 from stridewise.func._calls import (
     Argnums,
     Function,
@@ -77,11 +77,11 @@ class Linearization:
         self.primals = _differentiable_inputs(transform, selection.values)
         tape = self._tape = Tape()
         self._variables = tape.variables(self.primals)
-        variables = trees.with_leaves(selection.values, self._variables)
+        variables = pytree.unflatten(selection.values, self._variables)
         args, kwargs = selection.replaced(variables, tape.lift_tree), tape.lift_tree(kwargs)
         output, aux = split_aux(transform, tape.run(lambda: func(*args, **kwargs)), has_aux)
-        self._outputs = trees.leaves(output)
-        self.output, self.aux = trees.map_tensors(released, (output, aux))
+        self._outputs = pytree.flatten(output)
+        self.output, self.aux = pytree.map_tensors(released, (output, aux))
 
     def pull_back(
         self, cotangents: Sequence[Tensor], retain_graph: bool, create_graph: bool | None = None
@@ -96,7 +96,7 @@ class Linearization:
 
 
 def _differentiable_inputs(transform: str, tree: Any) -> list[Tensor]:
-    primals = trees.leaves(tree)
+    primals = pytree.flatten(tree)
     for primal in primals:
         if not isinstance(primal, Tensor):
             raise ValueError(
@@ -127,7 +127,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
     selection = Selection(primals, tuple(range(len(primals))))
     call = Linearization("vjp", func, selection, {}, has_aux)
     require_inexact("vjp", "outputs", call.output)
-    models = trees.map_leaves(lambda output: output._spec, call.output)
+    models = pytree.map_leaves(lambda output: output._spec, call.output)
 
     @trusted_transform
     def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:

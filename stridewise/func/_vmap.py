@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.generator import default_generator
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
 from stridewise.eager.trust import trusted_transform
-from stridewise.func import _trees as trees
 from stridewise.func._batching import BatchLevel, check_randomness
 from stridewise.func._calls import Function, named_after
 
@@ -36,17 +36,17 @@ def vmap(
     check_randomness("vmap", randomness)
     if chunk_size is not None and chunk_size <= 0:
         raise ValueError(f"vmap: chunk_size should be None or greater than 0, not {chunk_size}")
-    if any(not (dim is None or isinstance(dim, int)) for dim in trees.leaves(out_dims)):
+    if any(not (dim is None or isinstance(dim, int)) for dim in pytree.flatten(out_dims)):
         raise ValueError(f"vmap: out_dims must be an int, None or a tree of them: {out_dims!r}")
 
     @named_after("vmap", func)
     def batched(*args: Any, **kwargs: Any) -> Any:
-        inputs, dims = trees.leaves(args), _input_dims(args, in_dims)
+        inputs, dims = pytree.flatten(args), _input_dims(args, in_dims)
         size = _batch_size(inputs, dims)
 
         def run(count: int, values: Sequence[Any]) -> Any:
             level = BatchLevel(count, randomness)
-            samples = trees.with_leaves(args, map(level.enter, values, dims))
+            samples = pytree.unflatten(args, map(level.enter, values, dims))
             return _leave(level, level.run(lambda: func(*samples, **kwargs)), out_dims)
 
         if chunk_size is None or size <= chunk_size:
@@ -70,13 +70,13 @@ def _input_dims(args: tuple[Any, ...], in_dims: Any) -> list[int | None]:
     if not isinstance(in_dims, (int, tuple)):
         raise ValueError("vmap: in_dims must be an int, or a tuple with an entry for each input")
     try:
-        dims = trees.aligned(args, in_dims, broadcast=True)
-    except trees.Mismatch:
+        dims = pytree.aligned(args, in_dims, is_prefix=True)
+    except pytree.Mismatch:
         raise ValueError(
             f"vmap: in_dims {in_dims} is not compatible with the structure of the inputs, "
-            f"{trees.outline(args)}"
+            f"{pytree.outline(args)}"
         ) from None
-    for value, dim in zip(trees.leaves(args), dims):
+    for value, dim in zip(pytree.flatten(args), dims):
         if dim is None:
             continue
         if not isinstance(dim, int):
@@ -107,11 +107,11 @@ def _output_dims(output: Any, out_dims: Any) -> list[int | None]:
     if isinstance(output, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
         (out_dims,) = out_dims
     try:
-        return trees.aligned(output, out_dims, broadcast=True)
-    except trees.Mismatch:
+        return pytree.aligned(output, out_dims, is_prefix=True)
+    except pytree.Mismatch:
         raise ValueError(
             f"vmap: out_dims {out_dims} is not compatible with the structure of the outputs, "
-            f"{trees.outline(output)}"
+            f"{pytree.outline(output)}"
         ) from None
 
 
@@ -128,12 +128,12 @@ def _leave(level: BatchLevel, output: Any, out_dims: Any) -> Any:
             )
         return level.leave(value, dim)
 
-    return trees.with_leaves(
-        output, map(leave, trees.leaves(output), _output_dims(output, out_dims))
+    return pytree.unflatten(
+        output, map(leave, pytree.flatten(output), _output_dims(output, out_dims))
     )
 
 
 def _joined(chunks: Sequence[Any], out_dims: Any) -> Any:
-    columns = zip(_output_dims(chunks[0], out_dims), zip(*map(trees.leaves, chunks)))
+    columns = zip(_output_dims(chunks[0], out_dims), zip(*map(pytree.flatten, chunks)))
     joined = [parts[0] if dim is None else cat(parts, dim) for dim, parts in columns]
-    return trees.with_leaves(chunks[0], joined)
+    return pytree.unflatten(chunks[0], joined)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from stridewise.eager import pytree
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.autograd.nodes import Hooks, RemovableHandle
 from stridewise.eager.tensor import Tensor
@@ -177,15 +178,17 @@ def _list_parameters(group: Group) -> None:
             raise ValueError("can't optimize a non-leaf Tensor")
 
 
-def _moved(value: Any, param: Tensor, name: str | None = None) -> Any:
+def _moved(state: Any, param: Tensor) -> Any:
     """A copy of a parameter's saved state."""
-    if isinstance(value, Tensor):
-        if name == "step":
-            return value.clone()
-        dtype = param.dtype if param.dtype.is_floating_point else value.dtype
-        return value.to(param.device, dtype, copy=True)
-    if isinstance(value, dict):
-        return {key: _moved(item, param, key) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_moved(item, param) for item in value])
-    return value
+
+    def move(path: pytree.Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if path[-1:] == ("step",):
+            return leaf.clone()
+        dtype = param.dtype if param.dtype.is_floating_point else leaf.dtype
+        return leaf.to(param.device, dtype, copy=True)
+
+    return pytree.map_with_paths(
+        move, state, lambda value: pytree.DICT if isinstance(value, dict) else pytree.exact(value)
+    )

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from stridewise.eager.backends import Backend, backend_of
 from stridewise.eager.custom.kernels import as_arrays, as_operands, below_dispatch
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.custom.templates import Template, leaves_of, tensors_in
+from stridewise.eager.custom.templates import Template, tensors_in
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.dtypes import DType
 from stridewise.eager.layout import Layout, MemoryFormat
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import CACHED_RULES, PRIMITIVES, Attrs, Primitive
+from stridewise.eager.pytree import derived, flatten
 from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.tensor import Tensor, own
 from stridewise.eager.writes import write
@@ -55,7 +56,7 @@ class CustomPrimitive(Primitive):
         self._predict = functools.lru_cache(CACHED_RULES)(self._call_fake)
 
     def can_defer(self, arguments: Arguments) -> bool:
-        if not all(isinstance(leaf, PLAIN_ARGUMENTS) for leaf in leaves_of(arguments)):
+        if not all(isinstance(leaf, PLAIN_ARGUMENTS) for leaf in flatten(arguments, derived)):
             return False
         # A copy of a mutated tensor would hide the change from another argument that aliases it.
         storages = [tensor._storage for tensor in tensors_in(arguments)]
@@ -117,7 +118,8 @@ class CustomPrimitive(Primitive):
         except ValuesDecideShape:
             return None
         results = tensors_in((returned, self.operator.mutated(arguments)))
-        only_tensors = all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves_of(returned))
+        leaves = flatten(returned, derived)
+        only_tensors = all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves)
         if not (results and only_tensors):
             return None
         dense = [each._spec if each._spec.is_dense else each._spec.new() for each in results]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.custom.templates import Template, leaves_of, map_leaves, tensors_in
+from stridewise.eager.custom.templates import Template, tensors_in
+from stridewise.eager.pytree import derived, flatten, map_leaves
 from stridewise.eager.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Derivative:
             )
         flat = [None] * len(ctx.needs_input_grad)
         for place, answer in zip(places, answers):
-            for position, gradient in zip(leaves_of(place), leaves_of(answer)):
+            for position, gradient in zip(flatten(place, derived), flatten(answer, derived)):
                 if isinstance(position, _Position):
                     flat[position] = gradient
         return tuple(flat)
@@ -83,7 +84,9 @@ class Derivative:
     def _needs_by_argument(self, ctx: Any) -> Iterator[None]:
         """Show `needs_input_grad` as the user expects it: one entry for each argument."""
         flat, places = ctx.needs_input_grad, self._places(ctx)
-        ctx.needs_input_grad = map_leaves(lambda at: isinstance(at, _Position) and flat[at], places)
+        ctx.needs_input_grad = map_leaves(
+            lambda at: isinstance(at, _Position) and flat[at], places, derived
+        )
         try:
             yield
         finally:

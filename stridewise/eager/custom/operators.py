@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager import overrides, profiling
+from stridewise.eager import overrides, profiling, pytree
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.custom.deferral import CustomPrimitive
 from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.custom.schema import Arguments, Schema
-from stridewise.eager.custom.templates import map_leaves, tensors_in
+from stridewise.eager.custom.templates import tensors_in
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
@@ -61,7 +61,7 @@ class CustomOperator:
             return overrides.call_overriders(overriders, self, args, kwargs)
         arguments = self.schema.bind(self.name, args, kwargs)
         if any(lifted(each) is not None for each in tensors_in(arguments)):
-            arguments = map_leaves(released, arguments)
+            arguments = pytree.map_tensors(released, arguments, pytree.derived)
         tracked = any(map(is_tracked, tensors_in(arguments)))
         if tracked and any(map(is_tracked, self.mutated(arguments))):
             raise RuntimeError(f"{self.name} cannot mutate a tensor that requires grad")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+from stridewise.eager.pytree import derived, flatten, map_leaves, map_tensors
 from stridewise.eager.tensor import Tensor
 
 HOLE = ...  # Stands where a tensor stood.
@@ -14,7 +15,7 @@ class Template:
     """A nested value without its tensors. It can be a primitive's attribute."""
 
     def __init__(self, value: Any) -> None:
-        self._skeleton = map_leaves(lambda leaf: HOLE if isinstance(leaf, Tensor) else leaf, value)
+        self._skeleton = map_tensors(lambda tensor: HOLE, value, derived)
 
     def __repr__(self) -> str:
         return repr(self._skeleton)
@@ -28,23 +29,8 @@ class Template:
 
     def filled(self, tensors: Iterable[Any]) -> Any:
         remaining = iter(tensors)
-        return map_leaves(lambda leaf: next(remaining) if leaf is HOLE else leaf, self._skeleton)
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        items = [map_leaves(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, value)
-    return leaves
+        return map_leaves(lambda x: next(remaining) if x is HOLE else x, self._skeleton, derived)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in flatten(value, derived) if isinstance(leaf, Tensor)]

@@ -7,9 +7,9 @@ from typing import Any
 
 from stridewise.distributed._groups import ProcessGroup, resolved
 from stridewise.distributed.algorithms.join import Join
+from stridewise.eager import pytree
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.devices import DeviceLike
-from stridewise.eager.tensor import Tensor
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parallel._replica import Replica
 
@@ -62,7 +62,8 @@ class DistributedDataParallel(Module):
                 self._replica.copy_buffers()
             self.require_forward_param_sync = averages
         if self.device_ids:
-            inputs, kwargs = _moved((inputs, kwargs), self.device_ids[0])
+            device, given = self.device_ids[0], (inputs, kwargs)
+            inputs, kwargs = pytree.map_tensors(lambda each: each.to(device), given, pytree.exact)
         output = self.module(*inputs, **kwargs)
         if averages:
             self._replica.expect_backward()
@@ -94,13 +95,3 @@ class NoSync:
 
     def __exit__(self, *exception: object) -> None:
         self.wrapper.require_backward_grad_sync = self.was_syncing
-
-
-def _moved(value: Any, device: DeviceLike) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if type(value) in (list, tuple):
-        return type(value)([_moved(item, device) for item in value])
-    if type(value) is dict:
-        return {key: _moved(item, device) for key, item in value.items()}
-    return value
