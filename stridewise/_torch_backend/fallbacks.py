@@ -10,7 +10,6 @@ from torch import fx
 
 from stridewise.capture.graphs import CompiledGraph
 from stridewise.eager.source import SourceLine
-from stridewise.ir.loops import Call
 
 
 class Unsupported(Exception):
@@ -44,7 +43,6 @@ def eager_parts(compiled: CompiledGraph) -> list[Fallback]:
     if executable is None:
         return [Fallback("graph", "the compiler failed, so it is interpreted")]
     return [
-        Fallback(step.kernel.primitive.name, "it has no generated code, so NumPy runs it")
-        for step in executable.program.steps
-        if isinstance(step, Call) and not executable.is_native(step)
+        Fallback(call.name, "it has no generated code, so NumPy runs it")
+        for call in executable.placement.calls
     ]

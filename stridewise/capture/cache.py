@@ -12,7 +12,7 @@ import numpy as np
 from stridewise.capture import recompiles
 from stridewise.capture.collector import without_collecting
 from stridewise.capture.events import Log, Recompile
-from stridewise.capture.graphs import Compiler, interpreted
+from stridewise.capture.graphs import CompiledGraph, Compiler
 from stridewise.capture.steps import Key, Step, steps_behind
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.capture.trie import Trie, trie_of
@@ -74,7 +74,7 @@ class TraceCache:
         if trace is not None and not trace.changed(numbers):
             return trace
         if hurried:
-            return CompiledTrace(interpreted, demand, numbers, frozenset(), {})
+            return CompiledTrace(CompiledGraph, demand, numbers, frozenset(), {})
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
             trace = without_collecting(lambda: self._add_trace(step, demand, numbers, varying))

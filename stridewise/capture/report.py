@@ -31,7 +31,7 @@ from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
 from stridewise.ir.loops import Call, Kernel
-from stridewise.passes.pipeline import IR
+from stridewise.passes.pipeline import IR, optimise
 from stridewise.passes.products import is_generated
 
 
@@ -107,7 +107,7 @@ class Report:
     @property
     def products(self) -> list[SourceLine | None]:
         """The line of each matrix product that runs as generated code."""
-        graphs = [each.graph for each in self.compiled if each.executable and each.target == "cpu"]
+        graphs = [each.graph for each in self.compiled if each.executable and each.device is CPU]
         calls = [node for graph in graphs for node in graph.nodes if node.op == "call"]
         return [call.source for call in calls if call.callee == "matmul" and is_generated(call)]
 
@@ -219,7 +219,7 @@ def _report(name: str, observer: Observer, backward: Report | None, target: str 
 
 def _for_target(compiled: CompiledGraph, target: str | None) -> CompiledGraph:
     """The same graph, with code that is never run if it ran elsewhere."""
-    if target in (None, compiled.target):
+    if target in (None, compiled.generator.target):
         return compiled
     return Compiler(dynamic=False)(compiled.graph, CPU if target == "cpu" else META)
 
@@ -233,20 +233,24 @@ def _describe(
         reason = failure or "compiling it was interrupted"
         fallbacks.append(Fallback("graph", reason, compiled.graph.nodes[-1].source))
         return
-    names, sources = printer.buffer_names(executable.program), compiled.sources()
+    assert compiled.binding is not None
+    names = printer.buffer_names(executable.program)
+    sources = compiled.generator.sources(executable, compiled.binding.sizes)
     for step in executable.program.steps:
         if isinstance(step, Call) and step not in sources:
             reason = "it has no generated code, so the graph calls its eager kernel"
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif step in sources:
             name, loops = f"kernel {len(kernels)} ({step.name})", printer.step_text(step, names)
-            kernels.append(KernelReport(name, sources[step], loops, step, compiled.target))
+            kernels.append(
+                KernelReport(name, sources[step], loops, step, compiled.generator.target)
+            )
 
 
 def _after_each_pass(compiled: CompiledGraph) -> Iterator[tuple[str, str]]:
     results: list[tuple[str, IR]] = []
     with jit.LOCK:
-        compiled.optimise(compiled.graph, lambda *after: results.append(after))
+        optimise(compiled.graph, compiled.generator.passes, lambda *after: results.append(after))
     return ((name, printer.text(ir, sources=True)) for name, ir in results)
 
 

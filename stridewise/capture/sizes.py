@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from stridewise.codegen.launch import Binding
 from stridewise.eager.dtypes import cast_number
-from stridewise.eager.memory import Array
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.symbolic import Index, Symbol
@@ -58,11 +58,6 @@ def _integers_of(node: Node) -> tuple[Any, ...]:
     if "strides" in node.attrs:
         return *node.shape, *node.attrs["strides"], node.attrs["offset"]
     return node.shape
-
-
-class Binding(NamedTuple):
-    sizes: dict[Symbol, int]
-    constants: list[Array]  # Further inputs.
 
 
 class Template:

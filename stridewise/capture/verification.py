@@ -14,13 +14,11 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.events import VerificationError
-from stridewise.capture.graphs import CompiledGraph, eager_kernels
-from stridewise.codegen.cpu.executable import Launch
-from stridewise.eager.memory import Array
+from stridewise.codegen.launch import Callee, Resumable, host_copy
+from stridewise.eager.memory import Array, flat_bytes, on_host
 from stridewise.ir import printer
 from stridewise.ir.error_bounds import Estimate, Estimator
 from stridewise.ir.graph import EagerKernel, Graph, Node
-from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Kernel, Program
 from stridewise.passes.products import is_generated
 
@@ -28,43 +26,44 @@ from stridewise.passes.products import is_generated
 class Witness:
     """An eager kernel that remembers what it was given, and what it returned."""
 
-    def __init__(self, kernel: EagerKernel) -> None:
+    def __init__(self, kernel: Callee) -> None:
         self.kernel = kernel
         self.operands: list[Array] = []
         self.results: list[Array] = []
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        self.operands = [np.array(each) for each in arrays]
+        self.operands = list(map(_snapshot, arrays))
         results = self.kernel(arrays)
-        self.results = [np.array(each) for each in results]
+        self.results = list(map(_snapshot, results))
         return results
 
 
-def run_verified(compiled: CompiledGraph, inputs: list[Array]) -> list[Array]:
-    """Do what the compiled graph does, or raise `VerificationError`."""
-    assert compiled.executable and compiled.binding
-    graph, originals = compiled.graph, [np.array(each) for each in inputs]
-    witnesses = {kernel: Witness(kernel) for kernel in eager_kernels(graph)}
-    launch = compiled.launch(one_by_one=True, stand_ins=witnesses)
-    outputs = _run_kernels(launch, compiled.executable.program, compiled.binding.sizes, inputs)
+def run_verified(
+    graph: Graph, launch: Resumable, witnesses: dict[EagerKernel, Witness], inputs: list[Array]
+) -> list[Array]:
+    """Run a launch whose eager kernels are the witnesses, or raise `VerificationError`."""
+    originals = list(map(host_copy, inputs, graph.inputs))
+    outputs = _run_kernels(launch, inputs)
     expected = _interpret(graph, originals, witnesses)
     for (node, order), array in zip(graph.outputs, outputs):
         _compare_captured(node, expected[node], _reshaped(array, expected[node].value, order))
     for target, array in zip(graph.inputs, inputs):
         if final := graph.writes.get(target):
-            _compare_captured(final, expected[final], array)
+            _compare_captured(final, expected[final], host_copy(array, target))
     return outputs
 
 
-def _run_kernels(
-    launch: Launch, program: Program, sizes: Sizes, inputs: list[Array]
-) -> list[Array]:
-    estimator, done = Estimator(sizes), list[Any]()
+def _snapshot(array: Array) -> Array:
+    return np.array(on_host(array))
+
+
+def _run_kernels(launch: Resumable, inputs: list[Array]) -> list[Array]:
+    program, estimator, done = launch.program, Estimator(launch.sizes), list[Any]()
     known: dict[Node | None, Estimate] = {}  # What the buffers have really held.
     kernels = [step for step in program.steps if isinstance(step, Kernel)]
 
     def contents(buffer: Buffer) -> Estimate:
-        return Estimate.exact(np.array(launch.contents(buffer, done)))
+        return Estimate.exact(_snapshot(launch.contents(buffer, done)))
 
     for step, run in launch.in_steps(inputs, done):
         known = known or {buffer.node: contents(buffer) for buffer in program.inputs}
@@ -127,7 +126,8 @@ def _interpret(
 def _reshaped(array: Array, model: Array, order: Sequence[int]) -> Array:
     """An output may come in any shape that has the right bytes."""
     dims = [*[dim for dim in range(model.ndim) if dim not in order], *order]
-    return array.ravel("K").reshape([model.shape[dim] for dim in dims]).transpose(np.argsort(dims))
+    flat = on_host(flat_bytes(array)).view(array.dtype)
+    return flat.reshape([model.shape[dim] for dim in dims]).transpose(np.argsort(dims))
 
 
 def _difference(expected: Estimate, actual: Array) -> str | None:

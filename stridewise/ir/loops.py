@@ -41,6 +41,10 @@ class Buffer:
     def numel(self) -> Index:
         return symbolic.product(self.shape)
 
+    @functools.cached_property
+    def nbytes(self) -> Index:
+        return self.numel * self.dtype.itemsize
+
 
 class Expr:
     """The value of one element. Equal expressions are one object.

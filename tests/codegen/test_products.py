@@ -179,7 +179,7 @@ def test_objects_are_emitted_for_aarch64():
     binding.initialize_all_asmprinters()
     target = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 128, is_loaded=False)
     (graph,) = graphs_of(model, whole(2, 5, 6, 6), whole(20, 5, 3, 3), whole(36, 24))
-    executable = Executable(optimise(graph, CPU_PASSES), target)
+    executable = Executable(optimise(graph, CPU_PASSES), target=target)
     heavy = [x for step, x in executable.kernels.items() if step.name.startswith(("dot", "att"))]
     assert len(heavy) == 3
     for machine in heavy:

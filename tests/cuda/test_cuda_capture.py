@@ -1,5 +1,6 @@
 """Compiled functions on a GPU: several devices, CUDA graphs, the safety nets, and `explain`."""
 
+import gc
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from stridewise.capture.events import CompilerWarning, VerificationError
 from stridewise.codegen import disk_cache
 from stridewise.codegen.cuda import modules, runs
 from stridewise.eager.cuda import language, nvrtc
+from stridewise.ir.graph import Graph
 from tests.compiled import noise, whole
 from tests.cuda import emulator
 from tests.cuda.comparing import assert_as_on_cpu
@@ -151,6 +153,18 @@ def test_verification_passes_right_kernels_and_names_a_wrong_one(gpu, monkeypatc
     monkeypatch.setitem(language._FLOAT, "sub", "{0} + {1}")
     with pytest.raises(VerificationError, match=r"kernel \d \(.*sub"):
         torch.compile(layers, verify=True)(*[each.cuda() for each in arguments])
+
+
+def test_a_new_length_keeps_no_graph_and_calls_eager_kernels_at_its_own_sizes(gpu):
+    compiled, counts = torch.compile(lambda x: x.cumsum(0) * 2), []
+    for lengths in (range(3, 9), range(9, 30)):
+        for length in lengths:
+            with torch.profiler.profile():
+                result = compiled(torch.ones(length, device="cuda"))
+            assert result.tolist() == [*range(2, 2 * length + 1, 2)]
+        gc.collect()
+        counts.append(sum(type(each) is Graph for each in gc.get_objects()))
+    assert counts[1] <= counts[0]
 
 
 def test_a_profile_names_each_kernel(gpu):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.codegen.buffers import Place
 from stridewise.codegen.cuda import modules
 from stridewise.codegen.cuda.emitter import DeviceKernel
 from stridewise.codegen.cuda.schedule import VECTOR_BYTES
@@ -25,7 +26,6 @@ CAPTURED_FROM = 3  # Capturing costs several launches, so it waits for addresses
 MOST_REMEMBERED = 16
 
 Action = Callable[[], object]
-Place = tuple[int, int]  # One of a call's arrays, and a byte in it.
 
 
 @dataclasses.dataclass

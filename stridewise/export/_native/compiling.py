@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stridewise.capture.graphs import CompiledGraph
 from stridewise.capture.sizes import LEAST_HINT
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable
@@ -16,8 +15,8 @@ from stridewise.export._errors import ExportError
 from stridewise.export._graphs import Resolver, Stage, checking_stage, main_stage
 from stridewise.export._sizes import Undecided
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Call
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
+from stridewise.passes.pipeline import CPU_PASSES, optimise
 
 
 class CaseSymbols:
@@ -80,12 +79,11 @@ class NativeCase:
     def _compiled(self, make_stage: Callable[[Case, Resolver], Stage]) -> NativeStage:
         with jit.LOCK:
             stage = make_stage(self.case, self.symbols.resolve)
-            executable = Executable(CompiledGraph.optimise(stage.graph), self._target)
-        for step in executable.program.steps:
-            if isinstance(step, Call) and step not in executable.kernels:
-                first = step.operands[0]
-                raise ExportError(
-                    f"eager fallback at {step.source}: there is no generated code for "
-                    f"{step.name} of {first.dtype.name}{list(first.shape)}"
-                )
+            executable = Executable(optimise(stage.graph, CPU_PASSES), target=self._target)
+        for call in executable.placement.calls:
+            first = call.operands[0]
+            raise ExportError(
+                f"eager fallback at {call.source}: there is no generated code for "
+                f"{call.name} of {first.dtype.name}{list(first.shape)}"
+            )
         return NativeStage(stage, executable)

@@ -53,34 +53,6 @@ class Sizes:
         return self._values[atom]
 
 
-def share_slots(uses: Sequence[Sequence[Buffer]], kept: Sequence[Buffer]) -> list[list[Buffer]]:
-    """Groups of buffers that are never live together. Those `kept` stay live to the end.
-
-    Offsets cannot be planned before the sizes are known, but a slot can be as large as its largest.
-    """
-    last_use = {buffer: at for at, buffers in enumerate([*uses, kept]) for buffer in buffers}
-    slots: list[list[Buffer]] = []
-    placed: set[Buffer] = set()
-    for at, buffers in enumerate([*uses, kept]):
-        for buffer in [each for each in dict.fromkeys(buffers) if each not in placed]:
-            free = [slot for slot in slots if last_use[slot[-1]] < at]
-            if not free:
-                slots.append([])
-            wanted = symbolic.hint(_nbytes(buffer))
-            slot = min(free or slots[-1:], key=lambda x: abs(_typical_bytes(x) - wanted))
-            slot.append(buffer)
-            placed.add(buffer)
-    return slots
-
-
-def _nbytes(buffer: Buffer) -> Index:
-    return buffer.numel * buffer.dtype.itemsize
-
-
-def _typical_bytes(slot: Sequence[Buffer]) -> int:
-    return max([symbolic.hint(_nbytes(buffer)) for buffer in slot], default=0)
-
-
 class Launcher:
     """Defines functions of the weights, and of arrays of sizes, inputs and outputs."""
 
@@ -110,9 +82,7 @@ class Launcher:
         # A kernel may rely on the alignment of a huge result, which a caller need not give it.
         copied = [buffer for buffer in results if is_worth_streaming(buffer)]
         places |= {buffer: place for buffer, place in results.items() if buffer not in copied}
-        uses = [executable.buffers_of(step) for step in program.steps]
-        slots = share_slots([[b for b in buffers if b not in places] for buffers in uses], copied)
-        arena = self._take_arena(function, slots, sizes, places)
+        arena = self._take_arena(function, executable.placement.slots(copied), sizes, places)
         machines = [executable.kernels[step] for step in program.steps]
         room = max([len(x.buffers) + len(x.symbols) for x in machines], default=0)
         arguments = function.stack(I64, room)
@@ -123,9 +93,7 @@ class Launcher:
                 arguments.offset(at, I64).store(value)
             self._run(machine, arguments, sizes)
         for buffer in copied:
-            function.call(
-                POINTER, "memcpy", results[buffer], places[buffer], sizes(_nbytes(buffer))
-            )
+            function.call(POINTER, "memcpy", results[buffer], places[buffer], sizes(buffer.nbytes))
         function.call(VOID, "return.arena", weights, arena)
         function.leave(function.constant(I32, Status.OK))
         return name
@@ -141,7 +109,7 @@ class Launcher:
         starts = [function.constant(I64, 0)]
         for slot in slots:
             largest = function.constant(I64, 0)
-            for nbytes in dict.fromkeys(map(_nbytes, slot)):
+            for nbytes in dict.fromkeys(buffer.nbytes for buffer in slot):
                 largest = largest.intrinsic("smax", sizes(nbytes))
             starts.append(starts[-1].intrinsic("uadd.sat", (largest + ALIGNMENT - 1) & -ALIGNMENT))
         arena = function.call(POINTER, "take.arena", function.parameters[0], starts[-1])

@@ -1,0 +1,50 @@
+"""What a back end is: all that capture asks of a device in order to run a graph on it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Protocol
+
+from stridewise.codegen.cpu.generator import CpuGenerator
+from stridewise.codegen.launch import Binding, Callee, Callees, Resumable
+from stridewise.eager.devices import CPU, Device
+from stridewise.eager.memory import Array
+from stridewise.ir.graph import EagerKernel, Graph
+from stridewise.ir.interpreter import Sizes
+from stridewise.ir.loops import Call, Kernel, Program
+from stridewise.passes.pipeline import Pipeline
+
+
+class CodeGenerator(Protocol):
+    """Its `passes` make a program of a graph, `build` an executable of that, and `launch` runs it.
+
+    An executable serves every value of the symbolic sizes. Others read only its `program`.
+    """
+
+    target: str
+    passes: Pipeline
+
+    def build(self, program: Program, eager: list[EagerKernel]) -> Any:
+        """The executable. It calls the kernels in `eager` even if it could generate them."""
+
+    def launch(self, code: Any, binding: Binding, callees: Callees, one_by_one: bool) -> Resumable:
+        """An executable at particular sizes. With `one_by_one`, each step can be run alone."""
+
+    def sources(self, code: Any, sizes: Sizes) -> dict[Kernel | Call, str]:
+        """The generated code of each step that has any, for `explain`."""
+
+    def callee(self, kernel: EagerKernel) -> Callee:
+        """What runs an eager kernel on this device."""
+
+    def interpret(self, graph: Graph, inputs: list[Array]) -> list[Array]:
+        """Run a graph that has no code."""
+
+
+@functools.cache
+def generator_for(device: Device) -> CodeGenerator:
+    """Meta tensors get CUDA's, whose source can be looked at without a GPU or CuPy."""
+    if device is CPU:
+        return CpuGenerator()
+    from stridewise.codegen.cuda.generator import CudaGenerator
+
+    return CudaGenerator(device)
