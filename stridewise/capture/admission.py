@@ -109,7 +109,7 @@ def _is_proved_valid(step: Step, position: int) -> bool:
     ):
         source = source.reads[0].step
     # That both ends pass says nothing of a divisor, or of a class, in between.
-    is_index = primitive.name in ("index", "index_put")
+    is_index = primitive.lowers_to in ("gather", "scatter")
     if not is_index or source.primitive is None or source.primitive.bounds is None:
         return False
     ends = np.array(source.primitive.bounds(*source.specs, **source.attrs))

@@ -76,7 +76,7 @@ def _behind(results: list[Node], in_memory: set[Node]) -> list[Node]:
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
-    return node.inputs[0].inputs if node.op == "result" else node.inputs
+    return (node.call or node).inputs
 
 
 def _edge(start: int, end: int) -> str:
@@ -86,11 +86,10 @@ def _edge(start: int, end: int) -> str:
 
 
 def _row(node: Node, names: Mapping[Node, str], y: int) -> str:
-    op = node.inputs[0].attrs["kernel"].primitive.name if node.op == "result" else node.op
     operands = ", ".join(names.get(each) or _constant_text(each) for each in _operands(node))
     shape = ", ".join(symbolic.text(size, {}) for size in node.shape)
     cells = (
-        f"{names[node]} = {op} {operands}",
+        f"{names[node]} = {node.callee or node.op} {operands}",
         f"{node.dtype.name}[{shape}]",
         str(node.source or ""),
     )
@@ -99,5 +98,4 @@ def _row(node: Node, names: Mapping[Node, str], y: int) -> str:
 
 
 def _constant_text(constant: Node) -> str:
-    value = constant.attrs["value"]
-    return "empty" if value is None else f"{value:g}"
+    return "empty" if constant.is_undefined else f"{constant.number:g}"

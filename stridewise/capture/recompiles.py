@@ -33,9 +33,7 @@ def _operations(graph: Graph) -> Iterator[Node]:
 
 
 def _name(node: Node | None) -> str:
-    if node is None:
-        return "nothing"
-    return str(node.attrs["kernel"].primitive.name) if node.op == "call" else node.op
+    return "nothing" if node is None else node.callee or node.op
 
 
 def _likeness(graph: Graph, other: Graph) -> tuple[int, int]:
@@ -66,7 +64,7 @@ def _differences(old: Graph, new: Graph, is_static: bool) -> Iterator[tuple[str,
         if before.op != after.op or after.op == "call" or repr(before.attrs) == repr(after.attrs):
             continue
         if after.op == "constant":
-            yield f"a scalar changed from {before.attrs['value']} to {after.attrs['value']}", after
+            yield f"a scalar changed from {before.number} to {after.number}", after
         elif "strides" in after.attrs:
             yield "a view changed its strides or its offset", after
         else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from stridewise.capture.recipes import RECALL
 from stridewise.capture.steps import Step, Use, Version, steps_behind
 from stridewise.capture.tracer import Tracer
 from stridewise.eager import autocast, dtypes, layout
@@ -18,16 +19,14 @@ from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.eager.state import local, recording
 from stridewise.eager.tensor import own
+from stridewise.eager.writes import WRITE
 from stridewise.ir import index_maps
-from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, EagerKernel, Graph, Node
+from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order
+from stridewise.ir.ops import OPERATIONS, Operation
 from stridewise.ir.symbolic import hint
 
 NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
-STRUCTURAL = (
-    "write", "copy", "full", "empty", "iota", "cat", "flip", "index", "index_put", "random_bits",
-    "recall",
-)  # fmt: skip
 
 
 class Window(NamedTuple):
@@ -49,8 +48,7 @@ class Translation(NamedTuple):
 
 
 def is_fusible(primitive: Primitive) -> bool:
-    known = primitive.name in (*STRUCTURAL, *REDUCTIONS) or primitive.name in ELEMENTWISE
-    return known or primitive.decomposition is not None
+    return bool(primitive.lowers_to or primitive.decomposition) or primitive is RECALL
 
 
 def translate(
@@ -106,7 +104,7 @@ def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
 
 
 class Translator:
-    """Adds steps to a graph. Each method below `add` is named after the primitive it handles."""
+    """Adds steps to a graph. The last methods are named after what a primitive `lowers_to`."""
 
     def __init__(self, graph: Graph, numbers: Sequence[Any]) -> None:
         self.graph, self.numbers = graph, numbers
@@ -120,23 +118,23 @@ class Translator:
             return
         specs = [version.spec for version in step.results]
         operands = self._operands(step)
-        if primitive.name == "write":
+        if primitive is WRITE:
             self.values[step.results[0]] = self._write(step, operands[1])
             return
         if not any(spec.numel for spec in specs):
             results = [self._filled(None, spec) for spec in specs]
-        elif primitive.name == "recall":
+        elif primitive is RECALL:
             results = self._recall(step.attrs["method"].graph, operands)
         elif not is_fusible(primitive):
             results = self._call(step, primitive, operands)
         elif isinstance(primitive, Elementwise):
             results = [self._elementwise(step, primitive, operands)]
-        elif primitive.name in REDUCTIONS:
-            results = [self._reduction(primitive.name, operands[0], specs[0], step.attrs["dims"])]
-        elif primitive.decomposition is not None:
+        elif primitive.lowers_to is None:
             results = self._decomposed(primitive, operands, step.attrs)
+        elif (operation := OPERATIONS[primitive.lowers_to]).combiner:
+            results = [self._reduction(operation, operands[0], specs[0], step.attrs["dims"])]
         else:
-            results = [getattr(self, f"_{primitive.name}")(specs[0], *operands, **step.attrs)]
+            results = [getattr(self, f"_{operation.name}")(specs[0], *operands, **step.attrs)]
         for version, node in zip(step.results, results, strict=True):
             self.values[version] = self._as(node, version.spec)
 
@@ -193,13 +191,8 @@ class Translator:
         assert node.shape == spec.shape, (
             f"a result has shape {node.shape}, but its rule says {spec}"
         )
-        if (
-            node.dtype is spec.dtype
-            and node.order == order_of(spec)
-            and node.op not in ("as_strided", "input")
-        ):
-            return node
-        return self.graph.add("convert", [node], spec.shape, spec.dtype, order_of(spec))
+        fits = node.dtype is spec.dtype and node.order == order_of(spec)
+        return node if fits and not node.operation.is_borrowed else self._convert(spec, node)
 
     def _filled(self, value: Any, spec: Spec) -> Node:
         return self.graph.constant(value, spec.shape, spec.dtype, order_of(spec))
@@ -212,14 +205,14 @@ class Translator:
             first = promoted if is_tensor else primitive.number_dtype(promoted)
             operands[at] = self._converted(operands[at], first, computed_in(promoted))
         operands = [self._broadcast(operand, spec.shape) for operand in operands]
-        if primitive.name in ELEMENTWISE:
-            return self.graph.elementwise(primitive.name, *operands, order=order_of(spec))
+        if primitive.lowers_to:
+            return self.graph.elementwise(primitive.lowers_to, *operands, order=order_of(spec))
         return self._decomposed(primitive, operands, step.attrs)[0]
 
-    def _reduction(self, op: str, source: Node, spec: Spec, dims: tuple[int, ...]) -> Node:
+    def _reduction(self, op: Operation, source: Node, spec: Spec, dims: tuple[int, ...]) -> Node:
         if not source.numel:
-            return self._filled(int(op == "prod"), spec)
-        reduced = self.graph.reduce(op, self._converted(source, computed_in(spec.dtype)), dims)
+            return self._filled(op.identity(spec.dtype), spec)
+        reduced = self.graph.reduce(op.name, self._converted(source, computed_in(spec.dtype)), dims)
         return self._strided(reduced, spec.shape, spec.strides)
 
     def _decomposed(
@@ -248,16 +241,8 @@ class Translator:
 
     def _call(self, step: Step, primitive: Primitive, operands: list[Node]) -> list[Node]:
         specs = [version.spec for version in step.results]
-        call = self.graph.add(
-            "call",
-            operands,
-            (),
-            specs[0].dtype,
-            unique=True,
-            kernel=EagerKernel(
-                primitive, tuple(step.specs), step.attrs, tuple(specs), step.several
-            ),
-        )
+        kernel = EagerKernel(primitive, tuple(step.specs), step.attrs, tuple(specs), step.several)
+        call = self.graph.add("call", operands, (), specs[0].dtype, kernel=kernel)
         return [
             self.graph.add(
                 "result", [call], spec.shape, spec.dtype, order_of(spec), position=position
@@ -281,23 +266,21 @@ class Translator:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(value.shape, strides)])
         return self.graph.like(target, "write", [target, value], strides=strides, offset=offset)
 
-    def _copy(self, spec: Spec, source: Node, like: Spec) -> Node:
+    def _convert(self, spec: Spec, source: Node, like: Spec | None = None) -> Node:
         return self.graph.add("convert", [source], spec.shape, spec.dtype, order_of(spec))
 
-    def _full(self, spec: Spec, value: Node, like: Spec) -> Node:
-        if value.op == "constant":
-            return self._filled(
-                local.state.quietly(cast_number, value.attrs["value"], spec.dtype).item(), spec
-            )
+    def _constant(self, spec: Spec, value: Node | None = None, *, like: Spec) -> Node:
+        if value is None:
+            return self._filled(None, spec)
+        if value.number is not None:
+            exact = local.state.quietly(cast_number, value.number, spec.dtype)
+            return self._filled(exact.item(), spec)
         return self._broadcast(self._converted(value, spec.dtype), spec.shape)
-
-    def _empty(self, spec: Spec, like: Spec) -> Node:
-        return self._filled(None, spec)
 
     def _iota(self, spec: Spec, like: Spec) -> Node:
         return self.graph.iota(spec.shape)
 
-    def _random_bits(self, spec: Spec, seed: Node, start: Node, like: Spec) -> Node:
+    def _philox(self, spec: Spec, seed: Node, start: Node, like: Spec) -> Node:
         positions = self.graph.elementwise(
             "add", self.graph.iota(spec.shape), self._broadcast(start, spec.shape)
         )
@@ -305,7 +288,8 @@ class Translator:
             "philox", self._broadcast(seed, spec.shape), positions, order=positions.order
         )
 
-    def _cat(self, spec: Spec, *parts: Node, dim: int) -> Node:
+    def _update(self, spec: Spec, *parts: Node, dim: int) -> Node:
+        """A concatenation writes each part in its place."""
         whole, start = self._filled(None, spec), 0
         for part in parts:
             if part.numel:
@@ -313,21 +297,22 @@ class Translator:
                 start += hint(part.shape[dim])
         return whole
 
-    def _flip(self, spec: Spec, source: Node, dims: tuple[int, ...]) -> Node:
+    def _as_strided(self, spec: Spec, source: Node, dims: tuple[int, ...]) -> Node:
+        """A flip. Unlike a tensor, a node can have negative strides."""
         strides = spec_of(source).strides
         last = sum((spec.shape[dim] - 1) * strides[dim] for dim in dims)
         return self._strided(
             source, spec.shape, [-s if dim in dims else s for dim, s in enumerate(strides)], last
         )
 
-    def _index(self, spec: Spec, *operands: Node, bounds: object) -> Node:
+    def _gather(self, spec: Spec, *operands: Node, bounds: object) -> Node:
         return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))
 
-    def _index_put(
+    def _scatter(
         self, spec: Spec, target: Node, *operands: Node, accumulate: bool, bounds: object
     ) -> Node:
         if not operands[0].numel:
-            return self._copy(spec, target, spec)
+            return self._convert(spec, target)
         return self.graph.scatter(target, operands, order_of(spec), accumulate)
 
 

@@ -12,7 +12,7 @@ from stridewise.eager import dtypes
 from stridewise.eager.devices import CPU
 from stridewise.eager.dtypes import DType, Kind, cast_number, computed_in
 from stridewise.eager.memory import Array
-from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive, arrays_of, specs_of
+from stridewise.eager.primitive import CACHED_RULES, Attrs, Batching, Primitive, arrays_of, specs_of
 from stridewise.eager.spec import (
     OperandSpec,
     Spec,
@@ -66,9 +66,10 @@ class Elementwise(Primitive):
         promotion: Promotion = Promotion.SAME,
         accepts: Collection[Kind] = ANY_KIND,
         conditions: int = 0,
+        batching: Batching = "elementwise",
         **parts: Any,
     ) -> None:
-        super().__init__(name, schema, rule=self._rule, **parts)
+        super().__init__(name, schema, rule=self._rule, batching=batching, **parts)
         self.promotion, self.accepts, self.conditions = promotion, accepts, conditions
         self._promoted: dict[tuple[Any, ...], DType] = {}
         self._ufunc: Any = getattr(np, self.kernel.name) if type(self.kernel) is Ufunc else None

@@ -7,7 +7,7 @@ numbers. Attributes are hashable, and with the operands' specs they decide the r
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import note_view
@@ -24,6 +24,12 @@ Attrs = dict[str, Any]
 Formula = Callable[..., Any]
 # A handler gets the keys that remain, to pass on to `dispatch` when it has done its part.
 Handler = Callable[["Primitive", int, Sequence[Any], Attrs], Any]
+# The families of `func._rules`, where each has its batching rule.
+Batching = Literal[
+    "elementwise", "broadcasting", "rescale", "leading", "reduction", "like", "checked", "rows",
+    "resampling", "pad", "systems", "matmul", "convolution", "index", "scatter", "search",
+    "membership",
+]  # fmt: skip
 
 PRIMITIVES: dict[str, Primitive] = {}
 HANDLERS: dict[int, Handler] = {}
@@ -32,7 +38,7 @@ ABSURD_BYTES = 1 << 42
 
 
 class Primitive:
-    """One operation, whole: its shape rule, its eager kernel and its derivatives.
+    """One operation, whole: its shape rule, kernel and derivatives, and how it is compiled.
 
     schema: the operands' names, as in "x, *indices".
     rule: `(*operand specs, **attrs)` to the result's `Spec`, or a tuple of them. It raises every
@@ -40,7 +46,9 @@ class Primitive:
     kernel: `(xp, *arrays, **attrs)` to an array, or a tuple of them. Any layout and dtype will
         do: the result is converted to what the rule says.
     derivatives: a formula for each operand that has a gradient; see `autograd.formulas`.
-    decomposition: the same operation in simpler tensor operations, for the compiler.
+    lowers_to: the operation of `ir.ops` that it becomes in a graph.
+    decomposition: the same in simpler tensor operations. With neither, graphs call its kernel.
+    batching: its family of rules for `vmap`. With none, its decomposition is batched.
     check: `(xp, operand specs, position, array, **attrs)`, which raises if the values of an
         operand are invalid. It is called for the operands that `checked` selects.
     may_fail: the kernel itself can raise on some values, so it must never be deferred.
@@ -58,7 +66,9 @@ class Primitive:
         rule: Callable[..., Any] | None,
         kernel: Callable[..., Any] | None = None,
         derivatives: Mapping[str, Formula] | None = None,
+        lowers_to: str | None = None,
         decomposition: Callable[..., Any] | None = None,
+        batching: Batching | None = None,
         check: Callable[..., None] | None = None,
         checked: slice = slice(0),
         may_fail: bool = False,
@@ -71,6 +81,7 @@ class Primitive:
         self.operand_names = tuple(schema.replace(",", " ").split())
         self.rule, self.kernel, self.update = rule, kernel or self._update_a_copy, update
         self.derivatives, self.decomposition = derivatives, decomposition
+        self.lowers_to, self.batching = lowers_to, batching
         self.check, self.checked, self.may_fail, self.bounds = check, checked, may_fail, bounds
         self._results: dict[tuple[Any, ...], Any] = {}
 

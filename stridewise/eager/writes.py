@@ -53,7 +53,7 @@ def _write_kernel(xp: Any, target: Any, source: Any, dtype: Any) -> None:
     xp.copyto(target, on_host(source), casting="unsafe")
 
 
-WRITE = Write("write", "target, source", rule=_write_rule, kernel=_write_kernel)
+WRITE = Write("write", "target, source", rule=_write_rule, kernel=_write_kernel, lowers_to="write")
 
 
 def write(target: Tensor, source: Tensor | Number) -> Tensor:

@@ -14,7 +14,7 @@ from stridewise.export._contents import Input
 from stridewise.export._dims import Dim, Hint
 from stridewise.export._errors import ExportError
 from stridewise.export._sizes import Point
-from stridewise.export._vocabulary import STORED
+from stridewise.ir.ops import STORED
 from stridewise.ir.symbolic import Index, Symbol
 from stridewise.nn.modules.module import Module
 

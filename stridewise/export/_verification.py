@@ -15,10 +15,10 @@ from stridewise.export._sizes import Point, Undecided
 from stridewise.export._vocabulary import CONVOLUTIONS, ELEMENTWISE, FORMS, PRODUCTS, REDUCTIONS
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Shape
+from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index, Symbol
 
 LARGEST = 1 << 52  # No size, stride or count of elements exceeds this, so no address overflows.
-BOOLEAN = ("eq", "ne", "lt", "le", "gt", "ge", "signbit")
 
 
 class Invalid(Exception):
@@ -185,9 +185,10 @@ class CaseVerifier:
 
     def _elementwise(self, operation: Operation, inputs: list[Operation]) -> None:
         _require(all(each.shape == operation.shape for each in inputs), "its shapes differ")
-        if operation.op != "convert":
-            first, *others = [each.dtype for each in inputs[operation.op == "where" :]]
-            expected = dtypes.bool_ if operation.op in BOOLEAN else first
+        rule = INSTRUCTIONS[operation.op]
+        if not rule.gives_any:
+            first, *others = [each.dtype for each in inputs[rule.conditions :]]
+            expected = rule.gives or first
             is_uniform = set(others) <= {first} and first not in dtypes.HALVES
             _require(is_uniform and operation.dtype is expected, "its dtypes do not agree")
 

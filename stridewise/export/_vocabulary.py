@@ -1,6 +1,7 @@
 """The operations of a stored graph. Files rely on these names and meanings, so none may change.
 
-The lists are written out, and not taken from the IR, because the IR is free to change.
+Elementwise instructions are the IR's, and a test holds their names. The others are written out,
+because the IR is free to change them.
 """
 
 from __future__ import annotations
@@ -9,13 +10,9 @@ from typing import NamedTuple
 
 from stridewise.eager import dtypes
 from stridewise.eager.dtypes import DType
+from stridewise.ir.ops import BOOLS, COMPUTED, FLOATS, INSTRUCTIONS, INTEGERS, STORED
 
-BOOLS = (dtypes.bool_,)
-INTEGERS = (dtypes.uint8, dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)
-FLOATS = (dtypes.float32, dtypes.float64)
-HALVES = (dtypes.float16, dtypes.bfloat16)
-COMPUTED = BOOLS + INTEGERS + FLOATS  # Half types are only stored, converted and multiplied.
-STORED = COMPUTED + HALVES
+NUMBERS = (*INTEGERS, *FLOATS, dtypes.float16, dtypes.bfloat16)
 DTYPES = {dtype.name: dtype for dtype in STORED}
 
 
@@ -33,31 +30,20 @@ def _forms(
     return dict.fromkeys(names.split(), Form(range(count, count + 1), allowed, attrs))
 
 
-DIVISIONS = _forms("floor_divide trunc_divide remainder fmod", 2, INTEGERS + FLOATS)
+DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 ELEMENTWISE = {
-    **_forms("convert", 1),
-    **_forms("neg abs floor ceil trunc round signbit", 1, COMPUTED),
-    **_forms("sqrt exp exp2 expm1 log log2 log10 log1p erf erfc lgamma", 1, FLOATS),
-    **_forms("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 1, FLOATS),
-    **_forms("add sub mul pow maximum minimum eq ne lt le gt ge", 2, COMPUTED),
-    **DIVISIONS,
-    **_forms("div atan2 hypot copysign nextafter", 2, FLOATS),
-    **_forms("bitwise_not", 1, BOOLS + INTEGERS),
-    **_forms("bitwise_and bitwise_or bitwise_xor", 2, BOOLS + INTEGERS),
-    **_forms("bitwise_left_shift bitwise_right_shift", 2, INTEGERS),
-    **_forms("where", 3, BOOLS),
+    name: Form(range(each.arity, each.arity + 1), BOOLS if each.conditions else each.takes)
+    for name, each in INSTRUCTIONS.items()
+    if not each.is_random
 }
 REDUCTIONS = _forms("sum prod amax amin", 1, COMPUTED, "dims")
 GEOMETRY = ("stride", "padding", "dilation", "groups")
 CONVOLUTIONS = _forms(
-    "convolution convolution_input_gradient convolution_weight_gradient",
-    2,
-    INTEGERS + FLOATS + HALVES,
-    *GEOMETRY,
+    "convolution convolution_input_gradient convolution_weight_gradient", 2, NUMBERS, *GEOMETRY
 )
 # These are calls in the IR.
 PRODUCTS = {
-    **_forms("matmul", 2, INTEGERS + FLOATS + HALVES),
+    **_forms("matmul", 2, NUMBERS),
     **CONVOLUTIONS,
     "attention": Form(range(3, 5), FLOATS, ("scale", "causal", "fill")),
 }

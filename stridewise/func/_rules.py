@@ -1,7 +1,7 @@
 """Batching rules: how one call of a primitive does the work of a call for each sample.
 
-A rule serves a family of primitives. A primitive that is in no family is batched through its
-decomposition. Views and writes need no rule: see `_batching`.
+A rule serves the primitives whose `batching` names it. The others are batched through their
+decompositions. Views and writes need no rule: see `_batching`.
 """
 
 from __future__ import annotations
@@ -60,21 +60,18 @@ RULES: dict[str, Rule] = {}
 
 
 def rule_of(primitive: Primitive) -> Rule:
-    if primitive.name in RULES:
-        return RULES[primitive.name]
-    if isinstance(primitive, Elementwise):
-        return _elementwise
+    if primitive.batching is not None:
+        return RULES[primitive.batching]
+    if primitive.rule is None:
+        return _dynamic
     if primitive.decomposition is not None:
         return _decomposed
     raise NotImplementedError(f"vmap: the primitive {primitive.name} has no batching rule")
 
 
-def batches(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
+def family(rule: Rule) -> Rule:
+    RULES[rule.__name__.removeprefix("_")] = rule
+    return rule
 
 
 def stacked(sample: Spec, size: int) -> Spec:
@@ -98,7 +95,6 @@ def _decomposed(call: Call) -> Any:
     return map_results(lambda result: level.leave(result, 0), results)
 
 
-@batches("nonzero unique bincount repeated_positions")
 def _dynamic(call: Call) -> Any:
     raise RuntimeError(
         f"vmap: cannot batch an operation that has a dynamic shape: that of {call.primitive.name} "
@@ -106,22 +102,23 @@ def _dynamic(call: Call) -> Any:
     )
 
 
-@batches("copy empty full iota eye random_bits")
+@family
 def _like(call: Call) -> Any:
     """The result's spec is an attribute. Only copies and random bits ever have a batch."""
     return call.run(*call.operands, like=stacked(call.result, call.size))
 
 
-@batches("within")
+@family
 def _checked(call: Call) -> Any:
     return call.run(*call.operands).expand(call.size)
 
 
-@batches("complex next_half")
+@family
 def _broadcasting(call: Call) -> Any:
     return call.run(*call.aligned(call.result.ndim))
 
 
+@family
 def _elementwise(call: Call) -> Any:
     primitive = call.primitive
     assert isinstance(primitive, Elementwise)
@@ -133,7 +130,7 @@ def _elementwise(call: Call) -> Any:
     return _broadcasting(call)
 
 
-@batches("rescale")
+@family
 def _rescale(call: Call) -> Any:
     """Its first operand must have the result's shape."""
     if not call.batched[0]:
@@ -160,20 +157,13 @@ def _shifted_attrs(call: Call) -> Attrs:
     return {name: SHIFTS[name](value) for name, value in call.attrs.items() if name in SHIFTS}
 
 
-@batches("""
-    argmax argmin located_amax located_amin variance_around
-    cumsum cumprod logcumsumexp argcummax argcummin softmax log_softmax ranked
-    cat flip roll fft rfft irfft frexp histc bin_edges
-    windows overlap_add window_sum window_max window_argmax
-    adjugate det slogdet cholesky qr lu row_order svd svdvals eigh eigvalsh eig matrix_exp
-    pseudo_inverse attention attention_gradients
-""")
+@family
 def _leading(call: Call) -> Any:
     """These leave alone any dimensions in front of those that they work on."""
     return call.run(*call.repeated(), **_shifted_attrs(call))
 
 
-@batches("sum integer_sum prod amax amin")
+@family
 def _reduction(call: Call) -> Any:
     if call.attrs["dims"]:
         return _leading(call)
@@ -181,27 +171,27 @@ def _reduction(call: Call) -> Any:
     return call.run(call.operands[0].unsqueeze(1), dims=(1,))
 
 
-@batches("resample collect")
+@family
 def _resampling(call: Call) -> Any:
     return (
         _decomposed(call) if call.batched[1] else call.run(*call.operands, **_shifted_attrs(call))
     )
 
 
-@batches("constant_pad")
+@family
 def _pad(call: Call) -> Any:
     if call.batched[1]:
         return _decomposed(call).clone()
     return call.run(*call.operands, **_shifted_attrs(call))
 
 
-@batches("pick_class cross_entropy cross_entropy_gradient")
+@family
 def _rows(call: Call) -> Any:
     """The first dimension is a batch already."""
     return call.run(*[operand.flatten(0, 1) for operand in call.repeated()])
 
 
-@batches("solve solve_triangular cholesky_solve")
+@family
 def _systems(call: Call) -> Any:
     """The dimensions in front of the matrices broadcast."""
     results = call.run(*call.aligned(max(spec.ndim for spec in call.specs)))
@@ -210,7 +200,7 @@ def _systems(call: Call) -> Any:
     return results
 
 
-@batches("matmul")
+@family
 def _matmul(call: Call) -> Any:
     (a, b), (a_spec, b_spec) = call.operands, call.specs
     # One large product is much quicker than many small ones.
@@ -223,7 +213,7 @@ def _matmul(call: Call) -> Any:
     return a * b if a_spec.shape[-1] == 1 else call.run(a, b)
 
 
-@batches("convolution convolution_input_gradient convolution_weight_gradient")
+@family
 def _convolution(call: Call) -> Any:
     """Samples that share filters join the images' own batch. Otherwise each is a group."""
     if not call.size:  # There cannot be no groups. The sum keeps the result on the tape.
@@ -255,7 +245,7 @@ def _with_sample_numbers(indices: Sequence[Tensor]) -> list[Tensor]:
     return [padded(first._new_arange(len(first)), first.ndim - 1).expand(first.shape), *indices]
 
 
-@batches("index")
+@family
 def _index(call: Call) -> Any:
     x, *indices = call.repeated()
     if not call.batched[0]:
@@ -267,13 +257,13 @@ def _index(call: Call) -> Any:
     return picked.movedim(call.specs[1].ndim, 0)
 
 
-@batches("index_put index_reduce")
+@family
 def _scatter(call: Call) -> Any:
     x, values, *indices = call.repeated()
     return call.run(x, values, *_with_sample_numbers(indices))
 
 
-@batches("searchsorted")
+@family
 def _search(call: Call) -> Any:
     if call.specs[0].ndim > 1:
         return _leading(call)
@@ -283,7 +273,7 @@ def _search(call: Call) -> Any:
     return call.run(edges, values.reshape(call.size, call.result.numel))
 
 
-@batches("isin")
+@family
 def _membership(call: Call) -> Any:
     if not call.batched[1]:
         return call.run(*call.operands)

@@ -15,19 +15,14 @@ import numpy as np
 
 from stridewise.eager import dtypes
 from stridewise.eager.memory import Array
-from stridewise.ir.graph import COMPARISONS, ELEMENTWISE, REDUCTIONS, Node
+from stridewise.ir.graph import Node
 from stridewise.ir.interpreter import Interpreter, Sizes
+from stridewise.ir.ops import OPERATIONS, Accuracy, Kind
 
 UNKNOWN = np.inf  # The bound of an element that may be anything.
 LONGEST_RUN = 512  # No float32 sum adds more terms than this one after another.
 FUNCTION_ULPS = 16
-EXACT = (
-    "convert", "neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "round", "copysign",
-    "nextafter",
-)  # fmt: skip
-ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
-# Between two operands that are far apart, these can do anything.
-ERRATIC = ("sin", "cos", "tan", "lgamma", "remainder", "fmod")
+ERRATIC = (Accuracy.ERRATIC, Accuracy.MODULAR)
 
 
 class Estimate(NamedTuple):
@@ -53,30 +48,30 @@ class Estimator:
         self._interpreter = Interpreter(sizes)
 
     def run(self, node: Node, inputs: list[Estimate]) -> Estimate:
+        operation = node.operation
         with np.errstate(all="ignore"):
-            if node.op in REDUCTIONS:
+            if operation.kind is Kind.REDUCTION:
                 return self._reduction(node, inputs[0])
-            if node.op == "dot":
+            if operation.kind is Kind.PRODUCT:
                 return self.product(node, *inputs)
-            if node.op in ("gather", "scatter"):
-                return self._indexed(node, inputs)
+            if (count := operation.indices_from) is not None:
+                return self._indexed(node, inputs[:count], inputs[count:])
             value = self._interpreter.run(node, [each.value for each in inputs])
-            if node.op in ELEMENTWISE:
+            if operation.kind is Kind.ELEMENTWISE:
                 bound = self._inherited(node, inputs, value) + _rounding(node, inputs, value)
             elif inputs:  # It only moves elements, so it moves their bounds.
                 bound = self._in_float64(node, [each.bound for each in inputs])
             else:
-                bound = UNKNOWN if node.attrs.get("value", 0) is None else 0.0
+                bound = UNKNOWN if node.is_undefined else 0.0
             return _estimate(value, bound)
 
     def product(self, node: Node, a: Estimate, b: Estimate) -> Estimate:
         """A `dot`, or a call that sums products of its two operands as one does."""
 
         def summed(first: Array, second: Array) -> Array:
-            if node.op == "dot":
-                return self._in_float64(node, [first, second])
-            kernel = node.attrs["kernel"]
-            return kernel.primitive.kernel(np, first, second, **kernel.attrs)
+            if kernel := node.attrs.get("kernel"):
+                return kernel.primitive.kernel(np, first, second, **kernel.attrs)
+            return self._in_float64(node, [first, second])
 
         with np.errstate(all="ignore"):
             exact = summed(*[each.value.astype(np.float64) for each in (a, b)])
@@ -99,7 +94,8 @@ class Estimator:
 
     def _inherited(self, node: Node, inputs: list[Estimate], value: Array) -> Array:
         """How far an elementwise result moves when its operands move within their bounds."""
-        if node.op == "where":
+        accuracy = node.operation.accuracy
+        if node.operation.conditions:
             condition, a, b = inputs
             chosen = np.where(condition.value, a.bound, b.bound)
             either = _distance(a.value, b.value) + np.maximum(a.bound, b.bound)
@@ -107,13 +103,13 @@ class Estimator:
         slack = sum(each.bound for each in inputs)
         if not np.any(slack):
             return 0.0
-        if node.op in COMPARISONS:
+        if accuracy is Accuracy.THRESHOLD:
             is_close = _distance(inputs[0].value, inputs[1].value) <= slack
             return np.where(is_close & (slack > 0), UNKNOWN, 0.0)
-        bound = np.where(np.isinf(slack) | _may_wrap(node.op, inputs), UNKNOWN, 0.0)
+        bound = np.where(np.isinf(slack) | _may_wrap(accuracy, inputs), UNKNOWN, 0.0)
         for probe in itertools.product(*map(_extremes, inputs)):
             bound = np.maximum(bound, _distance(self._interpreter.run(node, list(probe)), value))
-        if node.op in ERRATIC:  # A jump or a pole may lie between the probes.
+        if accuracy in ERRATIC:  # A jump or a pole may lie between the probes.
             bound = np.where(bound > 4 * slack + 0.1 * _magnitude(value), UNKNOWN, bound)
         return bound
 
@@ -121,7 +117,8 @@ class Estimator:
         def reduced(op: str, array: Array) -> Array:
             return self._in_float64(dataclasses.replace(node, op=op), [array])
 
-        if node.op in ("amax", "amin") or not node.dtype.is_floating_point:
+        only_chooses = OPERATIONS[node.operation.combiner].accuracy is Accuracy.EXACT
+        if only_chooses or not node.dtype.is_floating_point:
             value = self._interpreter.run(node, [source.value])
             return _estimate(value, reduced("amax", source.bound))
         exact = reduced(node.op, source.value.astype(np.float64))
@@ -138,10 +135,9 @@ class Estimator:
             may_leave_range = reduced("sum", exponents) > -math.log(limits.tiny)
         return _estimate(exact.astype(node.dtype.numpy), np.where(may_leave_range, UNKNOWN, bound))
 
-    def _indexed(self, node: Node, inputs: list[Estimate]) -> Estimate:
-        count = 1 if node.op == "gather" else 2
-        data, indices = inputs[:count], [each.value for each in inputs[count:]]
-        if any(each.bound.any() for each in inputs[count:]):
+    def _indexed(self, node: Node, data: list[Estimate], positions: list[Estimate]) -> Estimate:
+        indices = [each.value for each in positions]
+        if any(each.bound.any() for each in positions):
             return self.unknown(node)
         value = self._interpreter.run(node, [*[each.value for each in data], *indices])
         bound = self._in_float64(node, [*[each.bound for each in data], *indices])
@@ -171,13 +167,13 @@ def _distance(a: Array, b: Array) -> Array:
     return np.where((a == b) | ((a != a) & (b != b)), 0.0, difference)
 
 
-def _may_wrap(op: str, inputs: list[Estimate]) -> Array:
+def _may_wrap(accuracy: Accuracy, inputs: list[Estimate]) -> Array:
     """Where an operand's range is a good part of a period, so that its ends say too little."""
-    if op in ("remainder", "fmod"):
+    if accuracy is Accuracy.MODULAR:
         (dividend, slack), (divisor, divisor_slack) = inputs
         period = _magnitude(divisor)
         return slack + _magnitude(dividend) / period * divisor_slack > 0.1 * period
-    return op in ERRATIC and inputs[0].bound > 0.1
+    return accuracy is Accuracy.ERRATIC and inputs[0].bound > 0.1
 
 
 def _extremes(operand: Estimate) -> list[Array]:
@@ -194,19 +190,19 @@ def _extremes(operand: Estimate) -> list[Array]:
 
 def _rounding(node: Node, inputs: list[Estimate], value: Array) -> Array:
     """The error that an elementwise operation adds of its own."""
-    source = inputs[0].value
-    if node.op == "convert" and value.dtype.kind in "iu" and source.dtype.kind not in "biu":
+    source, accuracy = inputs[0].value, node.operation.accuracy
+    if node.operation.gives_any and value.dtype.kind in "iu" and source.dtype.kind not in "biu":
         return np.where(np.trunc(source.astype(np.float64)) == value, 0.0, UNKNOWN)  # Out of range.
-    if node.op in ("signbit", "copysign"):  # NaN has no particular sign.
+    if accuracy is Accuracy.SIGN:  # NaN has no particular sign.
         return np.where(inputs[-1].value != inputs[-1].value, UNKNOWN, 0.0)
-    if node.op in (*EXACT, "where") or not node.dtype.is_floating_point:
+    if accuracy is Accuracy.EXACT or not node.dtype.is_floating_point:
         return 0.0
     limits, size = dtypes.finfo(node.dtype), _magnitude(value)
-    if node.op in ARITHMETIC:
+    if accuracy in (Accuracy.ROUNDED, Accuracy.FUSABLE):
         error = limits.eps * size
     else:  # Near their zeros, some functions are accurate only in absolute terms.
-        error = FUNCTION_ULPS * (limits.eps * (size + (node.op in ERRATIC)) + limits.tiny)
-    if node.op == "mul":  # A fused multiply-add sees the product before it leaves the range.
+        error = FUNCTION_ULPS * (limits.eps * (size + (accuracy in ERRATIC)) + limits.tiny)
+    if accuracy is Accuracy.FUSABLE:  # A multiply-add sees the product before it leaves the range.
         were_finite = np.isfinite(source) & np.isfinite(inputs[1].value)
         return np.where(were_finite & np.isinf(value), UNKNOWN, error + limits.eps * limits.tiny)
     return error

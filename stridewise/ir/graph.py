@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stridewise.eager import dtypes
@@ -16,29 +16,14 @@ from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.state import local
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import IndexMap, Order, Shape
-from stridewise.ir.ops import OPERATIONS, Kind, Operation
+from stridewise.ir.ops import OPERATIONS, Kind, Operation, of_kind
 from stridewise.ir.symbolic import Index
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 REDUCTIONS = ("sum", "prod", "amax", "amin")
 IN_PLACE = ("store", "scatter")
-
-# The elementwise operations that every back end has, and roughly the instructions each takes.
-ELEMENTWISE: dict[str, int] = {
-    "convert": 0,
-    **dict.fromkeys(COMPARISONS, 1),
-    **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "where", "maximum", "minimum"), 1),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round", "copysign", "signbit"), 1),
-    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"), 1),
-    **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), 2),
-    **dict.fromkeys(("div", "sqrt"), 8),
-    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf"), 16),
-    **dict.fromkeys(("sin", "cos", "pow", "floor_divide", "trunc_divide", "remainder", "fmod"), 30),
-    **dict.fromkeys(("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh"), 30),
-    **dict.fromkeys(("acosh", "atanh", "log10", "hypot"), 30),
-    **dict.fromkeys(("erfc", "lgamma", "nextafter"), 200),
-    "philox": 200,
-}
+ELEMENTWISE = of_kind(Kind.ELEMENTWISE)
+IMPURE = {name for name, operation in OPERATIONS.items() if not operation.is_pure}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,15 +81,36 @@ class Node:
         return index_maps.dense_strides(self.shape, self.order)
 
     @property
+    def number(self) -> Any:
+        """The one value of all its elements, if it is a constant that has one."""
+        return self.attrs.get("value")
+
+    @property
+    def is_undefined(self) -> bool:
+        """Whether its elements may be anything, as those of `empty` are."""
+        return self.attrs.get("value", 0) is None
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it changes nothing but where its input's elements lie."""
+        return self.op == "convert" and self.inputs[0].dtype is self.dtype
+
+    @property
+    def call(self) -> Node | None:
+        """The call that it is, or is a result of."""
+        if self.operation.kind is not Kind.OPAQUE:
+            return None
+        return self.inputs[0] if self.op == "result" else self
+
+    @property
     def callee(self) -> str | None:
         """For a call or one of its results, the name of the primitive."""
-        if self.op == "result":
-            return self.inputs[0].callee
-        return self.attrs["kernel"].primitive.name if self.op == "call" else None
+        call = self.call
+        return call.attrs["kernel"].primitive.name if call else None
 
 
 class Graph:
-    """Nodes in program order. Adding a node that is already there returns the old one."""
+    """Nodes in program order, with CSE by hash-consing: adding a node again returns the old one."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -127,7 +133,7 @@ class Graph:
     ) -> Node:
         order = index_maps.natural_order(shape) if order is None else order
         node = Node(op, tuple(inputs), shape, dtype, order, attrs, self.source)
-        if not unique:
+        if not unique and op not in IMPURE:
             # 0.0 and -0.0 are equal but not the same, and NaN is the same but not equal.
             details = repr(attrs["value"]) if op == "constant" else tuple(attrs.items())
             known = self._known.setdefault((op, node.inputs, shape, dtype, order, details), node)
@@ -142,8 +148,7 @@ class Graph:
 
     def rebuilt(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The same operation on other inputs."""
-        # A call may be to a user's kernel, which need not give the same result twice.
-        return self.like(node, node.op, inputs, unique=node.op == "call", **node.attrs)
+        return self.like(node, node.op, inputs, **node.attrs)
 
     def include(self, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
         """Copy in another graph's nodes, except those that `copies` has already. It is updated."""
@@ -153,7 +158,7 @@ class Graph:
                 copies[node] = self.rebuilt(node, [copies[each] for each in node.inputs])
 
     def input(self, shape: Shape, dtype: DType, order: Order | None = None) -> Node:
-        self.inputs.append(self.add("input", (), shape, dtype, order, unique=True))
+        self.inputs.append(self.add("input", (), shape, dtype, order))
         return self.inputs[-1]
 
     def constant(self, value: Any, shape: Shape, dtype: DType, order: Order | None = None) -> Node:
@@ -192,7 +197,7 @@ class Graph:
         return self.add("convert", [source], source.shape, dtype, source.order)
 
     def elementwise(self, op: str, *operands: Node, order: Order | None = None) -> Node:
-        dtype = dtypes.bool_ if op in (*COMPARISONS, "signbit") else operands[-1].dtype
+        dtype = OPERATIONS[op].gives or operands[-1].dtype
         order = operands[0].order if order is None else order
         return self.add(op, operands, operands[0].shape, dtype, order)
 
@@ -225,30 +230,18 @@ class Graph:
 Rule = Callable[[Graph, Node, list[Node]], Node | None]
 
 
-def rewrite(graph: Graph, rule: Rule, nodes: Sequence[Node] | None = None) -> Graph:
-    """A new graph, built by a rule from the old one's nodes, or from some of them."""
+def rewrite(graph: Graph, rules: Rule | Mapping[str, Rule]) -> Graph:
+    """A new graph, built from the old one's nodes by a rule, or by one for each operation."""
     new, replaced = Graph(), dict[Node, Node]()
     for node in graph.inputs:
         new.source = node.source
         replaced[node] = new.input(node.shape, node.dtype, node.order)
-    for node in graph.nodes if nodes is None else nodes:
-        if node.op != "input":
+    for node in graph.nodes:
+        if node not in replaced:
             new.source, inputs = node.source, [replaced[each] for each in node.inputs]
-            replaced[node] = rule(new, node, inputs) or new.rebuilt(node, inputs)
+            rule = rules if callable(rules) else rules.get(node.op)
+            replacement = rule(new, node, inputs) if rule else None
+            replaced[node] = replacement or new.rebuilt(node, inputs)
     new.outputs = [(replaced[node], order) for node, order in graph.outputs]
     new.writes = {replaced[old]: replaced[value] for old, value in graph.writes.items()}
     return new
-
-
-def identity_of(reduction: str, dtype: DType) -> Any:
-    """The value that a reduction starts from."""
-    if reduction in ("sum", "prod"):
-        return int(reduction == "prod")
-    if dtype.is_floating_point:
-        return float("-inf" if reduction == "amax" else "inf")
-    if dtype is dtypes.bool_:
-        return reduction == "amin"
-    return dtypes.iinfo(dtype).min if reduction == "amax" else dtypes.iinfo(dtype).max
-
-
-COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from stridewise.eager import philox
 from stridewise.eager.backends import HOST
 from stridewise.eager.dtypes import DType, cast_number
 from stridewise.eager.memory import Array
-from stridewise.eager.primitive import PRIMITIVES
+from stridewise.eager.primitive import PRIMITIVES, Primitive
 from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir import index_maps
-from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, Graph, Node
+from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Index, Symbol, evaluate
 
@@ -29,7 +30,7 @@ def interpret(graph: Graph, arrays: Sequence[Array], sizes: Sizes | None = None)
     uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            if node.op != "input":
+            if node not in values:
                 values[node] = interpreter.run(node, [values[each] for each in node.inputs])
             uses.subtract(node.inputs)
             for finished in {each for each in node.inputs if not uses[each]}:
@@ -51,7 +52,7 @@ def concrete_spec(shape: Shape, dtype: DType, strides: Sequence[Index], sizes: S
 
 
 class Interpreter:
-    """Evaluates one node at a time."""
+    """Evaluates one node at a time, by the method named after it, or else by its primitive."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -59,12 +60,11 @@ class Interpreter:
     def run(self, node: Node, inputs: list[Any]) -> Any:
         if node.op == "call":
             return node.attrs["kernel"](inputs)
-        if node.op in REDUCTIONS:
-            result = PRIMITIVES[node.op].kernel(np, *inputs, dims=node.attrs["dims"], keepdim=True)
-        elif node.op in ELEMENTWISE and node.op not in ("convert", "philox"):
-            result = PRIMITIVES[node.op].kernel(np, *inputs)
+        if method := getattr(self, f"_{node.op}", None):
+            result = method(node, *inputs)
         else:
-            result = getattr(self, f"_{node.op}")(node, *inputs)
+            options = {**node.attrs, "keepdim": True} if node.operation.combiner else {}
+            result = _lowered_to(node.op).kernel(np, *inputs, **options)
         array = np.asarray(result).astype(node.dtype.numpy, copy=False)
         return np.broadcast_to(array, self._shape(node.shape))
 
@@ -86,17 +86,16 @@ class Interpreter:
             np.broadcast_to(evaluate(each, {**self.sizes, **axes}), sizes) for each in indices
         )
 
-    def _strided_positions(self, node: Node, shape: Shape) -> tuple[Array, ...]:
+    def _strided_positions(self, node: Node) -> tuple[Array, ...]:
         """Where in its source each element of a strided view lies."""
-        source = node.inputs[0]
+        source, shape = node.inputs[0], node.viewed
         flat = index_maps.address(index_maps.coordinates(shape), node.attrs["strides"])
         (addresses,) = self._positions([flat + node.attrs["offset"]], shape)
         sizes, strides = self._shape(source.shape), self._shape(source.strides)
         return tuple(addresses // (stride or 1) % size for size, stride in zip(sizes, strides))
 
     def _constant(self, node: Node) -> Array:
-        value = node.attrs["value"]
-        return cast_number(0 if value is None else value, node.dtype)
+        return cast_number(0 if node.is_undefined else node.number, node.dtype)
 
     def _iota(self, node: Node) -> Array:
         return self._positions([node.attrs["index"]], node.shape)[0]
@@ -108,16 +107,16 @@ class Interpreter:
         return philox.words_at(np, int(seed.flat[0]), positions)
 
     def _as_strided(self, node: Node, source: Array) -> Array:
-        return source[self._strided_positions(node, node.shape)]
+        return source[self._strided_positions(node)]
 
     def _view(self, node: Node, source: Array) -> Array:
         return source[self._positions(node.attrs["map"], node.shape)]
 
     def _write(self, node: Node, target: Array, value: Array) -> Array:
-        return _replaced(target, self._strided_positions(node, node.inputs[1].shape), value)
+        return _replaced(target, self._strided_positions(node), value)
 
     def _update(self, node: Node, target: Array, value: Array) -> Array:
-        return _replaced(target, self._positions(node.attrs["map"], node.inputs[1].shape), value)
+        return _replaced(target, self._positions(node.attrs["map"], node.viewed), value)
 
     _store = _update
 
@@ -141,6 +140,12 @@ class Interpreter:
 
     def _result(self, node: Node, results: list[Array]) -> Array:
         return results[node.attrs["position"]]
+
+
+@functools.cache
+def _lowered_to(op: str) -> Primitive:
+    (primitive,) = [each for each in PRIMITIVES.values() if each.lowers_to == op]
+    return primitive
 
 
 def _replaced(target: Array, positions: tuple[Array, ...], value: Array) -> Array:

@@ -14,8 +14,9 @@ from typing import Any, ClassVar, NamedTuple
 from stridewise.eager.dtypes import DType
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
-from stridewise.ir.graph import ELEMENTWISE, EagerKernel, Graph, Node
+from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape
+from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import (
     Atom,
     Axis,
@@ -85,6 +86,16 @@ class Expr:
             )
             self = cls._interned.setdefault(key, self)  # Last, since other threads can see it.
         return self
+
+    @property
+    def access(self) -> Access:
+        """What a load reads."""
+        return Access(self.detail[0], self.indices[0])
+
+    @property
+    def cost(self) -> int:
+        """Roughly the instructions that it computes with. Loads and indices count for none."""
+        return INSTRUCTIONS[self.op].cost if self.op in INSTRUCTIONS else 0
 
     def substituted(self, mapping: Substitution) -> Expr:
         if self not in mapping:
@@ -183,8 +194,16 @@ class Stage:
         return list(ordered)
 
     @functools.cached_property
+    def loads(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op == "load"]
+
+    @functools.cached_property
+    def guards(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op == "guarded"]
+
+    @functools.cached_property
     def reads(self) -> list[Access]:
-        return [Access(expr.detail[0], expr.indices[0]) for expr in self.exprs if expr.op == "load"]
+        return [load.access for load in self.loads]
 
     @functools.cached_property
     def write(self) -> Access:
@@ -201,7 +220,7 @@ class Stage:
     @functools.cached_property
     def cost(self) -> int:
         """Roughly the instructions for one point."""
-        return 1 + sum(ELEMENTWISE.get(expr.op, expr.op != "constant") for expr in self.exprs)
+        return 1 + sum(1 if expr.indices else expr.cost for expr in self.exprs)
 
     @property
     def innermost(self) -> Axis:
@@ -272,7 +291,7 @@ class Kernel:
         costs: dict[str, int] = {}
         for stage in self.stages:
             exprs = () if stage.reduction == "dot" else stage.exprs
-            costs.update({e.op: ELEMENTWISE[e.op] for e in exprs if ELEMENTWISE.get(e.op)})
+            costs.update({expr.op: expr.cost for expr in exprs if expr.cost})
             costs.update({stage.reduction: 1000} if stage.reduction else {})
         chosen = sorted(costs, key=lambda op: -costs[op])[:4]
         return "_".join(op for op in costs if op in chosen) or "copy"

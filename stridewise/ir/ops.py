@@ -85,7 +85,7 @@ class Operation:
     is_in_memory: bool = False  # It cannot be inlined into its users, so it always has a buffer.
     is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
     is_random: bool = False
-    combiner: str | None = None  # The instruction with which a reduction joins two values.
+    combiner: str = ""  # The instruction with which a reduction joins two values.
     neutral: float = 0  # What changes nothing when it is joined, if the dtype reaches so far.
     accuracy: Accuracy = Accuracy.EXACT
 
@@ -189,4 +189,9 @@ _instruction("nextafter", 2, FLOATS, 200, Accuracy.EXACT)
 # `philox seed, position` is the word at that position of the seed's stream.
 _instruction("philox", 2, (dtypes.int64,), 200, Accuracy.EXACT, is_random=True)
 
-INSTRUCTIONS = {name: each for name, each in OPERATIONS.items() if each.kind is Kind.ELEMENTWISE}
+
+def of_kind(kind: Kind) -> dict[str, Operation]:
+    return {name: each for name, each in OPERATIONS.items() if each.kind is kind}
+
+
+INSTRUCTIONS = of_kind(Kind.ELEMENTWISE)

@@ -1,4 +1,4 @@
-"""Replace attention that is written by hand with calls that never store its scores."""
+"""Replace attention that is written by hand with FlashAttention, which never stores its scores."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from stridewise.eager.spec import make_spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Shape
-from stridewise.passes.attention_patterns import Pattern, find_attention, number_in, swapped
+from stridewise.passes.attention_patterns import Attention, find_attention, number_in, swapped
 from stridewise.passes.causality import on_either_side
 from stridewise.passes.dead_nodes import remove_dead_nodes
+from stridewise.passes.matching import Match
 from stridewise.passes.simplify import view
 
 
@@ -40,41 +41,45 @@ def recognise_attention(graph: Graph) -> Graph:
 class Replacement:
     """Builds the calls for one pattern, each when its first result is wanted."""
 
-    def __init__(self, pattern: Pattern, copies: dict[Node, Node]) -> None:
+    def __init__(self, pattern: Attention, copies: dict[Node, Node]) -> None:
         self.pattern, self._copies, self._shape = pattern, copies, pattern.weights.shape
         self._attrs: dict[str, Any] = {"scale": 1.0, "causal": False, "fill": -math.inf}
         self._masks: list[tuple[Node, bool]] = []  # With whether it must be negated.
         self._factors: list[tuple[str, Node]] = []  # Scales that are tensors, for the query.
         self._forward: list[Node] = []
         self._backward: list[Node] = []
-        self.is_possible = all(self._take_in(*step) for step in pattern.steps)
+        self.is_possible = all(map(self._take_in, pattern.steps))
 
-    def _take_in(self, step: Node, position: int) -> bool:
+    def _take_in(self, step: Match) -> bool:
         """The call scales, then applies masks with one value to fill in, then hides the future."""
-        attrs, others = self._attrs, [x for at, x in enumerate(step.inputs) if at != position]
-        if step.op == "convert":
-            return True
-        number = number_in(others[-1])
-        if step.op in ("mul", "div") and number is None:
-            self._factors.append((step.op, others[0].inputs[0]))
+        named, (op,) = step.named, step.pattern.ops
+        if "scale" in named:
+            return self._scale(op, named["scale"])
+        if "fill" in named:
+            mask = named.get("hides") or named["shows"]
+            return self._choose(mask, "hides" in named, number_in(named["fill"]))
+        if "bias" in named and on_either_side(named["bias"]) == (0, -math.inf):
+            self._attrs["causal"] = True
+        elif "bias" in named:
+            self._masks.append((named["bias"], False))
+        return True
+
+    def _scale(self, op: str, scale: Node) -> bool:
+        attrs, number = self._attrs, number_in(scale)
+        if number is None:
+            self._factors.append((op, scale.inputs[0]))
             return not (self._masks or attrs["causal"])  # It could be negative.
-        if step.op in ("mul", "div"):
-            assert number is not None
-            attrs["scale"] *= number if step.op == "mul" else 1 / number
-            hides_only = all(mask.dtype is dtypes.bool_ for mask, _ in self._masks)
-            return hides_only and attrs["fill"] == -math.inf
-        sides = on_either_side(others[0])
-        if step.op == "add":
-            is_causal = sides == (0, -math.inf)
-        else:
-            is_causal = sides == (position == 1, position != 1) and number == -math.inf
-        attrs["causal"] |= is_causal
-        if is_causal:
+        attrs["scale"] *= number if op == "mul" else 1 / number
+        hides_only = all(mask.dtype is dtypes.bool_ for mask, _ in self._masks)
+        return hides_only and attrs["fill"] == -math.inf
+
+    def _choose(self, mask: Node, hides: bool, number: float | None) -> bool:
+        attrs = self._attrs
+        if on_either_side(mask) == (not hides, hides) and number == -math.inf:
+            attrs["causal"] = True
             return True
-        is_first = not any(mask.dtype is dtypes.bool_ for mask, _ in self._masks)
-        self._masks.append((others[0], position == 2))
-        if step.op == "add":
-            return True
+        is_first = not any(each.dtype is dtypes.bool_ for each, _ in self._masks)
+        self._masks.append((mask, hides))
         fill, attrs["fill"] = attrs["fill"], number
         return number == -math.inf == fill or (not attrs["causal"] and (is_first or fill == number))
 
@@ -135,7 +140,7 @@ class Replacement:
         specs = [make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in operands]
         # With no specs for its results, it can run only as generated code.
         kernel = EagerKernel(primitive, tuple(specs), self._attrs, (), several=True)
-        call = graph.add("call", operands, (), dtype, unique=True, kernel=kernel)
+        call = graph.add("call", operands, (), dtype, kernel=kernel)
         return [graph.add("result", [call], x, dtype, position=at) for at, x in enumerate(shapes)]
 
 
@@ -157,7 +162,7 @@ def _nan_where(graph: Graph, condition: Node, node: Node) -> Node:
 def _negated(graph: Graph, mask: Node) -> Node:
     """Negate a mask before it is broadcast, since the result is stored."""
     at = index_maps.coordinates(mask.shape)
-    index_map = mask.attrs["map"] if mask.op == "view" else at
+    index_map = mask.attrs["map"] if mask.operation.is_view else at
     used = {axis for index in index_map for axis in symbolic.axes_of(index)}
     shape = tuple([size if used & symbolic.axes_of(i) else 1 for size, i in zip(mask.shape, at)])
     compact = view(graph, mask, shape, index_maps.coordinates(shape))

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from stridewise.eager import dtypes
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import COMPARISONS, ELEMENTWISE, Graph, Node
+from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis, Polynomial
 from stridewise.passes.simplify import folded
 
 DEEPEST = 16
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "convert": lambda a: a,
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+}
+# For each comparison of integers, what is not negative just where it holds.
+EXCESSES: dict[str, Callable[..., Any]] = {
+    "ge": lambda a, b: a - b,
+    "gt": lambda a, b: a - b - 1,
+    "le": lambda a, b: b - a,
+    "lt": lambda a, b: b - a - 1,
+}
 
 
 def on_either_side(mask: Node) -> tuple[Any, Any]:
@@ -26,21 +40,18 @@ def on_either_side(mask: Node) -> tuple[Any, Any]:
 
 def _value(node: Node, position: Position, depth: int) -> Any:
     """A number, an index, or None."""
-    if node.op == "constant":
-        return node.attrs["value"]
     if node.op == "iota":
         return index_maps.apply([node.attrs["index"]], node.shape, position)[0]
-    if depth > DEEPEST or (node.op != "view" and node.op not in ELEMENTWISE):
-        return None
-    if node.op == "view":
-        position = index_maps.apply(node.attrs["map"], node.shape, position)
+    if depth <= DEEPEST and node.operation.is_view:
+        inner = index_maps.apply(node.attrs["map"], node.shape, position)
+        return _value(node.inputs[0], inner, depth + 1)
+    if depth > DEEPEST or node.operation.kind is not Kind.ELEMENTWISE:
+        return node.number
     operands = []
     for each in node.inputs:
         if (operand := _value(each, position, depth + 1)) is None:
             return None
         operands.append(operand)
-    if node.op == "view":
-        return operands[0]
     if any(isinstance(each, Polynomial) for each in operands):
         return _of_indices(node, operands)
     constant = functools.partial(Graph().constant, shape=())
@@ -48,15 +59,13 @@ def _value(node: Node, position: Position, depth: int) -> Any:
 
 
 def _of_indices(node: Node, operands: list[Any]) -> Any:
-    if node.op in ("convert", "add", "sub") and node.dtype in (dtypes.int32, dtypes.int64):
-        a, b = [*operands, 0][:2]
-        index = a - b if node.op == "sub" else a + b
+    if node.op in ARITHMETIC and node.dtype in (dtypes.int32, dtypes.int64):
+        index = ARITHMETIC[node.op](*operands)
         # Positions are small, so only a huge constant could make them wrap.
         return index if max(map(abs, symbolic.terms_of(index).values())) < 2**16 else None
-    if node.op not in COMPARISONS[2:]:
+    if node.op not in EXCESSES:
         return None
-    a, b = operands if node.op in ("ge", "gt") else operands[::-1]
-    excess = a - b - (node.op in ("gt", "lt"))
+    excess = EXCESSES[node.op](*operands)
     if symbolic.is_nonnegative(excess):
         return True
     return False if symbolic.is_nonnegative(-1 - excess) else None

@@ -6,11 +6,12 @@ the graph, or goes to an eager kernel, needs the layout that it has in eager mod
 
 from __future__ import annotations
 
-from stridewise.ir.graph import ELEMENTWISE, Graph, Node
+from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
 from stridewise.passes.products import is_generated
-from stridewise.passes.simplify import view
+from stridewise.passes.simplify import simplify_view
 
 
 class Layouts:
@@ -29,15 +30,16 @@ class Layouts:
         leaders = [each for each in inputs if each in self._moved]
         if not leaders or node in self._fixed:
             return None
-        if node.op == "view":
-            follower = view(graph, inputs[0], node.shape, node.attrs["map"])
+        if node.operation.is_view:
+            follower = simplify_view(graph, node, inputs)
             is_broadcast = hint(follower.numel) > 4 * hint(inputs[0].numel)
             return follower if is_broadcast else self.moved(follower)
-        if node.op == "call" and not is_generated(node):
+        if node.operation.kind is Kind.OPAQUE and not is_generated(node):
             pairs = zip(node.inputs, inputs)
             restored = [graph.like(old, "convert", [x]) if x in leaders else x for old, x in pairs]
             return graph.rebuilt(node, restored)
-        if (node.op in ELEMENTWISE or node.op == "update") and (order := _order(node, leaders[0])):
+        keeps_positions = node.operation.kind is Kind.ELEMENTWISE or node.op == "update"
+        if keeps_positions and (order := _order(node, leaders[0])):
             return self.moved(
                 graph.add(node.op, inputs, node.shape, node.dtype, order, **node.attrs)
             )

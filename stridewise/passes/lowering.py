@@ -11,9 +11,10 @@ from collections.abc import Collection
 
 from stridewise.eager.source import SourceLine
 from stridewise.ir import index_maps, loops, symbolic
-from stridewise.ir.graph import IN_PLACE, REDUCTIONS, Graph, Node
+from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position, Shape
 from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis
 from stridewise.passes.dependence import may_collide, splitting
 from stridewise.passes.materialise import choose_stored, strided_layout
@@ -36,8 +37,12 @@ def _fresh_axes(shape: Shape) -> tuple[dict[int, Axis], Position]:
     return axes, tuple([axes[dim].index if dim in axes else 0 for dim in range(len(shape))])
 
 
+def _buffer(node: Node) -> Buffer:
+    return Buffer(node.shape, node.dtype, node.strides, node)
+
+
 def _number(constant: Node) -> object:
-    return 0 if constant.attrs["value"] is None else constant.attrs["value"]
+    return 0 if constant.is_undefined else constant.number
 
 
 class Lowering:
@@ -46,7 +51,7 @@ class Lowering:
     def __init__(self, graph: Graph, optional: set[Node]) -> None:
         self._optional = optional
         self.steps: list[Kernel | Call] = []
-        self.buffers: dict[Node, Buffer] = {}
+        self.buffers = {node: _buffer(node) for node in graph.inputs}
         self._results: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in graph.nodes:
             if node.op == "result":
@@ -59,20 +64,20 @@ class Lowering:
     def store(self, node: Node) -> None:
         if node.op == "call":
             self._call(node)
-        elif node.op in IN_PLACE:
+        elif node.operation.is_in_place:
             self._overwrite(node)
-        elif node.op != "result":
-            buffer = Buffer(node.shape, node.dtype, node.strides, node)
-            is_undefined = node.op == "constant" and node.attrs["value"] is None
-            if node.op != "input" and not is_undefined:
+        elif node not in self.buffers:  # Inputs and the results of calls are there already.
+            buffer = _buffer(node)
+            if not node.is_undefined:
                 self._emit(self._computation(node, buffer), node)
             self.buffers[node] = buffer
 
     def _computation(self, node: Node, buffer: Buffer) -> Stage:
-        sources = node.inputs if node.op in ("dot", *REDUCTIONS) else (node,)
+        sources = node.inputs if node.operation.combiner else (node,)
         axes, position = _fresh_axes(index_maps.common_shape(sources[0].shape, sources[-1].shape))
         values = tuple([self._value(x, index_maps.within(x.shape, position)) for x in sources])
-        value = Expr("mul", node.dtype, values) if node.op == "dot" else values[0]
+        is_product = node.operation.kind is Kind.PRODUCT
+        value = Expr("mul", node.dtype, values) if is_product else values[0]
         address = index_maps.address(position, buffer.strides)
         stage = Stage(buffer, address, value, tuple(axes.values()))
         if sources[0] is node:
@@ -101,7 +106,7 @@ class Lowering:
     def _in_place_stage(self, node: Node) -> Stage:
         target, value, *indices = node.inputs
         axes, position = _fresh_axes(value.shape)
-        shape = node.attrs.get("viewed", value.shape)
+        shape = node.viewed
         viewed = self._picked(shape, indices, position) if indices else position
         buffer = self.buffers[target]
         return Stage(
@@ -127,8 +132,7 @@ class Lowering:
     def _call(self, node: Node) -> None:
         results = {}
         for result in self._results[node]:
-            buffer = Buffer(result.shape, result.dtype, result.strides, result)
-            self.buffers[result] = results[result.attrs["position"]] = buffer
+            self.buffers[result] = results[result.attrs["position"]] = _buffer(result)
         operands = tuple(map(self._operand, node.inputs))
         self.steps.append(Call(node.attrs["kernel"], operands, results, node.source))
 
@@ -169,9 +173,7 @@ class Lowering:
             case "update":
                 return self._updated(node, position)
         operands = tuple([self._value(each, position) for each in node.inputs])
-        if node.op == "convert" and operands[0].dtype is node.dtype:
-            return operands[0]
-        return Expr(node.op, node.dtype, operands)
+        return operands[0] if node.is_copy else Expr(node.op, node.dtype, operands)
 
     def _picked(self, shape: Shape, indices: list[Node], position: Position) -> Position:
         rank = len(indices[0].shape)

@@ -1,4 +1,4 @@
-"""Choose the nodes that get a loop and a buffer. All others are computed where they are used.
+"""Bufferization: choose the nodes that get a loop and a buffer. All others are inlined.
 
 Storing too much costs little, since `fusion` puts loops together again and drops the buffers
 between them. Storing too little repeats work, so doubts are resolved towards storing.
@@ -11,7 +11,8 @@ import math
 
 from stridewise.eager import dtypes
 from stridewise.ir import index_maps
-from stridewise.ir.graph import ELEMENTWISE, IN_PLACE, REDUCTIONS, Graph, Node
+from stridewise.ir.graph import Graph, Node
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
 from stridewise.passes.products import ATTENTION
 from stridewise.passes.reductions import TINY
@@ -38,8 +39,8 @@ def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
 def memory_behind(factor: Node) -> Node:
     """What a product reads for a factor: it follows strides, and widens half types by itself."""
     position = index_maps.coordinates(factor.shape)
-    while factor.op == "view" or (factor.op == "convert" and _is_widening(factor)):
-        if factor.op == "view":
+    while factor.operation.is_view or _is_widening(factor):
+        if factor.operation.is_view:
             position = index_maps.apply(factor.attrs["map"], factor.shape, position)
         address = index_maps.address(position, factor.inputs[0].strides)
         if any(coefficient(address, axis) is None for axis in axes_of(address)):
@@ -48,21 +49,23 @@ def memory_behind(factor: Node) -> Node:
     return factor
 
 
-def _is_widening(convert: Node) -> bool:
-    return convert.inputs[0].dtype in dtypes.HALVES and convert.dtype is dtypes.float32
+def _is_widening(node: Node) -> bool:
+    is_to_float = node.op == "convert" and node.dtype is dtypes.float32
+    return is_to_float and node.inputs[0].dtype in dtypes.HALVES
 
 
 def _must_be_stored(graph: Graph) -> set[Node]:
     stored = set(graph.results())
     for node in graph.nodes:
-        if node.op in ("input", "call", "result", "dot", *REDUCTIONS, *IN_PLACE):
+        operation = node.operation
+        if operation.is_in_memory:
             stored.add(node)
-        if node.op == "dot":
+        if operation.kind is Kind.PRODUCT:
             stored.update(map(memory_behind, node.inputs))
-        if node.op in IN_PLACE:
+        if operation.is_in_place:
             stored.add(node.inputs[0])
-        for operand in node.inputs if node.op == "call" else ():
-            if operand.op == "view" and strided_layout(operand):
+        for operand in node.inputs if operation.kind is Kind.OPAQUE else ():
+            if operand.operation.is_view and strided_layout(operand):
                 stored.add(operand.inputs[0])
             elif operand.op != "constant" or node.callee in ATTENTION:
                 stored.add(operand)
@@ -72,7 +75,7 @@ def _must_be_stored(graph: Graph) -> set[Node]:
 def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:
     """Store what cannot wait for its users, and return what each node costs a user."""
     last_use = {used: at for at, node in enumerate(graph.nodes) for used in node.inputs}
-    overwritten = {node.inputs[0]: at for at, node in enumerate(graph.nodes) if node.op in IN_PLACE}
+    overwritten = {x.inputs[0]: at for at, x in enumerate(graph.nodes) if x.operation.is_in_place}
     costs: dict[Node, int] = {}
     depths: dict[Node, int] = {}
     deadlines: dict[Node, float] = {}  # When the first memory that a node reads is overwritten.
@@ -82,19 +85,18 @@ def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:
         costs[node], depths[node], deadlines[node] = LOAD, 0, overwritten.get(node, math.inf)
 
     for node in graph.nodes:
-        repeats = 1
-        if node.op in ("view", "gather"):
+        operation, repeats = node.operation, 1
+        if operation.kind is Kind.READ:
             source = node.inputs[0]
             repeats = hint(node.numel) // max(hint(source.numel), 1)
             # A tiny broadcast is unrolled, and its copies then share the work.
             if repeats > TINY and costs[source] > CHEAP:
                 store(source)
-        own = ELEMENTWISE.get(node.op, node.op in ("iota", "gather", "update"))
-        cost = own + sum(costs[each] for each in set(node.inputs))
+        cost = operation.cost + sum(costs[each] for each in set(node.inputs))
         costs[node] = min(cost - (repeats > 1 and cost == LOAD), 1000)
         depths[node] = 1 + max((depths[each] for each in node.inputs), default=0)
         deadlines[node] = min((deadlines[each] for each in node.inputs), default=math.inf)
-        is_too_deep = depths[node] > DEEPEST and node.op != "view"
+        is_too_deep = depths[node] > DEEPEST and not operation.is_view
         if node in stored or is_too_deep or last_use.get(node, 0) > deadlines[node]:
             store(node)
     return costs
@@ -109,17 +111,17 @@ def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> No
     demands: dict[Node, dict[object, int]] = collections.defaultdict(dict)  # With how many points.
     paths: dict[tuple[object, Node], int] = {}
     for node in reversed(graph.nodes):
-        own, numel = demands.pop(node, {}), hint(node.numel)
+        own, numel, kind = demands.pop(node, {}), hint(node.numel), node.operation.kind
         is_repeated = len(own) > TINY or (len(own) > 1 and sum(own.values()) > numel)
-        if is_repeated and costs[node] > CHEAP and node.op != "view":
+        if is_repeated and costs[node] > CHEAP and not node.operation.is_view:
             stored.add(node)
         if node in stored:
-            own = {node: hint(node.inputs[0].numel) if node.op in REDUCTIONS else numel}
+            own = {node: hint(node.inputs[0].numel) if kind is Kind.REDUCTION else numel}
         for position, source in enumerate(node.inputs):
             if source in stored:
                 continue
-            moves = node.op in ("view", "gather") or (node.op in ("update", *IN_PLACE) and position)
+            is_part = kind is Kind.WRITE and position > 0
+            moves = is_part or kind is Kind.READ
             for demand, points in own.items():
                 path = paths.setdefault((demand, node), len(paths)) if moves else demand
-                is_part = moves and node.op not in ("view", "gather")
                 demands[source][path] = points * hint(source.numel) // numel if is_part else points

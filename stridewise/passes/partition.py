@@ -1,4 +1,4 @@
-"""Choose what the forward pass keeps for the backward pass, which recomputes the rest.
+"""Choose what the forward pass keeps for the backward pass, which rematerializes the rest.
 
 The tape says which values the backward pass will ask for. Any set of nodes that cuts them off
 from what cannot be recomputed will do, so the cheapest is a minimum cut, with bytes as capacity.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stridewise.ir.graph import ELEMENTWISE, REDUCTIONS, Graph, Node
+from stridewise.ir.graph import Graph, Node
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
 from stridewise.passes.attention_patterns import find_weights
 from stridewise.passes.reductions import TINY
@@ -36,7 +37,7 @@ def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[N
     for node, entry in number.items():
         # A node is an edge from its entry to its exit. Cutting that edge means keeping the node.
         # The extra byte makes fewer tensors win a tie, and a view lose to its source.
-        price = NEVER if node in scores else nbytes(node) + 1 + (node.op == "as_strided")
+        price = NEVER if node in scores else nbytes(node) + 1 + node.operation.is_view
         flow.add_edge(entry, entry + 1, capacity=0 if node in free else price)
         if node in free or node in costly:
             flow.add_edge(SOURCE, entry)
@@ -61,19 +62,16 @@ def _scores_of_long_attention(graph: Graph) -> set[Node]:
     """Recomputed from queries and keys, they show the backward pass that it is attention's."""
     return {
         node
-        for pattern in find_weights(graph)
-        if hint(pattern.weights.shape[-1]) >= LONG * hint(pattern.query.shape[-1])
-        for node in pattern.inside
+        for found in find_weights(graph)
+        if hint(found.weights.shape[-1]) >= LONG * hint(found.query.shape[-1])
+        for node in found.inside
     }
 
 
 def _can_recompute(node: Node) -> bool:
-    if node.op in REDUCTIONS:  # Its result is small, and computing it reads much.
+    if node.operation.kind is Kind.REDUCTION:  # Its result is small, and computing it reads much.
         return hint(node.inputs[0].numel) <= TINY * hint(node.numel)
-    return (
-        node.op not in ("input", "call", "result", "scatter")
-        and ELEMENTWISE.get(node.op, 0) <= COSTLIEST
-    )
+    return not node.operation.is_in_memory and node.operation.cost <= COSTLIEST
 
 
 def _behind(graph: Graph, wanted: Sequence[Node], limits: set[Node]) -> list[Node]:

@@ -26,8 +26,8 @@ def has_products(graph: Graph) -> bool:
 
 def is_generated(node: Node) -> bool:
     """Whether a node is a call that becomes a `dot`, or the result of one."""
-    call = node.inputs[0] if node.op == "result" else node
-    if call.callee not in ("matmul", *CONVOLUTIONS):
+    call = node.call
+    if call is None or call.callee not in ("matmul", *CONVOLUTIONS):
         return False
     return call.dtype.is_floating_point and all(each.numel != 0 for each in call.inputs)
 
@@ -55,12 +55,12 @@ def head_widths(kernel: EagerKernel) -> tuple[int, ...]:
 
 def expand_matmuls(graph: Graph) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
-        if node.op == "result" and node.callee == "matmul" and is_generated(node):
+        if node.callee == "matmul" and is_generated(node):
             a, b = inputs[0].inputs
             return new.convert(_matmul(new, a, b, node.shape), node.dtype)
         return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, {"result": rule})
 
 
 def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
@@ -85,7 +85,7 @@ def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
 def laid_out(graph: Graph, node: Node, dims: Sequence[int]) -> Node:
     """A node that, once stored, has its dimensions in this order."""
     order = tuple([dim for dim in dims if node.shape[dim] != 1])
-    if node.order == order and node.op != "view":
+    if node.order == order and not node.operation.is_view:
         return node
     return graph.add("convert", [node], node.shape, node.dtype, order)
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import COMBINERS, REDUCTIONS, Graph, Node, identity_of, rewrite
+from stridewise.ir.graph import Graph, Node, rewrite
+from stridewise.ir.ops import OPERATIONS, Kind, of_kind
 from stridewise.ir.symbolic import Index, hint
-from stridewise.passes.simplify import view
+from stridewise.passes.simplify import simplify_view, view
 
 TINY = 4  # A dimension up to this size is unrolled, not looped over.
 FEW_ROWS = 8  # With fewer results than this, the threads must share each one.
@@ -20,18 +21,15 @@ COLUMN_BLOCK = 128  # A split across memory gives pieces of about so many rows.
 
 
 def has_reductions(graph: Graph) -> bool:
-    return any(node.op in REDUCTIONS for node in graph.nodes)
+    return any(node.operation.kind is Kind.REDUCTION for node in graph.nodes)
 
 
 def reshape_reductions(graph: Graph, few_rows: int = FEW_ROWS) -> Graph:
-    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
-        if node.op == "view":
-            return view(new, inputs[0], node.shape, node.attrs["map"])
-        if node.op in REDUCTIONS:
-            return _reduce(new, node.op, inputs[0], node.attrs["dims"], few_rows)
-        return None
+    def reshape(new: Graph, node: Node, inputs: list[Node]) -> Node:
+        return _reduce(new, node.op, inputs[0], node.attrs["dims"], few_rows)
 
-    return rewrite(graph, rule)
+    rules = dict.fromkeys(of_kind(Kind.REDUCTION), reshape)
+    return rewrite(graph, {**rules, "view": simplify_view})
 
 
 def split_among_blocks(graph: Graph) -> Graph:
@@ -69,6 +67,7 @@ def _block_length(source: Node, dims: tuple[int, ...], length: int, few_rows: in
 
 
 def _unrolled(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Node:
+    combine = functools.partial(graph.elementwise, OPERATIONS[op].combiner)
     for dim in dims:
         shape = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
         at = index_maps.coordinates(shape)
@@ -76,7 +75,7 @@ def _unrolled(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Nod
             view(graph, source, shape, (*at[:dim], position, *at[dim + 1 :]))
             for position in range(hint(source.shape[dim]))
         ]
-        source = functools.reduce(lambda a, b: graph.elementwise(COMBINERS[op], a, b), slices)
+        source = functools.reduce(combine, slices)
     if op == "sum" and source.dtype.is_floating_point:  # A sum starts from 0.0, so is never -0.0.
         return graph.elementwise("add", source, graph.constant(0.0, source.shape, source.dtype))
     return graph.add("convert", [source], source.shape, source.dtype)
@@ -90,7 +89,8 @@ def _in_pieces(graph: Graph, op: str, source: Node, dim: int, about: int) -> Nod
     count: Index = (size + length - 1) // length
     if count * length != size:
         shape = (*source.shape[:dim], count * length, *source.shape[dim + 1 :])
-        padding = graph.constant(identity_of(op, source.dtype), shape, source.dtype, source.order)
+        identity = OPERATIONS[op].identity(source.dtype)
+        padding = graph.constant(identity, shape, source.dtype, source.order)
         source = graph.like(
             padding, "update", [padding, source], map=index_maps.coordinates(source.shape)
         )

@@ -7,28 +7,33 @@ contracted into a fused multiply-add.
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 
 from stridewise.eager import dtypes
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import ELEMENTWISE, Graph, Node, rewrite
+from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import IndexMap, Shape
 from stridewise.ir.interpreter import Interpreter
+from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index
+
+INDEX_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 def simplify(graph: Graph) -> Graph:
     written = graph.versions_of_inputs()
 
-    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
-        if node.op == "view":
-            return view(new, inputs[0], node.shape, node.attrs["map"])
-        if node.op == "update":
-            return _update(new, node, inputs[0], inputs[1], is_input=node in written)
-        return _elementwise(new, node, inputs) if node.op in ELEMENTWISE else None
+    def update(new: Graph, node: Node, inputs: list[Node]) -> Node:
+        return _update(new, node, inputs[0], inputs[1], is_input=node in written)
 
-    return rewrite(graph, rule)
+    rules = {**dict.fromkeys(INSTRUCTIONS, _elementwise), "view": simplify_view, "update": update}
+    return rewrite(graph, rules)
+
+
+def simplify_view(graph: Graph, node: Node, inputs: list[Node]) -> Node:
+    return view(graph, inputs[0], node.shape, node.attrs["map"])
 
 
 def view(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
@@ -66,8 +71,7 @@ def _update(graph: Graph, node: Node, target: Node, value: Node, is_input: bool)
 
 def _snapshot(graph: Graph, value: Node, layout: Node) -> Node:
     """A value that later views cannot look through, to memory that may be overwritten by then."""
-    is_computed = value.op in ELEMENTWISE or value.op in ("constant", "iota", "gather")
-    if is_computed and value.order == layout.order:
+    if value.operation.is_computed and value.order == layout.order:
         return value
     return graph.like(layout, "convert", [value])
 
@@ -79,14 +83,15 @@ def _scatters_into(scatter: Node, target: Node, index_map: IndexMap) -> bool:
         return False
     if source is target:
         return index_map == identity
-    return source.op == "view" and (source.inputs[0], source.attrs["map"]) == (target, index_map)
+    is_of_target = source.operation.is_view and source.inputs[0] is target
+    return is_of_target and source.attrs["map"] == index_map
 
 
 def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
-    constants = [each.attrs["value"] if each.op == "constant" else None for each in inputs]
+    constants = [each.number for each in inputs]
     if None not in constants:
         return graph.constant(folded(node, inputs), node.shape, node.dtype, node.order)
-    if node.dtype is dtypes.int64 and node.op in ("add", "sub", "mul"):
+    if node.dtype is dtypes.int64 and node.op in INDEX_ARITHMETIC:
         return _index_arithmetic(graph, node, inputs)
     if node.op == "div" and constants[1] is not None and _has_exact_reciprocal(constants[1]):
         factor = graph.constant(1 / constants[1], node.shape, node.dtype)
@@ -96,7 +101,7 @@ def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
 
 def folded(node: Node, inputs: list[Node]) -> object:
     scalar = Node(node.op, (), (), node.dtype, (), {}, None)
-    operands = [np.asarray(dtypes.cast_number(x.attrs["value"], x.dtype)) for x in inputs]
+    operands = [np.asarray(dtypes.cast_number(x.number, x.dtype)) for x in inputs]
     with np.errstate(all="ignore"):
         return Interpreter({}).run(scalar, operands).item()
 
@@ -108,11 +113,9 @@ def _has_exact_reciprocal(number: float) -> bool:
 
 def _index_arithmetic(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
     """Keep `2 * arange(n) + 1` an index, so that gathering with it becomes a plain load."""
-    if not all(each.op in ("iota", "constant") for each in inputs):
-        return None
-    a, b = (each.attrs["index" if each.op == "iota" else "value"] for each in inputs)
+    a, b = (each.attrs.get("index", each.number) for each in inputs)
     if a is None or b is None or (node.op == "mul" and symbolic.axes_of(a) and symbolic.axes_of(b)):
         return None
-    index: Index = a + b if node.op == "add" else a - b if node.op == "sub" else a * b
+    index: Index = INDEX_ARITHMETIC[node.op](a, b)
     can_wrap = any(abs(symbolic.hint(end)) >= 2**62 for end in symbolic.bounds(index))
     return None if can_wrap else graph.like(node, "iota", (), index=index)

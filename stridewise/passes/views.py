@@ -8,22 +8,22 @@ from __future__ import annotations
 
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node, rewrite
-from stridewise.ir.index_maps import IndexMap, Shape
+from stridewise.ir.index_maps import IndexMap
 
 
 def map_views(graph: Graph) -> Graph:
-    return rewrite(graph, _map_view)
+    return rewrite(graph, {"as_strided": _as_view, "write": _as_update})
 
 
-def _map_view(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
-    if node.op == "as_strided":
-        return graph.view(inputs[0], node.shape, _index_map(node, node.shape))
-    if node.op == "write":
-        return graph.like(node, "update", inputs, map=_index_map(node, inputs[1].shape))
-    return None
+def _as_view(graph: Graph, node: Node, inputs: list[Node]) -> Node:
+    return graph.view(inputs[0], node.shape, _index_map(node))
 
 
-def _index_map(node: Node, shape: Shape) -> IndexMap:
+def _as_update(graph: Graph, node: Node, inputs: list[Node]) -> Node:
+    return graph.like(node, "update", inputs, map=_index_map(node))
+
+
+def _index_map(node: Node) -> IndexMap:
     source = node.inputs[0]
-    flat = index_maps.address(index_maps.coordinates(shape), node.attrs["strides"])
+    flat = index_maps.address(index_maps.coordinates(node.viewed), node.attrs["strides"])
     return index_maps.position_at(flat + node.attrs["offset"], source.shape, source.order)

@@ -10,12 +10,12 @@ from __future__ import annotations
 import collections
 
 from stridewise.ir import index_maps
-from stridewise.ir.graph import IN_PLACE, REDUCTIONS, Graph, Node, rewrite
+from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
+from stridewise.ir.ops import Kind
 from stridewise.passes.dead_nodes import remove_dead_nodes
 from stridewise.passes.materialise import memory_behind
 
-WRITES = ("update", "scatter")
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
 
 
@@ -24,14 +24,14 @@ def drop_overwritten(graph: Graph) -> Graph:
     uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
-        if node.op != "update" or inputs[0].op != "update" or uses[node.inputs[0]] > 1:
+        if inputs[0].op != "update" or uses[node.inputs[0]] > 1:
             return None
         earlier, value = inputs
-        if (earlier.attrs["map"], earlier.inputs[1].shape) != (node.attrs["map"], value.shape):
+        if (earlier.attrs["map"], earlier.viewed) != (node.attrs["map"], value.shape):
             return None
         return new.rebuilt(node, [earlier.inputs[0], value])
 
-    return remove_dead_nodes(rewrite(graph, rule))
+    return remove_dead_nodes(rewrite(graph, {"update": rule}))
 
 
 def write_in_place(graph: Graph) -> Graph:
@@ -41,17 +41,18 @@ def write_in_place(graph: Graph) -> Graph:
     last_user = {used: node for node in graph.nodes for used in node.inputs}
     first_target: dict[Node, Node] = {}
     for node in graph.nodes:
-        if node.op in WRITES:
+        if node.operation.kind is Kind.WRITE:
             first_target[node] = first_target.get(node.inputs[0], node.inputs[0])
     chain_lengths = collections.Counter(first_target.values())
     # What a product reads or writes is in memory anyway, so it may as well go to its place there.
-    factors = {memory_behind(x) for node in graph.nodes if node.op == "dot" for x in node.inputs}
+    products = [node for node in graph.nodes if node.operation.kind is Kind.PRODUCT]
+    factors = {memory_behind(factor) for product in products for factor in product.inputs}
     padding = {first_target[node] for node in factors if node in first_target}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         inputs = [rescued.get(each, each) for each in inputs]
-        if node.op not in WRITES:
+        if node.operation.kind is not Kind.WRITE:
             return new.rebuilt(node, inputs)
         old, target = node.inputs[0], inputs[0]
         is_needed_later = last_user[old] is not node or old in outputs
@@ -59,9 +60,9 @@ def write_in_place(graph: Graph) -> Graph:
             if is_needed_later:
                 rescued[target] = _copy(new, target, node.order)
         else:
-            is_ours = old not in versions and old.op not in ("input", "view")
+            is_ours = old not in versions and not old.operation.is_borrowed
             is_free = is_ours and not is_needed_later and old.order == node.order
-            is_in_memory = is_free and target.op in ("result", *IN_PLACE)
+            is_in_memory = is_free and (target.call is not None or target.operation.is_in_place)
             is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
             is_by_product = old in padding or _is_product(node.inputs[1])
             is_in_memory |= is_by_product and old.op == "constant"
@@ -69,7 +70,7 @@ def write_in_place(graph: Graph) -> Graph:
                 return new.rebuilt(node, inputs)
             if not is_free:
                 target = _copy(new, target, node.order)
-        op = "store" if node.op == "update" else node.op
+        op = node.op if node.operation.is_in_place else "store"
         return new.like(node, op, [target, *inputs[1:]], unique=True, **node.attrs)
 
     result = rewrite(graph, rule)
@@ -81,14 +82,14 @@ def write_in_place(graph: Graph) -> Graph:
 def _is_product(value: Node) -> bool:
     while value.op in ("view", "convert"):
         value = value.inputs[0]
-    return value.op == "dot"
+    return value.operation.kind is Kind.PRODUCT
 
 
 def _is_box(write: Node) -> bool:
-    if write.op != "update":
+    if write.operation.indices_from is not None:
         return False
     everywhere = index_maps.coordinates(write.shape)
-    return index_maps.invert(write.attrs["map"], write.inputs[1].shape, everywhere) is not None
+    return index_maps.invert(write.attrs["map"], write.viewed, everywhere) is not None
 
 
 def _copy(graph: Graph, value: Node, order: Order) -> Node:
@@ -103,13 +104,13 @@ def _separate_outputs(graph: Graph) -> None:
     """Results that are equal to an input, or to each other, are still separate tensors."""
     taken = {*graph.inputs, *graph.writes.values()}
     unavailable = {node for node, _ in graph.outputs} | graph.versions_of_inputs()
-    unavailable |= {node.inputs[0] for node in graph.nodes if node.op in IN_PLACE}
+    unavailable |= {node.inputs[0] for node in graph.nodes if node.operation.is_in_place}
     for position, (node, order) in enumerate(graph.outputs):
         original = _same_bytes_as(node, order)
         if original is not None and original not in taken and original not in unavailable:
             node = original
             graph.outputs[position] = (node, node.order)
-        elif node in taken or node.op == "view" or node.order != order:
+        elif node in taken or node.operation.is_view or node.order != order:
             graph.source = node.source
             node = _copy(graph, node, order)
             graph.outputs[position] = (node, order)
@@ -121,14 +122,10 @@ def _same_bytes_as(node: Node, order: Order) -> Node | None:
     position = index_maps.coordinates(node.shape)
     address = index_maps.address(position, index_maps.dense_strides(node.shape, order))
     source = node
-    while source.op == "view" or (source.op == "convert" and source.inputs[0].dtype is node.dtype):
-        if source.op == "view":
+    while source.operation.is_view or source.is_copy:
+        if source.operation.is_view:
             position = index_maps.apply(source.attrs["map"], source.shape, position)
         source = source.inputs[0]
-    if (
-        source is node
-        or source.op not in ("result", "dot", *IN_PLACE, *REDUCTIONS)
-        or source.numel != node.numel
-    ):
+    if source is node or not source.operation.is_in_memory or source.numel != node.numel:
         return None
     return source if index_maps.address(position, source.strides) == address else None

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import stridewise as torch
-from stridewise.ir.graph import ELEMENTWISE
+from stridewise.ir.ops import INSTRUCTIONS
 from tests.compiled import assert_compiles, assert_same, graphs_of, outcome, whole
 from tools.fuzz_machines import compiling_for
 
@@ -101,7 +101,7 @@ def test_rounded_operations(dtype, machine):
 
 def test_no_operation_is_left_out():
     tested = {*EXACT_UNARY, *EXACT_BINARY, *ROUNDED_UNARY, *ROUNDED_BINARY, "convert", "philox"}
-    assert tested >= ELEMENTWISE.keys()
+    assert tested >= INSTRUCTIONS.keys()
 
 
 @each_dtype

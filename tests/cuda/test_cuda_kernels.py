@@ -12,7 +12,7 @@ import stridewise.nn.functional as F
 from stridewise.codegen.cuda import facts
 from stridewise.eager.cuda.language import TYPES
 from stridewise.eager.primitive import PRIMITIVES
-from stridewise.ir.graph import ELEMENTWISE
+from stridewise.ir.ops import INSTRUCTIONS
 from tests.compiled import as_array, noise, whole
 from tests.cuda.comparing import assert_as_on_cpu
 
@@ -156,7 +156,7 @@ def test_indices_are_wide_only_when_they_must_be(monkeypatch):
 
 
 EDGES = (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 7.0, -100.0, 1e30, math.inf, -math.inf, math.nan)
-OPERATIONS = [name for name in ELEMENTWISE if name in PRIMITIVES and name != "where"]
+OPERATIONS = [name for name in INSTRUCTIONS if name in PRIMITIVES and name != "where"]
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
 

@@ -11,7 +11,6 @@ import pytest
 
 import stridewise as torch
 from stridewise.export import Dim, _format, _vocabulary, export, load, save
-from stridewise.ir.graph import ELEMENTWISE
 from stridewise.serialization import container
 from tests.export.models import MODELS, Cache, mlp, saved
 
@@ -30,8 +29,20 @@ def test_a_fresh_process_runs_it_without_the_source(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-def test_the_vocabulary_covers_the_ir():
-    assert ELEMENTWISE.keys() - _vocabulary.ELEMENTWISE.keys() == {"philox"}
+STORED_INSTRUCTIONS = {
+    1: """convert neg abs floor ceil trunc round signbit bitwise_not sqrt exp exp2 expm1 log log2
+        log10 log1p erf erfc lgamma sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh""",
+    2: """add sub mul div pow maximum minimum eq ne lt le gt ge floor_divide trunc_divide remainder
+        fmod atan2 hypot copysign nextafter bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+        bitwise_right_shift""",
+    3: "where",
+}
+
+
+def test_the_instructions_that_files_hold_keep_their_names():
+    for arity, names in STORED_INSTRUCTIONS.items():
+        assert {tuple(_vocabulary.FORMS[name].inputs) for name in names.split()} == {(arity,)}
+    assert "philox" not in _vocabulary.FORMS
 
 
 def test_extra_files_come_back():

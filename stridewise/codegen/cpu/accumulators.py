@@ -7,8 +7,8 @@ import functools
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.llvm import F32, F64, I64, Function, Value, Variable
 from stridewise.eager import dtypes
-from stridewise.ir.graph import COMBINERS, identity_of
 from stridewise.ir.loops import Stage
+from stridewise.ir.ops import OPERATIONS
 
 BLOCK = 64  # A float32 sum moves into float64 after so many steps, so its error stays bounded.
 
@@ -18,8 +18,9 @@ class Reducer:
 
     def __init__(self, function: Function, stage: Stage, lanes: int) -> None:
         assert stage.reduction is not None
-        self.op, self.dtype = COMBINERS[stage.reduction], stage.buffer.dtype
-        identity = identity_of(stage.reduction, self.dtype)
+        reduction = OPERATIONS[stage.reduction]
+        self.op, self.dtype = reduction.combiner, stage.buffer.dtype
+        identity = reduction.identity(self.dtype)
         self.identity = operations.constant(function, identity, self.dtype).splat(lanes)
 
     def combine(self, a: Value, b: Value, mask: Value | None = None) -> Value:

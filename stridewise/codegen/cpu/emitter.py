@@ -23,7 +23,7 @@ from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager import dtypes
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Access, Expr, Lookup, Phase, Stage
+from stridewise.ir.loops import Expr, Lookup, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index
 
 KERNEL = "kernel"
@@ -278,7 +278,7 @@ class Emitter:
 
     def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
         lanes, function = self.plan.lanes, self.function
-        element, place = operations.memory_type(load.dtype), Access(load.detail[0], load.indices[0])
+        element, place = operations.memory_type(load.dtype), load.access
         tile = function.stack(element, TILE[0] * TILE[1])
         rows, columns = self._span(axis), self._span(vector)
         next_tile = (symbolic.coefficient(place.address, vector) or 0) * TILE[1]
@@ -323,7 +323,7 @@ def _copies(phase: Phase, lanes: int) -> int:
 
 
 def _conditions(stages: Sequence[Stage]) -> list[Index]:
-    guards = [expr for stage in stages for expr in stage.exprs if expr.op == "guarded"]
+    guards = [guard for stage in stages for guard in stage.guards]
     return list(dict.fromkeys(condition for guard in guards for condition in guard.indices))
 
 

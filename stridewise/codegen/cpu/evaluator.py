@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.llvm import I8, I32, I64, Function, Lines, Value, Variable
@@ -144,16 +144,14 @@ class Evaluator:
         return 0
 
     def _compute(self, expr: Expr) -> Value:
-        if expr.op == "load":
-            return self.load(Access(expr.detail[0], expr.indices[0]))
-        if expr.op == "index":
-            return self.index(expr.indices[0], every_lane=True)
-        if expr.op == "guarded":
-            return self._guarded(expr)
-        operands, dtype = [self.value(each) for each in expr.operands], expr.operands[-1].dtype
-        if expr.op == "convert":
-            return operations.convert(operands[0], dtype, expr.dtype)
-        return operations.apply(expr.op, dtype, *operands)
+        return self._RULES.get(expr.op, Evaluator._instruction)(self, expr)
+
+    def _instruction(self, expr: Expr) -> Value:
+        return operations.apply(expr.op, expr.operands[-1].dtype, *map(self.value, expr.operands))
+
+    def _convert(self, expr: Expr) -> Value:
+        (source,) = expr.operands
+        return operations.convert(self.value(source), source.dtype, expr.dtype)
 
     def _guarded(self, expr: Expr) -> Value:
         """Each side is evaluated only if some lane wants it, and loads only in those lanes."""
@@ -181,6 +179,13 @@ class Evaluator:
                         wanted.select(value, result.get()) if wanted.type.lanes > 1 else value
                     )
         return result.get()
+
+    _RULES: ClassVar[dict[str, Callable[[Evaluator, Expr], Value]]] = {
+        "load": lambda self, expr: self.load(expr.access),
+        "index": lambda self, expr: self.index(expr.indices[0], every_lane=True),
+        "guarded": _guarded,
+        "convert": _convert,
+    }
 
     def _sum(self, index: symbolic.Polynomial, every_lane: bool) -> Value:
         """Add the terms that vary in the innermost loop to the rest, computed outside it."""

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse, unroll
 from stridewise.ir import loops, symbolic
-from stridewise.ir.graph import ELEMENTWISE
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 from stridewise.passes.reductions import COLUMN_BLOCK, TINY
@@ -206,7 +205,7 @@ def _is_worth_unrolling(kernel: Kernel, axis: Axis) -> bool:
     return any(
         symbolic.coefficient(stage.address, axis) == 1
         or any(symbolic.coefficient(read.address, axis) == 1 for read in stage.reads)
-        or any(ELEMENTWISE.get(e.op, 0) > 2 and e.axes and axis not in e.axes for e in stage.exprs)
+        or any(e.cost > 2 and e.axes and axis not in e.axes for e in stage.exprs)
         for stage in kernel.stages
     )
 
@@ -237,15 +236,13 @@ def _tiled_loads(
     stages: Sequence[Stage], vector: Axis | None, axis: Axis | None, lanes: int = 2
 ) -> tuple[Expr, ...]:
     """The loads that run along `axis`, while the vector runs along another."""
-    exprs = dict.fromkeys(expr for stage in stages for expr in stage.exprs)
-    if vector is None or axis is None or any(expr.op == "guarded" for expr in exprs):
+    if vector is None or axis is None or any(stage.guards for stage in stages):
         return ()
     written = {stage.buffer for stage in stages}
     return tuple(
         expr
-        for expr in exprs
-        if expr.op == "load"
-        and expr.detail[0] not in written
+        for expr in dict.fromkeys(load for stage in stages for load in stage.loads)
+        if expr.detail[0] not in written
         and _contiguous_axis(expr.indices[0], lanes) is axis
         and symbolic.coefficient(expr.indices[0], vector) not in (0, 1, -1)
     )

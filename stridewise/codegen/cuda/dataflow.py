@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Mapping
 
-from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage
+from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis
 from stridewise.passes.dependence import may_collide
 
@@ -50,8 +50,7 @@ class Dataflow:
         origins, earlier = {}, list[tuple[int, Stage]]()
         for at, phase in enumerate(self._phases):
             for stage in phase.stages:
-                for load in (expr for expr in stage.exprs if expr.op == "load"):
-                    read = access_of(load)
+                for load, read in zip(stage.loads, stage.reads):
                     last = next((x for x in earlier[::-1] if may_collide(x[1].write, read)), None)
                     if last is not None and last[1].write == read:
                         origins[load] = last
@@ -68,10 +67,6 @@ class Dataflow:
                 return False
             self.kept[load], self._room = born, self._room - words
         return self.kept[load] == born
-
-
-def access_of(load: Expr) -> Access:
-    return Access(load.detail[0], load.indices[0])
 
 
 def certain_exprs(stages: Iterable[Stage]) -> list[Expr]:
@@ -94,5 +89,4 @@ def certain_loads(stages: Iterable[Stage]) -> list[Expr]:
 
 
 def _loads(phase: Phase) -> list[Expr]:
-    exprs = [expr for stage in phase.stages for expr in stage.exprs]
-    return [expr for expr in dict.fromkeys(exprs) if expr.op == "load"]
+    return list(dict.fromkeys(load for stage in phase.stages for load in stage.loads))

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen.cuda.dataflow import Dataflow, access_of, certain_exprs, certain_loads
+from stridewise.codegen.cuda.dataflow import Dataflow, certain_exprs, certain_loads
 from stridewise.codegen.cuda.evaluator import Evaluator
 from stridewise.codegen.cuda.facts import Facts
 from stridewise.codegen.cuda.schedule import (
@@ -135,7 +135,7 @@ class Emitter:
             load: code.define("pack", f"sw::load<{width}>(&{code.element(access)}{count})", "auto")
             for load in certain_loads(stages)
             if load in self.flow.fetched[phase]
-            and is_vector(access := access_of(load), loop, stages, self.facts)
+            and is_vector(access := load.access, loop, stages, self.facts)
         }
         stored = {
             stage.write: code.fresh("pack")

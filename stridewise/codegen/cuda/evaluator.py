@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 from stridewise.eager.cuda import language
 from stridewise.eager.cuda.language import TYPES
@@ -55,11 +55,7 @@ class Evaluator:
         if expr.op == "constant":
             return language.constant(expr.detail, expr.dtype)
         if expr not in self.known:
-            self.known[expr] = (
-                self._guarded(expr)
-                if expr.op == "guarded"
-                else self.define("v", self._formula(expr), TYPES[expr.dtype])
-            )
+            self.known[expr] = self._RULES.get(expr.op, Evaluator._instruction)(self, expr)
         return self.known[expr]
 
     def element(self, access: Access) -> str:
@@ -83,15 +79,16 @@ class Evaluator:
         text = self.index(index)
         return text if text.isalnum() else f"({text})"
 
-    def _formula(self, expr: Expr) -> str:
-        if expr.op == "load":
-            return self.element(Access(expr.detail[0], expr.indices[0]))
-        if expr.op == "index":
-            return self.index(expr.indices[0])
-        operands, dtype = [self.value(each) for each in expr.operands], expr.operands[-1].dtype
-        if expr.op == "convert":
-            return language.convert(operands[0], dtype, expr.dtype)
-        return language.apply(expr.op, dtype, *operands)
+    def _named(self, expr: Expr, formula: str) -> str:
+        return self.define("v", formula, TYPES[expr.dtype])
+
+    def _instruction(self, expr: Expr) -> str:
+        operands = map(self.value, expr.operands)
+        return self._named(expr, language.apply(expr.op, expr.operands[-1].dtype, *operands))
+
+    def _convert(self, expr: Expr) -> str:
+        (source,) = expr.operands
+        return self._named(expr, language.convert(self.value(source), source.dtype, expr.dtype))
 
     def _guarded(self, expr: Expr) -> str:
         """Each side has a branch of its own, since its loads may be valid only there."""
@@ -102,6 +99,13 @@ class Evaluator:
             with self.block(opening):
                 self.line(f"{name} = {self.value(side)};")
         return name
+
+    _RULES: ClassVar[dict[str, Callable[[Evaluator, Expr], str]]] = {
+        "load": lambda self, expr: self._named(expr, self.element(expr.access)),
+        "index": lambda self, expr: self._named(expr, self.index(expr.indices[0])),
+        "guarded": _guarded,
+        "convert": _convert,
+    }
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stridewise.codegen.cuda.dataflow import access_of
 from stridewise.codegen.cuda.emitter import Emitter
 from stridewise.codegen.cuda.facts import Facts
 from stridewise.codegen.cuda.schedule import (
@@ -18,8 +17,8 @@ from stridewise.eager import dtypes
 from stridewise.eager.cuda import language
 from stridewise.eager.cuda.language import TYPES
 from stridewise.eager.dtypes import DType
-from stridewise.ir.graph import COMBINERS, identity_of
 from stridewise.ir.loops import Access, Expr, Stage
+from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import Axis, hint
 from stridewise.passes.dependence import may_collide
 
@@ -83,7 +82,7 @@ class RowsEmitter(Emitter):
         """Every lane computes these stages for itself."""
         for stage in self.plan.kernel.phases[phase].stages:
             fetched = [load for load in self.flow.fetched[phase] if load in stage.exprs]
-            self._fence([Touch(access_of(load), False, ()) for load in fetched])
+            self._fence([Touch(load.access, False, ()) for load in fetched])
             self._store_once(stage, self.code.value(stage.value))
 
     def _store_once(self, stage: Stage, value: str) -> None:
@@ -96,7 +95,7 @@ class RowsEmitter(Emitter):
         code, plan, stages = self.code, self.plan, self.plan.kernel.phases[phase].stages
         reductions, trips = [stage for stage in stages if stage.reduction], plan.trips(loop)
         stores = [s.write for s in stages if not s.reduction and s.buffer in code.pointers]
-        touches = [Touch(access_of(load), False, loop.axes) for load in self.flow.fetched[phase]]
+        touches = [Touch(load.access, False, loop.axes) for load in self.flow.fetched[phase]]
         self._fence(touches + [Touch(access, True, loop.axes) for access in stores])
         self.hoist(stages, loop.axes)
         for load in (load for load, born in self.flow.kept.items() if born == phase):
@@ -142,14 +141,14 @@ class RowsEmitter(Emitter):
         dtype, total = stage.buffer.dtype, self.code.fresh("total")
         if is_long and stage.reduction == "sum" and dtype is dtypes.float32:
             dtype = dtypes.float64
-        identity = language.constant(identity_of(stage.reduction, dtype), dtype)
+        identity = language.constant(OPERATIONS[stage.reduction].identity(dtype), dtype)
         self.code.line(f"{TYPES[dtype]} {total} = {identity};")
         self._totals[stage] = total, dtype
 
     def _add(self, stage: Stage) -> None:
         assert stage.reduction is not None
         (total, dtype), value = self._totals[stage], self.code.value(stage.value)
-        combined = language.apply(COMBINERS[stage.reduction], dtype, total, value)
+        combined = language.apply(OPERATIONS[stage.reduction].combiner, dtype, total, value)
         self.code.line(f"{total} = {combined};")
 
     def _combined(self, stage: Stage) -> str:
@@ -158,7 +157,7 @@ class RowsEmitter(Emitter):
         (total, dtype), plan = self._totals[stage], self.plan
         if plan.lanes > 1:
             step = plan.height if plan.are_columns else 1
-            combiner = language.combiner(COMBINERS[stage.reduction], dtype)
+            combiner = language.combiner(OPERATIONS[stage.reduction].combiner, dtype)
             shared = f", ({TYPES[dtype]}*)shared" if plan.lanes * step > WARP else ""
             total = f"sw::reduce<{plan.lanes}, {step}>({total}, {combiner}{shared})"
         return self.code.define("v", total, TYPES[stage.buffer.dtype])

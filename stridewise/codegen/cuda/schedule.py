@@ -214,7 +214,7 @@ def _width(kernel: Kernel, axes: tuple[Axis, ...], stages: Sequence[Stage], fact
     """The widest point in which most of what runs along the innermost axis moves as vectors."""
     if not axes or stages[0].scatters:
         return 1
-    loads = [Access(load.detail[0], load.indices[0]) for load in certain_loads(stages)]
+    loads = [load.access for load in certain_loads(stages)]
     moving = [
         access
         for access in (*loads, *[stage.write for stage in stages])

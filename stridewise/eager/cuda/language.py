@@ -34,8 +34,13 @@ _ANY = {
     "minimum": "sw::minimum({0}, {1})",
     "fmod": "sw::modulo({0}, {1})",
 }
-# Every other operation on floats is the C library's function of the same name.
+_IN_THE_C_LIBRARY = """
+    sqrt exp exp2 expm1 log log2 log10 log1p pow hypot erf erfc lgamma floor ceil trunc copysign
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh nextafter
+"""
+_IN_THE_PRELUDE = "add sub mul neg trunc_divide floor_divide remainder philox"
 _FLOAT = _ANY | {
+    **{name: name + "{f}({all})" for name in _IN_THE_C_LIBRARY.split()},
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
@@ -47,10 +52,10 @@ _FLOAT = _ANY | {
     "remainder": "sw::float_remainder({0}, {1})",
     "floor_divide": "sw::float_floor_divide({0}, {1})",
     "trunc_divide": "trunc{f}({0} / {1})",
-    "logaddexp": "sw::logaddexp({0}, {1})",
+    "logaddexp": "sw::logaddexp({0}, {1})",  # No instruction: only an eager scan uses it.
 }
-# Every other operation on integers is the prelude's function of the same name.
 _INTEGER = _ANY | {
+    **{name: f"sw::{name}({{all}})" for name in _IN_THE_PRELUDE.split()},
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), "{0}"),
     "abs": "{0} < 0 ? sw::neg({0}) : {0}",
     "signbit": "{0} < 0",
@@ -76,11 +81,8 @@ def apply(op: str, dtype: DType, *operands: str) -> str:
     if dtype in dtypes.HALVES and op != "where":
         wide = apply(op, dtypes.float32, *[f"sw::widen({each})" for each in operands])
         return convert(wide, dtypes.float32, dtype)
-    suffix, listed = "f" * (dtype is dtypes.float32), ", ".join(operands)
     forms = _FLOAT if dtype.is_floating_point else _BOOL if dtype is dtypes.bool_ else _INTEGER
-    if op in forms:
-        return forms[op].format(*operands, f=suffix)
-    return f"{op}{suffix}({listed})" if dtype.is_floating_point else f"sw::{op}({listed})"
+    return forms[op].format(*operands, f="f" * (dtype is dtypes.float32), all=", ".join(operands))
 
 
 def convert(value: str, source: DType, target: DType) -> str:

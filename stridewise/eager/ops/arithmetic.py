@@ -48,7 +48,11 @@ class _Minus(Elementwise):
 
 
 ADD = Elementwise(
-    "add", "a, b", kernel=Ufunc("add"), derivatives={"a": lambda grad: grad, "b": lambda grad: grad}
+    "add",
+    "a, b",
+    kernel=Ufunc("add"),
+    derivatives={"a": lambda grad: grad, "b": lambda grad: grad},
+    lowers_to="add",
 )
 SUB = _Minus(
     "sub",
@@ -56,6 +60,7 @@ SUB = _Minus(
     kernel=Ufunc("subtract"),
     accepts=NUMERIC,
     derivatives={"a": lambda grad: grad, "b": lambda grad: -grad},
+    lowers_to="sub",
 )
 MUL = Elementwise(
     "mul",
@@ -65,6 +70,7 @@ MUL = Elementwise(
         "a": lambda grad, b: grad * conjugate(b),
         "b": lambda grad, a: grad * conjugate(a),
     },
+    lowers_to="mul",
 )
 DIV = Elementwise(
     "div",
@@ -75,6 +81,7 @@ DIV = Elementwise(
         "a": lambda grad, b: grad / conjugate(b),
         "b": lambda grad, a, b: -grad * conjugate(a / b / b),
     },
+    lowers_to="div",
 )
 NEG = _Minus(
     "neg",
@@ -82,6 +89,7 @@ NEG = _Minus(
     kernel=lambda xp, x: -x,  # Never in place: NumPy 2.4 misreads `x` if `out` is strided too.
     accepts=NUMERIC,
     derivatives={"x": lambda grad: -grad},
+    lowers_to="neg",
 )
 
 
@@ -242,6 +250,7 @@ def _division(name: str, kernel: Any, **derivatives: Any) -> Elementwise:
         check=_refuse_zero,
         checked=slice(1, 2),
         derivatives=derivatives,
+        lowers_to=name,
     )
 
 
@@ -316,6 +325,7 @@ POW = Elementwise(
     kernel=_power,
     accepts=NUMERIC,
     derivatives={"a": _power_by_base, "b": _power_by_exponent},
+    lowers_to="pow",
 )
 
 # PyTorch computes these powers so, which differs from `pow` at -0 and at minus infinity.

@@ -145,6 +145,7 @@ ATTENTION = Primitive(
     rule=_rule,
     kernel=_attend,
     derivatives={"query, key, value": _derivatives},
+    batching="leading",
 )
 # `means` holds, for each query, the dot product of its result with that result's gradient.
 ATTENTION_GRADIENTS: Primitive = Primitive(
@@ -152,4 +153,5 @@ ATTENTION_GRADIENTS: Primitive = Primitive(
     "query, key, value, grad, peaks, totals, means, *masks",
     rule=_gradients_rule,
     kernel=_differentiate,
+    batching="leading",
 )

@@ -8,9 +8,10 @@ from stridewise.eager.hints import Any, Callable, Operand, Tensor
 
 
 def _binary(
-    name: str, ufunc: str, symbol: str | None, accepts: Any = INTEGRAL
+    name: str, ufunc: str, symbol: str | None, accepts: Any = INTEGRAL, is_instruction: bool = True
 ) -> Callable[[Operand, Operand], Tensor]:
-    primitive = Elementwise(name, "a, b", kernel=Ufunc(ufunc), accepts=accepts)
+    lowers_to = name if is_instruction else None
+    primitive = Elementwise(name, "a, b", kernel=Ufunc(ufunc), accepts=accepts, lowers_to=lowers_to)
 
     @operator(name=name, inplace=True, symbol=symbol, primitive=primitive)
     def combine(input: Operand, other: Operand) -> Tensor:
@@ -24,10 +25,12 @@ bitwise_or = _binary("bitwise_or", "bitwise_or", "or")
 bitwise_xor = _binary("bitwise_xor", "bitwise_xor", "xor")
 bitwise_left_shift = _binary("bitwise_left_shift", "left_shift", "lshift", INTEGRAL & NUMERIC)
 bitwise_right_shift = _binary("bitwise_right_shift", "right_shift", "rshift", INTEGRAL & NUMERIC)
-gcd = _binary("gcd", "gcd", None, INTEGRAL & NUMERIC)
-lcm = _binary("lcm", "lcm", None, INTEGRAL & NUMERIC)
+gcd = _binary("gcd", "gcd", None, INTEGRAL & NUMERIC, is_instruction=False)
+lcm = _binary("lcm", "lcm", None, INTEGRAL & NUMERIC, is_instruction=False)
 
-BITWISE_NOT = Elementwise("bitwise_not", "x", kernel=Ufunc("invert"), accepts=INTEGRAL)
+BITWISE_NOT = Elementwise(
+    "bitwise_not", "x", kernel=Ufunc("invert"), accepts=INTEGRAL, lowers_to="bitwise_not"
+)
 
 
 @operator(inplace=True, primitive=BITWISE_NOT)

@@ -16,7 +16,12 @@ from stridewise.eager.ops.validation import refuse_numbers
 def _comparison(name: str, ufunc: str, *aliases: str) -> Callable[[Tensor, Operand], Tensor]:
     accepts = ANY_KIND if name in ("eq", "ne") else REAL
     primitive = Elementwise(
-        name, "a, b", kernel=Ufunc(ufunc), promotion=Promotion.TO_BOOL, accepts=accepts
+        name,
+        "a, b",
+        kernel=Ufunc(ufunc),
+        promotion=Promotion.TO_BOOL,
+        accepts=accepts,
+        lowers_to=name,
     )
 
     @operator(name=name, inplace=True, symbol=name, aliases=aliases, primitive=primitive)
@@ -59,6 +64,7 @@ WHERE: Elementwise = Elementwise(
         "a": lambda grad, condition: WHERE(condition, grad, 0),
         "b": lambda grad, condition: WHERE(condition, 0, grad),
     },
+    lowers_to="where",
 )
 
 
@@ -116,6 +122,7 @@ MAXIMUM: Elementwise = Elementwise(
         "a": lambda grad, a, b: _share(grad, a < b, a == b),
         "b": lambda grad, a, b: _share(grad, a > b, a == b),
     },
+    lowers_to="maximum",
 )
 MINIMUM: Elementwise = Elementwise(
     "minimum",
@@ -126,6 +133,7 @@ MINIMUM: Elementwise = Elementwise(
         "a": lambda grad, a, b: _share(grad, a > b, a == b),
         "b": lambda grad, a, b: _share(grad, a < b, a == b),
     },
+    lowers_to="minimum",
 )
 
 

@@ -107,6 +107,7 @@ COMPLEX = Primitive(
     rule=_complex_rule,
     kernel=_complex_kernel,
     derivatives={"real": lambda grad: real(grad), "imag": lambda grad: imag(grad)},
+    batching="broadcasting",
 )
 CONJ = Elementwise(
     "conj", "x", kernel=Ufunc("conjugate"), derivatives={"x": lambda grad: grad.conj()}

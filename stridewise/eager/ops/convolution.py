@@ -166,6 +166,7 @@ CONVOLUTION = Primitive(
     rule=_convolution_rule,
     kernel=_convolve,
     derivatives={"x": _by_input, "weight": _by_weight},
+    batching="convolution",
 )
 # In both gradients, `y` has the shape of the convolution's result, and `shape` is their own.
 INPUT_GRADIENT: Primitive = Primitive(
@@ -179,6 +180,7 @@ INPUT_GRADIENT: Primitive = Primitive(
             grad, conjugate(y), geometry=geometry, shape=weight_spec.shape
         ),
     },
+    batching="convolution",
 )
 WEIGHT_GRADIENT: Primitive = Primitive(
     "convolution_weight_gradient",
@@ -191,4 +193,5 @@ WEIGHT_GRADIENT: Primitive = Primitive(
         ),
         "y": lambda grad, x, geometry: CONVOLUTION(conjugate(x), grad, geometry=geometry),
     },
+    batching="convolution",
 )

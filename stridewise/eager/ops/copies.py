@@ -42,7 +42,13 @@ def _copy_kernel(xp: Any, x: Any, *, like: Spec) -> Any:
 
 
 COPY = Primitive(
-    "copy", "x", rule=_copy_rule, kernel=_copy_kernel, derivatives={"x": lambda grad: grad}
+    "copy",
+    "x",
+    rule=_copy_rule,
+    kernel=_copy_kernel,
+    derivatives={"x": lambda grad: grad},
+    lowers_to="convert",
+    batching="like",
 )
 
 

@@ -51,6 +51,7 @@ EYE = Primitive(
     rule=lambda like: like,
     kernel=lambda xp, like: xp.eye(*like.shape, dtype=like.dtype.numpy),
     decomposition=_eye_by_comparing,
+    batching="like",
 )
 
 

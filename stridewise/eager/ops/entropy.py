@@ -48,6 +48,7 @@ PICK_CLASS = Primitive(
     derivatives={
         "x": lambda grad, x_spec, target: where(is_target(target, x_spec.shape[1]), grad, 0)
     },
+    batching="rows",
 )
 
 
@@ -76,6 +77,7 @@ CROSS_ENTROPY = Primitive(
     kernel=_cross_entropy_kernel,
     decomposition=_cross_entropy,
     derivatives={"x": _cross_entropy_derivative},
+    batching="rows",
 )
 
 
@@ -104,6 +106,7 @@ CROSS_ENTROPY_GRADIENT = Primitive(
         "scale": lambda grad, x: grad * x.exp(),
         "amount": lambda grad, target: -PICK_CLASS(grad, target),
     },
+    batching="rows",
 )
 
 

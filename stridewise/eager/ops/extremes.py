@@ -63,6 +63,7 @@ def _located(extreme: Reduction) -> Primitive:
         kernel=_located_kernel,
         decomposition=lambda x, found, dims, keepdim: extreme(x, dims=dims, keepdim=keepdim),
         derivatives={"x": _located_derivative},
+        batching="leading",
     )
 
 

@@ -27,14 +27,30 @@ def _full_kernel(xp: Any, value: Number, *, like: Spec) -> Any:
     return array
 
 
-EMPTY = Primitive("empty", "", rule=lambda like: like, kernel=lambda xp, like: HOST.allocate(like))
-FULL = Primitive("full", "value", rule=lambda value, like: like, kernel=_full_kernel)
+EMPTY = Primitive(
+    "empty",
+    "",
+    rule=lambda like: like,
+    kernel=lambda xp, like: HOST.allocate(like),
+    lowers_to="constant",
+    batching="like",
+)
+FULL = Primitive(
+    "full",
+    "value",
+    rule=lambda value, like: like,
+    kernel=_full_kernel,
+    lowers_to="constant",
+    batching="like",
+)
 IOTA = Primitive(
     "iota",
     "",
     rule=lambda like: like,
     kernel=lambda xp, like: xp.arange(like.numel, dtype="int64"),
     bounds=lambda like: (0, like.numel - 1),
+    lowers_to="iota",
+    batching="like",
 )
 
 

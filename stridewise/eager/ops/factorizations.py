@@ -79,6 +79,7 @@ CHOLESKY = Primitive(
     rule=lambda a: (by_columns(a, a.shape), status_spec(a)),
     kernel=_cholesky_kernel,
     derivatives={"a": _cholesky_derivative},
+    batching="leading",
 )
 
 
@@ -118,6 +119,7 @@ CHOLESKY_SOLVE: Primitive = Primitive(
     rule=solution_spec,
     kernel=_cholesky_solve_kernel,
     derivatives={"lower, b": _cholesky_solve_derivatives},
+    batching="systems",
 )
 
 
@@ -163,6 +165,7 @@ QR = Primitive(
     rule=_qr_rule,
     kernel=lambda xp, a, mode: tuple(xp.linalg.qr(a, mode)),
     derivatives={"a": _qr_derivative},
+    batching="leading",
 )
 
 
@@ -230,7 +233,12 @@ def _row_order_kernel(xp: Any, pivots: Any, *, rows: int) -> Any:
 
 
 LU_FACTOR = Primitive(
-    "lu", "a", rule=_lu_rule, kernel=_lu_kernel, derivatives={"a": _lu_derivative}
+    "lu",
+    "a",
+    rule=_lu_rule,
+    kernel=_lu_kernel,
+    derivatives={"a": _lu_derivative},
+    batching="leading",
 )
 ROW_ORDER = Primitive(
     "row_order",
@@ -238,6 +246,7 @@ ROW_ORDER = Primitive(
     rule=lambda pivots, rows: pivots.new((*pivots.shape[:-1], rows), dtypes.int64),
     kernel=_row_order_kernel,
     may_fail=True,
+    batching="leading",
 )
 
 

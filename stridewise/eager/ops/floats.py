@@ -21,16 +21,14 @@ from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.arithmetic import flat
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.complex_numbers import complex
-from stridewise.eager.ops.mathematics import unary
+from stridewise.eager.ops.mathematics import instruction, unary
 from stridewise.eager.ops.promotion import float_dtype_of, upcast, widened
 from stridewise.eager.ops.validation import require_floating, require_real, require_same_dtype
 from stridewise.eager.primitive import Primitive
 
 
 def _rounding(name: str, *aliases: str) -> Callable[[Tensor], Tensor]:
-    return unary(
-        name, Ufunc(name), flat, aliases=aliases, promotion=Promotion.SAME, accepts=REAL_NUMERIC
-    )
+    return instruction(name, flat, aliases=aliases, promotion=Promotion.SAME, accepts=REAL_NUMERIC)
 
 
 floor = _rounding("floor")
@@ -38,7 +36,12 @@ ceil = _rounding("ceil")
 trunc = _rounding("trunc", "fix")
 
 ROUND = Elementwise(
-    "round", "x", kernel=lambda xp, x: xp.round(x), accepts=REAL_NUMERIC, derivatives={"x": flat}
+    "round",
+    "x",
+    kernel=lambda xp, x: xp.round(x),
+    accepts=REAL_NUMERIC,
+    derivatives={"x": flat},
+    lowers_to="round",
 )
 
 
@@ -82,7 +85,12 @@ isinf = _predicate("isinf", decomposition=_is_infinite)
 isfinite = _predicate("isfinite", decomposition=lambda x: x * 0 == 0)
 
 SIGNBIT = Elementwise(
-    "signbit", "x", kernel=Ufunc("signbit"), promotion=Promotion.TO_BOOL, accepts=FLOATING
+    "signbit",
+    "x",
+    kernel=Ufunc("signbit"),
+    promotion=Promotion.TO_BOOL,
+    accepts=FLOATING,
+    lowers_to="signbit",
 )
 
 
@@ -144,6 +152,7 @@ COPYSIGN = Elementwise(
     promotion=Promotion.TO_FLOAT,
     accepts=REAL,
     derivatives={"a": lambda grad, a, out: grad * (a.sign() * out.sign()), "b": flat},
+    lowers_to="copysign",
 )
 
 
@@ -159,6 +168,7 @@ NEXTAFTER = Elementwise(
     kernel=Ufunc("nextafter"),
     accepts=FLOATING,
     derivatives={"a": lambda grad, a, b: where(a != b, grad, 0), "b": flat},
+    lowers_to="nextafter",
 )
 # An elementwise primitive would step in float32, and the step would be rounded away.
 NEXT_HALF = Primitive(
@@ -167,6 +177,7 @@ NEXT_HALF = Primitive(
     rule=NEXTAFTER.rule,
     kernel=NEXTAFTER.kernel,
     derivatives=NEXTAFTER.derivatives,
+    batching="broadcasting",
 )
 
 
@@ -204,6 +215,7 @@ FREXP = Primitive(
     rule=lambda x: (x.new(), x.new(dtype=dtypes.int32)),
     kernel=lambda xp, x: xp.frexp(x),
     derivatives={"x": lambda grad, out: ldexp(grad[0], -out[1])},
+    batching="leading",
 )
 
 

@@ -54,6 +54,7 @@ FFT: Primitive = Primitive(
             grad, dim=dim, norm=OPPOSITE[norm], inverse=not inverse
         )
     },
+    batching="leading",
 )
 RFFT = Primitive(
     "rfft",
@@ -61,6 +62,7 @@ RFFT = Primitive(
     rule=lambda x, dim, norm: _with_size(x, dim, x.shape[dim] // 2 + 1, x.dtype.to_complex()),
     kernel=lambda xp, x, dim, norm: xp.fft.rfft(x, None, dim, norm),
     derivatives={"x": _half_spectrum_derivative},
+    batching="leading",
 )
 IRFFT = Primitive(
     "irfft",
@@ -68,6 +70,7 @@ IRFFT = Primitive(
     rule=lambda x, dim, size, norm: _with_size(x, dim, size, x.dtype.to_real()),
     kernel=lambda xp, x, dim, size, norm: xp.fft.irfft(x, size, dim, norm),
     derivatives={"x": _real_signal_derivative},
+    batching="leading",
 )
 
 

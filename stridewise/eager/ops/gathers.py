@@ -158,6 +158,8 @@ INDEX = Primitive(
     derivatives={
         "x": lambda grad, x_spec, indices: put(grad.new_zeros(x_spec.shape), indices, grad, True)
     },
+    lowers_to="gather",
+    batching="index",
 )
 INDEX_PUT = Primitive(
     "index_put",
@@ -169,6 +171,8 @@ INDEX_PUT = Primitive(
     ),
     checked=slice(2, None),
     derivatives={"x": _overwritten_derivative, "values": lambda grad, indices: pick(grad, indices)},
+    lowers_to="scatter",
+    batching="scatter",
 )
 
 

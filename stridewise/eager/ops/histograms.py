@@ -84,6 +84,7 @@ HISTC = Primitive(
     rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins)),
     kernel=_histc_kernel,
     may_fail=True,
+    batching="leading",
 )
 BIN_EDGES = Primitive(
     "bin_edges",
@@ -91,6 +92,7 @@ BIN_EDGES = Primitive(
     rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins + 1)),
     kernel=_edges_kernel,
     may_fail=True,
+    batching="leading",
 )
 
 

@@ -41,6 +41,8 @@ CAT = Primitive(
     rule=_cat_rule,
     kernel=lambda xp, *parts, dim: xp.concatenate(parts, dim),
     derivatives={"*parts": _cat_derivative},
+    lowers_to="update",
+    batching="leading",
 )
 
 

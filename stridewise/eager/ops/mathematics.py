@@ -48,6 +48,13 @@ def unary(
     return apply
 
 
+def instruction(
+    name: str, derivative: Callable[..., Tensor], ufunc: str | None = None, **parts: Any
+) -> Callable[[Tensor], Tensor]:
+    """Declare a function that both NumPy and the compiler's back ends have."""
+    return unary(name, Ufunc(ufunc or name), derivative, lowers_to=name, **parts)
+
+
 def special(name: str) -> Callable[..., Any]:
     """A kernel from SciPy, which is slow to import and so is loaded on first use."""
 
@@ -62,7 +69,7 @@ def special(name: str) -> Callable[..., Any]:
 def _inverse(name: str, derivative: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
     """`asin` is also called `arcsin`, as it is in NumPy."""
     alias = f"arc{name[1:]}"
-    return unary(name, Ufunc(alias), derivative, aliases=[alias])
+    return instruction(name, derivative, alias, aliases=[alias])
 
 
 class _Rectifier(Ufunc):
@@ -79,20 +86,20 @@ def _sigmoid_kernel(xp: Any, x: Any) -> Any:
     return xp.divide(1, result, out=result)
 
 
-exp = unary("exp", Ufunc("exp"), lambda grad, out: grad * conjugate(out))
-exp2 = unary("exp2", Ufunc("exp2"), lambda grad, out: grad * conjugate(out) * LN2)
-expm1 = unary("expm1", Ufunc("expm1"), lambda grad, out: grad * conjugate(out + 1))
-log = unary("log", Ufunc("log"), lambda grad, x: grad / conjugate(x))
-log2 = unary("log2", Ufunc("log2"), lambda grad, x: grad / conjugate(x * LN2))
-log10 = unary("log10", Ufunc("log10"), lambda grad, x: grad / conjugate(x * LN10))
-log1p = unary("log1p", Ufunc("log1p"), lambda grad, x: grad / conjugate(x + 1))
+exp = instruction("exp", lambda grad, out: grad * conjugate(out))
+exp2 = instruction("exp2", lambda grad, out: grad * conjugate(out) * LN2)
+expm1 = instruction("expm1", lambda grad, out: grad * conjugate(out + 1))
+log = instruction("log", lambda grad, x: grad / conjugate(x))
+log2 = instruction("log2", lambda grad, x: grad / conjugate(x * LN2))
+log10 = instruction("log10", lambda grad, x: grad / conjugate(x * LN10))
+log1p = instruction("log1p", lambda grad, x: grad / conjugate(x + 1))
 
-sin = unary("sin", Ufunc("sin"), lambda grad, x: grad * conjugate(x.cos()))
-cos = unary("cos", Ufunc("cos"), lambda grad, x: grad * -conjugate(x.sin()))
-tan = unary("tan", Ufunc("tan"), lambda grad, out: grad * conjugate(1 + out * out))
-sinh = unary("sinh", Ufunc("sinh"), lambda grad, x: grad * conjugate(x.cosh()))
-cosh = unary("cosh", Ufunc("cosh"), lambda grad, x: grad * conjugate(x.sinh()))
-tanh = unary("tanh", Ufunc("tanh"), lambda grad, out: grad * conjugate(1 - out * out))
+sin = instruction("sin", lambda grad, x: grad * conjugate(x.cos()))
+cos = instruction("cos", lambda grad, x: grad * -conjugate(x.sin()))
+tan = instruction("tan", lambda grad, out: grad * conjugate(1 + out * out))
+sinh = instruction("sinh", lambda grad, x: grad * conjugate(x.cosh()))
+cosh = instruction("cosh", lambda grad, x: grad * conjugate(x.sinh()))
+tanh = instruction("tanh", lambda grad, out: grad * conjugate(1 - out * out))
 
 asin = _inverse("asin", lambda grad, x: grad * conjugate((1 - x * x).rsqrt()))
 acos = _inverse("acos", lambda grad, x: grad * -conjugate((1 - x * x).rsqrt()))
@@ -109,7 +116,7 @@ def _acosh_derivative(grad: Tensor, x: Tensor) -> Tensor:
 
 acosh = _inverse("acosh", _acosh_derivative)
 
-sqrt = unary("sqrt", Ufunc("sqrt"), lambda grad, out: grad / conjugate(2 * out))
+sqrt = instruction("sqrt", lambda grad, out: grad / conjugate(2 * out))
 rsqrt = unary(
     "rsqrt",
     lambda xp, x: 1 / xp.sqrt(x),
@@ -130,10 +137,10 @@ relu = unary(
     accepts=REAL_NUMERIC,
     decomposition=lambda x: x.maximum(x.new_zeros(())),
 )
-abs = unary(
+abs = instruction(
     "abs",
-    Ufunc("absolute"),
     lambda grad, x: grad * x.sgn(),
+    "absolute",
     aliases=["absolute"],
     forms={"inplace": True, "symbol": "abs"},
     promotion=Promotion.TO_REAL,
@@ -175,6 +182,7 @@ ATAN2 = Elementwise(
     promotion=Promotion.TO_FLOAT,
     accepts=REAL,
     derivatives={"y, x": _atan2_derivatives},
+    lowers_to="atan2",
 )
 HYPOT = Elementwise(
     "hypot",
@@ -185,6 +193,7 @@ HYPOT = Elementwise(
         "a": lambda grad, a, out: grad * (a / out),
         "b": lambda grad, b, out: grad * (b / out),
     },
+    lowers_to="hypot",
 )
 
 

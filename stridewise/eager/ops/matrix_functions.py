@@ -136,6 +136,7 @@ PSEUDO_INVERSE = Primitive(
     rule=lambda a, value: value.new(),
     kernel=lambda xp, a, value: value,
     derivatives={"a": _pinv_derivative},
+    batching="leading",
 )
 
 
@@ -227,6 +228,7 @@ MATRIX_EXP: Primitive = Primitive(
     rule=Spec.new,
     kernel=_exponential_kernel,
     derivatives={"a": _exponential_derivative},
+    batching="leading",
 )
 
 

@@ -37,6 +37,7 @@ VARIANCE_AROUND = Primitive(
     kernel=_variance_kernel,
     decomposition=_variance,
     derivatives={"x, mean": _variance_derivatives},
+    batching="leading",
 )
 
 
@@ -77,4 +78,5 @@ RESCALE = Elementwise(
         "bias": lambda grad: grad,
         "factors": _rescale_by_factor,
     },
+    batching="rescale",
 )

@@ -88,6 +88,7 @@ RANKED = Primitive(
     rule=_ranked_rule,
     kernel=_ranked_kernel,
     bounds=lambda x, dim, **ranks: (0, x.shape[dim] - 1),
+    batching="leading",
 )
 
 

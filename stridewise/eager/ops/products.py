@@ -47,6 +47,7 @@ MATMUL: Primitive = Primitive(
         "a": lambda grad, b: MATMUL(grad, conjugate(b).mT),
         "b": lambda grad, a, b_spec: _laid_out_like(b_spec, conjugate(a).mT, grad),
     },
+    batching="matmul",
 )
 
 

@@ -29,6 +29,8 @@ RANDOM_BITS = Primitive(
     kernel=lambda xp, seed, start, like: philox.words(xp, seed, start, like.numel).reshape(
         like.shape
     ),
+    lowers_to="philox",
+    batching="like",
 )
 
 

@@ -22,6 +22,8 @@ FLIP: Primitive = Primitive(
     rule=lambda x, dims: x.restrided(x.shape, x.strides_in(MemoryFormat.preserve_format)),
     kernel=lambda xp, x, dims: xp.flip(x, dims),
     derivatives={"x": lambda grad, dims: FLIP(grad, dims=dims)},
+    lowers_to="as_strided",
+    batching="leading",
 )
 
 
@@ -79,6 +81,7 @@ ROLL: Primitive = Primitive(
     kernel=lambda xp, x, shifts: xp.roll(x, shifts, tuple(range(x.ndim))),
     decomposition=_roll_by_joining,
     derivatives={"x": lambda grad, shifts: grad.roll([-n for n in shifts], range(len(shifts)))},
+    batching="leading",
 )
 
 
@@ -198,6 +201,7 @@ PAD = Primitive(
     kernel=_pad_kernel,
     decomposition=_pad_by_joining,
     derivatives={"x": lambda grad, x_spec, margins: grad[_interior(x_spec.shape, margins)]},
+    batching="pad",
 )
 
 

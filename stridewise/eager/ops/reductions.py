@@ -27,7 +27,7 @@ class Reduction(Primitive):
         def rule(x: Spec, *, dims: Axes, keepdim: bool) -> Spec:
             return x.new(reduced_shape(x.shape, dims, keepdim), result_dtype)
 
-        super().__init__(name, "x", rule=rule, **parts)
+        super().__init__(name, "x", rule=rule, batching="reduction", **parts)
 
     def over(self, input: Tensor, dim: Dims | None, keepdim: bool) -> Tensor:
         return self(input, dims=reduced_dims(input, dim), keepdim=bool(keepdim))
@@ -135,6 +135,7 @@ SUM = Reduction(
     "sum",
     kernel=_sum_kernel,
     derivatives={"x": lambda grad, x_spec, dims: restore(grad, x_spec, dims)},
+    lowers_to="sum",
 )
 # Converts as it goes, where `SUM` would need an int64 copy of, say, a whole mask.
 INTEGER_SUM = Reduction(
@@ -143,16 +144,18 @@ INTEGER_SUM = Reduction(
     kernel=_integer_sum_kernel,
     decomposition=lambda x, dims, keepdim: SUM(x.long(), dims=dims, keepdim=keepdim),
 )
-PROD = Reduction("prod", kernel=_prod_kernel, derivatives={"x": _prod_derivative})
+PROD = Reduction("prod", kernel=_prod_kernel, derivatives={"x": _prod_derivative}, lowers_to="prod")
 AMAX = Reduction(
     "amax",
     kernel=lambda xp, x, dims, keepdim: xp.max(without_halves(x), dims, keepdims=keepdim),
     derivatives={"x": _extreme_derivative},
+    lowers_to="amax",
 )
 AMIN = Reduction(
     "amin",
     kernel=lambda xp, x, dims, keepdim: xp.min(without_halves(x), dims, keepdims=keepdim),
     derivatives={"x": _extreme_derivative},
+    lowers_to="amin",
 )
 
 

@@ -45,6 +45,7 @@ RESAMPLE: Primitive = Primitive(
             grad, index, dim=dim, length=x_spec.shape[dim]
         )
     },
+    batching="resampling",
 )
 COLLECT: Primitive = Primitive(
     "collect",
@@ -53,4 +54,5 @@ COLLECT: Primitive = Primitive(
     kernel=_collect_kernel,
     decomposition=_collect,
     derivatives={"x": lambda grad, index, dim: RESAMPLE(grad, index, dim=dim)},
+    batching="resampling",
 )

@@ -24,7 +24,12 @@ def _scan(name: str, ufunc: str, derivative: Callable[..., Tensor]) -> Primitive
         return getattr(xp, ufunc).accumulate(terms, dim, terms.dtype, None if terms is x else terms)
 
     return Primitive(
-        name, "x", rule=lambda x, dim: x.new(), kernel=kernel, derivatives={"x": derivative}
+        name,
+        "x",
+        rule=lambda x, dim: x.new(),
+        kernel=kernel,
+        derivatives={"x": derivative},
+        batching="leading",
     )
 
 
@@ -113,6 +118,7 @@ def _record_positions(name: str, ufunc: str) -> Primitive:
         rule=lambda x, dim: x.new(dtype=dtypes.int64),
         kernel=kernel,
         bounds=lambda x, dim: (0, x.shape[dim] - 1),
+        batching="leading",
     )
 
 

@@ -45,6 +45,7 @@ SEARCHSORTED = Primitive(
     rule=_search_rule,
     kernel=_search_kernel,
     bounds=lambda edges, values, right: (0, edges.shape[-1]),
+    batching="search",
 )
 
 
@@ -92,6 +93,7 @@ ISIN = Primitive(
     "x, members",
     rule=lambda x, members, invert: x.new(dtype=dtypes.bool_),
     kernel=lambda xp, x, members, invert: xp.isin(x, members, invert=invert),
+    batching="membership",
 )
 
 

@@ -47,6 +47,7 @@ SOFTMAX = Primitive(
     kernel=_softmax_kernel,
     decomposition=_softmax,
     derivatives={"x": lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True))},
+    batching="leading",
 )
 LOG_SOFTMAX = Primitive(
     "log_softmax",
@@ -55,6 +56,7 @@ LOG_SOFTMAX = Primitive(
     kernel=_log_softmax_kernel,
     decomposition=_log_softmax,
     derivatives={"x": lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True)},
+    batching="leading",
 )
 
 

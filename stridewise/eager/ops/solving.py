@@ -79,6 +79,7 @@ SOLVE: Primitive = Primitive(
     rule=lambda a, b: (solution_spec(a, b), status_spec(a)),
     kernel=_solve_kernel,
     derivatives={"a, b": _solve_derivatives},
+    batching="systems",
 )
 
 
@@ -113,6 +114,7 @@ SUBSTITUTE: Primitive = Primitive(
     rule=solution_spec,
     kernel=substitute,
     derivatives={"a, b": _substitute_derivatives},
+    batching="systems",
 )
 
 
@@ -234,6 +236,7 @@ ADJUGATE = Primitive(
     rule=Spec.new,
     kernel=_adjugate_kernel,
     derivatives={"a": _adjugate_derivative},
+    batching="leading",
 )
 DET = Primitive(
     "det",
@@ -241,6 +244,7 @@ DET = Primitive(
     rule=lambda a: a.new(a.shape[:-2]),
     kernel=lambda xp, a: xp.linalg.det(a),
     derivatives={"a": lambda grad, a: grad[..., None, None] * ADJUGATE(a).mH},
+    batching="leading",
 )
 SLOGDET = Primitive(
     "slogdet",
@@ -248,6 +252,7 @@ SLOGDET = Primitive(
     rule=lambda a: (a.new(a.shape[:-2]), a.new(a.shape[:-2], a.dtype.to_real())),
     kernel=lambda xp, a: tuple(xp.linalg.slogdet(a)),
     derivatives={"a": _slogdet_derivative},
+    batching="leading",
 )
 
 

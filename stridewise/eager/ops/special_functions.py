@@ -36,8 +36,8 @@ def _no_derivative(name: str) -> Callable[[Tensor], Tensor]:
     return refuse
 
 
-erf = _real("erf", "erf", lambda grad, x: grad * ERF_SLOPE * (-x * x).exp())
-erfc = _real("erfc", "erfc", lambda grad, x: grad * -ERF_SLOPE * (-x * x).exp())
+erf = _real("erf", "erf", lambda grad, x: grad * ERF_SLOPE * (-x * x).exp(), lowers_to="erf")
+erfc = _real("erfc", "erfc", lambda grad, x: grad * -ERF_SLOPE * (-x * x).exp(), lowers_to="erfc")
 erfinv = _real("erfinv", "erfinv", lambda grad, x: grad / ERF_SLOPE * x.erfinv().square().exp())
 erfcx = _namespaced("erfcx", "erfcx", lambda grad, x, out: grad * (2 * x * out - ERF_SLOPE))
 ndtri = _namespaced("ndtri", "ndtri", lambda grad, out: grad * SQRT_TAU * (out * out / 2).exp())
@@ -73,7 +73,7 @@ def _polygamma_kernel(xp: Any, x: Any, *, order: int) -> Any:
     return scale * special("zeta")(xp, order + 1, x.astype("float64"))
 
 
-lgamma = _real("lgamma", _lgamma_kernel, lambda grad, x: grad * digamma(x))
+lgamma = _real("lgamma", _lgamma_kernel, lambda grad, x: grad * digamma(x), lowers_to="lgamma")
 digamma: Callable[[Tensor], Tensor] = _real("digamma", "psi", lambda grad, x: grad * x.polygamma(1))
 
 POLYGAMMA = Elementwise(

@@ -47,7 +47,13 @@ def _iterative(name: str, rule: Callable[..., Any], derivative: Formula) -> Prim
             raise LinAlgError(f"{name}(): {error}; is the input finite?") from None
 
     return Primitive(
-        name, "a", rule=rule, kernel=kernel, may_fail=True, derivatives={"a": derivative}
+        name,
+        "a",
+        rule=rule,
+        kernel=kernel,
+        may_fail=True,
+        derivatives={"a": derivative},
+        batching="leading",
     )
 
 

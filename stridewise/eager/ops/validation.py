@@ -92,6 +92,7 @@ WITHIN = Primitive(
     decomposition=lambda x, allowed: x.new_ones((), dtype=dtypes.bool_),
     check=_check,
     checked=slice(1),
+    batching="checked",
 )
 
 

@@ -130,6 +130,7 @@ WINDOWS: Primitive = Primitive(
     kernel=_windows_kernel,
     decomposition=lambda x, window, at: window.view(x, 0).movedim(0, at),
     derivatives={"x": lambda grad, window, at: OVERLAP_ADD(grad, window=window, at=at)},
+    batching="leading",
 )
 OVERLAP_ADD: Primitive = Primitive(
     "overlap_add",
@@ -138,6 +139,7 @@ OVERLAP_ADD: Primitive = Primitive(
     kernel=_overlap_add_kernel,
     decomposition=_overlap_add,
     derivatives={"x": lambda grad, window, at: WINDOWS(grad, window=window, at=at)},
+    batching="leading",
 )
 
 
@@ -177,6 +179,7 @@ WINDOW_SUM = Primitive(
             grad.expand(window.size, *grad.shape), window=window, at=0
         )
     },
+    batching="leading",
 )
 
 
@@ -230,6 +233,7 @@ WINDOW_MAX = Primitive(
             where(is_chosen(x, window), grad, 0), window=window, at=0
         )
     },
+    batching="leading",
 )
 # The first tap that holds the maximum. As in PyTorch, the last NaN outranks it.
 WINDOW_ARGMAX = Primitive(
@@ -238,4 +242,5 @@ WINDOW_ARGMAX = Primitive(
     rule=lambda x, window: x.new(window.resized(x.shape, window.count), dtypes.int32),
     kernel=_argmax_kernel,
     decomposition=_argmax,
+    batching="leading",
 )
