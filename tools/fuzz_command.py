@@ -56,7 +56,8 @@ def _verdicts(check: Check, options: argparse.Namespace) -> Iterator[Verdict]:
 
 
 def _announce_and_check(check: Check, options: argparse.Namespace, seed: int) -> Verdict:
-    print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
+    if sys.stderr.isatty():
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
     return check(options, seed)
 
 

@@ -134,7 +134,7 @@ class Recorder(Tracer):
                     self.step = step
                     self.numbers += numbers
                     return self.pending(step.results[0])
-        if primitive is not WRITE or operands[0]._storage.recorder is self:
+        if primitive is not WRITE:
             return self._record_with_care(primitive, operands, attrs)
         with WRITING:  # No other thread may take the storage between admitting and recording.
             return self._record_with_care(primitive, operands, attrs)

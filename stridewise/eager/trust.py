@@ -8,6 +8,7 @@ declaration out costs time, and never a result.
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -41,7 +42,8 @@ def trust_in(code: CodeType) -> Trust | None:
 
 def _declaration(trust: Trust) -> Callable[[T], T]:
     def declare(subject: Any) -> Any:
-        if isinstance(subject, FunctionType):
+        # The code of a wrapper such as `contextmanager`'s is shared with the user's functions.
+        if isinstance(subject, FunctionType) and not _is_standard(subject):
             _declared.setdefault(id(subject.__code__), (trust, subject.__code__))
         elif isinstance(subject, property):
             for accessor in (subject.fget, subject.fset, subject.fdel):
@@ -54,6 +56,10 @@ def _declaration(trust: Trust) -> Callable[[T], T]:
         return subject
 
     return declare
+
+
+def _is_standard(function: FunctionType) -> bool:
+    return function.__globals__["__name__"].partition(".")[0] in sys.stdlib_module_names
 
 
 def trusted(subject: T) -> T:

@@ -1,8 +1,10 @@
 """The ways of calling `compile`, and what it makes of ordinary code."""
 
+import abc
 import copy
 import math
 import pickle
+import sys
 
 import pytest
 
@@ -194,3 +196,75 @@ def test_no_view_is_a_kernel():
     assert not torch.explain(views)(noise(4, 6)).kernels
     assert len(torch.explain(lambda x: views(x.exp()))(noise(4, 6)).kernels) == 1
     assert not torch.explain(lambda x: x.t()[1:] @ x[:, ::2])(noise(4, 6)).breaks
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="3.12 has a fixed limit on C calls")
+def test_recursion_is_as_deep_as_in_eager_mode():
+    def deepest(compile):
+        @compile
+        def dive(depth):
+            try:
+                return dive(depth + 1)
+            except RecursionError:
+                return depth
+
+        return dive(0)
+
+    limit = sys.getrecursionlimit()
+    assert deepest(torch.compile) > deepest(lambda function: function) - 30
+    assert sys.getrecursionlimit() == limit
+
+
+def test_a_compiled_callable_shows_the_attributes_of_its_object():
+    class Scale:
+        settings = "its own"
+
+        def __call__(self, x):
+            return x * self.factor
+
+    scale = Scale()
+    compiled = torch.compile(scale)
+    compiled.factor = 5
+    assert (scale.factor, compiled.settings, "factor" in dir(compiled)) == (5, "its own", True)
+    assert copy.deepcopy(compiled)(torch.tensor(2)).item() == 10
+    del compiled.factor
+    assert not hasattr(scale, "factor")
+    method = torch.compile(scale.__call__)
+    method.note = "kept here, since a method takes none"
+    assert method.note
+
+
+def test_compiling_a_module_tells_no_registry():
+    registry = []
+
+    class Registering(abc.ABCMeta):
+        def __new__(cls, name, bases, namespace, *, key):
+            registry.append(key)
+            return super().__new__(cls, name, bases, namespace)
+
+    class Net(nn.Module, metaclass=Registering, key="net"):
+        def forward(self, x):
+            return x + 1
+
+    compiled = torch.compile(Net())
+    assert isinstance(compiled, Net) and compiled(torch.tensor(1)) == 2 and registry == ["net"]
+
+
+def test_a_hook_gets_the_object_that_it_was_registered_on():
+    model, seen = nn.ReLU(), []
+    compiled = torch.compile(model)
+    for owner in (model, compiled):
+        owner.register_forward_hook(lambda module, *_, owner=owner: seen.append(module is owner))
+    compiled(whole(3)), model(whole(3))
+    assert seen == [True] * 4 and {model: "found"}[compiled] == "found"
+
+
+def test_forward_of_a_compiled_module_can_be_wrapped_and_put_back():
+    compiled, x = torch.compile(nn.ReLU()), whole(3)
+    repeated(lambda: compiled.forward(x))
+    assert torch.stats(compiled).direct_calls == 2
+    inner = compiled.forward
+    compiled.forward = lambda x: -inner(x)
+    assert_same(repeated(compiled, x)[-1], -x.relu())
+    del compiled.forward
+    assert_same(compiled(x), x.relu())

@@ -76,6 +76,10 @@ class Analysis:
             self._following[earlier] = found
         return later in self._following[earlier]
 
+    def raises_again(self, offset: int) -> bool:
+        """Then the frame is left from where the exception was first raised."""
+        return self._all[offset].opname == "RERAISE"
+
     def _successors(self, offset: int) -> list[int]:
         found = [each.target for each in self._handlers if each.start <= offset < each.end]
         return found + [target for target, _ in self._edges(offset)]

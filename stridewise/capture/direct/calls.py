@@ -37,25 +37,6 @@ class Calls:
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
         self.expose = Exposure(guards)
-        self.attributes = Attributes(guards, self.call)
-        self._models: dict[Any, Callable[..., object]] = {
-            getattr: self._getattr,
-            hasattr: self._getattr,
-            setattr: lambda *args: self.special("__setattr__", *args),
-            delattr: lambda *args: self.special("__delattr__", *args),
-            vars: lambda owner: self._getattr(owner, "__dict__"),
-            len: lambda value: self.special("__len__", value),
-            iter: lambda *args: self.iterate(*args) if len(args) == 1 else self.expose(args),
-            isinstance: lambda value, kinds: self._issubclass(type(value), kinds),
-            issubclass: self._issubclass,
-            id: guards.guard_address,
-            hash: lambda value: self.expose([value], Viewer.HASH),
-            sys.exc_info: self._exc_info,
-            # All that these look at is a type.
-            type: lambda value: None,
-            callable: lambda value: None,
-            super: lambda *args: None,
-        }
 
     def call(self, callee: Any, args: list[Any]) -> bool:
         """`args` has the values of keyword arguments too."""
@@ -120,8 +101,8 @@ class Calls:
         return False
 
     def _call_native(self, function: Any, args: list[Any], callee: Any) -> bool:
-        if model := self._models.get(function):
-            model(*args)
+        if model := _MODELS.get(function):
+            model(self, *args)
             return function is not iter
         if isinstance(function, natives.METHODS) and self._call_method(function, args):
             return True
@@ -144,7 +125,8 @@ class Calls:
             self._guards.require_transparent(owner)
             if type(rest[0]) is not str:
                 raise NotProved("it names an attribute by something other than a plain string")
-            (self.attributes.load if name == "__getattribute__" else self.attributes.store)(*args)
+            attributes = Attributes(self._guards, self.call)
+            (attributes.load if name == "__getattribute__" else attributes.store)(*args)
         elif name == "__call__" and home is type:
             self._construct(owner, rest)
         elif name == "__call__" and (home is functools.partial or home is types.FunctionType):
@@ -211,3 +193,25 @@ class Calls:
                 self._guards.require_transparent(kind)
                 if isinstance(kind, abc.ABCMeta):  # It changes when a class is registered.
                     self._guards.read_answer(abc.get_cache_token, [], abc.get_cache_token())
+
+
+# The built-in functions that look past special methods, or at less than all of their arguments.
+_MODELS: dict[Any, Callable[..., object]] = {
+    getattr: Calls._getattr,
+    hasattr: Calls._getattr,
+    setattr: lambda calls, *args: calls.special("__setattr__", *args),
+    delattr: lambda calls, *args: calls.special("__delattr__", *args),
+    vars: lambda calls, owner: calls.load_attribute(owner, "__dict__"),
+    len: lambda calls, value: calls.special("__len__", value),
+    iter: lambda calls, *args: calls.iterate(*args) if len(args) == 1 else calls.expose(args),
+    isinstance: lambda calls, value, kinds: calls._issubclass(type(value), kinds),
+    issubclass: Calls._issubclass,
+    id: lambda calls, value: calls._guards.guard_address(value),
+    hash: lambda calls, value: calls.expose([value], Viewer.HASH),
+    sys.exc_info: Calls._exc_info,
+    sys.exception: Calls._exc_info,
+    # All that these look at is a type.
+    type: lambda calls, value: None,
+    callable: lambda calls, value: None,
+    super: lambda calls, *args: None,
+}

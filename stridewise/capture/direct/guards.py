@@ -22,6 +22,7 @@ from stridewise.capture.direct.tensors import TensorGuards
 from stridewise.eager import dtypes
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.effects import Access
+from stridewise.eager.generator import default_generator
 from stridewise.eager.source import PACKAGE
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
@@ -84,7 +85,7 @@ class Guards:
         elif source := self.sources.get(id(value)):
             if expression != source.name:
                 script.require(f"{expression} is {source.name}")
-        elif natives.is_fixed(value) or _is_operator(value):
+        elif _is_fixed(value):
             self._require_identity(expression, value)
             self._add_source(script.constant(value), value, label)
         else:
@@ -206,7 +207,7 @@ class Guards:
 
     def compare(self, value: Any) -> None:
         """Whether it is the same object as another is about to matter."""
-        if id(value) in self.sources and not natives.is_fixed(value):
+        if id(value) in self.sources and not _is_fixed(value):
             self._compared.add(type(value))
 
     def guard_address(self, value: Any) -> None:
@@ -218,6 +219,8 @@ class Guards:
         """An expression for an object that needs no building."""
         if natives.is_plain(value) or issubclass(type(value), type):
             return self.script.constant(value)
+        if value is default_generator:
+            self.pin(value, "the default generator")
         source = self.sources.get(id(value))
         return source.name if source else None
 
@@ -434,6 +437,10 @@ def _modes() -> tuple[Any, ...]:
     return tuple([getattr(local.state, name) for name in MODES])
 
 
-def _is_operator(value: Any) -> bool:
-    is_function = type(value) is types.FunctionType
-    return is_function and trust_in(value.__code__) is Trust.OPERATOR
+def _is_fixed(value: Any) -> bool:
+    """Any other function may have a model in its closure, which an entry must not keep alive."""
+    if type(value) is not types.FunctionType:
+        return natives.is_fixed(value)
+    code = value.__code__
+    is_ours = value.__closure__ is None and code.co_filename.startswith(PACKAGE)
+    return is_ours or trust_in(code) is Trust.OPERATOR

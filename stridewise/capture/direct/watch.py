@@ -20,7 +20,6 @@ from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.instructions import Running
 from stridewise.capture.direct.script import NotProved
 from stridewise.eager.effects import Access
-from stridewise.eager.generator import default_generator
 from stridewise.eager.source import PACKAGE, SourceLine
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
@@ -49,8 +48,10 @@ class Watched(Running):
         self.offset = self.frame.f_lasti  # Of the last instruction that was reported.
         self.is_unexamined = True  # What the last instruction does with the results of calls.
 
-    def can_come_to(self, offset: int) -> bool:
-        return offset == self.offset or self.analysis.can_follow(self.offset, offset)
+    def can_come_to(self, offset: int, event: str) -> bool:
+        if offset == self.offset or self.analysis.can_follow(self.offset, offset):
+            return True
+        return event == "return" and self.analysis.raises_again(self.offset)
 
 
 def why_not_watchable() -> str | None:
@@ -72,7 +73,6 @@ class Watcher:
         try:
             self.guards = Guards(args, kwargs)
             self.guards.pin(function, "the function")
-            self.guards.pin(default_generator, "the default generator")
             self._calls = Calls(self.guards)
         except Exception as error:
             self.refusal = reason_of(error)
@@ -205,12 +205,12 @@ class Watcher:
     def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._stack and event in ("opcode", "return"):
             self._attempt(self._follow, frame, event, argument)
-        return self._on_instruction if self._stack else None
+        return self._on_instruction if self._stack and event != "return" else None
 
     def _follow(self, frame: FrameType, event: str, argument: Any) -> None:
         top, offset = self._stack[-1], frame.f_lasti
         # Another thread that runs the same code can make CPython leave reports out.
-        if not (isinstance(top, Watched) and top.frame is frame and top.can_come_to(offset)):
+        if not (isinstance(top, Watched) and top.frame is frame and top.can_come_to(offset, event)):
             raise NotProved("a part of the call was not seen")
         if event == "return":
             self._leave(frame, argument)
@@ -228,7 +228,7 @@ class Watcher:
             if isinstance(caller, Watched) and not (is_direct and caller.is_unexamined):
                 self._calls.expose([result])
         self._stack.pop()
-        frame.f_trace_lines = True  # A generator may go on, later, under a debugger.
+        frame.f_trace, frame.f_trace_lines = None, True  # A generator may outlive the call.
 
     def _on_internal(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return" and self._stack:
