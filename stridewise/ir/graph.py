@@ -96,6 +96,14 @@ class Node:
         return self.op == "convert" and self.inputs[0].dtype is self.dtype
 
     @property
+    def origin(self) -> Node:
+        """Where its elements come from, behind any views and conversions."""
+        node = self
+        while node.operation.forwards:
+            (node,) = node.inputs
+        return node
+
+    @property
     def call(self) -> Node | None:
         """The call that it is, or is a result of."""
         if self.operation.kind is not Kind.OPAQUE:

@@ -81,6 +81,7 @@ class Operation:
 
     is_pure: bool = True  # Equal nodes have equal values, so CSE may keep one for all.
     is_view: bool = False  # It computes nothing, and only says where to look in its input.
+    forwards: bool = False  # Its elements are those of its one input, if perhaps in another dtype.
     is_borrowed: bool = False  # Its memory is another's, so it cannot be written or returned.
     is_in_memory: bool = False  # It cannot be inlined into its users, so it always has a buffer.
     is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
@@ -124,6 +125,7 @@ _STRIDED = {"strides": Attribute.SIZES, "offset": Attribute.SIZE}
 _MAPPED = {"map": Attribute.MAP}
 _SCATTERED = {**_MAPPED, "viewed": Attribute.SIZES, "accumulate": Attribute.FLAG}
 _GIVEN: dict[str, Any] = {"gives_any": True, "is_in_memory": True}
+_VIEW: dict[str, Any] = {"is_view": True, "forwards": True, "is_borrowed": True}
 _IN_PLACE: dict[str, Any] = {"is_in_place": True, "is_in_memory": True}
 _REDUCES: dict[str, Any] = {"attrs": {"dims": Attribute.DIMS}, "is_in_memory": True}
 
@@ -135,8 +137,8 @@ _define("constant", Kind.SOURCE, 0, attrs={"value": Attribute.NUMBER}, gives_any
 _define("iota", Kind.SOURCE, 0, attrs={"index": Attribute.INDEX}, gives=dtypes.int64, cost=1)
 
 # `as_strided x` is a view as the runtime describes it. It becomes a `view`, with an index map.
-_define("as_strided", Kind.READ, 1, attrs=_STRIDED, is_view=True, is_borrowed=True)
-_define("view", Kind.READ, 1, attrs=_MAPPED, is_view=True, is_borrowed=True)
+_define("as_strided", Kind.READ, 1, attrs=_STRIDED, **_VIEW)
+_define("view", Kind.READ, 1, attrs=_MAPPED, **_VIEW)
 # `gather x, i...` is `x[i...]`.
 _define("gather", Kind.READ, 2, is_variadic=True, indices_from=1, cost=1)
 
@@ -162,7 +164,7 @@ _define("call", Kind.OPAQUE, 0, attrs=_CALLS, is_variadic=True, is_pure=False, *
 _define("result", Kind.OPAQUE, 1, attrs={"position": Attribute.INTEGER}, **_GIVEN)
 
 # Names, arity, dtypes, cost and accuracy. Exported programs store these names, so none may change.
-_instruction("convert", 1, STORED, 0, Accuracy.EXACT, gives_any=True)  # A copy, in any dtype.
+_instruction("convert", 1, STORED, 0, Accuracy.EXACT, gives_any=True, forwards=True)
 _instruction("where", 3, COMPUTED, 1, Accuracy.EXACT, conditions=1)
 _instruction("eq ne lt le gt ge", 2, COMPUTED, 1, Accuracy.THRESHOLD, gives=dtypes.bool_)
 _instruction("signbit", 1, COMPUTED, 1, Accuracy.SIGN, gives=dtypes.bool_)

@@ -21,9 +21,7 @@ Users = dict[Node, list[Node]]
 
 
 def number_in(node: Node) -> float | None:
-    while node.op in ("convert", "as_strided"):
-        node = node.inputs[0]
-    number: float | None = node.number
+    number: float | None = node.origin.number
     return number
 
 

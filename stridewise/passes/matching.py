@@ -38,9 +38,10 @@ def op(
 def first_match(patterns: Iterable[Pattern], node: Node, **named: Node) -> Match | None:
     """The first of some patterns that fits a node, given what some names stand for."""
     for pattern in patterns:
-        found = Match(pattern, dict(named), set())
-        if _fits(pattern, node, found.named, found.inside):
-            return found
+        if node.op in pattern.ops:  # Nearly every node fails here, before anything is allocated.
+            found = Match(pattern, dict(named), set())
+            if _fits(pattern, node, found.named, found.inside):
+                return found
     return None
 
 

@@ -64,7 +64,7 @@ def write_in_place(graph: Graph) -> Graph:
             is_free = is_ours and not is_needed_later and old.order == node.order
             is_in_memory = is_free and (target.call is not None or target.operation.is_in_place)
             is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
-            is_by_product = old in padding or _is_product(node.inputs[1])
+            is_by_product = old in padding or node.inputs[1].origin.operation.kind is Kind.PRODUCT
             is_in_memory |= is_by_product and old.op == "constant"
             if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)
@@ -77,12 +77,6 @@ def write_in_place(graph: Graph) -> Graph:
     result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
     _separate_outputs(result)
     return remove_dead_nodes(result)
-
-
-def _is_product(value: Node) -> bool:
-    while value.op in ("view", "convert"):
-        value = value.inputs[0]
-    return value.operation.kind is Kind.PRODUCT
 
 
 def _is_box(write: Node) -> bool:
