@@ -15,7 +15,7 @@ from stridewise._torch_backend.fallbacks import (
 )
 from stridewise._torch_backend.tensors import array_at, as_pytorch
 from stridewise._torch_backend.tracing import RegionTracer
-from stridewise.capture.admission import check_values
+from stridewise.capture.admission import ValueCheck
 from stridewise.capture.steps import Step, Use, Version
 from stridewise.capture.traces import Demand
 from stridewise.eager.backends import HOST
@@ -40,7 +40,7 @@ class Plan:
         inputs = tracer.inputs.values()
         writes = tuple(each.version for each in inputs if each.storage.recorder is tracer)
         self._code = Code(tracer, tracer.step, Demand(outputs, writes), places)
-        self._checks = [Check(tracer, *each, places) for each in tracer.checks]
+        self._checks = [Check(tracer, each, places) for each in tracer.checks]
         self._specs = [result._spec for result in results]
         self._not_empty = [at for at, tensor in enumerate(arguments) if tensor.numel()]
 
@@ -87,11 +87,11 @@ class Check:
     """Raises if an index or a divisor is bad. One that is not an argument is computed first."""
 
     def __init__(
-        self, tracer: RegionTracer, step: Step, position: int, places: Mapping[Storage, int]
+        self, tracer: RegionTracer, check: ValueCheck, places: Mapping[Storage, int]
     ) -> None:
-        use = step.operands[position]
+        use = check.step.operands[check.position]
         assert isinstance(use, Use) and isinstance(use.version, Version)
-        self._step, self._position, self._use = step, position, use
+        self._check, self._use = check, use
         self._code: Code | None = None
         if use.version.step.is_input:
             source = list(tracer.inputs.values())[use.version.step.inputs_before]
@@ -107,4 +107,4 @@ class Check:
         else:
             (array,) = self._code(addresses)
             values = HOST.view(flat_bytes(array), spec, offset)
-        check_values(self._step, self._position, values)
+        self._check(values)

@@ -13,10 +13,10 @@ from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import our_setting, spec_of
 from stridewise._torch_backend.updates import Updates
-from stridewise.capture import admission
+from stridewise.capture.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.cache import TraceCache
-from stridewise.capture.steps import Step, Use, Version
-from stridewise.capture.tracer import Tracer
+from stridewise.capture.steps import Step, Version
+from stridewise.capture.tracer import RunsEagerly
 from stridewise.eager import autocast, layout
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.primitive import Attrs, Primitive
@@ -28,20 +28,20 @@ from stridewise.eager.writes import WRITE
 aten = torch.ops.aten
 
 
-class RegionTracer(Tracer):
+class RegionTracer(AdmittingTracer):
     """Records what `compile` would. With no values at hand, it only notes what must be checked."""
 
     def __init__(self, cache: TraceCache) -> None:
         super().__init__(cache.root)
         self.cache = cache
-        self.checks: list[tuple[Step, int]] = []  # An operation, and which of its operands.
+        self.checks: list[ValueCheck] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         try:
             with recording(local.state, self), autocast.setting(None):
                 yield
-        except admission.RunsEagerly as refusal:
+        except RunsEagerly as refusal:
             raise Unsupported(refusal.reason or "it cannot be recorded") from None
 
     def record(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -49,20 +49,12 @@ class RegionTracer(Tracer):
             return operands[0]
         return super().record(primitive, operands, attrs)
 
-    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses, takes_meta=False)
-        return super().new_step(key, primitive, uses, attrs)
-
     def prepare(self, step: Step) -> None:
-        admission.prepare(step, takes_meta=False)
+        super().prepare(step)
         self.cache.steps += 1
 
-    def check(self, step: Step, operands: Sequence[Any]) -> None:
-        for position in step.to_check:
-            if isinstance(step.operands[position], Use):
-                self.checks.append((step, position))
-            else:
-                admission.check_values(step, position, operands[position])
+    def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
+        self.checks.append(check)
 
     def _written(self, target: Tensor, version: Version) -> Tensor:
         if target._storage in self.inputs:

@@ -3,89 +3,119 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.capture.recipes import RECALL
 from stridewise.capture.steps import Step, Use
+from stridewise.capture.tracer import RunsEagerly, Tracer
 from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
 from stridewise.eager import layout
-from stridewise.eager.backends import BACKENDS, HOST, backend_of
+from stridewise.eager.backends import BACKENDS, backend_of
 from stridewise.eager.devices import CPU, META
 from stridewise.eager.ops.copies import COPY
-from stridewise.eager.primitive import Primitive
+from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
+from stridewise.eager.tensor import Tensor
 from stridewise.eager.writes import WRITE
 
 CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
+COMPLEX = "complex numbers are not compiled", "compute on the real and imaginary parts"
 
 
-class RunsEagerly(Exception):
-    """An operation cannot be recorded. With no reason, that loses nothing worth reporting."""
+class ValueCheck(NamedTuple):
+    """An operand whose values may make its operation fail: an index, a divisor or a class."""
 
-    def __init__(self, reason: str | None) -> None:
-        self.reason = reason
+    step: Step
+    position: int
+
+    def __call__(self, values: Any) -> None:
+        """Raise what eager mode would raise."""
+        step = self.step
+        assert step.device is not None
+        check = backend_of(step.device).check
+        local.state.quietly(check, step.primitive, step.specs, self.position, values, step.attrs)
 
 
-def refuse_unrecordable(primitive: Primitive, uses: Sequence[Any], takes_meta: bool) -> None:
+class AdmittingTracer(Tracer):
+    """Records what a graph can compute, and raises `RunsEagerly` of all else."""
+
+    takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
+
+    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
+        _refuse_unrecordable(primitive, uses, self.takes_meta)
+        return super().new_step(key, primitive, uses, attrs)
+
+    def prepare(self, step: Step) -> None:
+        """Refuse a new step by its results, or work out what to check each time it is taken."""
+        primitive = step.primitive
+        assert primitive is not None
+        for version in step.results if primitive is not WRITE else ():
+            _refuse_spec(version.spec, self.takes_meta)
+            if not version.spec.is_dense:
+                raise RunsEagerly("its result has gaps", "use a contiguous tensor")
+        own_weight = 1 if is_fusible(primitive) else CHEAP_TO_PEEK + 1
+        step.weight = min(
+            own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
+        )
+        if primitive.check is not None and step.device is not META:
+            positions = primitive.positions_to_check(step.specs)
+            step.to_check = tuple([at for at in positions if not _is_proved_valid(step, at)])
+
+    def check(self, step: Step, operands: Sequence[Any]) -> None:
+        for at in step.to_check:
+            if isinstance(operands[at], Tensor):
+                self.check_tensor(ValueCheck(step, at), operands[at])
+            else:
+                ValueCheck(step, at)(operands[at])
+
+    def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
+        """Make the check now, or see to it that it is made when there are values."""
+        raise NotImplementedError
+
+
+def _refuse_unrecordable(primitive: Primitive, uses: Sequence[Any], takes_meta: bool) -> None:
     """What can be told before the shape rule runs."""
     if primitive.rule is None:
-        raise RunsEagerly("the shape of its result depends on values")
+        raise RunsEagerly(
+            "the shape of its result depends on values",
+            "keep the shape fixed, with a mask and torch.where",
+        )
     if primitive.may_fail:
-        raise RunsEagerly("it can fail on some values")
+        raise RunsEagerly(
+            "it can fail on some values",
+            "moving it before or after the compiled code keeps the graph whole",
+        )
     for use in uses:
         if isinstance(use, tuple):
             version, spec, _ = use
             _refuse_spec(spec, takes_meta)
             if version is not None and version.spec.dtype is not spec.dtype:
-                raise RunsEagerly("it reads the bytes of one dtype as another")
+                raise RunsEagerly(
+                    "it reads the bytes of one dtype as another",
+                    "convert with .to(dtype), or take the view before the call",
+                )
         elif use is complex:
-            raise RunsEagerly("complex numbers are not compiled")
+            raise RunsEagerly(*COMPLEX)
         elif use not in NUMBER_DTYPES:
-            raise RunsEagerly(None)  # Eager mode has the error for it.
+            raise RunsEagerly  # Eager mode has the error for it.
     if primitive is WRITE:
         target = uses[0][1]
         if not target.numel:
-            raise RunsEagerly(None)
+            raise RunsEagerly
         if layout.may_overlap_itself(target.shape, target.strides):
-            raise RunsEagerly("its target overlaps itself")
+            raise RunsEagerly("its target overlaps itself", "use a contiguous tensor")
 
 
 def _refuse_spec(spec: Spec, takes_meta: bool) -> None:
     if spec.device is META and not takes_meta:
-        raise RunsEagerly(None)
+        raise RunsEagerly
     if spec.device is not CPU and spec.device.type in BACKENDS:
-        raise RunsEagerly(f"there is no compiler for {spec.device}")
+        raise RunsEagerly(f"there is no compiler for {spec.device}", "move the tensors to the CPU")
     if spec.dtype.is_complex:
-        raise RunsEagerly("complex numbers are not compiled")
-
-
-def prepare(step: Step, takes_meta: bool) -> None:
-    """Refuse a new step by its results, or work out what to check each time that it is taken."""
-    primitive = step.primitive
-    assert primitive is not None
-    if primitive.name in HOST.kernels:
-        raise RunsEagerly("its CPU kernel has been replaced")
-    for version in step.results if primitive is not WRITE else ():
-        _refuse_spec(version.spec, takes_meta)
-        if not version.spec.is_dense:
-            raise RunsEagerly("its result has gaps")
-    own_weight = 1 if is_fusible(primitive) else CHEAP_TO_PEEK + 1
-    step.weight = min(
-        own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
-    )
-    if primitive.check is not None and step.device is not META:
-        positions = primitive.positions_to_check(step.specs)
-        step.to_check = tuple([at for at in positions if not _is_proved_valid(step, at)])
-
-
-def check_values(step: Step, position: int, values: Any) -> None:
-    """Raise what eager mode would raise of one operand."""
-    assert step.device is not None
-    check = backend_of(step.device).check
-    local.state.quietly(check, step.primitive, step.specs, position, values, step.attrs)
+        raise RunsEagerly(*COMPLEX)
 
 
 def crosses_devices(step: Step) -> bool:

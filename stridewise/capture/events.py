@@ -7,7 +7,7 @@ import dataclasses
 import warnings
 from typing import TYPE_CHECKING, ClassVar
 
-from stridewise.capture.remedies import remedy_for
+from stridewise.eager.reasons import remedy_for
 from stridewise.eager.source import SourceLine, user_line
 
 if TYPE_CHECKING:

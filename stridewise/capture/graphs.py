@@ -17,6 +17,7 @@ from stridewise.eager import profiling
 from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.memory import Array, flat_bytes
+from stridewise.eager.reasons import Reason
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Call
@@ -42,7 +43,10 @@ class Variant:
 
     def fail(self, error: Exception) -> None:
         self.executable = None
-        self.failure = f"the compiler failed ({type(error).__name__}: {error})"
+        self.failure = Reason(
+            f"the compiler failed ({type(error).__name__}: {error})",
+            "results are still right, but please report this",
+        )
 
 
 Variants = collections.deque[tuple[Graph, Variant]]  # Each with the graph that it was made for.

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.steps import Step
+from stridewise.capture.admission import ValueCheck
 from stridewise.capture.tracer import Input
 from stridewise.capture.traces import CompiledTrace
 from stridewise.eager.source import SourceLine, user_line
@@ -26,11 +26,10 @@ class Run(NamedTuple):
         return [*self.trace.variables, *[at for at, _ in self.trace.constants]]
 
 
-class Check(NamedTuple):
+class Checked(NamedTuple):
     """A check on the values of an input, or of what a small graph of its own computes."""
 
-    step: Step
-    position: int
+    check: ValueCheck
     spec: Spec
     offset: int
     storage: Storage | None = None
@@ -48,7 +47,7 @@ class Effect(NamedTuple):
 class Journal:
     obstacle: tuple[str, SourceLine] | None = None  # The first thing that only the body can do.
     run: Run | None = None
-    checks: list[Check] = dataclasses.field(default_factory=list)
+    checks: list[Checked] = dataclasses.field(default_factory=list)
     effects: list[Effect] = dataclasses.field(default_factory=list)
     # For each copy of shared memory, the storage and the offset that it was taken from.
     snapshots: dict[Storage, tuple[Storage, int]] = dataclasses.field(default_factory=dict)

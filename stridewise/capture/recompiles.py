@@ -8,17 +8,25 @@ from typing import Any
 
 from stridewise.capture.events import Recompile
 from stridewise.capture.steps import Step
+from stridewise.eager.reasons import Reason
 from stridewise.eager.source import user_line
 from stridewise.ir.graph import Graph, Node
 
 # These come and go with sizes and dtypes, so they are never the cause themselves.
 INCIDENTAL = ("input", "constant", "convert", "as_strided", "result")
+REMEDIES = {
+    "a scalar": "it is a parameter from now on; a 0-d tensor would be one from the start",
+    "a size": "dynamic=True shares code at once, though 0, 1 and far larger sizes get theirs",
+    "a dtype": "convert the arguments to one dtype before the call",
+    "a layout": "pass tensors with the same strides, for example with .contiguous()",
+    "an operation": "each path through the Python compiles once; torch.where would join them",
+}
 
 
 def changed_scalar(steps: Iterable[Step], position: int, old: Any, new: Any) -> Recompile:
     """The number at a position in a trace is no longer what was built in."""
     user = next(s for s in steps if 0 <= position - s.numbers_before < s.count_numbers())
-    return Recompile(f"a scalar changed from {old!r} to {new!r}", user.source)
+    return Recompile(_changed("a scalar", old, new), user.source)
 
 
 def changed_graph(graph: Graph, earlier: Sequence[Graph], is_static: bool) -> Recompile:
@@ -44,29 +52,38 @@ def _likeness(graph: Graph, other: Graph) -> tuple[int, int]:
     return sum(agreed), sum((a.dtype is b.dtype) + (a.order == b.order) for a, b in inputs)
 
 
-def _differences(old: Graph, new: Graph, is_static: bool) -> Iterator[tuple[str, Node]]:
+def _differences(old: Graph, new: Graph, is_static: bool) -> Iterator[tuple[Reason, Node]]:
     inputs = list(zip(old.inputs, new.inputs)) if len(old.inputs) == len(new.inputs) else []
     for before, after in inputs:
         if before.dtype is not after.dtype and before.source == after.source:
-            yield f"a dtype changed from {before.dtype.name} to {after.dtype.name}", after
+            yield _changed("a dtype", before.dtype.name, after.dtype.name), after
     for was, now in itertools.zip_longest(_operations(old), _operations(new)):
         if _name(was) != _name(now):
-            yield f"an operation changed from {_name(was)} to {_name(now)}", now or was
+            yield _changed("an operation", _name(was), _name(now)), now or was
     for before, after in (*inputs, *zip(_operations(old), _operations(new))):
-        if before.shape != after.shape:
-            option = ", with dynamic=False" if is_static else ""
-            yield f"a size changed from {before.shape} to {after.shape}{option}", after
+        if before.shape != after.shape and is_static:
+            reason = _changed("a size", before.shape, f"{after.shape}, with dynamic=False")
+            yield Reason(reason, "leave that option out, or pad the inputs to a few sizes"), after
+        elif before.shape != after.shape:
+            yield _changed("a size", before.shape, after.shape), after
         elif before.dtype is not after.dtype:
-            yield f"a dtype changed from {before.dtype.name} to {after.dtype.name}", after
+            yield _changed("a dtype", before.dtype.name, after.dtype.name), after
         elif before.order != after.order:
-            yield f"a layout changed from dimension order {before.order} to {after.order}", after
+            yield _changed("a layout", f"dimension order {before.order}", after.order), after
     for before, after in zip(old.nodes, new.nodes):
-        if before.op != after.op or after.op == "call" or repr(before.attrs) == repr(after.attrs):
+        if before.op != after.op or after.callee or repr(before.attrs) == repr(after.attrs):
             continue
-        if after.op == "constant":
-            yield f"a scalar changed from {before.number} to {after.number}", after
+        if "value" in after.attrs:
+            yield _changed("a scalar", before.number, after.number), after
         elif "strides" in after.attrs:
-            yield "a view changed its strides or its offset", after
+            remedy = "where it lies is a parameter from now on"
+            yield Reason("a view changed its strides or its offset", remedy), after
         else:
-            yield f"an operation changed its arguments from {before.attrs} to {after.attrs}", after
-    yield "the same operations have other results or operands", new.nodes[-1]
+            text = f"an operation changed its arguments from {before.attrs} to {after.attrs}"
+            yield Reason(text, REMEDIES["an operation"]), after
+    remedy = "each set of tensors that outlive the graph compiles once"
+    yield Reason("the same operations have other results or operands", remedy), new.nodes[-1]
+
+
+def _changed(what: str, old: object, new: object) -> Reason:
+    return Reason(f"{what} changed from {old} to {new}", REMEDIES[what])

@@ -16,14 +16,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from stridewise.capture import admission
-from stridewise.capture.admission import RunsEagerly
+from stridewise.capture.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer, Split
-from stridewise.capture.journal import Check, Effect, Journal, Run
+from stridewise.capture.journal import Checked, Effect, Journal, Run
 from stridewise.capture.recipes import RECALL, Recipe
 from stridewise.capture.snapshots import Snapshots
 from stridewise.capture.steps import Step, Version
-from stridewise.capture.tracer import Input, Tracer
+from stridewise.capture.tracer import Input, RunsEagerly, Tracer
 from stridewise.capture.traces import CompiledTrace, Demand
 from stridewise.capture.translate import is_fusible
 from stridewise.eager import dtypes
@@ -33,6 +33,7 @@ from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.ownership import has_only_holders
 from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.reasons import OTHERWISE, Reason, remedy_for, used_elsewhere
 from stridewise.eager.source import user_line
 from stridewise.eager.state import CAPTURE, local, recording
 from stridewise.eager.storage import ACTIVE_RECORDERS, WRITING, Storage
@@ -59,7 +60,7 @@ class Progress:
 
 
 @internal
-class Recorder(Tracer):
+class Recorder(AdmittingTracer):
     """Records on the thread that enters it. Any thread that needs a pending value can flush it."""
 
     writing: AbstractContextManager[object] = WRITING
@@ -73,7 +74,7 @@ class Recorder(Tracer):
     ) -> None:
         super().__init__(cache.root)
         self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
-        self.journal = journal
+        self.journal, self.takes_meta = journal, cache.takes_meta
         self._effects = 0  # How many have been performed.
         self._snapshots: Snapshots | None = None
         self.forbidden_break: GraphBreakError | None = None
@@ -141,17 +142,14 @@ class Recorder(Tracer):
 
     def _record_with_care(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         try:
-            for operand in operands:
-                if isinstance(operand, Tensor):
-                    if operand._storage.recorder is not self or primitive is WRITE:
-                        operands = self._admit(primitive, operands)
-                        break
-                elif type(operand) is int and not -(2**63) <= operand < 2**63:
-                    raise RunsEagerly("an integer does not fit in 64 bits")
+            operands = self._admit(primitive, operands)
             with self._lock:
                 # A write stays with the update that it completes.
                 if self.step.depth >= LONGEST_TRACE + (primitive is WRITE):
-                    self._split("the graph reached its greatest length")
+                    self._split(
+                        "the graph reached its greatest length",
+                        "this costs little; to compile less, compile only the body of the loop",
+                    )
                     raise StartAgain
                 return Tracer.record(self, primitive, operands, attrs)
         except StartAgain:
@@ -165,12 +163,12 @@ class Recorder(Tracer):
         admitted = list(operands)
         for at, operand in enumerate(operands):
             if not isinstance(operand, Tensor):
-                if type(operand) is int and not -(2**63) <= operand < 2**63:
-                    raise RunsEagerly("an integer does not fit in 64 bits")
                 continue
             storage, is_target = operand._storage, primitive is WRITE and at == 0
             if is_target:
-                storage.settle_readers("another thread writes to a tensor", but=self)
+                storage.settle_readers(
+                    used_elsewhere("another thread writes to a tensor"), but=self
+                )
             if storage.recorder is self:
                 continue
             if isinstance(storage.recorder, Recipe) and not is_target:
@@ -178,11 +176,14 @@ class Recorder(Tracer):
                 admitted[at] = wrap(recalled._storage, operand._spec, operand._offset)
                 continue
             if storage.recorder is not None:
-                storage.settle("a tensor is used by another thread")
+                storage.settle(used_elsewhere("a tensor is used by another thread"))
             if storage.sharing is not None and storage.sharing.is_live():
                 if is_target:
-                    self._split("a write to memory that NumPy shares cannot wait")
-                    raise RunsEagerly(None)
+                    self._split(
+                        "a write to memory that NumPy shares cannot wait",
+                        "write to a clone() of it, or drop the array that shares it",
+                    )
+                    raise RunsEagerly
                 admitted[at] = self._snapshot(operand)
         return admitted
 
@@ -219,7 +220,7 @@ class Recorder(Tracer):
         return results
 
     def prepare(self, step: Step) -> None:
-        admission.prepare(step, self.cache.takes_meta)
+        super().prepare(step)
         if admission.crosses_devices(step):
             if step.primitive is WRITE or not all(each.step.is_input for each in step.reads):
                 self._split("a copy between devices needs its operand")
@@ -231,50 +232,42 @@ class Recorder(Tracer):
         step.is_routine = not has_more_to_do and step.depth < LONGEST_TRACE
         self.cache.steps += 1
 
-    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses, self.cache.takes_meta)
-        return super().new_step(key, primitive, uses, attrs)
-
     def check(self, step: Step, operands: Sequence[Any]) -> None:
         """Raise now what eager mode would raise now, though the result may never be used."""
-        for at in step.to_check:
-            values = operands[at]
-            if isinstance(values, Tensor):
-                values = self._peek(values, step, at)
-            try:
-                admission.check_values(step, at, values)
-            except Exception:
-                self.note_obstacle("an operation failed on its values")
-                raise
+        try:
+            super().check(step, operands)
+        except Exception:
+            self.note_obstacle("an operation failed on its values")
+            raise
 
-    def _peek(self, tensor: Tensor, step: Step, position: int) -> Array:
-        """A tensor's values. If they are cheap to compute, the rest of the trace still waits."""
+    def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
+        """If the values are cheap to compute by themselves, the rest of the trace still waits."""
         storage, spec, offset = tensor._storage, tensor._spec, tensor._offset
         version = storage.version
         if storage.recorder is not self:
-            check, values = Check(step, position, spec, offset, storage), tensor._raw_array()
+            checked, values = Checked(check, spec, offset, storage), tensor._raw_array()
         elif version is None or version.step.weight > admission.CHEAP_TO_PEEK:
-            self._split("an index or a divisor must be checked, and is costly to compute")
+            remedy = "compute the operand before the call, or with arange or argmax"
+            self._split("an index or a divisor must be checked, and is costly to compute", remedy)
             raise StartAgain
         else:
-            trace = self.cache.compiled(
-                version.step, Demand((version,)), self.numbers, self.sources
-            )
+            demand = Demand((version,))
+            trace = self.cache.compiled(version.step, demand, self.numbers, self.sources)
             run = Run(trace, list(self.inputs.values()), self.numbers, self.sources)
             (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers), [])
-            check = Check(step, position, spec, offset, peek=run)
+            checked = Checked(check, spec, offset, peek=run)
             if self.observer is not None:
                 reason = "an index or a divisor is computed by itself first, to be checked"
                 self.observer.splits.append(Split(reason, user_line()))
             values = backend_of(spec.device).view(flat_bytes(array), spec, offset)
         if self.journal is not None:
-            self.journal.checks.append(check)
-        return values
+            self.journal.checks.append(checked)
+        check(values)
 
     def _run_eagerly(
         self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs, reason: str | None
     ) -> Any:
-        why = f"{primitive.name} runs eagerly: {reason}"
+        why = Reason(f"{primitive.name} runs eagerly: {reason}", remedy_for(reason or ""))
         self.note_obstacle(why if reason else f"{primitive.name} runs eagerly")
         for operand in operands:
             if isinstance(operand, Tensor) and operand._spec.numel:
@@ -301,11 +294,11 @@ class Recorder(Tracer):
             self.forbidden_break = GraphBreakError(f"{found} (fullgraph=True forbids breaks)")
             raise self.forbidden_break
 
-    def _split(self, reason: str) -> None:
+    def _split(self, reason: str, remedy: str = OTHERWISE) -> None:
         """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
         self.note_obstacle(reason)
         if self.observer is not None and self.step.depth:
-            self.observer.splits.append(Split(reason, user_line()))
+            self.observer.splits.append(Split(Reason(reason, remedy), user_line()))
         self.run()
 
     def run(self) -> None:

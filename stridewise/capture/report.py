@@ -27,6 +27,7 @@ from stridewise.eager.cuda import nvrtc
 from stridewise.eager.custom.templates import tensors_in
 from stridewise.eager.devices import CPU, META
 from stridewise.eager.interrupts import recovers
+from stridewise.eager.reasons import Reason
 from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
@@ -238,7 +239,10 @@ def _describe(
     sources = compiled.generator.sources(executable, compiled.binding.sizes)
     for step in executable.program.steps:
         if isinstance(step, Call) and step not in sources:
-            reason = "it has no generated code, so the graph calls its eager kernel"
+            reason = Reason(
+                "it has no generated code, so the graph calls its eager kernel",
+                "the graph goes on; to fuse it, write it in simpler tensor operations",
+            )
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif step in sources:
             name, loops = f"kernel {len(kernels)} ({step.name})", printer.step_text(step, names)

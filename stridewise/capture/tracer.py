@@ -16,11 +16,19 @@ from stridewise.eager import dtypes
 from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array
 from stridewise.eager.primitive import Attrs, Primitive
+from stridewise.eager.reasons import OTHERWISE, Reason
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import CAPTURE
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
 from stridewise.eager.writes import WRITE
+
+
+class RunsEagerly(Exception):
+    """An operation cannot be recorded. With no reason, that loses nothing worth reporting."""
+
+    def __init__(self, reason: str | None = None, remedy: str = OTHERWISE) -> None:
+        self.reason = None if reason is None else Reason(reason, remedy)
 
 
 class Input:
@@ -60,6 +68,8 @@ class Tracer:
                 if type(operand) is Varying:
                     sources[len(self.numbers) + len(numbers)] = operand.source
                     operand = operand.value
+                if type(operand) is int and not -(2**63) <= operand < 2**63:
+                    raise RunsEagerly("an integer does not fit in 64 bits", "pass it as a float")
                 uses.append(type(operand))
                 numbers.append(operand)
                 continue

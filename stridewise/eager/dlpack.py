@@ -13,6 +13,7 @@ import numpy as np
 from stridewise.eager import dtypes, sharing
 from stridewise.eager.capsules import HOST_DEVICE as HOST_DEVICE, UNVERSIONED, header_of, is_named
 from stridewise.eager.cuda import interchange as gpu
+from stridewise.eager.reasons import needs_memory
 from stridewise.eager.tensor import Tensor
 
 UNSIGNED, BFLOAT = 1, 4
@@ -21,7 +22,7 @@ VERSION = (1, 0)
 
 def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> object:
     """A capsule that keeps the tensor's memory alive, and lent, until its consumer is done."""
-    array = sharing.lend(tensor, "DLPack needs a tensor's memory")
+    array = sharing.lend(tensor, needs_memory("DLPack"))
     if not (array.flags.writeable or copy):
         # The protocol has a flag for this, but consumers ignore it.
         raise BufferError("this tensor shares the memory of a read-only array; clone() it first")

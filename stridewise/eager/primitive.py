@@ -16,6 +16,7 @@ from stridewise.eager.devices import META
 from stridewise.eager.dtypes import NUMBER_KINDS
 from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array
+from stridewise.eager.reasons import used_elsewhere
 from stridewise.eager.spec import OperandSpec, Spec, common_device, make_spec
 from stridewise.eager.state import AUTOGRAD, CAPTURE, TRANSFORM, local
 from stridewise.eager.tensor import Tensor, own
@@ -270,7 +271,7 @@ def _capture(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: At
         return recorder.record(primitive, operands, attrs)
     for operand in operands:
         if isinstance(operand, Tensor):
-            operand._storage.settle("a tensor is used outside the compiled call")
+            operand._storage.settle(used_elsewhere("a tensor is used outside the compiled call"))
     return primitive.dispatch(keys, operands, attrs)
 
 

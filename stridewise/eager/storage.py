@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array, flat_bytes, is_on_gpu
+from stridewise.eager.reasons import needs_memory
 from stridewise.eager.state import CAPTURE, ThreadState, local
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Storage:
     size = __len__ = nbytes
 
     def data_ptr(self) -> int:
-        self.settle("data_ptr() needs a tensor's memory")
+        self.settle(needs_memory("data_ptr()"))
         if self.memory is None or not self._nbytes:
             return 0
         if is_on_gpu(self.memory):

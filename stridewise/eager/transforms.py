@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
+from stridewise.eager.reasons import needs_memory
 from stridewise.eager.state import TRANSFORM
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
@@ -64,7 +65,7 @@ class Lifted(Storage):
         self.root._storage.settle(reason)
 
     def data_ptr(self) -> int:
-        self.settle("data_ptr() needs a tensor's memory")
+        self.settle(needs_memory("data_ptr()"))
         return self.root._storage.data_ptr()
 
 

@@ -14,6 +14,7 @@ from stridewise.eager.dtypes import Number, cast_number, check_fits
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.memory import on_host
 from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
+from stridewise.eager.reasons import Reason, used_elsewhere
 from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.state import PROFILE, local, recording
 from stridewise.eager.storage import ACTIVE_RECORDERS
@@ -117,9 +118,8 @@ def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -
         # Elements that are one in memory see each other's updates, which a copy would hide.
         for operand in (target, *operands):
             if isinstance(operand, Tensor):
-                operand._storage.settle(
-                    f"{primitive.name} runs eagerly: its target overlaps itself"
-                )
+                reason = f"{primitive.name} runs eagerly: its target overlaps itself"
+                operand._storage.settle(Reason(reason, "use a contiguous tensor"))
         with recording(state, None):
             return update(primitive, target, *operands, **attrs)
     # A flush between the two would leave a stale copy to be written over other threads' updates.
@@ -173,4 +173,4 @@ def _refuse_read_only(target: Tensor) -> None:
 
 def _finish_deferred_uses(target: Tensor) -> None:
     if ACTIVE_RECORDERS or target._storage.readers:
-        target._storage.settle_readers("a tensor is written outside the graph")
+        target._storage.settle_readers(used_elsewhere("a tensor is written outside the graph"))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from stridewise.capture import admission
-from stridewise.capture.admission import RunsEagerly
+from stridewise.capture.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.events import Break
 from stridewise.capture.steps import Step, Use, Version, steps_behind
-from stridewise.capture.tracer import Tracer
+from stridewise.capture.tracer import RunsEagerly
 from stridewise.capture.translate import is_fusible
 from stridewise.eager import dtypes
 from stridewise.eager.devices import CPU
@@ -32,13 +32,14 @@ class RecordedCheck(NamedTuple):
     message: str
 
 
-class StrictRecorder(Tracer):
+class StrictRecorder(AdmittingTracer):
     """Checks on values become part of the trace, since there are no values to check."""
 
     def __init__(self) -> None:
         super().__init__(Step())
         self.arguments: list[tuple[Spec, Version | None]] = []
         self.checks: list[RecordedCheck] = []
+        self._due: list[tuple[ValueCheck, Tensor]] = []
         self.refusal: ExportError | None = None  # Kept, in case the model catches it.
         self.is_finished = False
 
@@ -70,8 +71,6 @@ class StrictRecorder(Tracer):
             if isinstance(each, Tensor) and each._storage.recorder not in (None, self):
                 with recording(local.state, None):
                     each._storage.settle("a tensor is used by export")
-            elif type(each) is int and not -(2**63) <= each < 2**63:
-                self._refuse_eager(primitive, "an integer does not fit in 64 bits")
         try:
             result = super().record(primitive, operands, attrs)
         except RunsEagerly as refusal:
@@ -79,17 +78,16 @@ class StrictRecorder(Tracer):
                 self._refuse_eager(primitive, refusal.reason)
             with recording(local.state, None):  # It has no elements, or it fails.
                 return primitive.execute(operands, attrs)
-        step = self.step
-        for at in step.to_check:
-            self._record_check(step, at, operands[at])
+        due, self._due = self._due, []
+        for check, tensor in due:
+            self._record_check(*check, tensor)
         return result
 
-    def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
-        admission.refuse_unrecordable(primitive, uses, takes_meta=False)
-        return super().new_step(key, primitive, uses, attrs)
+    def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
+        self._due.append((check, tensor))  # Its operations must come after the step's own.
 
     def prepare(self, step: Step) -> None:
-        admission.prepare(step, takes_meta=False)
+        super().prepare(step)
         if step.device is not CPU or admission.crosses_devices(step):
             raise RunsEagerly("only CPU tensors can be exported")
         assert step.primitive is not None
@@ -101,11 +99,8 @@ class StrictRecorder(Tracer):
         name = next(called, primitive.name)  # The user wrote `topk`, and knows of no `ranked`.
         self.refuse(f"eager fallback at {user_line()}: {name} runs eagerly: {reason}")
 
-    def _record_check(self, step: Step, position: int, values: Any) -> None:
+    def _record_check(self, step: Step, position: int, values: Tensor) -> None:
         primitive = step.primitive
-        if not isinstance(values, Tensor):
-            admission.check_values(step, position, values)
-            return
         if primitive is WITHIN or "bounds" in step.attrs:
             allowed = step.attrs["allowed"] if primitive is WITHIN else _indices(step, position)
             values = values if values.is_floating_point() else values.long()

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from stridewise.capture import cache, graphs, remedies
+from stridewise.capture import cache, graphs
 from stridewise.capture.events import CompilerWarning
+from stridewise.eager import reasons
 
 
 def line_of(function, offset):
@@ -26,7 +27,7 @@ def test_each_event_has_a_line_and_a_remedy():
     assert [each.source.line for each in report.splits] == [line_of(eventful, 3)]
     assert "torch.where" in report.breaks[0].remedy
     for event in (*report.breaks, *report.splits, *report.fallbacks):
-        assert event.remedy != remedies.OTHERWISE
+        assert event.remedy != reasons.OTHERWISE
         assert f"test_explain.py:{event.source.line}: {event.reason}; {event.remedy}" in str(report)
 
 
@@ -51,7 +52,7 @@ def test_recompiles_have_causes(arguments, reason):
     report = torch.explain(compiled)(torch.ones(4, 3))
     (recompile,) = report.recompiles
     assert (recompile.reason, recompile.source.line) == (reason, line_of(scaled, 1))
-    assert recompile.remedy != remedies.OTHERWISE and str(recompile) in str(report)
+    assert recompile.remedy != reasons.OTHERWISE and str(recompile) in str(report)
 
 
 def test_the_graphs_of_a_first_call_are_not_recompiles():

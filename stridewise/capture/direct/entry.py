@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.admission import check_values
+from stridewise.capture.admission import ValueCheck
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.results import Rebuilder, contents_key
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import VARIABLE, Known, gradient_of
-from stridewise.capture.journal import Check, Journal, Run
+from stridewise.capture.journal import Checked, Journal, Run
 from stridewise.capture.recorder import Recorder
-from stridewise.capture.steps import Step
 from stridewise.capture.traces import CompiledTrace
 from stridewise.eager.autograd.history import history_of
 from stridewise.eager.backends import GPUS, backend_of
@@ -136,7 +135,7 @@ class EntryWriter:
                 arrays.append(self.script.constant(number, key))
         return f"[{listed(arrays)}]"
 
-    def _check(self, check: Check) -> None:
+    def _check(self, check: Checked) -> None:
         script = self.script
         if check.peek is None:
             assert check.storage is not None
@@ -147,7 +146,7 @@ class EntryWriter:
             trace = check.peek.trace
             array = f"{script.call(trace.compiled, self._arguments(trace, check.peek))}[0]"
             values = self._view(script.call(flat_bytes, array), check.spec, check.offset)
-        script.require(script.call(_passes, script.constant(check.step), check.position, values))
+        script.require(script.call(_passes, script.constant(check.check, check.check), values))
 
     def _launch(self, run: Run) -> None:
         script, trace = self.script, run.trace
@@ -174,10 +173,10 @@ class EntryWriter:
             )
 
 
-def _passes(step: Step, position: int, values: Array) -> bool:
+def _passes(check: ValueCheck, values: Array) -> bool:
     """If not, the body runs, and raises in its own place."""
     try:
-        check_values(step, position, values)
+        check(values)
     except Exception:
         return False
     return True

@@ -9,6 +9,7 @@ from stridewise.eager import capsules, dtypes
 from stridewise.eager.cuda import runtime
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array, flat_bytes, packed_on_gpu
+from stridewise.eager.reasons import needs_memory
 from stridewise.eager.spec import make_spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor, wrap
@@ -75,7 +76,7 @@ def to_dlpack(
     tensor: Tensor, dl_device: tuple[int, int] | None, copy: bool | None, **options: Any
 ) -> Any:
     """A capsule, ready for the consumer's stream."""
-    reason = "DLPack needs a tensor's memory"
+    reason = needs_memory("DLPack")
     tensor = plain(tensor, reason)
     with runtime.library().cuda.Device(tensor._spec.device.index):
         if dl_device != capsules.HOST_DEVICE and not copy:
@@ -90,7 +91,7 @@ def to_dlpack(
 
 def interface(tensor: Tensor) -> dict[str, Any]:
     """The protocol does not tell when its consumer is done, so the memory stays shared."""
-    sharing = _share(tensor, "__cuda_array_interface__ needs a tensor's memory")
+    sharing = _share(tensor, needs_memory("__cuda_array_interface__"))
     sharing.for_good, array = True, tensor._raw_array()
     with array.device:  # It names the current GPU's stream.
         described = dict(array.__cuda_array_interface__)

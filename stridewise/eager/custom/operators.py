@@ -12,6 +12,7 @@ from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.custom.schema import Arguments, Schema
 from stridewise.eager.custom.templates import tensors_in
 from stridewise.eager.devices import CPU, META, Device
+from stridewise.eager.reasons import Reason
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import lifted, released
@@ -84,11 +85,17 @@ class CustomOperator:
             primitive = self._primitive = self._primitive or CustomPrimitive(self)
             if primitive.can_defer(arguments):
                 return primitive.defer(arguments)
-            recorder.flush(f"no fake kernel tells the result of {self.name} for these arguments")
+            reason = f"no fake kernel tells the result of {self.name} for these arguments"
+            recorder.flush(Reason(reason, "give the operator one with register_fake"))
         mutated = self.mutated(arguments)
         versions = [tensor._version for tensor in mutated]
         for tensor in mutated:
-            tensor._storage.settle_readers(f"{self.name} mutates a tensor")
+            tensor._storage.settle_readers(
+                Reason(
+                    f"{self.name} mutates a tensor",
+                    "an operator that returns new tensors can stay in the graph",
+                )
+            )
         with profiling.span(self.name), below_dispatch():
             returned = self.call_kernel(arguments)
         for tensor, version in zip(mutated, versions):

@@ -11,6 +11,7 @@ from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
 from stridewise.eager.memory import Array
+from stridewise.eager.reasons import needs_memory
 from stridewise.eager.spec import make_spec
 from stridewise.eager.state import local
 from stridewise.eager.tensor import own
@@ -159,7 +160,7 @@ def numpy(input: Tensor, *, force: bool = False) -> Any:
         if not force:
             raise TypeError(f"can't convert a tensor on {input.device} to NumPy; use .cpu() first")
         input = input.detach().cpu()
-    reason = "numpy() needs a tensor's memory"
+    reason = needs_memory("numpy()")
     return sharing.lend(plain(input, reason), reason)
 
 
@@ -205,7 +206,7 @@ def __dlpack__(
     if stream not in (None, -1) or dl_device not in (None, dlpack.HOST_DEVICE):
         raise BufferError("a tensor can be exported only to the CPU, which has no streams")
     __dlpack_device__(input)
-    return dlpack.export(plain(input, "DLPack needs a tensor's memory"), max_version, bool(copy))
+    return dlpack.export(plain(input, needs_memory("DLPack")), max_version, bool(copy))
 
 
 @converting_method

@@ -15,6 +15,7 @@ from stridewise.eager.effects import Setting
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.memory import Array
 from stridewise.eager.overrides import PLAIN_TYPES
+from stridewise.eager.reasons import Reason
 
 
 @dataclasses.dataclass
@@ -26,6 +27,7 @@ class PrintOptions:
     sci_mode: bool | None = None  # None lets the values decide.
 
 
+PRINT_LATER = "return the tensor, and print it after the call"
 PROFILES = {
     "default": PrintOptions(),
     "short": PrintOptions(precision=2, edgeitems=2),
@@ -105,7 +107,7 @@ class Grid:
 
     def __init__(self, tensor: Tensor) -> None:
         values, edge = (
-            tensor._read("printing needs the values of a tensor"),
+            tensor._read(Reason("printing needs the values of a tensor", PRINT_LATER)),
             _options.get().edgeitems,
         )
         summarised = values.size > _options.get().threshold
@@ -182,7 +184,10 @@ def __repr__(input: Tensor) -> str:
 def __format__(input: Tensor, format_spec: str) -> str:
     if input.ndim or input.is_meta or transforms.is_batched(input):
         return object.__format__(input, format_spec)
-    return format(input._read("formatting needs the value of a tensor").item(), format_spec)
+    return format(
+        input._read(Reason("formatting needs the value of a tensor", PRINT_LATER)).item(),
+        format_spec,
+    )
 
 
 @operator(method=False, out=False)

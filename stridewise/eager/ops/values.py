@@ -5,12 +5,16 @@ from __future__ import annotations
 from stridewise.eager.declare import method, operator
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.reasons import Reason
 
 
-def _only_value(input: Tensor, asker: str, error: type[Exception] = ValueError) -> Any:
+def _only_value(
+    input: Tensor, asker: str, error: type[Exception] = ValueError, remedy: str | None = None
+) -> Any:
     if input._spec.numel != 1:
         raise error(f"{asker} is ambiguous for a tensor with {input._spec.numel} elements")
-    return input._read(f"{asker} needs the value of a tensor").item()
+    reason = f"{asker} needs the value of a tensor"
+    return input._read(Reason(reason, remedy) if remedy else reason).item()
 
 
 @method
@@ -27,7 +31,8 @@ def tolist(input: Tensor) -> Any:
 
 @method
 def __bool__(input: Tensor) -> bool:
-    return bool(_only_value(input, "bool()", RuntimeError))
+    remedy = "torch.where would keep the choice in the graph"
+    return bool(_only_value(input, "bool()", RuntimeError, remedy))
 
 
 @method
