@@ -28,6 +28,8 @@ from stridewise.ir.symbolic import (
     substitute,
 )
 
+COSTS = {name: instruction.cost for name, instruction in INSTRUCTIONS.items()}
+
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
@@ -95,7 +97,7 @@ class Expr:
     @property
     def cost(self) -> int:
         """Roughly the instructions that it computes with. Loads and indices count for none."""
-        return INSTRUCTIONS[self.op].cost if self.op in INSTRUCTIONS else 0
+        return COSTS.get(self.op, 0)
 
     def substituted(self, mapping: Substitution) -> Expr:
         if self not in mapping:

@@ -11,22 +11,10 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position
 from stridewise.ir.ops import Kind
-from stridewise.ir.symbolic import Axis, Polynomial
+from stridewise.ir.symbolic import Axis, Index, Polynomial
 from stridewise.passes.simplify import folded
 
 DEEPEST = 16
-ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "convert": lambda a: a,
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-}
-# For each comparison of integers, what is not negative just where it holds.
-EXCESSES: dict[str, Callable[..., Any]] = {
-    "ge": lambda a, b: a - b,
-    "gt": lambda a, b: a - b - 1,
-    "le": lambda a, b: b - a,
-    "lt": lambda a, b: b - a - 1,
-}
 
 
 def on_either_side(mask: Node) -> tuple[Any, Any]:
@@ -53,19 +41,31 @@ def _value(node: Node, position: Position, depth: int) -> Any:
             return None
         operands.append(operand)
     if any(isinstance(each, Polynomial) for each in operands):
-        return _of_indices(node, operands)
+        rule = OF_INDICES.get(node.op)
+        return rule(node, *operands) if rule else None
     constant = functools.partial(Graph().constant, shape=())
     return folded(node, [constant(x, dtype=each.dtype) for x, each in zip(operands, node.inputs)])
 
 
-def _of_indices(node: Node, operands: list[Any]) -> Any:
-    if node.op in ARITHMETIC and node.dtype in (dtypes.int32, dtypes.int64):
-        index = ARITHMETIC[node.op](*operands)
-        # Positions are small, so only a huge constant could make them wrap.
-        return index if max(map(abs, symbolic.terms_of(index).values())) < 2**16 else None
-    if node.op not in EXCESSES:
+def _exactly(node: Node, index: Index) -> Index | None:
+    """Positions are small, so only a narrow dtype or a huge constant could make them wrap."""
+    if node.dtype not in (dtypes.int32, dtypes.int64):
         return None
-    excess = EXCESSES[node.op](*operands)
-    if symbolic.is_nonnegative(excess):
+    return index if max(map(abs, symbolic.terms_of(index).values())) < 2**16 else None
+
+
+def _is_nonnegative(index: Index) -> bool | None:
+    if symbolic.is_nonnegative(index):
         return True
-    return False if symbolic.is_nonnegative(-1 - excess) else None
+    return False if symbolic.is_nonnegative(-1 - index) else None
+
+
+OF_INDICES: dict[str, Callable[..., Any]] = {
+    "convert": _exactly,
+    "add": lambda node, a, b: _exactly(node, a + b),
+    "sub": lambda node, a, b: _exactly(node, a - b),
+    "ge": lambda node, a, b: _is_nonnegative(a - b),
+    "gt": lambda node, a, b: _is_nonnegative(a - b - 1),
+    "le": lambda node, a, b: _is_nonnegative(b - a),
+    "lt": lambda node, a, b: _is_nonnegative(b - a - 1),
+}

@@ -30,16 +30,17 @@ class Layouts:
         leaders = [each for each in inputs if each in self._moved]
         if not leaders or node in self._fixed:
             return None
-        if node.operation.is_view:
+        operation = node.operation
+        if operation.is_view:
             follower = simplify_view(graph, node, inputs)
             is_broadcast = hint(follower.numel) > 4 * hint(inputs[0].numel)
             return follower if is_broadcast else self.moved(follower)
-        if node.operation.kind is Kind.OPAQUE and not is_generated(node):
+        if operation.kind is Kind.OPAQUE and not is_generated(node):
             pairs = zip(node.inputs, inputs)
             restored = [graph.like(old, "convert", [x]) if x in leaders else x for old, x in pairs]
             return graph.rebuilt(node, restored)
-        keeps_positions = node.operation.kind is Kind.ELEMENTWISE or node.op == "update"
-        if keeps_positions and (order := _order(node, leaders[0])):
+        can_follow = operation.kind in (Kind.ELEMENTWISE, Kind.WRITE) and not operation.is_in_place
+        if can_follow and (order := _order(node, leaders[0])):
             return self.moved(
                 graph.add(node.op, inputs, node.shape, node.dtype, order, **node.attrs)
             )

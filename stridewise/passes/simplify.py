@@ -6,8 +6,11 @@ contracted into a fused multiply-add.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +21,6 @@ from stridewise.ir.index_maps import IndexMap, Shape
 from stridewise.ir.interpreter import Interpreter
 from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index
-
-INDEX_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -40,22 +41,35 @@ def view(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
     """Add a view, looking through whatever its source merely passes on."""
     if shape == source.shape and index_map == index_maps.coordinates(shape):
         return source
-    if source.op == "constant":
-        return graph.constant(source.attrs["value"], shape, source.dtype)
-    if source.op == "iota":
-        (index,) = index_maps.apply([source.attrs["index"]], source.shape, index_map)
-        return graph.add("iota", (), shape, source.dtype, index=index)
-    if source.op == "view":
-        composed = index_maps.apply(source.attrs["map"], source.shape, index_map)
-        return view(graph, source.inputs[0], shape, composed)
-    if source.op == "update":  # Reading back what was just written.
-        value = source.inputs[1]
-        if (source.attrs["map"], value.shape) == (index_map, shape):
-            return value
-        found = index_maps.invert(source.attrs["map"], value.shape, index_map)
-        if found is not None and not found[0]:
-            return view(graph, value, shape, found[1])
-    return graph.view(source, shape, index_map)
+    rule = VIEWS_OF.get(source.op)
+    found = rule(graph, source, shape, index_map) if rule else None
+    return found or graph.view(source, shape, index_map)
+
+
+def _of_constant(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
+    return graph.constant(source.number, shape, source.dtype)
+
+
+def _of_iota(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
+    (index,) = index_maps.apply([source.attrs["index"]], source.shape, index_map)
+    return graph.add("iota", (), shape, source.dtype, index=index)
+
+
+def _of_view(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
+    composed = index_maps.apply(source.attrs["map"], source.shape, index_map)
+    return view(graph, source.inputs[0], shape, composed)
+
+
+def _of_update(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node | None:
+    """Read back what was just written."""
+    value = source.inputs[1]
+    if (source.attrs["map"], value.shape) == (index_map, shape):
+        return value
+    found = index_maps.invert(source.attrs["map"], value.shape, index_map)
+    return None if found is None or found[0] else view(graph, value, shape, found[1])
+
+
+VIEWS_OF = {"constant": _of_constant, "iota": _of_iota, "view": _of_view, "update": _of_update}
 
 
 def _update(graph: Graph, node: Node, target: Node, value: Node, is_input: bool) -> Node:
@@ -88,15 +102,10 @@ def _scatters_into(scatter: Node, target: Node, index_map: IndexMap) -> bool:
 
 
 def _elementwise(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
-    constants = [each.number for each in inputs]
-    if None not in constants:
+    if all(each.number is not None for each in inputs):
         return graph.constant(folded(node, inputs), node.shape, node.dtype, node.order)
-    if node.dtype is dtypes.int64 and node.op in INDEX_ARITHMETIC:
-        return _index_arithmetic(graph, node, inputs)
-    if node.op == "div" and constants[1] is not None and _has_exact_reciprocal(constants[1]):
-        factor = graph.constant(1 / constants[1], node.shape, node.dtype)
-        return graph.like(node, "mul", [inputs[0], factor])
-    return None
+    rule = ALGEBRA.get(node.op)
+    return rule(graph, node, *inputs) if rule else None
 
 
 def folded(node: Node, inputs: list[Node]) -> object:
@@ -106,16 +115,33 @@ def folded(node: Node, inputs: list[Node]) -> object:
         return Interpreter({}).run(scalar, operands).item()
 
 
-def _has_exact_reciprocal(number: float) -> bool:
-    mantissa, exponent = math.frexp(number)
-    return abs(mantissa) == 0.5 and abs(exponent) < 100
+def _by_reciprocal(graph: Graph, node: Node, dividend: Node, divisor: Node) -> Node | None:
+    """Multiply instead, where the reciprocal is exact."""
+    if divisor.number is None:
+        return None
+    mantissa, exponent = math.frexp(divisor.number)
+    if abs(mantissa) != 0.5 or abs(exponent) >= 100:
+        return None
+    factor = graph.constant(1 / divisor.number, node.shape, node.dtype)
+    return graph.like(node, "mul", [dividend, factor])
 
 
-def _index_arithmetic(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:
+def _as_index(combine: Callable[..., Any], graph: Graph, node: Node, *inputs: Node) -> Node | None:
     """Keep `2 * arange(n) + 1` an index, so that gathering with it becomes a plain load."""
     a, b = (each.attrs.get("index", each.number) for each in inputs)
-    if a is None or b is None or (node.op == "mul" and symbolic.axes_of(a) and symbolic.axes_of(b)):
+    if node.dtype is not dtypes.int64 or a is None or b is None or (index := combine(a, b)) is None:
         return None
-    index: Index = INDEX_ARITHMETIC[node.op](a, b)
     can_wrap = any(abs(symbolic.hint(end)) >= 2**62 for end in symbolic.bounds(index))
     return None if can_wrap else graph.like(node, "iota", (), index=index)
+
+
+def _linear_product(a: Index, b: Index) -> Index | None:
+    return None if symbolic.axes_of(a) and symbolic.axes_of(b) else a * b
+
+
+ALGEBRA: dict[str, Callable[..., Node | None]] = {
+    "add": functools.partial(_as_index, operator.add),
+    "sub": functools.partial(_as_index, operator.sub),
+    "mul": functools.partial(_as_index, _linear_product),
+    "div": _by_reciprocal,
+}
