@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterable, Iterator
 from stridewise.export import _sizes
 from stridewise.export._contents import Case, Contents
 from stridewise.export._errors import ExportError
-from stridewise.export._fitting import Fit, NoFit, structure
+from stridewise.export._fitting import NoFit, RegionFit, structure
 from stridewise.export._sizes import Point, Region, Undecided, point_text
 from stridewise.export._tracing import Subject, Trace
 from stridewise.export._verification import CaseVerifier, Invalid
 from stridewise.export._vocabulary import DIVISIONS
 from stridewise.export._watching import SizeWatch
 from stridewise.ir import symbolic
+from stridewise.ir.fitting import integers_of
 from stridewise.ir.symbolic import Index, Symbol
 
 MOST_CASES = 64
@@ -177,13 +178,13 @@ class Explorer:
             reason = f"{how} between {point_text(near)} and {point_text(far)}"
             raise Cut(near, far, symbol, reason)
 
-    def _doubts_of_model(self, fit: Fit, traces: list[Trace]) -> list[Point]:
+    def _doubts_of_model(self, fit: RegionFit, traces: list[Trace]) -> list[Point]:
         """Points that must be traced because of what the model's own code does with sizes."""
         region, start = fit.region, traces[0].point
         reads = list(zip(*[trace.reads for trace in traces]))
         if len(traces) == _sizes.volume(region) or all(len(set(each)) == 1 for each in reads):
             return []
-        watch = SizeWatch([fit.size(each, READ) for each in reads])
+        watch = SizeWatch([fit.number(each, READ) for each in reads])
         try:
             self.subject.trace(start, watch)
         except Exception as error:
@@ -208,11 +209,11 @@ class Explorer:
         return list(_sizes.points_of(region))
 
 
-def _fitted(region: Region, traces: list[Trace]) -> tuple[Fit, Case]:
-    fit = Fit(region, [trace.point for trace in traces])
+def _fitted(region: Region, traces: list[Trace]) -> tuple[RegionFit, Case]:
+    fit = RegionFit(region, [trace.point for trace in traces])
     case = fit.case([trace.case for trace in traces])
     for samples in zip(*[trace.reads for trace in traces]):
-        fit.size(samples, READ)
+        fit.number(samples, READ)
     return fit, case
 
 
@@ -290,9 +291,7 @@ def _samples(region: Region, example: Point) -> list[Point]:
 
 def _sizes_of(case: Case) -> Iterator[Index]:
     for operation in case.operations:
-        yield from operation.shape
-        yield from operation.attrs.get("strides", ())
-        yield from (operation.attrs.get(name, 0) for name in ("offset", "size"))
+        yield from (*integers_of(operation.shape, operation.attrs), operation.attrs.get("size", 0))
 
 
 def _zeros_of_divisors(case: Case) -> Iterator[Point]:

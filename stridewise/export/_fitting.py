@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stridewise.export._contents import Case, Check, Operation
-from stridewise.export._sizes import Point, Region, quotient
+from stridewise.export._sizes import Point, Region
 from stridewise.ir import symbolic
+from stridewise.ir.fitting import Fit, Samples
 from stridewise.ir.symbolic import Index
-
-Samples = tuple[int, ...]  # One number, at each of the points.
-
-MOST_DIVISORS = 64  # How many are tried for one quotient.
-MOST_SUMMANDS = 24
 
 
 class NoFit(Exception):
@@ -36,130 +30,45 @@ def _is_whole(value: Any) -> bool:
     return type(value) is int or (is_float and abs(value) < 2**53)
 
 
-class Fit:
-    """Finds an expression that gives a number's value at every point, simplest forms first."""
+class RegionFit(Fit):
+    """Finds an expression of the dimensions that gives a number's value at every point."""
+
+    has_many_samples = True
 
     def __init__(self, region: Region, points: Sequence[Point]) -> None:
-        self.region, self.points = region, points
-        self._known: dict[Samples, Index] = {}
-        self._factors: dict[Samples, Index] = {}  # Those that are not products of others.
+        super().__init__()
+        self.region, self.points, self._what = region, points, ""
         for symbol in region:
-            samples = tuple([point[symbol] for point in points])
-            if len(set(samples)) > 1:
+            if len(set(samples := tuple([point[symbol] for point in points]))) > 1:
                 self._known[samples] = self._factors[samples] = symbol.index
 
-    def size(self, samples: Samples, what: str) -> Index:
-        size = self._product(samples)
-        if size is None:
-            guesses = itertools.chain(self._sums(samples), self._quotients(samples))
-            if (size := next(guesses, None)) is None:
-                shown = ", ".join(map(str, list(dict.fromkeys(samples))[:6]))
-                raise NoFit(f"{what} ({shown}, ...) is no sum, product or quotient of dimensions")
-        return self._learn(samples, size)
+    def number(self, samples: Samples, what: str) -> Index:
+        self._what = what
+        return self.size(samples)
+
+    def _unexplained(self, samples: Samples, is_size: bool = True) -> Index:
+        shown = ", ".join(map(str, list(dict.fromkeys(samples))[:6]))
+        raise NoFit(f"{self._what} ({shown}, ...) is no sum, product or quotient of dimensions")
 
     def case(self, cases: Sequence[Case]) -> Case:
-        operations: list[Operation] = []
-        for twins in zip(*[case.operations for case in cases]):
-            operations.append(self._operation(twins, operations))
+        twins = list(zip(*[case.operations for case in cases]))
+        operations = [
+            self._operation(x, twins[x[0].inputs[0]] if x[0].inputs else ()) for x in twins
+        ]
         checks = list(map(_common_check, zip(*[case.checks for case in cases])))
         return _tidied(Case(self.region, operations, cases[0].outputs, cases[0].writes, checks))
 
-    def _operation(self, twins: Sequence[Operation], earlier: list[Operation]) -> Operation:
-        first, what = twins[0], f"a size at {twins[0].source}"
-        shape = tuple([self.size(each, what) for each in zip(*[x.shape for x in twins])])
-        operation = first._replace(shape=shape)
-        for size in (*operation.strides, operation.numel):  # These need no guessing.
-            self._learn(self._values(size), size)
-        if "strides" in first.attrs:
-            strides = [self.size(x, what) for x in zip(*[x.attrs["strides"] for x in twins])]
-            offsets = tuple([each.attrs["offset"] for each in twins])
-            offset = self._offset(offsets, earlier[first.inputs[0]], what)
-            return operation._replace(attrs={"strides": tuple(strides), "offset": offset})
-        if first.op == "constant" and len({repr(each.attrs["value"]) for each in twins}) > 1:
+    def _operation(self, twins: Sequence[Operation], sources: Sequence[Operation]) -> Operation:
+        first = twins[0]
+        self._what = f"a size at {first.source}"
+        self._dense_strides(twins)
+        shape, attrs = self.node(twins, sources)
+        self._learn(tuple([symbolic.hint(each.numel) for each in twins]), symbolic.product(shape))
+        if len({repr(each.attrs.get("value")) for each in twins}) > 1:
             values = tuple([int(each.attrs["value"]) for each in twins])
-            size = self.size(values, f"a number at {first.source}")
-            return operation._replace(op="size", attrs={"size": size})
-        return operation
-
-    def _offset(self, samples: Samples, source: Operation, what: str) -> Index:
-        """Where a view starts, fitted one dimension of its source at a time."""
-        offset = self._product(samples)
-        if offset is None:
-            offset = 0
-            for stride in [source.strides[dim] for dim in source.order]:
-                position, samples = zip(*map(divmod, samples, self._values(stride)))
-                offset = offset + self.size(position, what) * stride
-        return offset
-
-    def _values(self, size: Index) -> Samples:
-        if isinstance(size, int):
-            return (size,) * len(self.points)
-        return tuple([symbolic.evaluate(size, point) for point in self.points])
-
-    def _learn(self, samples: Samples, size: Index) -> Index:
-        """Equal numbers always get the same expression, so that shapes can be compared."""
-        if isinstance(size, int) or len(set(samples)) == 1:
-            return samples[0]
-        if samples not in self._known and min(samples) > 0 and not self._divisors(samples):
-            self._factors[samples] = size
-        return self._known.setdefault(samples, size)
-
-    def _divisors(self, samples: Samples) -> list[Samples]:
-        return [x for x in self._factors if all(b and not a % b for a, b in zip(samples, x))]
-
-    def _product(self, samples: Samples) -> Index | None:
-        """Some known factors, times `a * known + b`."""
-        if len(set(samples)) == 1:
-            return samples[0]
-        if samples in self._known:
-            return self._known[samples]
-        for factor in self._divisors(samples):
-            rest = self._product(tuple([a // b for a, b in zip(samples, factor)]))
-            if rest is not None:
-                return rest * self._factors[factor]
-        rises = _rises(samples)
-        for known, size in self._known.items():
-            if (slope := _ratio(rises, _rises(known))) is not None:
-                return size * slope + (samples[0] - known[0] * slope)
-        return None
-
-    def _sums(self, samples: Samples) -> Iterator[Index]:
-        """`a * known + b * known + c`, as the length of a concatenation is."""
-        pool = list(dict.fromkeys([*self._factors, *reversed(self._known)]))[:MOST_SUMMANDS]
-        target = _rises(samples)
-        for first, second in itertools.combinations(pool, 2):
-            u, v = _rises(first), _rises(second)
-            at = next(at for at, rise in enumerate(v) if rise)
-            # Eliminating the second leaves the first one's factor.
-            a = _ratio(*[[x * v[at] - y * w[at] for x, y in zip(w, v)] for w in (target, u)])
-            b = None if a is None else _ratio([x - a * y for x, y in zip(target, u)], v)
-            if a is not None and b is not None:
-                rest = samples[0] - a * first[0] - b * second[0]
-                yield self._known[first] * a + self._known[second] * b + rest
-
-    def _quotients(self, samples: Samples) -> Iterator[Index]:
-        """`a * ((known + b) // d) + c`, as the result of a strided window is."""
-        for known, size in list(self._known.items())[:MOST_SUMMANDS]:
-            low, high = known.index(min(known)), known.index(max(known))
-            scale = math.gcd(*_rises(samples)) * (1 if samples[high] > samples[low] else -1)
-            steps = [(value - samples[low]) // scale for value in samples]
-            width, count = known[high] - known[low], steps[high]
-            for divisor in range(max(width // (count + 1), 2), width + 2)[:MOST_DIVISORS]:
-                needed = [divisor * step - value for step, value in zip(steps, known)]
-                least, most = max(needed), min(needed) + divisor - 1
-                if least <= most:  # From the middle, sampling the next jump halves the doubt.
-                    yield quotient(size + (least + most) // 2, divisor) * scale + samples[low]
-
-
-def _rises(samples: Samples) -> list[int]:
-    return [value - samples[0] for value in samples]
-
-
-def _ratio(multiples: Sequence[int], units: Sequence[int]) -> int | None:
-    """The integer by which all the units are multiplied, if there is one."""
-    ratio = next((a // b for a, b in zip(multiples, units) if b), None)
-    fits = ratio is not None and all(a == b * ratio for a, b in zip(multiples, units))
-    return ratio if fits else None
+            size = self.number(values, f"a number at {first.source}")
+            return first._replace(op="size", shape=shape, attrs={"size": size})
+        return first._replace(shape=shape, attrs=attrs)
 
 
 def _common_check(twins: Sequence[Check]) -> Check:

@@ -27,16 +27,6 @@ class Undecided(Exception):
     """There is neither a proof nor a counterexample."""
 
 
-def quotient(dividend: Index, divisor: int) -> Index:
-    """`dividend // divisor`, in a form that does not depend on the dimensions' ranges."""
-    whole: Index = 0
-    for term, factor in symbolic.terms_of(dividend).items():
-        if not term or factor % divisor == 0:
-            whole += symbolic.product([atom.index for atom in term]) * (factor // divisor)
-    rest = dividend - whole * divisor
-    return whole if isinstance(rest, int) else whole + Quotient.of(rest, divisor)
-
-
 def quotients_in(size: Index) -> list[Quotient]:
     return [atom for atom in symbolic.atoms_of(size) if isinstance(atom, Quotient)]
 

@@ -14,6 +14,7 @@ from stridewise.export._contents import ERRORS, Case, Contents, Input, Operation
 from stridewise.export._sizes import Point, Undecided
 from stridewise.export._vocabulary import CONVOLUTIONS, ELEMENTWISE, FORMS, PRODUCTS, REDUCTIONS
 from stridewise.ir import index_maps, symbolic
+from stridewise.ir.fitting import quotient
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index, Symbol
@@ -255,13 +256,13 @@ class CaseVerifier:
         groups, numbers = attrs["groups"], (*stride, *padding, *dilation)
         _require(min(groups, *stride, *dilation) > 0 and max(numbers) < 2**24, "bad geometry")
         _require(_are_fixed(weight[2:]), "the sizes of its filters must be fixed and positive")
-        filters = _sizes.quotient(weight[0], groups) * groups
+        filters = quotient(weight[0], groups) * groups
         channels = (x[0], weight[0], weight[0], weight[1] * groups)
         self._equal((y[0], y[1], filters, x[1]), channels, "its channels do not agree")
         for dim in range(rank):
             room = x[2 + dim] + 2 * padding[dim] - (weight[2 + dim] - 1) * dilation[dim] - 1
             self._nonnegative(room, "its filters are larger than its input")
-            self._equal((y[2 + dim],), (_sizes.quotient(room, stride[dim]) + 1,), "wrong shape")
+            self._equal((y[2 + dim],), (quotient(room, stride[dim]) + 1,), "wrong shape")
 
     def _attention(self, operation: Operation, *inputs: Operation) -> None:
         (query, key, value), masks = [each.shape for each in inputs[:3]], inputs[3:]

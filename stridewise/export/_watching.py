@@ -1,7 +1,7 @@
 """What a model's own Python does with the sizes that it reads.
 
 Samples cannot find `if x.shape[0] == 17`. So in one more call, each size that is known to vary is
-handed out as a `WatchedSize`, which reports every comparison, and every use that it cannot follow.
+handed out as a `SymInt`, which reports every comparison, and every use that it cannot follow.
 The operators get plain integers all the same.
 """
 
@@ -20,8 +20,8 @@ from stridewise.eager import pytree
 from stridewise.eager.source import SourceLine, is_ours, user_line
 from stridewise.eager.spec import Size
 from stridewise.eager.tensor import Tensor
-from stridewise.export._sizes import quotient
 from stridewise.ir import symbolic
+from stridewise.ir.fitting import quotient
 from stridewise.ir.symbolic import Index
 
 # Every way to ask for a size.
@@ -73,9 +73,9 @@ class SizeWatch:
                 return value
             if isinstance(value, tuple):
                 sizes = tuple(map(self._read, value))
-                return WatchedShape(sizes) if WatchedSize in map(type, sizes) else value
+                return WatchedShape(sizes) if SymInt in map(type, sizes) else value
             size = self._read(value)
-            if name == "__len__" and type(size) is WatchedSize:  # Python makes it a plain int.
+            if name == "__len__" and type(size) is SymInt:  # Python makes it a plain int.
                 self.escapes.append(f"{user_line()} takes len() instead of .shape[0]")
                 return value
             return size
@@ -88,7 +88,7 @@ class SizeWatch:
         return self.size(value, self.expected[len(self.reads) - 1]) if is_known else value
 
     def size(self, value: int, index: Index) -> Any:
-        return value if isinstance(index, int) else WatchedSize(value, index, self)
+        return value if isinstance(index, int) else SymInt(value, index, self)
 
     def rely_on(self, *nonnegative: Index) -> None:
         for each in nonnegative:
@@ -103,7 +103,7 @@ def unwrap(value: Any) -> Any:
 def _plain(leaf: Any) -> Any:
     if type(leaf) in (Size, WatchedShape):
         return Size(map(_plain, leaf))
-    return leaf.value if type(leaf) is WatchedSize else leaf
+    return leaf.value if type(leaf) is SymInt else leaf
 
 
 def _call_with_integers(
@@ -117,7 +117,7 @@ class WatchedShape(Size):
     __torch_function__ = _call_with_integers
 
 
-class WatchedSize:
+class SymInt:
     """Acts as an int. It is not one, because C code reads an int's value without telling anyone."""
 
     __slots__ = ("value", "index", "watch")
@@ -199,8 +199,8 @@ def _conditions(comparison: str, value: int, difference: Index) -> list[Index]:
     return [difference - 1 if value > 0 else -difference - 1]
 
 
-def _binary(name: str, is_reflected: bool) -> Callable[[WatchedSize, Any], Any]:
-    def method(self: WatchedSize, other: Any) -> Any:
+def _binary(name: str, is_reflected: bool) -> Callable[[SymInt, Any], Any]:
+    def method(self: SymInt, other: Any) -> Any:
         if isinstance(other, Tensor | None | str) and name not in ("mul", "mod"):
             return NotImplemented
         operands = (other, self) if is_reflected else (self, other)
@@ -215,7 +215,7 @@ def _binary(name: str, is_reflected: bool) -> Callable[[WatchedSize, Any], Any]:
 
 
 def _conversion(convert: Callable[..., Any], how: str) -> Callable[..., Any]:
-    def method(self: WatchedSize, *others: Any) -> Any:
+    def method(self: SymInt, *others: Any) -> Any:
         self._escape(how)
         return convert(self.value, *others)
 
@@ -223,9 +223,9 @@ def _conversion(convert: Callable[..., Any], how: str) -> Callable[..., Any]:
 
 
 for _name in (*COMPARISONS, *ARITHMETIC, *BITWISE):
-    setattr(WatchedSize, f"__{_name.rstrip('_')}__", _binary(_name, False))
+    setattr(SymInt, f"__{_name.rstrip('_')}__", _binary(_name, False))
     if _name not in COMPARISONS:
-        setattr(WatchedSize, f"__r{_name.rstrip('_')}__", _binary(_name, True))
+        setattr(SymInt, f"__r{_name.rstrip('_')}__", _binary(_name, True))
 for _name, _convert, _how in (
     ("index", int, "it as a plain int, as range() does"),
     ("int", int, "int() of it"),
@@ -234,4 +234,4 @@ for _name, _convert, _how in (
     ("invert", operator.invert, "its bits"),
     ("hash", hash, "it as a key"),
 ):
-    setattr(WatchedSize, f"__{_name}__", _conversion(_convert, _how))
+    setattr(SymInt, f"__{_name}__", _conversion(_convert, _how))
