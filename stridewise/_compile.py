@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
+from stridewise.eager import upcalls
 from stridewise.nn.modules.module import Module
 
 if TYPE_CHECKING:
@@ -90,3 +91,7 @@ def stats(compiled: Callable[..., Any]) -> Stats:
     from stridewise.capture.stats import stats_of
 
     return stats_of(compiled)
+
+
+upcalls.compile = compile
+upcalls.is_module = lambda value: isinstance(value, Module)

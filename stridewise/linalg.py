@@ -16,7 +16,6 @@ from stridewise.eager.ops.matrix_functions import (
     diagonal,
     lstsq,
     matrix_exp,
-    matrix_norm,
     matrix_power,
     matrix_rank,
     multi_dot,
@@ -25,7 +24,7 @@ from stridewise.eager.ops.matrix_functions import (
     vander,
     vecdot,
 )
-from stridewise.eager.ops.norms import vector_norm
+from stridewise.eager.ops.norms import matrix_norm, vector_norm
 from stridewise.eager.ops.products import matmul
 from stridewise.eager.ops.solving import (
     det,

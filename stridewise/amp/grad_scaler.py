@@ -6,8 +6,8 @@ import dataclasses
 import warnings
 from typing import TYPE_CHECKING, Any
 
-import stridewise
 from stridewise.amp.autocast_mode import is_present
+from stridewise.eager import dtypes, functions
 from stridewise.eager.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class GradScaler:
         self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
         self._growth_interval = growth_interval
         # Tensors, so that a new scale is no new constant in a compiled graph.
-        self._scale = stridewise.full((), init_scale, dtype=stridewise.float32, device="cpu")
-        self._good_steps = stridewise.zeros((), dtype=stridewise.int64, device="cpu")
+        self._scale = functions.full((), init_scale, dtype=dtypes.float32, device="cpu")
+        self._good_steps = functions.zeros((), dtype=dtypes.int64, device="cpu")
         self._rounds: dict[Optimizer, _Round] = {}
 
     def scale(self, outputs: Any) -> Any:
@@ -68,9 +68,9 @@ class GradScaler:
             raise RuntimeError("unscale_() or step() has already been called since update()")
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         gradients = [each.grad.detach() for each in parameters if each.grad is not None]
-        if any(gradient.dtype is stridewise.float16 for gradient in gradients):
+        if any(gradient.dtype is dtypes.float16 for gradient in gradients):
             raise ValueError("Attempting to unscale FP16 gradients: keep parameters in float32")
-        finite, inverse = self._scale.new_ones((), dtype=stridewise.bool), 1 / self._scale
+        finite, inverse = self._scale.new_ones((), dtype=dtypes.bool_), 1 / self._scale
         for gradient in gradients:
             finite = finite & gradient.isfinite().all()
             gradient.mul_(inverse)
@@ -95,18 +95,18 @@ class GradScaler:
         if not self._enabled:
             return
         if new_scale is not None:
-            self._scale.copy_(stridewise.as_tensor(new_scale).detach().reshape(()))
+            self._scale.copy_(functions.as_tensor(new_scale).detach().reshape(()))
         elif not self._rounds:
             raise AssertionError("update() needs a step() or an unscale_() before it")
         else:
-            self._adapt(stridewise.stack([each.overflowed for each in self._rounds.values()]).any())
+            self._adapt(functions.stack([each.overflowed for each in self._rounds.values()]).any())
         self._rounds.clear()
 
     def _adapt(self, overflowed: Tensor) -> None:
         good_steps = (self._good_steps + 1).masked_fill(overflowed, 0)
         is_due, grown = good_steps == self._growth_interval, self._scale * self._growth_factor
-        kept = stridewise.where(is_due & grown.isfinite(), grown, self._scale)
-        self._scale.copy_(stridewise.where(overflowed, self._scale * self._backoff_factor, kept))
+        kept = functions.where(is_due & grown.isfinite(), grown, self._scale)
+        self._scale.copy_(functions.where(overflowed, self._scale * self._backoff_factor, kept))
         self._good_steps.copy_(good_steps.masked_fill(is_due, 0))
 
     def is_enabled(self) -> bool:

@@ -1,9 +1,12 @@
 """Automatic differentiation."""
 
+from typing import Any
+
 from stridewise.autograd import function, functional, graph, profiler
 from stridewise.autograd.function import Function
 from stridewise.autograd.gradcheck import gradcheck, gradgradcheck
 from stridewise.autograd.variable import Variable
+from stridewise.eager import upcalls
 from stridewise.eager.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from stridewise.eager.autograd.engine import backward, grad
 from stridewise.eager.autograd.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -13,3 +16,12 @@ __all__ = [
     "grad", "gradcheck", "gradgradcheck", "graph", "inference_mode", "no_grad", "profiler",
     "set_detect_anomaly", "set_grad_enabled",
 ]  # fmt: skip
+
+
+def _vmap(pull_back: Any) -> Any:
+    from stridewise.func._vmap import vmap  # Most programs need not load `func`.
+
+    return vmap(pull_back)
+
+
+upcalls.vmap = _vmap

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-import stridewise
+from stridewise import _compile, random
 from stridewise.bench.measures import duration, median_seconds, relative_error, timed
 from stridewise.eager import pytree
+from stridewise.eager.dtypes import finfo
 from stridewise.eager.tensor import Tensor
 
 
@@ -58,22 +59,20 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
     if not callable(fn):
         raise TypeError(f"benchmark() needs a function or a module, not {type(fn).__name__}")
     original = _uncompiled(fn)
-    eager, fused = (
-        _copied_call(original, args, kwargs, wrap) for wrap in (None, stridewise.compile)
-    )
-    start = stridewise.get_rng_state()
+    eager, fused = (_copied_call(original, args, kwargs, wrap) for wrap in (None, _compile.compile))
+    start = random.get_rng_state()
     try:
         expected = eager()
-        stridewise.set_rng_state(start)
+        random.set_rng_state(start)
         first_call, actual = timed(fused)
         agrees = _agree(
             (actual, fused.args, fused.keywords), (expected, eager.args, eager.keywords)
         )
         del actual, expected
         seconds = median_seconds({"eager": eager, "fused": fused})
-        report = _copied_call(original, args, kwargs, stridewise.explain)()
+        report = _copied_call(original, args, kwargs, _compile.explain)()
     finally:
-        stridewise.set_rng_state(start)
+        random.set_rng_state(start)
     return Comparison(
         name=getattr(original, "__name__", type(original).__name__),
         eager=seconds["eager"],
@@ -138,7 +137,7 @@ def _is_close(actual: Any, expected: Any) -> bool:
         if actual.dtype != expected.dtype:
             return False
         if expected.is_floating_point() or expected.is_complex():
-            eps = stridewise.finfo(expected.dtype).eps
+            eps = finfo(expected.dtype).eps
             return relative_error(_values(actual), _values(expected)) <= math.sqrt(eps)
         actual, expected = _values(actual), _values(expected)
     if not isinstance(expected, (np.ndarray, np.generic, int, float, complex)):

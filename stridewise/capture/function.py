@@ -16,6 +16,7 @@ from stridewise.capture.cache import TraceCache
 from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.recorder import Recorder
+from stridewise.eager import upcalls
 from stridewise.eager.effects import guarded
 from stridewise.eager.interrupts import recovers
 from stridewise.eager.state import local
@@ -40,9 +41,7 @@ class Settings(NamedTuple):
 
     def reduced(self, original: object) -> tuple[Any, ...]:
         """How to pickle or copy something compiled: compile it again."""
-        from stridewise import compile
-
-        return functools.partial(compile, **self._asdict()), (original,)
+        return functools.partial(upcalls.compile, **self._asdict()), (original,)
 
 
 class CompiledFunction:

@@ -10,7 +10,7 @@ from typing import Any
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.function import CompiledFunction
 from stridewise.capture.module import CompiledModule
-from stridewise.nn.modules.module import Module
+from stridewise.eager import upcalls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ def cache_of(compiled: Any) -> TraceCache | None:
     """The cache behind a compiled function, method or module; None for anything else."""
     if isinstance(compiled, CompiledModule):
         compiled = compiled._compiled
-    elif isinstance(compiled, Module):
+    elif upcalls.is_module(compiled):
         compiled = compiled.forward
     if isinstance(compiled, types.MethodType):
         compiled = compiled.__func__

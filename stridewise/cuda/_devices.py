@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stridewise.eager.backends import GPUS, backend_of
+from stridewise.eager import upcalls
+from stridewise.eager.backends import GPUS, Backend, backend_of
 from stridewise.eager.cuda import runtime
 from stridewise.eager.devices import Device, DeviceLike, resolve
 from stridewise.eager.state import local
@@ -100,3 +101,12 @@ def synchronize(device: DeviceLike = None) -> None:
     if is_available():
         catch_up("synchronize() waits for the GPU")
         runtime.library().cuda.Device(gpu(device).index).synchronize()
+
+
+def _new_backend(device: Device) -> Backend:
+    from stridewise.eager.cuda.backend import CudaBackend  # Most programs need not load it.
+
+    return CudaBackend(device)
+
+
+upcalls.cuda_backend = _new_backend

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stridewise.eager import devices, memory
+from stridewise.eager import devices, memory, upcalls
 from stridewise.eager.devices import Device
 from stridewise.eager.memory import Array
 from stridewise.eager.spec import OperandSpec, Spec
@@ -113,9 +113,7 @@ def backend_of(device: Device) -> Backend:
 def _set_up(device: Device) -> Backend:
     if device.type != "cuda":
         raise devices.unavailable(device.type)
-    from stridewise.eager.cuda.backend import CudaBackend
-
-    return GPUS.setdefault(device, CudaBackend(devices.resolve(device)))
+    return GPUS.setdefault(device, upcalls.cuda_backend(devices.resolve(device)))
 
 
 def register(device_type: str, backend: Backend) -> None:

@@ -38,12 +38,10 @@ TUPLE = Node(iter, lambda like, new: tuple(new))
 NAMED_TUPLE = Node(iter, lambda like, new: tuple.__new__(type(like), new))
 DICT = _mapping(lambda like, items: dict(items))
 
-_BUILT_IN = {list: LIST, tuple: TUPLE, dict: DICT}
+_BUILT_IN: dict[type, Node] = {list: LIST, tuple: TUPLE, dict: DICT}
 # By exact type: a subclass is a leaf until it is added.
 REGISTRY: dict[type, Node] = {
-    list: LIST,
-    tuple: TUPLE,
-    dict: DICT,
+    **_BUILT_IN,
     collections.deque: Node(iter, lambda like, new: collections.deque(new)),
     collections.OrderedDict: _mapping(lambda like, items: collections.OrderedDict(items)),
     collections.defaultdict: _mapping(lambda like, items: type(like)(like.default_factory, items)),

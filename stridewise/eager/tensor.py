@@ -6,7 +6,7 @@ Only what needs a tensor's fields is here. Operators add themselves as methods (
 from __future__ import annotations
 
 import builtins
-from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
 from stridewise.eager._methods import TensorMethods
 from stridewise.eager.backends import backend_of
@@ -21,6 +21,7 @@ from stridewise.eager.trust import trusted
 
 if TYPE_CHECKING:
     from stridewise.eager.autograd.history import History
+    from stridewise.eager.transforms import Lifted
 
 
 class Tensor(TensorMethods):
@@ -167,9 +168,7 @@ class Tensor(TensorMethods):
         if self._array is None:
             if self._storage.memory is None:
                 if self._storage.keys & TRANSFORM:
-                    from stridewise.eager.transforms import plain  # It is built on this module.
-
-                    return plain(self, "an array needs the values of a tensor")._raw_array()
+                    return cast("Lifted", self._storage).array_of(self)
                 if not (self._spec.numel or self.is_meta):  # An empty view waits for no values.
                     return backend_of(self._spec.device).allocate(self._spec)
                 raise RuntimeError(

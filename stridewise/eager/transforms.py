@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
+from stridewise.eager.memory import Array
 from stridewise.eager.reasons import needs_memory
 from stridewise.eager.state import TRANSFORM
 from stridewise.eager.storage import Storage
@@ -63,6 +64,9 @@ class Lifted(Storage):
         if self.has_batch:
             raise _many_values(self, reason)
         self.root._storage.settle(reason)
+
+    def array_of(self, tensor: Tensor) -> Array:
+        return plain(tensor, "an array needs the values of a tensor")._raw_array()
 
     def data_ptr(self) -> int:
         self.settle(needs_memory("data_ptr()"))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 
-import stridewise
+from stridewise import linalg
+from stridewise.eager import dtypes, functions
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.hints import Generator, Tensor
 
@@ -98,7 +99,7 @@ def trunc_normal_(
     scale = std * math.sqrt(2)
     low, high = (math.erf((bound - mean) / scale) for bound in (a, b))
     # Narrower types round to -1 or 1, whose inverses are infinite and so would land on a bound.
-    levels = tensor.new_empty(tensor.shape, dtype=stridewise.float64)
+    levels = tensor.new_empty(tensor.shape, dtype=dtypes.float64)
     levels.uniform_(low, high, generator=generator)
     return tensor.copy_((levels.erfinv() * scale + mean).clamp(a, b))
 
@@ -147,8 +148,8 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     if not tensor.numel() or tensor.is_meta:
         return tensor
     rows, columns = tensor.flatten(1).shape
-    tall = tensor.new_empty(max(rows, columns), min(rows, columns), dtype=stridewise.float64)
-    q, r = stridewise.linalg.qr(tall.normal_(generator=generator))
+    tall = tensor.new_empty(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
+    q, r = linalg.qr(tall.normal_(generator=generator))
     # The factorisation's choice of signs would bias the distribution.
     q = q * r.diagonal().sign() * gain
     return tensor.copy_((q if rows >= columns else q.T).reshape(tensor.shape))
@@ -160,7 +161,7 @@ def sparse_(
 ) -> Tensor:
     """Normal values, with the fraction `sparsity` of each column set to zero."""
     _require_matrix(tensor, "sparse_")
-    places = stridewise.rand(tensor.shape, device=tensor.device, generator=generator).argsort(0)
+    places = functions.rand(tensor.shape, device=tensor.device, generator=generator).argsort(0)
     normal_(tensor, 0.0, std, generator)
     return tensor.masked_fill_(places < math.ceil(sparsity * len(tensor)), 0)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.tensor import Tensor, wrap
 from stridewise.eager.transforms import variable_data
 
@@ -17,7 +17,7 @@ class _Registered(Tensor):
     __torch_function__ = None
 
     def __new__(cls, data: Tensor | None = None, *args: Any, **kwargs: Any) -> Self:
-        data = stridewise.empty(0) if data is None else data
+        data = functions.empty(0) if data is None else data
         if not isinstance(data, Tensor):
             raise TypeError(f"a {cls.__name__} is made from a Tensor, not {type(data).__name__}")
         data = variable_data(data)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-import stridewise
 from stridewise.distributed._exchange import exchange
+from stridewise.distributed._groups import ProcessGroup
 from stridewise.distributed._protocols import RollCall
-
-if TYPE_CHECKING:
-    from stridewise.nn.parallel.distributed import DistributedDataParallel
+from stridewise.eager import dtypes, functions
 
 __all__ = ["Join"]
 
 BUFFERS, GRADIENTS = TASKS = range(2)  # What a model communicates.
 NO_TASK = -1
+
+
+class Joinable(Protocol):
+    """A `DistributedDataParallel`."""
+
+    process_group: ProcessGroup
+    _replica: Any
 
 
 class Join:
@@ -26,7 +31,7 @@ class Join:
 
     def __init__(
         self,
-        joinables: Sequence[DistributedDataParallel],
+        joinables: Sequence[Joinable],
         enable: bool = True,
         throw_on_early_termination: bool = False,
         divide_by_initial_world_size: bool = True,
@@ -60,6 +65,6 @@ class Join:
             replica.copy_state(volunteers=was_last)
 
     def _task_of_others(self) -> int:
-        task = stridewise.empty(1, dtype=stridewise.int64, device="cpu")
+        task = functions.empty(1, dtype=dtypes.int64, device="cpu")
         exchange(self._group, RollCall, "join()", [], [task], NO_TASK, self._must_be_complete)
         return int(task)

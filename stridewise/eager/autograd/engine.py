@@ -6,6 +6,7 @@ import contextlib
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from stridewise.eager import upcalls
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.history import gradient_edge, history_of
 from stridewise.eager.autograd.listeners import BackwardPass
@@ -92,8 +93,6 @@ def grad(
 def _for_each_vector(
     pull_back: Callable[[OptionalTensors], tuple[Tensor, ...]], batches: OptionalTensors
 ) -> tuple[Tensor, ...]:
-    from stridewise.func._vmap import vmap  # It is built on this module.
-
     is_used: list[bool] = []
 
     def used_gradients(seeds: OptionalTensors) -> list[Tensor]:
@@ -101,7 +100,7 @@ def _for_each_vector(
         is_used.extend(each is not None for each in gradients)
         return [each for each in gradients if each is not None]
 
-    found = iter(vmap(used_gradients)(batches))
+    found = iter(upcalls.vmap(used_gradients)(batches))
     return tuple([next(found) if used else None for used in is_used])  # type: ignore[misc]
 
 

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from stridewise.eager import upcalls
 from stridewise.eager.autograd import anomaly
-from stridewise.eager.autograd.sums import GradientSum, zeros
+from stridewise.eager.autograd.sums import GradientSum
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local
 from stridewise.eager.tensor import Tensor
@@ -68,7 +69,7 @@ class Node:
     def with_zeros(self, gradients: Gradients) -> tuple[Tensor, ...]:
         """The results' gradients, with zeros for those that have none."""
         return tuple(
-            zeros(spec.new()) if gradient is None else gradient
+            upcalls.zeros(spec.new()) if gradient is None else gradient
             for gradient, spec in zip(gradients, self.result_specs)
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stridewise.eager import upcalls
 from stridewise.eager.ownership import is_sole_holder
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import AUTOGRAD, CAPTURE, local
@@ -11,14 +12,6 @@ from stridewise.eager.tensor import Tensor, wrap
 
 IN_PLACE_ELEMENTS = 1 << 13  # Below this, a new tensor costs less than an update does.
 FUSED_PARTS = 16
-
-
-def zeros(spec: Spec) -> Tensor:
-    """Zeros with the layout of a dense spec."""
-    # Operators are declared on top of autograd, so they can only be imported this late.
-    from stridewise.eager.ops.factories import FULL
-
-    return FULL(0, like=spec)
 
 
 def gradient_layout(spec: Spec) -> Spec:
@@ -59,7 +52,7 @@ class GradientSum:
             whole = self.writable(layout)
             part_of(whole).add_(value)
         else:
-            whole = zeros(layout)
+            whole = upcalls.zeros(layout)
             part_of(whole).copy_(value)
             whole = whole if earlier is None else (earlier + whole)._clone_like(layout)
         self.value, self.is_private = _forget_writes(whole), True
@@ -67,7 +60,7 @@ class GradientSum:
     def writable(self, layout: Spec) -> Tensor:
         """The sum as a tensor of the given dense spec, whose memory no one else can see."""
         if self.value is None:
-            self.value = zeros(layout)
+            self.value = upcalls.zeros(layout)
         elif self.value._spec is not layout or not (self.is_private or self._reclaim()):
             self.value = self.value._clone_like(layout)
         self.is_private = True

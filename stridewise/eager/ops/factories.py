@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.eager import devices, dtypes
+from stridewise.eager import devices, dtypes, upcalls
 from stridewise.eager.backends import HOST
 from stridewise.eager.declare import function, method, operator
 from stridewise.eager.dtypes import NUMBER_KINDS
@@ -52,6 +52,7 @@ IOTA = Primitive(
     lowers_to="iota",
     batching="like",
 )
+upcalls.zeros = lambda spec: FULL(0, like=spec)
 
 
 def new_spec(

@@ -1,4 +1,4 @@
-"""Norms, ranks, pseudo-inverses, powers and chained products of matrices."""
+"""Condition numbers, ranks, pseudo-inverses, powers and chained products of matrices."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import NamedTuple
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
-from stridewise.eager.layout import integers, wrap_dims
+from stridewise.eager.layout import integers
 from stridewise.eager.ops import contractions
 from stridewise.eager.ops.comparison import where
 from stridewise.eager.ops.diagonals import identity_like
 from stridewise.eager.ops.joins import cat
 from stridewise.eager.ops.matrices import require_factorable, require_matrices
-from stridewise.eager.ops.norms import squared_magnitude, vector_norm
+from stridewise.eager.ops.norms import matrix_norm, squared_magnitude, vector_norm
 from stridewise.eager.ops.solving import holds_vectors, inv, inv_ex
 from stridewise.eager.ops.spectra import eigh, eigvalsh, svd, svdvals
 from stridewise.eager.ops.validation import require_inexact, require_same_dtype
@@ -30,34 +30,6 @@ class LeastSquares(NamedTuple):
     residuals: Tensor
     rank: Tensor
     singular_values: Tensor
-
-
-@namespaced
-def matrix_norm(
-    input: Tensor,
-    ord: float | str = "fro",
-    dim: Sequence[int] = (-2, -1),
-    keepdim: bool = False,
-    *,
-    dtype: DType | None = None,
-) -> Tensor:
-    """Of order "fro", "nuc", 1, 2 or infinity. A negative order takes the least instead."""
-    require_matrices("matrix_norm", input)
-    dims = wrap_dims(dim, input.ndim)
-    if len(dims) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
-        raise RuntimeError(f"matrix_norm() has no order {ord!r} over dimensions {list(dims)}")
-    if ord == "fro":
-        return vector_norm(input, 2, dims, keepdim, dtype=dtype)
-    matrices = input.movedim(dims, (-2, -1))
-    if ord in ("nuc", 2, -2):
-        sizes = svdvals(matrices.to(dtype or input.dtype))
-    else:
-        sizes = vector_norm(matrices, 1, -2 if ord in (1, -1) else -1, dtype=dtype)
-    if isinstance(ord, str) or (ord > 0 and not sizes.shape[-1]):
-        norms = sizes.sum(-1)
-    else:
-        norms = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
-    return norms[..., None, None].movedim((-2, -1), dims) if keepdim else norms
 
 
 @namespaced

@@ -1,4 +1,4 @@
-"""Vector norms."""
+"""Norms of vectors and matrices."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import math
 from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_differentiated, is_tracked
 from stridewise.eager.declare import namespaced, operator
-from stridewise.eager.hints import Dims, DType, Tensor
-from stridewise.eager.layout import wrap_dim
+from stridewise.eager.hints import Dims, DType, Sequence, Tensor
+from stridewise.eager.layout import wrap_dim, wrap_dims
 from stridewise.eager.ops.comparison import where
+from stridewise.eager.ops.matrices import require_matrices
 from stridewise.eager.ops.promotion import upcast
 from stridewise.eager.ops.reductions import Axes, count_along, reduced_dims
+from stridewise.eager.ops.spectra import svdvals
 from stridewise.eager.ops.validation import require_inexact
 
 
@@ -68,6 +70,34 @@ def vector_norm(
     return _norm(upcast(x, dtype), ord, dims, keepdim).to(dtype.to_real())
 
 
+@namespaced
+def matrix_norm(
+    input: Tensor,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    """Of order "fro", "nuc", 1, 2 or infinity. A negative order takes the least instead."""
+    require_matrices("matrix_norm", input)
+    dims = wrap_dims(dim, input.ndim)
+    if len(dims) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
+        raise RuntimeError(f"matrix_norm() has no order {ord!r} over dimensions {list(dims)}")
+    if ord == "fro":
+        return vector_norm(input, 2, dims, keepdim, dtype=dtype)
+    matrices = input.movedim(dims, (-2, -1))
+    if ord in ("nuc", 2, -2):
+        sizes = svdvals(matrices.to(dtype or input.dtype))
+    else:
+        sizes = vector_norm(matrices, 1, -2 if ord in (1, -1) else -1, dtype=dtype)
+    if isinstance(ord, str) or (ord > 0 and not sizes.shape[-1]):
+        norms = sizes.sum(-1)
+    else:
+        norms = sizes.amax(-1) if ord > 0 else sizes.amin(-1)
+    return norms[..., None, None].movedim((-2, -1), dims) if keepdim else norms
+
+
 @operator()
 def norm(
     input: Tensor,
@@ -78,8 +108,6 @@ def norm(
 ) -> Tensor:
     """The vector norm of order `p`; "fro" is order 2, and "nuc" sums a matrix's singular values."""
     if p == "nuc":
-        from stridewise.eager.ops.matrix_functions import matrix_norm  # It imports this module.
-
         return matrix_norm(input, p, reduced_dims(input, dim), keepdim, dtype=dtype)
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm(): the order must be a number, 'fro' or 'nuc', not {p!r}")

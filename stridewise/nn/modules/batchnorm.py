@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import stridewise
+from stridewise.eager import dtypes, functions
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.normalization import _Affine
@@ -40,9 +40,9 @@ class _NormBase(_Affine):
         self.affine, self.track_running_stats = affine, track_running_stats
         self._add_affine((num_features,), affine, bias, device, dtype)
         statistics = {
-            "running_mean": stridewise.zeros(num_features, device=device, dtype=dtype),
-            "running_var": stridewise.ones(num_features, device=device, dtype=dtype),
-            "num_batches_tracked": stridewise.zeros((), device=device, dtype=stridewise.int64),
+            "running_mean": functions.zeros(num_features, device=device, dtype=dtype),
+            "running_var": functions.ones(num_features, device=device, dtype=dtype),
+            "num_batches_tracked": functions.zeros((), device=device, dtype=dtypes.int64),
         }
         for name, tensor in statistics.items():
             self.register_buffer(name, tensor if track_running_stats else None)
@@ -72,7 +72,7 @@ class _NormBase(_Affine):
         # Many published checkpoints are older than the counter.
         count = self.num_batches_tracked
         if count is not None and local_metadata.get("version", 1) < 2:
-            count = stridewise.tensor(0) if count.is_meta else count
+            count = functions.tensor(0) if count.is_meta else count
             state_dict.setdefault(f"{prefix}num_batches_tracked", count)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *reports)
 

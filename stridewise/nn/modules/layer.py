@@ -6,7 +6,7 @@ import inspect
 import math
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import init
 from stridewise.nn.modules.module import Module
@@ -71,7 +71,7 @@ def new_parameter(
     shape: Sequence[int], device: DeviceLike, dtype: DType | None, wanted: bool = True
 ) -> Any:
     """An uninitialised parameter, or None unless it is `wanted`."""
-    return Parameter(stridewise.empty(shape, device=device, dtype=dtype)) if wanted else None
+    return Parameter(functions.empty(shape, device=device, dtype=dtype)) if wanted else None
 
 
 def fill_by_fan(fan: int, *tensors: Tensor | None) -> None:

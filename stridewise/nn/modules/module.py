@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-import stridewise
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, functions, upcalls
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import DeviceLike, DType, MemoryFormat, Tensor
@@ -66,7 +65,7 @@ class Module(Stateful, Hooked):
 
     def to(self, *targets: Any, memory_format: MemoryFormat | None = None, **options: Any) -> Self:
         """Convert in place, as `Tensor.to` would. Integer tensors keep their dtype."""
-        if stridewise.empty(0, device="cpu").to(*targets, **options).dtype.kind < Kind.FLOAT:
+        if functions.empty(0, device="cpu").to(*targets, **options).dtype.kind < Kind.FLOAT:
             raise TypeError("Module.to takes only floating-point or complex dtypes")
 
         def convert(tensor: Tensor) -> Tensor:
@@ -80,7 +79,7 @@ class Module(Stateful, Hooked):
 
     def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
         """Move to a device without copying values, as a model built on `meta` needs."""
-        return self._apply(lambda tensor: stridewise.empty_like(tensor, device=device), recurse)
+        return self._apply(lambda tensor: functions.empty_like(tensor, device=device), recurse)
 
     def cpu(self) -> Self:
         return self.to("cpu")
@@ -123,7 +122,7 @@ class Module(Stateful, Hooked):
 
     def compile(self, **options: Any) -> None:
         """Compile `forward` in place, with the options of `stridewise.compile`."""
-        self.forward = self._compiled_forward = stridewise.compile(self.forward, **options)
+        self.forward = self._compiled_forward = upcalls.compile(self.forward, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.layer import Layer, fill_by_fan, new_parameter
@@ -203,8 +203,8 @@ class RNNBase(_Recurrent):
                 )
                 outputs.append(output)
                 finals.append(final)
-            rows = stridewise.cat(outputs, 1) if self.bidirectional else outputs[0]
-        return rows, tuple([stridewise.stack(parts) for parts in zip(*finals)])
+            rows = functions.cat(outputs, 1) if self.bidirectional else outputs[0]
+        return rows, tuple([functions.stack(parts) for parts in zip(*finals)])
 
     def _scan(
         self, weights: list[Any], rows: Tensor, sizes: list[int], state: State, backwards: bool
@@ -220,9 +220,9 @@ class RNNBase(_Recurrent):
                 new = F.linear(new[0], projection), new[1]
             outputs.append(new[0])
             if is_ragged:
-                new = tuple([stridewise.cat([now, was[active:]]) for now, was in zip(new, state)])
+                new = tuple([functions.cat([now, was[active:]]) for now, was in zip(new, state)])
             state = new
-        return stridewise.cat(outputs[::-1] if backwards else outputs), state
+        return functions.cat(outputs[::-1] if backwards else outputs), state
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._show_changed(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F, init
 from stridewise.nn.modules.layer import Layer
@@ -42,7 +42,7 @@ class _Table(Layer):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
-        weight = stridewise.empty(shape, device=device, dtype=dtype) if _weight is None else _weight
+        weight = functions.empty(shape, device=device, dtype=dtype) if _weight is None else _weight
         self.weight = Parameter(weight, requires_grad=not _freeze)
         if _weight is None:
             self.reset_parameters()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.dtypes import computed_in
+from stridewise.eager.effects import guarded
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn.modules.batchnorm import _BatchNorm
 from stridewise.nn.modules.module import Module
@@ -17,13 +18,20 @@ if TYPE_CHECKING:
 __all__ = ["SyncBatchNorm"]
 
 
+def _distributed() -> Any:
+    """Most programs need not load it. `guarded` keeps the import from the direct tier's sight."""
+    from stridewise import distributed
+
+    return distributed
+
+
 class _SumOverRanks(Function):
     """Every rank's loss depends on the sum, so the gradient is a sum over the ranks too."""
 
     @staticmethod
     def forward(context: Any, input: Tensor, group: ProcessGroup | None) -> Tensor:
         context.group, total = group, input.clone()
-        stridewise.distributed.all_reduce(total, group=group)
+        guarded(_distributed).all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -82,13 +90,13 @@ class SyncBatchNorm(_BatchNorm):
         by_batch: bool,
         momentum: float,
     ) -> Tensor:
-        group, dist = self.process_group, stridewise.distributed
+        group, dist = self.process_group, guarded(_distributed)
         if not (self.training and dist.is_initialized() and dist.get_world_size(group) > 1):
             return super()._normalize(input, mean, var, by_batch, momentum)
         x = input.to(computed_in(input.dtype)).movedim(1, -1)
         dims = tuple(range(x.ndim - 1))
         own_count = x.new_full((1,), x.numel() // self.num_features)
-        totals = _SumOverRanks.apply(stridewise.cat([x.sum(dims), own_count]), group)
+        totals = _SumOverRanks.apply(functions.cat([x.sum(dims), own_count]), group)
         count = totals[-1].detach()
         batch_mean = totals[:-1] / count
         # A second pass, since the mean of the squares would cancel against the mean's square.

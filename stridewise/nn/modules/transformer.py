@@ -9,7 +9,7 @@ import copy
 import math
 from typing import Any, ClassVar
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import Callable, DeviceLike, DType, Tensor
 from stridewise.nn import functional as F, init
 from stridewise.nn.modules.attention import MultiheadAttention
@@ -302,4 +302,4 @@ class Transformer(Module):
         sz: int, device: DeviceLike = None, dtype: DType | None = None
     ) -> Tensor:
         """An additive mask that hides later positions."""
-        return stridewise.full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)
+        return functions.full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import stridewise
 from stridewise.distributed._exchange import exchange
 from stridewise.distributed._groups import ProcessGroup
 from stridewise.distributed._objects import all_gather_object
 from stridewise.distributed._protocols import AverageGradients, Replicate, RollCall
 from stridewise.distributed.algorithms.join import BUFFERS, GRADIENTS
-from stridewise.eager import dtypes
+from stridewise.eager import dtypes, functions
 from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.tensor import Tensor
 from stridewise.nn.modules.module import Module
@@ -91,11 +90,11 @@ class Replica(Listener):
         """Average the gradients in place. Returns them, and the mask if the protocol gives one."""
         given = [gradient for gradient in gradients if gradient is not None]
         outputs = [
-            stridewise.empty_like(parameter) if gradient is None else gradient
+            functions.empty_like(parameter) if gradient is None else gradient
             for parameter, gradient in zip(bucket, gradients)
         ]
         if len(given) < len(bucket):
-            outputs.append(stridewise.empty(len(bucket), dtype=dtypes.bool_, device="cpu"))
+            outputs.append(functions.empty(len(bucket), dtype=dtypes.bool_, device="cpu"))
         has = tuple([gradient is not None for gradient in gradients])
         name = "the averaging of gradients"
         exchange(self.peers, AverageGradients, name, given, outputs, has, weight)

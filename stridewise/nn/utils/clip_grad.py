@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import stridewise
+from stridewise import linalg
+from stridewise.eager import functions
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.hints import Iterable, Tensor
 
@@ -28,10 +29,10 @@ def get_total_norm(
     """The norm of all the tensors, taken as one vector."""
     order = float(norm_type)
     with no_grad():
-        norms = [stridewise.linalg.vector_norm(tensor, order) for tensor in _listed(tensors)]
+        norms = [linalg.vector_norm(tensor, order) for tensor in _listed(tensors)]
     if not norms:
-        return stridewise.zeros(())
-    total = stridewise.linalg.vector_norm(stridewise.stack(norms), order)
+        return functions.zeros(())
+    total = linalg.vector_norm(functions.stack(norms), order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"the total norm of order {order} is non-finite, so it cannot be clipped"

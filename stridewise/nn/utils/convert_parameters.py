@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import Iterable, Tensor
 
 __all__ = ["parameters_to_vector", "vector_to_parameters"]
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
-    return stridewise.cat([parameter.reshape(-1) for parameter in parameters])
+    return functions.cat([parameter.reshape(-1) for parameter in parameters])
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import stridewise
+from stridewise.eager import dtypes, functions
 from stridewise.eager.hints import Iterable, Sequence, Tensor
 
 __all__ = [
@@ -43,8 +43,8 @@ def pad_sequence(
     for sequence in sequences:
         filler = sequence.new_full((longest - len(sequence), *sequence.shape[1:]), padding_value)
         parts = [sequence, filler] if padding_side == "right" else [filler, sequence]
-        padded.append(stridewise.cat(parts))
-    return stridewise.stack(padded, 0 if batch_first else 1).to(sequences[0].dtype)
+        padded.append(functions.cat(parts))
+    return functions.stack(padded, 0 if batch_first else 1).to(sequences[0].dtype)
 
 
 def unpad_sequence(
@@ -62,7 +62,7 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     """Drop the padding. Unless `enforce_sorted` is off, the longest sequences must come first."""
     input = input.transpose(0, 1) if batch_first else input
-    lengths = stridewise.as_tensor(lengths, dtype=stridewise.int64, device="cpu")
+    lengths = functions.as_tensor(lengths, dtype=dtypes.int64, device="cpu")
     if lengths.shape != input.shape[1:2] or not len(lengths):
         raise RuntimeError(f"expected {input.shape[1]} lengths, got shape {list(lengths.shape)}")
     descending, order = lengths.sort(descending=True, stable=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import stridewise
+from stridewise.eager import dtypes, functions
 from stridewise.eager.tensor import Tensor
 
 
@@ -16,19 +16,17 @@ def default_collate(batch: Sequence[Any]) -> Any:
     """Stack tensors, arrays and numbers, wherever they are in dicts, tuples and lists."""
     first = batch[0]
     if isinstance(first, Tensor):
-        return stridewise.stack(batch)
+        return functions.stack(batch)
     if isinstance(first, (str, bytes)):
         return batch
     if isinstance(first, np.ndarray):
         if len(shapes := {np.shape(sample) for sample in batch}) > 1:
             raise RuntimeError(f"stack expects each array to be equal size, but got {shapes}")
-        return stridewise.tensor(np.stack(batch))
+        return functions.tensor(np.stack(batch))
     if isinstance(first, np.generic):
-        return stridewise.tensor(np.array(batch))
+        return functions.tensor(np.array(batch))
     if isinstance(first, (int, float)):
-        return stridewise.tensor(
-            batch, dtype=stridewise.float64 if isinstance(first, float) else None
-        )
+        return functions.tensor(batch, dtype=dtypes.float64 if isinstance(first, float) else None)
     if isinstance(first, Mapping):
         return _like(first, {key: default_collate([each[key] for each in batch]) for key in first})
     if isinstance(first, Sequence):
@@ -44,7 +42,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 def default_convert(data: Any) -> Any:
     """Turn the NumPy values in one sample into tensors."""
     if isinstance(data, (np.ndarray, np.generic)) and data.dtype.kind not in "SUO":
-        return stridewise.as_tensor(data)
+        return functions.as_tensor(data)
     if isinstance(data, Mapping):
         return _like(data, {key: default_convert(value) for key, value in data.items()})
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.generator import Generator
 from stridewise.utils.data.collation import default_collate, default_convert
 from stridewise.utils.data.dataset import Dataset, IterableDataset, Sample, TensorDataset
@@ -150,7 +150,7 @@ def _fetcher(collate: Callable[[Any], Any], is_batched: bool, dataset: Any) -> F
             return collate(dataset[indices])
         if is_plain and set(map(type, indices)) == {int}:
             # One gather for each tensor, instead of a view for each row.
-            return list(dataset[stridewise.tensor(indices, device="cpu")])
+            return list(dataset[functions.tensor(indices, device="cpu")])
         if fetch_many := getattr(dataset, "__getitems__", None):
             return collate(fetch_many(indices))
         return collate([dataset[index] for index in indices])

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.hints import Generator, Tensor
 
 __all__ = [
@@ -134,6 +134,6 @@ def random_split(
         counts = [int(length) for length in lengths]
     if sum(counts) != total:
         raise ValueError(f"the lengths add up to {sum(lengths)}, but there are {total} samples")
-    order = stridewise.randperm(total, generator=generator, device="cpu").tolist()
+    order = functions.randperm(total, generator=generator, device="cpu").tolist()
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [Subset(dataset, order[start:end]) for start, end in bounds]

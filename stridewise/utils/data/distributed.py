@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sized
 
-import stridewise
+from stridewise.eager import functions
 from stridewise.eager.generator import Generator
 from stridewise.utils.data.sampler import Sampler, count_batches
 
@@ -28,10 +28,12 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
+        from stridewise import distributed  # Most programs need not load it.
+
         if num_replicas is None:
-            num_replicas = stridewise.distributed.get_world_size()
+            num_replicas = distributed.get_world_size()
         if rank is None:
-            rank = stridewise.distributed.get_rank()
+            rank = distributed.get_rank()
         if not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to {num_replicas - 1}, but got {rank}")
         self.dataset, self.num_replicas, self.rank = dataset, num_replicas, rank
@@ -47,7 +49,7 @@ class DistributedSampler(Sampler[int]):
         order = list(range(len(self.dataset)))
         if self.shuffle:
             generator = Generator().manual_seed(self.seed + self.epoch)
-            order = stridewise.randperm(len(order), generator=generator, device="cpu").tolist()
+            order = functions.randperm(len(order), generator=generator, device="cpu").tolist()
         return itertools.islice(
             itertools.cycle(order), self.rank, self.total_size, self.num_replicas
         )

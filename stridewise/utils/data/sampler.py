@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
-import stridewise
+from stridewise.eager import dtypes, functions
 from stridewise.eager.hints import Generator, Tensor
 
 __all__ = [
@@ -68,9 +68,9 @@ class RandomSampler(Sampler[int]):
         while remaining:
             if self.replacement:
                 shape = (min(remaining, DRAWS_AT_ONCE),)
-                draws = stridewise.randint(size, shape, generator=generator, device="cpu")
+                draws = functions.randint(size, shape, generator=generator, device="cpu")
             else:
-                draws = stridewise.randperm(size, generator=generator, device="cpu")[:remaining]
+                draws = functions.randperm(size, generator=generator, device="cpu")[:remaining]
             remaining -= len(draws)
             yield from draws.tolist()
 
@@ -85,9 +85,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        for place in stridewise.randperm(
-            len(self), generator=self.generator, device="cpu"
-        ).tolist():
+        for place in functions.randperm(len(self), generator=self.generator, device="cpu").tolist():
             yield self.indices[place]
 
     def __len__(self) -> int:
@@ -105,7 +103,7 @@ class WeightedRandomSampler(Sampler[int]):
         generator: Generator | None = None,
     ) -> None:
         _require_count("num_samples", num_samples)
-        self.weights = stridewise.as_tensor(weights, dtype=stridewise.float64)
+        self.weights = functions.as_tensor(weights, dtype=dtypes.float64)
         if self.weights.ndim != 1:
             raise ValueError(f"weights must be 1D, but have shape {list(self.weights.shape)}")
         self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
@@ -150,7 +148,7 @@ def count_batches(length: int, size: int, drop_last: bool) -> int:
 
 
 def draw_seed(generator: Generator | None) -> int:
-    return int(stridewise.randint(2**62, (), generator=generator, device="cpu"))
+    return int(functions.randint(2**62, (), generator=generator, device="cpu"))
 
 
 def _require_count(name: str, value: object) -> None:

@@ -1,0 +1,21 @@
+"""All that a lower layer needs of a higher one, which it may not import.
+
+Each is assigned, by the module that is named beside it, before `import stridewise` returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stridewise.eager.backends import Backend
+    from stridewise.eager.devices import Device
+    from stridewise.eager.spec import Spec
+    from stridewise.eager.tensor import Tensor
+
+zeros: Callable[[Spec], Tensor]  # `ops.factories`: a tensor with the layout of a dense spec.
+cuda_backend: Callable[[Device], Backend]  # `cuda._devices`: a new back end for a device.
+vmap: Callable[[Any], Any]  # `autograd`, for batches of gradients.
+compile: Callable[..., Any]  # `_compile`, for `Module.compile` and for copies of what it made.
+is_module: Callable[[object], bool]  # `_compile`, since the compiler knows nothing of `nn`.
