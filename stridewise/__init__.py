@@ -10,6 +10,7 @@ from math import e as e, inf as inf, nan as nan, pi as pi
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stridewise import (
+    _moved,
     _namespace,
     _pickling as _pickling,
     accelerator as accelerator,
@@ -117,3 +118,4 @@ channels_last = memory_format.channels_last
 channels_last_3d = memory_format.channels_last_3d
 
 _namespace.install(globals())
+_moved.install()

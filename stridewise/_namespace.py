@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
@@ -26,7 +26,7 @@ def install(namespace: dict[str, Any]) -> None:
             return public_names()
         if name in LAZY:
             module = importlib.import_module(f"stridewise.{name}")
-            _hide_imports([module])
+            _publish(module)
             return module
         if name in FROM_LAZY:
             return namespace.setdefault(name, getattr(look_up(FROM_LAZY[name]), name))
@@ -36,12 +36,26 @@ def install(namespace: dict[str, Any]) -> None:
         )
 
     namespace.update(__dir__=lambda: [*public_names(), "__version__"], __getattr__=look_up)
-    _hide_imports([namespace[name] for name in public_names() if name in namespace])
+    _publish_members(namespace, public_names())
 
 
-def _hide_imports(members: list[Any]) -> None:
-    """Make `dir`, and so completion, offer only the public names of the modules among these."""
-    for module in members:
-        if isinstance(module, ModuleType) and "__all__" in vars(module):
-            vars(module).setdefault("__dir__", module.__all__.copy)
-            _hide_imports([vars(module).get(name) for name in module.__all__])
+def _publish(module: ModuleType) -> None:
+    """Make `dir`, and so completion, offer only its public names, and so for those inside it."""
+    if "__all__" in vars(module):
+        vars(module).setdefault("__dir__", module.__all__.copy)
+        _publish_members(vars(module), module.__all__)
+
+
+def _publish_members(namespace: dict[str, Any], names: list[str]) -> None:
+    members = {name: namespace.get(name) for name in names}
+    for name, member in members.items():
+        # Pickles then name the function by its public path, which never moves.
+        if type(member) is FunctionType and member.__qualname__ == name and _is_internal(member):
+            member.__module__ = namespace["__name__"]
+    for member in members.values():
+        if isinstance(member, ModuleType):
+            _publish(member)
+
+
+def _is_internal(function: FunctionType) -> bool:
+    return not INTERNAL.isdisjoint(function.__module__.split(".")[1:2])

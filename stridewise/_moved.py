@@ -1,0 +1,39 @@
+"""Internal modules that stored pickles name, and where they are now.
+
+A pickle names a class or a function by its module's path. `tests/compatibility` says which paths
+are missing here after a move. Never take one out.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+MOVED: dict[str, str] = {}  # From the old path to the new one.
+
+
+class _Importer:
+    """Python asks it last, so only about modules that have no file."""
+
+    def find_spec(self: Any, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """A blank module will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def look_up(name: str) -> Any:
+            return getattr(importlib.import_module(MOVED[module.__name__]), name)
+
+        vars(module)["__getattr__"] = look_up
+
+
+def install() -> None:
+    """Call it when the package is loaded: a folder may have taken an old module's name."""
+    importer = _Importer()
+    sys.meta_path.append(importer)
+    for name in MOVED.keys() & sys.modules.keys():
+        importer.exec_module(sys.modules[name])
