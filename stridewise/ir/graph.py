@@ -44,11 +44,6 @@ class EagerKernel:
         )
         return list(computed) if self.several else [computed]
 
-    def __str__(self) -> str:
-        return " ".join(
-            [self.primitive.name, *[f"{key}={value}" for key, value in self.attrs.items()]]
-        )
-
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:

@@ -1,16 +1,20 @@
-"""Both representations as text."""
+"""Graphs and loops as text. `parser` reads a graph's back."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
+from stridewise.eager.devices import CPU
 from stridewise.eager.dtypes import DType
+from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import Graph, Node
-from stridewise.ir.index_maps import Shape
+from stridewise.ir.graph import EagerKernel, Graph, Node
+from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.loops import Call, Expr, Kernel, Program, Stage
+from stridewise.ir.ops import OPERATIONS, Attribute
 from stridewise.ir.symbolic import Axis, Index
 
 LETTERS = "ijklmnpqrstuvw"
@@ -35,29 +39,81 @@ def text(ir: Graph | Program, sources: bool = False) -> str:
 
 def graph_text(graph: Graph, sources: bool = False) -> str:
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
-    lines = []
+    symbols = {each.name: each for each in symbolic.symbols_in(_all_indices(graph))}
+    lines = [
+        f"symbol {name} hint={each.hint} least={each.least} most={each.most}"
+        for name, each in sorted(symbols.items())
+    ]
     for node in graph.nodes:
-        natural = node.order == index_maps.natural_order(node.shape) or node.op == "view"
-        order = "" if natural else f" in order {node.order}"
-        kind = "" if node.op == "call" else f": {_type_text(node.dtype, node.shape)}{order}"
-        operation = " ".join([node.op, ", ".join(names.get(x, "?") for x in node.inputs)]).strip()
+        order = _order_text(node.order, index_maps.natural_order(node.shape))
+        kind = "" if "kernel" in node.attrs else f": {_type_text(node.dtype, node.shape)}{order}"
+        operation = f"{node.op} {', '.join(names.get(x, '?') for x in node.inputs)}".strip()
+        details = [_attribute_text(node, name, symbols) for name in node.attrs]
         comment = f"  # {node.source}" if sources and node.source else ""
-        lines.append(" ".join([f"{names[node]}{kind} = {operation}", *_details(node)]) + comment)
+        lines.append(" ".join([f"{names[node]}{kind} = {operation}", *details]) + comment)
     lines += [f"{names[target]} <- {names[value]}" for target, value in graph.writes.items()]
-    return "\n".join(
-        [*lines, f"return {', '.join(names[node] for node, _ in graph.outputs)}".strip()]
-    )
+    outputs = [names[node] + _order_text(order, node.order) for node, order in graph.outputs]
+    return "\n".join([*lines, f"return {', '.join(outputs)}".strip()])
 
 
-def _details(node: Node) -> Iterator[str]:
-    is_write = node.op in ("update", "store")
-    shape = node.attrs.get("viewed", node.inputs[1].shape if is_write else node.shape)
-    names = {axis: _axis_name(dim) for dim, axis in index_maps.dimension_axes(shape).items()}
-    for name, value in node.attrs.items():
-        if name in ("map", "index"):
-            yield f"[{_listed(value if name == 'map' else [value], names)}]"
-        elif name != "viewed":
-            yield str(value) if name in ("value", "kernel") else f"{name}={value}"
+def axis_names(shape: Shape, taken: Container[str]) -> dict[Axis, str]:
+    """The names of a shape's dimensions in an index map. Symbols have the names in `taken`."""
+    letters = {axis: _axis_name(dim) for dim, axis in index_maps.dimension_axes(shape).items()}
+    return {axis: f"{name}_" if name in taken else name for axis, name in letters.items()}
+
+
+def usual_specs(inputs: Sequence[Node]) -> tuple[Spec, ...]:
+    """What an eager kernel was recorded with, unless its text says otherwise."""
+    return tuple(make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in inputs)
+
+
+def _all_indices(graph: Graph) -> Iterator[Index]:
+    for node in graph.nodes:
+        for value in (node.shape, *node.attrs.values()):
+            items = value if isinstance(value, tuple) else (value,)
+            yield from (each for each in items if isinstance(each, symbolic.Polynomial))
+
+
+def _order_text(order: Order, usual: Order) -> str:
+    return "" if order == usual else f" in order {order}"
+
+
+def _attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
+    # The verifier prints faulty graphs too, whose operation or attribute may be unknown.
+    kinds, value = OPERATIONS[node.op].attrs if node.op in OPERATIONS else {}, node.attrs[name]
+    match kinds.get(name):
+        case Attribute.MAP | Attribute.INDEX:
+            indices = value if isinstance(value, tuple) else [value]
+            return f"[{_listed(indices, axis_names(node.viewed, symbols))}]"
+        case Attribute.NUMBER:
+            return "undefined" if value is None else _value_text(value)
+        case Attribute.KERNEL:
+            return _call_text(value, node.inputs)
+    return f"{name}={_value_text(value)}"
+
+
+def _call_text(kernel: EagerKernel, inputs: Sequence[Node]) -> str:
+    specs = ", ".join(map(_value_text, kernel.specs))
+    name = kernel.primitive.name + ("" if kernel.specs == usual_specs(inputs) else f"({specs})")
+    attrs = [f"{key}={_value_text(value)}" for key, value in kernel.attrs.items()]
+    results = kernel.results if kernel.several else kernel.results[0]
+    return " ".join([name, *attrs, "->", _value_text(results)])
+
+
+def _value_text(value: object) -> str:
+    match value:
+        case Spec():
+            facts = [f"strides={value.strides}"] * (value.strides != value.new().strides)
+            facts += [f"device='{value.device}'"] * (value.device is not CPU)
+            kind = _type_text(value.dtype, value.shape)
+            return f"{kind}({', '.join(facts)})" if facts else kind
+        case tuple() if not hasattr(value, "_fields"):
+            return f"({', '.join(map(_value_text, value))}{',' * (len(value) == 1)})"
+        case float() if math.isnan(value) and math.copysign(1, value) < 0:
+            return "-nan"
+        case type():
+            return value.__name__
+    return repr(value) if isinstance(value, str) else str(value)
 
 
 def kernel_text(kernel: Kernel, buffer_names: Names | None = None) -> str:
@@ -99,8 +155,6 @@ def _stage_lines(stage: Stage, names: Names, numbers: Iterator[int]) -> Iterator
 
 def _expr_text(expr: Expr, names: Names) -> str:
     operands = [names[operand] for operand in expr.operands]
-    if expr.op == "constant":
-        return f"{expr.dtype.name}({expr.detail})"
     if expr.op == "load":
         return f"{names[expr.detail[0]]}[{_listed(expr.indices, names)}]"
     if expr.op == "index":
@@ -108,7 +162,8 @@ def _expr_text(expr: Expr, names: Names) -> str:
     if expr.op == "guarded":
         conditions = " and ".join(f"{symbolic.text(each, names)} >= 0" for each in expr.indices)
         return f"{operands[0]} if {conditions} else {operands[1]}"
-    return f"{expr.dtype.name if expr.op == 'convert' else expr.op}({', '.join(operands)})"
+    is_cast = expr.op in OPERATIONS and OPERATIONS[expr.op].gives_any  # Or a constant.
+    return f"{expr.dtype.name if is_cast else expr.op}({', '.join(operands) or expr.detail})"
 
 
 def buffer_names(program: Program) -> Names:

@@ -449,10 +449,14 @@ def _divisions(index: Index) -> int:
 
 
 def text(index: Index, names: Mapping[Any, str]) -> str:
+    """Terms are ordered by their names, so the text does not depend on which atom is older."""
+    terms = [
+        ([name for _, name in sorted((bool(atom.axes), atom.text(names)) for atom in term)], factor)
+        for term, factor in terms_of(index).items()
+    ]
     pieces = []
-    for term, factor in sorted(terms_of(index).items(), key=lambda t: (not t[0], -abs(t[1]), t[0])):
-        factors = [atom.text(names) for atom in term]
-        number = [str(abs(factor))] if abs(factor) != 1 or not term else []
+    for factors, factor in sorted(terms, key=lambda t: (-len(t[0]), -abs(t[1]), t[0])):
+        number = [str(abs(factor))] if abs(factor) != 1 or not factors else []
         pieces.append(("- " if factor < 0 else "+ ") + "*".join(number + factors))
     joined = " ".join(pieces)
     return joined[2:] if joined[0] == "+" else "-" + joined[2:]

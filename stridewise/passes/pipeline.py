@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.ir.graph import Graph
+from stridewise.ir.loop_verifier import verify_loops
 from stridewise.ir.loops import Program
-from stridewise.ir.verifier import verify
+from stridewise.ir.verifier import verify_graph
 from stridewise.passes.attention import recognise_attention
 from stridewise.passes.convolutions import expand_convolutions
 from stridewise.passes.dead_nodes import remove_dead_nodes
@@ -85,5 +86,7 @@ def run_passes(ir: IR, passes: Pipeline, observe: Observer | None = None) -> IR:
         if observe is not None:
             observe(step.__name__, ir)
         if verifies_each_pass and isinstance(ir, Graph):
-            verify(ir)
+            verify_graph(ir)
+        elif verifies_each_pass and isinstance(ir, Program):
+            verify_loops(ir)
     return ir

@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 
-from stridewise import float16, float32, float64, int32, int64
+from stridewise import float32
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph
 from stridewise.ir.interpreter import interpret
+from stridewise.ir.parser import parse_graph
 from stridewise.ir.printer import graph_text
 from stridewise.ir.symbolic import Symbol
-from stridewise.ir.verifier import InvalidGraph, verify
+from stridewise.ir.verifier import InvalidIR, verify_graph
 
-ROWS = Symbol("rows", 32)
+ROWS = Symbol("rows", 32, most=64)
 
 
 def example():
@@ -30,8 +31,9 @@ def example():
 
 def test_a_graph_prints_as_text():
     assert graph_text(example()).splitlines() == [
+        "symbol rows hint=32 least=2 most=64",
         "%0: float32[rows, 3] = input",
-        "%1: float32[3, rows] = view %0 [j, i]",
+        "%1: float32[3, rows] in order (1, 0) = view %0 [j, i]",
         "%2: float32[3, rows] = constant 2.0",
         "%3: float32[3, rows] in order (1, 0) = mul %1, %2",
         "%4: float32[3, 1] = sum %3 dims=(1,)",
@@ -45,7 +47,7 @@ def test_a_graph_prints_as_text():
 @pytest.mark.parametrize("rows", [2, 5])
 def test_the_interpreter_returns_and_writes(rows):
     graph, x = example(), np.arange(rows * 3, dtype="float32").reshape(rows, 3)
-    verify(graph)
+    verify_graph(graph)
     before = x.copy()
     (sums,) = interpret(graph, [x], {ROWS: rows})
     assert sums.ravel().tolist() == (2 * before.sum(0)).tolist()
@@ -61,42 +63,59 @@ def test_equal_nodes_are_shared_but_zeros_keep_their_signs():
     assert graph.constant(float("nan"), (), float32) is graph.constant(float("nan"), (), float32)
 
 
-def use_after_store(graph, x):
-    graph.like(x, "store", [x, graph.constant(0.0, (), float32)], map=(0,))
-    graph.elementwise("neg", x)
-
-
-def first(shape):
-    return index_maps.coordinates(shape)[0]
-
-
+GIVEN = """
+    %x: float32[4] = input
+    %long: float32[5] = input
+    %double: float64[4] = input
+    %half: float16[4] = input
+    %int: int32[4] = input
+    %at: int64[2] = input
+    %zero: float32[] = constant 0.0
+"""
 FAULTS = {
+    "overwritten": "%a: float32[4] = store %x, %zero [0]\n%b: float32[4] = neg %x",
+    "bad order": "%a: float32[4] in order (1,) = neg %x",
+    "number of inputs": "%a: float32[4] = neg %x, %x",
+    "differ in shape": "%a: float32[4] = add %x, %long",
+    "differ in dtype": "%a: float32[4] = add %x, %double",
+    "wrong dtype": "%a: float32[4] = lt %x, %x",
+    "neg does not take": "%a: float16[4] = neg %half",
+    "exp does not take": "%a: int32[4] = exp %int",
+    "must be bool": "%a: float32[4] = where %x, %x, %x",
+    "wrong type of dims": "%a: float32[1] = sum %x dims=0",
+    "shape of a reduction": "%a: float32[4] = sum %x dims=(0,)",
+    "differ in rank": "%a: float32[1] = dot %x, %zero dims=(0,)",
+    "a view leaves": "%a: float32[3] = view %x [i + 2]",
+    "leaves its source": "%a: float32[3] = as_strided %x strides=(2,) offset=0",
+    "one index for each": "%a: float32[] = view %x [0, 0]",
+    "must be int64": "%a: float32[4] = gather %x, %int",
+    "wrong shape": "%a: float32[4] = gather %x, %at",
+    "operands differ": "%a: float64[4] = update %double, %zero [0]",
+    "changes the shape": "%a: float32[5] = update %x, %zero [0]",
+    "only inputs": "%a: float32[4] = neg %x\n%a <- %x",
+    "changes a type": "%x <- %double",
+}
+# The parser refuses these already.
+BUILT_FAULTS = {
     "not defined": lambda g, x: g.elementwise("neg", Graph().input((4,), float32)),
-    "overwritten": use_after_store,
-    "bad order": lambda g, x: g.add("neg", [x], (4,), float32, (1,)),
-    "unknown operation": lambda g, x: g.like(x, "shuffle", [x]),
-    "differ in shape": lambda g, x: g.elementwise("add", x, g.input((5,), float32)),
-    "differ in dtype": lambda g, x: g.elementwise("add", x, g.input((4,), float64)),
-    "wrong dtype": lambda g, x: g.like(x, "lt", [x, x]),
-    "half types": lambda g, x: g.elementwise("neg", g.convert(x, float16)),
-    "type of a reduction": lambda g, x: g.like(x, "sum", [x], dims=(0,)),
-    "leaves its source": lambda g, x: g.view(x, (3,), (first((3,)) + 2,)),
-    "axis of another shape": lambda g, x: g.view(x, (3,), (first((2,)),)),
-    "one index for each": lambda g, x: g.add("view", [x], (), float32, map=(0, 0)),
-    "must be int64": lambda g, x: g.like(x, "gather", [x, g.input((4,), int32)]),
-    "wrong shape": lambda g, x: g.like(x, "gather", [x, g.input((2,), int64)]),
-    "another dtype": lambda g, x: g.like(x, "update", [x, g.input((), int64)], map=(0,)),
-    "only inputs": lambda g, x: g.writes.update({g.elementwise("neg", x): x}),
-    "changes a type": lambda g, x: g.writes.update({x: g.convert(x, float64)}),
+    "unknown operation": lambda g, x: g.like(x, "shuffle", [x], unique=True),
+    "wrong attributes": lambda g, x: g.like(x, "neg", [x], dims=(0,)),
+    "axis of another shape": lambda g, x: g.view(x, (3,), index_maps.coordinates((2,))),
     "does not exist": lambda g, x: g.outputs.append((Graph().input((), float32), ())),
 }
 
 
 @pytest.mark.parametrize("problem", FAULTS)
 def test_the_verifier_rejects(problem):
-    graph = Graph()
-    x = graph.input((4,), float32)
-    verify(graph)
-    FAULTS[problem](graph, x)
-    with pytest.raises(InvalidGraph, match=problem):
-        verify(graph)
+    graph = parse_graph(f"{GIVEN}{FAULTS[problem]}\nreturn")
+    with pytest.raises(InvalidIR, match=problem):
+        verify_graph(graph)
+
+
+@pytest.mark.parametrize("problem", BUILT_FAULTS)
+def test_the_verifier_rejects_what_has_no_text(problem):
+    graph = parse_graph(f"{GIVEN}return")
+    verify_graph(graph)
+    BUILT_FAULTS[problem](graph, graph.inputs[0])
+    with pytest.raises(InvalidIR, match=problem):
+        verify_graph(graph)
