@@ -15,7 +15,7 @@ from torch import fx
 from stridewise._torch_backend import support
 from stridewise._torch_backend.fallbacks import Report, Unsupported, left_to_pytorch
 from stridewise._torch_backend.regions import Region
-from stridewise._torch_backend.tracing import is_view
+from stridewise._torch_backend.tracing import is_call, is_view
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ class Partition:
         self._writes |= is_write
 
     def _checked_operands(self, node: fx.Node) -> list[fx.Node]:
-        if node.op != "call_function":
+        if not is_call(node):
             raise Unsupported("it is no operator")
         return [] if support.is_arithmetic(node) else support.probe(node)
 
@@ -101,7 +101,7 @@ class Partition:
         self.escaping |= sources
         if is_view(node):
             self._aliased |= sources
-        if node.op == "call_function" and not _is_about_numbers(node):
+        if is_call(node) and not _is_about_numbers(node):
             self._report(left_to_pytorch(node, reason))
 
     def _sources(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:

@@ -8,11 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from stridewise._torch_backend.fallbacks import (
-    Fallback,
-    Unsupported,
-    eager_parts,
-)
+from stridewise._torch_backend.fallbacks import Fallback, Unsupported, eager_parts
 from stridewise._torch_backend.tensors import array_at, as_pytorch
 from stridewise._torch_backend.tracing import RegionTracer
 from stridewise.capture.admission import ValueCheck
@@ -24,7 +20,7 @@ from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor
 
 
-class Plan:
+class CompiledRegion:
     """Memory is known by its address: first that of each argument, and then of each constant."""
 
     def __init__(

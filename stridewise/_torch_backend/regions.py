@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
-import cachetools
 import torch
+from cachetools import FIFOCache
 from torch import fx
 
 from stridewise._torch_backend import support
-from stridewise._torch_backend.fallbacks import (
-    Fallback,
-    Report,
-    Unsupported,
-)
-from stridewise._torch_backend.plans import Plan
+from stridewise._torch_backend.fallbacks import Fallback, Report, Unsupported
+from stridewise._torch_backend.plans import CompiledRegion
 from stridewise._torch_backend.pools import Pools
 from stridewise._torch_backend.tensors import example_of
-from stridewise._torch_backend.tracing import RegionTracer, expected_spec, laid_out, trace_node
+from stridewise._torch_backend.tracing import (
+    RegionTracer,
+    expected_spec,
+    is_call,
+    laid_out,
+    trace_node,
+)
 from stridewise._torch_backend.updates import Updates
 from stridewise.capture.cache import TraceCache
 from stridewise.codegen.cpu import jit
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor
 
-MOST_PLANS = 512
+MOST_SHAPES = 512
 METADATA = (
     torch.Tensor.size,
     torch.Tensor.stride,
@@ -46,7 +48,7 @@ class Region:
         # As in `compile`, a size or a number that changes becomes a parameter of the machine code.
         self._cache = TraceCache("a graph from torch.compile")
         # A hit changes nothing in this kind of cache, so it needs no lock.
-        self._plans: cachetools.Cache[object, Plan | None] = cachetools.FIFOCache(MOST_PLANS)
+        self._codes: MutableMapping[object, CompiledRegion | None] = FIFOCache(MOST_SHAPES)
         self._reported: set[Fallback] = set()
         self._pools = Pools()
 
@@ -54,44 +56,43 @@ class Region:
         tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
         key = (repr(numbers), *[(*map(read, tensors),) for read in METADATA])
         try:
-            plan = self._plans[key]
+            code = self._codes[key]
         except KeyError:
-            plan = self._add_plan(key, arguments)
-        results = None if plan is None else self._pools.run(plan, tensors)
+            code = self._compile(key, arguments)
+        results = None if code is None else self._pools.run(code, tensors)
         # If an index or a divisor is bad, PyTorch raises its own error for it.
         return self._in_pytorch(*arguments) if results is None else results
 
-    def _add_plan(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Plan | None:
+    def _compile(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> CompiledRegion | None:
         with jit.LOCK:
             try:
-                plan = self._trace(arguments)
-                fallbacks = plan.fallbacks
+                code = self._trace(arguments)
+                fallbacks = code.fallbacks
             except Exception as error:
                 reason = str(error) if isinstance(error, Unsupported) else f"we raised {error!r}"
-                plan = None
+                code = None
                 fallbacks = [Fallback("graph", f"PyTorch runs it at these sizes, as {reason}")]
-            self._plans[key] = plan
+            self._codes[key] = code
             self._cache.end_call()
         for fallback in fallbacks:
             if fallback not in self._reported:
                 self._report(fallback)
                 self._reported.add(fallback)
-        return plan
+        return code
 
-    def _trace(self, arguments: Sequence[Any]) -> Plan:
+    def _trace(self, arguments: Sequence[Any]) -> CompiledRegion:
         tracer = RegionTracer(self._cache)
         stand_ins = example_of(arguments)
         values = dict(zip(self._placeholders, stand_ins))
         copies = self._graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         updates = Updates(tracer, [values[node.args[0]] for node in copies])
         with tracer.active():
-            for node in self._graph.nodes:
-                if node.op == "call_function":
-                    values[node] = trace_node(node, values.__getitem__, updates)
+            for node in filter(is_call, self._graph.nodes):
+                values[node] = trace_node(node, values.__getitem__, updates)
             taken: set[Storage] = set()
             (returned,) = self._graph.output_node().args
             results = [_handed_over(values[node], node, taken) for node in returned]
-        return Plan(tracer, stand_ins[: self._tensor_count], results)
+        return CompiledRegion(tracer, stand_ins[: self._tensor_count], results)
 
     @functools.cached_property
     def _in_pytorch(self) -> Callable[..., Sequence[torch.Tensor]]:

@@ -10,7 +10,7 @@ from torch import fx
 from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import example_of, spec_of
-from stridewise._torch_backend.tracing import RegionTracer, is_view, trace_node
+from stridewise._torch_backend.tracing import RegionTracer, is_call, is_view, trace_node
 from stridewise.capture.cache import TraceCache
 from stridewise.capture.steps import steps_behind
 from stridewise.eager.tensor import Tensor
@@ -77,11 +77,11 @@ def _refuse_by_layout(node: fx.Node) -> None:
             raise Unsupported("it writes to a tensor that has gaps")
     elif node.target in BY_STRIDES:
         source = node.args[0]
-        is_computed = source.op == "call_function" and not source.meta["val"]._is_view()
+        is_computed = is_call(source) and not source.meta["val"]._is_view()
         if not (node.target is aten.as_strided.default and is_computed and _is_plain(source)):
             raise Unsupported("it depends on how PyTorch's memory is laid out")
     elif not is_view(node) and not _is_plain(node):
-        is_returned = any(user.op == "output" for user in node.users)
+        is_returned = node.graph.output_node() in node.users
         if is_returned or any(node.graph.find_nodes(op=node.op, target=x) for x in BY_STRIDES):
             raise Unsupported("its result is only a part of its storage")
 

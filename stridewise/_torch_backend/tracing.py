@@ -66,6 +66,10 @@ class RegionTracer(AdmittingTracer):
         raise Unsupported(reason)
 
 
+def is_call(node: fx.Node) -> bool:
+    return bool(node.op == "call_function")
+
+
 def is_view(node: fx.Node) -> bool:
     return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
 

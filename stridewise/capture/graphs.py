@@ -125,7 +125,7 @@ class CompiledGraph:
 
 
 def eager_kernels(graph: Graph) -> list[EagerKernel]:
-    return [node.attrs["kernel"] for node in graph.nodes if node.op == "call"]
+    return [node.attrs["kernel"] for node in graph.nodes if node.call is node]
 
 
 class Compiler:

@@ -15,9 +15,8 @@ import numpy as np
 from stridewise.codegen.launch import Binding
 from stridewise.eager.dtypes import cast_number
 from stridewise.ir import symbolic
-from stridewise.ir.fitting import Fit, Samples, integers_of, sizes_of
+from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node
-from stridewise.ir.index_maps import Shape
 from stridewise.ir.symbolic import Index, Symbol
 from stridewise.passes.products import built_in
 
@@ -34,7 +33,7 @@ def structure(graph: Graph) -> tuple[Any, ...]:
         shape = tuple([min(symbolic.hint(size), 2) for size in node.shape])
         strides = tuple([max(-2, min(stride, 2)) for stride in attrs.get("strides", ())])
         details = [attrs.get(name) for name in ("dims", "position", "accumulate")]
-        kind = built_in(node) if node.op == "call" else attrs.get("value", 0) is None
+        kind = built_in(node) if node.call is node else node.is_undefined
         inputs = tuple([places[each] for each in node.inputs])
         return node.op, inputs, node.dtype, node.order, shape, strides, kind, *details
 
@@ -46,11 +45,6 @@ def literals(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "constant"]
 
 
-def _text(literal: Node) -> str:
-    """It tells 0.0 from -0.0."""
-    return repr(literal.attrs["value"])
-
-
 class Template:
     """A graph with symbols, fitted to graphs of one structure. The last is the most typical."""
 
@@ -58,13 +52,17 @@ class Template:
         model, fit = graphs[-1], OpenFit(graphs, all_sizes_vary)
         self._symbols, self.graph = fit.symbols, Graph()
         self._integers = [x for node in model.nodes for x in integers_of(*fit.nodes[node])]
-        texts = zip(*[map(_text, literals(graph)) for graph in graphs])
+        # As text, which tells 0.0 from -0.0.
+        texts = zip(*[[repr(node.number) for node in literals(graph)] for graph in graphs])
         self._constants = [each[0] if len(set(each)) == 1 else None for each in texts]
         copies = {x: self.graph.input(fit.nodes[x][0], x.dtype, x.order) for x in model.inputs}
         given = {x: self.graph.input((), x.dtype) for x in self._varying(literals(model))}
         for node in [each for each in model.nodes if each not in copies]:
             self.graph.source, inputs = node.source, [copies[each] for each in node.inputs]
-            copies[node] = self._copy(node, inputs, given.get(node), *fit.nodes[node])
+            op, (shape, attrs) = node.op, fit.nodes[node]
+            if node in given:
+                op, inputs, attrs = "convert", [self.graph.view(given[node], shape, ())], {}
+            copies[node] = add_resized(self.graph, op, inputs, shape, node.dtype, node.order, attrs)
         self.graph.outputs = [(copies[node], order) for node, order in model.outputs]
         self.graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
 
@@ -78,26 +76,13 @@ class Template:
         if any(symbolic.evaluate(index, sizes) != value for index, value in wanted):
             return None
         numbers = literals(graph)
-        if any(fixed not in (None, _text(node)) for fixed, node in zip(self._constants, numbers)):
+        if any(fixed not in (None, repr(x.number)) for fixed, x in zip(self._constants, numbers)):
             return None
-        given = [np.array(cast_number(x.attrs["value"], x.dtype)) for x in self._varying(numbers)]
+        given = [np.array(cast_number(x.number, x.dtype)) for x in self._varying(numbers)]
         return Binding(sizes, given)
 
     def _varying(self, numbers: list[Node]) -> list[Node]:
         return [node for node, fixed in zip(numbers, self._constants) if fixed is None]
-
-    def _copy(
-        self, node: Node, inputs: list[Node], given: Node | None, shape: Shape, attrs: Any
-    ) -> Node:
-        graph, dtype, order = self.graph, node.dtype, node.order
-        if given is not None:
-            return graph.add("convert", [graph.view(given, shape, ())], shape, dtype, order)
-        if node.op == "iota":
-            return graph.iota(shape)
-        if node.op == "scatter":
-            return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"])
-        is_unique = not node.operation.is_pure
-        return graph.add(node.op, inputs, shape, dtype, order, unique=is_unique, **attrs)
 
 
 class OpenFit(Fit):

@@ -105,17 +105,17 @@ def _interpret(
     estimator, values = Estimator({}), dict(zip(graph.inputs, map(Estimate.exact, inputs)))
     uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
     for node in graph.nodes:
+        call = node.call
         if is_generated(node):  # Its value is what the eager kernel gives, to within rounding.
             operands = [values[each] for each in node.inputs]
-            values[node] = estimator.product(node, *operands) if node.op == "call" else operands[0]
-        elif node.op == "call":
+            values[node] = estimator.product(node, *operands) if node is call else operands[0]
+        elif node is call:
             for operand, array in zip(node.inputs, witnesses[node.attrs["kernel"]].operands):
                 _compare_captured(operand, values[operand], array)
-        elif node.op == "result":  # A call that the passes found to be dead has no results.
-            results = witnesses[node.inputs[0].attrs["kernel"]].results
-            at = node.attrs["position"]
+        elif call:  # One that the passes found to be dead has no results.
+            results, at = witnesses[call.attrs["kernel"]].results, node.attrs["position"]
             values[node] = Estimate.exact(results[at]) if results else estimator.unknown(node)
-        elif node.op != "input":
+        elif node not in values:
             values[node] = estimator.run(node, [values[each] for each in node.inputs])
         uses.subtract(node.inputs)
         for finished in [each for each in node.inputs if not uses[each]]:

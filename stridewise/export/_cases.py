@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from stridewise.export import _sizes
 from stridewise.export._contents import Case, Contents
+from stridewise.export._dims import Dim, Hint
 from stridewise.export._errors import ExportError
 from stridewise.export._fitting import NoFit, RegionFit, structure
 from stridewise.export._sizes import Point, Region, Undecided, point_text
@@ -32,6 +33,7 @@ READ = "a size that the model reads"
 # A `Dim` without a `max` gets the first of these at which every tensor could exist.
 CEILINGS = [1 << bits for bits in range(24, 0, -2)]
 HUGE = 1 << 16  # It also stops short of any change in the graph beyond this, as to 64-bit indices.
+FARTHEST = 1 << 16  # A size that works up to here is taken to have no limit.
 
 
 class Cut(Exception):
@@ -65,7 +67,7 @@ def explore(subject: Subject) -> Contents:
         except TooLarge:
             if ceiling == CEILINGS[-1] or None not in [dim.max for dim in signature.dims.values()]:
                 raise
-    used = {x.attrs["name"] for case in cases for x in case.operations if x.op == "weight"}
+    used = {x.key for case in cases for x in case.operations if x.is_weight}
     weights = subject.weights.kept(used, {x.key for case in cases for x in case.written()})
     return Contents(region, signature.arguments, signature.inputs, result, weights, cases)
 
@@ -302,8 +304,7 @@ def _zeros_of_divisors(case: Case) -> Iterator[Point]:
             divisor = case.operations[operation.inputs[1]]
             while divisor.op in ("convert", "as_strided"):
                 divisor = case.operations[divisor.inputs[0]]
-            if divisor.op == "size":
-                size = divisor.attrs["size"]
+            if (size := divisor.attrs.get("size")) is not None:
                 margin = (size if symbolic.evaluate(size, low) > 0 else -size) - 1
                 if (point := _sizes.where_negative(margin, case.region)) is not None:
                     yield border(low, point, _holds(margin))[1]
@@ -324,3 +325,56 @@ def _jumps(sizes: Iterable[Index], region: Region) -> Iterator[Point]:
 
 def _is_level(size: Index, level: int) -> Callable[[Point], bool]:
     return lambda point: bool(symbolic.evaluate(size, point) == level)
+
+
+def resolve_hints(subject: Subject) -> dict[str, Dim | None]:
+    """A `Dim`, by name, for each `Dim.AUTO` and `Dim.DYNAMIC`, from trying which sizes work.
+
+    These are only guesses at the ranges. The program is then made and verified like any other.
+    """
+    explorer, hints = Explorer(subject), subject.signature.hints
+    explorer.trace(explorer.example)
+    groups: dict[object, list[Symbol]] = {}
+    for symbol in hints:  # Sizes that cannot change alone may have to stay equal.
+        groups.setdefault(symbol if _can_change(explorer, [symbol]) else symbol.hint, []).append(
+            symbol
+        )
+    resolved: dict[str, Dim | None] = {}
+    for group in groups.values():
+        dim = _widest(explorer, group) if _can_change(explorer, group) else None
+        for symbol in group:
+            if dim is None and hints[symbol] is Hint.DYNAMIC:
+                raise ExportError(f"{symbol.name} is DYNAMIC, but the model needs {symbol.hint}")
+            resolved[symbol.name] = dim
+    return resolved
+
+
+def _attempt(explorer: Explorer, group: list[Symbol], size: int) -> Trace | None:
+    outcome = explorer.attempt(explorer.example | dict.fromkeys(group, size))
+    return outcome if isinstance(outcome, Trace) else None
+
+
+def _can_change(explorer: Explorer, group: list[Symbol]) -> bool:
+    """A size of 1 proves nothing, since it broadcasts."""
+    neighbours = [group[0].hint + step for step in (1, -1)]
+    return any(_attempt(explorer, group, size) for size in neighbours if size > 1)
+
+
+def _widest(explorer: Explorer, group: list[Symbol]) -> Dim:
+    first = group[0]
+
+    def last_that_works(good: int, bad: int) -> int:
+        ends = {first: good}, {first: bad}
+        return border(*ends, lambda at: bool(_attempt(explorer, group, at[first])))[0][first]
+
+    size, lowest = first.hint, min(first.hint, 1)
+    least = lowest if _attempt(explorer, group, lowest) else last_that_works(size, lowest)
+    usual = len(explorer.trace(explorer.example).case.operations)
+    while size < FARTHEST:
+        trace = _attempt(explorer, group, 4 * size + 1)
+        if trace is None:
+            return Dim(first.name, min=least, max=last_that_works(size, 4 * size + 1))
+        if len(trace.case.operations) > 16 * usual + 1000:
+            break  # It loops over the size, so going on would only take long.
+        size = 4 * size + 1
+    return Dim(first.name, min=least)

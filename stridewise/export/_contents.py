@@ -30,9 +30,18 @@ class Operation(NamedTuple):
     source: SourceLine | None
 
     @property
+    def is_weight(self) -> bool:
+        return self.op == "weight"
+
+    @property
+    def is_given(self) -> bool:
+        """Whether its memory comes from outside the graph."""
+        return self.is_weight or self.op == "input"
+
+    @property
     def key(self) -> Any:
         """An input's number, or a weight's name."""
-        return self.attrs["number" if self.op == "input" else "name"]
+        return self.attrs["name" if self.is_weight else "number"]
 
     @property
     def numel(self) -> Index:

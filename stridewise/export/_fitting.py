@@ -93,7 +93,7 @@ def _tidied(case: Case) -> Case:
             places[at] = operation.inputs[0]
             continue
         # Two literals with the same contents are one weight, but may be written apart.
-        key = at if operation.op == "weight" else (*operation[:5], repr(operation.attrs))
+        key = at if operation.is_weight else (*operation[:5], repr(operation.attrs))
         places[at] = known.setdefault(key, len(operations))
         if places[at] == len(operations):
             operations.append(operation)

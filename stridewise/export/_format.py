@@ -18,12 +18,11 @@ from stridewise.eager.memory import Array
 from stridewise.eager.source import SourceLine
 from stridewise.eager.spec import make_spec
 from stridewise.eager.tensor import Tensor, own
-from stridewise.export import _sharing, _trees
+from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import Case, Check, Contents, Input, Operation, Weight
 from stridewise.export._verification import LARGEST, Invalid, verify
 from stridewise.export._vocabulary import DTYPES, FORMS
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.fitting import quotient
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
 from stridewise.serialization import container
@@ -303,4 +302,4 @@ class _Reader:
     def atom(self, stored: Any) -> Index:
         if isinstance(stored, str):
             return self.symbols[stored].index
-        return quotient(self.size(stored["divide"]), _count(stored["by"]))
+        return _sizes.quotient(self.size(stored["divide"]), _count(stored["by"]))

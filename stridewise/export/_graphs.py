@@ -13,6 +13,7 @@ from stridewise.eager.primitive import PRIMITIVES
 from stridewise.export._contents import Case, Operation
 from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, PRODUCTS
 from stridewise.ir import index_maps, symbolic
+from stridewise.ir.fitting import add_resized
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.symbolic import Index
 
@@ -56,7 +57,7 @@ def _stage(
     graph, operations, nodes = Graph(), case.operations, dict[int, Node]()
     gives = [number for number, at in enumerate(wanted) if operations[at].numel != 0]
     needed = case.behind([*[wanted[number] for number in gives], *[at for _, at in writes]])
-    takes = [at for at in needed if operations[at].op in ("input", "weight")]
+    takes = [at for at in needed if operations[at].is_given]
     for at in dict.fromkeys([*takes, *needed]):
         operation = operations[at]
         graph.source = operation.source
@@ -70,15 +71,11 @@ def _stage(
 def _add(graph: Graph, operation: Operation, inputs: list[Node], resolve: Resolver) -> Node:
     op, _, _, dtype, order, attrs, _ = operation
     shape = tuple(map(resolve, operation.shape))
-    if op in ("input", "weight"):
+    if operation.is_given:
         return graph.input(shape, dtype, order)
     if op == "constant":  # Capture shares no numbers either, so that equal ones may yet differ.
         return graph.add(op, (), shape, dtype, order, unique=True, **attrs)
-    if op == "scatter":
-        return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"])
-    if op == "iota":
-        node = graph.iota(shape)
-    elif op == "size":
+    if op == "size":
         node = _filled_with_size(graph, resolve(attrs["size"]), shape)
     elif op in PRODUCTS:
         node = _product(graph, operation, inputs, shape)
@@ -86,7 +83,7 @@ def _add(graph: Graph, operation: Operation, inputs: list[Node], resolve: Resolv
         if "strides" in attrs:
             strides = tuple(map(resolve, attrs["strides"]))
             attrs = {"strides": strides, "offset": resolve(attrs["offset"])}
-        return graph.add(op, inputs, shape, dtype, order, **attrs)
+        node = add_resized(graph, op, inputs, shape, dtype, order, attrs)
     is_as_stored = (node.dtype, node.order) == (dtype, order)
     return node if is_as_stored else graph.add("convert", [node], shape, dtype, order)
 

@@ -31,11 +31,11 @@ from stridewise.ir.symbolic import evaluate
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter
 
-MOST_PLANS = 256
+MOST_SHAPES = 256
 READING = "an exported program needs the values of its inputs"
 
 
-class Plan(NamedTuple):
+class CompiledCase(NamedTuple):
     """What a call at particular sizes runs."""
 
     case: Case
@@ -155,7 +155,7 @@ class Runner:
         self.members: dict[str, tuple[Module, str]] = {}
         self.views: dict[str, Tensor] = {}  # Where the weights that share memory must stay.
         self._compilers = {case: Compiler(dynamic=None) for case in contents.cases}
-        self._plan = functools.lru_cache(MOST_PLANS)(self._new_plan)
+        self._compiled = functools.lru_cache(MOST_SHAPES)(self._compile)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
         twin = Runner(self.contents)
@@ -165,22 +165,22 @@ class Runner:
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = self._inputs(args, kwargs)
-        plan = self._plan(*[tensor._spec for tensor in inputs])
+        code = self._compiled(*[tensor._spec for tensor in inputs])
         tensors: dict[Any, Tensor] = dict(enumerate(inputs))
         tensors |= self.constants | self._weights()
         if local.state.recorder is not None:
             local.state.recorder.note_obstacle(READING)
         with no_grad(), recording(local.state, None):
-            flags = plan.checking(tensors) if plan.checking else []
-            for check, failed, culprit in zip(plan.case.checks, flags[::2], flags[1::2]):
+            flags = code.checking(tensors) if code.checking else []
+            for check, failed, culprit in zip(code.case.checks, flags[::2], flags[1::2]):
                 if failed:
                     raise ERRORS[check.error](check.message.replace("{}", str(culprit.item())))
-            arrays = dict(zip(plan.main.gives, plan.main(tensors)))
+            arrays = dict(zip(code.main.gives, code.main(tensors)))
         outputs = [
             own(np.ndarray(spec.shape, spec.dtype.numpy, flat_bytes(arrays[at])), spec)
             if at in arrays
             else own(allocate(spec), spec)
-            for at, spec in enumerate(plan.outputs)
+            for at, spec in enumerate(code.outputs)
         ]
         if tracked := list(filter(is_tracked, tensors.values())):
             outputs = [_NoDerivative.apply(each, *tracked) for each in outputs]
@@ -211,7 +211,7 @@ class Runner:
                 )
         return weights
 
-    def _new_plan(self, *specs: Spec) -> Plan:
+    def _compile(self, *specs: Spec) -> CompiledCase:
         contents, point = self.contents, Point()
         for expected, spec in zip(contents.inputs, specs):
             for size, given in zip(expected.shape, spec.shape):
@@ -228,7 +228,7 @@ class Runner:
             raise RuntimeError(f"the program has no graph for {_sizes.point_text(point)}")
         resolve = functools.cache(lambda size: evaluate(size, point))
         compiler, results = self._compilers[case], [case.operations[at] for at in case.outputs]
-        return Plan(
+        return CompiledCase(
             case,
             CompiledStage(checking_stage(case, resolve), compiler) if case.checks else None,
             CompiledStage(main_stage(case, resolve), compiler),

@@ -88,8 +88,7 @@ def export(
         Other sizes, the dtypes and all arguments that are not tensors are fixed.
     strict: PyTorch's choice of tracer, which changes nothing here.
     """
-    from stridewise.export._cases import explore
-    from stridewise.export._hints import resolve_hints
+    from stridewise.export._cases import explore, resolve_hints
     from stridewise.export._tracing import Subject
 
     if not callable(mod):

@@ -14,6 +14,7 @@ import numpy as np
 
 from stridewise.eager.memory import Array
 from stridewise.ir import symbolic
+from stridewise.ir.fitting import quotient as quotient
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
 
 Point = dict[Symbol, int]  # A value for each dimension.

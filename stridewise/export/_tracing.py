@@ -261,15 +261,15 @@ class _Translation:
         for node in self.graph.nodes:
             if any(each.attrs.get("position") for each in node.inputs):
                 raise ExportError(f"{node.source} differentiates attention, which is not exported")
-            if node.op == "call" or node.attrs.get("position"):
+            if node.call is node or node.attrs.get("position"):
                 continue  # The other results of attention serve only its gradients.
-            if node.op == "input":
+            if node in self.entrances:
                 op, attrs = self.entrances[node]
                 operations.append(
                     Operation(op, (), node.shape, node.dtype, node.order, attrs, None)
                 )
-            elif node.op == "constant" and node.attrs["value"] is not None:
-                value = local.state.quietly(cast_number, node.attrs["value"], node.dtype).item()
+            elif node.number is not None:
+                value = local.state.quietly(cast_number, node.number, node.dtype).item()
                 operations.append(operation_of(node, places)._replace(attrs={"value": value}))
             else:
                 operations.append(operation_of(node, places))

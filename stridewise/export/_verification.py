@@ -14,7 +14,6 @@ from stridewise.export._contents import ERRORS, Case, Contents, Input, Operation
 from stridewise.export._sizes import Point, Undecided
 from stridewise.export._vocabulary import CONVOLUTIONS, ELEMENTWISE, FORMS, PRODUCTS, REDUCTIONS
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.fitting import quotient
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index, Symbol
@@ -42,7 +41,7 @@ def verify(contents: Contents) -> None:
     for number, case in enumerate(contents.cases):
         try:
             CaseVerifier(case, contents.inputs, contents.weights).verify()
-            taken = {x.key: contents.weights[x.key] for x in case.operations if x.op == "weight"}
+            taken = {x.key: contents.weights[x.key] for x in case.operations if x.is_weight}
             memories = {weight.tensor._storage for weight in taken.values()}
             _require(len(memories) == len(taken), "it takes one memory under two names")
             _require(len(case.outputs) == count, "it has the wrong number of outputs")
@@ -108,12 +107,12 @@ class CaseVerifier:
             failed, culprit = self._earlier(check.failed, end), self._earlier(check.culprit, end)
             is_flag = failed.dtype is dtypes.bool_ and failed.shape == culprit.shape == ()
             _require(is_flag and check.error in ERRORS, "a check is malformed")
-        for target, at in case.writes:
-            _require(self._earlier(at, end).op == "write", "a written value is not a write")
-            while case.operations[at].op == "write":
-                at = case.operations[at].inputs[0]
-            is_given = case.operations[at].op in ("input", "weight")
-            _require(at == target and is_given, "a write does not start from its target")
+        for target, last in case.writes:
+            at, first = last, self._earlier(last, end)
+            while first.op == "write":
+                at, first = first.inputs[0], case.operations[first.inputs[0]]
+            _require(at != last, "a written value is not a write")
+            _require(at == target and first.is_given, "a write does not start from its target")
         for written in case.written():
             twins = [x for x in case.operations if (x.op, x.attrs) == (written.op, written.attrs)]
             _require(len(twins) == 1, "a written tensor enters the graph twice")
@@ -256,13 +255,13 @@ class CaseVerifier:
         groups, numbers = attrs["groups"], (*stride, *padding, *dilation)
         _require(min(groups, *stride, *dilation) > 0 and max(numbers) < 2**24, "bad geometry")
         _require(_are_fixed(weight[2:]), "the sizes of its filters must be fixed and positive")
-        filters = quotient(weight[0], groups) * groups
+        filters = _sizes.quotient(weight[0], groups) * groups
         channels = (x[0], weight[0], weight[0], weight[1] * groups)
         self._equal((y[0], y[1], filters, x[1]), channels, "its channels do not agree")
         for dim in range(rank):
             room = x[2 + dim] + 2 * padding[dim] - (weight[2 + dim] - 1) * dilation[dim] - 1
             self._nonnegative(room, "its filters are larger than its input")
-            self._equal((y[2 + dim],), (quotient(room, stride[dim]) + 1,), "wrong shape")
+            self._equal((y[2 + dim],), (_sizes.quotient(room, stride[dim]) + 1,), "wrong shape")
 
     def _attention(self, operation: Operation, *inputs: Operation) -> None:
         (query, key, value), masks = [each.shape for each in inputs[:3]], inputs[3:]

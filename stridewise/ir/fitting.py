@@ -13,8 +13,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stridewise.eager.dtypes import DType
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.index_maps import Shape
+from stridewise.ir.graph import Graph, Node
+from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import Index, Quotient
 
 Samples = tuple[int, ...]  # One integer, in each of the graphs.
@@ -32,6 +35,17 @@ def integers_of(shape: Shape, attrs: dict[str, Any]) -> tuple[Index, ...]:
 
 def sizes_of(twins: Twins) -> list[Samples]:
     return list(zip(*[map(symbolic.hint, each.shape) for each in twins]))
+
+
+def add_resized(
+    graph: Graph, op: str, inputs: list[Node], shape: Shape, dtype: DType, order: Order, attrs: Any
+) -> Node:
+    """Add a recorded operation at other sizes. Any index maps that it has follow from its shape."""
+    if op == "iota":
+        return graph.iota(shape)
+    if op == "scatter":
+        return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"])
+    return graph.add(op, inputs, shape, dtype, order, unique=not OPERATIONS[op].is_pure, **attrs)
 
 
 def quotient(dividend: Index, divisor: int) -> Index:
@@ -65,7 +79,8 @@ class Fit(abc.ABC):
             return self._learn(samples, product) if self.has_many_samples else product
         if len(samples) == 1:
             return samples[0]
-        guess = next(itertools.chain(self._sums(samples), self._quotients(samples)), None)
+        quotients = self._quotients(samples) if self.has_many_samples else ()
+        guess = next(itertools.chain(self._sums(samples), quotients), None)
         return self._learn(samples, guess or self._unexplained(samples), is_factor=True)
 
     def node(self, twins: Twins, sources: Twins) -> tuple[Shape, dict[str, Any]]:
@@ -160,9 +175,7 @@ class Fit(abc.ABC):
 
     def _quotients(self, samples: Samples) -> Iterator[Index]:
         """`a * ((known + b) // d) + c`, as the result of a strided window is."""
-        for known, size in list(self._known.items())[
-            : MOST_SUMMANDS if self.has_many_samples else 0
-        ]:
+        for known, size in list(self._known.items())[:MOST_SUMMANDS]:
             low, high = known.index(min(known)), known.index(max(known))
             scale = math.gcd(*_rises(samples)) * (1 if samples[high] > samples[low] else -1)
             steps = [(value - samples[low]) // scale for value in samples]

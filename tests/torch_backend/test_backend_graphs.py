@@ -23,11 +23,11 @@ def codes(monkeypatch):
     made = []
 
     def noted(*arguments):
-        plan = plans.Plan(*arguments)
+        plan = plans.CompiledRegion(*arguments)
         made.append(plan._code.graph)
         return plan
 
-    monkeypatch.setattr(regions, "Plan", noted)
+    monkeypatch.setattr(regions, "CompiledRegion", noted)
     return made
 
 
@@ -278,7 +278,7 @@ def test_bad_options_are_refused(compile, options, message):
 
 
 def test_a_region_that_cannot_be_traced_runs_in_pytorch(compile, fallbacks, monkeypatch):
-    monkeypatch.setattr(regions, "Plan", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(regions, "CompiledRegion", lambda *arguments: 1 / 0)
     x = torch.ones(2, 3)
     assert_close(compile(lambda x: x.mul_(2).t().sum(0))(x), torch.full((2,), 6.0))
     assert_close(x, torch.full((2, 3), 2.0))

@@ -71,7 +71,7 @@ class Launcher:
         program = executable.program
         places = {
             buffer: weights.offset(self._offsets[taken.key])
-            if taken.op == "weight"
+            if taken.is_weight
             else inputs.offset(taken.key, POINTER).load(POINTER)
             for buffer, taken in zip(program.inputs, stage.takes)
         }
