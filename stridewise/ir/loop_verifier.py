@@ -87,11 +87,11 @@ def _verify_dtypes(stage: Stage) -> None:
         require(stage.value.dtype in takes, f"{stage.reduction} does not take this dtype")
     lookups = [x for index in stage.indices for x in _lookups(index)]
     require(all(x.value.dtype is dtypes.int64 for x in lookups), "indices must be int64")
+    for load, _ in _loads(stage):
+        require(load.dtype is load.detail[0].dtype, "a load has another dtype than its buffer")
     for expr in stage.exprs:
         operands = [operand.dtype for operand in expr.operands]
-        if expr.op == "load":
-            require(expr.dtype is expr.detail[0].dtype, "a load has another dtype than its buffer")
-        elif expr.op == "guarded":
+        if expr.op == "guarded":
             require(operands == [expr.dtype] * 2, "operands differ in dtype")
         elif operands:
             require(expr.op in INSTRUCTIONS, "unknown instruction")
@@ -155,6 +155,10 @@ def _verify_independence(kernel: Kernel) -> None:
 
 def _accesses(stage: Stage) -> Iterator[tuple[Access, Guards]]:
     yield stage.write, ()
+    yield from ((Access(x.detail[0], x.indices[0]), guards) for x, guards in _loads(stage))
+
+
+def _loads(stage: Stage) -> Iterator[tuple[Expr, Guards]]:
     pending: list[tuple[Expr, Guards]] = [(x.value, ()) for x in _lookups(stage.address)]
     pending.append((stage.value, ()))
     seen = set()
@@ -164,7 +168,7 @@ def _accesses(stage: Stage) -> Iterator[tuple[Access, Guards]]:
             continue
         seen.add(use)
         if expr.op == "load":
-            yield Access(expr.detail[0], expr.indices[0]), guards
+            yield use
         pending += [(lookup.value, guards) for lookup in expr.lookups()]
         # An expression with both operands and indices is guarded: they are its first's conditions.
         pending += [(operand, guards + expr.indices) for operand in expr.operands[:1]]

@@ -79,9 +79,8 @@ def _order_text(order: Order, usual: Order) -> str:
 
 
 def _attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
-    # The verifier prints faulty graphs too, whose operation or attribute may be unknown.
-    kinds, value = OPERATIONS[node.op].attrs if node.op in OPERATIONS else {}, node.attrs[name]
-    match kinds.get(name):
+    value = node.attrs[name]
+    match node.operation.attrs.get(name):  # The verifier prints faulty graphs too.
         case Attribute.MAP | Attribute.INDEX:
             indices = value if isinstance(value, tuple) else [value]
             return f"[{_listed(indices, axis_names(node.viewed, symbols))}]"
@@ -162,8 +161,8 @@ def _expr_text(expr: Expr, names: Names) -> str:
     if expr.op == "guarded":
         conditions = " and ".join(f"{symbolic.text(each, names)} >= 0" for each in expr.indices)
         return f"{operands[0]} if {conditions} else {operands[1]}"
-    is_cast = expr.op in OPERATIONS and OPERATIONS[expr.op].gives_any  # Or a constant.
-    return f"{expr.dtype.name if is_cast else expr.op}({', '.join(operands) or expr.detail})"
+    name = expr.dtype.name if OPERATIONS[expr.op].gives_any else expr.op  # A cast or a constant.
+    return f"{name}({', '.join(operands) or expr.detail})"
 
 
 def buffer_names(program: Program) -> Names:

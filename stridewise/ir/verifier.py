@@ -35,6 +35,8 @@ def require(condition: object, problem: str) -> None:
 
 
 def verify_graph(graph: Graph) -> None:
+    for node in graph.nodes:  # First, since such a graph cannot even be printed.
+        require(node.op in OPERATIONS, f"unknown operation `{node.op}`")
     defined: set[Node] = set()
     overwritten: set[Node] = set()
     for number, node in enumerate(graph.nodes):
@@ -72,7 +74,6 @@ def verify_signature(operation: Operation, inputs: Sequence[DType], result: DTyp
 
 
 def _verify_node(node: Node) -> None:
-    require(node.op in OPERATIONS, "unknown operation")
     operation = node.operation
     require(tuple(sorted(node.order)) == index_maps.natural_order(node.shape), "bad order")
     require(node.attrs.keys() == operation.attrs.keys(), "wrong attributes")
