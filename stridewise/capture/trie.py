@@ -52,7 +52,7 @@ class Trie:
     def __del__(self) -> None:
         """Steps are in no cycle but that of parent and child, so this frees them."""
         for steps in self._unpacked.values():
-            _unlink(steps)
+            self._unlink(steps)
 
     def add(self, step: Step) -> Step:
         """The step, now in the trie; or its equal, if another thread was quicker."""
@@ -125,20 +125,21 @@ class Trie:
     def _pack(self, branch: Branch) -> None:
         steps = self._unpacked[branch]
         branch.packed = branch.packed or PackedSteps(steps, self.shared)
-        _unlink(steps)
+        self._unlink(steps)
         self.unpacked_steps -= len(self._unpacked.pop(branch))
+
+    @staticmethod
+    def _unlink(steps: Sequence[Step]) -> None:
+        """A method, since at exit `__del__` may outlast the module's names."""
+        assert steps[0].parent is not None
+        steps[0].parent.children.pop(steps[0].key, None)
+        for step in steps:
+            step.children.clear()
 
 
 def trie_of(step: Step) -> Trie | None:
     """None for a trace that is not kept, or whose trie has been forgotten."""
     return step.branch.trie() if step.branch else None
-
-
-def _unlink(steps: Sequence[Step]) -> None:
-    assert steps[0].parent is not None
-    steps[0].parent.children.pop(steps[0].key, None)
-    for step in steps:
-        step.children.clear()
 
 
 def _fork(parent: Step, key: Key) -> Key:

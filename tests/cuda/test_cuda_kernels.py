@@ -86,7 +86,7 @@ CASES = {
         f"scatter in {dtype.name}": (
             scattered,
             lambda dtype=dtype: [whole(9, 3).to(dtype), indices(40, 9), whole(40, 3).to(dtype)],
-            "sw::atomically",
+            "atomicAdd" if dtype.is_floating_point else "sw::atomically",  # Halves are widened.
         )
         for dtype in (torch.int8, torch.bfloat16, torch.bool)
     },
@@ -178,6 +178,8 @@ def edge_operands(dtype):
 def every_operation(a, b, divisor):
     found = {}
     for op in OPERATIONS:
+        if a.dtype is torch.bool and op in ("neg", "sub"):
+            continue  # They are refused.
         operands = (a, divisor if op in DIVISIONS else b)[: len(PRIMITIVES[op].operand_names)]
         with contextlib.suppress(NotImplementedError):
             found[op] = PRIMITIVES[op](*operands)
