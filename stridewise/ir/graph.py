@@ -16,13 +16,9 @@ from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.state import local
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import IndexMap, Order, Shape
-from stridewise.ir.ops import OPERATIONS, Kind, Operation, of_kind
+from stridewise.ir.ops import OPERATIONS, Kind, Operation
 from stridewise.ir.symbolic import Index
 
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-REDUCTIONS = ("sum", "prod", "amax", "amin")
-IN_PLACE = ("store", "scatter")
-ELEMENTWISE = of_kind(Kind.ELEMENTWISE)
 IMPURE = {name for name, operation in OPERATIONS.items() if not operation.is_pure}
 
 

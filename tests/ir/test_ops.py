@@ -1,9 +1,12 @@
 """The table of operations, and all that must keep in step with it."""
 
+import re
 import typing
+from pathlib import Path
 
 import pytest
 
+import stridewise
 from stridewise.codegen.cpu import operations, vector_math
 from stridewise.eager import dtypes
 from stridewise.eager.cuda import language
@@ -35,6 +38,17 @@ def test_one_primitive_lowers_to_each_instruction(name):
     assert isinstance(primitive, Elementwise)
     assert len(primitive.operand_names) == INSTRUCTIONS[name].arity
     assert primitive.conditions == INSTRUCTIONS[name].conditions
+
+
+def test_few_lines_compare_the_names_of_operations():
+    """Ask `node.operation` for a property, or key a table of rules by the name."""
+    lines = [
+        f"{path.name}: {line.strip()}"
+        for path in Path(stridewise.__file__).parent.rglob("*.py")
+        for line in path.read_text(encoding="utf-8").splitlines()
+        if re.search(r"\.op (==|!=|in|not in) ", line)
+    ]
+    assert len(lines) <= 80, "\n".join(lines)
 
 
 def test_primitives_name_only_what_exists():
