@@ -9,8 +9,8 @@ from stridewise.eager import upcalls
 from stridewise.nn.modules.module import Module
 
 if TYPE_CHECKING:
-    from stridewise.capture.report import Report
-    from stridewise.capture.stats import Stats
+    from stridewise.capture.explain.report import Report
+    from stridewise.capture.explain.stats import Stats
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,7 +77,7 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
 
     target: "cpu" or "cuda", to show that back end's code wherever the tensors are, on `meta` too.
     """
-    from stridewise.capture.report import explain_call
+    from stridewise.capture.explain.report import explain_call
 
     if not callable(fn):
         raise TypeError(f"explain expects a function or a module, not {type(fn).__name__}")
@@ -88,7 +88,7 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
 
 def stats(compiled: Callable[..., Any]) -> Stats:
     """How often a compiled function, method or module has been called, and has had to compile."""
-    from stridewise.capture.stats import stats_of
+    from stridewise.capture.explain.stats import stats_of
 
     return stats_of(compiled)
 

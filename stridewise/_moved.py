@@ -12,7 +12,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-MOVED: dict[str, str] = {}  # From the old path to the new one.
+# These went into a folder, from the package that holds it.
+_INTO_FOLDERS = {
+    "capture.explain": "stats",
+}
+MOVED = {  # From the old path to the new one.
+    f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"
+    for folder, names in _INTO_FOLDERS.items()
+    for name in names.split()
+}
 
 
 class _Importer:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from stridewise.capture.graphs import CompiledGraph
+from stridewise.capture.compile.graphs import CompiledGraph
 from stridewise.eager.source import SourceLine
 
 

@@ -11,9 +11,9 @@ import torch
 from stridewise._torch_backend.fallbacks import Fallback, Unsupported, eager_parts
 from stridewise._torch_backend.tensors import array_at, as_pytorch
 from stridewise._torch_backend.tracing import RegionTracer
-from stridewise.capture.admission import ValueCheck
-from stridewise.capture.steps import Step, Use, Version
-from stridewise.capture.traces import Demand
+from stridewise.capture.compile.traces import Demand
+from stridewise.capture.replay.admission import ValueCheck
+from stridewise.capture.replay.steps import Step, Use, Version
 from stridewise.eager.backends import HOST
 from stridewise.eager.memory import Array, flat_bytes
 from stridewise.eager.storage import Storage

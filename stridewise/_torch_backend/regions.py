@@ -24,7 +24,7 @@ from stridewise._torch_backend.tracing import (
     trace_node,
 )
 from stridewise._torch_backend.updates import Updates
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.codegen.cpu import jit
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor

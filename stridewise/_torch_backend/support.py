@@ -11,8 +11,8 @@ from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import example_of, spec_of
 from stridewise._torch_backend.tracing import RegionTracer, is_call, is_view, trace_node
-from stridewise.capture.cache import TraceCache
-from stridewise.capture.steps import steps_behind
+from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.replay.steps import steps_behind
 from stridewise.eager.tensor import Tensor
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import our_setting, spec_of
 from stridewise._torch_backend.updates import Updates
-from stridewise.capture.admission import AdmittingTracer, ValueCheck
-from stridewise.capture.cache import TraceCache
-from stridewise.capture.steps import Step, Version
-from stridewise.capture.tracer import RunsEagerly
+from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
+from stridewise.capture.replay.steps import Step, Version
+from stridewise.capture.replay.tracer import RunsEagerly
 from stridewise.eager import autocast, layout
 from stridewise.eager.ops.copies import COPY
 from stridewise.eager.primitive import Attrs, Primitive

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from stridewise._torch_backend.operators import sliced
-from stridewise.capture.steps import Version
-from stridewise.capture.tracer import Tracer
+from stridewise.capture.replay.steps import Version
+from stridewise.capture.replay.tracer import Tracer
 from stridewise.eager import layout
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import Tensor

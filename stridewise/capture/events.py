@@ -11,7 +11,7 @@ from stridewise.eager.reasons import remedy_for
 from stridewise.eager.source import SourceLine, user_line
 
 if TYPE_CHECKING:
-    from stridewise.capture.traces import CompiledTrace
+    from stridewise.capture.compile.traces import CompiledTrace
 
 MOST_RECOMPILES = 64  # The latest are remembered.
 

@@ -12,10 +12,10 @@ import types
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
-from stridewise.capture.recorder import Recorder
+from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager import upcalls
 from stridewise.eager.effects import guarded
 from stridewise.eager.interrupts import recovers

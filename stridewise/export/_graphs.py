@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.translate import order_of, spec_of
+from stridewise.capture.compile.translate import order_of, spec_of
 from stridewise.eager import dtypes
 from stridewise.eager.ops.convolution import Geometry
 from stridewise.eager.primitive import PRIMITIVES

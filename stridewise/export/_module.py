@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stridewise.capture.compile.graphs import CompiledGraph, Compiler
 from stridewise.capture.events import CompilerWarning
-from stridewise.capture.graphs import CompiledGraph, Compiler
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.autograd.modes import no_grad

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from stridewise.capture import admission
-from stridewise.capture.admission import AdmittingTracer, ValueCheck
+from stridewise.capture.compile.translate import is_fusible
 from stridewise.capture.events import Break
-from stridewise.capture.steps import Step, Use, Version, steps_behind
-from stridewise.capture.tracer import RunsEagerly
-from stridewise.capture.translate import is_fusible
+from stridewise.capture.replay import admission
+from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
+from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
+from stridewise.capture.replay.tracer import RunsEagerly
 from stridewise.eager import dtypes
 from stridewise.eager.devices import CPU
 from stridewise.eager.ops.comparison import where

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.steps import Step, Use, Version, steps_behind
-from stridewise.capture.translate import Translator, order_of
+from stridewise.capture.compile.translate import Translator, order_of
+from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.dtypes import cast_number
 from stridewise.eager.spec import make_spec

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from stridewise.capture import cache, graphs
+from stridewise.capture.compile import cache, graphs
 from stridewise.capture.events import CompilerWarning
 from stridewise.eager import reasons
 

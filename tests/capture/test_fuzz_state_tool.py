@@ -9,7 +9,7 @@ import pytest
 
 import stridewise as torch
 from stridewise.capture.events import CompilerWarning
-from stridewise.capture.stats import Stats
+from stridewise.capture.explain.stats import Stats
 from tools.fuzz_state import command
 from tools.fuzz_state.comparison import compare
 from tools.fuzz_state.writer import write_program

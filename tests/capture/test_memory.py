@@ -10,11 +10,12 @@ import weakref
 import pytest
 
 import stridewise as torch
-from stridewise.capture import cache, trie
-from stridewise.capture.graphs import CompiledGraph
-from stridewise.capture.recipes import Method
-from stridewise.capture.steps import Step, Version
-from stridewise.capture.traces import CompiledTrace
+from stridewise.capture.compile import cache
+from stridewise.capture.compile.graphs import CompiledGraph
+from stridewise.capture.compile.traces import CompiledTrace
+from stridewise.capture.replay import trie
+from stridewise.capture.replay.rematerialization import Method
+from stridewise.capture.replay.steps import Step, Version
 from stridewise.eager.memory import BlockCache
 from stridewise.ir.graph import Graph
 from tests.compiled import assert_same, noise

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from stridewise.capture import recorder
 from stridewise.capture.events import CompilerWarning, GraphBreakError
+from stridewise.capture.replay import recorder
 from stridewise.passes import pipeline
 from tests.compiled import as_in_eager, assert_same, noise, outcome, repeated, whole
 

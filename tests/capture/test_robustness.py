@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import stridewise as torch
-from stridewise.capture import cache, graphs
+from stridewise.capture.compile import cache, graphs
 from stridewise.eager.interrupts import modes_of
 from stridewise.eager.state import local
 from stridewise.eager.storage import ACTIVE_RECORDERS

@@ -13,7 +13,7 @@ from benchmarks.model_workloads import MODELS
 from benchmarks.scaling_workloads import ATTENTION, CACHE_WRITES
 from benchmarks.training_workloads import TRAINING
 from stridewise.bench.workloads import KERNELS, cases
-from stridewise.capture import sizes
+from stridewise.capture.compile import sizes
 from stridewise.eager.source import SourceLine
 from stridewise.ir import symbolic
 from stridewise.ir.graph import Graph

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.admission import ValueCheck
+from stridewise.capture.compile.traces import CompiledTrace
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.results import Rebuilder, contents_key
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import VARIABLE, Known, gradient_of
-from stridewise.capture.journal import Checked, Journal, Run
-from stridewise.capture.recorder import Recorder
-from stridewise.capture.traces import CompiledTrace
+from stridewise.capture.replay.admission import ValueCheck
+from stridewise.capture.replay.journal import Checked, Journal, Run
+from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.autograd.history import history_of
 from stridewise.eager.backends import GPUS, backend_of
 from stridewise.eager.cuda import runtime as cuda

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.traces import is_same_number
+from stridewise.capture.compile.traces import is_same_number
 from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
 from stridewise.eager.spec import Size

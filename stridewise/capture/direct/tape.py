@@ -13,14 +13,14 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.entry import EntryWriter
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, listed
-from stridewise.capture.journal import Journal
-from stridewise.capture.recipes import Recipe
-from stridewise.capture.recorder import Recorder
+from stridewise.capture.replay.journal import Journal
+from stridewise.capture.replay.recorder import Recorder
+from stridewise.capture.replay.rematerialization import Recipe
 from stridewise.eager.autograd import history, segments
 from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct.script import Entries, Script
 from stridewise.capture.direct.tape import write_entry
 from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
-from stridewise.capture.journal import Journal
-from stridewise.capture.recorder import Recorder
+from stridewise.capture.replay.journal import Journal
+from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.state import local
 
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stridewise.capture.sizes import LEAST_HINT
+from stridewise.capture.compile.sizes import LEAST_HINT
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable
 from stridewise.codegen.cpu.target import Target

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.admission import ValueCheck
-from stridewise.capture.tracer import Input
-from stridewise.capture.traces import CompiledTrace
+from stridewise.capture.compile.traces import CompiledTrace
+from stridewise.capture.replay.admission import ValueCheck
+from stridewise.capture.replay.tracer import Input
 from stridewise.eager.source import SourceLine, user_line
 from stridewise.eager.spec import Spec
 from stridewise.eager.storage import Storage

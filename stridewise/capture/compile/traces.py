@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.capture.graphs import CompiledGraph
-from stridewise.capture.recipes import Method, Recipe
-from stridewise.capture.snapshots import snapshot
-from stridewise.capture.steps import Version
-from stridewise.capture.tracer import Input
-from stridewise.capture.translate import Window, spec_of, translate
+from stridewise.capture.compile.graphs import CompiledGraph
+from stridewise.capture.compile.translate import Window, spec_of, translate
+from stridewise.capture.replay.rematerialization import Method, Recipe
+from stridewise.capture.replay.snapshots import snapshot
+from stridewise.capture.replay.steps import Version
+from stridewise.capture.replay.tracer import Input
 from stridewise.eager.backends import backend_of
 from stridewise.eager.devices import CPU, META, Device
 from stridewise.eager.memory import Array

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.compile.graphs import CompiledGraph, Compiler
 from stridewise.capture.direct.tier import watch
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
-from stridewise.capture.graphs import CompiledGraph, Compiler
-from stridewise.capture.page import page
-from stridewise.capture.recorder import Recorder
-from stridewise.capture.stats import cache_of
+from stridewise.capture.explain.page import page
+from stridewise.capture.explain.stats import cache_of
+from stridewise.capture.replay.recorder import Recorder
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.autograd.history import producer

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.steps import Key, Step, Use, Version
+from stridewise.capture.replay.steps import Key, Step, Use, Version
 from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
 from stridewise.eager.primitive import Primitive

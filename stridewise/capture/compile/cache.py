@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture import recompiles
 from stridewise.capture.collector import without_collecting
+from stridewise.capture.compile import recompiles
+from stridewise.capture.compile.graphs import CompiledGraph, Compiler
+from stridewise.capture.compile.traces import CompiledTrace, Demand
 from stridewise.capture.events import Log, Recompile
-from stridewise.capture.graphs import CompiledGraph, Compiler
-from stridewise.capture.steps import Key, Step, steps_behind
-from stridewise.capture.traces import CompiledTrace, Demand
-from stridewise.capture.trie import Trie, trie_of
+from stridewise.capture.replay.steps import Key, Step, steps_behind
+from stridewise.capture.replay.trie import Trie, trie_of
 from stridewise.codegen.cpu import jit
 from stridewise.eager.tensor import Tensor
 

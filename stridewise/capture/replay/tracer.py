@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from stridewise.capture.steps import Key, Step, Use, Version
-from stridewise.capture.trie import trie_of
+from stridewise.capture.replay.steps import Key, Step, Use, Version
+from stridewise.capture.replay.trie import trie_of
 from stridewise.eager import dtypes
 from stridewise.eager.effects import Varying
 from stridewise.eager.memory import Array

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.capture.recipes import RECALL
-from stridewise.capture.steps import Step, Use
-from stridewise.capture.tracer import RunsEagerly, Tracer
-from stridewise.capture.translate import NUMBER_DTYPES, is_fusible
+from stridewise.capture.compile.translate import NUMBER_DTYPES, is_fusible
+from stridewise.capture.replay.rematerialization import RECALL
+from stridewise.capture.replay.steps import Step, Use
+from stridewise.capture.replay.tracer import RunsEagerly, Tracer
 from stridewise.eager import layout
 from stridewise.eager.backends import BACKENDS, backend_of
 from stridewise.eager.devices import CPU, META

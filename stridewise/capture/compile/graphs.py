@@ -7,9 +7,9 @@ from typing import Any
 
 import cachetools
 
-from stridewise.capture import sizes
+from stridewise.capture.compile import sizes
+from stridewise.capture.compile.verification import Witness, run_verified
 from stridewise.capture.events import Log
-from stridewise.capture.verification import Witness, run_verified
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.generator import CodeGenerator, generator_for
 from stridewise.codegen.launch import Binding, Callees, Resumable

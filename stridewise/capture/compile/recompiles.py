@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stridewise.capture.events import Recompile
-from stridewise.capture.steps import Step
+from stridewise.capture.replay.steps import Step
 from stridewise.eager.reasons import Reason
 from stridewise.eager.source import user_line
 from stridewise.ir.graph import Graph, Node

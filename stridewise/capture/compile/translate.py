@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.capture.recipes import RECALL
-from stridewise.capture.steps import Step, Use, Version, steps_behind
-from stridewise.capture.tracer import Tracer
+from stridewise.capture.replay.rematerialization import RECALL
+from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
+from stridewise.capture.replay.tracer import Tracer
 from stridewise.eager import autocast, dtypes, layout
 from stridewise.eager.dtypes import DType, cast_number, computed_in
 from stridewise.eager.elementwise import Elementwise

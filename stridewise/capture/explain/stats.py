@@ -7,7 +7,7 @@ import inspect
 import types
 from typing import Any
 
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.function import CompiledFunction
 from stridewise.capture.module import CompiledModule
 from stridewise.eager import upcalls

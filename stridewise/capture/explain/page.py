@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
-from stridewise.capture.drawing import draw
+from stridewise.capture.explain.drawing import draw
 
 if TYPE_CHECKING:
-    from stridewise.capture.report import Report
+    from stridewise.capture.explain.report import Report
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff;

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.capture.collector import without_collecting
-from stridewise.capture.packing import PackedSteps
-from stridewise.capture.steps import Key, Step, Version
+from stridewise.capture.replay.packing import PackedSteps
+from stridewise.capture.replay.steps import Key, Step, Version
 
 USUAL_STEPS = 8_000  # So many stay unpacked.
 RECENT_CALLS = 8  # What these used stays unpacked too, so that a long function is not slowed,

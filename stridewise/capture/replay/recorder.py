@@ -15,17 +15,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from stridewise.capture import admission
-from stridewise.capture.admission import AdmittingTracer, ValueCheck
-from stridewise.capture.cache import TraceCache
+from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.compile.traces import CompiledTrace, Demand
+from stridewise.capture.compile.translate import is_fusible
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer, Split
-from stridewise.capture.journal import Checked, Effect, Journal, Run
-from stridewise.capture.recipes import RECALL, Recipe
-from stridewise.capture.snapshots import Snapshots
-from stridewise.capture.steps import Step, Version
-from stridewise.capture.tracer import Input, RunsEagerly, Tracer
-from stridewise.capture.traces import CompiledTrace, Demand
-from stridewise.capture.translate import is_fusible
+from stridewise.capture.replay import admission
+from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
+from stridewise.capture.replay.journal import Checked, Effect, Journal, Run
+from stridewise.capture.replay.rematerialization import RECALL, Recipe
+from stridewise.capture.replay.snapshots import Snapshots
+from stridewise.capture.replay.steps import Step, Version
+from stridewise.capture.replay.tracer import Input, RunsEagerly, Tracer
 from stridewise.eager import dtypes
 from stridewise.eager.backends import backend_of
 from stridewise.eager.effects import Varying

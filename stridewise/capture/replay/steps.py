@@ -18,7 +18,7 @@ from stridewise.eager.spec import OperandSpec, Spec
 from stridewise.eager.writes import WRITE
 
 if TYPE_CHECKING:
-    from stridewise.capture.trie import Branch
+    from stridewise.capture.replay.trie import Branch
 
 Key = tuple[Any, ...]  # What tells a step from the other children of its parent.
 

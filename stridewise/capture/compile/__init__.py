@@ -1,0 +1,1 @@
+"""From a trace to code that runs: translating it, and compiling as seldom as possible."""

@@ -1,0 +1,1 @@
+"""What `explain` and `stats` tell of a compiled function."""
