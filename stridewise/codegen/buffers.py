@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
 from stridewise.ir.symbolic import evaluate, hint
-from stridewise.passes.memory_plan import plan_memory
+from stridewise.passes.loops.memory_plan import plan_memory
 
 Place = tuple[int, int]  # One of a call's arrays, and a byte in it.
 

@@ -9,17 +9,21 @@ from stridewise.ir.graph import Graph
 from stridewise.ir.loop_verifier import verify_loops
 from stridewise.ir.loops import Program
 from stridewise.ir.verifier import verify_graph
-from stridewise.passes.attention import recognise_attention
-from stridewise.passes.convolutions import expand_convolutions
-from stridewise.passes.dead_nodes import remove_dead_nodes
-from stridewise.passes.fusion import fuse
-from stridewise.passes.lowering import lower
-from stridewise.passes.products import expand_matmuls, has_products
-from stridewise.passes.recompute import rematerialize, worth_recomputing
-from stridewise.passes.reductions import has_reductions, reshape_reductions, split_among_blocks
-from stridewise.passes.simplify import simplify
-from stridewise.passes.views import map_views
-from stridewise.passes.writes import drop_overwritten, write_in_place
+from stridewise.passes.attention.rewrite import recognise_attention
+from stridewise.passes.graph.convolutions import expand_convolutions
+from stridewise.passes.graph.dead_nodes import remove_dead_nodes
+from stridewise.passes.graph.products import expand_matmuls, has_products
+from stridewise.passes.graph.reductions import (
+    has_reductions,
+    reshape_reductions,
+    split_among_blocks,
+)
+from stridewise.passes.graph.simplify import simplify
+from stridewise.passes.graph.views import map_views
+from stridewise.passes.graph.writes import drop_overwritten, write_in_place
+from stridewise.passes.loops.fusion import fuse
+from stridewise.passes.loops.lowering import lower
+from stridewise.passes.loops.recompute import rematerialize, worth_recomputing
 
 IR = Graph | Program
 Pass = Callable[[Any], IR]  # Up to `lower` it is given a graph, and from there on loops.

@@ -8,7 +8,7 @@ import pytest
 import stridewise as torch
 from stridewise.capture.events import VerificationError
 from stridewise.codegen.cpu import kernels, operations
-from stridewise.passes import simplify
+from stridewise.passes.graph import simplify
 from tools import fuzz
 
 F = torch.nn.functional

@@ -10,8 +10,8 @@ from stridewise.ir.loops import Expr, Kernel, Lookup, Phase, guarded
 from stridewise.ir.parser import parse_graph
 from stridewise.ir.symbolic import Axis
 from stridewise.ir.verifier import InvalidIR
-from stridewise.passes.fusion import fuse
-from stridewise.passes.lowering import lower
+from stridewise.passes.loops.fusion import fuse
+from stridewise.passes.loops.lowering import lower
 
 NEGATION = """
     symbol n hint=32

@@ -18,7 +18,7 @@ from stridewise.ir.interpreter import interpret
 from stridewise.ir.parser import parse_graph
 from stridewise.ir.verifier import verify_graph
 from stridewise.passes import pipeline
-from stridewise.passes.partition import choose_kept, recipe
+from stridewise.passes.graph.partition import choose_kept, recipe
 
 
 def partition(graph):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stridewise.eager.memory import ALIGNMENT
-from stridewise.passes.memory_plan import plan_memory
+from stridewise.passes.loops.memory_plan import plan_memory
 
 
 @pytest.mark.parametrize("seed", range(20))

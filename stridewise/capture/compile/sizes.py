@@ -18,7 +18,7 @@ from stridewise.ir import symbolic
 from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.symbolic import Index, Symbol
-from stridewise.passes.products import built_in
+from stridewise.passes.graph.products import built_in
 
 LEAST_HINT = 32  # A size that changes is not expected to stay tiny.
 

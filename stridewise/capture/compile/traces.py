@@ -22,7 +22,7 @@ from stridewise.eager.spec import Spec
 from stridewise.eager.storage import Storage
 from stridewise.eager.tensor import own, wrap
 from stridewise.ir.graph import Graph, Node
-from stridewise.passes import partition
+from stridewise.passes.graph import partition
 
 
 class Demand(NamedTuple):

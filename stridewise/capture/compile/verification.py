@@ -20,7 +20,7 @@ from stridewise.ir import printer
 from stridewise.ir.error_bounds import Estimate, Estimator
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.loops import Buffer, Kernel, Program
-from stridewise.passes.products import is_generated
+from stridewise.passes.graph.products import is_generated
 
 
 class Witness:

@@ -32,8 +32,8 @@ from stridewise.eager.source import SourceLine
 from stridewise.eager.state import local, recording
 from stridewise.ir import printer
 from stridewise.ir.loops import Call, Kernel
+from stridewise.passes.graph.products import is_generated
 from stridewise.passes.pipeline import IR, optimise
-from stridewise.passes.products import is_generated
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ from stridewise.codegen.cpu.transforms import collapse, unroll
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
-from stridewise.passes.reductions import COLUMN_BLOCK, TINY
+from stridewise.passes.graph.reductions import COLUMN_BLOCK, TINY
 
 CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.

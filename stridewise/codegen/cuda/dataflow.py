@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis
-from stridewise.passes.dependence import may_collide
+from stridewise.passes.loops.dependence import may_collide
 
 KEPT_WORDS = 64  # The registers that a thread may fill with values for a later loop.
 

@@ -20,7 +20,7 @@ from stridewise.eager.dtypes import DType
 from stridewise.ir.loops import Access, Expr, Stage
 from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import Axis, hint
-from stridewise.passes.dependence import may_collide
+from stridewise.passes.loops.dependence import may_collide
 
 LONG_SUM = 1024  # A thread that adds up more float32 values than this does so in float64.
 

@@ -19,7 +19,7 @@ from stridewise.codegen.cuda.facts import Facts
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, hint
-from stridewise.passes.dependence import may_collide
+from stridewise.passes.loops.dependence import may_collide
 
 WARP = 32
 BLOCK = 256

@@ -12,7 +12,7 @@ from stridewise.codegen.cpu.products.tiles import Matrix, rounded_up
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call
 from stridewise.ir.symbolic import Index, hint
-from stridewise.passes.products import head_widths
+from stridewise.passes.graph.products import head_widths
 
 # Is given a row, a column, and the vector of a product that starts there.
 Sink = Callable[[Value, Value, Value], None]

@@ -12,11 +12,11 @@ from stridewise.eager.spec import make_spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Shape
-from stridewise.passes.attention_patterns import Attention, find_attention, number_in, swapped
-from stridewise.passes.causality import on_either_side
-from stridewise.passes.dead_nodes import remove_dead_nodes
+from stridewise.passes.attention.causality import on_either_side
+from stridewise.passes.attention.patterns import Attention, find_attention, number_in, swapped
+from stridewise.passes.graph.dead_nodes import remove_dead_nodes
+from stridewise.passes.graph.simplify import view
 from stridewise.passes.matching import Match
-from stridewise.passes.simplify import view
 
 
 def recognise_attention(graph: Graph) -> Graph:

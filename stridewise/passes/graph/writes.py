@@ -13,8 +13,8 @@ from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
-from stridewise.passes.dead_nodes import remove_dead_nodes
-from stridewise.passes.materialise import memory_behind
+from stridewise.passes.graph.dead_nodes import remove_dead_nodes
+from stridewise.passes.loops.bufferization import memory_behind
 
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
 

@@ -14,8 +14,8 @@ from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
-from stridewise.passes.products import ATTENTION
-from stridewise.passes.reductions import TINY
+from stridewise.passes.graph.products import ATTENTION
+from stridewise.passes.graph.reductions import TINY
 
 LOAD = 2  # What reading a stored tensor costs; a broadcast one stays in the cache and costs 1.
 CHEAP = 6  # An expression up to this cost is computed again rather than stored.

@@ -10,8 +10,8 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
-from stridewise.passes.products import is_generated
-from stridewise.passes.simplify import simplify_view
+from stridewise.passes.graph.products import is_generated
+from stridewise.passes.graph.simplify import simplify_view
 
 
 class Layouts:

@@ -11,8 +11,8 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import hint
-from stridewise.passes.reductions import TINY
-from stridewise.passes.simplify import view
+from stridewise.passes.graph.reductions import TINY
+from stridewise.passes.graph.simplify import view
 
 CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
 ATTENTION = ("attention", "attention_gradients")

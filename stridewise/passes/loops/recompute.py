@@ -11,7 +11,7 @@ import collections
 from stridewise.ir.graph import Node
 from stridewise.ir.loops import Buffer, Kernel, Program, Stage
 from stridewise.ir.symbolic import hint
-from stridewise.passes.lowering import lower
+from stridewise.passes.loops.lowering import lower
 
 LARGE_BYTES = 1 << 20
 COSTLIEST = 64  # In instructions for each element.

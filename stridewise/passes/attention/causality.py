@@ -12,7 +12,7 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis, Index, Polynomial
-from stridewise.passes.simplify import folded
+from stridewise.passes.graph.simplify import folded
 
 DEEPEST = 16
 

@@ -16,8 +16,8 @@ from stridewise.ir.index_maps import Position, Shape
 from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis
-from stridewise.passes.dependence import may_collide, splitting
-from stridewise.passes.materialise import choose_stored, strided_layout
+from stridewise.passes.loops.bufferization import choose_stored, strided_layout
+from stridewise.passes.loops.dependence import may_collide, splitting
 
 
 def lower(graph: Graph, recomputed: Collection[Node] = ()) -> Program:

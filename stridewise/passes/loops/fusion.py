@@ -16,7 +16,7 @@ from typing import NamedTuple
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Buffer, Call, Kernel, Phase, Program, Stage
 from stridewise.ir.symbolic import Axis, Index, Substitution
-from stridewise.passes.dependence import digits, iteration_touching, may_collide, splitting
+from stridewise.passes.loops.dependence import digits, iteration_touching, may_collide, splitting
 
 MOST_EXPRESSIONS = 400  # Beyond these, registers spill and compiling slows for no gain.
 MOST_STAGES = 48

@@ -16,15 +16,15 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Index, hint
-from stridewise.passes.layouts import Layouts
-from stridewise.passes.products import (
+from stridewise.passes.graph.layouts import Layouts
+from stridewise.passes.graph.products import (
     CONVOLUTIONS,
     filter_shape,
     is_generated,
     laid_out,
     sum_of_products,
 )
-from stridewise.passes.simplify import view
+from stridewise.passes.graph.simplify import view
 
 SAMPLE, GROUP, OUTPUT, INPUT = range(4)
 SMALL = 1 << 17  # Elements.

@@ -11,7 +11,7 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.ops import OPERATIONS, Kind, of_kind
 from stridewise.ir.symbolic import Index, hint
-from stridewise.passes.simplify import simplify_view, view
+from stridewise.passes.graph.simplify import simplify_view, view
 
 TINY = 4  # A dimension up to this size is unrolled, not looped over.
 FEW_ROWS = 8  # With fewer results than this, the threads must share each one.

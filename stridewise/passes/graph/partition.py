@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
-from stridewise.passes.attention_patterns import find_weights
-from stridewise.passes.reductions import TINY
+from stridewise.passes.attention.patterns import find_weights
+from stridewise.passes.graph.reductions import TINY
 
 SOURCE, SINK = -1, -2
 NEVER = 1 << 60

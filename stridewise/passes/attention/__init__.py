@@ -1,0 +1,1 @@
+"""Recognising attention that is written by hand, and making it FlashAttention."""

@@ -1,0 +1,1 @@
+"""The passes that turn a graph into loops, fuse those, and plan their memory."""
