@@ -79,7 +79,7 @@ from stridewise.eager.generator import (
     Generator as Generator,
     default_generator as default_generator,
 )
-from stridewise.eager.ops.legacy import *
+from stridewise.eager.ops.creation.legacy import *
 from stridewise.eager.spec import Size as Size
 from stridewise.eager.tensor import Tensor as Tensor
 from stridewise.eager.threads import (

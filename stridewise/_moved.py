@@ -15,6 +15,16 @@ from typing import Any
 # These went into a folder, from the package that holds it.
 _INTO_FOLDERS = {
     "capture.explain": "stats",
+    "eager.ops.creation": "factories ranges random distributions interchange legacy",
+    "eager.ops.aliasing": "views reshaping splits metadata complex_numbers subclasses",
+    "eager.ops.copying": "copies joins rearranging diagonals view_copies",
+    "eager.ops.index": "indexing gathers scatters masks searching",
+    "eager.ops.pointwise": "arithmetic bits comparison logic floats mathematics special_functions",
+    "eager.ops.reduction": "reductions extremes moments norms softmax scans calculus",
+    "eager.ops.sorting": "ordering quantiles histograms",
+    "eager.ops.algebra": "products contractions solving factorizations spectra matrix_functions fourier matrices",
+    "eager.ops.python": "values printing placement settings",
+    "eager.ops.shared": "promotion",
 }
 MOVED = {  # From the old path to the new one.
     f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"

@@ -1,6 +1,6 @@
 """Discrete Fourier transforms."""
 
-from stridewise.eager.ops.fourier import (
+from stridewise.eager.ops.algebra.fourier import (
     fft,
     fft2,
     fftfreq,

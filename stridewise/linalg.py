@@ -1,6 +1,6 @@
 """Linear algebra on matrices and batches of them."""
 
-from stridewise.eager.ops.factorizations import (
+from stridewise.eager.ops.algebra.factorizations import (
     cholesky,
     cholesky_ex,
     lu,
@@ -9,8 +9,8 @@ from stridewise.eager.ops.factorizations import (
     lu_solve,
     qr,
 )
-from stridewise.eager.ops.matrices import LinAlgError
-from stridewise.eager.ops.matrix_functions import (
+from stridewise.eager.ops.algebra.matrices import LinAlgError
+from stridewise.eager.ops.algebra.matrix_functions import (
     cond,
     cross,
     diagonal,
@@ -24,9 +24,8 @@ from stridewise.eager.ops.matrix_functions import (
     vander,
     vecdot,
 )
-from stridewise.eager.ops.norms import matrix_norm, vector_norm
-from stridewise.eager.ops.products import matmul
-from stridewise.eager.ops.solving import (
+from stridewise.eager.ops.algebra.products import matmul
+from stridewise.eager.ops.algebra.solving import (
     det,
     inv,
     inv_ex,
@@ -37,7 +36,8 @@ from stridewise.eager.ops.solving import (
     tensorinv,
     tensorsolve,
 )
-from stridewise.eager.ops.spectra import eig, eigh, eigvals, eigvalsh, svd, svdvals
+from stridewise.eager.ops.algebra.spectra import eig, eigh, eigvals, eigvalsh, svd, svdvals
+from stridewise.eager.ops.reduction.norms import matrix_norm, vector_norm
 
 __all__ = [
     "LinAlgError",

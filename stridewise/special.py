@@ -1,10 +1,16 @@
 """Special functions, under the names that SciPy gives them."""
 
-from stridewise.eager.ops.floats import round
-from stridewise.eager.ops.mathematics import exp2, expm1, log1p, logit, sigmoid, sinc, xlogy
-from stridewise.eager.ops.reductions import logsumexp
-from stridewise.eager.ops.softmax import log_softmax, softmax
-from stridewise.eager.ops.special_functions import (
+from stridewise.eager.ops.pointwise.floats import round
+from stridewise.eager.ops.pointwise.mathematics import (
+    exp2,
+    expm1,
+    log1p,
+    logit,
+    sigmoid,
+    sinc,
+    xlogy,
+)
+from stridewise.eager.ops.pointwise.special_functions import (
     airy_ai,
     bessel_j0,
     bessel_j1,
@@ -44,6 +50,8 @@ from stridewise.eager.ops.special_functions import (
     xlog1py,
     zeta,
 )
+from stridewise.eager.ops.reduction.reductions import logsumexp
+from stridewise.eager.ops.reduction.softmax import log_softmax, softmax
 
 expit, psi = sigmoid, digamma
 gammainc, gammaincc = igamma, igammac

@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.eager import dtypes, overrides
 from stridewise.eager.dtypes import Kind
-from stridewise.eager.ops.interchange import tensor
+from stridewise.eager.ops.creation.interchange import tensor
 from stridewise.eager.tensor import Tensor
 
 __all__ = ["assert_close"]

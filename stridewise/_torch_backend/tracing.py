@@ -18,7 +18,7 @@ from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.replay.steps import Step, Version
 from stridewise.capture.replay.tracer import RunsEagerly
 from stridewise.eager import autocast, layout
-from stridewise.eager.ops.copies import COPY
+from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local, recording

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stridewise.capture.compile.translate import order_of, spec_of
 from stridewise.eager import dtypes
-from stridewise.eager.ops.convolution import Geometry
+from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.eager.primitive import PRIMITIVES
 from stridewise.export._contents import Case, Operation
 from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, PRODUCTS

@@ -13,8 +13,8 @@ from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import RunsEagerly
 from stridewise.eager import dtypes
 from stridewise.eager.devices import CPU
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.validation import WITHIN, Range
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.validation import WITHIN, Range
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.profiling import operator_calls
 from stridewise.eager.source import user_line

@@ -16,7 +16,7 @@ from stridewise.eager.autograd.history import is_differentiated
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.ops.random import RANDOM_BITS
+from stridewise.eager.ops.creation.random import RANDOM_BITS
 from stridewise.eager.primitive import Attrs, Primitive, map_results, specs_of
 from stridewise.eager.spec import Spec
 from stridewise.eager.tensor import Tensor

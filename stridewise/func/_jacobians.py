@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.eager import pytree
-from stridewise.eager.ops.joins import stack
+from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.trust import trusted_transform
 from stridewise.func._batching import BatchLevel, check_randomness

@@ -23,7 +23,7 @@ from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.interrupts import recovers
-from stridewise.eager.ops.views import restride
+from stridewise.eager.ops.aliasing.views import restride
 from stridewise.eager.primitive import HANDLERS, Attrs, Primitive, map_results
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import AUTOGRAD, TRANSFORM, ThreadState, local

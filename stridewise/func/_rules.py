@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.ops.gathers import moved_behind
+from stridewise.eager.ops.index.gathers import moved_behind
 from stridewise.eager.primitive import Attrs, Primitive, map_results
 from stridewise.eager.spec import Spec
 from stridewise.eager.tensor import Tensor

@@ -7,7 +7,7 @@ from typing import Any
 
 from stridewise.eager import pytree
 from stridewise.eager.generator import default_generator
-from stridewise.eager.ops.joins import cat
+from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.tensor import Tensor
 from stridewise.eager.transforms import released
 from stridewise.eager.trust import trusted_transform

@@ -22,8 +22,8 @@ from typing import Any
 from stridewise.eager import dtypes
 from stridewise.eager.devices import Device
 from stridewise.eager.dtypes import DType
-from stridewise.eager.ops.convolution import Geometry
-from stridewise.eager.ops.gathers import Bounds
+from stridewise.eager.ops.index.gathers import Bounds
+from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.eager.primitive import PRIMITIVES
 from stridewise.eager.source import SourceLine
 from stridewise.eager.spec import Spec, make_spec

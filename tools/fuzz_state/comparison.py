@@ -12,7 +12,7 @@ import numpy as np
 
 import stridewise as torch
 from stridewise.capture.events import CompilerWarning
-from stridewise.eager.ops import printing
+from stridewise.eager.ops.python import printing
 from tools.fuzz_state.observer import PROGRAM, Facts, Observer, Values
 
 # Relative to a tensor's largest value, or to 1. Other dtypes must agree exactly.
@@ -32,7 +32,7 @@ SETTINGS: dict[str, Callable[[Any], object]] = {
     "torch.are_deterministic_algorithms_enabled()": torch.use_deterministic_algorithms,
     "torch.get_float32_matmul_precision()": torch.set_float32_matmul_precision,
     "torch.default_generator.__getstate__()": torch.default_generator.__setstate__,
-    "torch.eager.ops.printing._options.get()": printing._options.set,
+    "torch.eager.ops.python.printing._options.get()": printing._options.set,
 }
 # These change only in `with` statements.
 MODES = ("torch.is_inference_mode_enabled()", "torch.is_autocast_enabled('cpu')")

@@ -14,7 +14,7 @@ from stridewise.capture.replay.tracer import RunsEagerly, Tracer
 from stridewise.eager import layout
 from stridewise.eager.backends import BACKENDS, backend_of
 from stridewise.eager.devices import CPU, META
-from stridewise.eager.ops.copies import COPY
+from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.primitive import Attrs, Primitive
 from stridewise.eager.spec import Spec
 from stridewise.eager.state import local

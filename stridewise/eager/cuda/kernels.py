@@ -21,7 +21,7 @@ from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.dtypes import DType, Kind, cast_number
 from stridewise.eager.elementwise import Elementwise
 from stridewise.eager.memory import Array, is_on_gpu
-from stridewise.eager.ops.reductions import without_halves
+from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.primitive import Primitive, map_results
 from stridewise.eager.spec import OperandSpec, Spec
 

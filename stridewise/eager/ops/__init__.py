@@ -1,20 +1,7 @@
-"""The operators, one family to a module. Importing a module declares what is in it.
+"""The operators: one family to a module, and one group of families to a folder.
 
-Start with `arithmetic` for primitives and `calculus` for composites.
-
-    New tensors     factories, ranges, random, distributions, interchange, legacy
-    Views           views, reshaping, splits, metadata, complex_numbers, subclasses
-    Copies          copies, joins, rearranging, diagonals, view_copies
-    Indexing        indexing, gathers, scatters, masks, searching
-    Elementwise     arithmetic, bits, comparison, logic, floats, mathematics, special_functions
-    Reductions      reductions, extremes, moments, norms, softmax, scans, calculus
-    Order           ordering, quantiles, histograms
-    Linear algebra  products, contractions, solving, factorizations, spectra, matrix_functions,
-                    fourier
-    Behind `nn`     activations, entropy, normalization, convolution, attention, windows,
-                    resampling
-    In Python       values, printing, placement, settings
-    Shared parts    validation, promotion, images, matrices
+Importing a module declares what is in it. Start with `pointwise.arithmetic` for primitives and
+`reduction.calculus` for composites.
 """
 
 import importlib
@@ -23,5 +10,5 @@ import pkgutil
 import stridewise.eager.autograd.formulas
 import stridewise.eager.autograd.surface  # noqa: F401
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

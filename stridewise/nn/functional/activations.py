@@ -8,7 +8,8 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced, operator
 from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
 from stridewise.eager.layout import wrap_dim
-from stridewise.eager.ops.activations import (
+from stridewise.eager.ops.creation.random import unit_uniform
+from stridewise.eager.ops.neural.activations import (
     GELU,
     HARDTANH,
     LEAKY_RELU,
@@ -16,11 +17,10 @@ from stridewise.eager.ops.activations import (
     SOFTPLUS,
     TANH_GELU,
 )
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.random import unit_uniform
-from stridewise.eager.ops.reductions import positions_along
-from stridewise.eager.ops.validation import require_floating, require_same_dtype
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.reduction.reductions import positions_along
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.arguments import apply, apply_in_float, per_channel, rounded
 
 # The constants with which SELU maps zero mean and unit variance to themselves.

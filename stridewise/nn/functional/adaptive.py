@@ -6,11 +6,11 @@ import math
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Any, Sequence, Tensor
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.resampling import RESAMPLE
-from stridewise.eager.ops.validation import require_floating
-from stridewise.eager.ops.windows import Window
+from stridewise.eager.ops.neural.resampling import RESAMPLE
+from stridewise.eager.ops.neural.windows import Window
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating
 from stridewise.nn.functional.arguments import per_dimension
 from stridewise.nn.functional.pooling import (
     flat_places,

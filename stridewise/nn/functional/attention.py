@@ -8,11 +8,11 @@ from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
-from stridewise.eager.ops.attention import ATTENTION, LEAST_QUERIES, WIDEST_HEAD, future
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.copies import COPY
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import require_floating, require_same_dtype
+from stridewise.eager.ops.copying.copies import COPY
+from stridewise.eager.ops.neural.attention import ATTENTION, LEAST_QUERIES, WIDEST_HEAD, future
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.dropouts import dropout
 
 

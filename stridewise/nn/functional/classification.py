@@ -5,16 +5,16 @@ from __future__ import annotations
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Tensor
-from stridewise.eager.ops.activations import SOFTPLUS
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.entropy import (
+from stridewise.eager.ops.neural.activations import SOFTPLUS
+from stridewise.eager.ops.neural.entropy import (
     BINARY_CROSS_ENTROPY,
     CROSS_ENTROPY,
     PICK_CLASS,
     is_target,
 )
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import Range, require_floating, require_same_dtype
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import Range, require_floating, require_same_dtype
 from stridewise.nn.functional.arguments import per_channel, reduced, reduction_of
 from stridewise.nn.functional.products import linear
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
-from stridewise.eager.ops.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.rearranging import constant_pad_nd
-from stridewise.eager.ops.validation import require_same_dtype, unsupported_dtype
+from stridewise.eager.ops.copying.rearranging import constant_pad_nd
+from stridewise.eager.ops.neural.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_same_dtype, unsupported_dtype
 from stridewise.nn.functional.arguments import per_channel, per_dimension, require_spatial
 
 

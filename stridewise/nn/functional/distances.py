@@ -5,9 +5,9 @@ from __future__ import annotations
 from stridewise.eager import layout
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
-from stridewise.eager.ops.joins import cat
-from stridewise.eager.ops.norms import vector_norm
-from stridewise.eager.ops.promotion import upcast
+from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.reduction.norms import vector_norm
+from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.arguments import floored, promoted, rounded
 
 

@@ -7,8 +7,8 @@ import warnings
 from stridewise.eager.declare import namespaced
 from stridewise.eager.dtypes import Kind
 from stridewise.eager.hints import Sequence, Tensor
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.random import random_bits
+from stridewise.eager.ops.creation.random import random_bits
+from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from stridewise.nn.functional.arguments import apply, require_spatial
 

@@ -9,13 +9,13 @@ from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Tensor
-from stridewise.eager.ops import gathers
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import Bounds, pick, put
-from stridewise.eager.ops.norms import vector_norm
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.searching import searchsorted
-from stridewise.eager.ops.validation import Range, require, within
+from stridewise.eager.ops.index import gathers
+from stridewise.eager.ops.index.gathers import Bounds, pick, put
+from stridewise.eager.ops.index.searching import searchsorted
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.reduction.norms import vector_norm
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import Range, require, within
 
 
 @namespaced

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Sequence, Tensor
-from stridewise.eager.ops.activations import HARDTANH
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.gathers import pick
-from stridewise.eager.ops.joins import stack
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import require_floating, require_same_dtype
+from stridewise.eager.ops.copying.joins import stack
+from stridewise.eager.ops.index.gathers import pick
+from stridewise.eager.ops.neural.activations import HARDTANH
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.interpolation import cubic
 
 

@@ -11,10 +11,10 @@ from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.layout import integers
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.resampling import RESAMPLE
-from stridewise.eager.ops.validation import require_floating
+from stridewise.eager.ops.neural.resampling import RESAMPLE
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating
 from stridewise.nn.functional.adaptive import adaptive_average
 from stridewise.nn.functional.pooling import like_images
 

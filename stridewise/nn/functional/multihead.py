@@ -7,8 +7,8 @@ import math
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Sequence, Tensor
-from stridewise.eager.ops.joins import cat
-from stridewise.eager.ops.rearranging import constant_pad_nd
+from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.nn.functional.attention import scaled_dot_product_attention
 from stridewise.nn.functional.dropouts import dropout
 from stridewise.nn.functional.products import linear

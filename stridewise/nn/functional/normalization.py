@@ -7,13 +7,13 @@ from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
-from stridewise.eager.ops.copies import unshared
-from stridewise.eager.ops.images import image_format
-from stridewise.eager.ops.normalization import RESCALE, VARIANCE_AROUND
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.reductions import count_along
-from stridewise.eager.ops.validation import require_floating
-from stridewise.eager.ops.windows import WINDOW_SUM, Window
+from stridewise.eager.ops.copying.copies import unshared
+from stridewise.eager.ops.neural.images import image_format
+from stridewise.eager.ops.neural.normalization import RESCALE, VARIANCE_AROUND
+from stridewise.eager.ops.neural.windows import WINDOW_SUM, Window
+from stridewise.eager.ops.reduction.reductions import count_along
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating
 from stridewise.nn.functional.arguments import per_channel, rounded
 
 NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.

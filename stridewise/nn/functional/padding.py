@@ -5,8 +5,8 @@ from __future__ import annotations
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Number, Sequence, Tensor
 from stridewise.eager.layout import integers, with_size
-from stridewise.eager.ops.joins import cat
-from stridewise.eager.ops.rearranging import constant_pad_nd
+from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 
 Borders = tuple[Tensor, Tensor]
 

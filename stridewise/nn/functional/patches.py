@@ -6,9 +6,9 @@ import math
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, MemoryFormat, Sequence, Tensor
-from stridewise.eager.ops.images import image_format
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.windows import OVERLAP_ADD, WINDOWS
+from stridewise.eager.ops.neural.images import image_format
+from stridewise.eager.ops.neural.windows import OVERLAP_ADD, WINDOWS
+from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.arguments import per_dimension, require_spatial
 from stridewise.nn.functional.pooling import sliding_windows
 

@@ -9,12 +9,12 @@ from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Any, Dims, Sequence, Tensor
 from stridewise.eager.layout import integers
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.images import image_format
-from stridewise.eager.ops.norms import flat_power
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import unsupported_dtype
-from stridewise.eager.ops.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
+from stridewise.eager.ops.neural.images import image_format
+from stridewise.eager.ops.neural.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.reduction.norms import flat_power
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import unsupported_dtype
 from stridewise.nn.functional.arguments import per_dimension, require_spatial
 
 MANY_TAPS = 16  # A lone window with more is better served by a plain reduction.

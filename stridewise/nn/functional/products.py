@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Tensor
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.validation import require_same_dtype
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_same_dtype
 
 
 @namespaced

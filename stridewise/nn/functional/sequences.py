@@ -7,11 +7,11 @@ import math
 from stridewise.eager import dtypes
 from stridewise.eager.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
-from stridewise.eager.ops.comparison import where
-from stridewise.eager.ops.joins import stack
-from stridewise.eager.ops.promotion import upcast
-from stridewise.eager.ops.rearranging import constant_pad_nd
-from stridewise.eager.ops.validation import require_floating, within
+from stridewise.eager.ops.copying.joins import stack
+from stridewise.eager.ops.copying.rearranging import constant_pad_nd
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating, within
 from stridewise.nn.functional.arguments import reduced, reduction_of
 
 IMPOSSIBLE = -1e30  # Stands for the logarithm of zero, which would make gradients NaN.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 
 from stridewise.eager import dtypes
-from stridewise.eager.ops.attention import LEAST_QUERIES, WIDEST_HEAD
+from stridewise.eager.ops.neural.attention import LEAST_QUERIES, WIDEST_HEAD
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.symbolic import Index, hint

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from stridewise.eager import dtypes
-from stridewise.eager.ops.attention import ATTENTION, ATTENTION_GRADIENTS
+from stridewise.eager.ops.neural.attention import ATTENTION, ATTENTION_GRADIENTS
 from stridewise.eager.primitive import Primitive
 from stridewise.eager.spec import make_spec
 from stridewise.ir import index_maps, symbolic

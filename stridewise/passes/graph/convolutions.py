@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.eager.ops.convolution import Geometry
+from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape

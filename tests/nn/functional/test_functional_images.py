@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stridewise
-from stridewise.eager.ops import convolution
+from stridewise.eager.ops.neural import convolution
 
 SEEDS = pytest.mark.parametrize("seed", range(9))
 

@@ -7,7 +7,7 @@ whole vectors, never lanes, and keys and values are read as scalars, just where 
 from stridewise.codegen.cpu.products.attention.backward import Backward
 from stridewise.codegen.cpu.products.attention.forward import Forward
 
-# By the name of the primitive, in `eager/ops/attention.py`.
+# By the name of the primitive, in `eager/ops/neural/attention.py`.
 EMITTERS: dict[str, type[Forward | Backward]] = {
     "attention": Forward,
     "attention_gradients": Backward,

@@ -1,0 +1,275 @@
+"""Linear systems, inverses and determinants."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from stridewise.eager import layout
+from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.hints import Any, Sequence, Tensor
+from stridewise.eager.ops.algebra.matrices import (
+    Tensors,
+    by_columns,
+    each_matrix,
+    require_factorable,
+    require_success,
+    routine,
+    status_spec,
+)
+from stridewise.eager.ops.copying.copies import unshared
+from stridewise.eager.ops.copying.diagonals import identity_like
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.validation import require_same_dtype
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, common_device
+
+
+class Solution(NamedTuple):
+    result: Tensor
+    info: Tensor
+
+
+class Inverse(NamedTuple):
+    inverse: Tensor
+    info: Tensor
+
+
+class TriangularSolution(NamedTuple):
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
+class SignedLogarithm(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+def solution_spec(a: Spec, b: Spec, **how: bool) -> Spec:
+    common_device([a, b])
+    if b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise RuntimeError(f"cannot solve with shapes {list(a.shape)} and {list(b.shape)}")
+    return by_columns(a, layout.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
+
+
+def _broadcast_batches(xp: Any, a: Any, b: Any) -> list[Any]:
+    batch = xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return [xp.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b)]
+
+
+def _solve_kernel(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    try:
+        return xp.linalg.solve(a, b), xp.zeros(a.shape[:-2], "int32")
+    except xp.linalg.LinAlgError:
+        # NumPy refuses a whole batch for one singular matrix, and does not say which.
+        factor, finish = routine("getrf", a), routine("getrs", a)
+        pairs = _broadcast_batches(xp, a, b)
+        solutions = each_matrix(lambda a, b: finish(*factor(a)[:2], b), *pairs)[0]
+        return solutions, each_matrix(factor, a)[2]
+
+
+def _solve_derivatives(grad: Tensors, a: Tensor, out: Tensors) -> tuple[Tensor, Tensor]:
+    by_b = SOLVE.several(a.mH, grad[0])[0]
+    return -by_b @ out[0].mH, by_b
+
+
+SOLVE: Primitive = Primitive(
+    "solve",
+    "a, b",
+    rule=lambda a, b: (solution_spec(a, b), status_spec(a)),
+    kernel=_solve_kernel,
+    derivatives={"a, b": _solve_derivatives},
+    batching="systems",
+)
+
+
+def substitute(xp: Any, a: Any, b: Any, *, upper: bool, unit: bool) -> Any:
+    """Solve triangular systems, as arrays."""
+    (a, b), size = _broadcast_batches(xp, a, b), a.shape[-1]
+    if b.size and math.prod(b.shape[:-2]) <= size:
+        from scipy.linalg import blas
+
+        solve = blas.get_blas_funcs("trsm", (a,))
+        return each_matrix(lambda a, b: [solve(1, a, b, lower=not upper, diag=unit)], a, b)[0]
+    # With many small systems, it is quicker to go through the rows of all of them together.
+    x = b.copy()
+    for row in reversed(range(size)) if upper else range(size):
+        known = slice(row + 1, None) if upper else slice(row)
+        x[..., row, :] -= (a[..., row, None, known] @ x[..., known, :])[..., 0, :]
+        x[..., row, :] /= 1 if unit else a[..., row, row, None]
+    return x
+
+
+def _substitute_derivatives(
+    grad: Tensor, a: Tensor, out: Tensor, upper: bool, unit: bool
+) -> tuple[Tensor, Tensor]:
+    by_b = SUBSTITUTE(a.mH, grad, upper=not upper, unit=unit)
+    by_a = -by_b @ out.mH
+    return by_a.triu(int(unit)) if upper else by_a.tril(-int(unit)), by_b
+
+
+SUBSTITUTE: Primitive = Primitive(
+    "solve_triangular",
+    "a, b",
+    rule=solution_spec,
+    kernel=substitute,
+    derivatives={"a, b": _substitute_derivatives},
+    batching="systems",
+)
+
+
+@namespaced
+def solve_triangular(
+    input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """As `solve`, reading only one triangle of the matrix."""
+    require_factorable("solve_triangular", input, square=True)
+    require_same_dtype("solve_triangular", input, B)
+    if left:
+        return SUBSTITUTE(input, B, upper=bool(upper), unit=bool(unitriangular))
+    return SUBSTITUTE(input.mT, B.mT, upper=not upper, unit=bool(unitriangular)).mT
+
+
+@operator()
+def triangular_solve(
+    input: Tensor,
+    A: Tensor,
+    upper: bool = True,
+    transpose: bool = False,
+    unitriangular: bool = False,
+) -> TriangularSolution:
+    system = A.mT if transpose else A
+    x = solve_triangular(system, input, upper=upper != transpose, unitriangular=unitriangular)
+    return TriangularSolution(x, A.expand(x.shape[:-2] + A.shape[-2:]).clone())
+
+
+def holds_vectors(A: Tensor, B: Tensor) -> bool:
+    """Whether a right-hand side is a vector for each matrix, as opposed to matrices."""
+    return B.ndim == 1 or B.shape == A.shape[:-1]
+
+
+@namespaced
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Solution:
+    """As `solve`, but a singular matrix is reported in `info`."""
+    require_factorable("solve", A, square=True)
+    require_same_dtype("solve", A, B)
+    vectors = holds_vectors(A, B)
+    if vectors and not left:
+        raise RuntimeError("solve(): with left=False, the right-hand side must be matrices")
+    x, info = (
+        SOLVE.several(A, B.unsqueeze(-1) if vectors else B) if left else SOLVE.several(A.mT, B.mT)
+    )
+    if check_errors:
+        require_success(info, "the matrix is singular, so it has no inverse")
+    return Solution(x.squeeze(-1) if vectors else x if left else x.mT, info)
+
+
+@namespaced
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    """`X` with `A @ X = B`, or unless `left`, with `X @ A = B`."""
+    return solve_ex(A, B, left=left, check_errors=True).result
+
+
+@namespaced
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> Inverse:
+    """As `inv`, but a singular matrix is reported in `info`."""
+    require_factorable("inv", A, square=True)
+    identities = identity_like(A).expand(A.shape)
+    return Inverse(*solve_ex(unshared(A), identities, check_errors=check_errors))
+
+
+@namespaced
+def inv(A: Tensor) -> Tensor:
+    return inv_ex(A, check_errors=True).inverse
+
+
+@operator()
+def inverse(input: Tensor) -> Tensor:
+    return inv(input)
+
+
+@namespaced
+def tensorinv(input: Tensor, ind: int = 2) -> Tensor:
+    """The inverse of a tensor whose first `ind` dimensions together are its rows."""
+    rows, columns = input.shape[:ind], input.shape[ind:]
+    if ind <= 0 or rows.numel() != columns.numel():
+        raise RuntimeError(f"tensorinv(): {list(input.shape)} is not square when cut at {ind}")
+    return inv(input.reshape(rows.numel(), rows.numel())).reshape(columns + rows)
+
+
+@namespaced
+def tensorsolve(input: Tensor, other: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    """`X` with `tensordot(input, X, X.ndim) = other`, once `dims` are moved to the end."""
+    moved = input.movedim(dims, range(-len(dims), 0)) if dims else input
+    shape = moved.shape[other.ndim :]
+    if shape.numel() != other.numel():
+        raise RuntimeError(
+            f"tensorsolve(): {list(input.shape)} is not square for {list(other.shape)}"
+        )
+    return solve(moved.reshape(other.numel(), other.numel()), other.reshape(-1)).view(shape)
+
+
+def _adjugate_kernel(xp: Any, a: Any) -> Any:
+    """`det(a) * inv(a)`, by way of singular values so that it exists for singular matrices too."""
+    finite = xp.isfinite(a).all((-2, -1), keepdims=True)
+    u, s, vh = xp.linalg.svd(xp.where(finite, a, 0))
+    others = xp.where(xp.eye(a.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
+    scales = xp.linalg.det(u @ vh)[..., None] * others
+    return xp.where(finite, ((u * scales.conj()[..., None, :]) @ vh).conj().mT, xp.nan)
+
+
+def _adjugate_derivative(grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
+    inverse = inv_ex(a).inverse.mH
+    return (grad * out.conj()).sum((-2, -1), keepdim=True) * inverse - out.mH @ grad @ inverse
+
+
+def _slogdet_derivative(grad: Tensors, a: Tensor, out: Tensors) -> Tensor:
+    by_sign, scale = grad
+    if a.dtype.is_complex:
+        scale = scale - 1j * (by_sign.conj() * out[0]).imag
+    return scale[..., None, None] * inv_ex(a).inverse.mH
+
+
+ADJUGATE = Primitive(
+    "adjugate",
+    "a",
+    rule=Spec.new,
+    kernel=_adjugate_kernel,
+    derivatives={"a": _adjugate_derivative},
+    batching="leading",
+)
+DET = Primitive(
+    "det",
+    "a",
+    rule=lambda a: a.new(a.shape[:-2]),
+    kernel=lambda xp, a: xp.linalg.det(a),
+    derivatives={"a": lambda grad, a: grad[..., None, None] * ADJUGATE(a).mH},
+    batching="leading",
+)
+SLOGDET = Primitive(
+    "slogdet",
+    "a",
+    rule=lambda a: (a.new(a.shape[:-2]), a.new(a.shape[:-2], a.dtype.to_real())),
+    kernel=lambda xp, a: tuple(xp.linalg.slogdet(a)),
+    derivatives={"a": _slogdet_derivative},
+    batching="leading",
+)
+
+
+@operator()
+def det(input: Tensor) -> Tensor:
+    require_factorable("det", input, square=True)
+    return DET(input)
+
+
+@operator()
+def slogdet(input: Tensor) -> SignedLogarithm:
+    """The determinant's sign, and the logarithm of its magnitude."""
+    require_factorable("slogdet", input, square=True)
+    return SignedLogarithm(*SLOGDET.several(input))
+
+
+@operator(out=False)
+def logdet(input: Tensor) -> Tensor:
+    sign, logarithm = slogdet(input)
+    return sign.log() + logarithm if sign.dtype.is_complex else where(sign < 0, math.nan, logarithm)

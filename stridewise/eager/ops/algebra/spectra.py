@@ -1,0 +1,196 @@
+"""Singular values and eigenvalues, with their vectors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.hints import Any, Callable, Tensor
+from stridewise.eager.ops.algebra.matrices import (
+    LinAlgError,
+    Tensors,
+    by_columns,
+    diagonal_of,
+    require_factorable,
+)
+from stridewise.eager.ops.algebra.solving import solve
+from stridewise.eager.ops.copying.copies import unshared
+from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.primitive import Formula, Primitive
+from stridewise.eager.spec import Spec
+
+
+class SingularFactors(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+class LegacySingularFactors(NamedTuple):
+    U: Tensor
+    S: Tensor
+    V: Tensor
+
+
+class Eigensystem(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+def _iterative(name: str, rule: Callable[..., Any], derivative: Formula) -> Primitive:
+    """The primitive for a function of NumPy's `linalg` that can fail to converge."""
+
+    def kernel(xp: Any, a: Any, **options: Any) -> Any:
+        try:
+            return getattr(xp.linalg, name)(a, **options)
+        except xp.linalg.LinAlgError as error:
+            raise LinAlgError(f"{name}(): {error}; is the input finite?") from None
+
+    return Primitive(
+        name,
+        "a",
+        rule=rule,
+        kernel=kernel,
+        may_fail=True,
+        derivatives={"a": derivative},
+        batching="leading",
+    )
+
+
+def _values_spec(a: Spec) -> Spec:
+    return a.new((*a.shape[:-2], min(a.shape[-2:])), a.dtype.to_real())
+
+
+def _svd_rule(a: Spec, *, full_matrices: bool) -> tuple[Spec, ...]:
+    *batch, rows, columns = a.shape
+    left, right = (rows, columns) if full_matrices else (min(rows, columns),) * 2
+    u, vh = by_columns(a, (*batch, rows, left)), by_columns(a, (*batch, right, columns))
+    return u, _values_spec(a), vh
+
+
+def _eig_rule(a: Spec) -> tuple[Spec, Spec]:
+    dtype = a.dtype.to_complex()
+    return a.new(a.shape[:-1], dtype), by_columns(a, a.shape, dtype)
+
+
+def _over(x: Tensor, divisor: Tensor) -> Tensor:
+    """`x / divisor`, where 0 / 0 is 0: equal values do no harm unless their vectors are used."""
+    return x / where((x == 0) & (divisor == 0), 1, divisor)
+
+
+def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
+    """`x[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
+    return _over(x.tril(-1) + x.triu(1), values.unsqueeze(-2) - values.unsqueeze(-1))
+
+
+def _skew(x: Tensor) -> Tensor:
+    return x - x.mH
+
+
+def _svd_derivative(grad: Tensors, out: Tensors) -> Tensor:
+    s, size = out[1], out[1].shape[-1]
+    u, by_u = out[0][..., :size], grad[0][..., :size]
+    vh, by_vh = out[2][..., :size, :], grad[2][..., :size, :]
+    row, column = s.unsqueeze(-2), s.unsqueeze(-1)
+    left, right = _skew(u.mH @ by_u), _skew(vh @ by_vh.mH)
+    diagonal = grad[1] + _over(diagonal_of(left), 2 * s) if u.dtype.is_complex else grad[1]
+    result = u @ (_over_gaps(left * row + column * right, s * s) + diagonal.diag_embed()) @ vh
+    # The vectors on the longer side can also leave the space that they span.
+    if u.shape[-2] > size:
+        return result + _over(by_u - u @ (u.mH @ by_u), row) @ vh
+    if vh.shape[-1] > size:
+        return result + u @ _over(by_vh - by_vh @ vh.mH @ vh, column)
+    return result
+
+
+def _svdvals_derivative(grad: Tensor, a: Tensor) -> Tensor:
+    u, _, vh = SVD.several(a, full_matrices=False)
+    return (u * grad.unsqueeze(-2)) @ vh
+
+
+def _eigh_derivative(grad: Tensors, out: Tensors) -> Tensor:
+    values, vectors = out
+    turns = _over_gaps(_skew(vectors.mH @ grad[1]) / 2, values)
+    return vectors @ (turns + grad[0].diag_embed()) @ vectors.mH
+
+
+def _eigvalsh_derivative(grad: Tensor, a: Tensor, UPLO: str) -> Tensor:
+    vectors = EIGH.several(a, UPLO=UPLO)[1]
+    return (vectors * grad.unsqueeze(-2)) @ vectors.mH
+
+
+def _eig_derivative(grad: Tensors, out: Tensors) -> Tensor:
+    values, vectors = out
+    moves = vectors.mH @ grad[1]
+    # The vectors keep a length of 1, so no gradient acts along them.
+    moves = moves - vectors.mH @ (vectors * diagonal_of(moves).real.unsqueeze(-2))
+    middle = _over_gaps(moves, values.conj()) + grad[0].diag_embed()
+    return solve(vectors.mH, middle @ vectors.mH)
+
+
+SVD = _iterative("svd", _svd_rule, _svd_derivative)
+SVDVALS = _iterative("svdvals", _values_spec, _svdvals_derivative)
+EIGH = _iterative(
+    "eigh", lambda a, UPLO: (_values_spec(a), by_columns(a, a.shape)), _eigh_derivative
+)
+EIGVALSH = _iterative("eigvalsh", lambda a, UPLO: _values_spec(a), _eigvalsh_derivative)
+EIG = _iterative("eig", _eig_rule, _eig_derivative)
+
+
+def _refuse_driver(driver: str | None) -> None:
+    if driver is not None:
+        raise NotImplementedError("the choice of a driver for singular values is not supported")
+
+
+@namespaced
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> SingularFactors:
+    """`U @ diag(S) @ Vh = A`, with the singular values in descending order."""
+    require_factorable("svd", A)
+    _refuse_driver(driver)
+    return SingularFactors(*SVD.several(A, full_matrices=bool(full_matrices)))
+
+
+@namespaced
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
+    require_factorable("svdvals", A)
+    _refuse_driver(driver)
+    return SVDVALS(unshared(A))
+
+
+@operator(name="svd")
+def _legacy_svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> LegacySingularFactors:
+    if compute_uv:
+        u, s, vh = svd(input, full_matrices=not some)
+        return LegacySingularFactors(u, s, vh.mH)
+    u, v = (input.new_zeros(*input.shape[:-2], size, size) for size in input.shape[-2:])
+    return LegacySingularFactors(u, svdvals(input), v)
+
+
+def _triangle(name: str, A: Tensor, UPLO: str) -> str:
+    require_factorable(name, A, square=True)
+    if UPLO.upper() not in ("L", "U"):
+        raise RuntimeError(f"{name}(): UPLO must be 'L' or 'U', not {UPLO!r}")
+    return UPLO.upper()
+
+
+@namespaced
+def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
+    """Of a Hermitian matrix, read from one triangle. The eigenvalues ascend."""
+    return Eigensystem(*EIGH.several(input, UPLO=_triangle("eigh", input, UPLO)))
+
+
+@namespaced
+def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
+    return EIGVALSH(unshared(input), UPLO=_triangle("eigvalsh", input, UPLO))
+
+
+@namespaced
+def eig(input: Tensor) -> Eigensystem:
+    """Of any square matrix. The results are complex, and in no particular order."""
+    require_factorable("eig", input, square=True)
+    return Eigensystem(*EIG.several(input))
+
+
+@namespaced
+def eigvals(input: Tensor) -> Tensor:
+    return eig(input).eigenvalues

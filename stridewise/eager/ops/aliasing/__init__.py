@@ -1,0 +1,1 @@
+"""Views, and other operators that touch nothing but a tensor's metadata."""

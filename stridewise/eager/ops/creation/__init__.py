@@ -1,0 +1,1 @@
+"""New tensors: from shapes, from random streams and from Python data."""

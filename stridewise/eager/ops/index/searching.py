@@ -1,0 +1,172 @@
+"""Finding values: in sorted sequences, in sets, and among a tensor's own elements."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.eager import dtypes
+from stridewise.eager.declare import function, operator
+from stridewise.eager.hints import Any, Operand, Tensor
+from stridewise.eager.layout import wrap_dim
+from stridewise.eager.ops.reduction.reductions import without_halves
+from stridewise.eager.ops.shared.promotion import dtype_of, widened
+from stridewise.eager.ops.shared.validation import require_real
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec, common_device
+
+
+def _search_rule(edges: Spec, values: Spec, *, right: bool) -> Spec:
+    common_device((edges, values))
+    if not edges.ndim:
+        raise RuntimeError("searchsorted(): the sorted sequence must have at least one dimension")
+    if edges.ndim > 1 and (values.ndim, values.shape[:-1]) != (edges.ndim, edges.shape[:-1]):
+        raise RuntimeError(
+            f"searchsorted(): sequences {list(edges.shape)} and values {list(values.shape)} must "
+            "agree in all but the last dimension"
+        )
+    return values.new(dtype=dtypes.int64)
+
+
+def _search_kernel(xp: Any, edges: Any, values: Any, *, right: bool) -> Any:
+    if edges.ndim == 1:
+        return xp.searchsorted(edges, values, "right" if right else "left")
+    # Bisect every row at once, deciding one bit of the answer in each step.
+    size, found = edges.shape[-1], xp.zeros(values.shape, "int64")
+    for bit in reversed(range(size.bit_length())):
+        trial = xp.minimum(found + (1 << bit), size)
+        edge = xp.take_along_axis(edges, trial - 1, -1)
+        found = xp.where(edge > values if right else edge >= values, found, trial)
+    return found
+
+
+SEARCHSORTED = Primitive(
+    "searchsorted",
+    "edges, values",
+    rule=_search_rule,
+    kernel=_search_kernel,
+    bounds=lambda edges, values, right: (0, edges.shape[-1]),
+    batching="search",
+)
+
+
+def _comparable(name: str, *operands: Operand) -> list[Tensor]:
+    """The operands rounded to their common dtype, and then widened for a kernel."""
+    require_real(name, *operands)
+    dtype = dtype_of(*operands)
+    return widened(dtype, *[each.to(dtype) for each in widened(dtype, *operands)])
+
+
+@function
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Where each value would be inserted to keep the last dimension sorted."""
+    if side not in (None, "left", "right") or (side == "left" and right):
+        raise RuntimeError(f"searchsorted(): side={side!r} is invalid, or opposes right={right}")
+    if sorter is not None:
+        if sorter.shape != sorted_sequence.shape or sorter.dtype is not dtypes.int64:
+            raise RuntimeError("searchsorted(): sorter must be int64, with the sequence's shape")
+        sorted_sequence = sorted_sequence.gather(-1, sorter)
+    edges, values = _comparable("searchsorted", sorted_sequence, input)
+    found = SEARCHSORTED(edges, values, right=bool(right) or side == "right")
+    return found.to(dtypes.int32) if out_int32 else found
+
+
+@function
+def bucketize(
+    input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    """Which of the intervals between sorted boundaries each value is in."""
+    if boundaries.ndim != 1:
+        raise RuntimeError(f"bucketize(): boundaries must be a vector, not {boundaries.ndim}-D")
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+ISIN = Primitive(
+    "isin",
+    "x, members",
+    rule=lambda x, members, invert: x.new(dtype=dtypes.bool_),
+    kernel=lambda xp, x, members, invert: xp.isin(x, members, invert=invert),
+    batching="membership",
+)
+
+
+@function
+def isin(
+    elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    """Whether each element is among the test elements."""
+    return ISIN(*_comparable("isin", elements, test_elements), invert=bool(invert))
+
+
+def _run_starts(xp: Any, rows: Any) -> Any:
+    """Which rows differ from the one before."""
+    starts = xp.ones(len(rows), "bool")
+    starts[1:] = (rows[1:] != rows[:-1]).any(1) if rows.ndim > 1 else rows[1:] != rows[:-1]
+    return starts
+
+
+def _unique_kernel(xp: Any, x: Any, *, consecutive: bool, locate: bool) -> Any:
+    """The distinct slices along the first dimension, which of them each slice is, and counts."""
+    keys, order = without_halves(x), None
+    if x.ndim > 1:
+        keys = keys.reshape(len(x), math.prod(x.shape[1:]))
+    if not consecutive and x.ndim == 1 and not locate:
+        keys = xp.sort(keys)
+    elif not consecutive and x.size:
+        order = xp.lexsort(keys.T[::-1]) if x.ndim > 1 else xp.argsort(keys)
+        keys = keys[order]
+    starts = _run_starts(xp, keys)
+    distinct = keys[starts].astype(x.dtype, copy=False)
+    inverse = xp.cumsum(starts) - 1 if locate else xp.empty(0, "int64")
+    if locate and order is not None:
+        inverse[order] = inverse.copy()
+    counts = xp.diff(xp.flatnonzero(starts), append=len(x))
+    return distinct.reshape(len(distinct), *x.shape[1:]), inverse, counts
+
+
+UNIQUE = Primitive("unique", "x", rule=None, kernel=_unique_kernel)
+
+
+def _unique(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, counts: bool) -> Any:
+    require_real("unique", input)
+    if dim is None:
+        slices = input.reshape(-1)
+    elif not input.ndim:
+        raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+    else:
+        dim = wrap_dim(dim, input.ndim)
+        slices = input.movedim(dim, 0)
+    values, places, tallies = UNIQUE.several(slices, consecutive=consecutive, locate=bool(inverse))
+    results = [values if dim is None else values.movedim(0, dim)]
+    if inverse:
+        results.append(places.view(input.shape) if dim is None else places)
+    if counts:
+        results.append(tallies)
+    return tuple(results) if inverse or counts else results[0]
+
+
+@operator(out=False)
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements or slices, always sorted; if asked, with each one's place and count."""
+    return _unique(input, dim, False, return_inverse, return_counts)
+
+
+@operator(out=False)
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """One element or slice from each run of equal ones."""
+    return _unique(input, dim, True, return_inverse, return_counts)

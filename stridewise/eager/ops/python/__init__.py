@@ -1,0 +1,1 @@
+"""Tensors as Python sees them, and the settings that programs choose."""

@@ -1,0 +1,81 @@
+"""Softmax and its logarithm."""
+
+from __future__ import annotations
+
+from stridewise.eager.declare import operator
+from stridewise.eager.hints import Any, DType, Tensor
+from stridewise.eager.layout import wrap_dim
+from stridewise.eager.ops.reduction.reductions import SUM
+from stridewise.eager.ops.shared.promotion import upcast
+from stridewise.eager.ops.shared.validation import require_floating
+from stridewise.eager.primitive import Primitive
+from stridewise.eager.spec import Spec
+
+
+def _rule(x: Spec, *, dim: int) -> Spec:
+    return x.new()
+
+
+# Both subtract the row's maximum, so that exp cannot overflow.
+def _softmax_kernel(xp: Any, x: Any, *, dim: int) -> Any:
+    powers = x - x.max(dim, keepdims=True)
+    xp.exp(powers, out=powers)
+    powers /= SUM.kernel(xp, powers, dims=(dim,), keepdim=True)
+    return powers
+
+
+def _softmax(x: Tensor, *, dim: int) -> Tensor:
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    return powers * (1 / powers.sum(dim, keepdim=True))
+
+
+def _log_softmax_kernel(xp: Any, x: Any, *, dim: int) -> Any:
+    shifted = x - x.max(dim, keepdims=True)
+    shifted -= xp.log(SUM.kernel(xp, xp.exp(shifted), dims=(dim,), keepdim=True))
+    return shifted
+
+
+def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+
+
+SOFTMAX = Primitive(
+    "softmax",
+    "x",
+    rule=_rule,
+    kernel=_softmax_kernel,
+    decomposition=_softmax,
+    derivatives={"x": lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True))},
+    batching="leading",
+)
+LOG_SOFTMAX = Primitive(
+    "log_softmax",
+    "x",
+    rule=_rule,
+    kernel=_log_softmax_kernel,
+    decomposition=_log_softmax,
+    derivatives={"x": lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True)},
+    batching="leading",
+)
+
+
+def _normalise(primitive: Primitive, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    input, dim = input.to(dtype), wrap_dim(dim, input.ndim)
+    require_floating(primitive.name, input)
+    if not input.numel():
+        return input.clone()
+    if not input.ndim:
+        return _normalise(primitive, input.view(1), 0, None).view(())
+    result: Tensor = primitive(upcast(input), dim=dim)
+    return result.to(input.dtype)
+
+
+@operator()
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _normalise(SOFTMAX, input, dim, dtype)
+
+
+@operator()
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _normalise(LOG_SOFTMAX, input, dim, dtype)

@@ -1,0 +1,1 @@
+"""Operators that go by the order of values."""
