@@ -45,7 +45,6 @@ from stridewise.amp.autocast_mode import (
 )
 from stridewise.amp.grad_scaler import GradScaler as GradScaler
 from stridewise.bench.comparison import benchmark as benchmark
-from stridewise.eager import devices as _devices, dtypes as _dtypes, layout as _layout
 from stridewise.eager.autograd.anomaly import is_anomaly_enabled as is_anomaly_enabled
 from stridewise.eager.autograd.modes import (
     enable_grad as enable_grad,
@@ -55,7 +54,8 @@ from stridewise.eager.autograd.modes import (
     no_grad as no_grad,
     set_grad_enabled as set_grad_enabled,
 )
-from stridewise.eager.dtypes import (
+from stridewise.eager.core import devices as _devices, dtypes as _dtypes, layout as _layout
+from stridewise.eager.core.dtypes import (
     bfloat16 as bfloat16,
     can_cast as can_cast,
     complex64 as complex64,
@@ -74,15 +74,15 @@ from stridewise.eager.dtypes import (
     set_default_dtype as set_default_dtype,
     uint8 as uint8,
 )
+from stridewise.eager.core.spec import Size as Size
+from stridewise.eager.core.tensor import Tensor as Tensor
 from stridewise.eager.functions import *
-from stridewise.eager.generator import (
+from stridewise.eager.ops.creation.legacy import *
+from stridewise.eager.runtime.generator import (
     Generator as Generator,
     default_generator as default_generator,
 )
-from stridewise.eager.ops.creation.legacy import *
-from stridewise.eager.spec import Size as Size
-from stridewise.eager.tensor import Tensor as Tensor
-from stridewise.eager.threads import (
+from stridewise.eager.runtime.threads import (
     get_num_threads as get_num_threads,
     set_num_threads as set_num_threads,
 )

@@ -22,9 +22,13 @@ _INTO_FOLDERS = {
     "eager.ops.pointwise": "arithmetic bits comparison logic floats mathematics special_functions",
     "eager.ops.reduction": "reductions extremes moments norms softmax scans calculus",
     "eager.ops.sorting": "ordering quantiles histograms",
-    "eager.ops.algebra": "products contractions solving factorizations spectra matrix_functions fourier matrices",
+    "eager.ops.algebra": "products contractions solving factorizations spectra matrix_functions "
+    "fourier matrices",
     "eager.ops.python": "values printing placement settings",
     "eager.ops.shared": "promotion",
+    "eager.core": "devices dtypes layout spec tensor",
+    "eager.runtime": "generator threads",
+    "eager.capturing": "source",
 }
 MOVED = {  # From the old path to the new one.
     f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"

@@ -13,13 +13,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes, overrides
-from stridewise.eager.backends import backend_of
-from stridewise.eager.layout import Layout, MemoryFormat
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import Size, make_spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core import devices, dtypes, overrides
+from stridewise.eager.core.layout import Layout, MemoryFormat
+from stridewise.eager.core.spec import Size, make_spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Parameter
 
 Reduced = tuple[Any, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stridewise.cuda import device_count, is_available, synchronize
-from stridewise.eager.devices import Device
+from stridewise.eager.core.devices import Device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stridewise.eager import backends, devices
+from stridewise.eager.core import devices
 from stridewise.eager.custom import operators, schema as schemas
 from stridewise.eager.custom.deferral import ValuesDecideShape
 from stridewise.eager.custom.gradients import Derivative
 from stridewise.eager.custom.kernels import replace_builtin
 from stridewise.eager.custom.operators import OPERATORS, CustomOperator
+from stridewise.eager.runtime import backends
 
 __all__ = [
     "CustomOpDef", "Library", "custom_op", "define", "get_ctx", "impl", "register_autograd",

@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from stridewise.eager.core.declare import FUNCTIONS
 from stridewise.eager.custom.operators import OPERATORS
-from stridewise.eager.declare import FUNCTIONS
 
 __all__: list[str] = []
 

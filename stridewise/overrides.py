@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from stridewise.eager.overrides import call_overriders, find_overriders
+from stridewise.eager.core.overrides import call_overriders, find_overriders
 
 __all__ = [
     "handle_torch_function", "has_torch_function", "has_torch_function_unary",

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-from stridewise.eager import profiling
-from stridewise.eager.profiling import Event
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.runtime import profiling
+from stridewise.eager.runtime.profiling import Event
 
 __all__ = ["ProfilerAction", "ProfilerActivity", "profile", "record_function", "schedule"]
 

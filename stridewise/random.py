@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from stridewise.eager.generator import Generator, default_generator
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import Generator, default_generator
 
 __all__ = ["manual_seed", "seed", "initial_seed", "get_rng_state", "set_rng_state", "fork_rng"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes, overrides
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes, overrides
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.creation.interchange import tensor
-from stridewise.eager.tensor import Tensor
 
 __all__ = ["assert_close"]
 

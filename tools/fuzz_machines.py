@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.codegen.cpu import executable, kernels, prefetch, schedule
 from stridewise.codegen.cpu.target import host
-from stridewise.eager import memory
+from stridewise.eager.runtime import memory
 
 # Vector bits, and the prefixes of the features that are turned off.
 MACHINES = {

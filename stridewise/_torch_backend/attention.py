@@ -11,9 +11,9 @@ from typing import Any
 
 import stridewise.nn.functional as F
 from stridewise._torch_backend.fallbacks import Unsupported
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.neural.attention import ATTENTION, ATTENTION_GRADIENTS, LEAST_QUERIES
 from stridewise.eager.ops.shared.promotion import upcast
-from stridewise.eager.tensor import Tensor
 
 
 def forward(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import fx
 
 from stridewise.capture.compile.graphs import CompiledGraph
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
 
 
 class Unsupported(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import stridewise.nn.functional as F
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 PADDING_MASK = 1  # The type of a mask that has a row for each sequence.
 

@@ -16,8 +16,8 @@ import stridewise
 import stridewise.nn.functional as F
 from stridewise._torch_backend import attention, layers
 from stridewise._torch_backend.fallbacks import Unsupported
-from stridewise.eager.declare import FUNCTIONS
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.declare import FUNCTIONS
+from stridewise.eager.core.tensor import Tensor
 
 Function = Callable[..., Any]
 

@@ -14,10 +14,10 @@ from stridewise._torch_backend.tracing import RegionTracer
 from stridewise.capture.compile.traces import Demand
 from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.steps import Step, Use, Version
-from stridewise.eager.backends import HOST
-from stridewise.eager.memory import Array, flat_bytes
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array, flat_bytes
 
 
 class CompiledRegion:

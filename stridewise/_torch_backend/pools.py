@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from stridewise.eager import threads
+from stridewise.eager.runtime import threads
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")

@@ -26,8 +26,8 @@ from stridewise._torch_backend.tracing import (
 from stridewise._torch_backend.updates import Updates
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.codegen.cpu import jit
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor
 
 MOST_SHAPES = 512
 METADATA = (

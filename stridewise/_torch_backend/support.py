@@ -13,7 +13,7 @@ from stridewise._torch_backend.tensors import example_of, spec_of
 from stridewise._torch_backend.tracing import RegionTracer, is_call, is_view, trace_node
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.replay.steps import steps_behind
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 aten = torch.ops.aten
 

@@ -11,12 +11,12 @@ import torch
 from torch.fx.experimental import symbolic_shapes
 
 from stridewise._torch_backend.fallbacks import Unsupported
-from stridewise.eager import devices, dtypes
-from stridewise.eager.backends import HOST
-from stridewise.eager.layout import Layout, MemoryFormat
-from stridewise.eager.memory import Array, flat_bytes
-from stridewise.eager.spec import Spec, make_spec
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.layout import Layout, MemoryFormat
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array, flat_bytes
 
 UNKNOWN_SIZE = 5  # Stands for a size that depends on values.
 # PyTorch 2.12 has renamed it.

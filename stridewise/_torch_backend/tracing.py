@@ -17,13 +17,13 @@ from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.replay.steps import Step, Version
 from stridewise.capture.replay.tracer import RunsEagerly
-from stridewise.eager import autocast, layout
+from stridewise.eager.core import autocast, layout
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.writes import WRITE
 from stridewise.eager.ops.copying.copies import COPY
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.writes import WRITE
 
 aten = torch.ops.aten
 

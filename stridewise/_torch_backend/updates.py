@@ -15,9 +15,9 @@ import torch
 from stridewise._torch_backend.operators import sliced
 from stridewise.capture.replay.steps import Version
 from stridewise.capture.replay.tracer import Tracer
-from stridewise.eager import layout
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import layout
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor
 
 aten = torch.ops.aten
 

@@ -8,13 +8,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-from stridewise.eager import dtypes
-from stridewise.eager.autocast import Precisions, changed, converted, low_precision, setting, switch
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.autocast import (
+    Precisions,
+    changed,
+    converted,
+    low_precision,
+    setting,
+    switch,
+)
+from stridewise.eager.core.devices import KNOWN_TYPES
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.state import local
 from stridewise.eager.cuda.runtime import device_count
-from stridewise.eager.devices import KNOWN_TYPES
-from stridewise.eager.dtypes import DType
-from stridewise.eager.state import local
-from stridewise.eager.trust import trusted
 
 Function = Callable[..., Any]
 

@@ -7,8 +7,9 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from stridewise.amp.autocast_mode import is_present
-from stridewise.eager import dtypes, functions
-from stridewise.eager.tensor import Tensor
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from stridewise.optim.optimizer import Optimizer

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from stridewise.amp.autocast_mode import autocast
 from stridewise.amp.grad_scaler import GradScaler
-from stridewise.eager.dtypes import DType
+from stridewise.eager.core.dtypes import DType
 
 
 class DeviceAutocast(autocast):

@@ -11,8 +11,8 @@ from typing import Any
 
 from stridewise.eager.autograd.engine import grad
 from stridewise.eager.autograd.modes import enable_grad
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import ones_like, stack, zeros_like
-from stridewise.eager.tensor import Tensor
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.engine import grad
 from stridewise.eager.autograd.function import Function
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import rand, view_as_complex, view_as_real, zeros_like
-from stridewise.eager.memory import Array
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.runtime.memory import Array
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 __all__ = ["Variable"]
 

@@ -15,8 +15,8 @@ import numpy as np
 from stridewise import _compile, random
 from stridewise.bench.measures import duration, median_seconds, relative_error, timed
 from stridewise.eager import pytree
-from stridewise.eager.dtypes import finfo
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.core.tensor import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

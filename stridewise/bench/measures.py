@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 
 Call = Callable[[], object]
 Result = TypeVar("Result")

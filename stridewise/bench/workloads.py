@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.eager.memory import Array
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.memory import Array
 
 Function = Callable[..., Any]
 Dimensions = tuple[int, ...]

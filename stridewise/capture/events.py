@@ -7,8 +7,8 @@ import dataclasses
 import warnings
 from typing import TYPE_CHECKING, ClassVar
 
-from stridewise.eager.reasons import remedy_for
-from stridewise.eager.source import SourceLine, user_line
+from stridewise.eager.capturing.reasons import remedy_for
+from stridewise.eager.capturing.source import SourceLine, user_line
 
 if TYPE_CHECKING:
     from stridewise.capture.compile.traces import CompiledTrace

@@ -17,10 +17,10 @@ from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager import upcalls
-from stridewise.eager.effects import guarded
-from stridewise.eager.interrupts import recovers
-from stridewise.eager.state import local
-from stridewise.eager.trust import call_user, internal
+from stridewise.eager.capturing.effects import guarded
+from stridewise.eager.capturing.interrupts import recovers
+from stridewise.eager.capturing.trust import call_user, internal
+from stridewise.eager.core.state import local
 
 # What a nested call adds to the depth of recursion: `__call__`, `_call_plainly` and `call_user`.
 # Python 3.11 counts one more, for calling an object that is not a function.

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from stridewise.codegen.cpu.generator import CpuGenerator
 from stridewise.codegen.launch import Binding, Callee, Callees, Resumable
-from stridewise.eager.devices import CPU, Device
-from stridewise.eager.memory import Array
+from stridewise.eager.core.devices import CPU, Device
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Call, Kernel, Program

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.codegen.buffers import Placement
-from stridewise.eager import dtypes, profiling
-from stridewise.eager.backends import HOST
-from stridewise.eager.devices import Device
-from stridewise.eager.interrupts import INTERRUPTS
-from stridewise.eager.memory import Array, flat_bytes, on_host
-from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.capturing.interrupts import INTERRUPTS
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.runtime import profiling
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.ir.graph import EagerKernel, Node
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Buffer, Call, Kernel, Operand

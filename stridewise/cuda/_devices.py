@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stridewise.eager import upcalls
-from stridewise.eager.backends import GPUS, Backend, backend_of
+from stridewise.eager.core.devices import Device, DeviceLike, resolve
+from stridewise.eager.core.state import local
 from stridewise.eager.cuda import runtime
-from stridewise.eager.devices import Device, DeviceLike, resolve
-from stridewise.eager.state import local
+from stridewise.eager.runtime.backends import GPUS, Backend, backend_of
 
 
 class DeviceProperties(NamedTuple):

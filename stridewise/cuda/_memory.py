@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import cast
 
 from stridewise.cuda._devices import catch_up, gpu
-from stridewise.eager.backends import GPUS, backend_of
+from stridewise.eager.core.devices import DeviceLike
 from stridewise.eager.cuda import runtime
 from stridewise.eager.cuda.memory import Usage
-from stridewise.eager.devices import DeviceLike
+from stridewise.eager.runtime.backends import GPUS, backend_of
 
 
 @contextlib.contextmanager

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from stridewise.cuda._devices import gpu, is_available
-from stridewise.eager.devices import DeviceLike
-from stridewise.eager.generator import default_generator
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.devices import DeviceLike
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import default_generator
 
 
 def manual_seed(seed: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from stridewise.cuda import _devices
 from stridewise.cuda._devices import catch_up, gpu
+from stridewise.eager.core.devices import Device, DeviceLike
 from stridewise.eager.cuda import runtime
-from stridewise.eager.devices import Device, DeviceLike
 
 
 class Stream:

@@ -13,7 +13,7 @@ import numpy as np
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._progress import ENGINE, Operation, Steps, until
 from stridewise.distributed._watchdog import disagreement
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 
 HEADING_BYTES = 64
 PIECE_BYTES = 1 << 30  # The most for one call. Open MPI's counts and offsets end at 2**31.

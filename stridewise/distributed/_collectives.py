@@ -22,7 +22,7 @@ from stridewise.distributed._groups import (
 )
 from stridewise.distributed._protocols import AllGather, AllToAll, Broadcast, Reduce, ReduceScatter
 from stridewise.distributed._reductions import ReduceOp
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 
 def barrier(

@@ -17,16 +17,16 @@ import numpy as np
 from stridewise.distributed._channel import CHANNELS, Channel
 from stridewise.distributed._progress import ENGINE, Operation
 from stridewise.distributed._protocols import Arrays, Protocol
-from stridewise.eager import dtypes
-from stridewise.eager.backends import Backend
-from stridewise.eager.devices import CPU
-from stridewise.eager.effects import guarded
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import CACHED_RULES, Attrs, Primitive
-from stridewise.eager.spec import OperandSpec, Spec, make_spec
-from stridewise.eager.tensor import Tensor, own
-from stridewise.eager.trust import trusted
-from stridewise.eager.writes import write
+from stridewise.eager.capturing.effects import guarded
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.primitive import CACHED_RULES, Attrs, Primitive
+from stridewise.eager.core.spec import OperandSpec, Spec, make_spec
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.core.writes import write
+from stridewise.eager.runtime.backends import Backend
+from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
     from stridewise.distributed._groups import ProcessGroup

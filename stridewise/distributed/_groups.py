@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from stridewise.distributed._channel import CHANNELS, Channel
 from stridewise.distributed._exchange import ORDER, finish_deferred
 from stridewise.distributed._job import Job
-from stridewise.eager.devices import DeviceLike
+from stridewise.eager.core.devices import DeviceLike
 
 Timeout = datetime.timedelta | None
 

@@ -12,7 +12,7 @@ from stridewise.distributed import _launcher
 from stridewise.distributed._channel import Channel
 from stridewise.distributed._progress import ENGINE
 from stridewise.distributed._watchdog import Watchdog
-from stridewise.eager import threads
+from stridewise.eager.runtime import threads
 
 
 class Job:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from stridewise.distributed._exchange import Work, exchange
 from stridewise.distributed._groups import Group, ProcessGroup, get_global_rank, peer, taking_part
 from stridewise.distributed._protocols import Receive, Send
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 
 def send(

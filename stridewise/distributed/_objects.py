@@ -13,7 +13,7 @@ from stridewise.distributed._exchange import finish_deferred, open_channel
 from stridewise.distributed._groups import Group, ProcessGroup, root_rank, taking_part
 from stridewise.distributed._messages import other_rank, source_rank
 from stridewise.distributed._progress import ENGINE
-from stridewise.eager.devices import DeviceLike
+from stridewise.eager.core.devices import DeviceLike
 
 
 def broadcast_object_list(

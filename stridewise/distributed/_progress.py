@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._watchdog import Watchdog
-from stridewise.eager.state import ThreadState
+from stridewise.eager.core.state import ThreadState
 
 T = TypeVar("T")
 # Yields for as long as it must wait: True while data moves, and False while a rank has yet to come.

@@ -17,9 +17,10 @@ from stridewise.distributed._channel import Channel
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._progress import Steps
 from stridewise.distributed._reductions import ReduceOp, Reduction, packed
-from stridewise.eager import dtypes, memory
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.runtime import memory
+from stridewise.eager.runtime.memory import Array
 
 Arrays = Sequence[Array]
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.eager import dtypes, memory
-from stridewise.eager.dtypes import DType, Kind
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import make_spec
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType, Kind
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.runtime import memory
+from stridewise.eager.runtime.memory import Array
 
 
 class ReduceOp(enum.Enum):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.distributed._errors import DistBackendError
-from stridewise.eager.source import UNKNOWN_LINE, user_line
+from stridewise.eager.capturing.source import UNKNOWN_LINE, user_line
 
 # Counted in polls, not seconds: a process that was suspended has not been watching meanwhile.
 IDLE_POLLS = 200

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from stridewise.eager.devices import Device, DeviceLike
-from stridewise.eager.dtypes import DType, Number
-from stridewise.eager.generator import Generator
-from stridewise.eager.layout import Layout, MemoryFormat
-from stridewise.eager.spec import Size
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.devices import Device, DeviceLike
+from stridewise.eager.core.dtypes import DType, Number
+from stridewise.eager.core.layout import Layout, MemoryFormat
+from stridewise.eager.core.spec import Size
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import Generator
 
 Operand = Tensor | Number
 Dims = int | Sequence[int]

@@ -12,7 +12,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 Path = tuple[Any, ...]  # The keys that lead from the root to a value.
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stridewise.eager.backends import Backend
-    from stridewise.eager.devices import Device
-    from stridewise.eager.spec import Spec
-    from stridewise.eager.tensor import Tensor
+    from stridewise.eager.core.devices import Device
+    from stridewise.eager.core.spec import Spec
+    from stridewise.eager.core.tensor import Tensor
+    from stridewise.eager.runtime.backends import Backend
 
 zeros: Callable[[Spec], Tensor]  # `ops.factories`: a tensor with the layout of a dense spec.
 cuda_backend: Callable[[Device], Backend]  # `cuda._devices`: a new back end for a device.

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from stridewise.eager.dtypes import DType
-from stridewise.eager.source import SourceLine
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.tensor import Tensor
 from stridewise.export._sizes import Point, Region
 from stridewise.export._trees import Tree
 from stridewise.ir import index_maps, symbolic

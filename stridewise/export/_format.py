@@ -13,11 +13,11 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, TypeVar
 
-from stridewise.eager.backends import HOST
-from stridewise.eager.memory import Array
-from stridewise.eager.source import SourceLine
-from stridewise.eager.spec import make_spec
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array
 from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import Case, Check, Contents, Input, Operation, Weight
 from stridewise.export._verification import LARGEST, Invalid, verify

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.translate import order_of, spec_of
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.primitive import PRIMITIVES
 from stridewise.eager.ops.neural.convolution import Geometry
-from stridewise.eager.primitive import PRIMITIVES
 from stridewise.export._contents import Case, Operation
 from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, PRODUCTS
 from stridewise.ir import index_maps, symbolic

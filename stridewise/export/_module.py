@@ -16,11 +16,11 @@ from stridewise.capture.events import CompilerWarning
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.devices import CPU
-from stridewise.eager.memory import Array, allocate, flat_bytes
-from stridewise.eager.spec import Spec, make_spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.runtime.memory import Array, allocate, flat_bytes
 from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import ERRORS, Case, Contents, Input
 from stridewise.export._graphs import Stage, checking_stage, main_stage

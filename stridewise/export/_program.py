@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
 from stridewise.export import _format
 from stridewise.export._contents import Case, Contents
 from stridewise.export._signature import Signature

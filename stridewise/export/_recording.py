@@ -11,16 +11,16 @@ from stridewise.capture.replay import admission
 from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import RunsEagerly
-from stridewise.eager import dtypes
-from stridewise.eager.devices import CPU
+from stridewise.eager.capturing.source import user_line
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import WITHIN, Range
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.profiling import operator_calls
-from stridewise.eager.source import user_line
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.runtime.profiling import operator_calls
 from stridewise.export._errors import ExportError
 from stridewise.export._vocabulary import PRODUCTS
 

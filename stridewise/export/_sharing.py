@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from stridewise.eager import dtypes
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.serialization.tree import byte_range
 
 Group = dict[str, Tensor]  # The tensors on one storage, by name.

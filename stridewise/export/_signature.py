@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stridewise.eager.devices import CPU
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.tensor import Tensor
 from stridewise.export import _trees
 from stridewise.export._contents import Input
 from stridewise.export._dims import Dim, Hint

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import quotient as quotient
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.export import _sharing
 from stridewise.export._contents import Weight
 from stridewise.export._signature import refuse_unstorable

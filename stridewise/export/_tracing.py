@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from stridewise.capture.compile.translate import Translator, order_of
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.dtypes import cast_number
-from stridewise.eager.spec import make_spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.core.dtypes import cast_number
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, own
 from stridewise.export import _sharing, _trees
 from stridewise.export._contents import Case, Check, Operation
 from stridewise.export._errors import ExportError

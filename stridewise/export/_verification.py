@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.export import _sizes, _trees
 from stridewise.export._contents import ERRORS, Case, Contents, Input, Operation, Weight
 from stridewise.export._sizes import Point, Undecided

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import DType
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType
 from stridewise.ir.ops import BOOLS, COMPUTED, FLOATS, INSTRUCTIONS, INTEGERS, STORED
 
 NUMBERS = (*INTEGERS, *FLOATS, dtypes.float16, dtypes.bfloat16)

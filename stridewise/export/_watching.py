@@ -17,9 +17,9 @@ from typing import Any, Self
 
 import stridewise
 from stridewise.eager import pytree
-from stridewise.eager.source import SourceLine, is_ours, user_line
-from stridewise.eager.spec import Size
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.source import SourceLine, is_ours, user_line
+from stridewise.eager.core.spec import Size
+from stridewise.eager.core.tensor import Tensor
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import quotient
 from stridewise.ir.symbolic import Index

@@ -14,14 +14,14 @@ from stridewise.eager import pytree
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.autograd.history import is_differentiated
 from stridewise.eager.autograd.modes import GradMode
+from stridewise.eager.core.primitive import Attrs, Primitive, map_results, specs_of
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import released
+from stridewise.eager.core.writes import WRITE, write
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.ops.creation.random import RANDOM_BITS
-from stridewise.eager.primitive import Attrs, Primitive, map_results, specs_of
-from stridewise.eager.spec import Spec
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import released
-from stridewise.eager.writes import WRITE, write
 from stridewise.func import _custom_batching as custom
 from stridewise.func._levels import Layer, Level, Sever, as_tuple, view_of, without_overlap
 from stridewise.func._rules import Call, padded, rule_of, stacked

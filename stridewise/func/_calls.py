@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager import pytree
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import trusted_transform
+from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.core.tensor import Tensor
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]

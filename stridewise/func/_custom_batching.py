@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stridewise.eager import pytree
 from stridewise.eager.autograd.function import Function, backward_of, packed_like
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.tensor import Tensor
 from stridewise.func._contexts import LooseContext, context_after
 from stridewise.func._levels import as_tuple
 

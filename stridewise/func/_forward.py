@@ -12,15 +12,15 @@ from typing import Any
 from stridewise.eager import pytree
 from stridewise.eager.autograd import formulas
 from stridewise.eager.autograd.function import Function, packed_like
+from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Attrs, Primitive, specs_of
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import released
+from stridewise.eager.core.writes import write
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import Attrs, Primitive, specs_of
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import released
-from stridewise.eager.trust import trusted_transform
-from stridewise.eager.writes import write
 from stridewise.func import _calls as calls
 from stridewise.func._contexts import context_after
 from stridewise.func._levels import Layer, Level, as_tuple, view_of, without_overlap

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.eager import pytree
+from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.copying.joins import stack
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import trusted_transform
 from stridewise.func._batching import BatchLevel, check_randomness
 from stridewise.func._calls import Argnums, Function, Selection, named_after
 from stridewise.func._forward import or_zeros, push_forward

@@ -13,23 +13,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager import layout, pytree
+from stridewise.eager import pytree
 from stridewise.eager.autograd import formulas, history
 from stridewise.eager.autograd.function import Function, packed_like, run_function
 from stridewise.eager.autograd.history import gradient_edge, is_differentiated
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge
+from stridewise.eager.capturing.interrupts import recovers
+from stridewise.eager.core import layout
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import HANDLERS, Attrs, Primitive, map_results
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, ThreadState, local
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.transforms import Lifted, lifted, released, severed
+from stridewise.eager.core.writes import WRITE, write
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.interrupts import recovers
 from stridewise.eager.ops.aliasing.views import restride
-from stridewise.eager.primitive import HANDLERS, Attrs, Primitive, map_results
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import AUTOGRAD, TRANSFORM, ThreadState, local
-from stridewise.eager.tensor import Tensor, wrap
-from stridewise.eager.transforms import Lifted, lifted, released, severed
-from stridewise.eager.writes import WRITE, write
 
 Sever = Callable[[Tensor], Tensor]
 

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.copying.joins import stack
-from stridewise.eager.tensor import Tensor
 from stridewise.nn.modules.batchnorm import _BatchNorm
 from stridewise.nn.modules.module import Module
 

@@ -9,11 +9,11 @@ from stridewise.eager import pytree
 from stridewise.eager.autograd import engine
 from stridewise.eager.autograd.history import make_variable, requires_grad
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.state import AUTOGRAD
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import released
-from stridewise.eager.trust import trusted_transform
+from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.state import AUTOGRAD
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import released
 from stridewise.func._calls import (
     Argnums,
     Function,

@@ -10,11 +10,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from stridewise.eager.elementwise import Elementwise
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Attrs, Primitive, map_results
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.index.gathers import moved_behind
-from stridewise.eager.primitive import Attrs, Primitive, map_results
-from stridewise.eager.spec import Spec
-from stridewise.eager.tensor import Tensor
 
 if TYPE_CHECKING:
     from stridewise.func._batching import BatchLevel

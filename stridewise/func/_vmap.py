@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.eager import pytree
-from stridewise.eager.generator import default_generator
+from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import released
 from stridewise.eager.ops.copying.joins import cat
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import released
-from stridewise.eager.trust import trusted_transform
+from stridewise.eager.runtime.generator import default_generator
 from stridewise.func._batching import BatchLevel, check_randomness
 from stridewise.func._calls import Function, named_after
 

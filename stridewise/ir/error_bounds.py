@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.memory import Array
+from stridewise.eager.core import dtypes
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import Node
 from stridewise.ir.interpreter import Interpreter, Sizes
 from stridewise.ir.ops import OPERATIONS, Accuracy, Kind

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stridewise.eager.dtypes import DType
+from stridewise.eager.core.dtypes import DType
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape

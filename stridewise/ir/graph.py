@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from stridewise.eager import dtypes
-from stridewise.eager.backends import HOST
-from stridewise.eager.dtypes import DType
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.source import SourceLine
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import local
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import IndexMap, Order, Shape
 from stridewise.ir.ops import OPERATIONS, Kind, Operation

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import philox
-from stridewise.eager.backends import HOST
-from stridewise.eager.dtypes import DType, cast_number
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import PRIMITIVES, Primitive
-from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.core.dtypes import DType, cast_number
+from stridewise.eager.core.primitive import PRIMITIVES, Primitive
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.runtime import philox
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.loops import Access, Buffer, Call, Expr, Kernel, Lookup, Phase, Program, Stage
 from stridewise.ir.ops import INSTRUCTIONS, OPERATIONS

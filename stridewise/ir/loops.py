@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar, NamedTuple
 
-from stridewise.eager.dtypes import DType
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core.dtypes import DType
 from stridewise.ir import symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape

@@ -12,8 +12,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import DType, Number
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType, Number
 
 BOOLS = (dtypes.bool_,)
 INTEGERS = (dtypes.uint8, dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)

@@ -19,14 +19,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stridewise.eager import dtypes
-from stridewise.eager.devices import Device
-from stridewise.eager.dtypes import DType
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.primitive import PRIMITIVES
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.ops.index.gathers import Bounds
 from stridewise.eager.ops.neural.convolution import Geometry
-from stridewise.eager.primitive import PRIMITIVES
-from stridewise.eager.source import SourceLine
-from stridewise.eager.spec import Spec, make_spec
 from stridewise.ir import index_maps
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape

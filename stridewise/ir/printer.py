@@ -7,9 +7,9 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
-from stridewise.eager.devices import CPU
-from stridewise.eager.dtypes import DType
-from stridewise.eager.spec import Spec, make_spec
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order, Shape

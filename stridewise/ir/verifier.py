@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import DType
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import IndexMap, Shape

@@ -6,8 +6,9 @@ import math
 import warnings
 
 from stridewise import linalg
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
 from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import Generator, Tensor
 
 __all__ = [

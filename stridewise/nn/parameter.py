@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Self
 
 from stridewise.eager import functions
-from stridewise.eager.tensor import Tensor, wrap
-from stridewise.eager.transforms import variable_data
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.transforms import variable_data
 
 __all__ = ["Buffer", "Parameter"]
 

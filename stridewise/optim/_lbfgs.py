@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.eager.autograd.modes import enable_grad, no_grad
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import cat, view_as_real, zeros_like
-from stridewise.eager.tensor import Tensor
 from stridewise.optim._line_search import LineSearch, Probe
 from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
 

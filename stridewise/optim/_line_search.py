@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 DECREASE, CURVATURE = 1e-4, 0.9  # The constants of the two conditions.
 

@@ -12,10 +12,11 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager import dtypes, effects
 from stridewise.eager.autograd.modes import enable_grad, no_grad
+from stridewise.eager.capturing import effects
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
-from stridewise.eager.tensor import Tensor
 from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
 
 Factors = tuple[Any, ...]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 from stridewise.optim.optimizer import Optimizer
 
 Rate = Any  # A float, or a tensor of one element.

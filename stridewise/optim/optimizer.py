@@ -11,7 +11,7 @@ from typing import Any
 from stridewise.eager import pytree
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.autograd.nodes import Hooks, RemovableHandle
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 __all__ = ["Optimizer"]
 

@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Mapping
 
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 from stridewise.serialization.container import Entry
 from stridewise.serialization.storages import CorruptFile, blaming
 

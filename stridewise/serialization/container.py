@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.memory import Array
+from stridewise.eager.core import dtypes
+from stridewise.eager.runtime.memory import Array
 from stridewise.serialization.storages import CorruptFile, blaming, counts, read_bytes
 
 METADATA = "__metadata__"

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import Device, DType, Sequence, Size, Tensor
 from stridewise.nn.parameter import Parameter
 from stridewise.serialization.storages import (

@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from stridewise.eager import devices, dtypes, memory
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import own
 from stridewise.eager.hints import DeviceLike, DType, Tensor
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import make_spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import own
+from stridewise.eager.runtime import memory
+from stridewise.eager.runtime.memory import Array
 
 MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], Any]
 CHUNK_BYTES = 1 << 20

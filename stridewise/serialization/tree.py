@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Device, DType, Size, Tensor
-from stridewise.eager.memory import Array
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import wrap
+from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Buffer, Parameter
 from stridewise.serialization.container import METADATA, Entry
 from stridewise.serialization.storages import (

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from stridewise.eager import autocast
 from stridewise.eager.autograd.modes import enable_grad, is_grad_enabled
 from stridewise.eager.autograd.saved import SavedForUser, SavedTensor, saved_tensors_hooks
-from stridewise.eager.generator import default_generator
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import autocast
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import default_generator
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 

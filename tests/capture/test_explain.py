@@ -7,7 +7,7 @@ import pytest
 import stridewise as torch
 from stridewise.capture.compile import cache, graphs
 from stridewise.capture.events import CompilerWarning
-from stridewise.eager import reasons
+from stridewise.eager.capturing import reasons
 
 
 def line_of(function, offset):

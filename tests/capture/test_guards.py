@@ -23,7 +23,7 @@ import pytest
 import stridewise as torch
 from stridewise import nn
 from stridewise.capture.direct import bytecode, cpython, instructions
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
 from tests.compiled import assert_same, whole
 
 

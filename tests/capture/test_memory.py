@@ -16,7 +16,7 @@ from stridewise.capture.compile.traces import CompiledTrace
 from stridewise.capture.replay import trie
 from stridewise.capture.replay.rematerialization import Method
 from stridewise.capture.replay.steps import Step, Version
-from stridewise.eager.memory import BlockCache
+from stridewise.eager.runtime.memory import BlockCache
 from stridewise.ir.graph import Graph
 from tests.compiled import assert_same, noise
 

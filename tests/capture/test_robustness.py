@@ -14,9 +14,9 @@ import pytest
 
 import stridewise as torch
 from stridewise.capture.compile import cache, graphs
-from stridewise.eager.interrupts import modes_of
-from stridewise.eager.state import local
-from stridewise.eager.storage import ACTIVE_RECORDERS
+from stridewise.eager.capturing.interrupts import modes_of
+from stridewise.eager.core.state import local
+from stridewise.eager.core.storage import ACTIVE_RECORDERS
 from stridewise.ir import index_maps, symbolic
 
 
@@ -240,8 +240,8 @@ def test_memory_is_flat_over_calls_and_scalars():
 
 def test_memory_is_flat_over_shapes(monkeypatch):
     monkeypatch.setattr(cache, "MOST_TRACES", 9)
-    monkeypatch.setattr("stridewise.eager.primitive.CACHED_RULES", 10)
-    monkeypatch.setattr("stridewise.eager.elementwise.CACHED_RULES", 10)
+    monkeypatch.setattr("stridewise.eager.core.primitive.CACHED_RULES", 10)
+    monkeypatch.setattr("stridewise.eager.core.elementwise.CACHED_RULES", 10)
     compiled = torch.compile(lambda x: x.exp().sum())
     assert blocks_gained(lambda n: compiled(torch.ones(n + 2)), 1100, 1000) < 3000
     assert torch.stats(compiled).graphs_compiled <= 3

@@ -11,7 +11,7 @@ import pytest
 
 import stridewise as torch
 import stridewise.nn.functional as F
-from stridewise.eager import capsules
+from stridewise.eager.runtime import capsules
 from tests.compiled import assert_same, noise, whole
 from tests.cuda.comparing import assert_as_on_cpu
 

@@ -10,8 +10,8 @@ import pytest
 import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise.codegen.cuda import facts
+from stridewise.eager.core.primitive import PRIMITIVES
 from stridewise.eager.cuda.language import TYPES
-from stridewise.eager.primitive import PRIMITIVES
 from stridewise.ir.ops import INSTRUCTIONS
 from tests.compiled import as_array, noise, whole
 from tests.cuda.comparing import assert_as_on_cpu

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from tests.eager.scenarios import as_in_pytorch, outcome
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import stridewise as sw
 from stridewise import Tensor
-from stridewise.eager.state import CAPTURE, local
+from stridewise.eager.core.state import CAPTURE, local
 from tests.eager.scenarios import as_in_pytorch, outcome
 
 

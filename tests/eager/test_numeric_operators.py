@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stridewise
-from stridewise.eager.primitive import PRIMITIVES
+from stridewise.eager.core.primitive import PRIMITIVES
 
 torch = pytest.importorskip("torch")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from stridewise.eager import ownership
+from stridewise.eager.runtime import ownership
 
 
 class Holder:

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import stridewise as sw
-from stridewise.eager import profiling
+from stridewise.eager.runtime import profiling
 from stridewise.profiler import profile, record_function, schedule
 
 

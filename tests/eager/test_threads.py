@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from stridewise.eager import threads
-from stridewise.eager.cgroups import cpu_quotas
-from stridewise.eager.threads import Allowance
+from stridewise.eager.runtime import threads
+from stridewise.eager.runtime.cgroups import cpu_quotas
+from stridewise.eager.runtime.threads import Allowance
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"

@@ -14,10 +14,10 @@ import pytest
 import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise import linalg
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import HANDLERS, PRIMITIVES
-from stridewise.eager.state import EVERY_KEY, local
-from stridewise.eager.writes import WRITE, write
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import HANDLERS, PRIMITIVES
+from stridewise.eager.core.state import EVERY_KEY, local
+from stridewise.eager.core.writes import WRITE, write
 from stridewise.func import vmap
 from stridewise.func._levels import as_tuple
 from stridewise.testing import assert_close

@@ -11,7 +11,7 @@ import pytest
 import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise import nn
-from stridewise.eager.state import local
+from stridewise.eager.core.state import local
 from stridewise.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from stridewise.testing import assert_close
 from stridewise.utils.checkpoint import checkpoint

@@ -1,6 +1,6 @@
 """Patterns of nodes."""
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir.graph import Graph
 from stridewise.passes.matching import Pattern, first_match, op
 

@@ -8,10 +8,10 @@ import pytest
 
 import stridewise
 from stridewise.codegen.cpu import operations, vector_math
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import PRIMITIVES, Batching
 from stridewise.eager.cuda import language
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import PRIMITIVES, Batching
 from stridewise.func import _rules
 from stridewise.ir.ops import INSTRUCTIONS, OPERATIONS
 

@@ -14,7 +14,7 @@ from benchmarks.scaling_workloads import ATTENTION, CACHE_WRITES
 from benchmarks.training_workloads import TRAINING
 from stridewise.bench.workloads import KERNELS, cases
 from stridewise.capture.compile import sizes
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
 from stridewise.ir import symbolic
 from stridewise.ir.graph import Graph
 from stridewise.ir.interpreter import interpret

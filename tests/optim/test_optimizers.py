@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.eager.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive
 from tests.compiled import assert_steps_agree
 
 torch = pytest.importorskip("torch")

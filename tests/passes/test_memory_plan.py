@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from stridewise.eager.memory import ALIGNMENT
+from stridewise.eager.runtime.memory import ALIGNMENT
 from stridewise.passes.loops.memory_plan import plan_memory
 
 

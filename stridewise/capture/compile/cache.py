@@ -17,7 +17,7 @@ from stridewise.capture.events import Log, Recompile
 from stridewise.capture.replay.steps import Key, Step, steps_behind
 from stridewise.capture.replay.trie import Trie, trie_of
 from stridewise.codegen.cpu import jit
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 # Beyond either of these, the traces are forgotten. Their machine code is not.
 MOST_STEPS = 1_000_000

@@ -13,11 +13,11 @@ from stridewise.capture.events import Log
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.generator import CodeGenerator, generator_for
 from stridewise.codegen.launch import Binding, Callees, Resumable
-from stridewise.eager import profiling
-from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import CPU, META, Device
-from stridewise.eager.memory import Array, flat_bytes
-from stridewise.eager.reasons import Reason
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core.devices import CPU, META, Device
+from stridewise.eager.runtime import profiling
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array, flat_bytes
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Call

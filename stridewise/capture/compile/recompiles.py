@@ -8,8 +8,8 @@ from typing import Any
 
 from stridewise.capture.events import Recompile
 from stridewise.capture.replay.steps import Step
-from stridewise.eager.reasons import Reason
-from stridewise.eager.source import user_line
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.capturing.source import user_line
 from stridewise.ir.graph import Graph, Node
 
 # These come and go with sizes and dtypes, so they are never the cause themselves.

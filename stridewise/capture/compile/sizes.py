@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.codegen.launch import Binding
-from stridewise.eager.dtypes import cast_number
+from stridewise.eager.core.dtypes import cast_number
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node

@@ -15,12 +15,12 @@ from stridewise.capture.replay.rematerialization import Method, Recipe
 from stridewise.capture.replay.snapshots import snapshot
 from stridewise.capture.replay.steps import Version
 from stridewise.capture.replay.tracer import Input
-from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import CPU, META, Device
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import Spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import own, wrap
+from stridewise.eager.core.devices import CPU, META, Device
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import own, wrap
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import Graph, Node
 from stridewise.passes.graph import partition
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from stridewise.capture.replay.rematerialization import RECALL
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import Tracer
-from stridewise.eager import autocast, dtypes, layout
-from stridewise.eager.dtypes import DType, cast_number, computed_in
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, make_spec
-from stridewise.eager.state import local, recording
-from stridewise.eager.tensor import own
-from stridewise.eager.writes import WRITE
+from stridewise.eager.core import autocast, dtypes, layout
+from stridewise.eager.core.dtypes import DType, cast_number, computed_in
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.state import local, recording
+from stridewise.eager.core.tensor import own
+from stridewise.eager.core.writes import WRITE
 from stridewise.ir import index_maps
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order

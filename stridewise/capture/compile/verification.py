@@ -15,7 +15,7 @@ import numpy as np
 
 from stridewise.capture.events import VerificationError
 from stridewise.codegen.launch import Callee, Resumable, host_copy
-from stridewise.eager.memory import Array, flat_bytes, on_host
+from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.ir import printer
 from stridewise.ir.error_bounds import Estimate, Estimator
 from stridewise.ir.graph import EagerKernel, Graph, Node

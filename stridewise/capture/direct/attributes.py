@@ -10,7 +10,7 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.classes import ABSENT, look_up
 from stridewise.capture.direct.guards import CHANGES_OBJECTS, Guards
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 # What a class shows of itself. The others lead past the guards, as `__dict__` does.
 CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__mro__", "__bases__")

@@ -16,13 +16,13 @@ from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.journal import Checked, Journal, Run
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.autograd.history import history_of
-from stridewise.eager.backends import GPUS, backend_of
+from stridewise.eager.capturing.effects import Access
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.cuda import runtime as cuda
-from stridewise.eager.effects import Access
-from stridewise.eager.memory import Array, flat_bytes
-from stridewise.eager.spec import Spec
-from stridewise.eager.storage import ACTIVE_RECORDERS, WRITING, Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.runtime.backends import GPUS, backend_of
+from stridewise.eager.runtime.memory import Array, flat_bytes
 
 
 class EntryWriter:

@@ -17,9 +17,9 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.classes import ABSENT, look_up, summary_of
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.effects import Varying
-from stridewise.eager.generator import Generator
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import Generator
 
 MOST_EXPOSED = 2_000_000  # Objects in one call, so that watching it takes seconds at worst.
 

@@ -19,14 +19,14 @@ from stridewise.capture.direct.classes import ABSENT
 from stridewise.capture.direct.places import Field, Item, Place, Source
 from stridewise.capture.direct.script import NotProved, Script, listed
 from stridewise.capture.direct.tensors import TensorGuards
-from stridewise.eager import dtypes
 from stridewise.eager.autograd import anomaly
-from stridewise.eager.effects import Access
-from stridewise.eager.generator import default_generator
-from stridewise.eager.source import PACKAGE
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import Trust, trust_in
+from stridewise.eager.capturing.effects import Access
+from stridewise.eager.capturing.source import PACKAGE
+from stridewise.eager.capturing.trust import Trust, trust_in
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.generator import default_generator
 
 MOST_GUARDS = 100_000
 MODES = ("included", "allowed", "default_device", "inference", "autocast", "saving_hooks", "level")

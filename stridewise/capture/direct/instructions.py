@@ -14,7 +14,7 @@ from stridewise.capture.direct.cpython import NULL, Slots
 from stridewise.capture.direct.exposure import Viewer
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 # A rule returns whether what Python code returns meanwhile reaches the stack unexamined.
 Rule = Callable[["Running", Instruction], object]

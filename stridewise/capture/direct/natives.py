@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.compile.traces import is_same_number
-from stridewise.eager.devices import Device
-from stridewise.eager.dtypes import DType
-from stridewise.eager.spec import Size
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.spec import Size
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?efdFD" + np.typecodes["AllInteger"])
 SCALARS = frozenset({int, float, complex, str, bytes, range, Size}) | NUMPY_SCALARS

@@ -10,9 +10,9 @@ from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import Known, gradient_of
 from stridewise.eager.autograd.history import requires_grad
-from stridewise.eager.memory import on_host
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.memory import on_host
 
 
 class Rebuilder:

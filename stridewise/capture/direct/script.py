@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from stridewise.capture.direct import natives
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
 
 Entry = Callable[[Any, Any], Any]
 

@@ -26,9 +26,9 @@ from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
 from stridewise.eager.autograd.saved import Original, Rebindings, SavedTensor, freed_error
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
 
 MOST_LESSONS = 32  # For each template: they differ in the gradient's layout and in who needs one.
 MOST_PIECES = 16

@@ -6,10 +6,10 @@ from typing import Any
 
 from stridewise.capture.direct.script import NotProved, Script, listed
 from stridewise.eager.autograd.history import producer, requires_grad
-from stridewise.eager.effects import Access
-from stridewise.eager.state import TRANSFORM, local
-from stridewise.eager.storage import WRITING, Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.effects import Access
+from stridewise.eager.core.state import TRANSFORM, local
+from stridewise.eager.core.storage import WRITING, Storage
+from stridewise.eager.core.tensor import Tensor
 
 PLAIN, VARIABLE, COMPUTED, UNUSUAL = range(4)
 

@@ -11,7 +11,7 @@ from stridewise.capture.direct.tape import write_entry
 from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
 from stridewise.capture.replay.journal import Journal
 from stridewise.capture.replay.recorder import Recorder
-from stridewise.eager.state import local
+from stridewise.eager.core.state import local
 
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
 LONGEST_WAIT = 4096

@@ -19,11 +19,11 @@ from stridewise.capture.direct.exposure import Viewer
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.instructions import Running
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.effects import Access
-from stridewise.eager.source import PACKAGE, SourceLine
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import Trust, call_user, internal, trust_in
+from stridewise.eager.capturing.effects import Access
+from stridewise.eager.capturing.source import PACKAGE, SourceLine
+from stridewise.eager.capturing.trust import Trust, call_user, internal, trust_in
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
 
 MOST_INSTRUCTIONS = 1_000_000  # In one call, so that watching it takes seconds at worst.
 # What operators are written with. Any other code that they come to run is somebody's patch or hook.

@@ -23,13 +23,13 @@ from stridewise.codegen.cpu.target import host
 from stridewise.eager.autograd.history import producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.segments import differentiate, is_formula, nodes_in_scope
+from stridewise.eager.capturing.interrupts import recovers
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core.devices import CPU, META
+from stridewise.eager.core.state import local, recording
 from stridewise.eager.cuda import nvrtc
 from stridewise.eager.custom.templates import tensors_in
-from stridewise.eager.devices import CPU, META
-from stridewise.eager.interrupts import recovers
-from stridewise.eager.reasons import Reason
-from stridewise.eager.source import SourceLine
-from stridewise.eager.state import local, recording
 from stridewise.ir import printer
 from stridewise.ir.loops import Call, Kernel
 from stridewise.passes.graph.products import is_generated

@@ -11,15 +11,15 @@ from stridewise.capture.compile.translate import NUMBER_DTYPES, is_fusible
 from stridewise.capture.replay.rematerialization import RECALL
 from stridewise.capture.replay.steps import Step, Use
 from stridewise.capture.replay.tracer import RunsEagerly, Tracer
-from stridewise.eager import layout
-from stridewise.eager.backends import BACKENDS, backend_of
-from stridewise.eager.devices import CPU, META
+from stridewise.eager.core import layout
+from stridewise.eager.core.devices import CPU, META
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.writes import WRITE
 from stridewise.eager.ops.copying.copies import COPY
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.writes import WRITE
+from stridewise.eager.runtime.backends import BACKENDS, backend_of
 
 CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
 COMPLEX = "complex numbers are not compiled", "compute on the real and imaginary parts"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from stridewise.capture.compile.traces import CompiledTrace
 from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.tracer import Input
-from stridewise.eager.source import SourceLine, user_line
-from stridewise.eager.spec import Spec
-from stridewise.eager.storage import Storage
+from stridewise.eager.capturing.source import SourceLine, user_line
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.storage import Storage
 
 
 class Run(NamedTuple):

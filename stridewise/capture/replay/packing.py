@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.replay.steps import Key, Step, Use, Version
-from stridewise.eager.devices import Device
-from stridewise.eager.dtypes import DType
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.primitive import Primitive
 
 
 class Outline(NamedTuple):

@@ -26,20 +26,20 @@ from stridewise.capture.replay.rematerialization import RECALL, Recipe
 from stridewise.capture.replay.snapshots import Snapshots
 from stridewise.capture.replay.steps import Step, Version
 from stridewise.capture.replay.tracer import Input, RunsEagerly, Tracer
-from stridewise.eager import dtypes
-from stridewise.eager.backends import backend_of
-from stridewise.eager.effects import Varying
-from stridewise.eager.interrupts import INTERRUPTS, modes_of, restore_modes
-from stridewise.eager.memory import Array, flat_bytes
-from stridewise.eager.ownership import has_only_holders
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.reasons import OTHERWISE, Reason, remedy_for, used_elsewhere
-from stridewise.eager.source import user_line
-from stridewise.eager.state import CAPTURE, local, recording
-from stridewise.eager.storage import ACTIVE_RECORDERS, WRITING, Storage
-from stridewise.eager.tensor import Tensor, wrap
-from stridewise.eager.trust import internal
-from stridewise.eager.writes import WRITE
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.capturing.interrupts import INTERRUPTS, modes_of, restore_modes
+from stridewise.eager.capturing.reasons import OTHERWISE, Reason, remedy_for, used_elsewhere
+from stridewise.eager.capturing.source import user_line
+from stridewise.eager.capturing.trust import internal
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.state import CAPTURE, local, recording
+from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.writes import WRITE
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array, flat_bytes
+from stridewise.eager.runtime.ownership import has_only_holders
 
 LONGEST_TRACE = 6000
 

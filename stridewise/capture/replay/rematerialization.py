@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from stridewise.eager.autograd.modes import GradMode
-from stridewise.eager.interrupts import recovers
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import CAPTURE, local, recording
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.interrupts import recovers
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import CAPTURE, local, recording
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor
 from stridewise.ir.graph import Graph
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.eager.backends import backend_of
-from stridewise.eager.memory import Array
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array
 
 
 def snapshot(tensor: Tensor) -> Tensor:

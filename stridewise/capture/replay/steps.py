@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stridewise.eager.devices import Device
-from stridewise.eager.dtypes import DType
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.source import SourceLine, user_line
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.writes import WRITE
+from stridewise.eager.capturing.source import SourceLine, user_line
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.writes import WRITE
 
 if TYPE_CHECKING:
     from stridewise.capture.replay.trie import Branch

@@ -12,16 +12,16 @@ from typing import Any
 
 from stridewise.capture.replay.steps import Key, Step, Use, Version
 from stridewise.capture.replay.trie import trie_of
-from stridewise.eager import dtypes
-from stridewise.eager.effects import Varying
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import Attrs, Primitive
-from stridewise.eager.reasons import OTHERWISE, Reason
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import CAPTURE
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
-from stridewise.eager.writes import WRITE
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.capturing.reasons import OTHERWISE, Reason
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import CAPTURE
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.writes import WRITE
+from stridewise.eager.runtime.memory import Array
 
 
 class RunsEagerly(Exception):

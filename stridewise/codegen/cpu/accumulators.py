@@ -6,7 +6,7 @@ import functools
 
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.llvm import F32, F64, I64, Function, Value, Variable
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir.loops import Stage
 from stridewise.ir.ops import OPERATIONS
 

@@ -18,7 +18,7 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value, Variable
 from stridewise.codegen.cpu.pool import Pool, define_pool
 from stridewise.codegen.cpu.target import host
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 
 NO_ARRAY = -1
 METH_FASTCALL = 0x80

@@ -21,7 +21,7 @@ from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
 from stridewise.codegen.cpu.prefetch import prefetches
 from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Expr, Lookup, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index

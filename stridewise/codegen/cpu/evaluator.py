@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.llvm import I8, I32, I64, Function, Lines, Value, Variable
 from stridewise.codegen.cpu.schedule import SHUFFLED_STRIDES, Schedule
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Buffer, Expr, Lookup
 from stridewise.ir.symbolic import Atom, Axis, Division, Index, Quotient, Ranges

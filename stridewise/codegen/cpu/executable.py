@@ -22,10 +22,10 @@ from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.codegen.cpu.transforms import rebased
 from stridewise.codegen.launch import Binding, Callees, Part, Resumable
-from stridewise.eager.backends import HOST
-from stridewise.eager.devices import CPU
-from stridewise.eager.memory import Array, allocate, allocator
-from stridewise.eager.spec import Spec
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array, allocate, allocator
 from stridewise.ir.graph import EagerKernel
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
 from stridewise.ir.symbolic import evaluate

@@ -15,7 +15,7 @@ from stridewise.codegen.cpu.products.emitter import emit_product
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, schedule_product
 from stridewise.codegen.cpu.schedule import Schedule, schedule
 from stridewise.codegen.cpu.target import Target
-from stridewise.eager.threads import get_num_threads
+from stridewise.eager.runtime.threads import get_num_threads
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call, Kernel
 from stridewise.ir.printer import kernel_text

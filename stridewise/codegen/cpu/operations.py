@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from stridewise.codegen.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, I64, Function, Type, Value
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
-from stridewise.eager import dtypes, philox
-from stridewise.eager.dtypes import DType, Kind, Number
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType, Kind, Number
+from stridewise.eager.runtime import philox
 
 _TYPES = {
     dtypes.bool_: I1,

@@ -18,7 +18,7 @@ import threading
 import numpy as np
 
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value, Variable
-from stridewise.eager import threads
+from stridewise.eager.runtime import threads
 
 SPINS = 8000  # About 0.1 ms: long enough to bridge the Python between two kernels.
 SPINS_PER_YIELD = 250

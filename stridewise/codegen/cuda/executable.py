@@ -19,11 +19,11 @@ from stridewise.codegen.cuda.kernels import emit
 from stridewise.codegen.cuda.runs import Run
 from stridewise.codegen.cuda.schedule import VECTOR_BYTES
 from stridewise.codegen.launch import Binding, Callee, Callees, Part, Resumable
-from stridewise.eager.backends import HOST, backend_of
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.cuda.backend import CudaBackend
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, flat_bytes, is_on_gpu
-from stridewise.eager.spec import Spec
+from stridewise.eager.runtime.backends import HOST, backend_of
+from stridewise.eager.runtime.memory import Array, flat_bytes, is_on_gpu
 from stridewise.ir import loops
 from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Call, Kernel, Program

@@ -8,11 +8,11 @@ from typing import Any
 
 from stridewise.codegen.cuda.executable import Executable, Launch
 from stridewise.codegen.launch import Binding, Callee, Callees, host_copy
-from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, flat_bytes, on_host
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import local
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.interpreter import Sizes, interpret
 from stridewise.ir.loops import Call, Kernel, Program

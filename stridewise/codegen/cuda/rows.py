@@ -13,10 +13,10 @@ from stridewise.codegen.cuda.schedule import (
     Loop,
     Rows,
 )
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType
 from stridewise.eager.cuda import language
 from stridewise.eager.cuda.language import TYPES
-from stridewise.eager.dtypes import DType
 from stridewise.ir.loops import Access, Expr, Stage
 from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import Axis, hint

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from stridewise.distributed._exchange import exchange
 from stridewise.distributed._groups import ProcessGroup
 from stridewise.distributed._protocols import RollCall
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
 
 __all__ = ["Join"]
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 PACKAGE = str(Path(__file__).parents[2])
 

@@ -13,11 +13,11 @@ from stridewise.eager.autograd.listeners import BackwardPass
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Hooks, Leaf, Node, ResultHooks, Sums
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
-from stridewise.eager.effects import Access, note_gradient
-from stridewise.eager.interrupts import recovers
-from stridewise.eager.state import local
-from stridewise.eager.storage import WRITING
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.effects import Access, note_gradient
+from stridewise.eager.capturing.interrupts import recovers
+from stridewise.eager.core.state import local
+from stridewise.eager.core.storage import WRITING
+from stridewise.eager.core.tensor import Tensor
 
 Tensors = Tensor | Iterable[Tensor]
 OptionalTensors = Tensor | Sequence[Tensor | None] | None

@@ -18,18 +18,18 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.eager import layout
 from stridewise.eager.autograd import history
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node, Sums
 from stridewise.eager.autograd.saved import SavedTensor, freed_error, save
 from stridewise.eager.autograd.sums import GradientSum, gradient_layout
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.primitive import HANDLERS, Attrs, Formula, Primitive, View, specs_of
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import AUTOGRAD
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.writes import WRITE
+from stridewise.eager.core import layout
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import HANDLERS, Attrs, Formula, Primitive, View, specs_of
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import AUTOGRAD
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.writes import WRITE
 
 
 class Step(NamedTuple):

@@ -8,16 +8,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from stridewise.eager import transforms
 from stridewise.eager.autograd import history
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
 from stridewise.eager.autograd.saved import SavedForUser, freed_error
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import TRANSFORM, local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import transforms
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import TRANSFORM, local
+from stridewise.eager.core.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from stridewise.eager.autograd.nodes import Edge, Hooks, Leaf, ResultHooks
 from stridewise.eager.autograd.regions import CopyBackwards, CopySlices, Region, RegionBackward
-from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import lifted
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import lifted
 
 WITHOUT_GRAD = "in no_grad mode"
 

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.eager.effects import guarded
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import call_user, trusted
+from stridewise.eager.capturing.effects import guarded
+from stridewise.eager.capturing.trust import call_user, trusted
+from stridewise.eager.core.tensor import Tensor
 
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

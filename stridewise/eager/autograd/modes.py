@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
-from stridewise.eager.state import AUTOGRAD, local
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core.state import AUTOGRAD, local
 
 F = TypeVar("F", bound=Callable[..., Any])
 

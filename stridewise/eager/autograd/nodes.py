@@ -9,9 +9,9 @@ from typing import Any
 from stridewise.eager import upcalls
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.autograd.sums import GradientSum
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
 
 Gradients = Sequence[Tensor | None]
 Sums = Sequence[GradientSum | None]  # For each edge; None where no gradient is needed.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
-from stridewise.eager import layout
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node, Sums
 from stridewise.eager.autograd.sums import GradientSum
-from stridewise.eager.spec import Spec
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import layout
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.tensor import Tensor
 
 
 class Region:

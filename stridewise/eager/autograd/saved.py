@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.nodes import Edge
-from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, local
+from stridewise.eager.core.tensor import Tensor
 
 
 class Saver(Protocol):

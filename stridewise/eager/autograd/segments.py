@@ -9,7 +9,7 @@ from stridewise.eager.autograd.nodes import Edge, Leaf, Node
 from stridewise.eager.autograd.regions import CopyBackwards, CopySlices, RegionBackward
 from stridewise.eager.autograd.saved import PackedTensor
 from stridewise.eager.autograd.sums import GradientSum
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 
 def is_formula(node: Node) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stridewise.eager import upcalls
-from stridewise.eager.ownership import is_sole_holder
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import AUTOGRAD, CAPTURE, local
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import AUTOGRAD, CAPTURE, local
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.ownership import is_sole_holder
 
 IN_PLACE_ELEMENTS = 1 << 13  # Below this, a new tensor costs less than an update does.
 FUSED_PARTS = 16

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import weakref
 
-from stridewise.eager import transforms
 from stridewise.eager.autograd import engine, history
 from stridewise.eager.autograd.history import history_of, producer
 from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
 from stridewise.eager.autograd.saved import Rebindings
-from stridewise.eager.declare import attribute, method, operator
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.effects import Access, note_gradient
+from stridewise.eager.capturing.effects import Access, note_gradient
+from stridewise.eager.capturing.trust import never_trusted
+from stridewise.eager.core import transforms
+from stridewise.eager.core.declare import attribute, method, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, local
+from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Callable, Iterable, Tensor
-from stridewise.eager.state import AUTOGRAD, TRANSFORM, local
-from stridewise.eager.tensor import wrap
-from stridewise.eager.trust import never_trusted
 
 
 @method

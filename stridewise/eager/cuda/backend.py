@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.backends import HOST, Backend, steps_alike
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.primitive import Attrs, Primitive, map_results
+from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.cuda import kernels, runtime
 from stridewise.eager.cuda.memory import OutOfMemoryError, Usage
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, is_on_gpu, on_host
-from stridewise.eager.primitive import Attrs, Primitive, map_results
-from stridewise.eager.spec import OperandSpec, Spec
+from stridewise.eager.runtime.backends import HOST, Backend, steps_alike
+from stridewise.eager.runtime.memory import Array, is_on_gpu, on_host
 
 VECTOR_BYTES = 16  # Every storage of ours is aligned to the widest load.
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.eager.cuda import language, nvrtc
 from stridewise.eager.cuda.language import TYPES
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 
 THREADS = 256
 WARP = 32

@@ -5,15 +5,16 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from stridewise.eager import capsules, dtypes
+from stridewise.eager.capturing.reasons import needs_memory
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.transforms import plain
 from stridewise.eager.cuda import runtime
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, flat_bytes, packed_on_gpu
-from stridewise.eager.reasons import needs_memory
-from stridewise.eager.spec import make_spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
-from stridewise.eager.transforms import plain
+from stridewise.eager.runtime import capsules
+from stridewise.eager.runtime.memory import Array, flat_bytes, packed_on_gpu
 
 DLPACK_TYPE = 2  # The protocol's number for CUDA.
 

@@ -15,15 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType, Kind, cast_number
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Primitive, map_results
+from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.cuda import handwritten, interchange
 from stridewise.eager.custom.kernels import below_dispatch
-from stridewise.eager.dtypes import DType, Kind, cast_number
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.memory import Array, is_on_gpu
 from stridewise.eager.ops.reduction.reductions import without_halves
-from stridewise.eager.primitive import Primitive, map_results
-from stridewise.eager.spec import OperandSpec, Spec
+from stridewise.eager.runtime.memory import Array, is_on_gpu
 
 Kernel = Callable[..., Any]
 

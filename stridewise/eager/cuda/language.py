@@ -6,8 +6,8 @@ import functools
 import math
 from importlib import resources
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import DType, Number
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType, Number
 
 TYPES = {
     dtypes.bool_: "bool",

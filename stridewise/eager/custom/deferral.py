@@ -6,19 +6,19 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stridewise.eager.backends import Backend, backend_of
+from stridewise.eager.core.devices import CPU, META, Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.layout import Layout, MemoryFormat
+from stridewise.eager.core.primitive import CACHED_RULES, PRIMITIVES, Attrs, Primitive
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.core.writes import write
 from stridewise.eager.custom.kernels import as_arrays, as_operands, below_dispatch
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.custom.templates import Template, tensors_in
-from stridewise.eager.devices import CPU, META, Device
-from stridewise.eager.dtypes import DType
-from stridewise.eager.layout import Layout, MemoryFormat
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import CACHED_RULES, PRIMITIVES, Attrs, Primitive
 from stridewise.eager.pytree import derived, flatten
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.tensor import Tensor, own
-from stridewise.eager.writes import write
+from stridewise.eager.runtime.backends import Backend, backend_of
+from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
     from stridewise.eager.custom.operators import CustomOperator

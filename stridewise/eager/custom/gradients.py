@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stridewise.eager.autograd.function import Function
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.custom.templates import Template, tensors_in
 from stridewise.eager.pytree import derived, flatten, map_leaves
-from stridewise.eager.tensor import Tensor
 
 if TYPE_CHECKING:
     from stridewise.eager.custom.operators import CustomOperator

@@ -6,15 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stridewise.eager import overrides, sharing
-from stridewise.eager.backends import BACKENDS, HOST, Backend
+from stridewise.eager.core import overrides
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.primitive import PRIMITIVES, Attrs, View
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.state import AUTOGRAD, PROFILE, ThreadState, local
+from stridewise.eager.core.writes import WRITE
 from stridewise.eager.custom.templates import tensors_in
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import PRIMITIVES, Attrs, View
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import AUTOGRAD, PROFILE, ThreadState, local
-from stridewise.eager.writes import WRITE
+from stridewise.eager.runtime import sharing
+from stridewise.eager.runtime.backends import BACKENDS, HOST, Backend
+from stridewise.eager.runtime.memory import Array
 
 
 @contextlib.contextmanager

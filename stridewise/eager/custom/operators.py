@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.eager import overrides, profiling, pytree
+from stridewise.eager import pytree
 from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core import overrides
+from stridewise.eager.core.devices import CPU, META, Device
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.transforms import lifted, released
 from stridewise.eager.custom.deferral import CustomPrimitive
 from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.custom.schema import Arguments, Schema
 from stridewise.eager.custom.templates import tensors_in
-from stridewise.eager.devices import CPU, META, Device
-from stridewise.eager.reasons import Reason
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.transforms import lifted, released
+from stridewise.eager.runtime import profiling
 
 # Kernels are filed under a device type, or one of these.
 COMPOSITE = "composite"  # Tensor code that autograd and the compiler see through.

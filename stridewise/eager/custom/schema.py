@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 Arguments = dict[str, Any]  # Every parameter of a call by name, in the schema's order.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.pytree import derived, flatten, map_leaves, map_tensors
-from stridewise.eager.tensor import Tensor
 
 HOLE = ...  # Stands where a tensor stood.
 

@@ -8,7 +8,7 @@ from stridewise.codegen.cpu.executable import CLAIMED_WORK, PARALLEL_WORK
 from stridewise.codegen.cpu.kernels import MachineKernel
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value
 from stridewise.codegen.cpu.schedule import is_worth_streaming
-from stridewise.eager.memory import ALIGNMENT
+from stridewise.eager.runtime.memory import ALIGNMENT
 from stridewise.export._native.compiling import NativeStage
 from stridewise.export._native.interface import Status
 from stridewise.export._native.runtime import POOL, address_of, fail_unless

@@ -11,7 +11,7 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL
 from stridewise.codegen.cpu.llvm import Module
 from stridewise.codegen.cpu.target import Target
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 from stridewise.export._contents import Contents
 from stridewise.export._errors import ExportError
 from stridewise.export._native import entry, interface, runtime

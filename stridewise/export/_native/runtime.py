@@ -25,8 +25,8 @@ from stridewise.codegen.cpu.pool import (
     Word,
     define_pool,
 )
-from stridewise.eager.memory import ALIGNMENT
-from stridewise.eager.threads import MOST_THREADS
+from stridewise.eager.runtime.memory import ALIGNMENT
+from stridewise.eager.runtime.threads import MOST_THREADS
 from stridewise.export._native.interface import MESSAGES, Status
 from stridewise.export._native.weights import CHECKSUM, FINGERPRINT, FIRST_SUMMED, WeightFile
 

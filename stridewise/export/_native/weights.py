@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from stridewise.eager.memory import ALIGNMENT, Array
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.memory import ALIGNMENT, Array
 from stridewise.export import _sharing
 
 FINGERPRINT, CHECKSUM = 0, 1

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.creation.random import unit_uniform
 from stridewise.eager.ops.neural.activations import (
     GELU,

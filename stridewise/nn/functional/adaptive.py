@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.neural.resampling import RESAMPLE
 from stridewise.eager.ops.neural.windows import Window

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import warnings
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.layout import integers
+from stridewise.eager.core.writes import write
 from stridewise.eager.hints import Callable, Dims, DType, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
-from stridewise.eager.writes import write
 
 Formula = Callable[[Tensor], Tensor]
 

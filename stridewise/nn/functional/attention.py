@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
 from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.ops.neural.attention import ATTENTION, LEAST_QUERIES, WIDEST_HEAD, future

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.neural.activations import SOFTPLUS
 from stridewise.eager.ops.neural.entropy import (

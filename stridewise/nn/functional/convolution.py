@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.neural.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry

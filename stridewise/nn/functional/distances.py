@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.eager import layout
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import layout
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.reduction.norms import vector_norm

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 
-from stridewise.eager.declare import namespaced
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import Sequence, Tensor
 from stridewise.eager.ops.creation.random import random_bits
 from stridewise.eager.ops.shared.promotion import upcast

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.index import gathers
 from stridewise.eager.ops.index.gathers import Bounds, pick, put

@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Sequence, Tensor
 from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.index.gathers import pick

@@ -7,10 +7,10 @@ import functools
 import math
 import warnings
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.layout import integers
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.neural.resampling import RESAMPLE
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast

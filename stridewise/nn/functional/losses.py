@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import warnings
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.spec import common_dtype
 from stridewise.eager.hints import Callable, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import Range, require_floating
-from stridewise.eager.spec import common_dtype
 from stridewise.nn.functional.arguments import floored, promoted, reduced, reduction_of, rounded
 from stridewise.nn.functional.distances import pairwise_distance
 

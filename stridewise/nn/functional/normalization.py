@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.modes import is_grad_enabled
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.layout import integers
 from stridewise.eager.hints import Dims, Sequence, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.neural.images import image_format
 from stridewise.eager.ops.neural.normalization import RESCALE, VARIANCE_AROUND

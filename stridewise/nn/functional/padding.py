@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.layout import integers, with_size
 from stridewise.eager.hints import Number, Sequence, Tensor
-from stridewise.eager.layout import integers, with_size
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, MemoryFormat, Sequence, Tensor
 from stridewise.eager.ops.neural.images import image_format
 from stridewise.eager.ops.neural.windows import OVERLAP_ADD, WINDOWS

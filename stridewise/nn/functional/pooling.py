@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.layout import integers
 from stridewise.eager.hints import Any, Dims, Sequence, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.neural.images import image_format
 from stridewise.eager.ops.neural.windows import WINDOW_MAX, WINDOW_SUM, WINDOWS, Window, is_chosen
 from stridewise.eager.ops.pointwise.comparison import where

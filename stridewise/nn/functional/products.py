@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype

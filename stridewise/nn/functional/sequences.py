@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
 from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import namespaced
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Tensor
 from stridewise.nn import functional
 from stridewise.nn.functional import (

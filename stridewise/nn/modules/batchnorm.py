@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.normalization import _Affine

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, cast
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter
 

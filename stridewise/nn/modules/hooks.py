@@ -9,7 +9,7 @@ from typing import Any
 
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, restrict, set_producer
 from stridewise.eager.autograd.nodes import Gradients, Node, RemovableHandle
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 
 Hook = Callable[..., Any]
 HookTable = OrderedDict[int, Hook]

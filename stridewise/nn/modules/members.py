@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.parameter import Buffer, Parameter
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from stridewise.eager import dtypes, functions, upcalls
+from stridewise.eager import functions, upcalls
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import DeviceLike, DType, MemoryFormat, Tensor
 from stridewise.nn.modules.hooks import Hooked
 from stridewise.nn.modules.state import Stateful

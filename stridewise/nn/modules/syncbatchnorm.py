@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from stridewise.eager import functions
 from stridewise.eager.autograd.function import Function
-from stridewise.eager.dtypes import computed_in
-from stridewise.eager.effects import guarded
+from stridewise.eager.capturing.effects import guarded
+from stridewise.eager.core.dtypes import computed_in
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn.modules.batchnorm import _BatchNorm
 from stridewise.nn.modules.module import Module

@@ -9,9 +9,10 @@ from stridewise.distributed._groups import ProcessGroup
 from stridewise.distributed._objects import all_gather_object
 from stridewise.distributed._protocols import AverageGradients, Replicate, RollCall
 from stridewise.distributed.algorithms.join import BUFFERS, GRADIENTS
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
 from stridewise.eager.autograd.listeners import Listener
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.module import Module
 
 

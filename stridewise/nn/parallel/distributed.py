@@ -9,7 +9,7 @@ from stridewise.distributed._groups import ProcessGroup, resolved
 from stridewise.distributed.algorithms.join import Join
 from stridewise.eager import pytree
 from stridewise.eager.autograd.modes import is_grad_enabled
-from stridewise.eager.devices import DeviceLike
+from stridewise.eager.core.devices import DeviceLike
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parallel._replica import Replica
 

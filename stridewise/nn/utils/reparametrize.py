@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter

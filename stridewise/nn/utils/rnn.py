@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import Iterable, Sequence, Tensor
 
 __all__ = [

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position

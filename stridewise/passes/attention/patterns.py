@@ -10,7 +10,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.eager.ops.neural.attention import LEAST_QUERIES, WIDEST_HEAD
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node

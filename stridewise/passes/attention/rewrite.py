@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import make_spec
 from stridewise.eager.ops.neural.attention import ATTENTION, ATTENTION_GRADIENTS
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import make_spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Shape

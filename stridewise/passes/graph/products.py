@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from stridewise.eager import dtypes
-from stridewise.eager.spec import Spec
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.spec import Spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape

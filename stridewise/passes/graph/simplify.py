@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import IndexMap, Shape

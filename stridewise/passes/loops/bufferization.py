@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import math
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind

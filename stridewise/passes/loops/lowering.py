@@ -9,7 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Collection
 
-from stridewise.eager.source import SourceLine
+from stridewise.eager.capturing.source import SourceLine
 from stridewise.ir import index_maps, loops, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position, Shape

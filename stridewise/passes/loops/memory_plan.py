@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from stridewise.eager.memory import ALIGNMENT
+from stridewise.eager.runtime.memory import ALIGNMENT
 from stridewise.ir.loops import Buffer
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes, functions
-from stridewise.eager.tensor import Tensor
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.tensor import Tensor
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

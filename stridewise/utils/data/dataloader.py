@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic
 
 from stridewise.eager import functions
-from stridewise.eager.generator import Generator
+from stridewise.eager.runtime.generator import Generator
 from stridewise.utils.data.collation import default_collate, default_convert
 from stridewise.utils.data.dataset import Dataset, IterableDataset, Sample, TensorDataset
 from stridewise.utils.data.sampler import (

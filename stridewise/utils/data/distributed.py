@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sized
 
 from stridewise.eager import functions
-from stridewise.eager.generator import Generator
+from stridewise.eager.runtime.generator import Generator
 from stridewise.utils.data.sampler import Sampler, count_batches
 
 __all__ = ["DistributedSampler"]

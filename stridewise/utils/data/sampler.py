@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
-from stridewise.eager import dtypes, functions
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import Generator, Tensor
 
 __all__ = [

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core.tensor import Tensor
 from stridewise.random import manual_seed
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import contextlib
 import sys
 import types
 
-from stridewise.eager import backends
 from stridewise.eager.cuda import runtime
+from stridewise.eager.runtime import backends
 from tests.cuda.emulator import arrays, driver, launches
 from tests.cuda.emulator.machine import machine
 

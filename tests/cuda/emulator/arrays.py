@@ -11,7 +11,7 @@ import operator
 import ml_dtypes
 import numpy as np
 
-from stridewise.eager import capsules, dlpack
+from stridewise.eager.runtime import capsules, dlpack
 from tests.cuda.emulator import driver
 from tests.cuda.emulator.machine import Fault, machine, require
 

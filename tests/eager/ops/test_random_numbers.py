@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import stridewise as sw
-from stridewise.eager import philox
+from stridewise.eager.runtime import philox
 from tests.eager.ops.parity import assert_parity, cases
 
 COUNT = 20_000

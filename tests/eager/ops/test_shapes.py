@@ -5,7 +5,7 @@ import random
 import pytest
 
 import stridewise
-from stridewise.eager.primitive import PRIMITIVES
+from stridewise.eager.core.primitive import PRIMITIVES
 from tests.eager.ops.parity import assert_parity, assert_same_derivatives, cases, evaluate, torch
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import stridewise
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import Primitive, map_results, specs_of
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Primitive, map_results, specs_of
 from tests.compiled import assert_steps_agree
 
 

@@ -12,7 +12,7 @@ from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.schedule import Schedule
-from stridewise.eager.dtypes import DType
+from stridewise.eager.core.dtypes import DType
 from stridewise.ir.loops import Buffer
 from stridewise.ir.symbolic import Index, Symbol
 

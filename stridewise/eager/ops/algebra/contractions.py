@@ -7,9 +7,9 @@ import itertools
 import math
 import string
 
-from stridewise.eager.declare import function, operator
+from stridewise.eager.core.declare import function, operator
+from stridewise.eager.core.layout import wrap_dims
 from stridewise.eager.hints import Any, Sequence, Tensor
-from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.algebra.products import matmul
 from stridewise.eager.ops.aliasing.reshaping import unpacked
 from stridewise.eager.ops.copying.copies import unshared

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function, namespaced, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, namespaced, operator
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.algebra.matrices import (
     Tensors,
@@ -21,8 +23,6 @@ from stridewise.eager.ops.algebra.solving import solution_spec, solve_triangular
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.shared.validation import require_same_dtype
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 
 class CholeskyFactor(NamedTuple):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced, operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import integers, with_size, wrap_dims
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Dims, Sequence, Tensor
-from stridewise.eager.layout import integers, with_size, wrap_dims
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.creation.ranges import arange
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import positions_along
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 # Each primitive works along one dimension, and `norm` says how NumPy is to scale it. The adjoint
 # of a transform goes in the other direction with the same factor, which has the other name.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, DType, Sequence, Tensor
 from stridewise.eager.ops.shared.validation import require
-from stridewise.eager.spec import Spec
 
 Tensors = tuple[Tensor, ...]
 

@@ -6,10 +6,12 @@ import functools
 import math
 from typing import NamedTuple
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.layout import integers
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.algebra import contractions
 from stridewise.eager.ops.algebra.matrices import require_factorable, require_matrices
 from stridewise.eager.ops.algebra.solving import holds_vectors, inv, inv_ex
@@ -19,8 +21,6 @@ from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.norms import matrix_norm, squared_magnitude, vector_norm
 from stridewise.eager.ops.shared.validation import require_inexact, require_same_dtype
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 Tolerance = Tensor | float | None
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device, make_spec
 from stridewise.eager.hints import Any, Callable, Number, Tensor
 from stridewise.eager.ops.pointwise.arithmetic import conjugate
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device, make_spec
 
 
 def _matmul_rule(a: Spec, b: Spec) -> Spec:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from stridewise.eager import layout
-from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.core import layout
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.algebra.matrices import (
     Tensors,
@@ -21,8 +23,6 @@ from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require_same_dtype
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device
 
 
 class Solution(NamedTuple):

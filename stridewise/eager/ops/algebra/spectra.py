@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.primitive import Formula, Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.ops.algebra.matrices import (
     LinAlgError,
@@ -16,8 +18,6 @@ from stridewise.eager.ops.algebra.matrices import (
 from stridewise.eager.ops.algebra.solving import solve
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import Formula, Primitive
-from stridewise.eager.spec import Spec
 
 
 class SingularFactors(NamedTuple):

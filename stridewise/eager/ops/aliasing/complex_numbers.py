@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import attribute, function, method, operator
-from stridewise.eager.effects import note_placement
-from stridewise.eager.elementwise import Elementwise, Ufunc
+from stridewise.eager.capturing.effects import note_placement
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import attribute, function, method, operator
+from stridewise.eager.core.elementwise import Elementwise, Ufunc
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device, elementwise_layout, make_spec
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.aliasing.views import restride
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import float_dtype_of
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device, elementwise_layout, make_spec
 
 PART_DTYPES = (dtypes.float32, dtypes.float64)
 

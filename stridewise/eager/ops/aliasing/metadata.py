@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from stridewise.eager.autograd import history
-from stridewise.eager.declare import method, operator
-from stridewise.eager.effects import note_placement
+from stridewise.eager.capturing.effects import note_placement
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import contiguous_strides, integers, suggested_format
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.state import AUTOGRAD
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Sequence, Tensor
-from stridewise.eager.layout import contiguous_strides, integers, suggested_format
-from stridewise.eager.spec import make_spec
-from stridewise.eager.state import AUTOGRAD
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import wrap
 
 
 def _become(input: Tensor, view: Tensor) -> Tensor:

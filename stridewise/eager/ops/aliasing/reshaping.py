@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import overload
 
-from stridewise.eager import layout
-from stridewise.eager.declare import method, operator
+from stridewise.eager.core import layout
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import integers, wrap_dim, wrap_dims
 from stridewise.eager.hints import Any, Callable, Dims, Sequence, Size, Tensor
-from stridewise.eager.layout import integers, wrap_dim, wrap_dims
 
 
 def unpacked(tensors: Sequence[Any]) -> Sequence[Tensor]:

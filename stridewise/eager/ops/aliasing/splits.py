@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from operator import index as as_index
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import integers, wrap_dim
+from stridewise.eager.core.primitive import Attrs, View
 from stridewise.eager.hints import Any, Dims, Sequence, Tensor
-from stridewise.eager.layout import integers, wrap_dim
 from stridewise.eager.ops.aliasing.views import SELECT, SLICE
 from stridewise.eager.ops.copying.joins import cat, stack
-from stridewise.eager.primitive import Attrs, View
 
 
 class Partition(View):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import inspect
 
-from stridewise.eager import overrides, transforms
-from stridewise.eager.declare import PROPERTIES, operator
+from stridewise.eager.core import overrides, transforms
+from stridewise.eager.core.declare import PROPERTIES, operator
+from stridewise.eager.core.primitive import View
+from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Callable, Iterator, Sequence, Tensor
-from stridewise.eager.primitive import View
-from stridewise.eager.tensor import wrap
 
 ALIAS = View("alias", "x", rule=lambda x: (x, 0), derivatives={"x": lambda grad: grad})
 

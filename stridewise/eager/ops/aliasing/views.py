@@ -6,16 +6,16 @@ import functools
 import math
 from operator import index as as_index
 
-from stridewise.eager import layout
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, note_view, set_producer
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.regions import Region, RegionBackward
-from stridewise.eager.declare import attribute, method, operator
-from stridewise.eager.effects import note_placement
+from stridewise.eager.capturing.effects import note_placement
+from stridewise.eager.core import layout
+from stridewise.eager.core.declare import attribute, method, operator
+from stridewise.eager.core.layout import Shape, Strides, integers, wrap_dim, wrap_dims
+from stridewise.eager.core.primitive import CACHED_RULES, View
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
-from stridewise.eager.layout import Shape, Strides, integers, wrap_dim, wrap_dims
-from stridewise.eager.primitive import CACHED_RULES, View
-from stridewise.eager.spec import Spec, make_spec
 
 
 def embed(grad: Tensor, source: Spec, view_of: Callable[[Tensor], Tensor]) -> Tensor:

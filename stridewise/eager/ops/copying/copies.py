@@ -5,16 +5,16 @@ from __future__ import annotations
 import builtins
 from typing import TypeVar, cast
 
-from stridewise.eager import devices, dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.backends import HOST
-from stridewise.eager.declare import method, operator
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import suggested_format
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.writes import refuse_partial_overlap, write
 from stridewise.eager.hints import Any, Device, DType, MemoryFormat, Operand, Tensor
-from stridewise.eager.layout import suggested_format
-from stridewise.eager.memory import on_host
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, make_spec
-from stridewise.eager.writes import refuse_partial_overlap, write
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import on_host
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from operator import index as as_index
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, operator
+from stridewise.eager.core.layout import wrap_dims
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.layout import wrap_dims
 from stridewise.eager.ops.creation.factories import IOTA, new_spec, refuse_absurd_size
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 
 def _grid(matrices: Spec, offset: int) -> tuple[Tensor, Tensor]:

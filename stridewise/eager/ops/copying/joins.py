@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, operator
+from stridewise.eager.core.layout import suggested_format, wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device, make_spec
 from stridewise.eager.hints import Any, Callable, Sequence, Tensor
-from stridewise.eager.layout import suggested_format, wrap_dim
 from stridewise.eager.ops.aliasing.reshaping import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from stridewise.eager.ops.creation.factories import filled, new_spec
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device, make_spec
 
 
 def _cat_rule(*parts: Spec, dim: int) -> Spec:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from operator import index as as_index
 
-from stridewise.eager import dtypes, layout
-from stridewise.eager.declare import method, operator
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import integers, with_size, wrap_dim, wrap_dims
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
-from stridewise.eager.layout import integers, with_size, wrap_dim, wrap_dims
 from stridewise.eager.ops.copying.joins import CAT
 from stridewise.eager.ops.creation.factories import refuse_absurd_size
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, make_spec
 
 Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes before and after.
 

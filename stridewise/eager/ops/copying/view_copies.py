@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import operator
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.primitive import map_results
 from stridewise.eager.hints import Any, Callable, DType, MemoryFormat, Sequence, Tensor
-from stridewise.eager.layout import wrap_dim
-from stridewise.eager.primitive import map_results
 
 
 def _with_part(input: Tensor, part_of: Callable[[Tensor], Tensor], src: Tensor) -> Tensor:

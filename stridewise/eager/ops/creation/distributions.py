@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import function, method, operator
-from stridewise.eager.elementwise import FLOATING, Elementwise
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import function, method, operator
+from stridewise.eager.core.elementwise import FLOATING, Elementwise
+from stridewise.eager.core.layout import integers
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.writes import write
 from stridewise.eager.hints import Any, Generator, Operand, Sequence, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.creation.factories import new_spec
 from stridewise.eager.ops.creation.random import (
     open_uniform,
@@ -21,8 +23,6 @@ from stridewise.eager.ops.creation.random import (
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require
-from stridewise.eager.spec import Spec
-from stridewise.eager.writes import write
 
 
 def _depending_on(draws: Tensor, *parameters: Operand) -> Tensor:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from stridewise.eager import devices, dtypes, upcalls
-from stridewise.eager.backends import HOST
-from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import NUMBER_KINDS
+from stridewise.eager import upcalls
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.declare import function, method, operator
+from stridewise.eager.core.dtypes import NUMBER_KINDS
+from stridewise.eager.core.layout import dense_strides, integers
+from stridewise.eager.core.primitive import Primitive, specs_of
+from stridewise.eager.core.spec import Spec, common_dtype, make_spec
 from stridewise.eager.hints import (
     Any,
     DeviceLike,
@@ -16,9 +19,7 @@ from stridewise.eager.hints import (
     Sequence,
     Tensor,
 )
-from stridewise.eager.layout import dense_strides, integers
-from stridewise.eager.primitive import Primitive, specs_of
-from stridewise.eager.spec import Spec, common_dtype, make_spec
+from stridewise.eager.runtime.backends import HOST
 
 
 def _full_kernel(xp: Any, value: Number, *, like: Spec) -> Any:

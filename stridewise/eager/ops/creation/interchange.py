@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from stridewise.eager import devices, dlpack, dtypes, nested, sharing
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.backends import HOST
+from stridewise.eager.capturing.reasons import needs_memory
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.declare import attribute, method, operator
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import own
+from stridewise.eager.core.transforms import lifted, plain
 from stridewise.eager.cuda import interchange as gpu
-from stridewise.eager.declare import attribute, method, operator
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
-from stridewise.eager.memory import Array
-from stridewise.eager.reasons import needs_memory
-from stridewise.eager.spec import make_spec
-from stridewise.eager.state import local
-from stridewise.eager.tensor import own
-from stridewise.eager.transforms import lifted, plain
+from stridewise.eager.runtime import dlpack, nested, sharing
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array
 
 # These take data, not operands: a NumPy scalar has a dtype to give, and nothing is overridden.
 converter = operator(method=False, out=False, verbatim=True)

@@ -6,13 +6,13 @@ import builtins
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes
-from stridewise.eager.declare import method
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.declare import method
 from stridewise.eager.hints import Any, DeviceLike, DType, Size, Tensor
 from stridewise.eager.ops.aliasing.subclasses import ALIAS, recast
 from stridewise.eager.ops.creation.factories import filled, new_spec
 from stridewise.eager.ops.creation.interchange import as_tensor
-from stridewise.eager.trust import trusted
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",

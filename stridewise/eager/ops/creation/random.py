@@ -6,12 +6,16 @@ import functools
 import math
 from operator import index as as_index
 
-from stridewise.eager import dtypes, effects, philox
-from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.generator import default_generator
+from stridewise.eager.capturing import effects
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, method, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import integers
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.writes import write
 from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
-from stridewise.eager.layout import integers
 from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.ops.creation.factories import (
     like_spec,
@@ -20,10 +24,8 @@ from stridewise.eager.ops.creation.factories import (
     requested_shape,
 )
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
-from stridewise.eager.writes import write
+from stridewise.eager.runtime import philox
+from stridewise.eager.runtime.generator import default_generator
 
 Sampler = Callable[[Spec, Generator | None], Tensor]
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from operator import index as as_index
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import Primitive, specs_of
+from stridewise.eager.core.spec import Spec, common_dtype
 from stridewise.eager.hints import Any, DType, Operand, Tensor
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.creation.factories import IOTA, filled, new_spec
 from stridewise.eager.ops.shared.validation import unsupported_dtype
-from stridewise.eager.primitive import Primitive, specs_of
-from stridewise.eager.spec import Spec, common_dtype
 
 
 @function

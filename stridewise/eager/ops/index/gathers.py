@@ -11,17 +11,17 @@ import enum
 import functools
 import math
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import function, operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import function, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import with_size, wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device, make_spec
+from stridewise.eager.core.writes import update, write
 from stridewise.eager.hints import Any, Callable, Dims, Sequence, Tensor
-from stridewise.eager.layout import with_size, wrap_dim
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_indices, require_int64
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device, make_spec
-from stridewise.eager.writes import update, write
 
 FLATTENED_FROM = 512  # With fewer values, computing their addresses costs more than it saves.
 

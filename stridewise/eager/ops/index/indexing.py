@@ -8,9 +8,14 @@ from types import EllipsisType, NoneType
 
 import numpy as np
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import FUNCTIONS, method, operator
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.declare import FUNCTIONS, method, operator
+from stridewise.eager.core.primitive import CACHED_RULES
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.state import local
+from stridewise.eager.core.transforms import is_batched
+from stridewise.eager.core.writes import refuse_partial_overlap
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
 from stridewise.eager.ops.aliasing.views import (
     EXPAND,
@@ -29,11 +34,6 @@ from stridewise.eager.ops.index.gathers import (
     put,
 )
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import CACHED_RULES
-from stridewise.eager.spec import Spec
-from stridewise.eager.state import local
-from stridewise.eager.transforms import is_batched
-from stridewise.eager.writes import refuse_partial_overlap
 
 MASKS = (dtypes.bool_, dtypes.uint8)
 KEY_PARTS = (Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import overload
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.aliasing.reshaping import broadcast_tensors
 from stridewise.eager.ops.copying.joins import stack
@@ -13,7 +14,6 @@ from stridewise.eager.ops.index.gathers import pick, unravel_index
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require, require_same_dtype
-from stridewise.eager.primitive import Primitive
 
 
 def _nonzero_kernel(xp: Any, x: Any) -> Any:

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import inspect
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import with_size, wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.writes import refuse_partial_overlap, update, write
 from stridewise.eager.hints import Any, Callable, DType, Number, Operand, Tensor
-from stridewise.eager.layout import with_size, wrap_dim
 from stridewise.eager.ops.index.gathers import (
     INDEX_PUT,
     Bounds,
@@ -26,8 +28,6 @@ from stridewise.eager.ops.index.gathers import (
 )
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require_indices, require_int64
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.writes import refuse_partial_overlap, update, write
 
 UFUNCS = {"prod": "multiply", "amax": "maximum", "amin": "minimum"}
 ROUNDING = ("sum", "mean", "prod")  # The reductions that do more than choose a value.

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, operator
+from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Operand, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import dtype_of, widened
 from stridewise.eager.ops.shared.validation import require_real
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device
 
 
 def _search_rule(edges: Spec, values: Spec, *, right: bool) -> Spec:

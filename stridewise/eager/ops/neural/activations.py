@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager.elementwise import FLOATING, REAL_NUMERIC, Elementwise
+from stridewise.eager.core.elementwise import FLOATING, REAL_NUMERIC, Elementwise
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.pointwise.comparison import choose, where
 from stridewise.eager.ops.pointwise.mathematics import special

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes, layout
 from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.core import dtypes, layout
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
-from stridewise.eager.memory import block_size
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device
+from stridewise.eager.runtime.memory import block_size
 
 LEAST_QUERIES = 2  # Generated code has a lane for each query, so one is served better by matmul.
 WIDEST_HEAD = 512  # The blocks of wider heads would not fit in the cache.

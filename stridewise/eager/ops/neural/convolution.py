@@ -10,13 +10,13 @@ import dataclasses
 import itertools
 import math
 
+from stridewise.eager.core.layout import Shape
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Iterator, Sequence, Tensor
-from stridewise.eager.layout import Shape
-from stridewise.eager.memory import block_size
 from stridewise.eager.ops.neural.images import image_spec
 from stridewise.eager.ops.pointwise.arithmetic import conjugate
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device
+from stridewise.eager.runtime.memory import block_size
 
 # Patches are gathered a tile at a time, so that they are still in the cache when they are used.
 TILE_ELEMENTS = 1 << 18

@@ -7,12 +7,12 @@ every class, so that they fuse with the other work on a row.
 
 from __future__ import annotations
 
-from stridewise.eager.elementwise import FLOATING, Elementwise
+from stridewise.eager.core.elementwise import FLOATING, Elementwise
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import SUM
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec, common_device
 
 LEAST_LOGARITHM = -100  # PyTorch's floor, which keeps a certain but wrong prediction finite.
 

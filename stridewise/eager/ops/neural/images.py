@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from stridewise.eager.core.layout import suggested_format
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import MemoryFormat, Sequence
-from stridewise.eager.layout import suggested_format
-from stridewise.eager.spec import Spec
 
 
 def image_format(*specs: Spec) -> MemoryFormat:

@@ -5,10 +5,10 @@ Both save their input rather than what they compute, so a result can be changed 
 
 from __future__ import annotations
 
-from stridewise.eager.elementwise import FLOATING, Elementwise
+from stridewise.eager.core.elementwise import FLOATING, Elementwise
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.reduction.reductions import SUM, count_along
-from stridewise.eager.primitive import Primitive
 
 
 def _variance_kernel(xp: Any, x: Any, mean: Any, *, dims: tuple[int, ...]) -> Any:

@@ -6,11 +6,11 @@ needs no scatter of single elements.
 
 from __future__ import annotations
 
+from stridewise.eager.core.layout import with_size
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.layout import with_size
 from stridewise.eager.ops.neural.images import image_spec
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 
 def _resized(x: Spec, dim: int, length: int) -> Spec:

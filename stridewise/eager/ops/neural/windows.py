@@ -10,15 +10,15 @@ import dataclasses
 import functools
 import math
 
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.layout import Shape, with_size
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, DType, Iterator, Number, Sequence, Tensor
-from stridewise.eager.layout import Shape, with_size
 from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.neural.images import image_spec
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 UNROLLED_TAPS = 8  # Up to here a decomposition is elementwise, which fuses more freely.
 Index = tuple[Any, ...]

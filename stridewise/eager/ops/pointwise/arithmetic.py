@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import function, method, operator
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import function, method, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.elementwise import NUMERIC, REAL_NUMERIC, Elementwise, Promotion, Ufunc
+from stridewise.eager.core.primitive import specs_of
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.writes import update_directly
 from stridewise.eager.hints import Any, Callable, Number, Operand, Sequence, Tensor
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import dtype_of, upcast, widened
 from stridewise.eager.ops.shared.validation import require_inexact, unsupported_dtype
-from stridewise.eager.primitive import specs_of
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.writes import update_directly
 
 
 def conjugate(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import method, operator
-from stridewise.eager.elementwise import INTEGRAL, NUMERIC, Elementwise, Ufunc
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.elementwise import INTEGRAL, NUMERIC, Elementwise, Ufunc
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import overload
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import method, operator
-from stridewise.eager.elementwise import ANY_KIND, REAL, Elementwise, Promotion, Ufunc
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.elementwise import ANY_KIND, REAL, Elementwise, Promotion, Ufunc
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.shared.promotion import dtype_of
 from stridewise.eager.ops.shared.validation import refuse_numbers

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.elementwise import (
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.elementwise import (
     ANY_KIND,
     FLOATING,
     REAL,
@@ -17,6 +17,7 @@ from stridewise.eager.elementwise import (
     Promotion,
     Ufunc,
 )
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.aliasing.complex_numbers import complex
 from stridewise.eager.ops.pointwise.arithmetic import flat
@@ -28,7 +29,6 @@ from stridewise.eager.ops.shared.validation import (
     require_real,
     require_same_dtype,
 )
-from stridewise.eager.primitive import Primitive
 
 
 def _rounding(name: str, *aliases: str) -> Callable[[Tensor], Tensor]:

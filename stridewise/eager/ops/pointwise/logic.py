@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
 from stridewise.eager.hints import Callable, Tensor
 from stridewise.eager.ops.pointwise.bits import bitwise_and, bitwise_or, bitwise_xor
 from stridewise.eager.ops.shared.promotion import float_dtype_of

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import method, operator
-from stridewise.eager.elementwise import (
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.elementwise import (
     FLOATING,
     NUMERIC,
     REAL,

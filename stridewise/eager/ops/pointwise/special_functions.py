@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager.declare import namespaced, operator
-from stridewise.eager.elementwise import FLOATING, REAL, Elementwise, Promotion
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.elementwise import FLOATING, REAL, Elementwise, Promotion
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.pointwise.mathematics import scaled_logarithm, special, unary

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import attribute, method
+from stridewise.eager.capturing.trust import never_trusted
+from stridewise.eager.core.declare import attribute, method
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, Iterator, MemoryFormat, Tensor
-from stridewise.eager.spec import make_spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import wrap
-from stridewise.eager.trust import never_trusted
 
 
 class TypedStorage:

@@ -8,14 +8,14 @@ import textwrap
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes, transforms
-from stridewise.eager.declare import method, operator
-from stridewise.eager.dtypes import Kind
-from stridewise.eager.effects import Setting
+from stridewise.eager.capturing.effects import Setting
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core import devices, dtypes, transforms
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.overrides import PLAIN_TYPES
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.memory import Array
-from stridewise.eager.overrides import PLAIN_TYPES
-from stridewise.eager.reasons import Reason
+from stridewise.eager.runtime.memory import Array
 
 
 @dataclasses.dataclass

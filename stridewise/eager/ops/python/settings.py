@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from stridewise.eager import devices
-from stridewise.eager.declare import operator
-from stridewise.eager.effects import Setting
+from stridewise.eager.capturing.effects import Setting
+from stridewise.eager.core import devices
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.state import local
 from stridewise.eager.hints import Device, DeviceLike
-from stridewise.eager.state import local
 
 setting = operator(method=False, out=False, verbatim=True)
 

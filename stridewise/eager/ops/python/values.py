@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import method, operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.reasons import Reason
 
 
 def _only_value(

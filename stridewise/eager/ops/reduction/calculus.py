@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import wrap_dim, wrap_dims
 from stridewise.eager.hints import Dims, Operand, Sequence, Tensor
-from stridewise.eager.layout import wrap_dim, wrap_dims
 from stridewise.eager.ops.copying.joins import cat
 
 

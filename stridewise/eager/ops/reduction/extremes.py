@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple, overload
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
-from stridewise.eager.elementwise import REAL, Elementwise, Ufunc
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.elementwise import REAL, Elementwise, Ufunc
+from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import (
     AMAX,
@@ -25,8 +27,6 @@ from stridewise.eager.ops.reduction.reductions import (
     restore,
 )
 from stridewise.eager.ops.shared.validation import refuse_numbers
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 
 class ValuesAndIndices(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import Callable, Dims, DType, Tensor
 from stridewise.eager.ops.aliasing.complex_numbers import complex
 from stridewise.eager.ops.pointwise.comparison import where

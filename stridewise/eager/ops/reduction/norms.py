@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_differentiated, is_tracked
-from stridewise.eager.declare import namespaced, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced, operator
+from stridewise.eager.core.layout import wrap_dim, wrap_dims
 from stridewise.eager.hints import Dims, DType, Sequence, Tensor
-from stridewise.eager.layout import wrap_dim, wrap_dims
 from stridewise.eager.ops.algebra.matrices import require_matrices
 from stridewise.eager.ops.algebra.spectra import svdvals
 from stridewise.eager.ops.pointwise.comparison import where

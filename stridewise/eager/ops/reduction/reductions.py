@@ -5,16 +5,16 @@ from __future__ import annotations
 import builtins
 import math
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import method, operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import Shape, integers, wrap_dims
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Dims, DType, Sequence, Tensor
-from stridewise.eager.layout import Shape, integers, wrap_dims
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import float_dtype_of, upcast
 from stridewise.eager.ops.shared.validation import require_inexact, require_real
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 Axes = tuple[int, ...]
 SUM_BLOCK = 128  # How many floats are added one after another before a new block begins.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import method, operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Callable, DType, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.index.gathers import at_least_vector
@@ -13,7 +14,6 @@ from stridewise.eager.ops.reduction.calculus import neighbours
 from stridewise.eager.ops.reduction.extremes import ValuesAndIndices
 from stridewise.eager.ops.reduction.reductions import accumulated, without_halves
 from stridewise.eager.ops.shared.validation import require_floating, require_real
-from stridewise.eager.primitive import Primitive
 
 
 def _scan(name: str, ufunc: str, derivative: Callable[..., Tensor]) -> Primitive:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from stridewise.eager.declare import operator
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, DType, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.reduction.reductions import SUM
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 
 def _rule(x: Spec, *, dim: int) -> Spec:

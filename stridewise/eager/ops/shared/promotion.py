@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind, computed_in
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind, computed_in
+from stridewise.eager.core.primitive import specs_of
+from stridewise.eager.core.spec import common_dtype
 from stridewise.eager.hints import DType, Operand, Tensor
-from stridewise.eager.primitive import specs_of
-from stridewise.eager.spec import common_dtype
 
 
 @operator(method=False, out=False)

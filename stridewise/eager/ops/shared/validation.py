@@ -8,10 +8,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, DType, Operand, Tensor
-from stridewise.eager.primitive import Primitive
 
 
 def refuse_numbers(name: str, *operands: Operand) -> None:

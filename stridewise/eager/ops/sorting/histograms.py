@@ -6,15 +6,15 @@ import math
 from operator import index as as_index
 from typing import NamedTuple
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
-from stridewise.eager.dtypes import Kind
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.validation import require_floating, unsupported_dtype
-from stridewise.eager.primitive import Primitive
 
 MOST_BINS = 1 << 39  # More cannot be allocated.
 

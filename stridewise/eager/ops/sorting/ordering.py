@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from operator import index as as_index
 
-from stridewise.eager import dtypes
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import with_size, wrap_dim
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.layout import with_size, wrap_dim
 from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.ops.index.gathers import at_least_vector
 from stridewise.eager.ops.reduction.extremes import ValuesAndIndices
 from stridewise.eager.ops.reduction.reductions import without_halves
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.spec import Spec
 
 SHORT_ROW = 32  # Up to this length, a plain stable sort is the quickest way to any rank.
 NAN_BITS = 0x7F800001  # Just above infinity, in float32.

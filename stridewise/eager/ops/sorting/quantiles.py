@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import overload
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import is_tracked
-from stridewise.eager.declare import operator
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import operator
+from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.hints import Any, Callable, Tensor
-from stridewise.eager.layout import wrap_dim
 from stridewise.eager.ops.index.gathers import at_least_vector
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.extremes import ValuesAndIndices

@@ -13,7 +13,7 @@ from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
-from stridewise.eager import dtypes
+from stridewise.eager.core import dtypes
 
 KEYS = 64  # In a block.
 LEAST_EXPONENT = {32: -87.0, 64: -708.0}  # Below it a weight is subnormal, and slow to multiply.

@@ -6,11 +6,11 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from stridewise.eager.state import local
-from stridewise.eager.trust import internal
+from stridewise.eager.capturing.trust import internal
+from stridewise.eager.core.state import local
 
 if TYPE_CHECKING:
-    from stridewise.eager.tensor import Tensor
+    from stridewise.eager.core.tensor import Tensor
 
 T = TypeVar("T")
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
 class SourceLine(NamedTuple):

@@ -8,11 +8,11 @@ import threading
 
 import numpy as np
 
-from stridewise.eager import devices, dtypes
-from stridewise.eager.devices import DeviceLike
-from stridewise.eager.spec import make_spec
-from stridewise.eager.tensor import Tensor, own
-from stridewise.eager.trust import never_trusted
+from stridewise.eager.capturing.trust import never_trusted
+from stridewise.eager.core import devices, dtypes
+from stridewise.eager.core.devices import DeviceLike
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.tensor import Tensor, own
 
 STATE = struct.Struct("<QQ")  # The seed and the position.
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from stridewise.eager.memory import Array
-from stridewise.eager.reasons import needs_memory
-from stridewise.eager.state import TRANSFORM
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.capturing.reasons import needs_memory
+from stridewise.eager.core.state import TRANSFORM
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
     from stridewise.eager.autograd.function import Function

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.backends import HOST
-from stridewise.eager.devices import CPU, Device
-from stridewise.eager.memory import Array, is_on_gpu
-from stridewise.eager.ownership import is_sole_holder
-from stridewise.eager.spec import make_spec
-from stridewise.eager.storage import Storage
-from stridewise.eager.tensor import Tensor, wrap
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import CPU, Device
+from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.runtime.backends import HOST
+from stridewise.eager.runtime.memory import Array, is_on_gpu
+from stridewise.eager.runtime.ownership import is_sole_holder
 
 
 class Window:

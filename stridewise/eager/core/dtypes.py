@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
 
 Number = bool | int | float | complex
 

@@ -24,8 +24,8 @@ from stridewise.eager.ops.python.placement import TypedStorage
 from stridewise.eager.ops.algebra.solving import SignedLogarithm
 from stridewise.eager.ops.algebra.solving import TriangularSolution
 from stridewise.eager.ops.algebra.spectra import LegacySingularFactors
-from stridewise.eager.spec import Spec
-from stridewise.eager.storage import Storage
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.storage import Storage
 from typing import overload
 import builtins
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.dtypes import NUMBER_KINDS, DType, Kind
-from stridewise.eager.memory import Array
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import NUMBER_KINDS, DType, Kind
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.memory import Array
 
 MOST_DIMENSIONS = 64  # NumPy's limit. It also stops a list that contains itself.
 WIDEST = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int64, Kind.FLOAT: float, Kind.COMPLEX: complex}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from stridewise.eager.memory import Array
+from stridewise.eager.runtime.memory import Array
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core.state import local
 from stridewise.eager.cuda import runtime as cuda
-from stridewise.eager.state import local
-from stridewise.eager.trust import trusted
 
 KNOWN_TYPES = {"cpu", "meta", "cuda", "mps", "xpu"}
 AVAILABLE_TYPES = {"cpu", "meta"}  # Those that can hold a tensor on any machine.

@@ -8,17 +8,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, overload
 
-from stridewise.eager import layout
-from stridewise.eager.devices import CPU, Device
-from stridewise.eager.dtypes import (
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import layout
+from stridewise.eager.core.devices import CPU, Device
+from stridewise.eager.core.dtypes import (
     NUMBER_KINDS,
     DType,
     default_of,
     get_default_dtype,
     promote_ranks,
 )
-from stridewise.eager.layout import MemoryFormat, Shape, Strides
-from stridewise.eager.trust import trusted
+from stridewise.eager.core.layout import MemoryFormat, Shape, Strides
 
 
 @trusted

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stridewise.eager.devices import Device
-from stridewise.eager.dtypes import DType
-from stridewise.eager.effects import Varying
-from stridewise.eager.layout import MemoryFormat
-from stridewise.eager.spec import Size
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.layout import MemoryFormat
+from stridewise.eager.core.spec import Size
+from stridewise.eager.core.tensor import Tensor
 
 # Arguments of these exact types need no second look.
 PLAIN_TYPES: set[type] = {Tensor, bool, int, float, complex, str, type(None), slice, type(...)}

@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
-from stridewise.eager import dtypes
 from stridewise.eager.autograd.history import note_view
-from stridewise.eager.backends import Backend, backend_of
-from stridewise.eager.devices import META
-from stridewise.eager.dtypes import NUMBER_KINDS
-from stridewise.eager.effects import Varying
-from stridewise.eager.memory import Array
-from stridewise.eager.reasons import used_elsewhere
-from stridewise.eager.spec import OperandSpec, Spec, common_device, make_spec
-from stridewise.eager.state import AUTOGRAD, CAPTURE, TRANSFORM, local
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.capturing.reasons import used_elsewhere
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import META
+from stridewise.eager.core.dtypes import NUMBER_KINDS
+from stridewise.eager.core.spec import OperandSpec, Spec, common_device, make_spec
+from stridewise.eager.core.state import AUTOGRAD, CAPTURE, TRANSFORM, local
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.runtime.backends import Backend, backend_of
+from stridewise.eager.runtime.memory import Array
 
 Attrs = dict[str, Any]
 Formula = Callable[..., Any]

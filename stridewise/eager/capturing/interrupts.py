@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from stridewise.eager.state import ThreadState, local
-from stridewise.eager.storage import ACTIVE_RECORDERS
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core.state import ThreadState, local
+from stridewise.eager.core.storage import ACTIVE_RECORDERS
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array, flat_bytes, is_on_gpu
-from stridewise.eager.reasons import needs_memory
-from stridewise.eager.state import CAPTURE, ThreadState, local
+from stridewise.eager.capturing.reasons import needs_memory
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.state import CAPTURE, ThreadState, local
+from stridewise.eager.runtime.memory import Array, flat_bytes, is_on_gpu
 
 if TYPE_CHECKING:
-    from stridewise.eager.primitive import Primitive
+    from stridewise.eager.core.primitive import Primitive
 
 
 class Pending(Protocol):

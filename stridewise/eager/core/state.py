@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from stridewise.eager.autocast import Precisions
-    from stridewise.eager.devices import Device
-    from stridewise.eager.effects import Watcher
-    from stridewise.eager.storage import Recorder
-    from stridewise.eager.transforms import Transform
+    from stridewise.eager.capturing.effects import Watcher
+    from stridewise.eager.core.autocast import Precisions
+    from stridewise.eager.core.devices import Device
+    from stridewise.eager.core.storage import Recorder
+    from stridewise.eager.core.transforms import Transform
 
 # An operation visits the handler of each key that is set, highest first, and then a backend.
 # Keys are plain integers because every operation pays for combining them.

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from stridewise.eager.primitive import HANDLERS, Attrs, Primitive
-from stridewise.eager.source import SourceLine, is_ours, user_line
-from stridewise.eager.state import PROFILE, local
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.source import SourceLine, is_ours, user_line
+from stridewise.eager.core.primitive import HANDLERS, Attrs, Primitive
+from stridewise.eager.core.state import PROFILE, local
+from stridewise.eager.core.tensor import Tensor
 
 # Operators that are free for some layouts, and copy for others.
 MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}

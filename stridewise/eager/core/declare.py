@@ -18,8 +18,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from stridewise.eager import autocast, dtypes, overrides
-from stridewise.eager._methods import TensorMethods
 from stridewise.eager.autograd.formulas import saves_first_operand
 from stridewise.eager.autograd.history import (
     inherit_producer,
@@ -29,13 +27,20 @@ from stridewise.eager.autograd.history import (
     renew_view,
 )
 from stridewise.eager.autograd.modes import is_grad_enabled
-from stridewise.eager.effects import Varying
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.primitive import Primitive
-from stridewise.eager.state import local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import trusted
-from stridewise.eager.writes import refuse_partial_overlap, shape_mismatch, update_directly, write
+from stridewise.eager.capturing.effects import Varying
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import autocast, dtypes, overrides
+from stridewise.eager.core._methods import TensorMethods
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.writes import (
+    refuse_partial_overlap,
+    shape_mismatch,
+    update_directly,
+    write,
+)
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.ownership import claim
-from stridewise.eager.spec import Spec
+from stridewise.eager.core.spec import Spec
+from stridewise.eager.runtime.ownership import claim
 
 Array = Any  # A NumPy array, or its counterpart on another device.
 

@@ -8,20 +8,20 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
-from stridewise.eager._methods import TensorMethods
-from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import CPU, META, Device, DeviceLike
-from stridewise.eager.dtypes import DType
-from stridewise.eager.layout import Layout, MemoryFormat, wrap_dim
-from stridewise.eager.memory import Array, on_host
-from stridewise.eager.spec import Size, Spec
-from stridewise.eager.state import TRANSFORM
-from stridewise.eager.storage import Storage
-from stridewise.eager.trust import trusted
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core._methods import TensorMethods
+from stridewise.eager.core.devices import CPU, META, Device, DeviceLike
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.layout import Layout, MemoryFormat, wrap_dim
+from stridewise.eager.core.spec import Size, Spec
+from stridewise.eager.core.state import TRANSFORM
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import Array, on_host
 
 if TYPE_CHECKING:
     from stridewise.eager.autograd.history import History
-    from stridewise.eager.transforms import Lifted
+    from stridewise.eager.core.transforms import Lifted
 
 
 class Tensor(TensorMethods):

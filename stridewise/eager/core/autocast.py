@@ -11,11 +11,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from stridewise.eager import dtypes, pytree
-from stridewise.eager.dtypes import DType
-from stridewise.eager.state import ThreadState, local
-from stridewise.eager.tensor import Tensor
-from stridewise.eager.trust import trusted
+from stridewise.eager import pytree
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.state import ThreadState, local
+from stridewise.eager.core.tensor import Tensor
 
 Precisions = Mapping[str, DType]  # The low precision of each type of device that has one.
 

@@ -6,19 +6,20 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from stridewise.eager import layout, profiling
 from stridewise.eager.autograd.history import inherit_producer
-from stridewise.eager.backends import backend_of
-from stridewise.eager.devices import META
-from stridewise.eager.dtypes import Number, cast_number, check_fits
-from stridewise.eager.elementwise import Elementwise
-from stridewise.eager.memory import on_host
-from stridewise.eager.primitive import Attrs, Primitive, arrays_of, specs_of
-from stridewise.eager.reasons import Reason, used_elsewhere
-from stridewise.eager.spec import OperandSpec, Spec
-from stridewise.eager.state import PROFILE, local, recording
-from stridewise.eager.storage import ACTIVE_RECORDERS
-from stridewise.eager.tensor import Tensor
+from stridewise.eager.capturing.reasons import Reason, used_elsewhere
+from stridewise.eager.core import layout
+from stridewise.eager.core.devices import META
+from stridewise.eager.core.dtypes import Number, cast_number, check_fits
+from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.primitive import Attrs, Primitive, arrays_of, specs_of
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.state import PROFILE, local, recording
+from stridewise.eager.core.storage import ACTIVE_RECORDERS
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime import profiling
+from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.memory import on_host
 
 
 class Write(Primitive):

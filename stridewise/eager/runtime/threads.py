@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.eager.cgroups import cpu_quotas
+from stridewise.eager.runtime.cgroups import cpu_quotas
 
 MOST_THREADS = 256
 

@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager import dtypes
-from stridewise.eager.devices import CPU
-from stridewise.eager.dtypes import DType, Kind, cast_number, computed_in
-from stridewise.eager.memory import Array
-from stridewise.eager.primitive import CACHED_RULES, Attrs, Batching, Primitive, arrays_of, specs_of
-from stridewise.eager.spec import (
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.dtypes import DType, Kind, cast_number, computed_in
+from stridewise.eager.core.primitive import (
+    CACHED_RULES,
+    Attrs,
+    Batching,
+    Primitive,
+    arrays_of,
+    specs_of,
+)
+from stridewise.eager.core.spec import (
     OperandSpec,
     Spec,
     common_device,
@@ -21,8 +27,9 @@ from stridewise.eager.spec import (
     elementwise_layout,
     make_spec,
 )
-from stridewise.eager.state import CAPTURE, local
-from stridewise.eager.tensor import Tensor, own
+from stridewise.eager.core.state import CAPTURE, local
+from stridewise.eager.core.tensor import Tensor, own
+from stridewise.eager.runtime.memory import Array
 
 ANY_KIND = frozenset(Kind)
 NUMERIC = ANY_KIND - {Kind.BOOL}

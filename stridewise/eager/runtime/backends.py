@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stridewise.eager import devices, memory, upcalls
-from stridewise.eager.devices import Device
-from stridewise.eager.memory import Array
-from stridewise.eager.spec import OperandSpec, Spec
+from stridewise.eager import upcalls
+from stridewise.eager.core import devices
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.runtime import memory
+from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
-    from stridewise.eager.primitive import Attrs, Primitive
+    from stridewise.eager.core.primitive import Attrs, Primitive
 
 
 class Backend:

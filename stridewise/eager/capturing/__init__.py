@@ -1,0 +1,1 @@
+"""All that eager code knows of `compile`, which it may not import."""

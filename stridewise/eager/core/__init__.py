@@ -1,0 +1,1 @@
+"""Tensors, primitives and the dispatcher. Start with `primitive` and `declare`."""
