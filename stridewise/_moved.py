@@ -29,11 +29,17 @@ _INTO_FOLDERS = {
     "eager.core": "devices dtypes layout spec tensor",
     "eager.runtime": "generator threads",
     "eager.capturing": "source",
+    "nn.modules.base": "hooks layer members state",
+    "nn.functional.losses": "classification sequences",
 }
 MOVED = {  # From the old path to the new one.
     f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"
     for folder, names in _INTO_FOLDERS.items()
     for name in names.split()
+} | {
+    "stridewise.nn.functional.losses": "stridewise.nn.functional.losses.regression",
+    "stridewise.nn.modules.attention": "stridewise.nn.modules.activation",
+    "stridewise.nn.modules.syncbatchnorm": "stridewise.nn.modules.batchnorm",
 }
 
 

@@ -14,7 +14,7 @@ from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.export import _sharing
 from stridewise.export._contents import Weight
 from stridewise.export._signature import refuse_unstorable
-from stridewise.nn.modules.members import TABLES
+from stridewise.nn.modules.base.members import TABLES
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter
 

@@ -47,17 +47,6 @@ from stridewise.nn.functional.adaptive import (
     adaptive_max_pool3d,
 )
 from stridewise.nn.functional.attention import scaled_dot_product_attention
-from stridewise.nn.functional.classification import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    linear_cross_entropy,
-    multi_margin_loss,
-    multilabel_margin_loss,
-    multilabel_soft_margin_loss,
-    nll_loss,
-    soft_margin_loss,
-)
 from stridewise.nn.functional.convolution import (
     conv1d,
     conv2d,
@@ -88,7 +77,18 @@ from stridewise.nn.functional.interpolation import (
     upsample_bilinear,
     upsample_nearest,
 )
-from stridewise.nn.functional.losses import (
+from stridewise.nn.functional.losses.classification import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    linear_cross_entropy,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    multilabel_soft_margin_loss,
+    nll_loss,
+    soft_margin_loss,
+)
+from stridewise.nn.functional.losses.regression import (
     cosine_embedding_loss,
     gaussian_nll_loss,
     hinge_embedding_loss,
@@ -102,6 +102,7 @@ from stridewise.nn.functional.losses import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
+from stridewise.nn.functional.losses.sequences import ctc_loss
 from stridewise.nn.functional.multihead import multi_head_attention_forward
 from stridewise.nn.functional.normalization import (
     batch_norm,
@@ -134,7 +135,6 @@ from stridewise.nn.functional.pooling import (
     max_unpool3d,
 )
 from stridewise.nn.functional.products import bilinear, linear
-from stridewise.nn.functional.sequences import ctc_loss
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",

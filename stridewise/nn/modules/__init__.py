@@ -3,7 +3,6 @@
 import typing
 
 from stridewise.nn.modules.activation import *
-from stridewise.nn.modules.attention import *
 from stridewise.nn.modules.batchnorm import *
 from stridewise.nn.modules.container import *
 from stridewise.nn.modules.conv import *
@@ -19,7 +18,6 @@ from stridewise.nn.modules.pooling import *
 from stridewise.nn.modules.reshaping import *
 from stridewise.nn.modules.rnn import *
 from stridewise.nn.modules.sparse import *
-from stridewise.nn.modules.syncbatchnorm import *
 from stridewise.nn.modules.transformer import *
 from stridewise.nn.modules.upsampling import *
 

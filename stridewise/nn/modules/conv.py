@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, Sizes, fill_by_fan, new_parameter
+from stridewise.nn.modules.base.layer import Layer, Sizes, fill_by_fan, new_parameter
 from stridewise.nn.modules.utils import _ntuple
 from stridewise.nn.parameter import Parameter
 

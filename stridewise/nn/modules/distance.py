@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.hints import Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, settings
+from stridewise.nn.modules.base.layer import Layer, settings
 
 __all__ = ["CosineSimilarity", "PairwiseDistance"]
 

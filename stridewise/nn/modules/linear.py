@@ -6,7 +6,7 @@ from typing import Any
 
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, fill_by_fan, new_parameter
+from stridewise.nn.modules.base.layer import Layer, fill_by_fan, new_parameter
 from stridewise.nn.parameter import Parameter
 
 __all__ = ["Identity", "Linear", "Bilinear"]

@@ -10,8 +10,8 @@ from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import DeviceLike, DType, MemoryFormat, Tensor
-from stridewise.nn.modules.hooks import Hooked
-from stridewise.nn.modules.state import Stateful
+from stridewise.nn.modules.base.hooks import Hooked
+from stridewise.nn.modules.base.state import Stateful
 
 
 def _missing_forward(self: Module, *args: Any, **kwargs: Any) -> Any:

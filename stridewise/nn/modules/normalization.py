@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import functional as F, init
-from stridewise.nn.modules.layer import Layer, Sizes, new_parameter, settings
+from stridewise.nn.modules.base.layer import Layer, Sizes, new_parameter, settings
 from stridewise.nn.modules.utils import _ntuple
 from stridewise.nn.parameter import Parameter
 

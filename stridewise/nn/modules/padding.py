@@ -6,7 +6,7 @@ from typing import Any
 
 from stridewise.eager.hints import Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, settings
+from stridewise.nn.modules.base.layer import Layer, settings
 from stridewise.nn.modules.utils import _ntuple
 
 __all__ = [

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, fill_by_fan, new_parameter
+from stridewise.nn.modules.base.layer import Layer, fill_by_fan, new_parameter
 from stridewise.nn.utils.rnn import PackedSequence
 
 __all__ = ["RNNBase", "RNN", "GRU", "LSTM", "RNNCellBase", "RNNCell", "GRUCell", "LSTMCell"]

@@ -7,7 +7,7 @@ from typing import Self
 from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F, init
-from stridewise.nn.modules.layer import Layer
+from stridewise.nn.modules.base.layer import Layer
 from stridewise.nn.parameter import Parameter
 
 __all__ = ["Embedding", "EmbeddingBag"]

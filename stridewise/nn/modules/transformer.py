@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from stridewise.eager import functions
 from stridewise.eager.hints import Callable, DeviceLike, DType, Tensor
 from stridewise.nn import functional as F, init
-from stridewise.nn.modules.attention import MultiheadAttention
+from stridewise.nn.modules.activation import MultiheadAttention
 from stridewise.nn.modules.container import ModuleList
 from stridewise.nn.modules.dropout import Dropout
 from stridewise.nn.modules.linear import Linear

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.hints import Sequence, Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.layer import Layer, Sizes, settings
+from stridewise.nn.modules.base.layer import Layer, Sizes, settings
 
 Scales = float | Sequence[float] | None
 

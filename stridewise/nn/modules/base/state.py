@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.autograd.nodes import RemovableHandle
 from stridewise.eager.core.tensor import Tensor
-from stridewise.nn.modules.hooks import Hook, HookTable, add_hook, hooks_in
-from stridewise.nn.modules.members import Members
+from stridewise.nn.modules.base.hooks import Hook, HookTable, add_hook, hooks_in
+from stridewise.nn.modules.base.members import Members
 from stridewise.nn.parameter import Parameter
 
 EXTRA_STATE = "_extra_state"

@@ -1,0 +1,1 @@
+"""The parts that `Module` and the built-in layers are made of."""
