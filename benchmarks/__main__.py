@@ -1,7 +1,7 @@
 """Run the kernel suite and the model suite in one run, and draw them in one chart."""
 
-from benchmarks import suite
-from benchmarks.model_workloads import MODELS
+from benchmarks.harness import suite
+from benchmarks.workloads.model_workloads import MODELS
 from stridewise.bench.workloads import KERNELS
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import random
 import tempfile
 
 import stridewise as torch
-from benchmarks import processes, report
-from benchmarks.suite import positive
+from benchmarks.harness import processes, report
+from benchmarks.harness.suite import positive
 from stridewise.bench.measures import ROUNDS, duration, median_seconds, timed
 
 F = torch.nn.functional

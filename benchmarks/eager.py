@@ -7,9 +7,9 @@ import numpy as np
 
 import stridewise
 import stridewise.nn.functional as F
-from benchmarks import processes, report
-from benchmarks.engines import ENGINES
-from benchmarks.suite import positive
+from benchmarks.harness import processes, report
+from benchmarks.harness.engines import ENGINES
+from benchmarks.harness.suite import positive
 from stridewise.bench.measures import ROUNDS, duration, median_seconds, relative_error
 from stridewise.bench.workloads import Random
 

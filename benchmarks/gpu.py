@@ -14,9 +14,9 @@ import warnings
 
 import numpy as np
 
-from benchmarks.engines import ENGINES, Engine
-from benchmarks.gpu_parts import send
-from benchmarks.model_workloads import MODELS
+from benchmarks.harness.engines import ENGINES, Engine
+from benchmarks.harness.gpu_parts import send
+from benchmarks.workloads.model_workloads import MODELS
 from stridewise.bench.workloads import KERNELS, cases
 from stridewise.capture.events import CompilerWarning
 

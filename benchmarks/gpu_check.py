@@ -18,8 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import gpu_parts
-from benchmarks.processes import caches_in
+from benchmarks.harness import gpu_parts
+from benchmarks.harness.processes import caches_in
 
 # What pip calls each module. Nothing that needs one is imported before it has been looked for.
 PRODUCT = ("cachetools", "llvmlite", "ml_dtypes", "networkx", "numpy", "platformdirs", "scipy")
@@ -149,7 +149,8 @@ def main(arguments=()):
     start, options = time.monotonic(), parse(arguments)
     if problem := obstacle(options):
         return problem
-    from benchmarks import gpu, gpu_report
+    from benchmarks import gpu
+    from benchmarks.harness import gpu_report
 
     known = [gpu.COPY, *[workload.name for workload, _ in gpu.suites()]]
     if unknown := set(options.workloads or ()).difference(known):

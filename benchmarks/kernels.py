@@ -1,6 +1,6 @@
 """Time the kernel suite on every engine that is installed."""
 
-from benchmarks import suite
+from benchmarks.harness import suite
 from stridewise.bench.workloads import KERNELS
 
 if __name__ == "__main__":

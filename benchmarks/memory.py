@@ -9,8 +9,8 @@ import time
 import weakref
 
 import stridewise as torch
-from benchmarks import processes, report
-from benchmarks.suite import positive
+from benchmarks.harness import processes, report
+from benchmarks.harness.suite import positive
 from stridewise.bench.measures import duration
 
 nn, F = torch.nn, torch.nn.functional

@@ -3,7 +3,7 @@
 import itertools
 from typing import ClassVar
 
-from benchmarks import suite
+from benchmarks.harness import suite
 from stridewise.bench.workloads import Workload, sized
 
 HIDDEN_LAYERS = 2

@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 import stridewise
-from benchmarks import processes, report, worker
-from benchmarks.engines import ENGINES, OURS
-from benchmarks.model_workloads import MODELS, USUAL
-from benchmarks.scaling_workloads import ATTENTION, CACHE_LENGTHS, CACHE_WRITES, LENGTHS
-from benchmarks.suite import positive
+from benchmarks.harness import processes, report, worker
+from benchmarks.harness.engines import ENGINES, OURS
+from benchmarks.harness.suite import positive
+from benchmarks.workloads.model_workloads import MODELS, USUAL
+from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_LENGTHS, CACHE_WRITES, LENGTHS
 from stridewise.bench.measures import alternate, duration, median_seconds, seconds_per_call
 from stridewise.bench.workloads import KERNELS, cases
 

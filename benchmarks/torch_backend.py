@@ -11,9 +11,9 @@ import statistics
 import sys
 import tempfile
 
-from benchmarks import processes, report
-from benchmarks.model_workloads import MODELS, USUAL
-from benchmarks.suite import positive
+from benchmarks.harness import processes, report
+from benchmarks.harness.suite import positive
+from benchmarks.workloads.model_workloads import MODELS, USUAL
 from stridewise.bench.measures import alternate, duration, relative_error, seconds_per_call, timed
 
 OURS, INDUCTOR, EAGER = "stridewise", "inductor", "eager"

@@ -4,11 +4,12 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import arithmetic, report, suite
-from benchmarks.engines import ENGINES, OURS
-from benchmarks.matmul_workloads import PRODUCTS
-from benchmarks.model_workloads import MODELS
-from benchmarks.scaling_workloads import ATTENTION, CACHE_WRITES
+from benchmarks import arithmetic
+from benchmarks.harness import report, suite
+from benchmarks.harness.engines import ENGINES, OURS
+from benchmarks.workloads.matmul_workloads import PRODUCTS
+from benchmarks.workloads.model_workloads import MODELS
+from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_WRITES
 from stridewise.bench.measures import relative_error
 
 BY_NAME = {workload.name: workload for workload in (*MODELS, *ATTENTION, *CACHE_WRITES)}

@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import eager, report, suite
-from benchmarks.engines import ENGINES, OURS
-from benchmarks.training_workloads import TRAINING
+from benchmarks import eager
+from benchmarks.harness import report, suite
+from benchmarks.harness.engines import ENGINES, OURS
+from benchmarks.workloads.training_workloads import TRAINING
 from stridewise.bench import measures
 from stridewise.bench.measures import relative_error
 from stridewise.bench.workloads import KERNELS, cases

@@ -3,8 +3,8 @@
 import numpy as np
 
 import stridewise as torch
-from benchmarks.model_workloads import MODELS
-from benchmarks.training_workloads import TRAINING
+from benchmarks.workloads.model_workloads import MODELS
+from benchmarks.workloads.training_workloads import TRAINING
 from stridewise.bench.measures import relative_error
 from stridewise.bench.workloads import FIXED, KERNELS
 from tests.compiled import assert_same

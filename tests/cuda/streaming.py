@@ -5,7 +5,7 @@ import os
 import pytest
 
 import stridewise as torch
-from benchmarks.gpu_parts import send
+from benchmarks.harness.gpu_parts import send
 
 
 class Reporter:

@@ -9,8 +9,9 @@ import time
 
 import pytest
 
-from benchmarks import gpu as timing, gpu_check, gpu_parts
-from benchmarks.gpu_report import Findings
+from benchmarks import gpu as timing, gpu_check
+from benchmarks.harness import gpu_parts
+from benchmarks.harness.gpu_report import Findings
 from stridewise.codegen.cuda import modules
 from tests.cuda import emulator
 from tests.cuda.devices import emulated_only
@@ -69,9 +70,7 @@ def test_the_parts_share_less_than_ten_minutes(only):
 
 
 def test_a_part_is_cut_off_and_what_it_sent_is_kept(monkeypatch):
-    script = (
-        "from benchmarks.gpu_parts import send, time; print('text'); send(n=1); time.sleep(999)"
-    )
+    script = "from benchmarks.harness.gpu_parts import send, time; print('text'); send(n=1); time.sleep(999)"
     heard = []
 
     def out_of_time_once_heard(process, timeout=None, wait=gpu_parts.subprocess.Popen.wait):

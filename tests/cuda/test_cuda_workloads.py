@@ -7,7 +7,7 @@ import pytest
 
 import stridewise as torch
 import stridewise.nn.functional as F
-from benchmarks import networks
+from benchmarks.workloads import networks
 from stridewise.bench.workloads import Random
 from tests.cuda import fuzz
 from tests.cuda.comparing import WORKLOADS, assert_workload_matches, least_size

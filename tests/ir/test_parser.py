@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from benchmarks.engines import ENGINES, OURS
-from benchmarks.model_workloads import MODELS
-from benchmarks.scaling_workloads import ATTENTION, CACHE_WRITES
-from benchmarks.training_workloads import TRAINING
+from benchmarks.harness.engines import ENGINES, OURS
+from benchmarks.workloads.model_workloads import MODELS
+from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_WRITES
+from benchmarks.workloads.training_workloads import TRAINING
 from stridewise.bench.workloads import KERNELS, cases
 from stridewise.capture.compile import sizes
 from stridewise.eager.capturing.source import SourceLine

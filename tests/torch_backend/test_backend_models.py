@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from benchmarks import networks
+from benchmarks.workloads import networks
 
 torch = pytest.importorskip("torch")
 

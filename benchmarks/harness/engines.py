@@ -79,7 +79,7 @@ class NumPy(Engine):
 
 class Jax(Engine):
     def bind(self, workload, arrays, options):
-        from benchmarks import jax_models, jax_workloads
+        from benchmarks.workloads import jax_models, jax_workloads
 
         wait = self.library.block_until_ready
         if workload.name in jax_models.BINDERS:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from benchmarks.training_workloads import Backward
+from benchmarks.workloads.training_workloads import Backward
 from stridewise.bench.workloads import Workload
 
 HEADS, WIDTH = 2, 64

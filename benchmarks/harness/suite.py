@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import arithmetic, bandwidth, processes, report, worker
-from benchmarks.engines import ENGINES, USUAL_ENGINES
+from benchmarks import arithmetic, bandwidth
+from benchmarks.harness import processes, report, worker
+from benchmarks.harness.engines import ENGINES, USUAL_ENGINES
 from stridewise.bench.measures import ROUNDS, alternate
 from stridewise.bench.workloads import cases
 
@@ -47,7 +48,7 @@ def _parser(workloads, description, engines):
     usual_engines = [name for name in engines if name in installed]
     parser.add_argument("--engines", nargs="+", choices=installed, default=usual_engines)
     parser.add_argument("--rounds", type=positive, default=ROUNDS)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results")
     return parser
 
 

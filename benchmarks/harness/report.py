@@ -7,7 +7,7 @@ import platform
 import statistics
 
 from benchmarks.bandwidth import CORES
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.harness.engines import ENGINES, OURS
 from stridewise import __version__
 from stridewise.bench.measures import duration
 from stridewise.bench.workloads import FIXED

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import ENGINES
+from benchmarks.harness.engines import ENGINES
 from stridewise.bench.measures import median_seconds, relative_error, seconds_per_call, timed
 
 _prepared = None

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.jax_workloads import adamw_update
-from benchmarks.model_workloads import ADAMW, LEARNING_RATE
+from benchmarks.workloads.jax_workloads import adamw_update
+from benchmarks.workloads.model_workloads import ADAMW, LEARNING_RATE
 
 # From a workload's name to a function that takes the network's dimensions, its weights and the
 # arguments. That returns a call, and what puts the call's result into PyTorch's layouts.

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MARK = "gpu-check record: "
 OUT_OF_TIME = None  # In place of an exit status.
 

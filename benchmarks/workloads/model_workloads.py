@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 import stridewise
-from benchmarks import networks
+from benchmarks.workloads import networks
 from stridewise.bench.workloads import Random, Workload
 
 TINY, USUAL, ODD = "tiny", "usual", "odd"

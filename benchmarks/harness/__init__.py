@@ -1,0 +1,1 @@
+"""Running workloads in processes of their own, and reporting on them."""

@@ -1,0 +1,1 @@
+"""What the benchmarks run, for each engine."""
