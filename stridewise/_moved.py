@@ -1,4 +1,4 @@
-"""Internal modules that stored pickles name, and where they are now.
+"""Modules that stored pickles or programs name, and where they are now.
 
 A pickle names a class or a function by its module's path. `tests/compatibility` says which paths
 are missing here after a move. Never take one out.
@@ -6,6 +6,7 @@ are missing here after a move. Never take one out.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from importlib.machinery import ModuleSpec
@@ -53,15 +54,14 @@ class _Importer:
         """A blank module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        def look_up(name: str) -> Any:
-            return getattr(importlib.import_module(MOVED[module.__name__]), name)
-
-        vars(module)["__getattr__"] = look_up
+        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
 
 
 def install() -> None:
-    """Call it when the package is loaded: a folder may have taken an old module's name."""
-    importer = _Importer()
-    sys.meta_path.append(importer)
-    for name in MOVED.keys() & sys.modules.keys():
-        importer.exec_module(sys.modules[name])
+    """Call it when the package is loaded."""
+    sys.meta_path.append(_Importer())
+    for old, new in MOVED.items():
+        if old in sys.modules:  # A folder has taken the name.
+            vars(sys.modules[old])["__getattr__"] = functools.partial(getattr, sys.modules[new])
+        elif old.startswith("stridewise.nn."):  # Programs reach these as attributes too.
+            importlib.import_module(old)

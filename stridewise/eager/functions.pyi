@@ -12,15 +12,15 @@ from stridewise.eager.hints import Operand
 from stridewise.eager.hints import Sequence
 from stridewise.eager.hints import Size
 from stridewise.eager.hints import Tensor
-from stridewise.eager.ops.reduction.extremes import MinAndMax
-from stridewise.eager.ops.reduction.extremes import ValuesAndIndices
 from stridewise.eager.ops.algebra.factorizations import LUFactors
 from stridewise.eager.ops.algebra.factorizations import QRFactors
-from stridewise.eager.ops.pointwise.floats import MantissaAndExponent
-from stridewise.eager.ops.sorting.histograms import Histogram
 from stridewise.eager.ops.algebra.solving import SignedLogarithm
 from stridewise.eager.ops.algebra.solving import TriangularSolution
 from stridewise.eager.ops.algebra.spectra import LegacySingularFactors
+from stridewise.eager.ops.pointwise.floats import MantissaAndExponent
+from stridewise.eager.ops.reduction.extremes import MinAndMax
+from stridewise.eager.ops.reduction.extremes import ValuesAndIndices
+from stridewise.eager.ops.sorting.histograms import Histogram
 from typing import overload
 import builtins
 

@@ -22,12 +22,16 @@ PICKLES = pickle.loads(lzma.decompress((released.FOLDER / "version1.pickles.xz")
 def problems(check, items):
     """All at once, since one move breaks many."""
     found, listed = {}, released.listed_objects()
-    for path, stored in items.items():
+
+    def look_up(path):
         owner, _, name = path.rpartition(".")
+        if path in listed or not owner:
+            return listed.get(path, torch)
+        return getattr(look_up(owner), name)
+
+    for path, stored in items.items():
         try:
-            check(
-                getattr(listed[owner], name) if path in NAMES["members"] else listed[path], stored
-            )
+            check(look_up(path), stored)
         except Exception as error:
             found.setdefault(repr(error), path)
     return found

@@ -70,7 +70,8 @@ def test_the_parts_share_less_than_ten_minutes(only):
 
 
 def test_a_part_is_cut_off_and_what_it_sent_is_kept(monkeypatch):
-    script = "from benchmarks.harness.gpu_parts import send, time; print('text'); send(n=1); time.sleep(999)"
+    script = "from benchmarks.harness.gpu_parts import send, time\n"
+    script += "print('text'); send(n=1); time.sleep(999)"
     heard = []
 
     def out_of_time_once_heard(process, timeout=None, wait=gpu_parts.subprocess.Popen.wait):

@@ -31,12 +31,13 @@ from stridewise.eager.core.state import CAPTURE, local
 from stridewise.eager.core.tensor import Tensor, own
 from stridewise.eager.runtime.memory import Array
 
-ANY_KIND = frozenset(Kind)
-NUMERIC = ANY_KIND - {Kind.BOOL}
-REAL = ANY_KIND - {Kind.COMPLEX}
-REAL_NUMERIC = REAL & NUMERIC
-INTEGRAL = frozenset({Kind.BOOL, Kind.INTEGER})
-FLOATING = frozenset({Kind.FLOAT})
+Kinds = frozenset[Kind]
+ANY_KIND: Kinds = frozenset(Kind)
+NUMERIC: Kinds = ANY_KIND - {Kind.BOOL}
+REAL: Kinds = ANY_KIND - {Kind.COMPLEX}
+REAL_NUMERIC: Kinds = REAL & NUMERIC
+INTEGRAL: Kinds = frozenset({Kind.BOOL, Kind.INTEGER})
+FLOATING: Kinds = frozenset({Kind.FLOAT})
 
 
 class Promotion(enum.Enum):

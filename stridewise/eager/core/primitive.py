@@ -80,8 +80,10 @@ class Primitive:
         PRIMITIVES[name] = self
         self.name = name
         self.operand_names = tuple(schema.replace(",", " ").split())
-        self.rule, self.kernel, self.update = rule, kernel or self._update_a_copy, update
-        self.derivatives, self.decomposition = derivatives, decomposition
+        self.rule: Formula | None = rule
+        self.kernel: Formula = kernel or self._update_a_copy
+        self.derivatives: Mapping[str, Formula] | None = derivatives
+        self.update, self.decomposition = update, decomposition
         self.lowers_to, self.batching = lowers_to, batching
         self.check, self.checked, self.may_fail, self.bounds = check, checked, may_fail, bounds
         self._results: dict[tuple[Any, ...], Any] = {}
