@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 ORDER = own(np.zeros(1, np.int64), make_spec((1,), dtypes.int64))
 
 
-class Plan(NamedTuple):
+class Exchange(NamedTuple):
     """An exchange, but for its data."""
 
     channel: int
@@ -123,8 +123,8 @@ def open_channel(number: int) -> Channel:
 
 
 @functools.lru_cache(CACHED_RULES)
-def _plan(channel: int, protocol: Protocol) -> Plan:
-    return Plan(channel, protocol.label(), protocol)
+def _plan(channel: int, protocol: Protocol) -> Exchange:
+    return Exchange(channel, protocol.label(), protocol)
 
 
 def _specs(tensors: Sequence[Tensor]) -> tuple[Spec, ...]:
@@ -144,7 +144,7 @@ class Work:
     """An exchange that was started with `async_op=True`."""
 
     def __init__(
-        self, operation: Operation, outputs: Sequence[Tensor] = (), plan: Plan | None = None
+        self, operation: Operation, outputs: Sequence[Tensor] = (), plan: Exchange | None = None
     ) -> None:
         self._operation, self._outputs, self._plan = operation, list(outputs), plan
         deliver_finished()
@@ -182,7 +182,7 @@ class Work:
 
     _source_rank = source_rank
 
-    def _must_precede(self, plan: Plan, tensors: Sequence[Tensor]) -> bool:
+    def _must_precede(self, plan: Exchange, tensors: Sequence[Tensor]) -> bool:
         """Whether a later collective of the same group uses what this one is to write."""
         own_plan = self._plan
         if own_plan is None or own_plan.channel != plan.channel:

@@ -155,12 +155,14 @@ def _scale(
 ) -> tuple[Tensor, Tangents]:
     """A diagonal matrix is its own transpose, so each formula takes a tangent as it is."""
     out = primitive(*primals, **attrs)
-    plan = formulas.plan_of(primitive, tuple([tangent is not None for tangent in tangents]))
+    derivation = formulas.derivation_of(
+        primitive, tuple([tangent is not None for tangent in tangents])
+    )
     known = {"out": out, **attrs}
-    for name, place in plan.places.items():
+    for name, place in derivation.places.items():
         known[name], known[f"{name}_spec"] = primals[place], specs_of(primals)[place]
     total = None
-    for formula, parameters, (position,), _ in plan.steps if _has_tangents(out) else ():
+    for formula, parameters, (position,), _ in derivation.rules if _has_tangents(out) else ():
         tangent = tangents[position]
         assert tangent is not None
         known["grad"] = tangent.to(out.dtype).expand(out.shape)

@@ -26,7 +26,7 @@ from stridewise.passes.graph import partition
 
 
 class Demand(NamedTuple):
-    """What is wanted of a trace."""
+    """What is wanted of a trace: its live-outs."""
 
     outputs: tuple[Version, ...]
     writes: tuple[Version, ...] = ()  # The last versions of inputs.

@@ -36,7 +36,7 @@ PRESENT = object()  # All that was read of a place is that it holds something.
 
 
 class Guards:
-    """Writes the first half of an entry while a call runs."""
+    """The guard builder: it writes the first half of an entry while a call runs."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.script = Script()

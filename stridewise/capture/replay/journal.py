@@ -1,4 +1,4 @@
-"""What the direct tier needs to know of one recorded call."""
+"""The call record: what the direct tier needs to know of one recorded call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tensors that autograd saved, but that were never stored.
+"""Rematerialization: tensors that autograd saved, but that were never stored.
 
 The ordinary tape is the truth, so hooks, `retain_graph` and higher derivatives need nothing
 special. But a storage that only the tape holds may stay pending after its graph has run, as a

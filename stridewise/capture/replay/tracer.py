@@ -1,6 +1,7 @@
-"""Recording: an operation becomes a step, and its result a real tensor over a pending storage.
+"""Recording: an operation becomes a step, and its result a lazy tensor over a pending storage.
 
-A view is only metadata, so it is not recorded. A write gives its storage a new version.
+A view is only metadata, so it is not recorded. A write gives its storage a new version, which is
+all the functionalization that is needed.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import WRITE
 
 
-class Step(NamedTuple):
+class Rule(NamedTuple):
     """A formula, and the operands whose gradients it gives."""
 
     formula: Formula
@@ -41,23 +41,23 @@ class Step(NamedTuple):
     is_joint: bool  # Whether one call gives them all.
 
 
-class Plan:
+class Derivation:
     """The formulas to run, and what to save for them, when the `tracked` operands require grad."""
 
     def __init__(self, primitive: Primitive, tracked: tuple[bool, ...]) -> None:
         self.places: dict[str, int | slice] = {}
         for position, name in enumerate(primitive.operand_names):
             self.places[name.lstrip("*")] = slice(position, None) if name[0] == "*" else position
-        self.steps: list[Step] = []
+        self.rules: list[Rule] = []
         for names, formula in (primitive.derivatives or {}).items():
             parameters = formula.__code__.co_varnames[: formula.__code__.co_argcount]
             served = self._positions(names.replace("*", "").split(", "), len(tracked))
             if any(tracked[position] for position in served):
-                self.steps.append(Step(formula, parameters, served, "," in names or "*" in names))
-        needs = {name for step in self.steps for name in step.parameters}
+                self.rules.append(Rule(formula, parameters, served, "," in names or "*" in names))
+        needs = {name for rule in self.rules for name in rule.parameters}
         self.saves = sorted(self._positions(needs, len(tracked)))
         self.saves_result = "out" in needs
-        differentiable = {position for step in self.steps for position in step.served}
+        differentiable = {position for rule in self.rules for position in rule.served}
         self.without_formula = [
             at for at, is_tracked in enumerate(tracked) if is_tracked and at not in differentiable
         ]
@@ -68,31 +68,31 @@ class Plan:
         return [position for run in runs for position in run]
 
 
-plan_of = functools.lru_cache(maxsize=1024)(Plan)
+derivation_of = functools.lru_cache(maxsize=1024)(Derivation)
 
 
 class PrimitiveBackward(Node):
     """One call of a primitive."""
 
-    __slots__ = ("primitive", "plan", "attrs", "specs", "operands", "results")
+    __slots__ = ("primitive", "derivation", "attrs", "specs", "operands", "results")
 
     def __init__(
         self,
         primitive: Primitive,
-        plan: Plan,
+        derivation: Derivation,
         operands: Sequence[Any],
         attrs: Attrs,
         results: Sequence[Tensor],
         edges: Sequence[Edge | None],
     ) -> None:
         super().__init__(edges, [result._spec for result in results])
-        self.primitive, self.plan, self.attrs = primitive, plan, attrs
+        self.primitive, self.derivation, self.attrs = primitive, derivation, attrs
         self.specs = specs_of(operands)
         self.operands: dict[int, Any] | None = {}
-        for at in plan.saves:
+        for at in derivation.saves:
             operand = operands[at]
             self.operands[at] = save(operand, True) if isinstance(operand, Tensor) else operand
-        self.results = list(map(save, results)) if plan.saves_result else []
+        self.results = list(map(save, results)) if derivation.saves_result else []
 
     def name(self) -> str:
         return self.primitive.name.title().replace("_", "") + "Backward0"
@@ -102,7 +102,9 @@ class PrimitiveBackward(Node):
             self.results[result] = SavedTensor(target)
 
     def release(self) -> None:
-        saves_tensors = self.results or any(type(self.specs[at]) is Spec for at in self.plan.saves)
+        saves_tensors = self.results or any(
+            type(self.specs[at]) is Spec for at in self.derivation.saves
+        )
         # PyTorch saves a factor as a tensor even if it is a number, so a second pass fails there.
         if saves_tensors or self.primitive.name == "mul":
             self.operands, self.results = None, []
@@ -111,7 +113,7 @@ class PrimitiveBackward(Node):
         if self.operands is None:
             raise freed_error(self)
         answers: list[Tensor | None] = [None] * len(self.edges)
-        for formula, parameters, served, is_joint in self.plan.steps:
+        for formula, parameters, served, is_joint in self.derivation.rules:
             wanted = [position for position in served if needed[position]]
             if not wanted:
                 continue
@@ -129,7 +131,7 @@ class PrimitiveBackward(Node):
         return answers
 
     def _argument(self, name: str, gradients: Gradients) -> Any:
-        plan = self.plan
+        derivation = self.derivation
         if name == "grad":
             return gradients[0] if len(gradients) == 1 else self.with_zeros(gradients)
         if name == "out":
@@ -137,14 +139,14 @@ class PrimitiveBackward(Node):
                 saved.unpack(self._own_edge(at), self) for at, saved in enumerate(self.results)
             ]
             return results[0] if len(results) == 1 else tuple(results)
-        if name in plan.places:
-            place = plan.places[name]
+        if name in derivation.places:
+            place = derivation.places[name]
             if isinstance(place, int):
                 return self._operand(place)
             return [self._operand(position) for position in range(len(self.edges))[place]]
         if name in self.attrs:
             return self.attrs[name]
-        return self.specs[plan.places[name.removesuffix("_spec")]]
+        return self.specs[derivation.places[name.removesuffix("_spec")]]
 
     def _operand(self, position: int) -> Any:
         assert self.operands is not None
@@ -180,7 +182,7 @@ def _is_part(view: Spec, source: Spec) -> bool:
 
 def saves_first_operand(primitive: Primitive, operands: Sequence[Any]) -> bool:
     """Whether a call now would keep its first operand for the backward pass."""
-    return 0 in plan_of(primitive, tuple(map(history.is_tracked, operands))).saves
+    return 0 in derivation_of(primitive, tuple(map(history.is_tracked, operands))).saves
 
 
 def _autograd(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
@@ -208,14 +210,14 @@ def record(
     edges: list[Edge | None],
 ) -> None:
     """Make a call that has been run the producer of its results."""
-    plan = plan_of(primitive, tuple(map(bool, edges)))
+    derivation = derivation_of(primitive, tuple(map(bool, edges)))
     tracked = [at for at, result in enumerate(results) if result._spec.dtype.kind >= Kind.FLOAT]
-    if not (plan.steps and tracked):
+    if not (derivation.rules and tracked):
         return
-    for position in plan.without_formula:
+    for position in derivation.without_formula:
         edges[position] = None
     kind = ViewBackward if type(primitive) is View else PrimitiveBackward
-    node = kind(primitive, plan, operands, attrs, results, edges)
+    node = kind(primitive, derivation, operands, attrs, results, edges)
     for at in tracked:
         set_producer(results[at], (node, at))
 

@@ -1,4 +1,4 @@
-"""A tensor's metadata as one immutable value: what shape rules take and return."""
+"""A tensor's metadata as one immutable value: the abstract value that shape rules work on."""
 
 from __future__ import annotations
 
