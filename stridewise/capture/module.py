@@ -4,17 +4,10 @@ from __future__ import annotations
 
 import abc
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.function import CompiledFunction, Settings
-
-# These take a hook that is called with the module first.
-HOOK_REGISTRATIONS = (
-    "register_forward_pre_hook", "register_forward_hook", "register_full_backward_pre_hook",
-    "register_full_backward_hook",
-)  # fmt: skip
 
 
 class CompiledModule:
@@ -39,10 +32,18 @@ class CompiledModule:
         return self._compiled(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":
+            return object.__setattr__(self, name, value)
         setattr(self._orig_mod, name, value)
+        self._forget_method(name)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._orig_mod, name)
+        self._forget_method(name)
+
+    def _forget_method(self, name: str) -> None:
+        if name == "forward":
+            object.__setattr__(self, "_compiled_method", None)
 
     def __eq__(self, other: object) -> Any:
         return self._orig_mod == getattr(other, "_orig_mod", other)
@@ -57,40 +58,16 @@ class CompiledModule:
     @property
     def forward(self) -> Callable[..., Any]:
         plain, compiled = self._orig_mod.forward, self._compiled_method
-        if compiled is None or compiled._function != plain:
-            compiled = CompiledFunction(plain, self._compiled._settings, self._compiled._cache)
+        if compiled is None or compiled._uncompiled != plain:
+            compiled = CompiledFunction(
+                plain, self._compiled._compile_options, self._compiled._trace_cache
+            )
             object.__setattr__(self, "_compiled_method", compiled)
         return compiled
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        settings: Settings = self._compiled._settings
+        settings: Settings = self._compiled._compile_options
         return settings.reduced(self._orig_mod)
-
-
-class HookOnCompiled:
-    """The original runs the hooks, but this one gets the module that it was registered on."""
-
-    def __init__(self, hook: Callable[..., Any], compiled: CompiledModule) -> None:
-        self.hook, self.compiled = hook, weakref.ref(compiled)
-
-    def __call__(self, module: Any, *args: Any) -> Any:
-        compiled = self.compiled()
-        is_ours = compiled is not None and compiled._orig_mod is module
-        return self.hook(compiled if is_ours else module, *args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.hook,)
-
-
-def _registration(name: str) -> Callable[..., Any]:
-    def register(self: CompiledModule, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._orig_mod, name)(HookOnCompiled(hook, self), *args, **kwargs)
-
-    return register
-
-
-for _name in HOOK_REGISTRATIONS:
-    setattr(CompiledModule, _name, _registration(_name))
 
 
 def compile_module(module: Any, settings: Settings) -> Any:

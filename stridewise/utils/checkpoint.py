@@ -11,6 +11,7 @@ from typing import Any
 
 from stridewise.eager.autograd.modes import enable_grad, is_grad_enabled
 from stridewise.eager.autograd.saved import SavedForUser, SavedTensor, saved_tensors_hooks
+from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core import autocast
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
@@ -25,6 +26,7 @@ class CheckpointError(RuntimeError):
     """A checkpointed function did something else when it ran again."""
 
 
+@never_trusted
 def checkpoint(
     function: Callable[..., Any],
     *args: Any,

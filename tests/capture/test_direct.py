@@ -22,7 +22,7 @@ GAIN = 2.0
 
 
 def cache_of(compiled):
-    return getattr(compiled, "_compiled", compiled)._cache
+    return getattr(compiled, "_compiled", compiled)._trace_cache
 
 
 def ramp(*shape):
@@ -253,7 +253,7 @@ def with_state():
     return {
         "appends": (appends, "changes Python objects"),
         "counts": (counts, "changes Python objects"),
-        "seeds": (seeds, "`manual_seed`"),
+        "seeds": (seeds, "manual_seed`"),
         "imports": (imports, "import"),
         "iterator": (lambda x: x + next(rates), "`rates`"),
         "array": (lambda x: x + float(array[0]), "ndarray"),

@@ -40,7 +40,7 @@ def follows(make, direct=True):
                 before = torch.stats(function).direct_calls
                 seen.append(function(whole(3)))
                 is_direct = torch.stats(function).direct_calls > before
-                assert is_direct == direct, function._cache.replay_reason
+                assert is_direct == direct, function._trace_cache.replay_reason
             else:
                 seen.append(function(whole(3)))
         return seen
@@ -374,7 +374,7 @@ def test_a_debugger_keeps_its_hook_and_sees_every_call():
         assert sys.gettrace() is hook
     finally:
         sys.settrace(before)
-    assert lines.count("<lambda>") >= 4 and "debugger" in compiled._cache.replay_reason
+    assert lines.count("<lambda>") >= 4 and "debugger" in compiled._trace_cache.replay_reason
 
 
 def test_without_a_known_layout_every_call_is_replayed(monkeypatch):

@@ -188,7 +188,7 @@ def compiled_collectives_keep_their_order_and_are_never_dead(rank, size):
                 seen.append((function(x, y), x))
             assert_same(seen[1], seen[0])
         if "fullgraph" in options and rank != 1:
-            assert torch.stats(compiled).direct_calls >= 2, compiled._cache.replay_reason
+            assert torch.stats(compiled).direct_calls >= 2, compiled._trace_cache.replay_reason
 
 
 @scenario

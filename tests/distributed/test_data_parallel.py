@@ -56,7 +56,7 @@ def assert_ranks_agree(value):
 
 def assert_direct(compiled):
     function = getattr(compiled, "_compiled", compiled)
-    assert torch.stats(compiled).direct_calls, function._cache.replay_reason
+    assert torch.stats(compiled).direct_calls, function._trace_cache.replay_reason
 
 
 def assert_trains_as_one(rank, size, wrap, step=train_step):
@@ -82,7 +82,7 @@ def half_batches_with_the_whole_step_compiled(rank, size):
     step = torch.compile(train_step, fullgraph=True)
     for _ in range(2):  # The second model passes every guard but that on its number.
         assert_trains_as_one(rank, size, DistributedDataParallel, step)
-    assert torch.stats(step).direct_calls >= 30, step._cache.replay_reason
+    assert torch.stats(step).direct_calls >= 30, step._trace_cache.replay_reason
 
 
 @PAIR.add

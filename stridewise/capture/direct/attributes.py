@@ -8,8 +8,9 @@ from typing import Any
 
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.classes import ABSENT, look_up
-from stridewise.capture.direct.guards import CHANGES_OBJECTS, Guards
+from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved
+from stridewise.capture.direct.stores import CHANGES_OBJECTS
 from stridewise.eager.core.tensor import Tensor
 
 # What a class shows of itself. The others lead past the guards, as `__dict__` does.
@@ -35,7 +36,7 @@ class Attributes:
             return self._use_descriptor(member, owner, name, "fget")
         if issubclass(kind, type):
             guards.guard_class(owner)
-            self._pin(look_up(owner, name), name)
+            self._find(owner, look_up(owner, name), name)
         elif kind is types.MethodType and member is ABSENT:
             self._call(getattr, [owner.__func__, name])
         elif (table := self.table_of(owner)) is not None:
@@ -46,7 +47,7 @@ class Attributes:
                 guards.read_item(table, "__getattr__")
                 if "__getattr__" in table:
                     self._call(table["__getattr__"], [name])
-        self._pin(member, name)
+        self._find(kind, member, name)
 
     def store(self, owner: Any, name: str, *value: Any) -> None:
         """With no value, it deletes."""
@@ -107,6 +108,16 @@ class Attributes:
         member = look_up(kind, name, after=proxy.__thisclass__)
         if _is_data_descriptor(member):
             self._use_descriptor(member, proxy.__self__, name, "fget")
+        else:
+            self._find(kind, member, name)
+
+    def _find(self, cls: type, member: Any, name: str) -> None:
+        """Data is read from its class each time, so that no entry keeps what a class once held."""
+        is_data = member is not ABSENT and look_up(type(member), "__get__") is ABSENT
+        if is_data and not natives.is_plain(member):
+            home = next(base for base in cls.__mro__ if vars(base).get(name, ABSENT) is member)
+            table, key = map(self._guards.script.constant, (home, name))
+            self._guards.find(f"vars({table})[{key}]", member, f"`{name}`")
         else:
             self._pin(member, name)
 

@@ -9,6 +9,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.attributes import Attributes
 from stridewise.capture.direct.classes import ABSENT, look_up
-from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made, unbound
+from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved
 
@@ -28,7 +29,6 @@ MOVING_METHODS = (
     "values", "items", "__iter__", "__reversed__",
 )  # fmt: skip
 KEYED_METHODS = ("add", "discard", "pop", "__contains__", "__delitem__", "move_to_end")
-HASHED = (*natives.MAPPINGS, set, frozenset)
 
 
 class Calls:
@@ -42,6 +42,7 @@ class Calls:
         """`args` has the values of keyword arguments too."""
         kind = type(callee)
         if kind is types.FunctionType:
+            self._guards.guard_function(callee)  # If the arguments do not fit, no frame starts.
             return True
         if kind is types.MethodType:
             return self.call(callee.__func__, [callee.__self__, *args])
@@ -53,7 +54,7 @@ class Calls:
             self._guards.read_answer(weakref.ref.__call__, [callee], callee())
             return True
         if kind in natives.FUNCTIONS or (kind is type and not natives.is_mutable(callee)):
-            function, bound = unbound(callee)
+            function, bound = natives.unbound(callee)
             return self._call_native(function, bound + args, callee)
         return self.special("__call__", callee, *args)
 
@@ -89,6 +90,7 @@ class Calls:
             if type(each) not in natives.VALUES:
                 self._guards.require_transparent(each)
                 self._guards.open(each)
+                self._guards.guard_order(each)
         return False
 
     def compute_with_numpy(self, function: Callable[..., Any], args: list[Any]) -> bool:
@@ -102,7 +104,10 @@ class Calls:
 
     def _call_native(self, function: Any, args: list[Any], callee: Any) -> bool:
         if model := _MODELS.get(function):
-            model(self, *args)
+            try:
+                model(self, *args)
+            except TypeError:
+                raise self._guards.opaque(callee, f"this use of {function.__name__}") from None
             return function is not iter
         if isinstance(function, natives.METHODS) and self._call_method(function, args):
             return True
@@ -129,7 +134,7 @@ class Calls:
             (attributes.load if name == "__getattribute__" else attributes.store)(*args)
         elif name == "__call__" and home is type:
             self._construct(owner, rest)
-        elif name == "__call__" and (home is functools.partial or home is types.FunctionType):
+        elif name == "__call__" and home in (functools.partial, types.FunctionType, itemgetter):
             self.expose(args)
         elif home in natives.CONTAINERS:
             self._guards.require_transparent(owner)
@@ -157,7 +162,9 @@ class Calls:
         elif name in MOVING_METHODS:
             guards.open(owner)
             guards.read_fields(owner)
-        elif name == "__getitem__" or (name in KEYED_METHODS and home in HASHED):
+        elif name == "pop" and home is set:
+            self.iterate(owner)
+        elif name == "__getitem__" or (name in KEYED_METHODS and home in natives.HASHED):
             guards.open(owner)
             self.expose(rest[:1])
         elif name == "extend":
@@ -176,9 +183,10 @@ class Calls:
             self.expose(args)
 
     def _exc_info(self) -> None:
-        if sys.exception() is not None:
-            raise NotProved("it looks at the exception that is being handled")
-        self._guards.read_answer(sys.exception, [], None)
+        if sys.exception() is None:
+            self._guards.read_answer(sys.exception, [], None)
+        elif sys.exception() is self._guards.outer_exception:
+            raise NotProved("it looks at an exception that its caller is handling")
 
     def _getattr(self, owner: Any, name: str, default: Any = None) -> None:
         self.load_attribute(owner, name)

@@ -10,6 +10,7 @@ from stridewise.capture.direct import cpython, natives
 
 ABSENT: Any = object()
 
+_DESCRIPTORS = (*natives.METHODS, *natives.SLOTS, types.ClassMethodDescriptorType)
 _NOT_METHODS = ("__wrapped__", "__orig_class__", "__origin__", "__objclass__", "__class__")
 
 
@@ -59,7 +60,7 @@ def _summarise(cls: type, version: int) -> Summary:
                     if part is member and natives.is_written_in_python(type(part)):
                         objects.append(name)
                     else:
-                        is_transparent &= isinstance(part, (*natives.METHODS, *natives.SLOTS))
+                        is_transparent &= isinstance(part, _DESCRIPTORS)
     return Summary(version, is_transparent, frozenset(functions), frozenset(codes), tuple(objects))
 
 

@@ -11,6 +11,7 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.results import Rebuilder, contents_key
 from stridewise.capture.direct.script import NotProved, listed
+from stridewise.capture.direct.stores import lasting_stores
 from stridewise.capture.direct.tensors import VARIABLE, Known, gradient_of
 from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.journal import Checked, Journal, Run
@@ -31,7 +32,8 @@ class EntryWriter:
     def __init__(self, guards: Guards, journal: Journal, recorder: Recorder) -> None:
         if journal.obstacle is not None:
             raise NotProved(*journal.obstacle)
-        self._stores = guards.finish()
+        guards.finish()
+        self._stores = lasting_stores(guards.sources.values(), guards.reads, guards.writes)
         self.guards, self.script = guards, guards.script
         self.journal, self.recorder = journal, recorder
         self.rebuilder = Rebuilder(guards)
@@ -77,11 +79,6 @@ class EntryWriter:
         return found
 
     def _effect_argument(self, value: Any) -> str:
-        """An effect sees objects as they are before the call, so the call must leave them be."""
-        source = self.guards.sources.get(id(value))
-        is_changed = source and type(value) is not tuple and (source.is_written or source.is_open)
-        if is_changed and natives.container_of(value):
-            raise NotProved("it changes, or goes through, the options or the state of an optimizer")
         name = self.guards.name_of(value)
         if name is None or isinstance(value, Tensor):
             raise NotProved("it makes its optimizer or generator, or an option of one is a tensor")

@@ -23,12 +23,16 @@ from stridewise.eager.runtime.generator import Generator
 
 MOST_EXPOSED = 2_000_000  # Objects in one call, so that watching it takes seconds at worst.
 
+# With any of these, an object is a sequence, a function or an operand that answers for itself.
+_PROTOCOLS = ("__iter__", "__call__", "__radd__", "__rsub__", "__rmul__", "__rmatmul__")
+_TESTED_FOR = (type, types.FunctionType, types.ModuleType)  # As in `map(type, items)`.
 _SHUT = natives.VALUES | {Tensor, Varying}  # There is nothing more to see in these.
 
 
 class Viewer(enum.Enum):
     C = enum.auto()
     OPERATOR = enum.auto()  # It might read attributes, so it gets only what it is known to take.
+    TRANSFORM = enum.auto()  # It only calls what it is given, or hands it on.
     TEXT = enum.auto()  # `repr` and its like, which may show an address.
     HASH = enum.auto()  # So may `hash`.
 
@@ -63,15 +67,13 @@ class Exposure:
         guards.compare(value)
         if viewer is Viewer.OPERATOR and not _suits_operators(kind):
             raise guards.opaque(value, f"a {kind.__name__} that an operator is given")
-        if natives.is_mutable(kind):
-            guards.handed_over |= summary_of(kind).codes
-        elif kind is types.FunctionType:
-            guards.handed_over.add(id(value.__code__))
+        if viewer in (Viewer.OPERATOR, Viewer.TRANSFORM):
+            guards.handed_over |= _code_of(value)
         if natives.container_of(value):
             guards.open(value)
+            guards.guard_order(value)
             return natives.contents_of(value) + guards.read_fields(value)
         if kind is types.GeneratorType:
-            guards.handed_over.add(id(value.gi_code))
             return []
         if kind is types.CellType:
             guards.read_field(value, vars(kind)["cell_contents"])
@@ -88,19 +90,16 @@ class Exposure:
         guards = self._guards
         if isinstance(value, type):
             guards.require_transparent(value)
-            is_known = natives.is_pure(value) or value in natives.VALUES or value in _FIELD_TYPES
+            is_known = natives.is_pure(value) or value in natives.VALUES or value in _TESTED_FOR
             if not (is_known or (natives.is_mutable(value) and can_be_made(guards, value))):
                 raise guards.opaque(value, value.__name__)
             return []
         if not isinstance(value, natives.FUNCTIONS):
             return []
-        function, bound = unbound(value)
+        function, bound = natives.unbound(value)
         if not natives.is_pure(function):
             raise guards.opaque(value, value.__name__)
         return bound
-
-
-_FIELD_TYPES = (types.FunctionType, types.ModuleType)
 
 
 def can_be_made(guards: Guards, cls: type) -> bool:
@@ -108,15 +107,11 @@ def can_be_made(guards: Guards, cls: type) -> bool:
     return guards.guard_class(cls) and look_up(cls, "__del__") is ABSENT
 
 
-def unbound(function: Any) -> tuple[Any, list[Any]]:
-    """A C function as its class has it, and the object that it is bound to, if any."""
-    owner = getattr(function, "__self__", None)
-    if owner is not None and not issubclass(type(owner), (type, types.ModuleType)):
-        for base in type(owner).__mro__:
-            method = vars(base).get(function.__name__)
-            if isinstance(method, natives.METHODS) and method.__get__(owner) == function:
-                return method, [owner]
-    return function, []
+def _code_of(value: Any) -> frozenset[int]:
+    """The code that whoever has the value can run."""
+    if type(value) in (types.FunctionType, types.GeneratorType):
+        return frozenset({id(getattr(value, "__code__", None) or value.gi_code)})
+    return summary_of(type(value)).codes if natives.is_mutable(type(value)) else frozenset()
 
 
 def _shows_address(kind: type, viewer: Viewer) -> bool:
@@ -134,7 +129,7 @@ def _is_our_option(value: Any) -> bool:
 
 def _suits_operators(kind: type) -> bool:
     is_known = issubclass(kind, (slice, types.CellType, enum.Enum, Generator, int, float))
-    return is_known or any(look_up(kind, name) is not ABSENT for name in ("__iter__", "__call__"))
+    return is_known or any(look_up(kind, name) is not ABSENT for name in _PROTOCOLS)
 
 
 def _is_frame_like(value: Any) -> bool:

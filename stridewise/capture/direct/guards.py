@@ -10,7 +10,10 @@ Finding an object guards its type. What it holds is guarded only when that is re
 from __future__ import annotations
 
 import collections
+import enum
+import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +21,7 @@ from stridewise.capture.direct import classes, cpython, natives
 from stridewise.capture.direct.classes import ABSENT
 from stridewise.capture.direct.places import Field, Item, Place, Source
 from stridewise.capture.direct.script import NotProved, Script, listed
+from stridewise.capture.direct.stores import PRESENT, refuse_other_contents
 from stridewise.capture.direct.tensors import TensorGuards
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.capturing.effects import Access
@@ -30,9 +34,6 @@ from stridewise.eager.runtime.generator import default_generator
 
 MOST_GUARDS = 100_000
 MODES = ("included", "allowed", "default_device", "inference", "autocast", "saving_hooks", "level")
-CHANGES_OBJECTS = "it changes Python objects in a way that only running it can repeat"
-
-PRESENT = object()  # All that was read of a place is that it holds something.
 
 
 class Guards:
@@ -42,12 +43,14 @@ class Guards:
         self.script = Script()
         self.tensors = TensorGuards(self.script)
         self.sources: dict[int, Source] = {}  # By the identity of the object.
-        self.writes: dict[str, Place] = {}  # Like the reads, by the expression of the place.
+        self.reads: dict[str, tuple[Place, Any]] = {}  # By the expression of the place.
+        self.writes: dict[str, Place] = {}
         self.methods: set[int] = set()  # The functions of the guarded classes.
         self.made: set[int] = set()  # The code of the functions that the call has made.
         self.handed_over: set[int] = set()  # Code that is watched even if an operator runs it.
-        self._reads: dict[str, tuple[Place, Any]] = {}
         self._functions: set[int] = set()  # Those that have run.
+        self._scalars: dict[int, tuple[Any, list[str]]] = {}  # With the variables that have each.
+        self.outer_exception = sys.exception()
         self._queries: set[str] = set()
         self._is_transparent: dict[int, tuple[type, bool]] = {}
         self._compared: set[type] = set()  # Where it matters which instances are one object.
@@ -81,7 +84,8 @@ class Guards:
         if kind in natives.SINGLETONS:
             script.require(f"{expression} is {script.constant(value)}")
         elif kind in natives.SCALARS:
-            script.require(self._equality(script.look_up(expression), value))
+            script.require(self._equality(name := script.look_up(expression), value))
+            self._scalars.setdefault(id(value), (value, []))[1].append(name)
         elif source := self.sources.get(id(value)):
             if expression != source.name:
                 script.require(f"{expression} is {source.name}")
@@ -122,10 +126,12 @@ class Guards:
         self.guard_class(kind)
         if issubclass(kind, Tensor):
             self._add_tensor(source)
-        elif issubclass(kind, tuple):  # It may also be a constant of some code, which is not read.
+        elif issubclass(kind, (tuple, frozenset)):  # It may also be a constant of some code.
             self.open(value)
-        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
-            self.pin(value.__self__, label)
+        elif kind in natives.FUNCTIONS and (bound := natives.unbound(value))[1]:
+            owner = self.script.look_up(f"{name}.__self__")
+            self.find(owner, value.__self__, label)
+            self.script.require(f"{name} == {self.script.constant(bound[0])}.__get__({owner})")
         elif kind is types.MethodType:
             self.read_fields(value)
 
@@ -174,6 +180,8 @@ class Guards:
         self._functions.add(id(function))
         name, code = source.name, function.__code__
         is_pinned = name in script.constants
+        if trust_in(code) is Trust.OPERATOR:
+            return
         is_ours = is_pinned and code.co_filename.startswith(PACKAGE)
         if not is_ours:
             script.require(f"{name}.__code__ is {script.constant(code)}")
@@ -210,6 +218,18 @@ class Guards:
         if id(value) in self.sources and not _is_fixed(value):
             self._compared.add(type(value))
 
+    def guard_identity(self, scalar: Any) -> None:
+        """Wherever this scalar was read, a later call must find not only an equal one."""
+        for name in self._scalars.get(id(scalar), (None, []))[1]:
+            self.script.require(f"{name} is {self.script.constant(scalar, id(scalar))}")
+
+    def guard_order(self, members: Any) -> None:
+        """The order of a set that the call has made follows from its members' addresses."""
+        if isinstance(members, (set, frozenset)) and id(members) not in self.sources:
+            for each in natives.contents_of(members):
+                if id(each) in self.sources and not _is_fixed(each):
+                    self.guard_address(each)
+
     def guard_address(self, value: Any) -> None:
         if (source := self.sources.get(id(value))) is None:
             raise NotProved("it uses the address of an object that it has made")
@@ -217,12 +237,12 @@ class Guards:
 
     def name_of(self, value: Any) -> str | None:
         """An expression for an object that needs no building."""
-        if natives.is_plain(value) or issubclass(type(value), type):
-            return self.script.constant(value)
         if value is default_generator:
             self.pin(value, "the default generator")
-        source = self.sources.get(id(value))
-        return source.name if source else None
+        if source := self.sources.get(id(value)):
+            return source.name
+        is_constant = natives.is_plain(value) or issubclass(type(value), (type, enum.Enum))
+        return self.script.constant(value) if is_constant else None
 
     # Reading. Each of these does nothing for an object that the call has made.
 
@@ -303,6 +323,16 @@ class Guards:
             is_exact = type(container) is base
             items = source.name if is_exact else self.script.call(base.__iter__, source.name)
             self._unpack(items, source.original, source.label)
+        if base in natives.HASHED:
+            self._pin_keys(source.original, source.label)
+
+    def _pin_keys(self, keys: Iterable[Any], label: str) -> None:
+        """A look-up that misses runs no `__eq__`, so nothing else would guard what a key holds."""
+        for key in keys:
+            if type(key) in (tuple, frozenset):
+                self._pin_keys(key, label)
+            elif not self.is_key(key):
+                self.pin(key, label)
 
     def _open_mapping(self, name: str, base: Any, original: dict[Any, Any], label: str) -> None:
         script = self.script
@@ -336,7 +366,7 @@ class Guards:
         return Item(self.script, source, key, str(self.name_of(key)))
 
     def _read(self, place: Place, label: str, only_presence: bool = False) -> None:
-        earlier = self._reads.get(place.expression)
+        earlier = self.reads.get(place.expression)
         is_covered = earlier is not None and (only_presence or earlier[1] is not PRESENT)
         if is_covered or place.expression in self.writes:
             return
@@ -348,7 +378,7 @@ class Guards:
             self.script.require(place.presence())
         else:
             self.find(place.expression, value, label)
-        self._reads[place.expression] = place, value
+        self.reads[place.expression] = place, value
 
     # Writing.
 
@@ -364,7 +394,21 @@ class Guards:
         if source := self.sources.get(id(owner)):
             self._write(Field(self.script, source, descriptor))
 
+    def hand_to_effect(self, args: Sequence[Any]) -> None:
+        """A direct call gives an effect its dicts as they were, and tests guards before it runs."""
+        for table in args:
+            if (source := self.sources.get(id(table))) and isinstance(table, dict):
+                self._keep_original(source)
+                if source.is_written or source.is_open:
+                    self.open(table)
+                    refuse_other_contents(source, source.original)
+
     def _write(self, place: Place) -> None:
+        old = place.current()
+        has_finalizer = classes.look_up(type(old), "__del__") is not ABSENT
+        is_fleeting = not (issubclass(type(old), Tensor) or _is_fixed(old))
+        if is_fleeting and (has_finalizer or weakref.getweakrefcount(old)):
+            raise NotProved("it drops an object whose end can be seen")
         self.writes.setdefault(place.expression, place)
         place.owner.is_written = True
         self.compare(place.owner.value)
@@ -377,8 +421,8 @@ class Guards:
 
     # The end of the call.
 
-    def finish(self) -> list[tuple[Place, Any]]:
-        """Returns what the call has left in the places that it wrote, having changed no more."""
+    def finish(self) -> None:
+        """Add the guards that concern several objects at once."""
         if _modes() != self._modes:
             raise NotProved("it leaves its thread in another mode")
         self.tensors.finish()
@@ -386,51 +430,9 @@ class Guards:
         for source in self.sources.values():
             if type(source.value) in self._compared and not source.is_told_apart:
                 groups[type(source.value)].append(source.name)
-            if source.is_open:
-                self._refuse_changed_contents(source)
         for names in groups.values():
             if len(names) > 1:
                 self.script.require(f"len({{*map(id, ({listed(names)}))}}) == {len(names)}")
-        for expression, read in self._reads.items():
-            _refuse_changed(*read, is_written=expression in self.writes)
-        stores = [(x, x.current()) for x in self.writes.values() if not self._is_as_guarded(x)]
-        if any(value is ABSENT for _, value in stores):
-            raise NotProved(CHANGES_OBJECTS)
-        return stores
-
-    def _is_as_guarded(self, place: Place) -> bool:
-        """Whether what was written has been put back."""
-        if place.owner.is_open and isinstance(place, Item):
-            return natives.is_same(place.original(), place.current())
-        read = self._reads.get(place.expression)
-        return read is not None and natives.is_same(read[1], place.current())
-
-    def _refuse_changed_contents(self, source: Source) -> None:
-        expected = source.original
-        if isinstance(expected, dict):
-            places = self.writes.values() if source.is_written else ()
-            written = [each for each in places if each.owner is source and isinstance(each, Item)]
-            for item in written:
-                _refuse_changed(item, item.original(), is_written=True)
-            now = expected | {x.key: x.current() for x in written if x.current() is not ABSENT}
-            expected = [*now, *now.values()]
-        found = natives.contents_of(source.value)
-        if len(found) != len(expected) or not all(map(natives.is_same, found, expected)):
-            raise NotProved(f"{CHANGES_OBJECTS}: {source.label}")
-
-
-def _refuse_changed(place: Place, old: Any, is_written: bool) -> None:
-    """A place may be given another object. With another value, the next call would be a miss."""
-    new = place.current()
-    if old is PRESENT:
-        is_kept = new is not ABSENT
-    else:
-        is_object = old is not ABSENT and type(old) not in natives.VALUES
-        is_kept = natives.is_same(old, new) or (is_written and is_object)
-    if not is_kept:
-        key = place.key if isinstance(place, Item) else None
-        label = f"`{key}`" if type(key) is str else place.owner.label
-        raise NotProved(f"{CHANGES_OBJECTS}: {label}")
 
 
 def _modes() -> tuple[Any, ...]:
@@ -438,7 +440,9 @@ def _modes() -> tuple[Any, ...]:
 
 
 def _is_fixed(value: Any) -> bool:
-    """Any other function may have a model in its closure, which an entry must not keep alive."""
+    """Any other function may be bound to a model, which an entry must not keep alive."""
+    if type(value) in natives.FUNCTIONS:
+        return not natives.unbound(value)[1]
     if type(value) is not types.FunctionType:
         return natives.is_fixed(value)
     code = value.__code__

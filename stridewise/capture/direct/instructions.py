@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -227,8 +228,8 @@ def _expose_all(running: Running, instruction: Instruction) -> None:
 
 @rule("RAISE_VARARGS")
 def _raise(running: Running, instruction: Instruction) -> None:
-    if not instruction.argument:  # What it raises again may be older than the call.
-        raise NotProved("a bare `raise` cannot be followed")
+    if not instruction.argument and sys.exception() is running.guards.outer_exception:
+        raise NotProved("it raises again what its caller is handling")
     _expose_all(running, instruction)
 
 
@@ -256,12 +257,12 @@ def _is(running: Running, instruction: Instruction) -> None:
     guards, (a, b) = running.guards, running.operands(instruction, 2)
     if type(a) is not type(b) or issubclass(type(a), Tensor):  # Tensors are always told apart.
         return
-    are_found = id(a) in guards.sources and id(b) in guards.sources
-    is_shared_freely = type(a) in (tuple, frozenset) and not are_found
-    if is_shared_freely or (type(a) in natives.SCALARS and natives.is_same(a, b)):
+    if type(a) in (tuple, frozenset) and not (id(a) in guards.sources and id(b) in guards.sources):
         raise NotProved(f"whether two equal {type(a).__name__}s are one object is not guarded")
-    guards.compare(a)
-    guards.compare(b)
+    for each in (a, b):
+        guards.compare(each)
+        if natives.is_same(a, b):
+            guards.guard_identity(each)
 
 
 @rule("""

@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 import types
+import typing
 import weakref
 from typing import Any
 
@@ -27,6 +28,7 @@ VALUES = SCALARS | SINGLETONS  # They never change, and refer to nothing that do
 
 MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, collections.deque)
+HASHED = (*MAPPINGS, set, frozenset)
 # Reading any attribute of these is harmless. Those that are listed, C code reads by itself.
 FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -41,10 +43,12 @@ FIELDS: dict[type, tuple[str, ...]] = {
     types.FunctionType: (),
     types.ModuleType: (),
     types.CellType: (),
+    types.CodeType: (),
     weakref.ref: (),
     object: (),
 }
-TRANSPARENT = frozenset({*CONTAINERS, *FIELDS, int, float, str})  # What classes may build on.
+# What classes may build on.
+TRANSPARENT = frozenset({*CONTAINERS, *FIELDS, int, float, str, typing.Generic})
 
 METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType, np.ufunc, *METHODS)
@@ -53,7 +57,7 @@ NAMED_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignor
 # Which one it is says all that there is to say of these.
 FIXED = (
     *FUNCTIONS, *SLOTS, NAMED_FIELD, types.ClassMethodDescriptorType, types.UnionType,
-    types.GenericAlias,
+    types.GenericAlias, types.CodeType,
 )  # fmt: skip
 
 _PURE_BUILTINS = """
@@ -62,10 +66,11 @@ _PURE_BUILTINS = """
     set slice sorted str sum tuple zip
 """
 _PURE_OPERATORS = """
-    abs add and_ concat contains countOf eq floordiv ge getitem gt index indexOf inv invert
-    itemgetter le lshift lt matmul mod mul ne neg not_ or_ pos pow rshift sub truediv truth xor
+    abs add and_ concat contains countOf delitem eq floordiv ge getitem gt iadd iand imul index
+    indexOf inv invert ior isub itemgetter itruediv le lshift lt matmul mod mul ne neg not_ or_ pos
+    pow rshift setitem sub truediv truth xor
 """
-# These reach their arguments only through special methods, and do nothing else.
+# These reach their arguments only through special methods, and change nothing else.
 _PURE = (
     *[getattr(builtins, name) for name in _PURE_BUILTINS.split()],
     *[getattr(operator, name) for name in _PURE_OPERATORS.split()],
@@ -99,6 +104,17 @@ def is_pure(function: Any) -> bool:
         return False
     is_known = owner in _HAVE_PURE_METHODS or is_exception(owner)
     return is_known and function.__name__ not in _REFLECTIVE
+
+
+def unbound(function: Any) -> tuple[Any, list[Any]]:
+    """A C function as its class has it, and the object that it is bound to, if any."""
+    owner = getattr(function, "__self__", None)
+    if owner is not None and not issubclass(type(owner), (type, types.ModuleType)):
+        for base in type(owner).__mro__:
+            method = vars(base).get(function.__name__)
+            if isinstance(method, METHODS) and method.__get__(owner) == function:
+                return method, [owner]
+    return function, []
 
 
 def is_exception(cls: type) -> bool:

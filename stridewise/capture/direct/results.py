@@ -37,11 +37,16 @@ class Rebuilder:
         kind, script = type(value), self.script
         if kind is Tensor:
             return self._tensor(value)
-        if kind is list:
-            return script.compute(f"[{listed(map(self.build, value))}]")
-        if kind is dict:
-            pairs = [f"{self.build(key)}: {self.build(item)}" for key, item in value.items()]
-            return script.compute(f"{{{listed(pairs)}}}")
+        if kind is list or kind is dict:
+            # It has its name first, since its items may lead back to it.
+            name = self.built[id(value)] = script.compute("[]" if kind is list else "{}")
+            if kind is list:
+                filling = f"{name} += [{listed(map(self.build, value))}]"
+            else:
+                pairs = [f"{self.build(key)}: {self.build(item)}" for key, item in value.items()]
+                filling = f"{name} |= {{{listed(pairs)}}}"
+            script.statements.append(filling)
+            return name
         if isinstance(value, tuple) and not hasattr(value, "__dict__"):
             items = f"({listed(map(self.build, value))})"
             is_plain = kind is tuple

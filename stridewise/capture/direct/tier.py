@@ -15,6 +15,7 @@ from stridewise.eager.core.state import local
 
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
 LONGEST_WAIT = 4096
+NEVER_ALIKE = "the sizes, numbers or objects that it reads have been new on each call"
 
 
 class DirectTier:
@@ -22,7 +23,7 @@ class DirectTier:
 
     def __init__(self, cache: TraceCache) -> None:
         self.entries, self._cache = Entries(), cache
-        self._attempts = self._calls_to_wait = self._direct_calls = 0
+        self._attempts = self._calls_to_wait = self._direct_calls = self._unconfirmed = 0
         self._is_confirming = False
 
     def replay(
@@ -37,9 +38,11 @@ class DirectTier:
             self._attempts += 1  # It is likely to be refused again.
             self._is_confirming = False
         else:
-            self._cache.replay_reason = None
+            is_in_use = self.entries.offer(found)
+            self._unconfirmed = 0 if is_in_use else self._unconfirmed + 1
+            self._cache.replay_reason = NEVER_ALIKE if self._unconfirmed > 3 else None
             # However long the wait has grown, a prediction is tested by the very next call.
-            self._is_confirming = not (self.entries.offer(found) or self._is_confirming)
+            self._is_confirming = not (is_in_use or self._is_confirming)
         return result
 
     def _is_time_to_try(self) -> bool:

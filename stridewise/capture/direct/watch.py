@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import gc
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType
@@ -81,7 +82,9 @@ class Watcher:
         if self.refusal is not None:
             return call_user(*self._call)
         state = local.state
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand.
+        # Python 3.12 reports no instructions unless some frame has asked beforehand. That one must
+        # never run: 3.12.1 crashes if a frame asks on a thread that has no hook.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         try:
             state.watcher = self
             sys.settrace(self._on_call)
@@ -100,6 +103,9 @@ class Watcher:
     def note_query(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
         self._attempt(self.guards.read_answer, query, args, answer)
 
+    def note_effect(self, args: Sequence[Any]) -> None:
+        self._attempt(self.guards.hand_to_effect, args)
+
     def note_gradient(self, tensor: Tensor, access: Access) -> None:
         self._attempt(self.guards.read_gradient, tensor, access)
 
@@ -116,8 +122,9 @@ class Watcher:
         local.state.watcher = None
         frames = [each.frame if isinstance(each, Watched) else each for each in self._stack]
         for frame in frames:
-            frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+            _release(frame)
         self._stack.clear()
+        vars(self).pop("guards", None), vars(self).pop("_calls", None)  # They keep objects alive.
         self.refusal = self.refusal or _located(reason, frames)
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -148,10 +155,13 @@ class Watcher:
             frame.f_trace_lines = False
             return self._on_internal
         if trust is Trust.NEVER:
-            raise NotProved(f"no guard covers what `{code.co_name}` does")
+            raise NotProved(f"no guard covers what `{code.co_qualname}` does")
         if trust is Trust.OPERATOR or trust is Trust.TRANSFORM:
             if is_direct:
                 self._expose_arguments(frame, trust)
+            if trust is Trust.TRANSFORM:
+                self._expose_closure(cpython.Slots(frame).function())
+                return None  # So it comes this way every time.
             return self._look_for_hazards(code)
         if is_direct or trust is Trust.BORDER or id(code) in guards.handed_over:
             return self._watch(frame)
@@ -170,20 +180,14 @@ class Watcher:
         slots = cpython.Slots(frame)
         arguments = slots.read(0, bytecode.count_parameters(frame.f_code))
         arguments = [each for each in arguments if each is not cpython.NULL]
-        self._calls.expose(arguments, Viewer.OPERATOR if trust is Trust.OPERATOR else Viewer.C)
-        if trust is Trust.TRANSFORM:
-            self._expose_closure(slots.function())
+        self._calls.expose(
+            arguments, Viewer.OPERATOR if trust is Trust.OPERATOR else Viewer.TRANSFORM
+        )
 
     def _expose_closure(self, transform: FunctionType) -> None:
-        """And those of the transforms inside it, which will be called from trusted code."""
-        self.guards.guard_function(transform)
-        cells = transform.__closure__ or ()
-        is_older = id(transform) in self.guards.sources
-        self._calls.expose(cells if is_older else (), Viewer.OPERATOR)
-        for inner in gc.get_referents(*cells):
-            is_function = type(inner) is FunctionType and inner is not transform
-            if is_function and trust_in(inner.__code__) is Trust.TRANSFORM:
-                self._expose_closure(inner)
+        if id(transform) in self.guards.sources:
+            self.guards.guard_function(transform)
+            self._calls.expose(transform.__closure__ or (), Viewer.OPERATOR)
 
     def _watch(self, frame: FrameType) -> Any:
         slots, code = cpython.Slots(frame), frame.f_code
@@ -226,9 +230,10 @@ class Watcher:
             caller = self._stack[-2]
             is_direct = isinstance(caller, Watched) and frame.f_back is caller.frame
             if isinstance(caller, Watched) and not (is_direct and caller.is_unexamined):
-                self._calls.expose([result])
+                self._calls.expose([result], Viewer.C if is_direct else Viewer.TRANSFORM)
         self._stack.pop()
-        frame.f_trace, frame.f_trace_lines = None, True  # A generator may outlive the call.
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may outlive the call.
+            _release(frame)
 
     def _on_internal(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return" and self._stack:
@@ -240,6 +245,10 @@ class Watcher:
         if event == "line" and frame.f_lineno in hazards:
             self.refuse(hazards[frame.f_lineno])
         return self._on_line
+
+
+def _release(frame: FrameType) -> None:
+    frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
 
 
 def reason_of(error: Exception) -> str:

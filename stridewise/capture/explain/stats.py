@@ -40,4 +40,4 @@ def cache_of(compiled: Any) -> TraceCache | None:
     if isinstance(compiled, types.MethodType):
         compiled = compiled.__func__
     found = inspect.unwrap(compiled, stop=lambda each: isinstance(each, CompiledFunction))
-    return found._cache if isinstance(found, CompiledFunction) else None
+    return found._trace_cache if isinstance(found, CompiledFunction) else None

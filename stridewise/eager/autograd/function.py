@@ -13,6 +13,7 @@ from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
 from stridewise.eager.autograd.saved import SavedForUser, freed_error
+from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core import transforms
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.spec import Spec
@@ -102,6 +103,7 @@ class Function:
         raise RuntimeError(f"call {type(self).__name__}.apply(...), not an instance of the class")
 
     @classmethod
+    @never_trusted
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, and put `backward` on the tape."""
         takes_context = cls.setup_context is Function.setup_context

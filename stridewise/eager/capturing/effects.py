@@ -29,6 +29,9 @@ class Watcher(Protocol):
     def note_query(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
         """See `guarded`."""
 
+    def note_effect(self, args: Sequence[Any]) -> None:
+        """One is about to be performed."""
+
     def note_gradient(self, tensor: Tensor, access: Access) -> None:
         """It is about to happen."""
 
@@ -62,7 +65,9 @@ def perform(effect: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
     A direct call performs it again, with the objects that then stand where `args` were found. In
     a compiled call, the numbers come back as `Varying`.
     """
-    recorder = local.state.recorder
+    recorder, watcher = local.state.recorder, local.state.watcher
+    if watcher is not None:
+        watcher.note_effect(args)
     return effect(*args) if recorder is None else recorder.perform(effect, args)
 
 

@@ -221,9 +221,9 @@ class iinfo:
         dtype = resolve(type, int64)
         if dtype.kind is not Kind.INTEGER:
             raise TypeError(f"iinfo() requires an integer dtype, not {dtype}")
-        limits = np.iinfo(dtype.numpy)
-        self.dtype = dtype.name
-        self.bits, self.max, self.min = limits.bits, int(limits.max), int(limits.min)
+        self.dtype, self.bits = dtype.name, 8 * dtype.itemsize
+        self.min = -(1 << self.bits - 1) if dtype.is_signed else 0
+        self.max = self.min + (1 << self.bits) - 1
 
     def __repr__(self) -> str:
         return f"iinfo(min={self.min}, max={self.max}, dtype={self.dtype})"

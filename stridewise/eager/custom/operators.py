@@ -8,6 +8,7 @@ from typing import Any
 from stridewise.eager import pytree
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core import overrides
 from stridewise.eager.core.devices import CPU, META, Device
 from stridewise.eager.core.state import local
@@ -59,6 +60,7 @@ class CustomOperator:
     def mutated(self, arguments: Arguments) -> list[Tensor]:
         return tensors_in([arguments[name] for name in arguments if name in self.schema.mutated])
 
+    @never_trusted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if overriders := overrides.find_overriders(args, kwargs):
             return overrides.call_overriders(overriders, self, args, kwargs)

@@ -6,6 +6,7 @@ import numpy as np
 
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.capturing.reasons import needs_memory
+from stridewise.eager.capturing.trust import trusted_transform
 from stridewise.eager.core import devices, dtypes
 from stridewise.eager.core.declare import attribute, method, operator
 from stridewise.eager.core.spec import make_spec
@@ -131,6 +132,7 @@ def frombuffer(
 
 
 @converter
+@trusted_transform
 def is_tensor(obj: Any) -> bool:
     return isinstance(obj, Tensor)
 

@@ -99,7 +99,7 @@ def __iter__(input: Tensor) -> Iterator[Tensor]:
         raise TypeError("iteration over a 0-d tensor")
     if is_tracked(input):
         return iter(input.unbind())
-    return (SELECT(input, dim=0, index=index) for index in range(len(input)))
+    return (input.select(0, index) for index in range(len(input)))
 
 
 def assign_at(view: Tensor, indices: dict[int, Tensor], value: Tensor, accumulate: bool) -> None:

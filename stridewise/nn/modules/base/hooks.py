@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, restrict, set_producer
 from stridewise.eager.autograd.nodes import Gradients, Node, RemovableHandle
+from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.core.tensor import Tensor
 
 Hook = Callable[..., Any]
@@ -39,6 +41,16 @@ def hooks_in(table: HookTable) -> list[FlaggedHook]:
     return [each if isinstance(each, FlaggedHook) else FlaggedHook(each) for each in table.values()]
 
 
+# By the number of its handle, the module that each hook was registered on.
+_registered_on: weakref.WeakValueDictionary[int, Hooked] = weakref.WeakValueDictionary()
+
+
+def _module_for(runner: Hooked, number: int) -> Hooked:
+    """A compiled module shares its hooks with the original, and each hook gets its own."""
+    owner = _registered_on.get(number, runner)
+    return owner if vars(owner) is vars(runner) else runner
+
+
 class Hooked:
     """The part of `Module` that makes it callable."""
 
@@ -64,7 +76,7 @@ class Hooked:
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args)` before `forward`. It may return other arguments."""
-        return add_hook(self._forward_pre_hooks, hook, prepend, with_kwargs=with_kwargs)
+        return self._add_hook(self._forward_pre_hooks, hook, prepend, with_kwargs=with_kwargs)
 
     def register_forward_hook(
         self,
@@ -75,40 +87,50 @@ class Hooked:
         always_call: bool = False,
     ) -> RemovableHandle:
         """Call `hook(module, args, output)` after `forward`. It may return another output."""
-        return add_hook(
+        return self._add_hook(
             self._forward_hooks, hook, prepend, with_kwargs=with_kwargs, always_call=always_call
         )
 
     def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_output)`. It may return another `grad_output`."""
-        return add_hook(self._backward_pre_hooks, hook, prepend)
+        return self._add_hook(self._backward_pre_hooks, hook, prepend)
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`."""
-        return add_hook(self._backward_hooks, hook, prepend)
+        return self._add_hook(self._backward_hooks, hook, prepend)
+
+    def _add_hook(
+        self, table: HookTable, hook: Hook, prepend: bool, **flags: bool
+    ) -> RemovableHandle:
+        handle = add_hook(table, hook, prepend, **flags)
+        _registered_on[handle.id] = self
+        return handle
+
+    def _bound(self, table: HookTable) -> list[tuple[FlaggedHook, Hooked]]:
+        """Each hook, with the module to give it."""
+        return list(zip(hooks_in(table), [guarded(_module_for, self, key) for key in table]))
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output, backward, called = None, None, 0
 
-        def notify(hook: FlaggedHook) -> Any:
-            return (
-                hook(self, args, kwargs, output) if hook.with_kwargs else hook(self, args, output)
-            )
+        def notify(hook: FlaggedHook, module: Hooked) -> Any:
+            given = (args, kwargs) if hook.with_kwargs else (args,)
+            return hook(module, *given, output)
 
         try:
-            for hook in hooks_in(self._forward_pre_hooks):
-                args, kwargs = self._call_pre_hook(hook, args, kwargs)
+            for hook, module in self._bound(self._forward_pre_hooks):
+                args, kwargs = module._call_pre_hook(hook, args, kwargs)
             if self._backward_pre_hooks or self._backward_hooks:
                 backward = BackwardHooks(self)
                 args = backward.watch_inputs(args)
             output = self.forward(*args, **kwargs)
-            for hook in hooks_in(self._forward_hooks):
+            for hook, module in self._bound(self._forward_hooks):
                 called += 1
-                output = _unless_none(notify(hook), output)
+                output = _unless_none(notify(hook, module), output)
         except Exception:
-            for hook in hooks_in(self._forward_hooks)[called:]:
+            for hook, module in self._bound(self._forward_hooks)[called:]:
                 if hook.always_call:
-                    notify(hook)
+                    notify(hook, module)
             raise
         return output if backward is None else backward.watch_output(output)
 
@@ -128,9 +150,8 @@ class BackwardHooks:
     """The backward hooks of one call. A node on each side of the module sees the gradients."""
 
     def __init__(self, module: Hooked) -> None:
-        self.module = module
-        self.pre_hooks = list(module._backward_pre_hooks.values())
-        self.hooks = list(module._backward_hooks.values())
+        self.pre_hooks = module._bound(module._backward_pre_hooks)
+        self.hooks = module._bound(module._backward_hooks)
         self.input_count, self.inputs_are_tracked = 0, False
         self.grad_output: Gradients | None = None
 
@@ -144,8 +165,8 @@ class BackwardHooks:
         return getattr(type(output), "_make", tuple)(_watched(output, self._enter))
 
     def _enter(self, grad_output: Gradients) -> Gradients:
-        for hook in self.pre_hooks:
-            grad_output = _replaced(grad_output, hook(self.module, grad_output))
+        for hook, module in self.pre_hooks:
+            grad_output = _replaced(grad_output, hook(module, grad_output))
         self.grad_output = grad_output
         if not self.inputs_are_tracked:
             self._leave((None,) * self.input_count)
@@ -153,8 +174,8 @@ class BackwardHooks:
 
     def _leave(self, grad_input: Gradients) -> Gradients:
         grad_output, self.grad_output = self.grad_output, None
-        for hook in self.hooks if grad_output is not None else ():
-            grad_input = _replaced(grad_input, hook(self.module, grad_input, grad_output))
+        for hook, module in self.hooks if grad_output is not None else ():
+            grad_input = _replaced(grad_input, hook(module, grad_input, grad_output))
         return grad_input
 
 
