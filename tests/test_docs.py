@@ -1,5 +1,6 @@
 """Every Python example in the README and the manual runs. A page's blocks share their names."""
 
+import collections
 import doctest
 import re
 from pathlib import Path
@@ -31,3 +32,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
         else:
             # The blank lines make a traceback point into the page.
             exec(compile("\n" * line + block[2], str(page), "exec"), names)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`([\w/]+\.py|[\w/]+/)`", (ROOT / "docs/architecture.md").read_text())
+    folders = (ROOT, ROOT / "stridewise")
+    assert len(paths) > 50
+    assert [path for path in paths if not any((x / path).exists() for x in folders)] == []
+
+
+def test_no_folder_has_more_than_20_modules():
+    tops = ("stridewise", "tests", "tools", "benchmarks")
+    counts = collections.Counter(x.parent for top in tops for x in (ROOT / top).rglob("*.py"))
+    assert [folder for folder, count in counts.items() if count > 20] == []
