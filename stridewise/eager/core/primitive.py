@@ -216,12 +216,23 @@ class Primitive:
                 raise RuntimeError(f"can't allocate memory: {spec.shape} needs {nbytes} bytes")
 
 
+class Samplewise(Primitive):
+    """A primitive of one operand `x`, which takes any further leading dimensions as a batch."""
+
+    def __init__(self, name: str, *, derivative: Formula | None = None, **parts: Any) -> None:
+        derivatives = None if derivative is None else {"x": derivative}
+        super().__init__(name, "x", derivatives=derivatives, batching="leading", **parts)
+
+
 class View(Primitive):
     """A primitive that only makes new metadata, so it has no kernel and is never recorded.
 
     Its rule returns the view's spec and how far the storage offset moves. Capture and function
     transforms need no more than that.
     """
+
+    def __init__(self, name: str, *, rule: Formula, derivative: Formula) -> None:
+        super().__init__(name, "x", rule=rule, derivatives={"x": derivative})
 
     def __call__(self, *operands: Any, **attrs: Any) -> Tensor:
         state = local.state

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, namespaced, operator
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.algebra.matrices import (
@@ -73,13 +73,11 @@ def _cholesky_derivative(grad: Tensors, out: Tensors) -> Tensor:
     return solve_triangular(lower, half_done, upper=False, left=False)
 
 
-CHOLESKY = Primitive(
+CHOLESKY = Samplewise(
     "cholesky",
-    "a",
     rule=lambda a: (by_columns(a, a.shape), status_spec(a)),
     kernel=_cholesky_kernel,
-    derivatives={"a": _cholesky_derivative},
-    batching="leading",
+    derivative=_cholesky_derivative,
 )
 
 
@@ -159,13 +157,11 @@ def _qr_derivative(grad: Tensors, out: Tensors) -> Tensor:
     return cat([by_square, q @ by_beyond], -1)
 
 
-QR = Primitive(
+QR = Samplewise(
     "qr",
-    "a",
     rule=_qr_rule,
     kernel=lambda xp, a, mode: tuple(xp.linalg.qr(a, mode)),
-    derivatives={"a": _qr_derivative},
-    batching="leading",
+    derivative=_qr_derivative,
 )
 
 
@@ -232,21 +228,12 @@ def _row_order_kernel(xp: Any, pivots: Any, *, rows: int) -> Any:
     return order
 
 
-LU_FACTOR = Primitive(
-    "lu",
-    "a",
-    rule=_lu_rule,
-    kernel=_lu_kernel,
-    derivatives={"a": _lu_derivative},
-    batching="leading",
-)
-ROW_ORDER = Primitive(
+LU_FACTOR = Samplewise("lu", rule=_lu_rule, kernel=_lu_kernel, derivative=_lu_derivative)
+ROW_ORDER = Samplewise(
     "row_order",
-    "pivots",
     rule=lambda pivots, rows: pivots.new((*pivots.shape[:-1], rows), dtypes.int64),
     kernel=_row_order_kernel,
     may_fail=True,
-    batching="leading",
 )
 
 

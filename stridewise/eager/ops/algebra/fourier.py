@@ -6,7 +6,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced, operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.layout import integers, with_size, wrap_dims
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Dims, Sequence, Tensor
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
@@ -42,35 +42,27 @@ def _real_signal_derivative(grad: Tensor, dim: int, size: int, norm: str) -> Ten
     return where((frequency > 0) & (2 * frequency < size), 2 * spectrum, spectrum)
 
 
-FFT: Primitive = Primitive(
+FFT: Primitive = Samplewise(
     "fft",
-    "x",
     rule=lambda x, dim, norm, inverse: x.new(dtype=x.dtype.to_complex()),
     kernel=lambda xp, x, dim, norm, inverse: (xp.fft.ifft if inverse else xp.fft.fft)(
         x, None, dim, norm
     ),
-    derivatives={
-        "x": lambda grad, dim, norm, inverse: FFT(
-            grad, dim=dim, norm=OPPOSITE[norm], inverse=not inverse
-        )
-    },
-    batching="leading",
+    derivative=lambda grad, dim, norm, inverse: FFT(
+        grad, dim=dim, norm=OPPOSITE[norm], inverse=not inverse
+    ),
 )
-RFFT = Primitive(
+RFFT = Samplewise(
     "rfft",
-    "x",
     rule=lambda x, dim, norm: _with_size(x, dim, x.shape[dim] // 2 + 1, x.dtype.to_complex()),
     kernel=lambda xp, x, dim, norm: xp.fft.rfft(x, None, dim, norm),
-    derivatives={"x": _half_spectrum_derivative},
-    batching="leading",
+    derivative=_half_spectrum_derivative,
 )
-IRFFT = Primitive(
+IRFFT = Samplewise(
     "irfft",
-    "x",
     rule=lambda x, dim, size, norm: _with_size(x, dim, size, x.dtype.to_real()),
     kernel=lambda xp, x, dim, size, norm: xp.fft.irfft(x, size, dim, norm),
-    derivatives={"x": _real_signal_derivative},
-    batching="leading",
+    derivative=_real_signal_derivative,
 )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced, operator
 from stridewise.eager.core.layout import integers
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
 from stridewise.eager.ops.algebra import contractions
@@ -181,26 +181,21 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     return result
 
 
-def _exponential_kernel(xp: Any, a: Any) -> Any:
+def _exponential_kernel(xp: Any, x: Any) -> Any:
     from scipy.linalg import expm
 
-    return expm(a.astype(xp.promote_types(a.dtype, "float64"))) if a.size else a
+    return expm(x.astype(xp.promote_types(x.dtype, "float64"))) if x.size else x
 
 
-def _exponential_derivative(grad: Tensor, a: Tensor) -> Tensor:
+def _exponential_derivative(grad: Tensor, x: Tensor) -> Tensor:
     """A corner of the exponential of a block triangle (Mathias, 1996)."""
-    size = a.shape[-1]
-    blocks = cat([cat([a.mH, grad], -1), cat([a.new_zeros(a.shape), a.mH], -1)], -2)
+    size = x.shape[-1]
+    blocks = cat([cat([x.mH, grad], -1), cat([x.new_zeros(x.shape), x.mH], -1)], -2)
     return MATRIX_EXP(blocks)[..., :size, size:]
 
 
-MATRIX_EXP: Primitive = Primitive(
-    "matrix_exp",
-    "a",
-    rule=Spec.new,
-    kernel=_exponential_kernel,
-    derivatives={"a": _exponential_derivative},
-    batching="leading",
+MATRIX_EXP: Primitive = Samplewise(
+    "matrix_exp", rule=Spec.new, kernel=_exponential_kernel, derivative=_exponential_derivative
 )
 
 

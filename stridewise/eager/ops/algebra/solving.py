@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stridewise.eager.core import layout
 from stridewise.eager.core.declare import namespaced, operator
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.algebra.matrices import (
@@ -209,50 +209,41 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Sequence[int] | None = None)
     return solve(moved.reshape(other.numel(), other.numel()), other.reshape(-1)).view(shape)
 
 
-def _adjugate_kernel(xp: Any, a: Any) -> Any:
-    """`det(a) * inv(a)`, by way of singular values so that it exists for singular matrices too."""
-    finite = xp.isfinite(a).all((-2, -1), keepdims=True)
-    u, s, vh = xp.linalg.svd(xp.where(finite, a, 0))
-    others = xp.where(xp.eye(a.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
+def _adjugate_kernel(xp: Any, x: Any) -> Any:
+    """`det(x) * inv(x)`, by way of singular values so that it exists for singular matrices too."""
+    finite = xp.isfinite(x).all((-2, -1), keepdims=True)
+    u, s, vh = xp.linalg.svd(xp.where(finite, x, 0))
+    others = xp.where(xp.eye(x.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
     scales = xp.linalg.det(u @ vh)[..., None] * others
     return xp.where(finite, ((u * scales.conj()[..., None, :]) @ vh).conj().mT, xp.nan)
 
 
-def _adjugate_derivative(grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
-    inverse = inv_ex(a).inverse.mH
+def _adjugate_derivative(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    inverse = inv_ex(x).inverse.mH
     return (grad * out.conj()).sum((-2, -1), keepdim=True) * inverse - out.mH @ grad @ inverse
 
 
-def _slogdet_derivative(grad: Tensors, a: Tensor, out: Tensors) -> Tensor:
+def _slogdet_derivative(grad: Tensors, x: Tensor, out: Tensors) -> Tensor:
     by_sign, scale = grad
-    if a.dtype.is_complex:
+    if x.dtype.is_complex:
         scale = scale - 1j * (by_sign.conj() * out[0]).imag
-    return scale[..., None, None] * inv_ex(a).inverse.mH
+    return scale[..., None, None] * inv_ex(x).inverse.mH
 
 
-ADJUGATE = Primitive(
-    "adjugate",
-    "a",
-    rule=Spec.new,
-    kernel=_adjugate_kernel,
-    derivatives={"a": _adjugate_derivative},
-    batching="leading",
+ADJUGATE = Samplewise(
+    "adjugate", rule=Spec.new, kernel=_adjugate_kernel, derivative=_adjugate_derivative
 )
-DET = Primitive(
+DET = Samplewise(
     "det",
-    "a",
-    rule=lambda a: a.new(a.shape[:-2]),
-    kernel=lambda xp, a: xp.linalg.det(a),
-    derivatives={"a": lambda grad, a: grad[..., None, None] * ADJUGATE(a).mH},
-    batching="leading",
+    rule=lambda x: x.new(x.shape[:-2]),
+    kernel=lambda xp, x: xp.linalg.det(x),
+    derivative=lambda grad, x: grad[..., None, None] * ADJUGATE(x).mH,
 )
-SLOGDET = Primitive(
+SLOGDET = Samplewise(
     "slogdet",
-    "a",
-    rule=lambda a: (a.new(a.shape[:-2]), a.new(a.shape[:-2], a.dtype.to_real())),
-    kernel=lambda xp, a: tuple(xp.linalg.slogdet(a)),
-    derivatives={"a": _slogdet_derivative},
-    batching="leading",
+    rule=lambda x: (x.new(x.shape[:-2]), x.new(x.shape[:-2], x.dtype.to_real())),
+    kernel=lambda xp, x: tuple(xp.linalg.slogdet(x)),
+    derivative=_slogdet_derivative,
 )
 
 

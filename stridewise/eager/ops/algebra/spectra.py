@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stridewise.eager.core.declare import namespaced, operator
-from stridewise.eager.core.primitive import Formula, Primitive
+from stridewise.eager.core.primitive import Formula, Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.ops.algebra.matrices import (
@@ -46,15 +46,7 @@ def _iterative(name: str, rule: Callable[..., Any], derivative: Formula) -> Prim
         except xp.linalg.LinAlgError as error:
             raise LinAlgError(f"{name}(): {error}; is the input finite?") from None
 
-    return Primitive(
-        name,
-        "a",
-        rule=rule,
-        kernel=kernel,
-        may_fail=True,
-        derivatives={"a": derivative},
-        batching="leading",
-    )
+    return Samplewise(name, rule=rule, kernel=kernel, may_fail=True, derivative=derivative)
 
 
 def _values_spec(a: Spec) -> Spec:
@@ -103,8 +95,8 @@ def _svd_derivative(grad: Tensors, out: Tensors) -> Tensor:
     return result
 
 
-def _svdvals_derivative(grad: Tensor, a: Tensor) -> Tensor:
-    u, _, vh = SVD.several(a, full_matrices=False)
+def _svdvals_derivative(grad: Tensor, x: Tensor) -> Tensor:
+    u, _, vh = SVD.several(x, full_matrices=False)
     return (u * grad.unsqueeze(-2)) @ vh
 
 
@@ -114,8 +106,8 @@ def _eigh_derivative(grad: Tensors, out: Tensors) -> Tensor:
     return vectors @ (turns + grad[0].diag_embed()) @ vectors.mH
 
 
-def _eigvalsh_derivative(grad: Tensor, a: Tensor, UPLO: str) -> Tensor:
-    vectors = EIGH.several(a, UPLO=UPLO)[1]
+def _eigvalsh_derivative(grad: Tensor, x: Tensor, UPLO: str) -> Tensor:
+    vectors = EIGH.several(x, UPLO=UPLO)[1]
     return (vectors * grad.unsqueeze(-2)) @ vectors.mH
 
 

@@ -38,15 +38,13 @@ def _pieces(dim: int, sizes: Sequence[int]) -> list[Attrs]:
 
 SPLIT = Partition(
     "split",
-    "x",
     rule=lambda x, dim, sizes: [SLICE.infer((x,), piece) for piece in _pieces(dim, sizes)],
-    derivatives={"x": lambda grad, dim: cat(grad, dim)},
+    derivative=lambda grad, dim: cat(grad, dim),
 )
 UNBIND = Partition(
     "unbind",
-    "x",
     rule=lambda x, dim: [SELECT.infer((x,), {"dim": dim, "index": i}) for i in range(x.shape[dim])],
-    derivatives={"x": lambda grad, dim: stack(grad, dim)},
+    derivative=lambda grad, dim: stack(grad, dim),
 )
 
 

@@ -11,7 +11,7 @@ from stridewise.eager.core.primitive import View
 from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Callable, Iterator, Sequence, Tensor
 
-ALIAS = View("alias", "x", rule=lambda x: (x, 0), derivatives={"x": lambda grad: grad})
+ALIAS = View("alias", rule=lambda x: (x, 0), derivative=lambda grad: grad)
 
 
 def recast(fresh: Tensor, cls: type[Tensor]) -> Tensor:

@@ -112,48 +112,38 @@ def _without(x: Spec, dims: tuple[int, ...]) -> Spec:
     return _permute_rule(x, dims=tuple(kept))[0]
 
 
-_RESHAPE_BACK = {"x": lambda grad, x_spec: grad.reshape(x_spec.shape)}
+def _reshaped_back(grad: Tensor, x_spec: Spec) -> Tensor:
+    return grad.reshape(x_spec.shape)
 
-VIEW = View("view", "x", rule=_view_rule, derivatives=_RESHAPE_BACK)
-UNSQUEEZE = View("unsqueeze", "x", rule=_unsqueeze_rule, derivatives=_RESHAPE_BACK)
-SQUEEZE = View(
-    "squeeze", "x", rule=lambda x, dims: (_without(x, dims), 0), derivatives=_RESHAPE_BACK
-)
-EXPAND = View("expand", "x", rule=_expand_rule, derivatives={"x": lambda grad: grad})
-UNFOLD = View("unfold", "x", rule=_unfold_rule, derivatives={"x": _unfold_derivative})
+
+VIEW = View("view", rule=_view_rule, derivative=_reshaped_back)
+UNSQUEEZE = View("unsqueeze", rule=_unsqueeze_rule, derivative=_reshaped_back)
+SQUEEZE = View("squeeze", rule=lambda x, dims: (_without(x, dims), 0), derivative=_reshaped_back)
+EXPAND = View("expand", rule=_expand_rule, derivative=lambda grad: grad)
+UNFOLD = View("unfold", rule=_unfold_rule, derivative=_unfold_derivative)
 PERMUTE = View(
     "permute",
-    "x",
     rule=_permute_rule,
-    derivatives={"x": lambda grad, dims: grad.permute([*map(dims.index, range(len(dims)))])},
+    derivative=lambda grad, dims: grad.permute([*map(dims.index, range(len(dims)))]),
 )
 SLICE: View = View(
     "slice",
-    "x",
     rule=_slice_rule,
-    derivatives={
-        "x": lambda grad, x_spec, dim, start, length, step: embed(
-            grad, x_spec, lambda x: SLICE(x, dim=dim, start=start, length=length, step=step)
-        )
-    },
+    derivative=lambda grad, x_spec, dim, start, length, step: embed(
+        grad, x_spec, lambda x: SLICE(x, dim=dim, start=start, length=length, step=step)
+    ),
 )
 SELECT = View(
     "select",
-    "x",
     rule=_select_rule,
-    derivatives={
-        "x": lambda grad, x_spec, dim, index: embed(grad, x_spec, lambda x: x.select(dim, index))
-    },
+    derivative=lambda grad, x_spec, dim, index: embed(grad, x_spec, lambda x: x.select(dim, index)),
 )
 DIAGONAL = View(
     "diagonal",
-    "x",
     rule=_diagonal_rule,
-    derivatives={
-        "x": lambda grad, x_spec, offset, dim1, dim2: embed(
-            grad, x_spec, lambda x: x.diagonal(offset, dim1, dim2)
-        )
-    },
+    derivative=lambda grad, x_spec, offset, dim1, dim2: embed(
+        grad, x_spec, lambda x: x.diagonal(offset, dim1, dim2)
+    ),
 )
 
 

@@ -7,10 +7,9 @@ from operator import index as as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.layout import wrap_dims
-from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
-from stridewise.eager.ops.creation.factories import IOTA, new_spec, refuse_absurd_size
+from stridewise.eager.ops.creation.factories import IOTA, new_spec, refuse_absurd_size, source
 from stridewise.eager.ops.pointwise.comparison import where
 
 
@@ -45,13 +44,11 @@ def _eye_by_comparing(*, like: Spec) -> Tensor:
     return (column == crossing).to(like.dtype)
 
 
-EYE = Primitive(
+EYE = source(
     "eye",
     "",
-    rule=lambda like: like,
     kernel=lambda xp, like: xp.eye(*like.shape, dtype=like.dtype.numpy),
     decomposition=_eye_by_comparing,
-    batching="like",
 )
 
 

@@ -8,7 +8,7 @@ from operator import index as as_index
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.layout import integers, with_size, wrap_dim, wrap_dims
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import CAT
@@ -16,14 +16,12 @@ from stridewise.eager.ops.creation.factories import refuse_absurd_size
 
 Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes before and after.
 
-FLIP: Primitive = Primitive(
+FLIP: Primitive = Samplewise(
     "flip",
-    "x",
     rule=lambda x, dims: x.restrided(x.shape, x.strides_in(MemoryFormat.preserve_format)),
     kernel=lambda xp, x, dims: xp.flip(x, dims),
-    derivatives={"x": lambda grad, dims: FLIP(grad, dims=dims)},
+    derivative=lambda grad, dims: FLIP(grad, dims=dims),
     lowers_to="as_strided",
-    batching="leading",
 )
 
 
@@ -74,14 +72,12 @@ def _roll_by_joining(x: Tensor, *, shifts: tuple[int, ...]) -> Tensor:
     return x
 
 
-ROLL: Primitive = Primitive(
+ROLL: Primitive = Samplewise(
     "roll",
-    "x",
     rule=lambda x, shifts: _in_suggested_format(x, x.shape),
     kernel=lambda xp, x, shifts: xp.roll(x, shifts, tuple(range(x.ndim))),
     decomposition=_roll_by_joining,
-    derivatives={"x": lambda grad, shifts: grad.roll([-n for n in shifts], range(len(shifts)))},
-    batching="leading",
+    derivative=lambda grad, shifts: grad.roll([-n for n in shifts], range(len(shifts))),
 )
 
 

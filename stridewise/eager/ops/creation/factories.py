@@ -22,36 +22,25 @@ from stridewise.eager.hints import (
 from stridewise.eager.runtime.backends import HOST
 
 
+def source(name: str, schema: str, **parts: Any) -> Primitive:
+    """A primitive that makes a tensor out of nothing but numbers. `like` is the result's spec."""
+    return Primitive(name, schema, rule=lambda *numbers, like: like, batching="like", **parts)
+
+
 def _full_kernel(xp: Any, value: Number, *, like: Spec) -> Any:
     array = HOST.allocate(like)
     array.fill(dtypes.cast_number(value, like.dtype))
     return array
 
 
-EMPTY = Primitive(
-    "empty",
-    "",
-    rule=lambda like: like,
-    kernel=lambda xp, like: HOST.allocate(like),
-    lowers_to="constant",
-    batching="like",
-)
-FULL = Primitive(
-    "full",
-    "value",
-    rule=lambda value, like: like,
-    kernel=_full_kernel,
-    lowers_to="constant",
-    batching="like",
-)
-IOTA = Primitive(
+EMPTY = source("empty", "", kernel=lambda xp, like: HOST.allocate(like), lowers_to="constant")
+FULL = source("full", "value", kernel=_full_kernel, lowers_to="constant")
+IOTA = source(
     "iota",
     "",
-    rule=lambda like: like,
     kernel=lambda xp, like: xp.arange(like.numel, dtype="int64"),
     bounds=lambda like: (0, like.numel - 1),
     lowers_to="iota",
-    batching="like",
 )
 upcalls.zeros = lambda spec: FULL(0, like=spec)
 

@@ -11,7 +11,6 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, method, operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.layout import integers
-from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.writes import write
@@ -22,6 +21,7 @@ from stridewise.eager.ops.creation.factories import (
     new_spec,
     refuse_absurd_size,
     requested_shape,
+    source,
 )
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.runtime import philox
@@ -29,15 +29,13 @@ from stridewise.eager.runtime.generator import default_generator
 
 Sampler = Callable[[Spec, Generator | None], Tensor]
 
-RANDOM_BITS = Primitive(
+RANDOM_BITS = source(
     "random_bits",
     "seed, start",
-    rule=lambda seed, start, like: like,
     kernel=lambda xp, seed, start, like: philox.words(xp, seed, start, like.numel).reshape(
         like.shape
     ),
     lowers_to="philox",
-    batching="like",
 )
 
 

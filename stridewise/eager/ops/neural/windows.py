@@ -12,7 +12,7 @@ import math
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.layout import Shape, with_size
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, DType, Iterator, Number, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import stack
@@ -123,23 +123,19 @@ def _overlap_add(x: Tensor, *, window: Window, at: int) -> Tensor:
 
 
 # What each tap meets at each position, with the taps as a new dimension `at`.
-WINDOWS: Primitive = Primitive(
+WINDOWS: Primitive = Samplewise(
     "windows",
-    "x",
     rule=_windows_rule,
     kernel=_windows_kernel,
     decomposition=lambda x, window, at: window.view(x, 0).movedim(0, at),
-    derivatives={"x": lambda grad, window, at: OVERLAP_ADD(grad, window=window, at=at)},
-    batching="leading",
+    derivative=lambda grad, window, at: OVERLAP_ADD(grad, window=window, at=at),
 )
-OVERLAP_ADD: Primitive = Primitive(
+OVERLAP_ADD: Primitive = Samplewise(
     "overlap_add",
-    "x",
     rule=_overlap_add_rule,
     kernel=_overlap_add_kernel,
     decomposition=_overlap_add,
-    derivatives={"x": lambda grad, window, at: WINDOWS(grad, window=window, at=at)},
-    batching="leading",
+    derivative=lambda grad, window, at: WINDOWS(grad, window=window, at=at),
 )
 
 
@@ -168,18 +164,14 @@ def _sum(x: Tensor, *, window: Window) -> Tensor:
     return functools.reduce(Tensor.add, taps.unbind()) if unrolled else taps.sum(0)
 
 
-WINDOW_SUM = Primitive(
+WINDOW_SUM = Samplewise(
     "window_sum",
-    "x",
     rule=_pooled,
     kernel=lambda xp, x, window: _combine(xp, xp.add, 0, x, window),
     decomposition=_sum,
-    derivatives={
-        "x": lambda grad, window: OVERLAP_ADD(
-            grad.expand(window.size, *grad.shape), window=window, at=0
-        )
-    },
-    batching="leading",
+    derivative=lambda grad, window: OVERLAP_ADD(
+        grad.expand(window.size, *grad.shape), window=window, at=0
+    ),
 )
 
 
@@ -222,25 +214,19 @@ def is_chosen(x: Tensor, window: Window) -> Tensor:
     return tap_numbers(window, x) == WINDOW_ARGMAX(x, window=window)
 
 
-WINDOW_MAX = Primitive(
+WINDOW_MAX = Samplewise(
     "window_max",
-    "x",
     rule=_pooled,
     kernel=_max_kernel,
     decomposition=lambda x, window: _greatest(window.view(x, _lowest(x.dtype))),
-    derivatives={
-        "x": lambda grad, x, window: OVERLAP_ADD(
-            where(is_chosen(x, window), grad, 0), window=window, at=0
-        )
-    },
-    batching="leading",
+    derivative=lambda grad, x, window: OVERLAP_ADD(
+        where(is_chosen(x, window), grad, 0), window=window, at=0
+    ),
 )
 # The first tap that holds the maximum. As in PyTorch, the last NaN outranks it.
-WINDOW_ARGMAX = Primitive(
+WINDOW_ARGMAX = Samplewise(
     "window_argmax",
-    "x",
     rule=lambda x, window: x.new(window.resized(x.shape, window.count), dtypes.int32),
     kernel=_argmax_kernel,
     decomposition=_argmax,
-    batching="leading",
 )

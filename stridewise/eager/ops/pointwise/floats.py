@@ -17,7 +17,7 @@ from stridewise.eager.core.elementwise import (
     Promotion,
     Ufunc,
 )
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.aliasing.complex_numbers import complex
 from stridewise.eager.ops.pointwise.arithmetic import flat
@@ -213,13 +213,11 @@ class MantissaAndExponent(NamedTuple):
     exponent: Tensor
 
 
-FREXP = Primitive(
+FREXP = Samplewise(
     "frexp",
-    "x",
     rule=lambda x: (x.new(), x.new(dtype=dtypes.int32)),
     kernel=lambda xp, x: xp.frexp(x),
-    derivatives={"x": lambda grad, out: ldexp(grad[0], -out[1])},
-    batching="leading",
+    derivative=lambda grad, out: ldexp(grad[0], -out[1]),
 )
 
 

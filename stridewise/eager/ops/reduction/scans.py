@@ -5,7 +5,7 @@ from __future__ import annotations
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.layout import wrap_dim
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.hints import Any, Callable, DType, Tensor
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.joins import cat
@@ -23,14 +23,7 @@ def _scan(name: str, ufunc: str, derivative: Callable[..., Tensor]) -> Primitive
         terms = x.astype(wide) if wide else without_halves(x)
         return getattr(xp, ufunc).accumulate(terms, dim, terms.dtype, None if terms is x else terms)
 
-    return Primitive(
-        name,
-        "x",
-        rule=lambda x, dim: x.new(),
-        kernel=kernel,
-        derivatives={"x": derivative},
-        batching="leading",
-    )
+    return Samplewise(name, rule=lambda x, dim: x.new(), kernel=kernel, derivative=derivative)
 
 
 def _carry_back(terms: Tensor, links: Tensor, dim: int) -> Tensor:
@@ -112,13 +105,11 @@ def _record_positions(name: str, ufunc: str) -> Primitive:
         positions = xp.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - 1 - dim))
         return xp.maximum.accumulate(is_record * positions, dim)
 
-    return Primitive(
+    return Samplewise(
         name,
-        "x",
         rule=lambda x, dim: x.new(dtype=dtypes.int64),
         kernel=kernel,
         bounds=lambda x, dim: (0, x.shape[dim] - 1),
-        batching="leading",
     )
 
 

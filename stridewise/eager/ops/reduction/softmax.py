@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import wrap_dim
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, DType, Tensor
 from stridewise.eager.ops.reduction.reductions import SUM
@@ -40,23 +40,19 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
-SOFTMAX = Primitive(
+SOFTMAX = Samplewise(
     "softmax",
-    "x",
     rule=_rule,
     kernel=_softmax_kernel,
     decomposition=_softmax,
-    derivatives={"x": lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True))},
-    batching="leading",
+    derivative=lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True)),
 )
-LOG_SOFTMAX = Primitive(
+LOG_SOFTMAX = Samplewise(
     "log_softmax",
-    "x",
     rule=_rule,
     kernel=_log_softmax_kernel,
     decomposition=_log_softmax,
-    derivatives={"x": lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True)},
-    batching="leading",
+    derivative=lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True),
 )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.dtypes import Kind
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
@@ -78,21 +78,17 @@ def _edges_kernel(xp: Any, x: Any, *, bins: int, limits: Limits) -> Any:
 
 
 # Each row of `x` has a histogram of its own.
-HISTC = Primitive(
+HISTC = Samplewise(
     "histc",
-    "x",
     rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins)),
     kernel=_histc_kernel,
     may_fail=True,
-    batching="leading",
 )
-BIN_EDGES = Primitive(
+BIN_EDGES = Samplewise(
     "bin_edges",
-    "x",
     rule=lambda x, bins, limits: x.new((*x.shape[:-1], bins + 1)),
     kernel=_edges_kernel,
     may_fail=True,
-    batching="leading",
 )
 
 

@@ -7,7 +7,7 @@ from operator import index as as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import with_size, wrap_dim
-from stridewise.eager.core.primitive import Primitive
+from stridewise.eager.core.primitive import Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.copying.copies import COPY
@@ -82,13 +82,11 @@ def _ranked_rule(x: Spec, *, dim: int, start: int, count: int, descending: bool)
 
 
 # The positions along `dim` of the elements that sorting would put at `start`, `start + 1`, ...
-RANKED = Primitive(
+RANKED = Samplewise(
     "ranked",
-    "x",
     rule=_ranked_rule,
     kernel=_ranked_kernel,
     bounds=lambda x, dim, **ranks: (0, x.shape[dim] - 1),
-    batching="leading",
 )
 
 
