@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -151,20 +150,6 @@ def promote_types(type1: DType, type2: DType) -> DType:
     if low.itemsize == high.itemsize:  # uint8 with int8, or float16 with bfloat16.
         return float32 if low.is_floating_point else int16
     return high
-
-
-def promote_ranks(ranks: Iterable[Iterable[DType]]) -> DType:
-    """Promote groups of operands, where a later group counts only if its kind is higher."""
-    result: DType | None = None
-    for rank in ranks:
-        joint: DType | None = None
-        for dtype in rank:
-            joint = dtype if joint is None else promote_types(joint, dtype)
-        if joint is not None and (result is None or joint.kind > result.kind):
-            keeps_precision = result is not None and result.is_floating_point
-            result = result.to_complex() if result and keeps_precision else joint
-    assert result is not None
-    return result
 
 
 @trusted

@@ -16,7 +16,7 @@ from stridewise.eager.core.dtypes import (
     DType,
     default_of,
     get_default_dtype,
-    promote_ranks,
+    promote_types,
 )
 from stridewise.eager.core.layout import MemoryFormat, Shape, Strides
 
@@ -106,6 +106,10 @@ class Spec:
             order = layout.operand_order(self.shape, [self.strides])
         return layout.dense_strides(self.shape, order)
 
+    def in_format(self, memory_format: MemoryFormat) -> Spec:
+        """The spec of such a copy."""
+        return self.restrided(self.shape, self.strides_in(memory_format))
+
 
 # A shape rule sees a tensor operand as its spec, and a Python number as its type.
 OperandSpec = Spec | type
@@ -132,13 +136,16 @@ def common_dtype(operands: Sequence[OperandSpec]) -> DType:
 def _common_dtype(default: DType, *operands: OperandSpec) -> DType:
     """The default is here to be part of the cache's key."""
     tensors = [operand for operand in operands if isinstance(operand, Spec)]
-    return promote_ranks(
-        (
-            [spec.dtype for spec in tensors if spec.ndim],
-            [spec.dtype for spec in tensors if not spec.ndim],
-            [default_of(NUMBER_KINDS[kind]) for kind in operands if isinstance(kind, type)],
-        )
+    ranks = (
+        [spec.dtype for spec in tensors if spec.ndim],
+        [spec.dtype for spec in tensors if not spec.ndim],
+        [default_of(NUMBER_KINDS[kind]) for kind in operands if isinstance(kind, type)],
     )
+    result, *outranked = [functools.reduce(promote_types, rank) for rank in ranks if rank]
+    for dtype in outranked:
+        if dtype.kind > result.kind:  # A lower rank counts only if its kind is higher.
+            result = result.to_complex() if result.is_floating_point else dtype
+    return result
 
 
 def common_device(operands: Sequence[OperandSpec]) -> Device:

@@ -68,7 +68,7 @@ def resize_(
     if input.requires_grad:
         raise RuntimeError("cannot resize variables that require grad")
     if memory_format is not None:
-        spec = spec.restrided(spec.shape, spec.strides_in(memory_format))
+        spec = spec.in_format(memory_format)
     memory, end = _storage_as_vector(input), input._offset + spec.span
     if spec.numel and end > len(memory):
         old, memory = memory, input.new_empty(end)

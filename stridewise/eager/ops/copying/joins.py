@@ -28,7 +28,7 @@ def _cat_rule(*parts: Spec, dim: int) -> Spec:
     shape[dim] = sum(part.shape[dim] for part in parts)
     result = make_spec(shape, parts[0].dtype, common_device(parts))
     formats = {suggested_format(part.shape, part.strides) for part in parts}
-    return result.restrided(shape, result.strides_in(*formats)) if len(formats) == 1 else result
+    return result.in_format(*formats) if len(formats) == 1 else result
 
 
 def _cat_derivative(grad: Tensor, parts_spec: list[Spec], dim: int) -> Sequence[Tensor]:
@@ -117,17 +117,10 @@ def block_diag(*tensors: Tensor) -> Tensor:
     if any(block.ndim > 2 for block in blocks):
         raise RuntimeError("block_diag() needs tensors of at most 2 dimensions")
     edges = [0, *itertools.accumulate(block.shape[1] for block in blocks)]
-    rows = [
-        cat(
-            [
-                block.new_zeros(len(block), start),
-                block,
-                block.new_zeros(len(block), edges[-1] - end),
-            ],
-            1,
-        )
-        for block, start, end in zip(blocks, edges, edges[1:])
-    ]
+    rows = []
+    for block, start, end in zip(blocks, edges, edges[1:]):
+        before, after = (block.new_zeros(len(block), width) for width in (start, edges[-1] - end))
+        rows.append(cat([before, block, after], 1))
     return cat(rows)
 
 

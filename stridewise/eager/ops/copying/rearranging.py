@@ -18,7 +18,7 @@ Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes befor
 
 FLIP: Primitive = Samplewise(
     "flip",
-    rule=lambda x, dims: x.restrided(x.shape, x.strides_in(MemoryFormat.preserve_format)),
+    rule=lambda x, dims: x.in_format(MemoryFormat.preserve_format),
     kernel=lambda xp, x, dims: xp.flip(x, dims),
     derivative=lambda grad, dims: FLIP(grad, dims=dims),
     lowers_to="as_strided",
@@ -60,8 +60,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 
 
 def _in_suggested_format(x: Spec, shape: Sequence[int]) -> Spec:
-    result = x.new(shape)
-    return result.restrided(shape, result.strides_in(layout.suggested_format(x.shape, x.strides)))
+    return x.new(shape).in_format(layout.suggested_format(x.shape, x.strides))
 
 
 def _roll_by_joining(x: Tensor, *, shifts: tuple[int, ...]) -> Tensor:

@@ -15,7 +15,7 @@ from stridewise.eager.core.tensor import own
 from stridewise.eager.core.transforms import lifted, plain
 from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
-from stridewise.eager.runtime import dlpack, nested, sharing
+from stridewise.eager.runtime import capsules, dlpack, nested, sharing
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
 
@@ -29,8 +29,7 @@ def _copy_of(array: Array, dtype: DType) -> Tensor:
     spec = make_spec(array.shape, dtype)
     if not array.flags.c_contiguous:
         steps = [abs(stride) // array.itemsize for stride in array.strides]
-        strides = spec.restrided(spec.shape, steps).strides_in(MemoryFormat.preserve_format)
-        spec = spec.restrided(spec.shape, strides)
+        spec = spec.restrided(spec.shape, steps).in_format(MemoryFormat.preserve_format)
     copy = HOST.allocate(spec)
     drops_imaginary = not dtype.is_complex and dtype is not dtypes.bool_
     local.state.quietly(np.copyto, copy, array.real if drops_imaginary else array, "unsafe")
@@ -206,7 +205,7 @@ def __dlpack__(
         return gpu.to_dlpack(
             input, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
-    if stream not in (None, -1) or dl_device not in (None, dlpack.HOST_DEVICE):
+    if stream not in (None, -1) or dl_device not in (None, capsules.HOST_DEVICE):
         raise BufferError("a tensor can be exported only to the CPU, which has no streams")
     __dlpack_device__(input)
     return dlpack.export(plain(input, needs_memory("DLPack")), max_version, bool(copy))
@@ -218,7 +217,7 @@ def __dlpack_device__(input: Tensor) -> tuple[int, int]:
         return gpu.DLPACK_TYPE, input.get_device()
     if not input.is_cpu:
         raise BufferError(f"can't export a tensor on {input.device}; use .cpu() first")
-    return dlpack.HOST_DEVICE
+    return capsules.HOST_DEVICE
 
 
 @attribute

@@ -18,5 +18,4 @@ def image_format(*specs: Spec) -> MemoryFormat:
 
 def image_spec(shape: Sequence[int], *operands: Spec) -> Spec:
     """The spec of a result that has the operands' rank and keeps their format."""
-    result = operands[0].new(shape)
-    return result.restrided(shape, result.strides_in(image_format(*operands)))
+    return operands[0].new(shape).in_format(image_format(*operands))
