@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from stridewise.eager.core.devices import CPU, META, Device
-from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.dtypes import DType, Number
 from stridewise.eager.core.layout import Layout, MemoryFormat
 from stridewise.eager.core.primitive import CACHED_RULES, PRIMITIVES, Attrs, Primitive
 from stridewise.eager.core.spec import OperandSpec, Spec
@@ -17,25 +17,14 @@ from stridewise.eager.custom.kernels import as_arrays, as_operands, below_dispat
 from stridewise.eager.custom.schema import Arguments
 from stridewise.eager.custom.templates import Template, tensors_in
 from stridewise.eager.pytree import derived, flatten
-from stridewise.eager.runtime.backends import Backend, backend_of
+from stridewise.eager.runtime.backends import Backend, backend_of, steps_alike
 from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
     from stridewise.eager.custom.operators import CustomOperator
 
 # What a graph can hold as a constant.
-PLAIN_ARGUMENTS = (
-    Tensor,
-    int,
-    float,
-    complex,
-    str,
-    type(None),
-    DType,
-    Device,
-    Layout,
-    MemoryFormat,
-)
+PLAIN_ARGUMENTS = Tensor | Number | str | DType | Device | Layout | MemoryFormat | None
 
 
 class ValuesDecideShape(NotImplementedError):
@@ -129,8 +118,7 @@ class CustomPrimitive(Primitive):
 def _laid_out(array: Array, spec: OperandSpec) -> Array:
     """A graph may hold a value in any layout, but a user's kernel can rely on eager mode's."""
     assert isinstance(spec, Spec)
-    pairs = zip(spec.shape, array.strides, spec.byte_strides)
-    if not spec.is_dense or all(size == 1 or got == wanted for size, got, wanted in pairs):
+    if not spec.is_dense or steps_alike(array, spec):
         return array
     backend = backend_of(spec.device)
     copy = backend.allocate(spec)

@@ -94,12 +94,8 @@ class CustomOperator:
         mutated = self.mutated(arguments)
         versions = [tensor._version for tensor in mutated]
         for tensor in mutated:
-            tensor._storage.settle_readers(
-                Reason(
-                    f"{self.name} mutates a tensor",
-                    "an operator that returns new tensors can stay in the graph",
-                )
-            )
+            remedy = "an operator that returns new tensors can stay in the graph"
+            tensor._storage.settle_readers(Reason(f"{self.name} mutates a tensor", remedy))
         with profiling.span(self.name), below_dispatch():
             returned = self.call_kernel(arguments)
         for tensor, version in zip(mutated, versions):

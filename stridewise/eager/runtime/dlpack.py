@@ -15,12 +15,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.runtime import sharing
-from stridewise.eager.runtime.capsules import (
-    HOST_DEVICE as HOST_DEVICE,
-    UNVERSIONED,
-    header_of,
-    is_named,
-)
+from stridewise.eager.runtime.capsules import HOST_DEVICE, UNVERSIONED, header_of, is_named
 
 UNSIGNED, BFLOAT = 1, 4
 VERSION = (1, 0)

@@ -204,10 +204,8 @@ def _lu_derivative(grad: Tensors, out: Tensors) -> Tensor:
         return solve_triangular(square_upper.mH, x, upper=False, left=False)
 
     # What lies beyond the square, on one side or the other, is a triangular solve with it.
-    right, below = (
-        over_lower(by_packed[..., :size, size:]),
-        over_upper(by_packed[..., size:, :size]),
-    )
+    right = over_lower(by_packed[..., :size, size:])
+    below = over_upper(by_packed[..., size:, :size])
     by_lower = (by_packed[..., :size, :size] - right @ upper[..., size:].mH).tril(-1)
     by_upper = (by_packed[..., :size, :size] - lower[..., size:, :].mH @ below).triu()
     middle = (square_lower.mH @ by_lower).tril(-1) + (by_upper @ square_upper.mH).triu()

@@ -8,7 +8,7 @@ from stridewise.eager.core.declare import operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec, common_device, make_spec
-from stridewise.eager.hints import Any, Callable, Number, Tensor
+from stridewise.eager.hints import Callable, Number, Tensor
 from stridewise.eager.ops.pointwise.arithmetic import conjugate
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
@@ -29,10 +29,6 @@ def _matmul_rule(a: Spec, b: Spec) -> Spec:
     return make_spec((*batch, a.shape[-2], b.shape[-1]), a.dtype, common_device([a, b]))
 
 
-def _matmul_kernel(xp: Any, a: Any, b: Any) -> Any:
-    return xp.matmul(without_halves(a), without_halves(b))
-
-
 def _laid_out_like(spec: Spec, a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. A weight is mostly used transposed, and then its gradient needs no copy."""
     return MATMUL(b.mT, a.mT).mT if spec.strides[-2] < spec.strides[-1] else MATMUL(a, b)
@@ -42,7 +38,7 @@ MATMUL: Primitive = Primitive(
     "matmul",
     "a, b",
     rule=_matmul_rule,
-    kernel=_matmul_kernel,
+    kernel=lambda xp, a, b: xp.matmul(without_halves(a), without_halves(b)),
     derivatives={
         "a": lambda grad, b: MATMUL(grad, conjugate(b).mT),
         "b": lambda grad, a, b_spec: _laid_out_like(b_spec, conjugate(a).mT, grad),

@@ -46,7 +46,7 @@ def _iterative(name: str, rule: Callable[..., Any], derivative: Formula) -> Prim
         except xp.linalg.LinAlgError as error:
             raise LinAlgError(f"{name}(): {error}; is the input finite?") from None
 
-    return Samplewise(name, rule=rule, kernel=kernel, may_fail=True, derivative=derivative)
+    return Samplewise(name, rule=rule, kernel=kernel, derivative=derivative, may_fail=True)
 
 
 def _values_spec(a: Spec) -> Spec:

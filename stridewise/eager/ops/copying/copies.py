@@ -111,12 +111,8 @@ def to(
     spec = input._spec
     dtype, device = dtypes.resolve(dtype, spec.dtype), devices.resolve(device, spec.device)
     same_format = memory_format in (PRESERVE, suggested_format(spec.shape, spec.strides))
-    if (
-        dtype is spec.dtype
-        and device is spec.device
-        and same_format
-        and not any([copy, *flags[1:]])
-    ):
+    is_unchanged = dtype is spec.dtype and device is spec.device and same_format
+    if is_unchanged and not any([copy, *flags[1:]]):
         return input
     return _copy(input, dtype, device, memory_format)
 

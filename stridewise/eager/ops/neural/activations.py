@@ -52,10 +52,6 @@ def _tanh_gelu_kernel(xp: Any, x: Any) -> Any:
     return _gated(xp, x, exponent)
 
 
-def _tanh_gelu_denominator(x: Tensor) -> Tensor:
-    return 1 + ((x * x * -CUBIC - LINEAR) * x).exp()
-
-
 def _tanh_gelu_derivative(grad: Tensor, x: Tensor) -> Tensor:
     x = upcast(x)
     square = x * x
@@ -90,7 +86,7 @@ TANH_GELU = Elementwise(
     "x",
     kernel=_tanh_gelu_kernel,
     accepts=FLOATING,
-    decomposition=lambda x: x / _tanh_gelu_denominator(x),
+    decomposition=lambda x: x / (1 + ((x * x * -CUBIC - LINEAR) * x).exp()),
     derivatives={"x": _tanh_gelu_derivative},
 )
 SILU = Elementwise(

@@ -126,9 +126,8 @@ def _derivatives(
     scores = query @ key.mT * scale
     for mask in masks:
         scores = where(mask, scores, fill) if mask.dtype is dtypes.bool_ else scores + mask
-    weights = (
-        (where(future(scores), -math.inf, scores) if causal else scores) - peaks.detach()
-    ).exp()
+    scores = where(future(scores), -math.inf, scores) if causal else scores
+    weights = (scores - peaks.detach()).exp()
     weights = weights / (weights.sum(-1, True) + (totals.detach() == 0))
     by_weights = grad[0] @ value.mT
     by_scores = weights * (by_weights - (by_weights * weights).sum(-1, True)) * scale

@@ -9,7 +9,6 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.elementwise import (
-    ANY_KIND,
     FLOATING,
     REAL,
     REAL_NUMERIC,
@@ -66,16 +65,8 @@ def frac(input: Tensor) -> Tensor:
     return input - trunc(input.detach())
 
 
-def _predicate(name: str, accepts: Any = ANY_KIND, **parts: Any) -> Callable[[Tensor], Tensor]:
-    return unary(
-        name,
-        Ufunc(name),
-        None,
-        forms={},
-        promotion=Promotion.TO_BOOL,
-        accepts=accepts,
-        **parts,
-    )
+def _predicate(name: str, **parts: Any) -> Callable[[Tensor], Tensor]:
+    return unary(name, Ufunc(name), None, forms={}, promotion=Promotion.TO_BOOL, **parts)
 
 
 def _is_infinite(x: Tensor) -> Tensor:

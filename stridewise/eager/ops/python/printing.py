@@ -106,10 +106,8 @@ class Grid:
     """The nested brackets of a tensor's elements; of a large tensor, those at the edges."""
 
     def __init__(self, tensor: Tensor) -> None:
-        values, edge = (
-            tensor._read(Reason("printing needs the values of a tensor", PRINT_LATER)),
-            _options.get().edgeitems,
-        )
+        values = tensor._read(Reason("printing needs the values of a tensor", PRINT_LATER))
+        edge = _options.get().edgeitems
         summarised = values.size > _options.get().threshold
         self.elided = [summarised and size > 2 * edge for size in values.shape]
         if summarised and values.ndim:
@@ -184,10 +182,8 @@ def __repr__(input: Tensor) -> str:
 def __format__(input: Tensor, format_spec: str) -> str:
     if input.ndim or input.is_meta or transforms.is_batched(input):
         return object.__format__(input, format_spec)
-    return format(
-        input._read(Reason("formatting needs the value of a tensor", PRINT_LATER)).item(),
-        format_spec,
-    )
+    value = input._read(Reason("formatting needs the value of a tensor", PRINT_LATER)).item()
+    return format(value, format_spec)
 
 
 @operator(method=False, out=False)

@@ -89,10 +89,8 @@ def _slopes(f: Tensor, spacing: Operand, dim: int, edge_order: int) -> Tensor:
     else:
         steps = neighbours(_along(f.new_ones(f.shape[dim]), f, dim), dim)[0] * spacing
     secants = diff(f, dim=dim) / steps
-    (secant_before, secant_after), (before, after) = (
-        neighbours(secants, dim),
-        neighbours(steps, dim),
-    )
+    secant_before, secant_after = neighbours(secants, dim)
+    before, after = neighbours(steps, dim)
     inner = (secant_before * after + secant_after * before) / (before + after)
     first, last = secants.narrow(dim, 0, 1), secants.narrow(dim, -1, 1)
     if edge_order == 2:  # A parabola's secant is the mean of its slopes at the two ends.

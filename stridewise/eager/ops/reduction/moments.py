@@ -126,9 +126,8 @@ def cov(
     _check_weights("aweights", aweights, Kind.FLOAT, rows.shape[1])
     weights = rows.new_ones(rows.shape[1], dtype=dtypes.int64)
     for given in (fweights, aweights):
-        weights = (
-            weights if given is None else weights * within(given, 0, math.inf, "cov(): weights")
-        )
+        if given is not None:
+            weights = weights * within(given, 0, math.inf, "cov(): weights")
     total = weights.sum()
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total

@@ -5,15 +5,10 @@ from __future__ import annotations
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.core.primitive import Primitive, Samplewise
-from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, DType, Tensor
 from stridewise.eager.ops.reduction.reductions import SUM
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
-
-
-def _rule(x: Spec, *, dim: int) -> Spec:
-    return x.new()
 
 
 # Both subtract the row's maximum, so that exp cannot overflow.
@@ -42,14 +37,14 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
 
 SOFTMAX = Samplewise(
     "softmax",
-    rule=_rule,
+    rule=lambda x, dim: x.new(),
     kernel=_softmax_kernel,
     decomposition=_softmax,
     derivative=lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True)),
 )
 LOG_SOFTMAX = Samplewise(
     "log_softmax",
-    rule=_rule,
+    rule=lambda x, dim: x.new(),
     kernel=_log_softmax_kernel,
     decomposition=_log_softmax,
     derivative=lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True),
