@@ -14,7 +14,18 @@ import numpy as np
 
 from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.loops import Access, Buffer, Call, Expr, Kernel, Lookup, Phase, Program, Stage
+from stridewise.ir.loops import (
+    Access,
+    Buffer,
+    Call,
+    Expr,
+    Kernel,
+    Phase,
+    Program,
+    Stage,
+    iterations,
+    lookups_in,
+)
 from stridewise.ir.ops import INSTRUCTIONS, OPERATIONS
 from stridewise.ir.printer import buffer_names, step_text
 from stridewise.ir.symbolic import Axis, Index
@@ -43,7 +54,7 @@ def verify_loops(program: Program) -> None:
 
 def _is_undefined(buffer: Buffer) -> bool:
     """Whether it is made by `empty`, so that it may be read whatever it holds."""
-    return buffer.node is not None and buffer.node.attrs.get("value", 0) is None
+    return buffer.node is not None and buffer.node.is_undefined
 
 
 def _verify_call(call: Call, written: set[Buffer]) -> None:
@@ -85,7 +96,7 @@ def _verify_dtypes(stage: Stage) -> None:
     if stage.reduction:
         takes = OPERATIONS[stage.reduction].takes
         require(stage.value.dtype in takes, f"{stage.reduction} does not take this dtype")
-    lookups = [x for index in stage.indices for x in _lookups(index)]
+    lookups = lookups_in(*stage.indices)
     require(all(x.value.dtype is dtypes.int64 for x in lookups), "indices must be int64")
     for load, _ in _loads(stage):
         require(load.dtype is load.detail[0].dtype, "a load has another dtype than its buffer")
@@ -109,7 +120,7 @@ def _verify_order(phase: Phase, written: set[Buffer]) -> None:
             else:
                 require(read.buffer in written, "a buffer is read before it is written")
         if stage.buffer not in written:
-            count = symbolic.product(a.extent for a in stage.axes if a not in stage.reduced)
+            count = iterations(axis for axis in stage.axes if axis not in stage.reduced)
             is_whole = count == stage.buffer.numel and not (stage.scatters or stage.accumulates)
             require(is_whole, "the first write to a buffer does not fill it")
             filling[stage.buffer] = stage
@@ -155,11 +166,11 @@ def _verify_independence(kernel: Kernel) -> None:
 
 def _accesses(stage: Stage) -> Iterator[tuple[Access, Guards]]:
     yield stage.write, ()
-    yield from ((Access(x.detail[0], x.indices[0]), guards) for x, guards in _loads(stage))
+    yield from ((load.access, guards) for load, guards in _loads(stage))
 
 
 def _loads(stage: Stage) -> Iterator[tuple[Expr, Guards]]:
-    pending: list[tuple[Expr, Guards]] = [(x.value, ()) for x in _lookups(stage.address)]
+    pending: list[tuple[Expr, Guards]] = [(x.value, ()) for x in lookups_in(stage.address)]
     pending.append((stage.value, ()))
     seen = set()
     while pending:
@@ -175,10 +186,6 @@ def _loads(stage: Stage) -> Iterator[tuple[Expr, Guards]]:
         pending += [(operand, guards) for operand in expr.operands[1:]]
 
 
-def _lookups(index: Index) -> list[Lookup]:
-    return [atom for atom in symbolic.atoms_of(index) if isinstance(atom, Lookup)]
-
-
 def _sampled(indices: Sequence[Index], guards: Guards, axes: Sequence[Axis]) -> list[list[int]]:
     """Each index's values at some iterations that pass the guards; at none if there are symbols."""
     if symbolic.symbols_in([*indices, *guards, *[axis.extent for axis in axes]]):
@@ -187,7 +194,7 @@ def _sampled(indices: Sequence[Index], guards: Guards, axes: Sequence[Axis]) -> 
     ranges = [range(symbolic.hint(axis.extent)) for axis in axes]
     ends = [np.array(sorted({*each[:few], *each[-few:]}), np.int64) for each in ranges]
     values: dict[Any, Any] = dict(zip(axes, np.meshgrid(*ends, indexing="ij")))
-    values.update({x: x.size - 1 for index in (*indices, *guards) for x in _lookups(index)})
+    values.update({x: x.size - 1 for x in lookups_in(*indices, *guards)})
     is_live = np.full([len(each) for each in ends], True)
     for guard in guards:
         is_live &= symbolic.evaluate(guard, values) >= 0

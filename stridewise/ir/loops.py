@@ -112,7 +112,7 @@ class Expr:
         return result
 
     def lookups(self) -> Iterator[Lookup]:
-        return (a for index in self.indices for a in symbolic.atoms_of(index) if type(a) is Lookup)
+        return lookups_in(*self.indices)
 
 
 def guarded(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
@@ -164,6 +164,10 @@ class Lookup(Atom):
         return f"clamp({names.get(self.value, '?')}, {symbolic.text(self.size, names)})"
 
 
+def lookups_in(*indices: Index) -> Iterator[Lookup]:
+    return (atom for index in indices for atom in symbolic.atoms_of(index) if type(atom) is Lookup)
+
+
 class Access(NamedTuple):
     buffer: Buffer
     address: Index
@@ -189,9 +193,8 @@ class Stage:
     def exprs(self) -> list[Expr]:
         """Every expression that the stage evaluates, operands before their users."""
         ordered: dict[Expr, None] = {}
-        for atom in symbolic.atoms_of(self.address):
-            if type(atom) is Lookup:
-                _visit(atom.value, ordered)
+        for lookup in lookups_in(self.address):
+            _visit(lookup.value, ordered)
         _visit(self.value, ordered)
         return list(ordered)
 
@@ -232,18 +235,19 @@ class Stage:
     def substituted(self, mapping: Substitution) -> Stage:
         """The stage with some axes replaced by expressions of others."""
 
-        def replaced(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-            return tuple(new for old in axes for new in axes_replacing(old, mapping))
-
         if not any(axis in mapping for axis in self.axes):
             return self
         return dataclasses.replace(
             self,
             address=substitute(self.address, mapping),
             value=self.value.substituted(mapping),
-            axes=replaced(self.axes),
-            reduced=replaced(self.reduced),
+            axes=axes_replacing(self.axes, mapping),
+            reduced=axes_replacing(self.reduced, mapping),
         )
+
+
+def accesses_of(stages: Iterable[Stage]) -> list[Access]:
+    return [access for stage in stages for access in (*stage.reads, stage.write)]
 
 
 def _visit(expr: Expr, ordered: dict[Expr, None]) -> None:
@@ -255,18 +259,22 @@ def _visit(expr: Expr, ordered: dict[Expr, None]) -> None:
         ordered[expr] = None
 
 
-def axes_replacing(axis: Axis, mapping: Substitution) -> list[Axis]:
-    """The axes that take an axis's place, outermost first."""
-    index = mapping.get(axis, axis.index)
-    return sorted(
-        symbolic.axes_of(index),
-        key=lambda new: -symbolic.hint(symbolic.coefficient(index, new) or 0),
-    )
+def axes_replacing(axes: Iterable[Axis], mapping: Substitution) -> tuple[Axis, ...]:
+    """The axes that take the place of each of these, outermost first."""
+    replaced: list[Axis] = []
+    for index in (mapping.get(axis, axis.index) for axis in axes):
+        steps = {new: symbolic.coefficient(index, new) or 0 for new in symbolic.axes_of(index)}
+        replaced += sorted(steps, key=lambda new: -symbolic.hint(steps[new]))
+    return tuple(replaced)
+
+
+def iterations(axes: Iterable[Axis]) -> Index:
+    return symbolic.product([axis.extent for axis in axes])
 
 
 def points(axes: Iterable[Axis]) -> int:
     """A typical number of iterations."""
-    return symbolic.hint(symbolic.product([axis.extent for axis in axes]))
+    return symbolic.hint(iterations(axes))
 
 
 class Phase(NamedTuple):
@@ -314,8 +322,7 @@ class Kernel:
 
     @property
     def buffers(self) -> list[Buffer]:
-        accesses = [access for stage in self.stages for access in (*stage.reads, stage.write)]
-        return list(dict.fromkeys(access.buffer for access in accesses))
+        return list(dict.fromkeys(access.buffer for access in accesses_of(self.stages)))
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -353,9 +360,8 @@ class Call:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [operand.buffer for operand in self.operands if operand.buffer] + [
-            *self.results.values()
-        ]
+        read = [operand.buffer for operand in self.operands if operand.buffer]
+        return [*read, *self.results.values()]
 
     @property
     def symbols(self) -> list[Symbol]:

@@ -23,7 +23,7 @@ from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Expr, Lookup, Phase, Stage
+from stridewise.ir.loops import Expr, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index
 
 KERNEL = "kernel"
@@ -329,7 +329,7 @@ def _conditions(stages: Sequence[Stage]) -> list[Index]:
 
 def _is_of_axes(index: Index) -> bool:
     """Whether an index needs no data, which might be safe to load only under another guard."""
-    return not any(isinstance(atom, Lookup) for atom in symbolic.atoms_of(index))
+    return not any(loops.lookups_in(index))
 
 
 def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Index, Index]]:

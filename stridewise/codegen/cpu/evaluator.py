@@ -70,7 +70,7 @@ class Evaluator:
         if isinstance(index, int):
             return self.function.constant(I64, index)
         every_lane &= self.scope.vector in index.axes
-        has_data = any(isinstance(atom, Lookup) for atom in symbolic.atoms_of(index))
+        has_data = any(loops.lookups_in(index))
         compute = functools.partial(self._sum, index, every_lane)
         return self._shared((index, every_lane), index.axes, has_data, compute)
 

@@ -29,7 +29,7 @@ def prefetches(plan: Schedule) -> dict[Phase, list[Access]]:
         for stage in plan.stages
         for read in stage.reads
         if read.buffer not in written
-        and (plan.transposed or hint(read.buffer.numel) * read.buffer.dtype.itemsize >= LARGE_BYTES)
+        and (plan.transposed or hint(read.buffer.nbytes) >= LARGE_BYTES)
         and all(atom in known or type(atom) is Symbol for atom in symbolic.atoms_of(read.address))
         and symbolic.coefficient(read.address, vector) == 1
     ]

@@ -72,8 +72,7 @@ class Schedule:
     @property
     def work(self) -> Index:
         """Roughly the instructions that the kernel would take without vectors."""
-        sizes = [symbolic.product([axis.extent for axis in stage.axes]) for stage in self.stages]
-        return symbolic.total([size * stage.cost for size, stage in zip(sizes, self.stages)])
+        return symbolic.total([loops.iterations(stage.axes) * stage.cost for stage in self.stages])
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -203,8 +202,7 @@ def _is_worth_unrolling(kernel: Kernel, axis: Axis) -> bool:
     if not isinstance(axis.extent, int) or axis.extent > TINY:
         return False
     return any(
-        symbolic.coefficient(stage.address, axis) == 1
-        or any(symbolic.coefficient(read.address, axis) == 1 for read in stage.reads)
+        any(symbolic.coefficient(each.address, axis) == 1 for each in (stage.write, *stage.reads))
         or any(e.cost > 2 and e.axes and axis not in e.axes for e in stage.exprs)
         for stage in kernel.stages
     )
@@ -216,11 +214,9 @@ def _choose_blocking(plan: Schedule, vector: Axis, lanes: int) -> None:
         streams = any(
             vector in axes and not axes.isdisjoint(phase.axes)
             for phase in looping
-            for stage in phase.stages
-            for axes in [symbolic.axes_of(each.address) for each in (*stage.reads, stage.write)]
+            for axes in [symbolic.axes_of(each.address) for each in loops.accesses_of(phase.stages)]
         )
-        lengths = [symbolic.product([axis.extent for axis in phase.axes]) for phase in looping]
-        longest = max(map(symbolic.greatest, lengths))
+        longest = max(symbolic.greatest(loops.iterations(phase.axes)) for phase in looping)
         is_wide = hint(vector.extent) > 2 * lanes
         plan.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
         plan.chunk = STRIP if plan.in_strips else plan.lanes
@@ -249,7 +245,7 @@ def _tiled_loads(
 
 
 def is_worth_streaming(buffer: Buffer) -> bool:
-    return hint(buffer.numel) * buffer.dtype.itemsize >= STREAMING_BYTES
+    return hint(buffer.nbytes) >= STREAMING_BYTES
 
 
 def place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
@@ -279,7 +275,7 @@ def place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collectio
             elif plan.vector is None:
                 local = symbolic.substitute(stage.address, dict.fromkeys(plan.outer, 0))
                 length = symbolic.greatest(symbolic.bounds(local)[1] + 1)
-                is_whole = symbolic.product([axis.extent for axis in stage.axes]) == buffer.numel
+                is_whole = loops.iterations(stage.axes) == buffer.numel
                 if is_whole and length * buffer.dtype.itemsize <= room:
                     plan.scratch[buffer] = Scratch(stage.address - local, length)
                     room -= length * buffer.dtype.itemsize

@@ -7,8 +7,8 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-from stridewise.ir import symbolic
-from stridewise.ir.loops import Buffer, Expr, Kernel, Lookup, Phase, Stage
+from stridewise.ir import loops, symbolic
+from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Division, Index, Substitution
 
 
@@ -16,7 +16,7 @@ def collapse(kernel: Kernel) -> Kernel:
     """Merge each pair of loops that only ever walks memory as one."""
     rows, phases = kernel.rows, list(kernel.phases)
     while mapping := _collapsing(rows, [stage for phase in phases for stage in phase.stages]):
-        rows = _axes_after(rows, mapping)
+        rows = loops.axes_replacing(rows, mapping)
         phases = [substituted(phase, mapping) for phase in phases]
     for at in range(len(phases)):
         while mapping := _collapsing(phases[at].axes, phases[at].stages):
@@ -32,11 +32,7 @@ def unroll(phase: Phase, axis: Axis) -> Phase:
 
 def substituted(phase: Phase, mapping: Substitution) -> Phase:
     stages = tuple([stage.substituted(mapping) for stage in phase.stages])
-    return Phase(_axes_after(phase.axes, mapping), stages)
-
-
-def _axes_after(axes: Sequence[Axis], mapping: Substitution) -> tuple[Axis, ...]:
-    return tuple(new for old in axes for new in symbolic.axes_of(mapping.get(old, old.index)))
+    return Phase(loops.axes_replacing(phase.axes, mapping), stages)
 
 
 def _collapsing(axes: Sequence[Axis], stages: Sequence[Stage]) -> Substitution:
@@ -66,12 +62,11 @@ def rebased(kernel: Kernel, movable: Collection[Buffer]) -> tuple[Kernel, dict[B
 
     The steps of an unrolled loop then have one text, so they are compiled once.
     """
-    atoms = (a for stage in kernel.stages for i in stage.indices for a in symbolic.atoms_of(i))
     starts: dict[Buffer, int] = {}
-    for buffer, address in (each for s in kernel.stages for each in (*s.reads, s.write)):
+    for buffer, address in loops.accesses_of(kernel.stages):
         start = symbolic.terms_of(address).get((), 0) if buffer in movable else 0
         starts[buffer] = max(min(start, starts.get(buffer, start)), 0)
-    if not any(starts.values()) or any(isinstance(atom, Lookup) for atom in atoms):
+    if not any(starts.values()) or any(any(loops.lookups_in(*s.indices)) for s in kernel.stages):
         return kernel, {}
 
     @functools.cache

@@ -22,7 +22,7 @@ from stridewise.codegen.cuda.schedule import (
 )
 from stridewise.eager.cuda import language
 from stridewise.eager.cuda.language import TYPES
-from stridewise.ir.loops import Access, Buffer, Kernel, Stage
+from stridewise.ir.loops import Access, Buffer, Kernel, Stage, accesses_of
 from stridewise.ir.symbolic import Axis, Index, Symbol, terms_of
 
 
@@ -185,7 +185,7 @@ def _origin(buffer: Buffer, kernel: Kernel) -> int:
 
     Addresses count from it, so the steps of an unrolled loop over slices have the same code.
     """
-    accesses = [x for stage in kernel.stages for x in (*stage.reads, stage.write)]
+    accesses = accesses_of(kernel.stages)
     start = min(terms_of(x.address).get((), 0) for x in accesses if x.buffer is buffer)
     is_inside = isinstance(buffer.numel, int) and 0 < start < buffer.numel
     return start - start % (VECTOR_BYTES // buffer.dtype.itemsize) if is_inside else 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stridewise.ir import symbolic
 from stridewise.ir.interpreter import Sizes
-from stridewise.ir.loops import Buffer, Kernel, Lookup
+from stridewise.ir.loops import Buffer, Kernel, Lookup, iterations
 from stridewise.ir.symbolic import Atom, Axis, Division, Index, Quotient, Symbol, evaluate
 
 FACTORS = (16, 4, 1)  # Few, so that sizes that keep changing compile few variants.
@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     @classmethod
     def of(cls, kernel: Kernel, sizes: Sizes) -> Facts:
         indices = {index for stage in kernel.stages for index in stage.indices}
-        indices |= {symbolic.product([a.extent for a in stage.axes]) for stage in kernel.stages}
+        indices |= {iterations(stage.axes) for stage in kernel.stages}
         atoms = {atom for index in indices for atom in symbolic.atoms_of(index)}
         indices |= {part for atom in atoms for part in atom.parts()}
         factors = [

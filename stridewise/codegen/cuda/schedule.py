@@ -259,7 +259,7 @@ def _elements(access: Access) -> int:
 
 
 def _accesses(stages: Iterable[Stage]) -> list[Access]:
-    return list(dict.fromkeys(each for stage in stages for each in (*stage.reads, stage.write)))
+    return list(dict.fromkeys(loops.accesses_of(stages)))
 
 
 def _stride(address: Index, axis: Axis) -> int:

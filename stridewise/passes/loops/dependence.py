@@ -40,10 +40,10 @@ def digits(address: Index) -> tuple[list[tuple[Axis, Index]], Index] | None:
 
 def iteration_touching(address: Index, other: Index) -> dict[Axis, Index] | None:
     """The iteration, if any, in which `address` is the element that `other` names."""
-    if address == other and (form := digits(address)):
-        return {axis: axis.index for axis, _ in form[0]}
     if (form := digits(address)) is None:
         return None
+    if address == other:
+        return {axis: axis.index for axis, _ in form[0]}
     iteration, rest = {}, other - form[1]
     for axis, stride in form[0]:
         iteration[axis], rest = symbolic.divide(rest, stride)

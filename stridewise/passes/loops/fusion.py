@@ -41,7 +41,7 @@ class Nest(NamedTuple):
         return any(stage.reduction for stage in self.stages)
 
     def substituted(self, mapping: Substitution) -> Nest:
-        rows = tuple(new for old in self.rows for new in loops.axes_replacing(old, mapping))
+        rows = loops.axes_replacing(self.rows, mapping)
         return Nest(rows, tuple([stage.substituted(mapping) for stage in self.stages]))
 
 
@@ -154,14 +154,13 @@ def _meeting_points(first: Nest, second: Nest) -> list[tuple[Index, Index]]:
     accesses, points = _accesses_by_buffer(first.stages), max(first.points, second.points)
     written = {stage.buffer for stage in first.stages + second.stages}
     weights = {}
-    for stage in second.stages:
-        for buffer, theirs in (*stage.reads, stage.write):
-            for _, mine in accesses.get(buffer, ()):
-                weight = loops.points(symbolic.axes_of(mine))
-                # Sharing a read is worth it only if that is much of what they read.
-                is_much = weight * SIMILAR >= points
-                if buffer in written or is_much:
-                    weights[mine, theirs] = (is_much and buffer in written, weight)
+    for buffer, theirs in loops.accesses_of(second.stages):
+        for _, mine in accesses.get(buffer, ()):
+            weight = loops.points(symbolic.axes_of(mine))
+            # Sharing a read is worth it only if that is much of what they read.
+            is_much = weight * SIMILAR >= points
+            if buffer in written or is_much:
+                weights[mine, theirs] = (is_much and buffer in written, weight)
     return sorted(weights, key=weights.__getitem__, reverse=True)
 
 
@@ -174,13 +173,8 @@ def _aligned(first: Nest, mine: Index, second: Nest, theirs: Index) -> tuple[Nes
     matched: set[Axis] = set()
     for axis, index in (iteration_touching(mine, theirs) or {}).items():
         form, axes = digits(index), symbolic.axes_of(index)
-        covers = symbolic.product([each.extent for each in axes]) == axis.extent
-        if (
-            form
-            and covers
-            and symbolic.bounds(index) == (0, axis.extent - 1)
-            and not matched & axes
-        ):
+        can_match = matched.isdisjoint(axes) and loops.iterations(axes) == axis.extent
+        if form and can_match and symbolic.bounds(index) == (0, axis.extent - 1):
             matched |= axes
             if len(axes) == 1:
                 for_second[form[0][0][0]] = axis.index
@@ -210,8 +204,7 @@ def _is_product_with_epilogue(stages: Sequence[Stage], rows: tuple[Axis, ...]) -
     is_cut = columns.extent != product.node.shape[product.node.order[-1]]
     return not (is_cut and columns.extent % WIDEST_TILE != 0) and all(
         symbolic.coefficient(access.address, columns) in (0, 1)
-        for stage in others
-        for access in (stage.write, *stage.reads)
+        for access in loops.accesses_of(others)
     )
 
 

@@ -51,4 +51,4 @@ def worth_recomputing(program: Program) -> set[Node]:
 
 
 def _is_large(buffer: Buffer) -> bool:
-    return hint(buffer.numel) * buffer.dtype.itemsize >= LARGE_BYTES
+    return hint(buffer.nbytes) >= LARGE_BYTES

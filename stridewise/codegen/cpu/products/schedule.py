@@ -18,7 +18,7 @@ from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage
+from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage, accesses_of, iterations
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 
 DEPTH_BYTES = 2304  # Of a block: a tile's rows of the left factor stay in the first-level cache.
@@ -75,10 +75,9 @@ class Factor(NamedTuple):
 
     @classmethod
     def of(cls, value: Expr, side: Sequence[Axis], depth: Sequence[Axis]) -> Factor:
-        load = _load_of(value)
-        (address,) = load.indices
+        buffer, address = _load_of(value).access
         start = symbolic.substitute(address, dict.fromkeys((*side, *depth), 0))
-        return cls(load.detail[0], start, Walk.of(address, side), Walk.of(address, depth))
+        return cls(buffer, start, Walk.of(address, side), Walk.of(address, depth))
 
 
 class Style(enum.Enum):
@@ -107,7 +106,7 @@ class ProductSchedule:
     @property
     def sizes(self) -> tuple[Index, Index, Index]:
         """The number of rows, of columns, and the depth."""
-        return _count(self.rows), self.columns.extent, _count(self.product.reduced)
+        return iterations(self.rows), self.columns.extent, iterations(self.product.reduced)
 
     @property
     def grid(self) -> list[Index]:
@@ -123,7 +122,7 @@ class ProductSchedule:
     def work(self) -> Index:
         """As for any kernel: a multiply-add comes with about one more instruction."""
         rows, columns, depth = self.sizes
-        return 2 * _count(self.batch) * (rows + 4) * columns * depth
+        return 2 * iterations(self.batch) * (rows + 4) * columns * depth
 
     @property
     def prefetches(self) -> bool:
@@ -135,8 +134,7 @@ class ProductSchedule:
         if not self.rows or self.style is Style.DOTS:
             return []
         epilogue, places = self.epilogue, {}
-        accesses = [x for stage in epilogue.phases[1].stages for x in (*stage.reads, stage.write)]
-        for buffer, address in (self.product.write, *accesses):
+        for buffer, address in (self.product.write, *accesses_of(epilogue.phases[1].stages)):
             step = symbolic.coefficient(address, self.rows[-1])
             is_plain = all(type(atom) in (Axis, Symbol) for atom in symbolic.atoms_of(address))
             if step and is_plain and buffer not in epilogue.registers | epilogue.streamed:
@@ -218,7 +216,7 @@ def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> f
 def _choose_block(plan: ProductSchedule, threads: int) -> None:
     """Larger blocks fetch less for their work, and smaller ones keep more threads busy."""
     (rows, columns, depth), lanes = map(hint, plan.sizes), plan.lanes
-    itemsize, batch = plan.product.buffer.dtype.itemsize, hint(_count(plan.batch))
+    itemsize, batch = plan.product.buffer.dtype.itemsize, hint(iterations(plan.batch))
     height, width = plan.tile[0], max(plan.tile[1], lanes)
     block_depth = DEPTH_BYTES // itemsize
     is_streamed = plan.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
@@ -264,10 +262,6 @@ def _share(count: int, parts: int, multiple: int) -> int:
 
 def _ceiling(count: int, size: int) -> int:
     return max(-(-count // size), 1)
-
-
-def _count(axes: Iterable[Axis]) -> Index:
-    return symbolic.product([axis.extent for axis in axes])
 
 
 def _load_of(factor: Expr) -> Expr:
