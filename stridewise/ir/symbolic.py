@@ -256,10 +256,21 @@ def total(indices: Iterable[Index]) -> Index:
 
 
 def product(indices: Iterable[Index]) -> Index:
-    result: Index = 1
-    for index in indices:
-        result = result * index
-    return result
+    return math.prod(indices)
+
+
+def ceiling(size: Index, divisor: int) -> Index:
+    """The quotient, rounded up."""
+    return size if divisor == 1 else (size + divisor - 1) // divisor
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def next_power_of_two(count: int) -> int:
+    """The least that is not below a count."""
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def substitute(index: Index, mapping: Substitution) -> Index:

@@ -24,7 +24,7 @@ from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Expr, Phase, Stage
-from stridewise.ir.symbolic import Axis, Index
+from stridewise.ir.symbolic import Axis, Index, ceiling, rounded_up
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
@@ -78,10 +78,10 @@ class Emitter:
         """Find a task's place on each axis from its number."""
         positions = dict(self.code.scope.positions)
         blocks = [
-            (axis, size) for axis, size in self.plan.blocks if (axis.extent + size - 1) // size != 1
+            (axis, size) for axis, size in self.plan.blocks if ceiling(axis.extent, size) != 1
         ]
         for number, (axis, size) in reversed(list(enumerate(blocks))):
-            count = self.code.index((axis.extent + size - 1) // size)
+            count = self.code.index(ceiling(axis.extent, size))
             block = task  # What is left for the outermost axis needs no division.
             if number:
                 block, task = task.binary("urem", count), task.binary("udiv", count)
@@ -221,8 +221,8 @@ class Emitter:
 
     def _phase_in_strip(self, phase: Phase, vector: Axis) -> None:
         plan, start = self.plan, self._span(vector).start
-        length = min(plan.chunk, -(-symbolic.hint(vector.extent) // plan.lanes) * plan.lanes)
-        length = length if isinstance(vector.extent, int) else plan.chunk
+        extent = vector.extent if isinstance(vector.extent, int) else plan.chunk
+        length = min(plan.chunk, rounded_up(extent, plan.lanes))
         totals = {
             s: InStrip(self.function, s, plan.lanes, length) for s in phase.stages if s.reduction
         }
@@ -343,7 +343,7 @@ def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Ind
             and isinstance(start := condition - slope * axis.index, int)
         ):
             change = -(start // slope) if slope > 0 else start // -slope + 1
-            cuts |= {change // lanes * lanes, -(-change // lanes) * lanes}
+            cuts |= {change // lanes * lanes, rounded_up(change, lanes)}
     extent = axis.extent
     ends: list[Index] = [
         0,

@@ -14,7 +14,7 @@ from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse, unroll
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
-from stridewise.ir.symbolic import Axis, Index, Symbol, hint
+from stridewise.ir.symbolic import Axis, Index, Symbol, ceiling, hint, next_power_of_two, rounded_up
 from stridewise.passes.graph.reductions import COLUMN_BLOCK, TINY
 
 CHUNK = 4096  # Elements of the vector axis in one task.
@@ -67,7 +67,7 @@ class Schedule:
 
     @property
     def tasks(self) -> Index:
-        return symbolic.product([(axis.extent + size - 1) // size for axis, size in self.blocks])
+        return symbolic.product([ceiling(axis.extent, size) for axis, size in self.blocks])
 
     @property
     def work(self) -> Index:
@@ -99,9 +99,8 @@ def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Sch
         axis for axis in kernel.rows if axis is not vector and _is_worth_unrolling(kernel, axis)
     ]
     outer = [axis for axis in kernel.rows if axis is not vector and axis not in unrolled[-2:]]
-    plan = Schedule(
-        _by_stride(outer, kernel.stages), phases, min(lanes, _power_of_two(longest)), vector
-    )
+    width = min(lanes, next_power_of_two(longest))
+    plan = Schedule(_by_stride(outer, kernel.stages), phases, width, vector)
     if vector is not None:
         _choose_blocking(plan, vector, lanes)
     place_buffers(plan, kernel.private, aligned)
@@ -116,10 +115,6 @@ def _scatter_schedule(kernel: Kernel, lanes: int) -> Schedule:
     (stage,) = kernel.stages
     in_order = bool(stage.axes) and symbolic.coefficient(stage.address, stage.axes[-1]) == 1
     return Schedule((), (Phase(stage.axes, (stage,)),), lanes if in_order else 1)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
@@ -144,7 +139,7 @@ def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
 def _cost(phase: Phase, vector: Axis, lanes: int, kernel: Kernel | None = None) -> float:
     """Roughly the instructions, times `lanes`, of a phase that has this axis for its vector."""
     extent = hint(vector.extent)
-    waste = -(-extent // lanes) * lanes / extent
+    waste = rounded_up(extent, lanes) / extent
     can_tile = kernel is not None and len(kernel.phases) == 1 and not phase.axes
     total = 0.0
     for stage in phase.stages:

@@ -18,7 +18,7 @@ from stridewise.codegen.cuda.dataflow import certain_loads
 from stridewise.codegen.cuda.facts import Facts
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Expr, Kernel, Phase, Stage
-from stridewise.ir.symbolic import Axis, Index, hint
+from stridewise.ir.symbolic import Axis, Index, ceiling, hint, next_power_of_two
 from stridewise.passes.loops.dependence import may_collide
 
 WARP = 32
@@ -135,10 +135,6 @@ def is_vector(access: Access, loop: Loop, stages: Sequence[Stage], facts: Facts)
     return facts.is_multiple(address - loop.axes[-1].index, loop.width)
 
 
-def ceiling(size: Index, divisor: int) -> Index:
-    return size if divisor == 1 else (size + divisor - 1) // divisor
-
-
 def _tiled(kernel: Kernel) -> Tiled | None:
     rows, stages = kernel.rows, kernel.stages
     if len(rows) < 2 or stages[0].scatters or hint(rows[-1].extent) < TILE // 2:
@@ -177,7 +173,7 @@ def _rows(kernel: Kernel, facts: Facts) -> Rows:
     each = tuple(Loop(phase.axes, widths.get(phase.axes, 1)) for phase in kernel.phases)
     count, longest = hint(rows.points), max(each, key=lambda loop: hint(loop.points))
     lanes = _column_lanes(count, longest) if are_columns else _row_lanes(count, longest)
-    height = min(max(BLOCK // lanes, WARP if are_columns else 1), _power_of_two(count))
+    height = min(max(BLOCK // lanes, WARP if are_columns else 1), next_power_of_two(count))
     return Rows(kernel, rows, each, lanes, max(height, WARP // lanes), are_columns)
 
 
@@ -185,13 +181,13 @@ def _row_lanes(rows: int, loop: Loop) -> int:
     """Each lane has a fair share of its row, or less if the GPU would otherwise idle."""
     points = hint(loop.points)
     wanted = max(points * loop.width // LANE_SHARE, BUSY // rows, 8)
-    return min(_power_of_two(wanted), _power_of_two(points), MOST_LANES)
+    return min(next_power_of_two(min(wanted, points)), MOST_LANES)
 
 
 def _column_lanes(rows: int, loop: Loop) -> int:
     """A lane to a row needs no combining, so there are more only while threads are short."""
-    most = MOST_LANES // min(_power_of_two(rows), WARP)
-    return min(_power_of_two(4 * BUSY // rows), _power_of_two(hint(loop.points) // 4), most)
+    most = MOST_LANES // min(next_power_of_two(rows), WARP)
+    return min(next_power_of_two(min(4 * BUSY // rows, hint(loop.points) // 4)), most)
 
 
 def _with_common_loops(kernel: Kernel) -> Kernel:
@@ -265,8 +261,3 @@ def _accesses(stages: Iterable[Stage]) -> list[Access]:
 def _stride(address: Index, axis: Axis) -> int:
     stride = symbolic.coefficient(address, axis)
     return FAR if stride is None or symbolic.axes_of(stride) else abs(hint(stride))
-
-
-def _power_of_two(count: int) -> int:
-    """The least that is not below a count."""
-    return 1 << max(count - 1, 0).bit_length()

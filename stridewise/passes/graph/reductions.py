@@ -10,7 +10,7 @@ import functools
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.ops import OPERATIONS, Kind, of_kind
-from stridewise.ir.symbolic import Index, hint
+from stridewise.ir.symbolic import hint
 from stridewise.passes.graph.simplify import simplify_view, view
 
 TINY = 4  # A dimension up to this size is unrolled, not looped over.
@@ -86,7 +86,7 @@ def _in_pieces(graph: Graph, op: str, source: Node, dim: int, about: int) -> Nod
     size = source.shape[dim]
     divisors = (n for n in range(about, about // 2, -1) if isinstance(size, int) and size % n == 0)
     length = next(divisors, about)
-    count: Index = (size + length - 1) // length
+    count = symbolic.ceiling(size, length)
     if count * length != size:
         shape = (*source.shape[:dim], count * length, *source.shape[dim + 1 :])
         identity = OPERATIONS[op].identity(source.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from stridewise.eager.runtime.memory import ALIGNMENT
 from stridewise.ir.loops import Buffer
+from stridewise.ir.symbolic import rounded_up
 
 
 def plan_memory(
@@ -17,7 +18,7 @@ def plan_memory(
     gaps: list[tuple[int, int]] = []  # Free ranges below `end`, in order and never adjacent.
     end = 0
     for at, buffers in enumerate(steps):
-        temporaries = {b: -(-nbytes[b] // ALIGNMENT) * ALIGNMENT for b in buffers if b in nbytes}
+        temporaries = {b: rounded_up(nbytes[b], ALIGNMENT) for b in buffers if b in nbytes}
         for buffer, size in temporaries.items():
             if buffer not in offsets:
                 offsets[buffer] = _take(gaps, size, end)

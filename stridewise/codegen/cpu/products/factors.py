@@ -10,8 +10,8 @@ from stridewise.codegen.cpu.llvm import I64, Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import Factor, ProductSchedule, Style, Walk
-from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix, rounded_up
-from stridewise.ir.symbolic import Index
+from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix
+from stridewise.ir.symbolic import Index, next_power_of_two, rounded_up
 
 MOST_LISTED = 8192  # Offsets in a table of constants.
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
@@ -200,7 +200,7 @@ class Right(Reader):
             lines = [self.at(self.line(first + at * per_line), start) for at in range(count)]
             return lambda k: [self.at(line, k) for line in lines]
         # A share is some columns, which take turns.
-        count = 1 << (-(-self.tile // shares) - 1).bit_length()
+        count = next_power_of_two(-(-self.tile // shares))
         turns = min(count, per_line)
         first = column + (share * count).at_most(max(self.tile - count, 0))
         lines = [self.at(self.line(first + at), start) for at in range(0, count, turns)]

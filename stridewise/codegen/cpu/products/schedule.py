@@ -111,7 +111,7 @@ class ProductSchedule:
     @property
     def grid(self) -> list[Index]:
         """How many tasks there are along each batch axis, the rows, and the columns."""
-        blocks = [(size + block - 1) // block for size, block in zip(self.sizes[:2], self.block)]
+        blocks = [symbolic.ceiling(size, block) for size, block in zip(self.sizes[:2], self.block)]
         return [*[axis.extent for axis in self.batch], *blocks]
 
     @property

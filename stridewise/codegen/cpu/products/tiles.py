@@ -42,10 +42,6 @@ def load(start: Value, type: Type, stride: Number, mask: Value | None) -> Value:
     return access.gather(start.offset(steps, type), type, mask)
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def multiply_add(a: Value, b: Value, total: Value) -> Value:
     return b.intrinsic("fma", a, total) if a.function.module.target.has_fma else a * b + total
 

@@ -14,8 +14,8 @@ from stridewise.codegen.cpu.products.attention.scores import (
     visible_scores,
     weight_of,
 )
-from stridewise.codegen.cpu.products.tiles import Matrix, rounded_up
-from stridewise.ir.symbolic import Index
+from stridewise.codegen.cpu.products.tiles import Matrix
+from stridewise.ir.symbolic import Index, rounded_up
 
 QUERY, KEY, VALUE, GRAD, PEAKS, TOTALS, MEANS, MASKS = range(8)
 

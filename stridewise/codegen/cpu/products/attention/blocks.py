@@ -8,10 +8,10 @@ from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.llvm import Module, Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
-from stridewise.codegen.cpu.products.tiles import Matrix, rounded_up
+from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call
-from stridewise.ir.symbolic import Index, hint
+from stridewise.ir.symbolic import Index, hint, rounded_up
 from stridewise.passes.graph.products import head_widths
 
 # Is given a row, a column, and the vector of a product that starts there.

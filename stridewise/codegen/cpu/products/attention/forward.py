@@ -18,7 +18,7 @@ from stridewise.codegen.cpu.products.attention.scores import (
     visible_scores,
     weight_of,
 )
-from stridewise.ir.symbolic import Index
+from stridewise.ir.symbolic import Index, ceiling
 
 QUERY, KEY, VALUE, MASKS = range(4)
 
@@ -28,7 +28,7 @@ class Forward(QueryBlock):
 
     @property
     def grid(self) -> list[Index]:
-        return [*self.batch, (self.queries + self.width - 1) // self.width]
+        return [*self.batch, ceiling(self.queries, self.width)]
 
     def task(self, place: Sequence[Value]) -> None:
         *self.place, block = place
