@@ -55,7 +55,7 @@ def load_rows(starts: Sequence[Value], type: Type, count: Value | None) -> list[
 
 def lanes_below(count: Value, lanes: int) -> Value:
     """The mask of the first `count` lanes."""
-    limit = count.intrinsic("smin", lanes).cast("trunc", I32)
+    limit = count.at_most(lanes).cast("trunc", I32)
     return count.function.vector(I32, range(lanes)) < limit
 
 

@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 from stridewise.codegen.cpu import access, operations
 from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Function, Module, Value
 from stridewise.codegen.cpu.prefetch import prefetches
 from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Expr, Phase, Stage
-from stridewise.ir.symbolic import Axis, Index, ceiling, rounded_up
+from stridewise.ir.loops import Buffer, Expr, Phase, Stage
+from stridewise.ir.symbolic import Axis, Index, Symbol, ceiling, rounded_up
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
@@ -39,20 +39,25 @@ class Span(NamedTuple):
 
 
 def emit(plan: Schedule, target: Target) -> str:
-    module = Module(target)
-    Emitter(module, plan).kernel()
-    return str(module)
+    emitter = Emitter(target, plan)
+    emitter.kernel()
+    return str(emitter.function.module)
+
+
+def define_kernel(
+    target: Target, buffers: Sequence[Buffer], symbols: Sequence[Symbol]
+) -> tuple[Function, dict[Buffer, Value], dict[Any, Value]]:
+    """The function, in a module of its own, and its arguments: the pointers and the sizes."""
+    function = Module(target).define(KERNEL, VOID, arguments=POINTER, begin=I64, end=I64)
+    slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
+    pointers = {buffer: next(slots).load(POINTER) for buffer in buffers}
+    return function, pointers, {symbol: next(slots).load(I64) for symbol in symbols}
 
 
 class Emitter:
-    def __init__(self, module: Module, plan: Schedule) -> None:
-        self.plan = plan
-        self.function = function = module.define(
-            KERNEL, VOID, arguments=POINTER, begin=I64, end=I64
-        )
-        slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
-        pointers = {buffer: next(slots).load(POINTER) for buffer in plan.buffers}
-        self.sizes = {symbol: next(slots).load(I64) for symbol in plan.symbols}
+    def __init__(self, target: Target, plan: Schedule) -> None:
+        function, pointers, self.sizes = define_kernel(target, plan.buffers, plan.symbols)
+        self.plan, self.function = plan, function
         for buffer, scratch in plan.scratch.items():
             pointers[buffer] = function.stack(operations.memory_type(buffer.dtype), scratch.length)
         self.code = Evaluator(function, plan, pointers)
@@ -84,14 +89,12 @@ class Emitter:
             count = self.code.index(ceiling(axis.extent, size))
             block = task  # What is left for the outermost axis needs no division.
             if number:
-                block, task = task.binary("urem", count), task.binary("udiv", count)
+                block, task = task % count, task // count
             if axis in self.plan.outer:
                 positions[axis] = block
             else:
                 start = block * size
-                self.spans[axis] = Span(
-                    start, (start + size).intrinsic("smin", self.code.index(axis.extent))
-                )
+                self.spans[axis] = Span(start, (start + size).at_most(self.code.index(axis.extent)))
         self.code.scope.positions = positions
 
     def _span(self, axis: Axis) -> Span:
@@ -172,7 +175,7 @@ class Emitter:
         if axis not in self.spans:
             return Span(first, last)
         own = self.spans[axis]
-        return Span(own.start.intrinsic("smax", first), own.stop.intrinsic("smin", last))
+        return Span(own.start.intrinsic("smax", first), own.stop.at_most(last))
 
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""
@@ -291,7 +294,7 @@ class Emitter:
             for lane in range(lanes):
                 # Past the end, the last column is read again.
                 at = column + lane
-                at = at if vector.extent % lanes == 0 else at.intrinsic("smin", columns.stop - 1)
+                at = at if vector.extent % lanes == 0 else at.at_most(columns.stop - 1)
                 with self.code.inside({axis: row, vector: at}):
                     starts.append(self.code.pointer(place))
                     starts[-1].offset(self.code.index(next_tile), element).prefetch(level=2)

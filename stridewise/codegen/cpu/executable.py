@@ -69,10 +69,8 @@ class Executable:
 
     def _buffers_of(self, step: Kernel | Call) -> list[Buffer]:
         """Those that must be in memory."""
-        buffers = step.buffers
-        return (
-            [buffers[at] for at in self.kernels[step].buffers] if step in self.kernels else buffers
-        )
+        buffers, machine = step.buffers, self.kernels.get(step)
+        return [buffers[at] for at in machine.buffers] if machine else buffers
 
 
 class Launch(Resumable):
@@ -133,17 +131,13 @@ class Launch(Resumable):
     def _words(self, step: Kernel | Call) -> list[int]:
         """One step's part of the driver's table."""
         machine, sizes = self._code.kernels[step], self.sizes
-        arguments = [self._place(*each) for each in self._code.arguments_of(step)]
+        places = [(self._places[buffer], byte) for buffer, byte in self._code.arguments_of(step)]
+        arguments = [(array, start + byte) for (array, start), byte in places]
         arguments += [(NO_ARRAY, sizes[symbol]) for symbol in machine.symbols]
         tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes) // machine.lanes
         grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
         self._is_parallel |= grain < tasks
         return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
-
-    def _place(self, buffer: Buffer, byte: int) -> tuple[int, int]:
-        """Which array a byte of a buffer is in, and where there."""
-        at, start = self._places[buffer]
-        return at, start + byte
 
     def _viewer(self, at: int, spec: Spec, offset: int) -> Part:
         return lambda arrays: HOST.view(arrays[at].ravel("K").view("uint8"), spec, offset)

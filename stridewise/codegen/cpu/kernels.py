@@ -9,14 +9,13 @@ import cachetools
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, emit
-from stridewise.codegen.cpu.llvm import Module
 from stridewise.codegen.cpu.products import attention
-from stridewise.codegen.cpu.products.emitter import emit_product
-from stridewise.codegen.cpu.products.schedule import ProductSchedule, schedule_product
+from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
+from stridewise.codegen.cpu.products.emitter import ProductEmitter
+from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.schedule import Schedule, schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.threads import get_num_threads
-from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call, Kernel
 from stridewise.ir.printer import kernel_text
 from stridewise.ir.symbolic import Index, Symbol
@@ -50,18 +49,11 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
     threads = max(get_num_threads(), 2) if kernel.product else 0
 
     def build() -> MachineKernel:
-        plan: Schedule | ProductSchedule
         if threads:
-            plan = schedule_product(kernel, target, aligned, threads)
-            source = emit_product(plan, target)
-        else:
-            plan = schedule(kernel, target, aligned)
-            source = emit(plan, target)
-        library = _loaded(source, target)
-        taken = tuple(map(buffers.index, plan.buffers))
-        return MachineKernel(
-            source, library, taken, tuple(plan.symbols), plan.tasks, plan.work, plan.lanes
-        )
+            emitter = ProductEmitter(target, schedule_product(kernel, target, aligned, threads))
+            return _compiled(emitter.emit(), emitter, buffers, target)
+        plan = schedule(kernel, target, aligned)
+        return _compiled(emit(plan, target), plan, buffers, target)
 
     return _cached((kernel_text(kernel), traits, frozenset(kernel.symbols), target, threads), build)
 
@@ -75,12 +67,8 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
     buffers = call.buffers
 
     def build() -> MachineKernel:
-        emitter = attention.EMITTERS[call.name](Module(target), call)
-        source, tasks = emitter.emit(), symbolic.product(emitter.grid)
-        library, taken = _loaded(source, target), tuple(range(len(buffers)))
-        return MachineKernel(
-            source, library, taken, tuple(call.symbols), tasks, emitter.work, emitter.lanes
-        )
+        emitter = attention.EMITTERS[call.name](target, call)
+        return _compiled(emitter.emit(), emitter, buffers, target)
 
     operands = [each._replace(buffer=None) for each in call.operands]
     results = [(position, buffer.strides) for position, buffer in call.results.items()]
@@ -88,8 +76,12 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
     return _cached((str(call.kernel), *operands, *results, sharing, target), build)
 
 
-def _loaded(source: str, target: Target) -> jit.Library | None:
-    return jit.Library.of(source, target, [KERNEL]) if target.is_loaded else None
+def _compiled(
+    source: str, code: Schedule | ProductEmitter | QueryBlock, buffers: list[Buffer], target: Target
+) -> MachineKernel:
+    library = jit.Library.of(source, target, [KERNEL]) if target.is_loaded else None
+    taken, symbols = tuple(map(buffers.index, code.buffers)), tuple(code.symbols)
+    return MachineKernel(source, library, taken, symbols, code.tasks, code.work, code.lanes)
 
 
 def _cached(key: object, build: Callable[[], MachineKernel]) -> MachineKernel:

@@ -194,9 +194,8 @@ class Value:
             type, f"shufflevector {first}, {type} poison, {I32.times(lanes)} zeroinitializer"
         )
 
-    def lane(self, lane: Value | int) -> Value:
-        position = lane if isinstance(lane, Value) else f"i32 {lane}"
-        return self.function.emit(self.type.times(1), f"extractelement {self}, {position}")
+    def lane(self, lane: int) -> Value:
+        return self.function.emit(self.type.times(1), f"extractelement {self}, i32 {lane}")
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes; those past this vector's last come from `other`."""
@@ -225,7 +224,7 @@ class Value:
 
     def offset(self, count: Value | int, element: Type = I8) -> Value:
         """This pointer, moved by so many elements. A vector of counts gives a vector."""
-        count = count if isinstance(count, Value) else self.function.constant(I64, count)
+        count = self.function.integer(count)
         type = POINTER.times(max(self.type.lanes, count.type.lanes))
         return self.function.emit(type, f"getelementptr {element.element}, {self}, {count}")
 
@@ -290,6 +289,9 @@ class Function:
         return Value(
             self, type, text if type.lanes == 1 else f"splat ({type.element} {text})", number
         )
+
+    def integer(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self.constant(I64, value)
 
     def vector(self, element: Type, numbers: Sequence[float]) -> Value:
         """A constant with a number for each lane."""
@@ -387,10 +389,7 @@ class Function:
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`."""
-        first, limit = (
-            bound if isinstance(bound, Value) else self.constant(I64, bound)
-            for bound in (start, stop)
-        )
+        first, limit = self.integer(start), self.integer(stop)
         trips = None
         if first.number is not None and limit.number is not None:
             trips = len(range(int(first.number), int(limit.number), step))

@@ -65,18 +65,16 @@ class Shared:
         return self.function.emit(I64, f"load atomic i64, {self.address(word)} seq_cst, align 8")
 
     def __setitem__(self, word: int | Value, value: int | Value) -> None:
-        self.function.do(f"store atomic {self._word(value)}, {self.address(word)} release, align 8")
+        operands = f"{self.function.integer(value)}, {self.address(word)}"
+        self.function.do(f"store atomic {operands} release, align 8")
 
     def update(self, operation: str, word: int | Value, value: int | Value) -> Value:
         """Returns the old value."""
-        operands = f"{self.address(word)}, {self._word(value)}"
+        operands = f"{self.address(word)}, {self.function.integer(value)}"
         return self.function.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
 
     def pthread(self, name: str, *words: Word) -> None:
         self.function.call(I32, f"pthread_{name}", *map(self.address, words))
-
-    def _word(self, value: int | Value) -> Value:
-        return value if isinstance(value, Value) else self.function.constant(I64, value)
 
 
 def define_pool(module: Module) -> None:
@@ -95,8 +93,8 @@ def _define_work(module: Module) -> None:
     tasks, grain, shares = pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES]
     done = Variable(tasks.like(0))
     with function.loop(0, shares) as turn:
-        share = (thread + turn).binary("urem", shares)
-        end = (tasks * (share + 1)).binary("udiv", shares)
+        share = (thread + turn) % shares
+        end = tasks * (share + 1) // shares
         with function.forever() as finished:
             begin = pool.update("add", share * LINE + Word.CURSORS, grain)
             function.require(begin < end, finished)
@@ -144,7 +142,7 @@ def _define_run(module: Module) -> None:
     )
     memory, kernel, arguments, tasks, grain = function.parameters
     pool, alone = Shared(memory), function.label("alone")
-    shares = pool[Word.THREADS].intrinsic("smin", (tasks + grain - 1).binary("udiv", grain))
+    shares = pool[Word.THREADS].at_most((tasks + grain - 1) // grain)
     function.require(shares > 1, alone)
     started = _now(function)
     function.require(started >= pool[Word.RESTING_UNTIL], alone)
@@ -152,7 +150,7 @@ def _define_run(module: Module) -> None:
     pool[Word.KERNEL], pool[Word.ARGUMENTS] = (p.cast("ptrtoint", I64) for p in (kernel, arguments))
     pool[Word.TASKS], pool[Word.GRAIN], pool[Word.SHARES] = tasks, grain, shares
     with function.loop(0, shares) as share:
-        pool[share * LINE + Word.CURSORS] = (tasks * share).binary("udiv", shares)
+        pool[share * LINE + Word.CURSORS] = tasks * share // shares
     pool[Word.OPEN] = 1
     pool.update("add", Word.GENERATION, 1)
     with function.when(pool[Word.SLEEPERS] > 0):

@@ -53,7 +53,7 @@ class Emitter:
         self.plan, self.facts, self.flow = plan, facts, Dataflow(plan.kernel, shares)
         self.written = {stage.buffer for stage in plan.kernel.stages}
         self.exchanged: set[Buffer] = set()  # Threads pass values to each other through these.
-        self.code = code = Evaluator({}, "int64" if facts.is_wide else "int")
+        self.code = code = Evaluator("int64" if facts.is_wide else "int")
         for buffer in self.flow.in_memory:
             code.pointers[buffer] = code.fresh("out" if buffer in self.written else "in")
             code.origins[buffer] = _origin(buffer, plan.kernel)

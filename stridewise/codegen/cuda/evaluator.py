@@ -17,8 +17,9 @@ from stridewise.ir.symbolic import Atom, Division, Index, Quotient, Symbol
 class Evaluator:
     """`known` has the text for each axis, expression and atom that is in scope."""
 
-    def __init__(self, pointers: dict[Buffer, str], index_type: str) -> None:
-        self.pointers, self.index_type = pointers, index_type
+    def __init__(self, index_type: str) -> None:
+        self.index_type = index_type
+        self.pointers: dict[Buffer, str] = {}
         self.origins: dict[Buffer, int] = {}  # The element that each pointer points to.
         self.lines: list[str] = []
         self.known: collections.ChainMap[Any, str] = collections.ChainMap()

@@ -5,11 +5,7 @@ from __future__ import annotations
 from stridewise.codegen.cuda.emitter import DeviceKernel, Emitter
 from stridewise.codegen.cuda.facts import Facts
 from stridewise.codegen.cuda.rows import RowsEmitter
-from stridewise.codegen.cuda.schedule import (
-    Rows,
-    Tiled,
-    schedule,
-)
+from stridewise.codegen.cuda.schedule import Rows, Tiled, schedule
 from stridewise.ir.loops import Kernel
 
 

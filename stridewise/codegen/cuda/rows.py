@@ -7,12 +7,7 @@ from typing import NamedTuple
 
 from stridewise.codegen.cuda.emitter import Emitter
 from stridewise.codegen.cuda.facts import Facts
-from stridewise.codegen.cuda.schedule import (
-    MOST_UNROLLED,
-    WARP,
-    Loop,
-    Rows,
-)
+from stridewise.codegen.cuda.schedule import MOST_UNROLLED, WARP, Loop, Rows
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.cuda import language
@@ -53,7 +48,7 @@ class RowsEmitter(Emitter):
         super().__init__(plan, facts, _fixed_shares(plan))
         self._unfenced: list[Touch] = []  # Since the last barrier.
         self._kept: dict[Expr, str] = {}
-        self._totals: dict[Stage, tuple[str, DType]] = {}
+        self._totals: dict[Stage, tuple[str, DType, str]] = {}  # Name, dtype and combiner.
         self._locate_thread()
         for phase, loop in enumerate(plan.loops):
             if loop.axes:
@@ -141,23 +136,21 @@ class RowsEmitter(Emitter):
         dtype, total = stage.buffer.dtype, self.code.fresh("total")
         if is_long and stage.reduction == "sum" and dtype is dtypes.float32:
             dtype = dtypes.float64
-        identity = language.constant(OPERATIONS[stage.reduction].identity(dtype), dtype)
+        reduction = OPERATIONS[stage.reduction]
+        identity = language.constant(reduction.identity(dtype), dtype)
         self.code.line(f"{TYPES[dtype]} {total} = {identity};")
-        self._totals[stage] = total, dtype
+        self._totals[stage] = total, dtype, reduction.combiner
 
     def _add(self, stage: Stage) -> None:
-        assert stage.reduction is not None
-        (total, dtype), value = self._totals[stage], self.code.value(stage.value)
-        combined = language.apply(OPERATIONS[stage.reduction].combiner, dtype, total, value)
-        self.code.line(f"{total} = {combined};")
+        (total, dtype, op), value = self._totals[stage], self.code.value(stage.value)
+        self.code.line(f"{total} = {language.apply(op, dtype, total, value)};")
 
     def _combined(self, stage: Stage) -> str:
         """The lanes' totals as one, which every lane gets."""
-        assert stage.reduction is not None
-        (total, dtype), plan = self._totals[stage], self.plan
+        (total, dtype, op), plan = self._totals[stage], self.plan
         if plan.lanes > 1:
             step = plan.height if plan.are_columns else 1
-            combiner = language.combiner(OPERATIONS[stage.reduction].combiner, dtype)
+            combiner = language.combiner(op, dtype)
             shared = f", ({TYPES[dtype]}*)shared" if plan.lanes * step > WARP else ""
             total = f"sw::reduce<{plan.lanes}, {step}>({total}, {combiner}{shared})"
         return self.code.define("v", total, TYPES[stage.buffer.dtype])

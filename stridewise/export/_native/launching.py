@@ -122,8 +122,8 @@ class Launcher:
         function = arguments.function
         name = self.kernels.setdefault(machine.source, f"kernel.{len(self.kernels)}")
         self._module.declare(name, VOID, [POINTER, I64, I64])
-        tasks, work = sizes(machine.tasks), sizes(machine.work).binary("udiv", machine.lanes)
-        share = (tasks * CLAIMED_WORK).binary("udiv", work.intrinsic("smax", 1))
+        tasks, work = sizes(machine.tasks), sizes(machine.work) // machine.lanes
+        share = tasks * CLAIMED_WORK // work.intrinsic("smax", 1)
         grain = (work >= PARALLEL_WORK).select(share, tasks).intrinsic("smax", 1)
         pool, kernel = address_of(function, POOL), address_of(function, name)
         function.call(VOID, "run", pool, kernel, arguments, tasks, grain)

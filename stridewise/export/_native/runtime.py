@@ -129,7 +129,7 @@ def _define_return_arena(function: Function) -> None:
 
 def _define_set_threads(function: Function) -> None:
     fail_unless(function.parameters[0] > 0, Status.ERROR_ARGUMENT)
-    count = function.parameters[0].cast("sext", I64).intrinsic("smin", MOST_THREADS)
+    count = function.parameters[0].cast("sext", I64).at_most(MOST_THREADS)
     pool, workers = Shared(address_of(function, POOL)), address_of(function, WORKERS)
     with function.when(workers.load(I64) < 0):
         for name, word in (("mutex", Word.MUTEX), ("cond", Word.WAKE)):
@@ -145,7 +145,7 @@ def _define_set_threads(function: Function) -> None:
         function.call(I32, "pthread_detach", handle.load(I64))
         workers.store(workers.load(I64) + 1)
     function.call(I32, "pthread_attr_destroy", attributes)
-    pool[Word.THREADS] = available = count.intrinsic("smin", workers.load(I64) + 1)
+    pool[Word.THREADS] = available = count.at_most(workers.load(I64) + 1)
     fail_unless(available.eq(count), Status.ERROR_THREADS)
     function.leave(function.constant(I32, Status.OK))
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import Module, Value
+from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.factors import Block, Left, Right
 from stridewise.codegen.cpu.products.frame import Frame
@@ -21,25 +21,31 @@ from stridewise.codegen.cpu.products.schedule import ProductSchedule, Style
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import symbolic
+from stridewise.ir.loops import iterations
 from stridewise.ir.symbolic import Index
-
-
-def emit_product(plan: ProductSchedule, target: Target) -> str:
-    return ProductEmitter(Module(target), plan).emit()
 
 
 class ProductEmitter(Frame):
     """Rows and columns count from the corner of the task's block."""
 
-    def __init__(self, module: Module, plan: ProductSchedule) -> None:
-        super().__init__(module, plan.buffers, plan.symbols, plan.product.buffer.dtype)
-        self.plan, self.code = plan, Evaluator(self.function, plan.epilogue, self.pointers)
+    def __init__(self, target: Target, plan: ProductSchedule) -> None:
+        epilogue = plan.epilogue
+        super().__init__(target, epilogue.buffers, epilogue.symbols, plan.product.buffer.dtype)
+        self.plan, self.code = plan, Evaluator(self.function, epilogue, self.pointers)
         self.depth = self.index(plan.sizes[2])
         self.is_one_block = symbolic.greatest(plan.sizes[2]) <= plan.block[2]
 
     @property
     def grid(self) -> list[Index]:
-        return self.plan.grid
+        """How many tasks there are along each batch axis, the rows, and the columns."""
+        blocks = map(symbolic.ceiling, self.plan.sizes[:2], self.plan.block)
+        return [*[axis.extent for axis in self.plan.batch], *blocks]
+
+    @property
+    def work(self) -> Index:
+        """As for any kernel: a multiply-add comes with about one more instruction."""
+        rows, columns, depth = self.plan.sizes
+        return 2 * iterations(self.plan.batch) * (rows + 4) * columns * depth
 
     def task(self, place: Sequence[Value]) -> None:
         plan, (*batch, down, across) = self.plan, place

@@ -2,42 +2,41 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from stridewise.codegen.cpu import operations
-from stridewise.codegen.cpu.emitter import KERNEL
+from stridewise.codegen.cpu.emitter import define_kernel
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value
+from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.schedule import Schedule
+from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core.dtypes import DType
 from stridewise.ir.loops import Buffer
-from stridewise.ir.symbolic import Index, Symbol
+from stridewise.ir.symbolic import Index, Symbol, product
 
 
 class Frame:
     """A subclass says what its tasks are, and emits one."""
 
     def __init__(
-        self, module: Module, buffers: Sequence[Buffer], symbols: Sequence[Symbol], dtype: DType
+        self, target: Target, buffers: Sequence[Buffer], symbols: Sequence[Symbol], dtype: DType
     ) -> None:
-        self.function = function = module.define(
-            KERNEL, VOID, arguments=POINTER, begin=I64, end=I64
-        )
-        slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
-        self.pointers = {buffer: next(slots).load(POINTER) for buffer in buffers}
-        self.positions: dict[Any, Value] = {symbol: next(slots).load(I64) for symbol in symbols}
+        self.buffers, self.symbols = buffers, symbols
+        self.function, self.pointers, self.positions = define_kernel(target, buffers, symbols)
         self.element = operations.register_type(dtype)
-        self.lanes = module.target.vector_bits // self.element.bits
-        self.zero = function.constant(self.element.times(self.lanes), 0)
-        self._indices = Evaluator(function, Schedule((), (), 1), {})
+        self.lanes = target.vector_bits // self.element.bits
+        self.zero = self.function.constant(self.element.times(self.lanes), 0)
+        self._indices = Evaluator(self.function, Schedule((), (), 1), {})
 
     @property
     def grid(self) -> Sequence[Index]:
         """There is a task for each point of this shape."""
         raise NotImplementedError
+
+    @property
+    def tasks(self) -> Index:
+        return product(self.grid)
 
     def task(self, place: Sequence[Value]) -> None:
         raise NotImplementedError

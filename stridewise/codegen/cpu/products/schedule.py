@@ -109,22 +109,6 @@ class ProductSchedule:
         return iterations(self.rows), self.columns.extent, iterations(self.product.reduced)
 
     @property
-    def grid(self) -> list[Index]:
-        """How many tasks there are along each batch axis, the rows, and the columns."""
-        blocks = [symbolic.ceiling(size, block) for size, block in zip(self.sizes[:2], self.block)]
-        return [*[axis.extent for axis in self.batch], *blocks]
-
-    @property
-    def tasks(self) -> Index:
-        return symbolic.product(self.grid)
-
-    @property
-    def work(self) -> Index:
-        """As for any kernel: a multiply-add comes with about one more instruction."""
-        rows, columns, depth = self.sizes
-        return 2 * iterations(self.batch) * (rows + 4) * columns * depth
-
-    @property
     def prefetches(self) -> bool:
         """Whether the right factor is too large to be in a core's own caches."""
         return hint(self.sizes[1] * self.sizes[2]) * self.right.buffer.dtype.itemsize > CACHED_BYTES
@@ -140,14 +124,6 @@ class ProductSchedule:
             if step and is_plain and buffer not in epilogue.registers | epilogue.streamed:
                 places[buffer] = address + step * self.tile[0]
         return [Access(*each) for each in places.items()]
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return self.epilogue.buffers
-
-    @property
-    def symbols(self) -> list[Symbol]:
-        return self.epilogue.symbols
 
 
 def schedule_product(

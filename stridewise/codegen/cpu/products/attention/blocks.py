@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.llvm import Module, Value
+from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.tiles import Matrix
+from stridewise.codegen.cpu.target import Target
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call
 from stridewise.ir.symbolic import Index, hint, rounded_up
@@ -21,13 +22,13 @@ Sink = Callable[[Value, Value, Value], None]
 class QueryBlock(Frame):
     """`count` queries from `top` on, in `width` lanes, of the head at `place`."""
 
-    def __init__(self, module: Module, call: Call) -> None:
+    def __init__(self, target: Target, call: Call) -> None:
         query, key = call.operands[:2]
-        super().__init__(module, call.buffers, call.symbols, query.dtype)
+        super().__init__(target, call.buffers, call.symbols, query.dtype)
         self.call, self.attrs = call, call.kernel.attrs
         *self.batch, self.queries, _ = query.shape
         self.keys, (self.key_width, self.value_width) = key.shape[-2], head_widths(call.kernel)
-        self.most_vectors = module.target.registers // 8  # In a row of a tile.
+        self.most_vectors = target.registers // 8  # In a row of a tile.
         widths = range(self.lanes, self.lanes * self.most_vectors + 1, self.lanes)
         self.width = min(widths, key=self._cost)
         self.offsets = range(0, self.width, self.lanes)
