@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from stridewise._torch_backend.fallbacks import Fallback, Unsupported, eager_parts
+from stridewise._torch_backend.fallbacks import Unsupported, eager_parts
 from stridewise._torch_backend.tensors import array_at, as_pytorch
 from stridewise._torch_backend.tracing import RegionTracer
 from stridewise.capture.compile.traces import Demand
@@ -36,13 +36,10 @@ class CompiledRegion:
         inputs = tracer.inputs.values()
         writes = tuple(each.version for each in inputs if each.storage.recorder is tracer)
         self._code = Code(tracer, tracer.step, Demand(outputs, writes), places)
+        self.fallbacks = eager_parts(self._code.graph)
         self._checks = [Check(tracer, each, places) for each in tracer.checks]
         self._specs = [result._spec for result in results]
         self._not_empty = [at for at, tensor in enumerate(arguments) if tensor.numel()]
-
-    @property
-    def fallbacks(self) -> list[Fallback]:
-        return eager_parts(self._code.graph)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         """The results; or None, with nothing written, if this call is not for machine code."""

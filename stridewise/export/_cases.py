@@ -336,9 +336,8 @@ def resolve_hints(subject: Subject) -> dict[str, Dim | None]:
     explorer.trace(explorer.example)
     groups: dict[object, list[Symbol]] = {}
     for symbol in hints:  # Sizes that cannot change alone may have to stay equal.
-        groups.setdefault(symbol if _can_change(explorer, [symbol]) else symbol.hint, []).append(
-            symbol
-        )
+        key = symbol if _can_change(explorer, [symbol]) else symbol.hint
+        groups.setdefault(key, []).append(symbol)
     resolved: dict[str, Dim | None] = {}
     for group in groups.values():
         dim = _widest(explorer, group) if _can_change(explorer, group) else None

@@ -108,5 +108,5 @@ def _product(
     several = isinstance(inferred, tuple)
     spec, *others = inferred if several else (inferred,)
     kernel = EagerKernel(primitive, specs, attrs, (spec, *others), several)
-    call = graph.add("call", inputs, (), spec.dtype, unique=True, kernel=kernel)
+    call = graph.add("call", inputs, (), spec.dtype, kernel=kernel)
     return graph.add("result", [call], shape, spec.dtype, order_of(spec), position=0)

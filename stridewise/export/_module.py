@@ -25,7 +25,7 @@ from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import ERRORS, Case, Contents, Input
 from stridewise.export._graphs import Stage, checking_stage, main_stage
 from stridewise.export._sizes import Point
-from stridewise.ir import symbolic
+from stridewise.ir.index_maps import shape_text
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.symbolic import evaluate
 from stridewise.nn.modules.module import Module
@@ -242,7 +242,7 @@ def _require_type(expected: Input, spec: Spec, point: Point) -> None:
         found = f"{spec.dtype.name} on {spec.device}"
         raise RuntimeError(f"{name} must be {dtype.name} on the CPU, but is {found}")
     if len(shape) != spec.ndim or any(evaluate(a, point) != b for a, b in zip(shape, spec.shape)):
-        sizes = ", ".join(symbolic.text(size, {}) for size in shape)
+        sizes = shape_text(shape)
         known = {s: point[s] for size in shape for s in _sizes.symbols_in(size) if s in point}
         where = f" with {_sizes.point_text(known)}" if known else ""
-        raise RuntimeError(f"{name} must have shape [{sizes}]{where}, but has {list(spec.shape)}")
+        raise RuntimeError(f"{name} must have shape {sizes}{where}, but has {list(spec.shape)}")

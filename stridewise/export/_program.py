@@ -14,7 +14,7 @@ from stridewise.eager.core.tensor import Tensor
 from stridewise.export import _format
 from stridewise.export._contents import Case, Contents
 from stridewise.export._signature import Signature
-from stridewise.ir import symbolic
+from stridewise.ir.index_maps import shape_text
 from stridewise.nn.modules.module import Module
 from stridewise.serialization import File, _reading, _writing, container
 from stridewise.serialization.storages import CorruptFile
@@ -61,7 +61,7 @@ def _case_lines(case: Case) -> Iterator[str]:
         yield f"when {' and '.join(ranges)}:"
     for at, (op, inputs, shape, dtype, _, attrs, source) in enumerate(case.operations):
         parts = [*[f"%{each}" for each in inputs], *[f"{k}={v}" for k, v in attrs.items()]]
-        kind = f"{dtype.name}[{', '.join(symbolic.text(size, {}) for size in shape)}]"
+        kind = dtype.name + shape_text(shape)
         yield f"%{at}: {kind} = {op} {', '.join(parts)}" + (f"  # {source}" if source else "")
     yield from (f"raise {check.error} if %{check.failed}" for check in case.checks)
     yield from (f"%{target} <- %{value}" for target, value in case.writes)

@@ -33,7 +33,7 @@ def quotients_in(size: Index) -> list[Quotient]:
 
 
 def symbols_in(size: Index) -> list[Symbol]:
-    return sorted({atom for atom in symbolic.atoms_of(size) if isinstance(atom, Symbol)})
+    return sorted(symbolic.symbols_in([size]))
 
 
 def lowest(region: Region) -> Point:

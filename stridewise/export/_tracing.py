@@ -6,13 +6,14 @@ import contextlib
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.translate import Translator, order_of
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core.dtypes import cast_number
+from stridewise.eager.core.layout import Shape, Strides
 from stridewise.eager.core.spec import make_spec
 from stridewise.eager.core.state import local, recording
 from stridewise.eager.core.storage import Storage
@@ -185,9 +186,7 @@ class _UnsharedGraph(Graph):
 class _PlainTranslator(Translator):
     """For the same reason, a view that happens to show all of its source is still a view."""
 
-    def _strided(
-        self, source: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0
-    ) -> Node:
+    def _strided(self, source: Node, shape: Shape, strides: Strides, offset: int = 0) -> Node:
         view = super()._strided(source, shape, strides, offset)
         if view is not source or not source.shape or not source.numel:
             return view
@@ -265,15 +264,14 @@ class _Translation:
                 continue  # The other results of attention serve only its gradients.
             if node in self.entrances:
                 op, attrs = self.entrances[node]
-                operations.append(
-                    Operation(op, (), node.shape, node.dtype, node.order, attrs, None)
-                )
-            elif node.number is not None:
-                value = local.state.quietly(cast_number, node.number, node.dtype).item()
-                operations.append(operation_of(node, places)._replace(attrs={"value": value}))
+                operation = Operation(op, (), node.shape, node.dtype, node.order, attrs, None)
             else:
-                operations.append(operation_of(node, places))
-            places[node] = len(operations) - 1
+                operation = operation_of(node, places)
+            if node.number is not None:
+                value = local.state.quietly(cast_number, node.number, node.dtype).item()
+                operation = operation._replace(attrs={"value": value})
+            places[node] = len(operations)
+            operations.append(operation)
         return Case(
             region,
             operations,

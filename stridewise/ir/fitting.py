@@ -17,7 +17,6 @@ from stridewise.eager.core.dtypes import DType
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape
-from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import Index, Quotient
 
 Samples = tuple[int, ...]  # One integer, in each of the graphs.
@@ -45,7 +44,7 @@ def add_resized(
         return graph.iota(shape)
     if op == "scatter":
         return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"])
-    return graph.add(op, inputs, shape, dtype, order, unique=not OPERATIONS[op].is_pure, **attrs)
+    return graph.add(op, inputs, shape, dtype, order, **attrs)
 
 
 def quotient(dividend: Index, divisor: int) -> Index:

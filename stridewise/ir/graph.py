@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from stridewise.eager.capturing.source import SourceLine
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.core.spec import OperandSpec, Spec
+from stridewise.eager.core.spec import OperandSpec, Spec, make_spec
 from stridewise.eager.core.state import local
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
@@ -106,6 +106,11 @@ class Node:
         """For a call or one of its results, the name of the primitive."""
         call = self.call
         return call.attrs["kernel"].primitive.name if call else None
+
+
+def usual_specs(inputs: Sequence[Node]) -> tuple[Spec, ...]:
+    """What an eager kernel is taken to have been recorded with, if nothing says otherwise."""
+    return tuple(make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in inputs)
 
 
 class Graph:
@@ -214,6 +219,14 @@ class Graph:
     def results(self) -> list[Node]:
         """The nodes whose values leave the graph."""
         return [node for node, _ in self.outputs] + list(self.writes.values())
+
+    def behind(self, wanted: Iterable[Node], limits: Container[Node] = ()) -> list[Node]:
+        """These nodes and those that they depend on, going no further back than the limits."""
+        reached = set(wanted)
+        for node in reversed(self.nodes):
+            if node in reached and node not in limits:
+                reached.update(node.inputs)
+        return [node for node in self.nodes if node in reached]
 
     def versions_of_inputs(self) -> set[Node]:
         """The written inputs, and each write on the way to their final values."""

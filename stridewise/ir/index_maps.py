@@ -66,6 +66,10 @@ def within(shape: Shape, position: Position) -> Position:
     return tuple([0 if size == 1 else at for size, at in zip(shape, aligned)])
 
 
+def shape_text(shape: Shape) -> str:
+    return f"[{', '.join(symbolic.text(size, {}) for size in shape)}]"
+
+
 def natural_order(shape: Shape) -> Order:
     return tuple([dim for dim, size in enumerate(shape) if size != 1])
 
@@ -88,8 +92,13 @@ def address(position: Position, strides: Sequence[Index]) -> Index:
     return symbolic.recombine(symbolic.total([at * step for at, step in zip(position, strides)]))
 
 
+def strided(shape: Shape, strides: Sequence[Index], offset: Index = 0) -> Index:
+    """The address of each element of a strided view."""
+    return address(coordinates(shape), strides) + offset
+
+
 def row_major(shape: Shape) -> Index:
-    return address(coordinates(shape), dense_strides(shape, natural_order(shape)))
+    return strided(shape, dense_strides(shape, natural_order(shape)))
 
 
 @functools.lru_cache(maxsize=1024)  # The layers of a model ask the same.

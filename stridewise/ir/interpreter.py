@@ -89,8 +89,7 @@ class Interpreter:
     def _strided_positions(self, node: Node) -> tuple[Array, ...]:
         """Where in its source each element of a strided view lies."""
         source, shape = node.inputs[0], node.viewed
-        flat = index_maps.address(index_maps.coordinates(shape), node.attrs["strides"])
-        (addresses,) = self._positions([flat + node.attrs["offset"]], shape)
+        (addresses,) = self._positions([index_maps.strided(shape, **node.attrs)], shape)
         sizes, strides = self._shape(source.shape), self._shape(source.strides)
         return tuple(addresses // (stride or 1) % size for size, stride in zip(sizes, strides))
 

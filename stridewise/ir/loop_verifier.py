@@ -62,7 +62,7 @@ def _verify_call(call: Call, written: set[Buffer]) -> None:
         if buffer is not None:
             require(buffer in written, "a buffer is read before it is written")
             require(buffer.dtype is dtype, "an operand has another dtype than its buffer")
-            address = index_maps.address(index_maps.coordinates(shape), strides) + offset
+            address = index_maps.strided(shape, strides, offset)
             axes = list(index_maps.dimension_axes(shape).values())
             _verify_bounds(Access(buffer, address), (), axes)
     written.update(call.results.values())

@@ -28,10 +28,10 @@ from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.ops.index.gathers import Bounds
 from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.ir import index_maps
-from stridewise.ir.graph import EagerKernel, Graph, Node
+from stridewise.ir.graph import EagerKernel, Graph, Node, usual_specs
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import OPERATIONS, Attribute
-from stridewise.ir.printer import axis_names, usual_specs
+from stridewise.ir.printer import axis_names
 from stridewise.ir.symbolic import Index, Quotient, Remainder, Symbol, hint, is_nonnegative
 
 STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -8,11 +8,10 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from stridewise.eager.core.devices import CPU
-from stridewise.eager.core.dtypes import DType
-from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.spec import Spec
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import EagerKernel, Graph, Node
-from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.graph import EagerKernel, Graph, Node, usual_specs
+from stridewise.ir.index_maps import Order, Shape, shape_text
 from stridewise.ir.loops import Call, Expr, Kernel, Program, Stage
 from stridewise.ir.ops import OPERATIONS, Attribute
 from stridewise.ir.symbolic import Axis, Index
@@ -29,10 +28,6 @@ def _listed(indices: Iterable[Index], names: Names) -> str:
     return ", ".join(symbolic.text(index, names) for index in indices)
 
 
-def _type_text(dtype: DType, shape: Shape) -> str:
-    return f"{dtype.name}[{_listed(shape, {})}]"
-
-
 def text(ir: Graph | Program, sources: bool = False) -> str:
     return graph_text(ir, sources) if isinstance(ir, Graph) else program_text(ir)
 
@@ -46,7 +41,9 @@ def graph_text(graph: Graph, sources: bool = False) -> str:
     ]
     for node in graph.nodes:
         order = _order_text(node.order, index_maps.natural_order(node.shape))
-        kind = "" if "kernel" in node.attrs else f": {_type_text(node.dtype, node.shape)}{order}"
+        kind = (
+            "" if "kernel" in node.attrs else f": {node.dtype.name}{shape_text(node.shape)}{order}"
+        )
         operation = f"{node.op} {', '.join(names.get(x, '?') for x in node.inputs)}".strip()
         details = [_attribute_text(node, name, symbols) for name in node.attrs]
         comment = f"  # {node.source}" if sources and node.source else ""
@@ -60,11 +57,6 @@ def axis_names(shape: Shape, taken: Container[str]) -> dict[Axis, str]:
     """The names of a shape's dimensions in an index map. Symbols have the names in `taken`."""
     letters = {axis: _axis_name(dim) for dim, axis in index_maps.dimension_axes(shape).items()}
     return {axis: f"{name}_" if name in taken else name for axis, name in letters.items()}
-
-
-def usual_specs(inputs: Sequence[Node]) -> tuple[Spec, ...]:
-    """What an eager kernel was recorded with, unless its text says otherwise."""
-    return tuple(make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in inputs)
 
 
 def _all_indices(graph: Graph) -> Iterator[Index]:
@@ -104,7 +96,7 @@ def _value_text(value: object) -> str:
         case Spec():
             facts = [f"strides={value.strides}"] * (value.strides != value.new().strides)
             facts += [f"device='{value.device}'"] * (value.device is not CPU)
-            kind = _type_text(value.dtype, value.shape)
+            kind = value.dtype.name + shape_text(value.shape)
             return f"{kind}({', '.join(facts)})" if facts else kind
         case tuple() if not hasattr(value, "_fields"):
             return f"({', '.join(map(_value_text, value))}{',' * (len(value) == 1)})"

@@ -109,8 +109,7 @@ def _verify_indexing(node: Node, moved: Shape) -> None:
     if "map" in attrs:
         _verify_map(attrs["map"], node.viewed, source.shape)
     elif "strides" in attrs:
-        flat = index_maps.address(index_maps.coordinates(moved), attrs["strides"])
-        _verify_map((flat + attrs["offset"],), moved, (source.numel,))
+        _verify_map((index_maps.strided(moved, **attrs),), moved, (source.numel,))
 
 
 def _verify_map(index_map: IndexMap, shape: Shape, source: Shape) -> None:

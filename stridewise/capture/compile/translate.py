@@ -15,6 +15,7 @@ from stridewise.capture.replay.tracer import Tracer
 from stridewise.eager.core import autocast, dtypes, layout
 from stridewise.eager.core.dtypes import DType, cast_number, computed_in
 from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.core.layout import Shape, Strides
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.core.state import local, recording
@@ -158,28 +159,18 @@ class Translator:
         offset = use.offset - self.starts[use.version.origin]
         return self._strided(self.values[use.version], use.spec.shape, use.spec.strides, offset)
 
-    def _strided(
-        self, source: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0
-    ) -> Node:
+    def _strided(self, source: Node, shape: Shape, strides: Strides, offset: int = 0) -> Node:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
-        if (tuple(shape), strides, offset) == (source.shape, source.strides, 0):
+        if (shape, strides, offset) == (source.shape, source.strides, 0):
             return source
-        order = index_maps.order_of(tuple(shape), [abs(stride) for stride in strides])
+        order = index_maps.order_of(shape, [abs(stride) for stride in strides])
         return self.graph.add(
-            "as_strided",
-            [source],
-            tuple(shape),
-            source.dtype,
-            order,
-            strides=strides,
-            offset=offset,
+            "as_strided", [source], shape, source.dtype, order, strides=strides, offset=offset
         )
 
-    def _broadcast(self, node: Node, shape: layout.Shape) -> Node:
-        own_spec = spec_of(node)
-        return self._strided(
-            node, shape, layout.broadcast_strides(own_spec.shape, own_spec.strides, shape)
-        )
+    def _broadcast(self, node: Node, shape: Shape) -> Node:
+        spec = spec_of(node)
+        return self._strided(node, shape, layout.broadcast_strides(spec.shape, spec.strides, shape))
 
     def _converted(self, node: Node, *chain: DType) -> Node:
         for dtype in chain:
@@ -301,9 +292,8 @@ class Translator:
         """A flip. Unlike a tensor, a node can have negative strides."""
         strides = spec_of(source).strides
         last = sum((spec.shape[dim] - 1) * strides[dim] for dim in dims)
-        return self._strided(
-            source, spec.shape, [-s if dim in dims else s for dim, s in enumerate(strides)], last
-        )
+        flipped = tuple([-step if dim in dims else step for dim, step in enumerate(strides)])
+        return self._strided(source, spec.shape, flipped, last)
 
     def _gather(self, spec: Spec, *operands: Node, bounds: object) -> Node:
         return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from typing import NamedTuple
 
-from stridewise.ir import symbolic
 from stridewise.ir.graph import Node
+from stridewise.ir.index_maps import shape_text
 from stridewise.ir.loops import Call, Kernel, Program
 
 ROW, GAP = 22, 10
@@ -87,10 +87,9 @@ def _edge(start: int, end: int) -> str:
 
 def _row(node: Node, names: Mapping[Node, str], y: int) -> str:
     operands = ", ".join(names.get(each) or _constant_text(each) for each in _operands(node))
-    shape = ", ".join(symbolic.text(size, {}) for size in node.shape)
     cells = (
         f"{names[node]} = {node.callee or node.op} {operands}",
-        f"{node.dtype.name}[{shape}]",
+        node.dtype.name + shape_text(node.shape),
         str(node.source or ""),
     )
     texts = [f'<text x="{x}" y="{y + 4}">{escape(cell)}</text>' for x, cell in zip(COLUMNS, cells)]

@@ -72,10 +72,6 @@ class NativeCase:
         self.checking = self._compiled(checking_stage) if case.checks else None
         self.main = self._compiled(main_stage)
 
-    @property
-    def stages(self) -> list[NativeStage]:
-        return [self.checking, self.main] if self.checking else [self.main]
-
     def _compiled(self, make_stage: Callable[[Case, Resolver], Stage]) -> NativeStage:
         with jit.LOCK:
             stage = make_stage(self.case, self.symbols.resolve)

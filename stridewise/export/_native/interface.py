@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from stridewise.codegen.cpu.target import Target
 from stridewise.export import _sizes
 from stridewise.export._contents import Case, Contents
-from stridewise.ir import symbolic
-from stridewise.ir.index_maps import Shape
+from stridewise.ir.index_maps import Shape, shape_text
 
 
 class Status(enum.IntEnum):
@@ -108,19 +107,23 @@ def header(contents: Contents, name: str, target: Target) -> str:
 
 
 def _parameters(contents: Contents) -> Iterator[tuple[str, str, str]]:
-    """The type, the name and a description of each. Prefixes keep names from being keywords."""
+    """The type, the name and a description of each. Prefixes keep names from being keywords.
+
+    The names in a shape are identifiers, which cannot end a comment.
+    """
     for symbol, values in contents.region.items():
         yield "int64_t ", f"dim_{_plain(symbol.name)}", f"from {values[0]} to {values[-1]}"
     written = contents.written()
     for number, (name, shape, dtype) in enumerate(contents.inputs):
         prefix, const = ("inout", "") if number in written else ("in", "const ")
-        yield const + _pointer(dtype.name), f"{prefix}_{_plain(name)}", dtype.name + _text(shape)
+        label = f"{prefix}_{_plain(name)}"
+        yield const + _pointer(dtype.name), label, dtype.name + shape_text(shape)
     general = max(contents.cases, key=lambda case: [x[-1] for x in case.region.values()])
     for number, at in enumerate(general.outputs):
         shape, dtype = general.operations[at].shape, general.operations[at].dtype
         holds = all(_has_shape(case, case.outputs[number], shape) for case in contents.cases)
         note = "" if holds else " at the largest sizes, but not at all of them"
-        yield _pointer(dtype.name), f"out_{number}", dtype.name + _text(shape) + note
+        yield _pointer(dtype.name), f"out_{number}", dtype.name + shape_text(shape) + note
 
 
 def _has_shape(case: Case, at: int, shape: Shape) -> bool:
@@ -140,11 +143,6 @@ def _pointer(dtype: str) -> str:
 def _plain(name: str) -> str:
     """Nothing of a user's text that could end a name or a comment."""
     return "_".join(re.findall("[A-Za-z0-9]+", name))
-
-
-def _text(shape: Shape) -> str:
-    """The names in it are identifiers, which cannot end a comment."""
-    return f"[{', '.join(symbolic.text(size, {}) for size in shape)}]"
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -28,7 +28,8 @@ def files(contents: Contents, name: str, cpu: str | None) -> dict[str, bytes | A
     """The contents of each file, by its suffix."""
     target = target_named(cpu)
     cases = [NativeCase(case, target) for case in contents.cases]
-    taken = {x.key for case in cases for stage, _ in case.stages for x in stage.takes}
+    stages = [native.stage for case in cases for native in (case.checking, case.main) if native]
+    taken = {x.key for stage in stages for x in stage.takes}
     weights = WeightFile({key: x for key, x in contents.tensors.items() if key in taken})
     module = Module(target)
     launcher = Launcher(module, list(contents.region), weights.offsets)

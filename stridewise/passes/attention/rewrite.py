@@ -7,15 +7,14 @@ from typing import Any
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.core.spec import make_spec
 from stridewise.eager.ops.neural.attention import ATTENTION, ATTENTION_GRADIENTS
 from stridewise.ir import index_maps, symbolic
-from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
+from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite, usual_specs
 from stridewise.ir.index_maps import Shape
 from stridewise.passes.attention.causality import on_either_side
 from stridewise.passes.attention.patterns import Attention, find_attention, number_in, swapped
 from stridewise.passes.graph.dead_nodes import remove_dead_nodes
-from stridewise.passes.graph.simplify import view
+from stridewise.passes.graph.simplify import broadcast, view
 from stridewise.passes.matching import Match
 
 
@@ -131,15 +130,14 @@ class Replacement:
 
     def _matrix(self, graph: Graph, old: Node, is_transposed: bool) -> Node:
         node = _transposed(graph, self._copies[old]) if is_transposed else self._copies[old]
-        return _broadcast(graph, node, (*self._shape[:-2], *node.shape[-2:]))
+        return broadcast(graph, node, (*self._shape[:-2], *node.shape[-2:]))
 
     def _call(
         self, graph: Graph, primitive: Primitive, operands: list[Node], shapes: list[Shape]
     ) -> list[Node]:
         dtype = operands[0].dtype
-        specs = [make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in operands]
         # With no specs for its results, it can run only as generated code.
-        kernel = EagerKernel(primitive, tuple(specs), self._attrs, (), several=True)
+        kernel = EagerKernel(primitive, usual_specs(operands), self._attrs, (), several=True)
         call = graph.add("call", operands, (), dtype, kernel=kernel)
         return [graph.add("result", [call], x, dtype, position=at) for at, x in enumerate(shapes)]
 
@@ -149,13 +147,9 @@ def _transposed(graph: Graph, node: Node) -> Node:
     return view(graph, node, shape, swapped(index_maps.coordinates(shape)))
 
 
-def _broadcast(graph: Graph, node: Node, shape: Shape) -> Node:
-    return view(graph, node, shape, index_maps.within(node.shape, index_maps.coordinates(shape)))
-
-
 def _nan_where(graph: Graph, condition: Node, node: Node) -> Node:
     nan = graph.constant(math.nan, node.shape, node.dtype)
-    condition = _broadcast(graph, condition, node.shape)
+    condition = broadcast(graph, condition, node.shape)
     return graph.elementwise("where", condition, nan, node, order=node.order)
 
 
@@ -166,4 +160,4 @@ def _negated(graph: Graph, mask: Node) -> Node:
     used = {axis for index in index_map for axis in symbolic.axes_of(index)}
     shape = tuple([size if used & symbolic.axes_of(i) else 1 for size, i in zip(mask.shape, at)])
     compact = view(graph, mask, shape, index_maps.coordinates(shape))
-    return _broadcast(graph, graph.elementwise("bitwise_not", compact), mask.shape)
+    return broadcast(graph, graph.elementwise("bitwise_not", compact), mask.shape)

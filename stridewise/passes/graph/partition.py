@@ -30,7 +30,7 @@ def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[N
 
     scores = _scores_of_long_attention(graph)
     costly = {node for node in graph.nodes if not _can_recompute(node)} - scores
-    nodes = _behind(graph, wanted, costly | free)
+    nodes = graph.behind(wanted, costly | free)
     number = {node: 2 * at for at, node in enumerate(nodes)}
     flow = networkx.DiGraph()
     flow.add_nodes_from((SOURCE, SINK))
@@ -46,14 +46,14 @@ def choose_kept(graph: Graph, wanted: Sequence[Node], free: set[Node]) -> list[N
     flow.add_edges_from((number[node] + 1, SINK) for node in wanted)
     _, (forward, _) = networkx.minimum_cut(flow, SOURCE, SINK)
     cut = {node for node, entry in number.items() if entry in forward and entry + 1 not in forward}
-    return [node for node in _behind(graph, wanted, cut) if node in cut]
+    return [node for node in graph.behind(wanted, cut) if node in cut]
 
 
 def recipe(graph: Graph, kept: Sequence[Node], wanted: Sequence[Node]) -> Graph:
     """The graph from the kept nodes to the wanted ones."""
     result = Graph()
     copies = {node: result.input(node.shape, node.dtype, node.order) for node in kept}
-    result.include(_behind(graph, wanted, set(kept)), copies)
+    result.include(graph.behind(wanted, set(kept)), copies)
     result.outputs = [(copies[node], node.order) for node in wanted]
     return result
 
@@ -72,12 +72,3 @@ def _can_recompute(node: Node) -> bool:
     if node.operation.kind is Kind.REDUCTION:  # Its result is small, and computing it reads much.
         return hint(node.inputs[0].numel) <= TINY * hint(node.numel)
     return not node.operation.is_in_memory and node.operation.cost <= COSTLIEST
-
-
-def _behind(graph: Graph, wanted: Sequence[Node], limits: set[Node]) -> list[Node]:
-    """The nodes that the wanted ones depend on, going no further back than the limits."""
-    reached = set(wanted)
-    for node in reversed(graph.nodes):
-        if node in reached and node not in limits:
-            reached.update(node.inputs)
-    return [node for node in graph.nodes if node in reached]

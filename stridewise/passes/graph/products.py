@@ -12,7 +12,7 @@ from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import hint
 from stridewise.passes.graph.reductions import TINY
-from stridewise.passes.graph.simplify import view
+from stridewise.passes.graph.simplify import broadcast, view
 
 CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
 ATTENTION = ("attention", "attention_gradients")
@@ -101,13 +101,10 @@ def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: 
         return graph.dot(a, b, dims, order)
     if isinstance(length, int) and length <= MOST_UNROLLED:
         return _unrolled(graph, a, b, dims, tuple(kept))
-    at = index_maps.coordinates(shape)
-    a, b = (view(graph, each, shape, index_maps.within(each.shape, at)) for each in (a, b))
+    a, b = broadcast(graph, a, shape), broadcast(graph, b, shape)
     is_along_rows = not kept or a.order[-1] in dims
-    terms = graph.elementwise(
-        "mul", a, b, order=(*kept, *dims) if is_along_rows else (*dims, *kept)
-    )
-    return graph.reduce("sum", terms, dims)
+    order = (*kept, *dims) if is_along_rows else (*dims, *kept)
+    return graph.reduce("sum", graph.elementwise("mul", a, b, order=order), dims)
 
 
 def _unrolled(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:

@@ -46,6 +46,10 @@ def view(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
     return found or graph.view(source, shape, index_map)
 
 
+def broadcast(graph: Graph, node: Node, shape: Shape) -> Node:
+    return view(graph, node, shape, index_maps.within(node.shape, index_maps.coordinates(shape)))
+
+
 def _of_constant(graph: Graph, source: Node, shape: Shape, index_map: IndexMap) -> Node:
     return graph.constant(source.number, shape, source.dtype)
 

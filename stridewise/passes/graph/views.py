@@ -24,6 +24,5 @@ def _as_update(graph: Graph, node: Node, inputs: list[Node]) -> Node:
 
 
 def _index_map(node: Node) -> IndexMap:
-    source = node.inputs[0]
-    flat = index_maps.address(index_maps.coordinates(node.viewed), node.attrs["strides"])
-    return index_maps.position_at(flat + node.attrs["offset"], source.shape, source.order)
+    source, flat = node.inputs[0], index_maps.strided(node.viewed, **node.attrs)
+    return index_maps.position_at(flat, source.shape, source.order)
