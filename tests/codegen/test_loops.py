@@ -10,8 +10,8 @@ import pytest
 
 import stridewise as torch
 from stridewise.codegen.cpu import jit
-from stridewise.codegen.cpu.emitter import emit
-from stridewise.codegen.cpu.schedule import schedule
+from stridewise.codegen.cpu.emitter import Emitter
+from stridewise.codegen.cpu.schedule import schedule_loops
 from stridewise.codegen.cpu.target import host
 from stridewise.passes.pipeline import COMMON_PASSES, optimise
 from tests.codegen.programs import PROGRAMS, check, columns, rows
@@ -169,5 +169,5 @@ def test_code_is_emitted_for_aarch64(program):
     )
     graph = graphs_of(lambda x, y: program(x, y.exp().erf()), whole(19, 37), whole(19, 37))[-1]
     for kernel in optimise(graph, COMMON_PASSES).steps:
-        code = jit.object_code(emit(schedule(kernel, arm, ()), arm), arm)
+        code = jit.object_code(Emitter(arm, schedule_loops(kernel, arm, ())).emit(), arm)
         assert (code[:4], code[18]) == (b"\x7fELF", 183)  # The number of the architecture.

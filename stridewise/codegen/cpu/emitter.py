@@ -38,12 +38,6 @@ class Span(NamedTuple):
     stop: Value
 
 
-def emit(plan: Schedule, target: Target) -> str:
-    emitter = Emitter(target, plan)
-    emitter.kernel()
-    return str(emitter.function.module)
-
-
 def define_kernel(
     target: Target, buffers: Sequence[Buffer], symbols: Sequence[Symbol]
 ) -> tuple[Function, dict[Buffer, Value], dict[Any, Value]]:
@@ -55,42 +49,41 @@ def define_kernel(
 
 
 class Emitter:
-    def __init__(self, target: Target, plan: Schedule) -> None:
-        function, pointers, self.sizes = define_kernel(target, plan.buffers, plan.symbols)
-        self.plan, self.function = plan, function
-        for buffer, scratch in plan.scratch.items():
+    def __init__(self, target: Target, schedule: Schedule) -> None:
+        function, pointers, self.sizes = define_kernel(target, schedule.buffers, schedule.symbols)
+        self.schedule, self.function, self.lanes = schedule, function, schedule.lanes
+        for buffer, scratch in schedule.scratch.items():
             pointers[buffer] = function.stack(operations.memory_type(buffer.dtype), scratch.length)
-        self.code = Evaluator(function, plan, pointers)
+        self.code = Evaluator(function, schedule, pointers)
         self.spans: dict[Axis, Span] = {}
-        self.prefetched = prefetches(plan)
+        self.prefetched = prefetches(schedule)
 
-    def kernel(self) -> None:
-        plan, (_, begin, end) = self.plan, self.function.parameters
+    def emit(self) -> str:
+        schedule, (_, begin, end) = self.schedule, self.function.parameters
         with self.function.loop(begin, end) as task, self.code.inside(self.sizes):
             self._locate(task)
-            if plan.transposed is not None:
-                self._tile(plan.transposed)
-            elif plan.vector is None:
-                for phase in plan.phases:
+            if schedule.transposed is not None:
+                self._tile(schedule.transposed)
+            elif schedule.vector is None:
+                for phase in schedule.phases:
                     self._phase_along(phase)
-            elif plan.in_strips:
-                for phase in plan.phases:
-                    self._phase_in_strip(phase, plan.vector)
+            elif schedule.in_strips:
+                for phase in schedule.phases:
+                    self._phase_in_strip(phase, schedule.vector)
             else:
-                self._vector_loop(plan.vector, plan.stages, self._phases_across)
+                self._vector_loop(schedule.vector, schedule.stages, self._phases_across)
+        return str(self.function.module)
 
     def _locate(self, task: Value) -> None:
         """Find a task's place on each axis from its number."""
         positions = dict(self.code.scope.positions)
-        blocks = [
-            (axis, size) for axis, size in self.plan.blocks if ceiling(axis.extent, size) != 1
-        ]
-        for number, (axis, size) in reversed(list(enumerate(blocks))):
+        cut = [(a, size) for a, size in self.schedule.blocks if ceiling(a.extent, size) != 1]
+        for number, (axis, size) in reversed(list(enumerate(cut))):
             count = self.code.index(ceiling(axis.extent, size))
             block = task  # What is left for the outermost axis needs no division.
             if number:
                 block, task = task % count, task // count
-            if axis in self.plan.outer:
+            if axis in self.schedule.outer:
                 positions[axis] = block
             else:
                 start = block * size
@@ -114,7 +107,7 @@ class Emitter:
         self, axis: Axis, stages: Sequence[Stage], body: Callable[[int], None], copies: int = 1
     ) -> None:
         """Run `body` on each vector of an axis. It is told which copy it is of an unrolled loop."""
-        lanes, segments = self.plan.lanes, _segments(axis, stages, self.plan.lanes)
+        lanes, segments = self.lanes, _segments(axis, stages, self.lanes)
         if len(segments) == 1 and (address := self._worth_aligning(axis, stages)) is not None:
             self._aligned_vectors(axis, address, body)
             return
@@ -134,17 +127,18 @@ class Emitter:
 
     def _worth_aligning(self, axis: Axis, stages: Sequence[Stage]) -> Index | None:
         """The address of a result that could be streamed, but for where its rows start."""
-        if any(stage.reduction for stage in stages) or (self.plan.vector and self.plan.has_loops):
+        loops_across = self.schedule.vector and self.schedule.has_loops
+        if loops_across or any(stage.reduction for stage in stages):
             return None
         for stage in stages if symbolic.hint(axis.extent) >= 3 * LINE else ():
             start = stage.address - axis.index
-            if stage.buffer in self.plan.streamed and axis not in symbolic.axes_of(start):
-                return None if start % self.plan.lanes == 0 else stage.address
+            if stage.buffer in self.schedule.streamed and axis not in symbolic.axes_of(start):
+                return None if start % self.lanes == 0 else stage.address
         return None
 
     def _aligned_vectors(self, axis: Axis, address: Index, body: Callable[[int], None]) -> None:
         """Whole cache lines are streamed, and what is left on either side is stored as usual."""
-        lanes, (first, last) = self.plan.lanes, self._span(axis)
+        lanes, (first, last) = self.lanes, self._span(axis)
         misfit = (first + self.code.index(address - axis.index)) * -1 & (LINE - 1)
         head = (first + misfit).at_most(last)
         tail = head + ((last - head) & -LINE)
@@ -162,7 +156,7 @@ class Emitter:
         **known: Any,
     ) -> None:
         """One loop. `known` is for its body's `Scope`."""
-        lanes, code = self.plan.lanes, self.code
+        lanes, code = self.lanes, self.code
         with code.about_to_nest(), self.function.loop(*span, step) as position:
             mask = None if is_whole else access.lanes_below(span.stop - position, lanes)
             for copy in range(step // lanes):
@@ -180,7 +174,7 @@ class Emitter:
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
         """One iteration of a phase."""
         for place in self.prefetched.get(phase, ()):
-            self.code.pointer(place).prefetch(level=2 if self.plan.transposed else 1)
+            self.code.pointer(place).prefetch(level=2 if self.schedule.transposed else 1)
         for stage in phase.stages:
             if stage.reduction:
                 accumulate(stage, self.code.value(stage.value))
@@ -190,15 +184,15 @@ class Emitter:
     def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:
         is_long = steps > 2 * BLOCK or not all(isinstance(axis.extent, int) for axis in phase.axes)
         return {
-            stage: InRegisters(self.function, stage, self.plan.lanes, copies, is_long)
+            stage: InRegisters(self.function, stage, self.lanes, copies, is_long)
             for stage in phase.stages
             if stage.reduction
         }
 
     def _phase_along(self, phase: Phase) -> None:
-        copies = _copies(phase, self.plan.lanes)
+        copies = _copies(phase, self.lanes)
         totals = self._accumulators(
-            phase, copies, loops.points(phase.axes) // (self.plan.lanes * copies)
+            phase, copies, loops.points(phase.axes) // (self.lanes * copies)
         )
 
         def body(copy: int) -> None:
@@ -215,7 +209,7 @@ class Emitter:
             self.code.store(stage.write, total.result(over_lanes=True))
 
     def _phases_across(self, copy: int) -> None:
-        for phase in self.plan.phases:
+        for phase in self.schedule.phases:
             totals = self._accumulators(phase, 1, loops.points(phase.axes))
             with self._loops(phase.axes):
                 self._step(phase, lambda stage, value: totals[stage].add(value, None, 0))  # noqa: B023
@@ -223,12 +217,10 @@ class Emitter:
                 self.code.store(stage.write, total.result(over_lanes=False))
 
     def _phase_in_strip(self, phase: Phase, vector: Axis) -> None:
-        plan, start = self.plan, self._span(vector).start
-        extent = vector.extent if isinstance(vector.extent, int) else plan.chunk
-        length = min(plan.chunk, rounded_up(extent, plan.lanes))
-        totals = {
-            s: InStrip(self.function, s, plan.lanes, length) for s in phase.stages if s.reduction
-        }
+        chunk, lanes, start = self.schedule.chunk, self.lanes, self._span(vector).start
+        extent = vector.extent if isinstance(vector.extent, int) else chunk
+        length = min(chunk, rounded_up(extent, lanes))
+        totals = {s: InStrip(self.function, s, lanes, length) for s in phase.stages if s.reduction}
 
         def row() -> Value:
             return self.code.index(vector.index) - start
@@ -263,9 +255,9 @@ class Emitter:
 
     def _tile(self, axis: Axis) -> None:
         """Transpose a block of each crosswise operand into the stack, and compute from there."""
-        vector, lanes = self.plan.vector, self.plan.lanes
+        vector, lanes = self.schedule.vector, self.lanes
         assert vector is not None
-        tiles = {load: self._transposed_block(load, axis, vector) for load in self.plan.tiled}
+        tiles = {load: self._transposed_block(load, axis, vector) for load in self.schedule.tiled}
 
         def body(copy: int) -> None:
             row = self.code.index(axis.index) - self._span(axis).start
@@ -280,7 +272,7 @@ class Emitter:
             self._vector_loop(vector, (), body)
 
     def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
-        lanes, function = self.plan.lanes, self.function
+        lanes, function = self.lanes, self.function
         element, place = operations.memory_type(load.dtype), load.access
         tile = function.stack(element, TILE[0] * TILE[1])
         rows, columns = self._span(axis), self._span(vector)

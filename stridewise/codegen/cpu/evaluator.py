@@ -35,11 +35,11 @@ class Scope:
 
 class Evaluator:
     def __init__(
-        self, function: Function, plan: Schedule, pointers: Mapping[Buffer, Value]
+        self, function: Function, schedule: Schedule, pointers: Mapping[Buffer, Value]
     ) -> None:
-        self.function, self.plan, self.pointers = function, plan, pointers
+        self.function, self.schedule, self.pointers = function, schedule, pointers
         self.scopes: list[Scope] = []
-        self._writes = [stage.buffer for stage in plan.stages]
+        self._writes = [stage.buffer for stage in schedule.stages]
 
     @property
     def scope(self) -> Scope:
@@ -76,19 +76,19 @@ class Evaluator:
 
     def store(self, place: Access, value: Value) -> None:
         buffer, address = place
-        if self._writes.count(buffer) == 1 or buffer in self.plan.registers:
+        if self._writes.count(buffer) == 1 or buffer in self.schedule.registers:
             self.scope.known[place] = value
-        if buffer in self.plan.registers:
+        if buffer in self.schedule.registers:
             return
         value = value.cast("zext", I8) if buffer.dtype is dtypes.bool_ else value
-        stride, lanes, mask = self._stride(address), self.plan.lanes, self.scope.mask
+        stride, lanes, mask = self._stride(address), self.schedule.lanes, self.scope.mask
         if stride == 0:
             self.pointer(place).store(value)
         elif stride == 1 or stride in SHUFFLED_STRIDES:
             assert isinstance(stride, int) and self.scope.vector is not None
             aligned = self.scope.vector.index if self.scope.aligned is None else self.scope.aligned
             is_aligned = (address - aligned) % lanes == 0
-            streaming = buffer in self.plan.streamed and is_aligned
+            streaming = buffer in self.schedule.streamed and is_aligned
             access.store(self.pointer(place), value.splat(lanes), stride, mask, streaming)
         else:
             access.scatter(self.pointer(place, every_lane=True), value.splat(lanes), mask)
@@ -98,7 +98,7 @@ class Evaluator:
             if place in scope.known:
                 return scope.known[place]
         element, stride = operations.memory_type(place.buffer.dtype), self._stride(place.address)
-        vector = element.times(self.plan.lanes)
+        vector = element.times(self.schedule.lanes)
         if stride == 0:
             value = self.pointer(place).load(element)
         elif stride in (1, -1) or stride in SHUFFLED_STRIDES:
@@ -110,8 +110,8 @@ class Evaluator:
 
     def pointer(self, place: Access, every_lane: bool = False) -> Value:
         buffer, address = place
-        if buffer in self.plan.scratch:
-            address = address - self.plan.scratch[buffer].origin
+        if buffer in self.schedule.scratch:
+            address = address - self.schedule.scratch[buffer].origin
         element = operations.memory_type(buffer.dtype)
         return self.pointers[buffer].offset(self.index(address, every_lane), element)
 
@@ -163,7 +163,7 @@ class Evaluator:
         holds = functools.reduce(
             operator.and_, [self.index(each, True) >= 0 for each in conditions]
         )
-        lanes = self.plan.lanes if self.scope.vector in expr.axes else 1
+        lanes = self.schedule.lanes if self.scope.vector in expr.axes else 1
         is_padding = outside.op == "constant"  # Then it needs no branch of its own.
         start = operations.constant(self.function, outside.detail if is_padding else 0, expr.dtype)
         result = Variable(start.splat(lanes))
@@ -209,13 +209,13 @@ class Evaluator:
         if isinstance(atom, Lookup):
             value, size = self.value(atom.value), self.index(atom.size)
             if self.scope.vector in atom.axes:  # A constant that was just stored is still a scalar.
-                value = value.splat(self.plan.lanes)
+                value = value.splat(self.schedule.lanes)
             return (value < 0).select(value + size, value).intrinsic("umin", size - 1)
         if isinstance(atom, Division):
             return self._division(atom, every_lane)
         position = next(s.positions[atom] for s in reversed(self.scopes) if atom in s.positions)
         if every_lane and atom is self.scope.vector:
-            return position + self.function.vector(I64, range(self.plan.lanes))
+            return position + self.function.vector(I64, range(self.schedule.lanes))
         return position
 
     def _division(self, atom: Division, every_lane: bool) -> Value:

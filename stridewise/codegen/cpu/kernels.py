@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection
 import cachetools
 
 from stridewise.codegen.cpu import jit
-from stridewise.codegen.cpu.emitter import KERNEL, emit
+from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.products import attention
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.schedule import schedule_product
-from stridewise.codegen.cpu.schedule import Schedule, schedule
+from stridewise.codegen.cpu.schedule import Schedule, schedule_loops
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.threads import get_num_threads
 from stridewise.ir.loops import Buffer, Call, Kernel
@@ -52,8 +52,8 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
         if threads:
             emitter = ProductEmitter(target, schedule_product(kernel, target, aligned, threads))
             return _compiled(emitter.emit(), emitter, buffers, target)
-        plan = schedule(kernel, target, aligned)
-        return _compiled(emit(plan, target), plan, buffers, target)
+        schedule = schedule_loops(kernel, target, aligned)
+        return _compiled(Emitter(target, schedule).emit(), schedule, buffers, target)
 
     return _cached((kernel_text(kernel), traits, frozenset(kernel.symbols), target, threads), build)
 

@@ -16,34 +16,35 @@ AHEAD_BYTES = 6144
 AHEAD_ROWS = 2
 
 
-def prefetches(plan: Schedule) -> dict[Phase, list[Access]]:
+def prefetches(schedule: Schedule) -> dict[Phase, list[Access]]:
     """For the costliest phase, what each of its iterations fetches: one place in each input."""
-    looping = [phase for phase in plan.phases if phase.axes or plan.vector]
+    looping = [phase for phase in schedule.phases if phase.axes or schedule.vector]
     if not looping:
         return {}
     home = max(looping, key=lambda phase: sum(stage.cost for stage in phase.stages))
-    vector, written = plan.vector or home.axes[-1], {stage.buffer for stage in plan.stages}
-    known = {*plan.outer, *home.axes, vector, plan.transposed}
+    vector, written = schedule.vector or home.axes[-1], {stage.buffer for stage in schedule.stages}
+    known = {*schedule.outer, *home.axes, vector, schedule.transposed}
     reads = [
         read
-        for stage in plan.stages
+        for stage in schedule.stages
         for read in stage.reads
         if read.buffer not in written
-        and (plan.transposed or hint(read.buffer.nbytes) >= LARGE_BYTES)
+        and (schedule.transposed or hint(read.buffer.nbytes) >= LARGE_BYTES)
         and all(atom in known or type(atom) is Symbol for atom in symbolic.atoms_of(read.address))
         and symbolic.coefficient(read.address, vector) == 1
     ]
     # Of a stencil's reads, the one that leads comes last.
     reads.sort(key=lambda read: symbolic.terms_of(read.address).get((), 0))
-    rows = plan.outer[-1] if plan.vector is None and len(looping) > 1 and plan.outer else None
+    revisits_rows = schedule.vector is None and len(looping) > 1
+    rows = schedule.outer[-1] if revisits_rows and schedule.outer else None
     leading = dict[Buffer, Index](reads).items()
     return {
-        home: [Access(b, address + _distance(plan, b, address, rows)) for b, address in leading]
+        home: [Access(b, address + _distance(schedule, b, address, rows)) for b, address in leading]
     }
 
 
-def _distance(plan: Schedule, buffer: Buffer, address: Index, rows: Axis | None) -> Index:
-    if plan.transposed:
+def _distance(schedule: Schedule, buffer: Buffer, address: Index, rows: Axis | None) -> Index:
+    if schedule.transposed:
         return TILE[1]
     step = symbolic.coefficient(address, rows) if rows else None
     return step * AHEAD_ROWS if step else AHEAD_BYTES // buffer.dtype.itemsize

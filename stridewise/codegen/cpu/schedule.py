@@ -85,7 +85,7 @@ class Schedule:
         return Kernel(self.outer, self.phases, frozenset()).symbols
 
 
-def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
+def schedule_loops(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
     """`aligned` holds the buffers that start on a cache line."""
     lanes = target.vector_bits // 32
     if kernel.stages[0].scatters:
@@ -100,14 +100,14 @@ def schedule(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Sch
     ]
     outer = [axis for axis in kernel.rows if axis is not vector and axis not in unrolled[-2:]]
     width = min(lanes, next_power_of_two(longest))
-    plan = Schedule(_by_stride(outer, kernel.stages), phases, width, vector)
+    schedule = Schedule(_by_stride(outer, kernel.stages), phases, width, vector)
     if vector is not None:
-        _choose_blocking(plan, vector, lanes)
-    place_buffers(plan, kernel.private, aligned)
+        _choose_blocking(schedule, vector, lanes)
+    place_buffers(schedule, kernel.private, aligned)
     for axis in unrolled[-2:]:
-        plan.phases = tuple(unroll(phase, axis) for phase in plan.phases)
-    plan.tiled = _tiled_loads(plan.stages, vector, plan.transposed)[:MOST_TILES]
-    return plan
+        schedule.phases = tuple(unroll(phase, axis) for phase in schedule.phases)
+    schedule.tiled = _tiled_loads(schedule.stages, vector, schedule.transposed)[:MOST_TILES]
+    return schedule
 
 
 def _scatter_schedule(kernel: Kernel, lanes: int) -> Schedule:
@@ -203,8 +203,8 @@ def _is_worth_unrolling(kernel: Kernel, axis: Axis) -> bool:
     )
 
 
-def _choose_blocking(plan: Schedule, vector: Axis, lanes: int) -> None:
-    looping = [phase for phase in plan.phases if phase.axes]
+def _choose_blocking(schedule: Schedule, vector: Axis, lanes: int) -> None:
+    looping = [phase for phase in schedule.phases if phase.axes]
     if looping:
         streams = any(
             vector in axes and not axes.isdisjoint(phase.axes)
@@ -213,13 +213,13 @@ def _choose_blocking(plan: Schedule, vector: Axis, lanes: int) -> None:
         )
         longest = max(symbolic.greatest(loops.iterations(phase.axes)) for phase in looping)
         is_wide = hint(vector.extent) > 2 * lanes
-        plan.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
-        plan.chunk = STRIP if plan.in_strips else plan.lanes
-    elif plan.lanes == lanes:
-        for axis in plan.outer:
-            if 0 < len(_tiled_loads(plan.stages, vector, axis, lanes)) <= 4:
-                plan.outer = tuple([each for each in plan.outer if each is not axis])
-                plan.transposed, plan.chunk = axis, TILE[1]
+        schedule.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
+        schedule.chunk = STRIP if schedule.in_strips else schedule.lanes
+    elif schedule.lanes == lanes:
+        for axis in schedule.outer:
+            if 0 < len(_tiled_loads(schedule.stages, vector, axis, lanes)) <= 4:
+                schedule.outer = tuple([each for each in schedule.outer if each is not axis])
+                schedule.transposed, schedule.chunk = axis, TILE[1]
                 return
 
 
@@ -243,22 +243,24 @@ def is_worth_streaming(buffer: Buffer) -> bool:
     return hint(buffer.nbytes) >= STREAMING_BYTES
 
 
-def place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]) -> None:
+def place_buffers(
+    schedule: Schedule, private: frozenset[Buffer], aligned: Collection[Buffer]
+) -> None:
     """Keep what only this kernel uses in registers, or on the stack, and stream large results."""
     registers, streamed, room = set(), set(), SCRATCH_BYTES
-    for home in plan.phases:
+    for home in schedule.phases:
         for stage in home.stages:
             buffer = stage.buffer
-            if sum(other.buffer is buffer for other in plan.stages) > 1:
+            if sum(other.buffer is buffer for other in schedule.stages) > 1:
                 continue
             reads = [
                 (phase, read.address)
-                for phase in plan.phases
+                for phase in schedule.phases
                 for reader in phase.stages
                 for read in reader.reads
                 if read.buffer is buffer
             ]
-            lasts_a_row = (stage.reduction or not home.axes) and not plan.in_strips
+            lasts_a_row = (stage.reduction or not home.axes) and not schedule.in_strips
             is_forwarded = all(
                 at == stage.address and (phase is home or lasts_a_row) for phase, at in reads
             )
@@ -267,11 +269,11 @@ def place_buffers(plan: Schedule, private: frozenset[Buffer], aligned: Collectio
                     streamed.add(buffer)
             elif is_forwarded:
                 registers.add(buffer)
-            elif plan.vector is None:
-                local = symbolic.substitute(stage.address, dict.fromkeys(plan.outer, 0))
+            elif schedule.vector is None:
+                local = symbolic.substitute(stage.address, dict.fromkeys(schedule.outer, 0))
                 length = symbolic.greatest(symbolic.bounds(local)[1] + 1)
                 is_whole = loops.iterations(stage.axes) == buffer.numel
                 if is_whole and length * buffer.dtype.itemsize <= room:
-                    plan.scratch[buffer] = Scratch(stage.address - local, length)
+                    schedule.scratch[buffer] = Scratch(stage.address - local, length)
                     room -= length * buffer.dtype.itemsize
-    plan.registers, plan.streamed = frozenset(registers), frozenset(streamed)
+    schedule.registers, schedule.streamed = frozenset(registers), frozenset(streamed)

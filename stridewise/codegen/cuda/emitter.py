@@ -48,61 +48,63 @@ class Emitter:
     """Writes the work of one point, and the kernels that have nothing else."""
 
     def __init__(
-        self, plan: Schedule, facts: Facts, shares: Mapping[tuple[Axis, ...], int]
+        self, schedule: Schedule, facts: Facts, shares: Mapping[tuple[Axis, ...], int]
     ) -> None:
-        self.plan, self.facts, self.flow = plan, facts, Dataflow(plan.kernel, shares)
-        self.written = {stage.buffer for stage in plan.kernel.stages}
+        self.schedule, self.facts, self.flow = schedule, facts, Dataflow(schedule.kernel, shares)
+        self.written = {stage.buffer for stage in schedule.kernel.stages}
         self.exchanged: set[Buffer] = set()  # Threads pass values to each other through these.
         self.code = code = Evaluator("int64" if facts.is_wide else "int")
         for buffer in self.flow.in_memory:
             code.pointers[buffer] = code.fresh("out" if buffer in self.written else "in")
-            code.origins[buffer] = _origin(buffer, plan.kernel)
+            code.origins[buffer] = _origin(buffer, schedule.kernel)
         self.block = f"({code.index_type})blockIdx.x"
         self.may_store = ""  # What stands before a store that some threads must skip.
 
     def finished(self) -> DeviceKernel:
-        code, plan = self.code, self.plan
+        code, schedule = self.code, self.schedule
         parameters = [self._parameter(buffer, name) for buffer, name in code.pointers.items()]
         parameters += [f"{code.index_type} {name}" for name in code.symbols.values()]
         rest = "({}) {{\n{}\n}}\n".format(", ".join(parameters), "\n".join(code.lines))
-        digest = hashlib.sha256(f"{plan.threads}{rest}".encode()).hexdigest()
-        name = f"{plan.kernel.name}_{digest[:12]}"
-        function = f'extern "C" __global__ void __launch_bounds__({plan.threads})\n{name}{rest}'
+        digest = hashlib.sha256(f"{schedule.threads}{rest}".encode()).hexdigest()
+        name = f"{schedule.kernel.name}_{digest[:12]}"
+        function = f'extern "C" __global__ void __launch_bounds__({schedule.threads})\n{name}{rest}'
         origins = tuple([start * buffer.dtype.itemsize for buffer, start in code.origins.items()])
         taken = tuple(code.pointers), origins, tuple(code.symbols)
-        return DeviceKernel(name, function, *taken, self.facts.is_wide, plan.blocks, plan.threads)
+        return DeviceKernel(
+            name, function, *taken, self.facts.is_wide, schedule.blocks, schedule.threads
+        )
 
-    def pointwise(self, plan: Pointwise) -> None:
+    def pointwise(self, schedule: Pointwise) -> None:
         code = self.code
         point = code.define("point", f"{self.block} * {BLOCK} + threadIdx.x")
-        code.line(f"if ({point} >= {code.index(plan.loop.points)}) return;")
-        self.point(plan.loop, point, 0)
+        code.line(f"if ({point} >= {code.index(schedule.loop.points)}) return;")
+        self.point(schedule.loop, point, 0)
 
-    def tiled(self, plan: Tiled) -> None:
-        code, stages = self.code, plan.kernel.stages
-        *outer, top, left = self.digits(code.define("square", self.block), plan.extents)
-        code.known.update(zip(plan.outer, outer))
-        tiles = {load: code.fresh("tile") for load in plan.tiled}
+    def tiled(self, schedule: Tiled) -> None:
+        code, stages = self.code, schedule.kernel.stages
+        *outer, top, left = self.digits(code.define("square", self.block), schedule.extents)
+        code.known.update(zip(schedule.outer, outer))
+        tiles = {load: code.fresh("tile") for load in schedule.tiled}
         for load, tile in tiles.items():  # The spare column spreads a column over all the banks.
             code.line(f"__shared__ {TYPES[load.dtype]} {tile}[{TILE}][{TILE + 1}];")
         code.line(f"const int x = threadIdx.x % {TILE};")
-        with self._over_square(plan, f"{TILE} * {top} + x", f"{TILE} * {left} + y"):
+        with self._over_square(schedule, f"{TILE} * {top} + x", f"{TILE} * {left} + y"):
             for load, tile in tiles.items():
                 code.line(f"{tile}[y][x] = {code.value(load)};")
         code.line("__syncthreads();")
-        with self._over_square(plan, f"{TILE} * {top} + y", f"{TILE} * {left} + x"):
+        with self._over_square(schedule, f"{TILE} * {top} + y", f"{TILE} * {left} + x"):
             code.known.update({load: f"{tile}[x][y]" for load, tile in tiles.items()})
             for stage in stages:
                 self.stage(stage, {})
 
     @contextlib.contextmanager
-    def _over_square(self, plan: Tiled, down: str, across: str) -> Iterator[None]:
+    def _over_square(self, schedule: Tiled, down: str, across: str) -> Iterator[None]:
         code, step = self.code, BLOCK // TILE
         code.line("#pragma unroll")
         with code.block(f"for (int start = 0; start < {TILE}; start += {step})"):
             code.line(f"const int y = start + threadIdx.x / {TILE};")
             inside = []
-            for axis, position in ((plan.down, down), (plan.across, across)):
+            for axis, position in ((schedule.down, down), (schedule.across, across)):
                 code.known[axis] = code.define("i", position)
                 if not self.facts.is_multiple(axis.extent, TILE):
                     inside.append(f"{code.known[axis]} < {code.index(axis.extent)}")
@@ -120,7 +122,7 @@ class Emitter:
 
     def point(self, loop: Loop, number: str, phase: int) -> None:
         """A phase's stages at one point. Vectors are loaded before them all, and stored after."""
-        code, stages = self.code, self.plan.kernel.phases[phase].stages
+        code, stages = self.code, self.schedule.kernel.phases[phase].stages
         code.known.update(zip(loop.axes, self.digits(number, loop.extents)))
         if loop.width == 1:
             self.element(phase, "0", {})
@@ -154,7 +156,7 @@ class Emitter:
 
     def element(self, phase: int, within: str, packed: Mapping[Access, str]) -> None:
         """The stages at one element, which is at `within` in its point."""
-        for stage in self.plan.kernel.phases[phase].stages:
+        for stage in self.schedule.kernel.phases[phase].stages:
             self.stage(stage, packed)
 
     def stage(self, stage: Stage, packed: Mapping[Access, str]) -> None:

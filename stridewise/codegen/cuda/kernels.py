@@ -5,17 +5,17 @@ from __future__ import annotations
 from stridewise.codegen.cuda.emitter import DeviceKernel, Emitter
 from stridewise.codegen.cuda.facts import Facts
 from stridewise.codegen.cuda.rows import RowsEmitter
-from stridewise.codegen.cuda.schedule import Rows, Tiled, schedule
+from stridewise.codegen.cuda.schedule import Rows, Tiled, schedule_loops
 from stridewise.ir.loops import Kernel
 
 
 def emit(kernel: Kernel, facts: Facts) -> DeviceKernel:
-    plan = schedule(kernel, facts)
-    if isinstance(plan, Rows):
-        return RowsEmitter(plan, facts).finished()
-    emitter = Emitter(plan, facts, {})
-    if isinstance(plan, Tiled):
-        emitter.tiled(plan)
+    schedule = schedule_loops(kernel, facts)
+    if isinstance(schedule, Rows):
+        return RowsEmitter(schedule, facts).finished()
+    emitter = Emitter(schedule, facts, {})
+    if isinstance(schedule, Tiled):
+        emitter.tiled(schedule)
     else:
-        emitter.pointwise(plan)
+        emitter.pointwise(schedule)
     return emitter.finished()

@@ -42,40 +42,40 @@ class RowsEmitter(Emitter):
     only stores nothing.
     """
 
-    plan: Rows
+    schedule: Rows
 
-    def __init__(self, plan: Rows, facts: Facts) -> None:
-        super().__init__(plan, facts, _fixed_shares(plan))
+    def __init__(self, schedule: Rows, facts: Facts) -> None:
+        super().__init__(schedule, facts, _fixed_shares(schedule))
         self._unfenced: list[Touch] = []  # Since the last barrier.
         self._kept: dict[Expr, str] = {}
         self._totals: dict[Stage, tuple[str, DType, str]] = {}  # Name, dtype and combiner.
         self._locate_thread()
-        for phase, loop in enumerate(plan.loops):
+        for phase, loop in enumerate(schedule.loops):
             if loop.axes:
                 self._loop(phase, loop)
             else:
                 self._once(phase)
 
     def _locate_thread(self) -> None:
-        code, plan = self.code, self.plan
-        lane, row = f"threadIdx.x % {plan.lanes}", f"threadIdx.x / {plan.lanes}"
-        if plan.are_columns:
-            lane, row = f"threadIdx.x / {plan.height}", f"threadIdx.x % {plan.height}"
+        code, schedule = self.code, self.schedule
+        lane, row = f"threadIdx.x % {schedule.lanes}", f"threadIdx.x / {schedule.lanes}"
+        if schedule.are_columns:
+            lane, row = f"threadIdx.x / {schedule.height}", f"threadIdx.x % {schedule.height}"
         code.line(f"const int lane = {lane};")
-        row = code.define("row", f"{self.block} * {plan.height} + {row}")
+        row = code.define("row", f"{self.block} * {schedule.height} + {row}")
         self._first_lane = "if (lane == 0) "
-        if not self.facts.is_multiple(plan.rows.points, plan.height):
-            count = code.index(plan.rows.points)
+        if not self.facts.is_multiple(schedule.rows.points, schedule.height):
+            count = code.index(schedule.rows.points)
             code.line(f"const bool is_inside = {row} < {count};")
             row = code.define("row", f"is_inside ? {row} : {count} - 1")
             self.may_store, self._first_lane = "if (is_inside) ", "if (is_inside && lane == 0) "
-        code.known.update(zip(plan.rows.axes, self.digits(row, plan.rows.extents)))
-        if plan.lanes > 1 and (plan.are_columns or plan.lanes > WARP):
-            code.line(f"__shared__ uint64 shared[{plan.threads}];")
+        code.known.update(zip(schedule.rows.axes, self.digits(row, schedule.rows.extents)))
+        if schedule.lanes > 1 and (schedule.are_columns or schedule.lanes > WARP):
+            code.line(f"__shared__ uint64 shared[{schedule.threads}];")
 
     def _once(self, phase: int) -> None:
         """Every lane computes these stages for itself."""
-        for stage in self.plan.kernel.phases[phase].stages:
+        for stage in self.schedule.kernel.phases[phase].stages:
             fetched = [load for load in self.flow.fetched[phase] if load in stage.exprs]
             self._fence([Touch(load.access, False, ()) for load in fetched])
             self._store_once(stage, self.code.value(stage.value))
@@ -87,8 +87,8 @@ class RowsEmitter(Emitter):
         self.code.known.update(dict.fromkeys(self.flow.feeds[stage], value))
 
     def _loop(self, phase: int, loop: Loop) -> None:
-        code, plan, stages = self.code, self.plan, self.plan.kernel.phases[phase].stages
-        reductions, trips = [stage for stage in stages if stage.reduction], plan.trips(loop)
+        code, schedule, stages = self.code, self.schedule, self.schedule.kernel.phases[phase].stages
+        reductions, trips = [stage for stage in stages if stage.reduction], schedule.trips(loop)
         stores = [s.write for s in stages if not s.reduction and s.buffer in code.pointers]
         touches = [Touch(load.access, False, loop.axes) for load in self.flow.fetched[phase]]
         self._fence(touches + [Touch(access, True, loop.axes) for access in stores])
@@ -100,8 +100,8 @@ class RowsEmitter(Emitter):
             self._start(stage, is_long=hint(trips) * loop.width > LONG_SUM)
         code.line(f"#pragma unroll{self._unrolling(phase, loop)}")
         with code.block(f"for ({code.index_type} trip = 0; trip < {code.index(trips)}; trip++)"):
-            point = code.define("point", f"{plan.lanes} * trip + lane")
-            is_even = self.facts.is_multiple(loop.points, plan.lanes)
+            point = code.define("point", f"{schedule.lanes} * trip + lane")
+            is_even = self.facts.is_multiple(loop.points, schedule.lanes)
             with code.block(None if is_even else f"if ({point} < {code.index(loop.points)})"):
                 self.point(loop, point, phase)
         for stage in reductions:
@@ -109,20 +109,20 @@ class RowsEmitter(Emitter):
 
     def _unrolling(self, phase: int, loop: Loop) -> str:
         """An array stays in registers only if every index into it is a constant."""
-        if any(self.plan.loops[born] == loop for born in self.flow.kept.values()):
+        if any(self.schedule.loops[born] == loop for born in self.flow.kept.values()):
             return ""
-        cost = loop.width * sum(stage.cost for stage in self.plan.kernel.phases[phase].stages)
+        cost = loop.width * sum(stage.cost for stage in self.schedule.kernel.phases[phase].stages)
         return " 4" if 8 * cost <= MOST_UNROLLED else " 1"
 
     def element(self, phase: int, within: str, packed: Mapping[Access, str]) -> None:
-        code, loop = self.code, self.plan.loops[phase]
+        code, loop = self.code, self.schedule.loops[phase]
         slots = {
             load: f"{name}[trip][{within}]"
             for load, name in self._kept.items()
-            if self.plan.loops[self.flow.kept[load]] == loop
+            if self.schedule.loops[self.flow.kept[load]] == loop
         }
         code.known.update({x: slot for x, slot in slots.items() if self.flow.kept[x] < phase})
-        for stage in self.plan.kernel.phases[phase].stages:
+        for stage in self.schedule.kernel.phases[phase].stages:
             if stage.reduction:
                 self._add(stage)
             else:
@@ -147,18 +147,18 @@ class RowsEmitter(Emitter):
 
     def _combined(self, stage: Stage) -> str:
         """The lanes' totals as one, which every lane gets."""
-        (total, dtype, op), plan = self._totals[stage], self.plan
-        if plan.lanes > 1:
-            step = plan.height if plan.are_columns else 1
+        (total, dtype, op), schedule = self._totals[stage], self.schedule
+        if schedule.lanes > 1:
+            step = schedule.height if schedule.are_columns else 1
             combiner = language.combiner(op, dtype)
-            shared = f", ({TYPES[dtype]}*)shared" if plan.lanes * step > WARP else ""
-            total = f"sw::reduce<{plan.lanes}, {step}>({total}, {combiner}{shared})"
+            shared = f", ({TYPES[dtype]}*)shared" if schedule.lanes * step > WARP else ""
+            total = f"sw::reduce<{schedule.lanes}, {step}>({total}, {combiner}{shared})"
         return self.code.define("v", total, TYPES[stage.buffer.dtype])
 
     def _fence(self, touches: list[Touch]) -> None:
         """Put a barrier before accesses that another lane may not be ready for."""
         races = [new for new in touches if any(map(new.races_with, self._unfenced))]
-        if races and self.plan.lanes > 1:
+        if races and self.schedule.lanes > 1:
             self.code.line("__syncthreads();")
             self.exchanged |= {each.access.buffer for each in self._unfenced + touches}
             self.exchanged &= self.written
@@ -166,13 +166,13 @@ class RowsEmitter(Emitter):
         self._unfenced += touches
 
 
-def _fixed_shares(plan: Rows) -> dict[tuple[Axis, ...], int]:
+def _fixed_shares(schedule: Rows) -> dict[tuple[Axis, ...], int]:
     """How many elements a lane takes, in each loop that is fixed and short enough to unroll."""
     shares = {}
-    for loop in plan.loops:
-        phases = [phase for phase in plan.kernel.phases if phase.axes == loop.axes]
+    for loop in schedule.loops:
+        phases = [phase for phase in schedule.kernel.phases if phase.axes == loop.axes]
         cost = max(sum(stage.cost for stage in phase.stages) for phase in phases)
-        trips = plan.trips(loop)
+        trips = schedule.trips(loop)
         if loop.axes and isinstance(trips, int) and trips * loop.width * cost <= 2 * MOST_UNROLLED:
             shares[loop.axes] = trips * loop.width
     return shares

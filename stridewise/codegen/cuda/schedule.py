@@ -111,7 +111,7 @@ class Rows:
 Schedule = Pointwise | Tiled | Rows
 
 
-def schedule(kernel: Kernel, facts: Facts) -> Schedule:
+def schedule_loops(kernel: Kernel, facts: Facts) -> Schedule:
     kernel = collapse(kernel)
     if any(phase.axes for phase in kernel.phases):
         return _rows(_with_common_loops(kernel), facts)

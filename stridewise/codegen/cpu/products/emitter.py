@@ -28,40 +28,40 @@ from stridewise.ir.symbolic import Index
 class ProductEmitter(Frame):
     """Rows and columns count from the corner of the task's block."""
 
-    def __init__(self, target: Target, plan: ProductSchedule) -> None:
-        epilogue = plan.epilogue
-        super().__init__(target, epilogue.buffers, epilogue.symbols, plan.product.buffer.dtype)
-        self.plan, self.code = plan, Evaluator(self.function, epilogue, self.pointers)
-        self.depth = self.index(plan.sizes[2])
-        self.is_one_block = symbolic.greatest(plan.sizes[2]) <= plan.block[2]
+    def __init__(self, target: Target, schedule: ProductSchedule) -> None:
+        epilogue = schedule.epilogue
+        super().__init__(target, epilogue.buffers, epilogue.symbols, schedule.product.buffer.dtype)
+        self.schedule, self.code = schedule, Evaluator(self.function, epilogue, self.pointers)
+        self.depth = self.index(schedule.sizes[2])
+        self.is_one_block = symbolic.greatest(schedule.sizes[2]) <= schedule.block[2]
 
     @property
     def grid(self) -> list[Index]:
         """How many tasks there are along each batch axis, the rows, and the columns."""
-        blocks = map(symbolic.ceiling, self.plan.sizes[:2], self.plan.block)
-        return [*[axis.extent for axis in self.plan.batch], *blocks]
+        blocks = map(symbolic.ceiling, self.schedule.sizes[:2], self.schedule.block)
+        return [*[axis.extent for axis in self.schedule.batch], *blocks]
 
     @property
     def work(self) -> Index:
         """As for any kernel: a multiply-add comes with about one more instruction."""
-        rows, columns, depth = self.plan.sizes
-        return 2 * iterations(self.plan.batch) * (rows + 4) * columns * depth
+        rows, columns, depth = self.schedule.sizes
+        return 2 * iterations(self.schedule.batch) * (rows + 4) * columns * depth
 
     def task(self, place: Sequence[Value]) -> None:
-        plan, (*batch, down, across) = self.plan, place
-        self.positions.update(zip(plan.batch, batch))
-        self.left, self.right = Left(self, plan, 0, down), Right(self, plan, 1, across)
-        if plan.style is Style.DOTS:
+        schedule, (*batch, down, across) = self.schedule, place
+        self.positions.update(zip(schedule.batch, batch))
+        self.left, self.right = Left(self, schedule, 0, down), Right(self, schedule, 1, across)
+        if schedule.style is Style.DOTS:
             self._dots()
         else:
             self._blocks()
 
     def _blocks(self) -> None:
-        function, plan, left, right = self.function, self.plan, self.left, self.right
-        (height, width), (most_rows, most_columns, most_depth) = plan.tile, plan.block
+        function, schedule, left, right = self.function, self.schedule, self.left, self.right
+        (height, width), (most_rows, most_columns, most_depth) = schedule.tile, schedule.block
         sums = self.scratch(height if self.is_one_block else most_rows, most_columns)
         with function.loop(0, self.depth, most_depth) as k:
-            block, following = Block(k, self.part(plan.sizes[2], k, most_depth)), k + most_depth
+            block, following = Block(k, self.part(schedule.sizes[2], k, most_depth)), k + most_depth
             right.prepare(block)
             for row, scalars in left.tiles(block):
                 own = sums if self.is_one_block else sums.from_(row, 0)
@@ -84,9 +84,9 @@ class ProductEmitter(Frame):
                     place.store(vector if is_first else place.load(vector.type) + vector)
 
     def _dots(self) -> None:
-        left, right, sums = self.left, self.right, self.scratch(*self.plan.block[:2])
+        left, right, sums = self.left, self.right, self.scratch(*self.schedule.block[:2])
         # When each column is read once, memory is quickest with a long stream for each of a tile's.
-        is_spread = symbolic.greatest(self.plan.sizes[0]) <= left.tile
+        is_spread = symbolic.greatest(self.schedule.sizes[0]) <= left.tile
         spacing = (right.count + (right.tile - 1)) // right.tile
         end, step = (spacing, 1) if is_spread else (right.count, right.tile)
         next_tile = self.index(step * (right.factor.side.stride or 0))
@@ -105,7 +105,7 @@ class ProductEmitter(Frame):
             with self.function.loop(0, left.count, left.tile) as row:
                 rows = left.lines_of_tile(row)
                 tile = tiles.inner_products(
-                    self.zero, self.plan.tile, self.depth, of_row, of_column
+                    self.zero, self.schedule.tile, self.depth, of_row, of_column
                 )
                 for at, vector in enumerate(tile):
                     if is_spread and right.tile > 1:
@@ -117,16 +117,17 @@ class ProductEmitter(Frame):
 
     def _epilogue(self, sums: Matrix, first: Value, count: Value) -> None:
         """Run the other stages on finished rows, of which `sums` starts with the first."""
-        plan, code, lanes = self.plan, self.code, self.lanes
-        extents, is_whole = [axis.extent for axis in plan.rows], plan.sizes[1] % lanes == 0
+        schedule, code, lanes = self.schedule, self.code, self.lanes
+        extents, is_whole = [axis.extent for axis in schedule.rows], schedule.sizes[1] % lanes == 0
         with self.function.loop(0, count) as row:
-            place = dict(zip(plan.rows, self.digits(self.left.first + first + row, extents)))
+            place = dict(zip(schedule.rows, self.digits(self.left.first + first + row, extents)))
             with code.inside({**self.positions, **place}), code.about_to_nest():
                 for column, mask in tiles.whole_and_rest(self.right.count, lanes, is_whole):
-                    at = {plan.columns: self.right.first + column}
-                    with code.inside(at, vector=plan.columns, mask=mask):
-                        code.store(plan.product.write, sums.at(row, column).load(self.zero.type))
-                        for later in plan.next_rows():
+                    at = {schedule.columns: self.right.first + column}
+                    with code.inside(at, vector=schedule.columns, mask=mask):
+                        total = sums.at(row, column).load(self.zero.type)
+                        code.store(schedule.product.write, total)
+                        for later in schedule.next_rows():
                             code.pointer(later).prefetch()
-                        for stage in plan.epilogue.phases[1].stages:
+                        for stage in schedule.epilogue.phases[1].stages:
                             run_stage(code, stage)

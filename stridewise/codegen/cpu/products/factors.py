@@ -30,14 +30,14 @@ class Block(NamedTuple):
 class Reader:
     """A task's *lines* of a factor: rows of the left one, or columns of the right one."""
 
-    def __init__(self, frame: Frame, plan: ProductSchedule, side: int, block: Value) -> None:
-        self.frame, self.plan, self.function = frame, plan, frame.function
-        self.factor: Factor = (plan.left, plan.right)[side]
+    def __init__(self, frame: Frame, schedule: ProductSchedule, side: int, block: Value) -> None:
+        self.frame, self.schedule, self.function = frame, schedule, frame.function
+        self.factor: Factor = (schedule.left, schedule.right)[side]
         self.element = operations.memory_type(self.factor.buffer.dtype)
-        self.first = block * plan.block[side]
-        self.count = frame.part(plan.sizes[side], self.first, plan.block[side])
-        self.tile = plan.tile[side]  # How many lines a tile has.
-        self.has_whole_tiles = plan.sizes[side] % self.tile == 0
+        self.first = block * schedule.block[side]
+        self.count = frame.part(schedule.sizes[side], self.first, schedule.block[side])
+        self.tile = schedule.tile[side]  # How many lines a tile has.
+        self.has_whole_tiles = schedule.sizes[side] % self.tile == 0
         buffer = frame.pointers[self.factor.buffer]
         self._start = buffer.offset(frame.index(self.factor.start), self.element)
 
@@ -65,7 +65,7 @@ class Reader:
             name = f"steps{len(offsets)}.{type(self).__name__}"
             table = function.module.table(function, name, I64, offsets).offset(block.start, I64)
         else:
-            table = function.stack(I64, self.plan.block[2])
+            table = function.stack(I64, self.schedule.block[2])
             with function.loop(0, block.length) as k:
                 table.offset(k, I64).store(self._offset(walk, block.start + k))
         return lambda line, k: line.offset(table.offset(k, I64).load(I64), self.element)
@@ -93,7 +93,7 @@ class Reader:
                 function.loop(0, block.length * width, lanes) as position,
             ):
                 target.at(0, position).store(self.frame.zero)
-            is_whole = self.plan.sizes[2] % lanes == 0
+            is_whole = self.schedule.sizes[2] % lanes == 0
             tiles.copy_transposed(along_line, target, lanes, block.length, count, is_whole)
             return
         starts = {at: self.line(first + at) for at in range(0, width, lanes)}
@@ -117,13 +117,14 @@ class Reader:
         return sum(others, first)
 
     def _widened(self, value: Value) -> Value:
-        return operations.convert(value, self.factor.buffer.dtype, self.plan.product.buffer.dtype)
+        wide = self.schedule.product.buffer.dtype
+        return operations.convert(value, self.factor.buffer.dtype, wide)
 
 
 class Left(Reader):
     def tiles(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
         """Yields inside a loop over tiles: the first row, and how to read the tile's scalars."""
-        return self._packed(block) if self.plan.packs_left else self._in_place(block)
+        return self._packed(block) if self.schedule.packs_left else self._in_place(block)
 
     def _in_place(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
         within = self.steps_in(block)
@@ -133,7 +134,7 @@ class Left(Reader):
 
     def _packed(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
         group = rounded_up(PACKED_ROWS, self.tile)
-        packed = self.frame.scratch(self.plan.block[2], rounded_up(group, self.frame.lanes))
+        packed = self.frame.scratch(self.schedule.block[2], rounded_up(group, self.frame.lanes))
         with self.function.loop(0, self.count, group) as first:
             count = (self.count - first).at_most(group)
             self.pack(packed, first, count, block)
@@ -144,11 +145,11 @@ class Left(Reader):
 
 class Right(Reader):
     def prepare(self, block: Block) -> None:
-        """Pack a block into panels, each as wide as a tile, if that is the plan."""
-        if self.plan.style is Style.IN_PLACE:
+        """Pack a block into panels, each as wide as a tile, if the schedule says so."""
+        if self.schedule.style is Style.IN_PLACE:
             self._within = self.steps_in(block)
         else:
-            _, columns, depth = self.plan.block
+            _, columns, depth = self.schedule.block
             self._panels = self.frame.scratch(columns // self.tile * depth, self.tile)
             with self.function.loop(0, self.count, self.tile) as column:
                 count = (self.count - column).at_most(self.tile)
@@ -161,7 +162,7 @@ class Right(Reader):
         `share` counts the tiles that use these columns.
         """
         offsets = range(0, self.tile, self.frame.lanes)
-        if self.plan.style is Style.PACKED:
+        if self.schedule.style is Style.PACKED:
             panel, fetch = self._panel(column), self._fetcher(column, share, block)
 
             def packed(k: Value) -> list[Value]:
@@ -185,12 +186,12 @@ class Right(Reader):
 
         The tiles that use a panel each fetch a share of the next, a line at a time.
         """
-        (rows, columns, depth), side = self.plan.block, self.factor.side.stride
+        (rows, columns, depth), side = self.schedule.block, self.factor.side.stride
         step, per_line = self.factor.depth.stride, LINE_BYTES * 8 // self.element.bits
-        if not self.plan.prefetches or side is None or step is None or 1 not in (side, step):
+        if not self.schedule.prefetches or side is None or step is None or 1 not in (side, step):
             return lambda k: ()
-        shares, following = rows // self.plan.tile[0], block.start + depth
-        is_last = following >= self.frame.index(self.plan.sizes[2])
+        shares, following = rows // self.schedule.tile[0], block.start + depth
+        is_last = following >= self.frame.index(self.schedule.sizes[2])
         column, start = is_last.select(column + columns, column), is_last.select(0, following)
         if side == 1:  # A share is some cache lines of each row.
             count = -(-self.tile // (per_line * shares))
@@ -210,4 +211,4 @@ class Right(Reader):
         ]
 
     def _panel(self, column: Value) -> Matrix:
-        return self._panels.from_(column // self.tile * self.plan.block[2], 0)
+        return self._panels.from_(column // self.tile * self.schedule.block[2], 0)

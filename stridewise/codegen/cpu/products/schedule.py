@@ -144,27 +144,27 @@ def schedule_product(
     place_buffers(epilogue, kernel.private, aligned)
     batch = tuple([axis for axis in outer if axis not in rows])
     factors = Factor.of(left, rows, depth), Factor.of(right, [columns], depth)
-    plan = ProductSchedule(product, epilogue, batch, rows, columns, *factors, lanes)
-    _choose_tile(plan, target.registers)
-    _choose_block(plan, threads)
-    return plan
+    schedule = ProductSchedule(product, epilogue, batch, rows, columns, *factors, lanes)
+    _choose_tile(schedule, target.registers)
+    _choose_block(schedule, threads)
+    return schedule
 
 
-def _choose_tile(plan: ProductSchedule, registers: int) -> None:
+def _choose_tile(schedule: ProductSchedule, registers: int) -> None:
     """The style and tile with the fewest cycles, counting those wasted past the edges."""
-    (rows, columns, depth), lanes = map(hint, plan.sizes), plan.lanes
-    left, right, itemsize = plan.left, plan.right, plan.product.buffer.dtype.itemsize
+    (rows, columns, depth), lanes = map(hint, schedule.sizes), schedule.lanes
+    left, right, itemsize = schedule.left, schedule.right, schedule.product.buffer.dtype.itemsize
     # A row that may lie anywhere takes a register for its address.
     is_regular = left.side.stride is not None and left.depth.stride is not None
-    heights = [n for n in range(1, 13) if n <= 8 or (is_regular and plan.sizes[0] % n == 0)]
+    heights = [n for n in range(1, 13) if n <= 8 or (is_regular and schedule.sizes[0] % n == 0)]
     shapes = [(h, v) for h in heights for v in range(1, 9) if (h + 1) * v + 1 <= registers]
     cycles, height, vectors = min((_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes)
-    plan.tile = height, vectors * lanes
+    schedule.tile = height, vectors * lanes
     if right.side.stride == 1:
         is_near = (
             hint(right.depth.stride or NEAR_BYTES) * itemsize <= NEAR_BYTES and columns % lanes == 0
         )
-        plan.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
+        schedule.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
     elif left.depth.stride == right.depth.stride == 1:
         shapes = [(h, v) for h, v in shapes if h <= 6 and v in (1, 2, 4) and v <= lanes]
         fewest, height, width = min((_cycles(rows, columns, h, v, 1), h, v) for h, v in shapes)
@@ -172,13 +172,14 @@ def _choose_tile(plan: ProductSchedule, registers: int) -> None:
         as_dots = 1.2 * fewest * _ceiling(depth, lanes) + 2 * rows * columns
         stays_cached = min(rows, columns) * depth * itemsize <= CACHED_BYTES
         if stays_cached and as_dots < (cycles + PACKING * _ceiling(columns, lanes)) * depth:
-            plan.style, plan.tile = Style.DOTS, (height, width)
+            schedule.style, schedule.tile = Style.DOTS, (height, width)
             return
-    is_widened = left.buffer.dtype is not plan.product.buffer.dtype
-    is_across = left.side.stride == 1 and columns > plan.tile[1] and rows >= lanes
+    is_widened = left.buffer.dtype is not schedule.product.buffer.dtype
+    is_across = left.side.stride == 1 and columns > schedule.tile[1] and rows >= lanes
     is_far = hint(left.depth.stride or 0) * itemsize >= FAR_BYTES
     can_pack = left.side.stride == 1 or (left.depth.stride == 1 and is_regular)
-    plan.packs_left = (is_widened and can_pack and rows > plan.tile[0]) or (is_across and is_far)
+    is_tall = rows > schedule.tile[0]
+    schedule.packs_left = (is_widened and can_pack and is_tall) or (is_across and is_far)
 
 
 def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
@@ -189,22 +190,22 @@ def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> f
     return _ceiling(rows, height) * _ceiling(columns, vectors * lanes) * each
 
 
-def _choose_block(plan: ProductSchedule, threads: int) -> None:
+def _choose_block(schedule: ProductSchedule, threads: int) -> None:
     """Larger blocks fetch less for their work, and smaller ones keep more threads busy."""
-    (rows, columns, depth), lanes = map(hint, plan.sizes), plan.lanes
-    itemsize, batch = plan.product.buffer.dtype.itemsize, hint(iterations(plan.batch))
-    height, width = plan.tile[0], max(plan.tile[1], lanes)
+    (rows, columns, depth), lanes = map(hint, schedule.sizes), schedule.lanes
+    itemsize, batch = schedule.product.buffer.dtype.itemsize, hint(iterations(schedule.batch))
+    height, width = schedule.tile[0], max(schedule.tile[1], lanes)
     block_depth = DEPTH_BYTES // itemsize
-    is_streamed = plan.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
-    is_streamed &= plan.right.depth.stride is not None and depth <= LONGEST_STREAMED
+    is_streamed = schedule.style is Style.IN_PLACE and rows <= FEW_ROWS and columns > 2 * width
+    is_streamed &= schedule.right.depth.stride is not None and depth <= LONGEST_STREAMED
     if is_streamed:
         block_depth = STREAMS if rows <= 2 else 2 * STREAMS
-    elif isinstance(plan.sizes[2], int):
+    elif isinstance(schedule.sizes[2], int):
         block_depth = _share(depth, _ceiling(depth, block_depth), lanes)
     # What a task pays to fetch an element of each factor, in multiply-adds of whole vectors.
-    is_left_near = rows * depth * itemsize <= LARGE_BYTES and not plan.packs_left
-    fetch_left = 8 if is_streamed else 0.03 if is_left_near else 0.5 if plan.packs_left else 0.2
-    fetch_right = 0.6 if plan.style is Style.PACKED else 0.2
+    is_left_near = rows * depth * itemsize <= LARGE_BYTES and not schedule.packs_left
+    fetch_left = 8 if is_streamed else 0.03 if is_left_near else 0.5 if schedule.packs_left else 0.2
+    fetch_right = 0.6 if schedule.style is Style.PACKED else 0.2
 
     def time(block: tuple[int, int]) -> float:
         tasks = batch * _ceiling(rows, block[0]) * _ceiling(columns, block[1])
@@ -213,14 +214,14 @@ def _choose_block(plan: ProductSchedule, threads: int) -> None:
         return (_ceiling(tasks, threads) + 0.1) * (each + 200 / depth)
 
     def fits(block: tuple[int, int]) -> bool:
-        is_dots = plan.style is Style.DOTS
-        keeps_sums = is_dots or symbolic.greatest(plan.sizes[2]) > block_depth
+        is_dots = schedule.style is Style.DOTS
+        keeps_sums = is_dots or symbolic.greatest(schedule.sizes[2]) > block_depth
         sums = (block[0] if keeps_sums else height) * block[1]
         reused = block[0] * depth if is_dots else block[1] * block_depth
         return block == (height, width) or max(sums, reused) * itemsize <= CACHED_BYTES
 
     blocks = itertools.product(_shares(rows, height), _shares(columns, width))
-    plan.block = (*min(filter(fits, blocks), key=time), block_depth)
+    schedule.block = (*min(filter(fits, blocks), key=time), block_depth)
 
 
 def _shares(count: int, multiple: int) -> list[int]:
