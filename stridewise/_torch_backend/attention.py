@@ -26,10 +26,8 @@ def forward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    operands, attrs = (
-        _grouped(query, key, value, attn_mask),
-        _attrs(query, dropout_p, is_causal, scale),
-    )
+    operands = _grouped(query, key, value, attn_mask)
+    attrs = _attrs(query, dropout_p, is_causal, scale)
     result, peaks, totals = (x.flatten(1, 2) for x in ATTENTION.several(*operands, **attrs))
     if query.size(2) < LEAST_QUERIES:  # In inference, the primitive is then dead code.
         result = F.scaled_dot_product_attention(
@@ -58,9 +56,8 @@ def backward(
     )
     # Once the log-sum-exp is subtracted, the weights add up to 1.
     operands = q, k, v, grad, peaks, peaks.new_ones(peaks.shape), means, *masks
-    by_query, *by_shared = ATTENTION_GRADIENTS.several(
-        *operands, **_attrs(query, dropout_p, is_causal, scale)
-    )
+    attrs = _attrs(query, dropout_p, is_causal, scale)
+    by_query, *by_shared = ATTENTION_GRADIENTS.several(*operands, **attrs)
     summed = [x.sum(2) if x.size(2) > 1 else x.squeeze(2) for x in by_shared]
     return [x.to(query.dtype) for x in (by_query.flatten(1, 2), *summed)]
 

@@ -63,9 +63,8 @@ def encoder_layer(
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         weights = in_weight, in_bias, out_weight, out_bias
-        return multi_head_attention(x, x, x, width, heads, *weights, mask, False, False, mask_type)[
-            0
-        ]
+        options = mask, False, False, mask_type
+        return multi_head_attention(x, x, x, width, heads, *weights, *options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, weight1, bias1)

@@ -87,9 +87,8 @@ def trace_node(
         return node.target(*args, **kwargs)
     if node.target is aten.as_strided.default:
         args = (laid_out(args[0], node.args[0]), *args[1:])
-    args = [
-        list(each) if isinstance(each, list) else each for each in args
-    ]  # FX has its own lists.
+    # FX has its own lists.
+    args = [list(each) if isinstance(each, list) else each for each in args]
     if updates and (updated := updates.trace(node.target, *args, **kwargs)) is not None:
         return updated
     result = function(*args, **kwargs)

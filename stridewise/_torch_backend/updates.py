@@ -91,6 +91,5 @@ def _footprint(tensor: Tensor) -> tuple[Any, ...]:
     """Which elements of its storage a tensor covers, in whatever order."""
     if tensor._spec.is_dense:
         return tensor._offset, tensor.numel()
-    return tensor._offset, sorted(
-        each for each in zip(tensor.stride(), tensor.shape) if each[1] > 1
-    )
+    steps = [(step, size) for step, size in zip(tensor.stride(), tensor.shape) if size > 1]
+    return tensor._offset, sorted(steps)

@@ -115,9 +115,8 @@ class Resumable(abc.ABC):
         """Return once the device has done what it was given. A CPU already has."""
 
     def _spec(self, tensor: Buffer | Operand) -> Spec:
-        return concrete_spec(tensor.shape, tensor.dtype, tensor.strides, self.sizes).on(
-            self._device
-        )
+        spec = concrete_spec(tensor.shape, tensor.dtype, tensor.strides, self.sizes)
+        return spec.on(self._device)
 
     def _call(self, call: Call, callee: Callee) -> Part:
         getters = [self._getter(operand) for operand in call.operands]

@@ -209,7 +209,7 @@ class _Translation:
             node = self.graph.input(spec.shape, spec.dtype)
             self.entrances[node] = "input", {"number": number}
             if version is not None:
-                self._enter(version.step, node, 0)
+                self.translator.enter(version.step, node, 0)
         uses = wanted + [each for step in steps for each in step.operands if isinstance(each, Use)]
         self._enter_weights(recorder, uses)
         for step in steps:
@@ -228,9 +228,6 @@ class _Translation:
             else:  # This is fine if it was made in the call, as by `torch.tensor`.
                 self.written_outside.append(weakref.ref(each.storage))
 
-    def _enter(self, step: Step, node: Node, start: int) -> None:
-        self.translator.values[step.results[0]], self.translator.starts[step] = node, start
-
     def _enter_weights(self, recorder: StrictRecorder, uses: list[Use]) -> None:
         extents: dict[Step | None, tuple[int, int]] = {}
         for version, spec, offset in uses:
@@ -245,14 +242,14 @@ class _Translation:
             if storage.nbytes() == seen.dtype.itemsize and not self.weights.is_of_model(storage):
                 # As a number, `torch.tensor(x.shape[0])` can follow the size.
                 value = storage.bytes().view(seen.dtype.numpy).item()
-                self._enter(step, self.graph.constant(value, (), seen.dtype), 0)
+                self.translator.enter(step, self.graph.constant(value, (), seen.dtype), 0)
                 continue
             start, end = (given.offset + each for each in extents[step])
             name, first = self.weights.covering(storage, seen, start, end)
             spec = self.weights.found[name].tensor._spec
             node = self.graph.input(spec.shape, spec.dtype, order_of(spec))
             self.entrances[node] = "weight", {"name": name}
-            self._enter(step, node, first - given.offset)
+            self.translator.enter(step, node, first - given.offset)
 
     def case(self, region: Region) -> Case:
         operations: list[Operation] = []

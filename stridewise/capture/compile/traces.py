@@ -79,9 +79,8 @@ class CompiledTrace:
         if self.recomputed:
             recipe = partition.recipe(graph, kept, [nodes[at] for at in self.recomputed])
             self.method = Method(recipe, tuple([versions[at].spec for at in self.recomputed]))
-        results: list[Node] = [nodes[at] for at in self.stored] + [
-            each for each in kept if each in unclaimed
-        ]
+        results: list[Node] = [nodes[at] for at in self.stored]
+        results += [each for each in kept if each in unclaimed]
         graph.outputs = [(node, node.order) for node in results]
         places = {node: at for at, node in enumerate(graph.inputs + results)}
         devices = [each.spec.device for each in self.windows] + [CPU] * len(self.variables)

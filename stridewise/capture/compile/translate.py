@@ -61,12 +61,9 @@ def translate(
     steps, graph = steps_behind([*outputs, *writes]), Graph()
     translator = Translator(graph, numbers)
     windows = _windows(steps)
-    for step, window in windows.items():
+    for step, (_, spec, start, _) in windows.items():
         graph.source = step.source
-        translator.values[step.results[0]] = graph.input(
-            window.spec.shape, window.spec.dtype, order_of(window.spec)
-        )
-        translator.starts[step] = window.start
+        translator.enter(step, graph.input(spec.shape, spec.dtype, order_of(spec)), start)
     used = [step.numbers_before + at for step in steps for at in range(step.count_numbers())]
     variables = [at for at in used if at in varying]
     for at in variables:
@@ -78,9 +75,8 @@ def translate(
     for version in writes:
         assert version.origin is not None
         graph.writes[translator.values[version.origin.results[0]]] = translator.values[version]
-    return Translation(
-        graph, list(windows.values()), variables, [at for at in used if at not in varying]
-    )
+    constants = [at for at in used if at not in varying]
+    return Translation(graph, list(windows.values()), variables, constants)
 
 
 def order_of(spec: Spec) -> Order:
@@ -98,9 +94,8 @@ def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
         length = max(use.offset + use.spec.span for use in seen) - start
         whole = (use.spec for use in seen if use.spec.is_dense and use.spec.span == length)
         spec = next(whole, None) or seen[0].spec.new((length,))
-        windows[step] = Window(
-            step.inputs_before, spec, start, spec is step.results[0].spec and not start
-        )
+        is_first_seen = spec is step.results[0].spec and not start
+        windows[step] = Window(step.inputs_before, spec, start, is_first_seen)
     return windows
 
 
@@ -112,6 +107,10 @@ class Translator:
         self.values: dict[Version, Node] = {}
         self.starts: dict[Step | None, int] = {None: 0}
         self.variables: dict[int, Node] = {}
+
+    def enter(self, step: Step, node: Node, start: int) -> None:
+        """Let a node stand for an input's storage, from an element on."""
+        self.values[step.results[0]], self.starts[step] = node, start
 
     def add(self, step: Step) -> None:
         primitive = step.primitive
@@ -272,12 +271,10 @@ class Translator:
         return self.graph.iota(spec.shape)
 
     def _philox(self, spec: Spec, seed: Node, start: Node, like: Spec) -> Node:
-        positions = self.graph.elementwise(
-            "add", self.graph.iota(spec.shape), self._broadcast(start, spec.shape)
-        )
-        return self.graph.elementwise(
-            "philox", self._broadcast(seed, spec.shape), positions, order=positions.order
-        )
+        graph, shape = self.graph, spec.shape
+        positions = graph.elementwise("add", graph.iota(shape), self._broadcast(start, shape))
+        seeds = self._broadcast(seed, shape)
+        return graph.elementwise("philox", seeds, positions, order=positions.order)
 
     def _update(self, spec: Spec, *parts: Node, dim: int) -> Node:
         """A concatenation writes each part in its place."""

@@ -55,12 +55,9 @@ def _start() -> Runtime:
     pool = Pool(library.address("worker"))
     # As a builtin, the driver is entered ten times faster than through ctypes.
     definition = MethodDefinition(b"drive", library.address("drive"), METH_FASTCALL, None)
-    prototype = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
-    )
-    builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.byref(definition), None, None
-    )
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    builtin = new_builtin(ctypes.byref(definition), None, None)
     # Workers outlive the interpreter, so nothing that they use may ever be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition)))
     return Runtime(builtin, pool)

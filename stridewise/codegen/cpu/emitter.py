@@ -191,9 +191,8 @@ class Emitter:
 
     def _phase_along(self, phase: Phase) -> None:
         copies = _copies(phase, self.lanes)
-        totals = self._accumulators(
-            phase, copies, loops.points(phase.axes) // (self.lanes * copies)
-        )
+        steps = loops.points(phase.axes) // (self.lanes * copies)
+        totals = self._accumulators(phase, copies, steps)
 
         def body(copy: int) -> None:
             self._step(
@@ -332,17 +331,12 @@ def _segments(axis: Axis, stages: Sequence[Stage], lanes: int) -> list[tuple[Ind
     cuts = set()
     for condition in _conditions(stages):
         slope = symbolic.coefficient(condition, axis)
-        if (
-            isinstance(slope, int)
-            and slope
-            and isinstance(start := condition - slope * axis.index, int)
-        ):
+        if not (isinstance(slope, int) and slope):
+            continue
+        if isinstance(start := condition - slope * axis.index, int):
             change = -(start // slope) if slope > 0 else start // -slope + 1
             cuts |= {change // lanes * lanes, rounded_up(change, lanes)}
     extent = axis.extent
-    ends: list[Index] = [
-        0,
-        *sorted(cut for cut in cuts if isinstance(extent, int) and 0 < cut < extent),
-        extent,
-    ]
+    inside = sorted(cut for cut in cuts if isinstance(extent, int) and 0 < cut < extent)
+    ends: list[Index] = [0, *inside, extent]
     return list(itertools.pairwise(ends)) if len(ends) <= MOST_SEGMENTS + 1 else [(0, extent)]

@@ -224,9 +224,8 @@ class Evaluator:
             op = "floor_divide" if isinstance(atom, Quotient) else "remainder"
             return operations.apply(op, dtypes.int64, dividend, divisor)
         instruction = "udiv" if isinstance(atom, Quotient) else "urem"
-        if dividend.type.lanes > 1 and all(
-            symbolic.is_within(each, 2**31) for each in atom.parts()
-        ):
+        is_vector = dividend.type.lanes > 1
+        if is_vector and all(symbolic.is_within(each, 2**31) for each in atom.parts()):
             # Vector units multiply 32-bit lanes by a reciprocal, but not 64-bit ones.
             narrow = divisor.cast("trunc", I32) if divisor.number is None else divisor.number
             return dividend.cast("trunc", I32).binary(instruction, narrow).cast("zext", I64)

@@ -126,9 +126,8 @@ def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
         if phase.axes:
             along += min(_cost(phase, axis, lanes) for axis in phase.axes)
             # Combining a vector's lanes takes a dozen dependent instructions.
-            along += sum(12 * lanes for s in phase.stages if s.reduction) * loops.points(
-                kernel.rows
-            )
+            combining = sum(12 * lanes for stage in phase.stages if stage.reduction)
+            along += combining * loops.points(kernel.rows)
         else:
             along += sum(stage.points * stage.cost * lanes for stage in phase.stages)
     best = min(reversed(kernel.rows), key=across, default=None)
@@ -163,14 +162,11 @@ def _cost(phase: Phase, vector: Axis, lanes: int, kernel: Kernel | None = None) 
 
 def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
     """The axis along which an address without divisions moves by one, if it is long enough."""
-    strides = {
-        axis: symbolic.coefficient(address, axis) for axis in sorted(symbolic.axes_of(address))
-    }
+    axes = sorted(symbolic.axes_of(address))
+    strides = {axis: symbolic.coefficient(address, axis) for axis in axes}
     if None in strides.values():
         return None
-    return next(
-        (a for a, stride in strides.items() if stride == 1 and hint(a.extent) > lanes // 2), None
-    )
+    return next((a for a in axes if strides[a] == 1 and hint(a.extent) > lanes // 2), None)
 
 
 def _ordered_phase(phase: Phase, lanes: int, along: bool) -> Phase:

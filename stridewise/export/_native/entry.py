@@ -20,9 +20,8 @@ def define_run(
 ) -> None:
     dims, first_output = len(contents.region), len(contents.inputs)
     count = first_output + len(cases[0].case.outputs)
-    parameters = {f"size{at}": I64 for at in range(dims)} | {
-        f"at{n}": POINTER for n in range(count)
-    }
+    parameters = {f"size{at}": I64 for at in range(dims)}
+    parameters |= {f"at{n}": POINTER for n in range(count)}
     function = module.define(f"{name}_run", I32, weights=POINTER, **parameters)
     weights, *given = function.parameters
     dimensions, pointers = dict(zip(contents.region, given)), given[dims:]

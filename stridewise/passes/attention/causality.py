@@ -21,9 +21,8 @@ def on_either_side(mask: Node) -> tuple[Any, Any]:
     """A matrix's one value up to its diagonal, and its one value beyond; None if not proved."""
     *outer, row, _ = index_maps.coordinates(mask.shape)
     distance = Axis(2**30).index
-    return _value(mask, (*outer, row, row - distance), 0), _value(
-        mask, (*outer, row, row + 1 + distance), 0
-    )
+    before, beyond = (*outer, row, row - distance), (*outer, row, row + 1 + distance)
+    return _value(mask, before, 0), _value(mask, beyond, 0)
 
 
 def _value(node: Node, position: Position, depth: int) -> Any:

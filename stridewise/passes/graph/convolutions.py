@@ -134,11 +134,8 @@ class Expansion:
     def _goes_by_pixels(self, shape: Shape) -> bool:
         """Whether a result has too few channels to fill vectors, which then run along its rows."""
         channels = hint(shape[1])
-        return (
-            (channels if channels == self.groups else channels // self.groups)
-            <= FEW
-            < hint(shape[-1]) // 2
-        )
+        in_a_vector = channels if channels == self.groups else channels // self.groups
+        return in_a_vector <= FEW < hint(shape[-1]) // 2
 
     def _slides(self, positions: Shape) -> list[Slide]:
         steps = zip(positions, self.taps, self.geometry.stride, self.geometry.dilation)
@@ -196,15 +193,14 @@ class Expansion:
     ) -> Node:
         """The image that results from summing over the taps, and over inputs or outputs."""
         kept = OUTPUT if summed == INPUT else INPUT
-        channel_dims, pixel_dims = (GROUP, kept), self.position_dims
+        pixels = self.position_dims
+        order = (SAMPLE, GROUP, kept, *pixels) if by_pixels else (SAMPLE, *pixels, GROUP, kept)
         product = sum_of_products(
             self.graph,
             self._patches(padded, slides, summed),
             self._filters(weight if by_pixels else self._for_vectors(weight, kept), slides),
             [summed, *self.tap_dims],
-            (SAMPLE, *channel_dims, *pixel_dims)
-            if by_pixels
-            else (SAMPLE, *pixel_dims, *channel_dims),
+            order,
         )
         shape = (padded.shape[0], channels, *[slide.positions for slide in slides])
         sample, channel, *positions = index_maps.coordinates(shape)

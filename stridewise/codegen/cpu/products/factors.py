@@ -195,9 +195,8 @@ class Right(Reader):
         column, start = is_last.select(column + columns, column), is_last.select(0, following)
         if side == 1:  # A share is some cache lines of each row.
             count = -(-self.tile // (per_line * shares))
-            first = column + (share * (count * per_line)).at_most(
-                max(self.tile - count * per_line, 0)
-            )
+            width = count * per_line
+            first = column + (share * width).at_most(max(self.tile - width, 0))
             lines = [self.at(self.line(first + at * per_line), start) for at in range(count)]
             return lambda k: [self.at(line, k) for line in lines]
         # A share is some columns, which take turns.

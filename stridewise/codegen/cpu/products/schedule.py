@@ -56,10 +56,9 @@ class Walk(NamedTuple):
         """All of them, if they are known before the call and are not too many."""
         offsets = [0]
         for extent, stride in self.steps:
-            if (
-                not (isinstance(extent, int) and isinstance(stride, int))
-                or len(offsets) * extent > most
-            ):
+            if not (isinstance(extent, int) and isinstance(stride, int)):
+                return None
+            if len(offsets) * extent > most:
                 return None
             offsets = [start + at * stride for start in offsets for at in range(extent)]
         return offsets
@@ -161,9 +160,8 @@ def _choose_tile(schedule: ProductSchedule, registers: int) -> None:
     cycles, height, vectors = min((_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes)
     schedule.tile = height, vectors * lanes
     if right.side.stride == 1:
-        is_near = (
-            hint(right.depth.stride or NEAR_BYTES) * itemsize <= NEAR_BYTES and columns % lanes == 0
-        )
+        row_bytes = hint(right.depth.stride or NEAR_BYTES) * itemsize
+        is_near = row_bytes <= NEAR_BYTES and columns % lanes == 0
         schedule.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
     elif left.depth.stride == right.depth.stride == 1:
         shapes = [(h, v) for h, v in shapes if h <= 6 and v in (1, 2, 4) and v <= lanes]

@@ -59,10 +59,8 @@ class Backward(QueryBlock):
 
     def _gradient_of(self, scores: Scores, grads: Matrix) -> Matrix:
         """On the way, the scores themselves become weights."""
-        gradient, values = (
-            self.scratch(KEYS, self.width),
-            self.operand(VALUE).from_(scores.first, 0),
-        )
+        gradient = self.scratch(KEYS, self.width)
+        values = self.operand(VALUE).from_(scores.first, 0)
         depth, sink = self.index(self.value_width), self.storing_in(gradient)
         self.multiply(values, grads, scores.count, self.width, depth, sink)
         for key, number, offset in self.across_queries(scores.count):
