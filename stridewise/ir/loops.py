@@ -50,7 +50,7 @@ class Buffer:
 
 
 class Expr:
-    """The value of one element. Equal expressions are one object.
+    """The value of one element. Equal expressions are one object: CSE by hash-consing.
 
     op         operands           indices       detail
     constant                                    the number

@@ -1,4 +1,4 @@
-"""Choose what the forward pass keeps for the backward pass, which rematerializes the rest.
+"""Rematerialization: choose what the forward pass keeps. The backward pass recomputes the rest.
 
 The tape says which values the backward pass will ask for. Any set of nodes that cuts them off
 from what cannot be recomputed will do, so the cheapest is a minimum cut, with bytes as capacity.

@@ -1,4 +1,4 @@
-"""Turn calls of matmul into `dot` nodes, which fuse with what follows them."""
+"""Turn calls of matmul into `dot` nodes: GEMMs, which fuse with what follows them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Find the values that are quicker to compute twice than to send through memory.
+"""Rematerialization in loops: values that are quicker to compute twice than to store and load.
 
 Whether a shared value stays in registers is known only after fusion. One that did not, and is
 too large for the cache, costs a write and a read, in which time a core can do a great deal.

@@ -1,1 +1,1 @@
-"""Kernels whose heart is a tile of multiply-adds in registers: matmul, convolution, attention."""
+"""GEMM, convolution and FlashAttention: their heart is the microkernel, a tile in registers."""

@@ -1,9 +1,9 @@
-"""A scheduled product as an LLVM function, which is called like any other kernel.
+"""A scheduled GEMM as an LLVM function, which is called like any other kernel.
 
 for each block of the depth:
     pack that part of the right factor into panels
     for each tile's worth of rows:
-        for each panel:  add a tile to the sums
+        for each panel:  add a tile to the sums, with the microkernel
         after the last block:  run the epilogue on these rows
 """
 

@@ -1,4 +1,4 @@
-"""Reading a product's factors: where they are, or from copies that are packed on the stack."""
+"""Reading a GEMM's factors: where they are, or from copies that are packed on the stack."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a kernel with a `dot` runs: as a batch of matrix products, cut into blocks and tiles.
+"""How a kernel with a `dot` runs: as a batch of GEMMs, cut into blocks and tiles.
 
 Vectors run along the result's innermost axis, the *columns*. The factor that varies along it is
 the *right* one. Axes that only the left one has are the *rows*, and the summed ones the *depth*.

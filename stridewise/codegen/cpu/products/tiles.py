@@ -1,4 +1,4 @@
-"""The two innermost loops of all products, and the copies that feed them."""
+"""The two microkernels, the innermost loops of all GEMMs, and the copies that feed them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention a block of queries and keys at a time, so that the scores never leave the cache.
+"""FlashAttention: a block of queries and keys at a time, so that the scores never leave the cache.
 
 Vectors run across queries, and a matrix on the stack has a column for each. So a softmax combines
 whole vectors, never lanes, and keys and values are read as scalars, just where they are.

@@ -1,4 +1,4 @@
-"""The backward pass, which computes each block of weights again from the saved peaks and totals."""
+"""FlashAttention's backward pass, which recomputes the weights from the saved peaks and totals."""
 
 from __future__ import annotations
 

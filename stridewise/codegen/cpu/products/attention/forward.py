@@ -1,4 +1,4 @@
-"""The forward pass.
+"""FlashAttention's forward pass, with its online softmax.
 
 Weights are relative to the highest score so far. When a block of keys raises that peak, what was
 summed before is scaled down to match.
