@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.neural.resampling import RESAMPLE
 from stridewise.eager.ops.neural.windows import Window
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
-from stridewise.nn.functional.arguments import per_dimension
+from stridewise.nn.functional.arguments import for_each_rank, per_dimension
 from stridewise.nn.functional.pooling import (
     flat_places,
     like_images,
@@ -70,7 +69,8 @@ def _nothing(input: Tensor, counts: Sequence[int]) -> Tensor:
     return input.flatten()[:0].clone().view(*input.shape[: -len(counts)], *counts)
 
 
-def adaptive_average(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
+def adaptive_avg_pool(input: Tensor, output_size: OutputSize, *, rank: int = 2) -> Tensor:
+    """Shrink {signals} to a given size by averaging."""
     counts, x = _counts(f"adaptive_avg_pool{rank}d", rank, input, output_size), upcast(input)
     if 0 in counts:
         return _nothing(input, counts)
@@ -81,7 +81,10 @@ def adaptive_average(rank: int, input: Tensor, output_size: OutputSize) -> Tenso
     return like_images(x, input, rank).to(input.dtype)
 
 
-def _adaptive_max(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
+def adaptive_max_pool(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False, *, rank: int = 2
+) -> Any:
+    """Shrink {signals} to a given size by taking maxima."""
     counts, x = _counts(f"adaptive_max_pool{rank}d", rank, input, output_size), upcast(input)
     places = flat_places(input, rank) if return_indices else None
     if 0 in counts:
@@ -94,43 +97,5 @@ def _adaptive_max(rank: int, input: Tensor, output_size: OutputSize, return_indi
     return pooled_maxima(x, places, input, rank)
 
 
-@namespaced
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Shrink sequences to a given size by averaging."""
-    return adaptive_average(1, input, output_size)
-
-
-@namespaced
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Shrink images to a given size by averaging."""
-    return adaptive_average(2, input, output_size)
-
-
-@namespaced
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Shrink volumes to a given size by averaging."""
-    return adaptive_average(3, input, output_size)
-
-
-@namespaced
-def adaptive_max_pool1d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False
-) -> Any:
-    """Shrink sequences to a given size by taking maxima."""
-    return _adaptive_max(1, input, output_size, return_indices)
-
-
-@namespaced
-def adaptive_max_pool2d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False
-) -> Any:
-    """Shrink images to a given size by taking maxima."""
-    return _adaptive_max(2, input, output_size, return_indices)
-
-
-@namespaced
-def adaptive_max_pool3d(
-    input: Tensor, output_size: OutputSize, return_indices: bool = False
-) -> Any:
-    """Shrink volumes to a given size by taking maxima."""
-    return _adaptive_max(3, input, output_size, return_indices)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(adaptive_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(adaptive_max_pool)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
+from types import FunctionType
+from typing import Any, TypeVar
 
 from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.layout import integers
 from stridewise.eager.core.writes import write
 from stridewise.eager.hints import Callable, Dims, DType, Tensor
@@ -15,6 +19,29 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
 
 Formula = Callable[[Tensor], Tensor]
+F = TypeVar("F", bound=Callable[..., Any])
+
+SIGNALS = {1: "sequences", 2: "images", 3: "volumes"}  # By the number of spatial dimensions.
+
+
+def for_each_rank(general: F, ranks: tuple[int, ...] = (1, 2, 3)) -> list[F]:
+    """Declare `conv1d`, `conv2d` and `conv3d`, say, as copies of `conv` with its `rank` fixed.
+
+    That is its last parameter. Its docstring may mention `{rank}` and `{signals}`.
+    """
+    signature = inspect.signature(general)
+    *parameters, _ = signature.parameters.values()
+
+    def declare(rank: int) -> Any:
+        body = FunctionType(general.__code__, general.__globals__, argdefs=general.__defaults__)
+        body.__kwdefaults__ = {"rank": rank}
+        body.__name__ = body.__qualname__ = f"{general.__name__}{rank}d"
+        body.__doc__ = (general.__doc__ or "").format(rank=rank, signals=SIGNALS[rank])
+        body.__annotations__ = {k: v for k, v in general.__annotations__.items() if k != "rank"}
+        vars(body)["__signature__"] = signature.replace(parameters=parameters)
+        return namespaced(body)
+
+    return list(map(declare, ranks))
 
 
 def promoted(*tensors: Tensor) -> DType:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from stridewise.eager.core import dtypes
-from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.neural.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype, unsupported_dtype
-from stridewise.nn.functional.arguments import per_channel, per_dimension, require_spatial
+from stridewise.nn.functional.arguments import (
+    for_each_rank,
+    per_channel,
+    per_dimension,
+    require_spatial,
+)
 
 
 def _batch(name: str, rank: int, input: Tensor, weight: Tensor, groups: int) -> Tensor:
@@ -55,16 +59,18 @@ def _total_padding(mode: str, kernel: Sequence[int], dilation: Sequence[int]) ->
     return [(size - 1) * step if mode == "same" else 0 for size, step in zip(kernel, dilation)]
 
 
-def _convolve(
-    rank: int,
+def conv(
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Dims,
-    padding: Dims | str,
-    dilation: Dims,
-    groups: int,
+    bias: Tensor | None = None,
+    stride: Dims = 1,
+    padding: Dims | str = 0,
+    dilation: Dims = 1,
+    groups: int = 1,
+    *,
+    rank: int = 2,
 ) -> Tensor:
+    """Correlate {signals} with filters of shape (outputs, inputs / groups, *kernel)."""
     name = f"conv{rank}d"
     x = _batch(name, rank, input, weight, groups)
     _require_channels(x, weight.shape[1] * groups, weight, groups)
@@ -95,18 +101,20 @@ def _transposed_sizes(
     return result
 
 
-def _convolve_transposed(
-    rank: int,
+def conv_transpose(
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Dims,
-    padding: Dims,
-    output_padding: Dims,
-    groups: int,
-    dilation: Dims,
+    bias: Tensor | None = None,
+    stride: Dims = 1,
+    padding: Dims = 0,
+    output_padding: Dims = 0,
+    groups: int = 1,
+    dilation: Dims = 1,
+    *,
+    rank: int = 2,
 ) -> Tensor:
-    """The gradient of the convolution whose result has the input's shape."""
+    """The adjoint of `conv{rank}d`, with filters of shape (inputs, outputs / groups, *kernel)."""
+    # It is the gradient of the convolution whose result has the input's shape.
     name = f"conv_transpose{rank}d"
     x, kernel = _batch(name, rank, input, weight, groups), weight.shape[2:]
     _require_channels(x, len(weight), weight, groups)
@@ -125,94 +133,5 @@ def _convolve_transposed(
     return _finish(name, result, input, bias)
 
 
-@namespaced
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims | str = 0,
-    dilation: Dims = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate sequences with filters of shape (outputs, inputs / groups, *kernel)."""
-    return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-@namespaced
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims | str = 0,
-    dilation: Dims = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate images with filters of shape (outputs, inputs / groups, *kernel)."""
-    return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
-
-
-@namespaced
-def conv3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims | str = 0,
-    dilation: Dims = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate volumes with filters of shape (outputs, inputs / groups, *kernel)."""
-    return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
-
-
-@namespaced
-def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims = 0,
-    output_padding: Dims = 0,
-    groups: int = 1,
-    dilation: Dims = 1,
-) -> Tensor:
-    """The adjoint of `conv1d`, with filters of shape (inputs, outputs / groups, *kernel)."""
-    return _convolve_transposed(
-        1, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
-
-
-@namespaced
-def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims = 0,
-    output_padding: Dims = 0,
-    groups: int = 1,
-    dilation: Dims = 1,
-) -> Tensor:
-    """The adjoint of `conv2d`, with filters of shape (inputs, outputs / groups, *kernel)."""
-    return _convolve_transposed(
-        2, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
-
-
-@namespaced
-def conv_transpose3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Dims = 1,
-    padding: Dims = 0,
-    output_padding: Dims = 0,
-    groups: int = 1,
-    dilation: Dims = 1,
-) -> Tensor:
-    """The adjoint of `conv3d`, with filters of shape (inputs, outputs / groups, *kernel)."""
-    return _convolve_transposed(
-        3, input, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+conv1d, conv2d, conv3d = for_each_rank(conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(conv_transpose)

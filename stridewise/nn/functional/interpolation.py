@@ -15,7 +15,7 @@ from stridewise.eager.ops.neural.resampling import RESAMPLE
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
-from stridewise.nn.functional.adaptive import adaptive_average
+from stridewise.nn.functional.adaptive import adaptive_avg_pool
 from stridewise.nn.functional.pooling import like_images
 
 Factors = float | Sequence[float]
@@ -168,7 +168,7 @@ def interpolate(
         size = [math.floor(length * float(factor)) for length, factor in zip(lengths, factors)]
     counts = integers((_each("size", size, rank),))
     if mode == "area":
-        return adaptive_average(rank, input, counts)
+        return adaptive_avg_pool(input, counts, rank=rank)
     if min(*lengths, *counts) < 1:
         raise RuntimeError(f"sizes should be greater than 0, but got {list(lengths)} and {counts}")
     if mode not in NEAREST or input.dtype is not dtypes.uint8:

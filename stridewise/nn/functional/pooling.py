@@ -15,7 +15,7 @@ from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.norms import flat_power
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import unsupported_dtype
-from stridewise.nn.functional.arguments import per_dimension, require_spatial
+from stridewise.nn.functional.arguments import for_each_rank, per_dimension, require_spatial
 
 MANY_TAPS = 16  # A lone window with more is better served by a plain reduction.
 
@@ -106,7 +106,19 @@ def pooled_maxima(maxima: Tensor, places: Tensor | None, input: Tensor, rank: in
     return maxima if places is None else (maxima, like_images(places, input, rank))
 
 
-def _max_pool(rank: int, input: Tensor, return_indices: bool, *geometry: Any) -> Any:
+def max_pool(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    dilation: Dims = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    rank: int = 2,
+) -> Any:
+    """The maximum of each window of {signals}, and with `return_indices` its flat position too."""
+    geometry = kernel_size, stride, padding, dilation, ceil_mode
     windows = _pooling_windows(f"max_pool{rank}d", rank, input, *geometry)
     x, places = upcast(input), flat_places(input, rank) if return_indices else None
     # With the last dimension first, a tie goes to the first element in row-major order. With it
@@ -126,22 +138,25 @@ def _taps_counted(window: Window, like: Tensor, include_padding: bool) -> Tensor
     return (starts + window.size).clamp(max=window.length + margin) - starts.clamp(min=-margin)
 
 
-def _avg_pool(
-    rank: int,
+def avg_pool(
     input: Tensor,
     kernel_size: Dims,
-    stride: Dims | None,
-    padding: Dims,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: Tensor | int | None,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    rank: int = 2,
 ) -> Tensor:
+    """The mean of each window of {signals}."""
     name, x = f"avg_pool{rank}d", upcast(input)
     windows = _pooling_windows(name, rank, input, kernel_size, stride, padding, 1, ceil_mode)
     if not input.dtype.is_floating_point and input.dtype is not dtypes.int64:
         raise unsupported_dtype(name, input.dtype)
-    if divisor == 0:
+    if divisor_override == 0:
         raise RuntimeError(f"{name}: divisor must be not zero")
+    divisor: Tensor | int | None = divisor_override
     if divisor is None:
         divisor = 1
         for window in windows:
@@ -153,31 +168,54 @@ def _avg_pool(
     return like_images(x, input, rank).to(input.dtype)
 
 
-def _lp_pool(
-    rank: int, input: Tensor, p: float, kernel_size: Dims, stride: Dims | None, ceil_mode: bool
+@namespaced
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
 ) -> Tensor:
-    if not p:
+    """The mean of each window of sequences."""
+    return avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad, rank=1)
+
+
+def lp_pool(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    ceil_mode: bool = False,
+    *,
+    rank: int = 2,
+) -> Tensor:
+    """The p-th root of the sum of p-th powers in each window of {signals}."""
+    if not norm_type:
         raise ValueError("norm_type must not be zero")
-    if math.isinf(p):
-        sign = 1 if p > 0 else -1
-        extremes: Tensor = _max_pool(
-            rank, sign * input.abs(), False, kernel_size, stride, 0, 1, ceil_mode
+    if math.isinf(norm_type):
+        sign = 1 if norm_type > 0 else -1
+        extremes: Tensor = max_pool(
+            sign * input.abs(), kernel_size, stride, ceil_mode=ceil_mode, rank=rank
         )
         return sign * extremes
-    means = _avg_pool(rank, upcast(input) ** p, kernel_size, stride, 0, ceil_mode, True, None)
+    powers = upcast(input) ** norm_type
+    means = avg_pool(powers, kernel_size, stride, ceil_mode=ceil_mode, rank=rank)
     sums = means * math.prod(per_dimension("kernel_size", kernel_size, rank, 1))
-    return flat_power(sums, 1 / p).to(input.dtype)
+    return flat_power(sums, 1 / norm_type).to(input.dtype)
 
 
-def _max_unpool(
-    rank: int,
+def max_unpool(
     input: Tensor,
     indices: Tensor,
     kernel_size: Dims,
-    stride: Dims | None,
-    padding: Dims,
-    output_size: Sequence[int] | None,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    output_size: Sequence[int] | None = None,
+    *,
+    rank: int = 2,
 ) -> Tensor:
+    """Put the maxima from `max_pool{rank}d` back where they were, among zeros."""
     name = f"max_unpool{rank}d"
     require_spatial(name, input, rank)
     if indices.shape != input.shape or indices.dtype is not dtypes.int64:
@@ -194,163 +232,7 @@ def _max_unpool(
     return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
 
 
-@namespaced
-def max_pool1d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    dilation: Dims = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window of sequences, and with `return_indices` its flat position too."""
-    return _max_pool(1, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-@namespaced
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    dilation: Dims = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window of images, and with `return_indices` its flat position too."""
-    return _max_pool(2, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-@namespaced
-def max_pool3d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    dilation: Dims = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window of volumes, and with `return_indices` its flat position too."""
-    return _max_pool(3, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-@namespaced
-def avg_pool1d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of sequences."""
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
-
-
-@namespaced
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window of images."""
-    return _avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
-
-
-@namespaced
-def avg_pool3d(
-    input: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """The mean of each window of volumes."""
-    return _avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
-
-
-@namespaced
-def lp_pool1d(
-    input: Tensor,
-    norm_type: float,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """The p-th root of the sum of p-th powers in each window of sequences."""
-    return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@namespaced
-def lp_pool2d(
-    input: Tensor,
-    norm_type: float,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """The p-th root of the sum of p-th powers in each window of images."""
-    return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@namespaced
-def lp_pool3d(
-    input: Tensor,
-    norm_type: float,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """The p-th root of the sum of p-th powers in each window of volumes."""
-    return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@namespaced
-def max_unpool1d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima from `max_pool1d` back where they were, among zeros."""
-    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
-
-
-@namespaced
-def max_unpool2d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima from `max_pool2d` back where they were, among zeros."""
-    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
-
-
-@namespaced
-def max_unpool3d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Dims,
-    stride: Dims | None = None,
-    padding: Dims = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima from `max_pool3d` back where they were, among zeros."""
-    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
+max_pool1d, max_pool2d, max_pool3d = for_each_rank(max_pool)
+avg_pool2d, avg_pool3d = for_each_rank(avg_pool, (2, 3))  # `avg_pool1d` has no `divisor_override`.
+lp_pool1d, lp_pool2d, lp_pool3d = for_each_rank(lp_pool)
+max_unpool1d, max_unpool2d, max_unpool3d = for_each_rank(max_unpool)
