@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from stridewise.eager import functions
+from stridewise.eager.constructors import extract_parameters
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import init
 from stridewise.nn.modules.module import Module
@@ -41,29 +43,18 @@ def settings(cls: type[L]) -> type[L]:
 
     Unless the class says otherwise, its `repr` shows them all.
     """
-    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-    fields = [
-        inspect.Parameter(name, kind, default=vars(cls).get(name, empty), annotation=annotation)
-        for name, annotation in inspect.get_annotations(cls).items()
-    ]
-    signature = inspect.Signature([inspect.Parameter("self", kind), *fields])
-    for name in vars(cls).keys() & signature.parameters:
-        delattr(cls, name)  # A class attribute would keep a parameter from taking the name.
+    Settings = extract_parameters(cls)
 
+    @functools.wraps(Settings.__init__)
     def __init__(self: L, *args: Any, **kwargs: Any) -> None:
-        try:
-            given = signature.bind(self, *args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"{type(self).__name__}(): {error}") from None
         super(cls, self).__init__()
-        for field in fields:
-            setattr(self, field.name, given.get(field.name, field.default))
+        for name, value in vars(Settings(*args, **kwargs)).items():
+            setattr(self, name, value)
         self._set_up()
 
-    vars(__init__)["__signature__"] = signature
     cls.__init__ = __init__  # type: ignore[method-assign, assignment]
     if not any("_shown" in vars(base) for base in cls.__mro__ if base is not Layer):
-        cls._shown = ", ".join(f"{field.name}={{{field.name}}}" for field in fields)
+        cls._shown = ", ".join(f"{x.name}={{{x.name}}}" for x in dataclasses.fields(Settings))
     return cls
 
 
