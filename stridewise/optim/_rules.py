@@ -7,13 +7,16 @@ tensor's value, and the numbers that change (a learning rate, a bias correction)
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import KW_ONLY
+from typing import Any, TypeVar, dataclass_transform
 
 from stridewise.eager.autograd.modes import enable_grad, no_grad
 from stridewise.eager.capturing import effects
+from stridewise.eager.constructors import extract_parameters
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
@@ -29,7 +32,8 @@ NON_NEGATIVE = (
 class UpdateRule(Optimizer):
     """The loop over parameters. The options `foreach`, `fused` and `capturable` are only hints."""
 
-    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        """The body of the constructor that `options` makes."""
         if isinstance(defaults["lr"], Tensor) and defaults["lr"].numel() != 1:
             raise ValueError("Tensor lr must be 1-element")
         for name in NON_NEGATIVE:
@@ -99,6 +103,23 @@ class UpdateRule(Optimizer):
         raise NotImplementedError
 
 
+Rule = TypeVar("Rule", bound=UpdateRule)
+
+
+@dataclass_transform(eq_default=False)
+def options(cls: type[Rule]) -> type[Rule]:
+    """Give a rule an `__init__` that takes its annotated attributes: `params`, and the defaults."""
+    Options = extract_parameters(cls)
+
+    @functools.wraps(Options.__init__)
+    def __init__(self: Rule, *args: Any, **kwargs: Any) -> None:
+        defaults = dict(vars(Options(*args, **kwargs)))
+        cls._set_up(self, defaults.pop("params"), defaults)
+
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    return cls
+
+
 def _perform(effect: Callable[..., Factors], group: Group, *args: Any) -> Sequence[Any]:
     """The rate may change freely between direct calls, so long as it stays a number."""
     effects.guarded(_has_plain_rate, group)
@@ -146,37 +167,26 @@ def _average_square(mean: Tensor, value: Tensor, decay: float) -> Tensor:
     return mean.mul_(decay).add_(value * (1 - decay) * value)
 
 
+@options
 class SGD(UpdateRule):
     """Gradient descent, optionally with classical or Nesterov momentum."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-    ) -> None:
-        if nesterov and (momentum <= 0 or dampening != 0):
+    params: ParamsT
+    lr: float | Tensor = 1e-3
+    momentum: float = 0
+    dampening: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    foreach: bool | None = None
+    differentiable: bool = False
+    fused: bool | None = None
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        if defaults["nesterov"] and (defaults["momentum"] <= 0 or defaults["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            foreach=foreach,
-            differentiable=differentiable,
-            fused=fused,
-        )
+        super()._set_up(params, defaults)
 
     def _step_one(self, param: Tensor, grad: Tensor, group: Group) -> None:
         momentum, dampening = group["momentum"], group["dampening"]
@@ -191,41 +201,29 @@ class SGD(UpdateRule):
         param.sub_(grad * lr)
 
 
+@options
 class Adam(UpdateRule):
     """The gradient's moving average, divided by the root of its square's (Kingma and Ba)."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-    ) -> None:
+    params: ParamsT
+    lr: float | Tensor = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    amsgrad: bool = False
+    _: KW_ONLY
+    foreach: bool | None = None
+    maximize: bool = False
+    capturable: bool = False
+    differentiable: bool = False
+    fused: bool | None = None
+    decoupled_weight_decay: bool = False
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        betas = defaults["betas"]
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"Invalid betas: {betas}; they must be two numbers in [0, 1)")
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super()._set_up(params, defaults)
 
     def _new_state(self, param: Tensor, group: Group) -> State:
         return _zeros(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
@@ -256,38 +254,25 @@ class Adam(UpdateRule):
         )
 
 
+@options
 class AdamW(Adam):
     """Adam with a weight decay that bypasses the averages (Loshchilov and Hutter)."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-    ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-        )
+    params: ParamsT
+    lr: float | Tensor = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+    amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    foreach: bool | None = None
+    capturable: bool = False
+    differentiable: bool = False
+    fused: bool | None = None
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        super().__init__(params, **defaults, decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -295,36 +280,21 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True  # The state may be one that Adam saved.
 
 
+@options
 class RMSprop(UpdateRule):
     """The gradient, divided by the root of its square's moving average."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-    ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            capturable=capturable,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-        )
+    params: ParamsT
+    lr: float | Tensor = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+    capturable: bool = False
+    foreach: bool | None = None
+    maximize: bool = False
+    differentiable: bool = False
 
     def _new_state(self, param: Tensor, group: Group) -> State:
         has_momentum, is_centered = group["momentum"] > 0, group["centered"]
@@ -343,35 +313,24 @@ class RMSprop(UpdateRule):
         param.sub_(change * factors[0])
 
 
+@options
 class Adagrad(UpdateRule):
     """The gradient, divided by the root of the sum of all its squares so far."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-    ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-        )
+    params: ParamsT
+    lr: float | Tensor = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+    foreach: bool | None = None
+    _: KW_ONLY
+    maximize: bool = False
+    differentiable: bool = False
+    fused: bool | None = None
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        super()._set_up(params, defaults)
         for group in self.param_groups:
             for param in group["params"]:
                 self.state[param].update(step=0, **self._new_state(param, group))
@@ -394,35 +353,25 @@ class Adagrad(UpdateRule):
         return (lr / (1 + (step - 1) * options[0]),)
 
 
+@options
 class Adadelta(UpdateRule):
     """The gradient, scaled by how large recent steps were for their gradients (Zeiler)."""
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        foreach: bool | None = None,
-        *,
-        capturable: bool = False,
-        maximize: bool = False,
-        differentiable: bool = False,
-    ) -> None:
-        if not 0 <= rho <= 1:
-            raise ValueError(f"Invalid rho value: {rho}; it must be in [0, 1]")
-        super().__init__(
-            params,
-            lr=lr,
-            rho=rho,
-            eps=eps,
-            weight_decay=weight_decay,
-            foreach=foreach,
-            capturable=capturable,
-            maximize=maximize,
-            differentiable=differentiable,
-        )
+    params: ParamsT
+    lr: float | Tensor = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+    weight_decay: float = 0
+    foreach: bool | None = None
+    _: KW_ONLY
+    capturable: bool = False
+    maximize: bool = False
+    differentiable: bool = False
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        if not 0 <= defaults["rho"] <= 1:
+            raise ValueError(f"Invalid rho value: {defaults['rho']}; it must be in [0, 1]")
+        super()._set_up(params, defaults)
 
     def _new_state(self, param: Tensor, group: Group) -> State:
         return _zeros(param, square_avg=True, acc_delta=True)
