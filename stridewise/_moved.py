@@ -61,7 +61,7 @@ def install() -> None:
     """Call it when the package is loaded."""
     sys.meta_path.append(_Importer())
     for old, new in MOVED.items():
-        if old in sys.modules:  # A folder has taken the name.
+        if hasattr(sys.modules.get(old), "__path__"):  # A folder has taken the name.
             vars(sys.modules[old])["__getattr__"] = functools.partial(getattr, sys.modules[new])
         elif old.startswith("stridewise.nn."):  # Programs reach these as attributes too.
             importlib.import_module(old)

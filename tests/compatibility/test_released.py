@@ -79,3 +79,9 @@ def test_a_moved_module_is_found_even_if_a_package_took_its_name(old, monkeypatc
         sys.modules.pop("stridewise.eager.gone", None)
         for name in ("gone", "__getattr__"):
             vars(sys.modules["stridewise.eager"]).pop(name, None)
+
+
+def test_installing_again_leaves_a_module_that_has_an_old_name_alone(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    _moved.install()
+    assert not hasattr(sys.modules["stridewise.nn.modules.attention"], "missing")
