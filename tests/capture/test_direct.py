@@ -9,6 +9,7 @@ import math
 import random
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -499,6 +500,45 @@ def test_gradients_among_several_results(direct):
 def test_built_in_layers_run_directly(make):
     module = make()
     check(module, torch.compile(module), torch.randn(3, 2, 8))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, y: nn.CrossEntropyLoss()(x, y),
+        lambda x, y: nn.CrossEntropyLoss(x[0].abs(), reduction="sum")(x, y),
+        lambda x, y: nn.MSELoss()(x, x * 2),
+        lambda x, y: nn.ReLU()(x),
+        lambda x, y: nn.Dropout(0.0)(x),
+        lambda x, y: nn.AvgPool1d(2)(x),
+        lambda x, y: nn.Sequential(nn.Flatten(0), nn.Softmax(dim=0), nn.Tanh())(x),
+    ],
+)
+def test_a_stateless_layer_may_be_built_in_the_step(step):
+    check(step, torch.compile(step), ramp(2, 4) - 1, torch.tensor([3, 0]))
+
+
+def test_the_settings_of_a_layer_built_in_the_step_are_followed():
+    given = {}
+    changes = [lambda: given.update(negative_slope=0.5), lambda: given.update(negative_slope=2)]
+    follows(lambda x: nn.LeakyReLU(**given)(x), changes, ramp(4) - 1)
+
+
+def test_a_layer_that_outlives_the_step_is_new_each_time():
+    compiled = torch.compile(lambda x: (x + 1, nn.CrossEntropyLoss()))
+    layers = [compiled(ramp(3))[1] for _ in range(6)]
+    for number, layer in enumerate(layers):
+        layer.register_buffer("number", torch.tensor(number))
+    assert [int(layer.number) for layer in layers] == list(range(6))
+
+
+def test_a_weak_reference_to_an_older_object_or_with_a_callback_stays_in_replay():
+    older, deaths = nn.ReLU(), []
+    for step in (
+        lambda x: weakref.ref(older)()(x),
+        lambda x: x + (weakref.ref(nn.ReLU(), deaths.append) is None),
+    ):
+        check(step, torch.compile(step), ramp(3), direct=False)
 
 
 def test_parameter_lists_are_followed():

@@ -50,8 +50,11 @@ class Calls:
             function, first, keywords = self._guards.read_fields(callee)
             self._guards.open(keywords)
             return self.call(function, [*first, *args, *keywords.values()])
+        if kind is types.GenericAlias and callee.__origin__ in natives.CONTAINERS:
+            return self.call(callee.__origin__, args)  # As in `dict[str, int]()`.
         if kind is weakref.ref:
-            self._guards.read_answer(weakref.ref.__call__, [callee], callee())
+            if id(callee) in self._guards.sources:  # Or the call has made it, and its referent.
+                self._guards.read_answer(weakref.ref.__call__, [callee], callee())
             return True
         if kind in natives.FUNCTIONS or (kind is type and not natives.is_mutable(callee)):
             function, bound = natives.unbound(callee)
@@ -188,6 +191,11 @@ class Calls:
         elif sys.exception() is self._guards.outer_exception:
             raise NotProved("it looks at an exception that its caller is handling")
 
+    def _weak_reference(self, referent: Any, *callback: Any) -> None:
+        """A new module makes some, for its tables of members."""
+        if callback or id(referent) in self._guards.sources:
+            raise NotProved("it makes a weak reference with a callback, or to an older object")
+
     def _getattr(self, owner: Any, name: str, default: Any = None) -> None:
         self.load_attribute(owner, name)
 
@@ -216,6 +224,7 @@ _MODELS: dict[Any, Callable[..., object]] = {
     issubclass: Calls._issubclass,
     id: lambda calls, value: calls._guards.guard_address(value),
     hash: lambda calls, value: calls.expose([value], Viewer.HASH),
+    weakref.ref: Calls._weak_reference,
     sys.exc_info: Calls._exc_info,
     sys.exception: Calls._exc_info,
     # All that these look at is a type.
