@@ -11,6 +11,16 @@ LAZY = {"distributed", "export", "func"}  # Namespaces that are imported when fi
 FROM_LAZY = {"vmap": "func"}  # Names that those lend to the top level.
 
 
+def offered(namespace: dict[str, Any], *modules: str) -> list[str]:
+    """The `__all__` of a namespace that star-imports its parts, each of which lists its own names.
+
+    Type checkers cannot compute a list, so it is hidden from them, and they go by the imports.
+    """
+    members = {name: each for name, each in namespace.items() if name[0].isalpha()}
+    hidden = [name for name, each in members.items() if isinstance(each, ModuleType)]
+    return sorted(members.keys() - hidden | {*modules})
+
+
 def install(namespace: dict[str, Any]) -> None:
     """Give the package its `__all__`, `__dir__` and `__getattr__`.
 

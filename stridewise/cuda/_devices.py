@@ -12,6 +12,12 @@ from stridewise.eager.core.state import local
 from stridewise.eager.cuda import runtime
 from stridewise.eager.runtime.backends import GPUS, Backend, backend_of
 
+__all__ = [
+    "current_device", "device", "device_count", "get_device_capability", "get_device_name",
+    "get_device_properties", "init", "is_available", "is_bf16_supported", "is_initialized",
+    "set_device", "synchronize",
+]  # fmt: skip
+
 
 class DeviceProperties(NamedTuple):
     name: str

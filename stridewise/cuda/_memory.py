@@ -12,6 +12,11 @@ from stridewise.eager.cuda import runtime
 from stridewise.eager.cuda.memory import Usage
 from stridewise.eager.runtime.backends import GPUS, backend_of
 
+__all__ = [
+    "empty_cache", "max_memory_allocated", "mem_get_info", "memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats",
+]  # fmt: skip
+
 
 @contextlib.contextmanager
 def _usage(device: DeviceLike) -> Iterator[Usage]:

@@ -7,6 +7,8 @@ from stridewise.eager.core.devices import DeviceLike
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.runtime.generator import default_generator
 
+__all__ = ["get_rng_state", "initial_seed", "manual_seed", "manual_seed_all", "set_rng_state"]
+
 
 def manual_seed(seed: int) -> None:
     """Restart the default stream, if there is a GPU."""

@@ -11,6 +11,8 @@ from stridewise.cuda._devices import catch_up, gpu
 from stridewise.eager.core.devices import Device, DeviceLike
 from stridewise.eager.cuda import runtime
 
+__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
+
 
 class Stream:
     """A queue of work on one GPU. As a context, it is the current stream."""

@@ -24,6 +24,12 @@ from stridewise.distributed._protocols import AllGather, AllToAll, Broadcast, Re
 from stridewise.distributed._reductions import ReduceOp
 from stridewise.eager.core.tensor import Tensor
 
+__all__ = [
+    "all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single",
+    "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "reduce_scatter",
+    "reduce_scatter_tensor", "scatter",
+]  # fmt: skip
+
 
 def barrier(
     group: Group = None,

@@ -14,6 +14,13 @@ from stridewise.distributed._exchange import ORDER, finish_deferred
 from stridewise.distributed._job import Job
 from stridewise.eager.core.devices import DeviceLike
 
+__all__ = [
+    "Backend", "GroupMember", "ProcessGroup", "destroy_process_group", "get_backend",
+    "get_global_rank", "get_group_rank", "get_node_local_rank", "get_process_group_ranks",
+    "get_rank", "get_world_size", "init_process_group", "is_available", "is_gloo_available",
+    "is_initialized", "is_mpi_available", "is_nccl_available", "new_group",
+]  # fmt: skip
+
 Timeout = datetime.timedelta | None
 
 DEFAULT_TIMEOUT = 1800.0  # Seconds.

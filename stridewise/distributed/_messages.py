@@ -10,6 +10,8 @@ from stridewise.distributed._groups import Group, ProcessGroup, get_global_rank,
 from stridewise.distributed._protocols import Receive, Send
 from stridewise.eager.core.tensor import Tensor
 
+__all__ = ["P2POp", "batch_isend_irecv", "irecv", "isend", "recv", "send"]
+
 
 def send(
     tensor: Tensor,

@@ -15,6 +15,11 @@ from stridewise.distributed._messages import other_rank, source_rank
 from stridewise.distributed._progress import ENGINE
 from stridewise.eager.core.devices import DeviceLike
 
+__all__ = [
+    "all_gather_object", "broadcast_object_list", "gather_object", "recv_object_list",
+    "scatter_object_list", "send_object_list",
+]  # fmt: skip
+
 
 def broadcast_object_list(
     object_list: list[Any],

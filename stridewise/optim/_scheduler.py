@@ -10,6 +10,8 @@ from typing import Any
 from stridewise.eager.core.tensor import Tensor
 from stridewise.optim.optimizer import Optimizer
 
+__all__ = ["ChainedScheduler", "LRScheduler", "ReduceLROnPlateau", "SequentialLR"]
+
 Rate = Any  # A float, or a tensor of one element.
 
 

@@ -12,6 +12,11 @@ from typing import Any
 from stridewise.optim._scheduler import LRScheduler, Rate, per_group
 from stridewise.optim.optimizer import Optimizer
 
+__all__ = [
+    "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LambdaLR",
+    "LinearLR", "MultiplicativeLR", "MultiStepLR", "OneCycleLR", "PolynomialLR", "StepLR",
+]  # fmt: skip
+
 Lambdas = Callable[[int], float] | Sequence[Callable[[int], float]]
 
 

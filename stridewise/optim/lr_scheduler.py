@@ -1,29 +1,12 @@
 """Schedules for an optimizer's learning rates."""
 
-from stridewise.optim._scheduler import (
-    ChainedScheduler,
-    LRScheduler,
-    ReduceLROnPlateau,
-    SequentialLR,
-)
-from stridewise.optim._schedules import (
-    ConstantLR,
-    CosineAnnealingLR,
-    CosineAnnealingWarmRestarts,
-    ExponentialLR,
-    LambdaLR,
-    LinearLR,
-    MultiplicativeLR,
-    MultiStepLR,
-    OneCycleLR,
-    PolynomialLR,
-    StepLR,
-)
+import typing
 
-__all__ = [
-    "ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts",
-    "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "MultiplicativeLR",
-    "OneCycleLR", "PolynomialLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
-]  # fmt: skip
+from stridewise._namespace import offered as _offered
+from stridewise.optim._scheduler import *
+from stridewise.optim._schedules import *
 
 _LRScheduler = LRScheduler  # The name that older programs subclass.
+
+if not typing.TYPE_CHECKING:
+    __all__ = _offered(globals())

@@ -23,6 +23,14 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.arguments import apply, apply_in_float, per_channel, rounded
 
+__all__ = [
+    "celu", "celu_", "elu", "elu_", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid",
+    "hardswish", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "log_softmax", "logsigmoid",
+    "mish", "prelu", "relu", "relu6", "relu_", "rrelu", "rrelu_", "selu", "selu_", "sigmoid",
+    "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "tanh", "tanhshrink",
+    "threshold", "threshold_",
+]  # fmt: skip
+
 # The constants with which SELU maps zero mean and unit variance to themselves.
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805

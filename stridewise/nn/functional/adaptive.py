@@ -20,6 +20,11 @@ from stridewise.nn.functional.pooling import (
     window_sums,
 )
 
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d",
+]  # fmt: skip
+
 OutputSize = int | Sequence[int | None]  # None keeps a dimension's size.
 
 

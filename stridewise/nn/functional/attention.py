@@ -15,6 +15,8 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.dropouts import dropout
 
+__all__ = ["scaled_dot_product_attention"]
+
 
 def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:
     """A batched product. If `grouped`, each head of `shared` serves several heads of `rows`."""

@@ -15,6 +15,8 @@ from stridewise.nn.functional.arguments import (
     require_spatial,
 )
 
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
 
 def _batch(name: str, rank: int, input: Tensor, weight: Tensor, groups: int) -> Tensor:
     """The input as a batch, once what every convolution needs is checked."""

@@ -10,6 +10,8 @@ from stridewise.eager.ops.reduction.norms import vector_norm
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.arguments import floored, promoted, rounded
 
+__all__ = ["cosine_similarity", "normalize", "pairwise_distance", "pdist"]
+
 
 @namespaced
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:

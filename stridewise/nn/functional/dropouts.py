@@ -12,6 +12,10 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from stridewise.nn.functional.arguments import apply, require_spatial
 
+__all__ = [
+    "alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout",
+]  # fmt: skip
+
 
 def _drop(
     input: Tensor,

@@ -17,6 +17,8 @@ from stridewise.eager.ops.reduction.norms import vector_norm
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import Range, require, within
 
+__all__ = ["embedding", "embedding_bag", "one_hot"]
+
 
 @namespaced
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

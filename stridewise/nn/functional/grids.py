@@ -17,6 +17,8 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating, require_same_dtype
 from stridewise.nn.functional.interpolation import cubic
 
+__all__ = ["affine_grid", "grid_sample"]
+
 
 class Tap(NamedTuple):
     """One of the elements along a dimension that each point takes a share of."""

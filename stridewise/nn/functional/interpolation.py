@@ -18,6 +18,8 @@ from stridewise.eager.ops.shared.validation import require_floating
 from stridewise.nn.functional.adaptive import adaptive_avg_pool
 from stridewise.nn.functional.pooling import like_images
 
+__all__ = ["interpolate", "upsample", "upsample_bilinear", "upsample_nearest"]
+
 Factors = float | Sequence[float]
 Taps = list[tuple[Tensor, Tensor]]  # Which element each result takes, and with what weight.
 

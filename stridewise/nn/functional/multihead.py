@@ -13,6 +13,8 @@ from stridewise.nn.functional.attention import scaled_dot_product_attention
 from stridewise.nn.functional.dropouts import dropout
 from stridewise.nn.functional.products import linear
 
+__all__ = ["multi_head_attention_forward"]
+
 
 @namespaced
 def multi_head_attention_forward(

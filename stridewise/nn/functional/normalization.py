@@ -16,6 +16,10 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating
 from stridewise.nn.functional.arguments import per_channel, rounded
 
+__all__ = [
+    "batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
+]  # fmt: skip
+
 NO_BIAS = -0.0  # Adding it changes nothing, not even the sign of a zero.
 
 

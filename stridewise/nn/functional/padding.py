@@ -8,6 +8,8 @@ from stridewise.eager.hints import Number, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 
+__all__ = ["pad"]
+
 Borders = tuple[Tensor, Tensor]
 
 

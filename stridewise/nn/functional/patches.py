@@ -12,6 +12,8 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.arguments import per_dimension, require_spatial
 from stridewise.nn.functional.pooling import sliding_windows
 
+__all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
+
 
 @namespaced
 def unfold(

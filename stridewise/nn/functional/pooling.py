@@ -17,6 +17,11 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import unsupported_dtype
 from stridewise.nn.functional.arguments import for_each_rank, per_dimension, require_spatial
 
+__all__ = [
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d",
+    "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
+]  # fmt: skip
+
 MANY_TAPS = 16  # A lone window with more is better served by a plain reduction.
 
 

@@ -7,6 +7,8 @@ from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype
 
+__all__ = ["bilinear", "linear"]
+
 
 @namespaced
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import typing
 
+from stridewise._namespace import offered as _offered
 from stridewise.nn.modules.activation import *
 from stridewise.nn.modules.batchnorm import *
 from stridewise.nn.modules.container import *
@@ -21,5 +22,5 @@ from stridewise.nn.modules.sparse import *
 from stridewise.nn.modules.transformer import *
 from stridewise.nn.modules.upsampling import *
 
-if not typing.TYPE_CHECKING:  # Type checkers cannot compute a list, and go by the imports.
-    __all__ = [name for name in dir() if name[0].isupper()]
+if not typing.TYPE_CHECKING:
+    __all__ = _offered(globals())

@@ -11,6 +11,8 @@ from stridewise.nn import functional as F
 from stridewise.nn.modules.module import Module
 from stridewise.nn.parameter import Parameter
 
+__all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weight_norm"]
+
 M = TypeVar("M", bound=Module)
 
 

@@ -1,32 +1,17 @@
 """Datasets, the orders in which to read them, and the loader that makes batches."""
 
-from stridewise.utils.data.collation import default_collate, default_convert
-from stridewise.utils.data.dataloader import DataLoader
-from stridewise.utils.data.dataset import (
-    ChainDataset,
-    ConcatDataset,
-    Dataset,
-    IterableDataset,
-    StackDataset,
-    Subset,
-    TensorDataset,
-    random_split,
-)
-from stridewise.utils.data.distributed import DistributedSampler
-from stridewise.utils.data.sampler import (
-    BatchSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
-from stridewise.utils.data.workers import get_worker_info
+import typing
 
-__all__ = [
-    "Dataset", "IterableDataset", "TensorDataset", "StackDataset", "ConcatDataset", "ChainDataset",
-    "Subset", "random_split",
-    "Sampler", "SequentialSampler", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler",
-    "BatchSampler", "DistributedSampler",
-    "DataLoader", "default_collate", "default_convert", "get_worker_info",
-]  # fmt: skip
+from stridewise._namespace import offered as _offered
+from stridewise.utils.data.collation import (
+    default_collate as default_collate,
+    default_convert as default_convert,
+)
+from stridewise.utils.data.dataloader import DataLoader as DataLoader
+from stridewise.utils.data.dataset import *
+from stridewise.utils.data.distributed import *
+from stridewise.utils.data.sampler import *
+from stridewise.utils.data.workers import get_worker_info as get_worker_info
+
+if not typing.TYPE_CHECKING:
+    __all__ = _offered(globals())

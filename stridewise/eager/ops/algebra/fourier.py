@@ -14,6 +14,12 @@ from stridewise.eager.ops.creation.ranges import arange
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import positions_along
 
+__all__ = [
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2",
+    "ifftn", "ifftshift", "ihfft", "ihfft2", "ihfftn", "irfft", "irfft2", "irfftn", "rfft", "rfft2",
+    "rfftfreq", "rfftn",
+]  # fmt: skip
+
 # Each primitive works along one dimension, and `norm` says how NumPy is to scale it. The adjoint
 # of a transform goes in the other direction with the same factor, which has the other name.
 OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}

@@ -12,6 +12,17 @@ from stridewise.eager.ops.pointwise.mathematics import scaled_logarithm, special
 from stridewise.eager.ops.shared.promotion import float_dtype_of, upcast, widened
 from stridewise.eager.ops.shared.validation import require_real
 
+# What `special` offers under these very names.
+__all__ = [
+    "airy_ai", "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "chebyshev_polynomial_t",
+    "chebyshev_polynomial_u", "digamma", "entr", "erf", "erfc", "erfcx", "erfinv",
+    "hermite_polynomial_h", "hermite_polynomial_he", "i0", "i0e", "i1", "i1e",
+    "laguerre_polynomial_l", "legendre_polynomial_p", "log_ndtr", "modified_bessel_i0",
+    "modified_bessel_i1", "modified_bessel_k0", "modified_bessel_k1", "ndtr", "ndtri", "polygamma",
+    "scaled_modified_bessel_k0", "scaled_modified_bessel_k1", "spherical_bessel_j0", "xlog1py",
+    "zeta",
+]  # fmt: skip
+
 ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
 SQRT_TAU = math.sqrt(math.tau)
 ONLY_IN_NAMESPACE = {"function": False, "method": False}

@@ -18,6 +18,12 @@ from stridewise.eager.ops.shared.validation import Range, require_floating, requ
 from stridewise.nn.functional.arguments import per_channel, reduced, reduction_of
 from stridewise.nn.functional.products import linear
 
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy",
+    "linear_cross_entropy", "multi_margin_loss", "multilabel_margin_loss",
+    "multilabel_soft_margin_loss", "nll_loss", "soft_margin_loss",
+]  # fmt: skip
+
 PROBABILITY = Range(0, 1, RuntimeError, "probabilities should be between 0 and 1, but got {}")
 
 

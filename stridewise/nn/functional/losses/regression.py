@@ -14,6 +14,12 @@ from stridewise.eager.ops.shared.validation import Range, require_floating
 from stridewise.nn.functional.arguments import floored, promoted, reduced, reduction_of, rounded
 from stridewise.nn.functional.distances import pairwise_distance
 
+__all__ = [
+    "cosine_embedding_loss", "gaussian_nll_loss", "hinge_embedding_loss", "huber_loss", "kl_div",
+    "l1_loss", "margin_ranking_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss",
+    "triplet_margin_loss", "triplet_margin_with_distance_loss",
+]  # fmt: skip
+
 VARIANCE = Range(0, math.inf, ValueError, "var has a negative entry: {}", exempt=math.nan)
 
 

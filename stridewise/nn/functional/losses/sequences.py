@@ -14,6 +14,8 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating, within
 from stridewise.nn.functional.arguments import reduced, reduction_of
 
+__all__ = ["ctc_loss"]
+
 IMPOSSIBLE = -1e30  # Stands for the logarithm of zero, which would make gradients NaN.
 
 
