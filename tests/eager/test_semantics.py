@@ -1,5 +1,8 @@
 """The facts about storage, views and writes on which programs rely without saying so."""
 
+import enum
+
+import stridewise
 from tests.eager.scenarios import as_in_pytorch, outcome
 
 
@@ -68,3 +71,10 @@ def test_overwriting_what_backward_needs(lib):
             (hidden, result)[victim][1:].add_(1)
             seen += [outcome(result.sum().backward), leaf.grad]
     return seen, outcome(leaf.add_, 1), outcome(leaf[:1].zero_)
+
+
+def test_subclasses_of_numbers_are_numbers():
+    level, half = enum.IntEnum("Level", {"HIGH": 3}).HIGH, type("Share", (float,), {})(0.5)
+    x = stridewise.tensor([2.0, 4.0])
+    for result in (x.clamp(max=level) * half, (half * x.clone().mul_(level) / 3).clamp_(max=1.5)):
+        assert result.tolist() == [1.0, 1.5]

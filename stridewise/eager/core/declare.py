@@ -134,7 +134,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     """Wrap a body in what every call needs: overrides, foreign arguments, `out=`, clear errors."""
     plain_types = overrides.PLAIN_TYPES
     autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
-    as_number = _as_difference_term if name in SUBTRACTIONS else _from_numpy_scalar
+    as_number = _as_difference_term if name in SUBTRACTIONS else _as_plain_number
 
     @functools.wraps(body)
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -168,13 +168,16 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     return entry
 
 
-def _from_numpy_scalar(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _as_plain_number(value: Any) -> Any:
+    """NumPy's scalars, and instances of subclasses such as `IntEnum`, become Python's numbers."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return value.real if isinstance(value, (int, float)) and type(value) is not bool else value
 
 
 def _as_difference_term(value: Any) -> Any:
     """A bool cannot be subtracted, but PyTorch reads NumPy's as a float."""
-    return float(value) if isinstance(value, np.bool_) else _from_numpy_scalar(value)
+    return float(value) if isinstance(value, np.bool_) else _as_plain_number(value)
 
 
 def _refuse_non_tensors(name: str, body: Function, args: Any, kwargs: Any) -> None:
