@@ -46,34 +46,9 @@ from stridewise.amp.autocast_mode import (
 from stridewise.amp.grad_scaler import GradScaler as GradScaler
 from stridewise.bench.comparison import benchmark as benchmark
 from stridewise.eager.autograd.anomaly import is_anomaly_enabled as is_anomaly_enabled
-from stridewise.eager.autograd.modes import (
-    enable_grad as enable_grad,
-    inference_mode as inference_mode,
-    is_grad_enabled as is_grad_enabled,
-    is_inference_mode_enabled as is_inference_mode_enabled,
-    no_grad as no_grad,
-    set_grad_enabled as set_grad_enabled,
-)
+from stridewise.eager.autograd.modes import *
 from stridewise.eager.core import devices as _devices, dtypes as _dtypes, layout as _layout
-from stridewise.eager.core.dtypes import (
-    bfloat16 as bfloat16,
-    can_cast as can_cast,
-    complex64 as complex64,
-    complex128 as complex128,
-    finfo as finfo,
-    float16 as float16,
-    float32 as float32,
-    float64 as float64,
-    get_default_dtype as get_default_dtype,
-    iinfo as iinfo,
-    int8 as int8,
-    int16 as int16,
-    int32 as int32,
-    int64 as int64,
-    promote_types as promote_types,
-    set_default_dtype as set_default_dtype,
-    uint8 as uint8,
-)
+from stridewise.eager.core.dtypes import *
 from stridewise.eager.core.spec import Size as Size
 from stridewise.eager.core.tensor import Tensor as Tensor
 from stridewise.eager.functions import *

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.cache import TraceCache
@@ -17,6 +17,7 @@ from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager import upcalls
+from stridewise.eager.autograd.modes import resumed_by
 from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.capturing.interrupts import recovers
 from stridewise.eager.capturing.trust import call_user, internal
@@ -106,7 +107,7 @@ class CompiledFunction:
         if local.state.recorder is not None or cache.gave_up:
             return self._call_plainly(guarded(_wrapped_by, self), args, kwargs)
         if self._is_generator:
-            return self._generate(self._uncompiled(*args, **kwargs))
+            return resumed_by(self._resume, self._uncompiled(*args, **kwargs))
         return self._replay(self._uncompiled, args, kwargs)
 
     def _call_plainly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -128,20 +129,10 @@ class CompiledFunction:
             self._trace_cache.note_idle_call(args, kwargs, result)
         return result
 
-    def _generate(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Each stretch between two yields is a call of its own."""
-        resume: Callable[[Any], Any] = generator.send
-        message = None
-        while True:
-            is_plain = local.state.recorder is not None or self._trace_cache.gave_up
-            try:
-                value = (self._call_plainly if is_plain else self._replay)(resume, (message,), {})
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, message = generator.send, (yield value)
-            except BaseException as error:
-                resume, message = generator.throw, error
+    def _resume(self, resume: Callable[[Any], Any], message: Any) -> Any:
+        """Each stretch of a generator between two yields is a call of its own."""
+        is_plain = local.state.recorder is not None or self._trace_cache.gave_up
+        return (self._call_plainly if is_plain else self._replay)(resume, (message,), {})
 
 
 def _wrapped_by(compiled: CompiledFunction) -> Callable[..., Any]:

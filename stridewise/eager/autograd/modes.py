@@ -10,6 +10,11 @@ from typing import Any, TypeVar, cast
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core.state import AUTOGRAD, local
 
+__all__ = [
+    "enable_grad", "inference_mode", "is_grad_enabled", "is_inference_mode_enabled", "no_grad",
+    "set_grad_enabled",
+]  # fmt: skip
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -35,6 +40,20 @@ def _switch(enabled: bool, inference: bool) -> tuple[bool, bool]:
     return before
 
 
+def resumed_by(run: Callable[..., Any], generator: Any) -> Generator[Any, Any, Any]:
+    """The generator, with each stretch between two yields made by `run(resume, message)`."""
+    resume, message = generator.send, None
+    while True:
+        try:
+            value = run(resume, message)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, message = generator.send, (yield value)
+        except BaseException as error:
+            resume, message = generator.throw, error
+
+
 class GradMode:
     """A context, and a decorator of functions and generators."""
 
@@ -56,20 +75,13 @@ class GradMode:
             with GradMode(enabled, inference):
                 return function(*args, **kwargs)
 
+        def resume_in_mode(resume: Callable[[Any], Any], message: Any) -> Any:
+            with GradMode(enabled, inference):
+                return resume(message)
+
         def generate_in_mode(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             # The mode holds while the generator runs, and not while its consumer does.
-            generator = function(*args, **kwargs)
-            resume, message = generator.send, None
-            while True:
-                try:
-                    with GradMode(enabled, inference):
-                        value = resume(message)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, message = generator.send, (yield value)
-                except BaseException as error:
-                    resume, message = generator.throw, error
+            return (yield from resumed_by(resume_in_mode, function(*args, **kwargs)))
 
         wrapper = generate_in_mode if inspect.isgeneratorfunction(function) else in_mode
         return cast(F, functools.wraps(function)(wrapper))

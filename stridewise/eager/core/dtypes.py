@@ -11,6 +11,12 @@ import numpy as np
 
 from stridewise.eager.capturing.trust import trusted
 
+__all__ = [
+    "bfloat16", "can_cast", "complex64", "complex128", "finfo", "float16", "float32", "float64",
+    "get_default_dtype", "iinfo", "int8", "int16", "int32", "int64", "promote_types",
+    "set_default_dtype", "uint8",
+]  # fmt: skip
+
 Number = bool | int | float | complex
 
 
