@@ -16,7 +16,7 @@ import pytest
 import stridewise as torch
 from stridewise import nn
 from stridewise.func import grad, jvp, vjp, vmap
-from tests.compiled import as_in_eager, assert_same, repeated, whole
+from tests.compiled import as_in_eager, assert_same, outcome, repeated, whole
 
 
 def agrees(make):
@@ -427,3 +427,39 @@ def test_a_compiled_module_does_not_keep_a_forward_that_was_removed():
     module.forward(whole(3))
     del module.forward
     return module, teacher.weight
+
+
+@pytest.mark.parametrize("fault", ["freed inside", "freed outside", "overwritten"])
+def test_a_backward_pass_that_fails_has_reached_the_same_leaves(fault):
+    def observe(compile):
+        weight, bias, seen = nn.Parameter(whole(3)), nn.Parameter(whole(3)), []
+
+        @compile
+        def function(x):
+            loss = (x * weight + bias).sum()
+            return loss.backward() or loss if fault == "freed inside" else loss
+
+        def attempt():
+            loss = function(x := whole(3))
+            loss.backward() if fault == "freed outside" else x.add_(fault == "overwritten")
+            try:
+                loss.backward()
+            except RuntimeError:
+                seen.append((bias.grad.clone(), weight.grad is None))
+
+        for _ in range(7):
+            attempt()
+        return function, seen
+
+    function, seen = observe(torch.compile)
+    assert_same(seen, observe(lambda function: function)[1])
+    assert len(seen) == 7 and torch.stats(function).direct_calls >= 4
+
+
+@as_in_eager
+def test_a_tape_that_saved_only_a_number_is_freed_too(compile):
+    function, seen = compile(lambda x: (x * 2).sum()), []
+    for _ in range(5):
+        loss = function(whole(3).requires_grad_())
+        seen.append([outcome(loss.backward), outcome(loss.backward)])
+    return seen

@@ -22,7 +22,8 @@ assert not torch.distributed.is_initialized()
 for name, module in list(sys.modules.items()):
     if name.partition(".")[0] == "torch":
         assert module is sys.modules[module.__spec__.name], name
-        assert module.__name__ == name.replace("torch", "stridewise", 1)
+        ours = name.replace("torch", "stridewise", 1)
+        assert module is sys.modules[ours] and module.__name__.startswith("stridewise")
 try:
     import torch.nn.quantized
 except ModuleNotFoundError as error:

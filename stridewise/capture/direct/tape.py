@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from stridewise.capture.replay.rematerialization import Recipe
 from stridewise.eager.autograd import history, segments
 from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled
-from stridewise.eager.autograd.nodes import Edge, Gradients, Node
+from stridewise.eager.autograd.nodes import Edge, Gradients, Leaf, Node
 from stridewise.eager.autograd.saved import Original, Rebindings, SavedTensor, freed_error
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
@@ -63,6 +64,9 @@ class TapeTemplate:
         for node in self._nodes:
             node.edges = ()
         self._holders.clear()
+        formulas = [each for each in nodes if isinstance(each, PrimitiveBackward)]
+        self.is_freed_by_a_pass = any(each.is_freed_by_a_pass() for each in formulas)
+        self.is_freed_already = any(each.operands is None for each in formulas)
 
     def key(self) -> Hashable:
         """Equal for the templates of calls that are alike."""
@@ -88,8 +92,9 @@ class TapeTemplate:
         return Saved(holder, alias._spec, offset, alias._version - saved.version, followed)
 
     def unfold(self, call: DirectBackward) -> list[Node]:
-        def restore(place: Saved) -> SavedTensor:
-            assert call.held is not None
+        def restore(place: Saved) -> SavedTensor | None:
+            if call.held is None:
+                return None
             holder = call.held[place.holder]
             saved = SavedTensor(holder._alias(place.spec, holder._offset + place.offset))
             saved.version = call.versions[place.holder] - place.age
@@ -104,6 +109,8 @@ class TapeTemplate:
                 for x in links
             ]
             Node.__init__(node, edges, prototype.result_specs)
+            if call.held is None:
+                node.release()
             nodes.append(node)
         return nodes
 
@@ -137,6 +144,8 @@ class DirectBackward(Node):
 
     __slots__ = ("template", "held", "versions", "originals", "recipe", "_needed", "_rebindings")
 
+    stands_for_others = True
+
     def __init__(
         self,
         template: TapeTemplate,
@@ -157,8 +166,31 @@ class DirectBackward(Node):
 
     def release(self) -> None:
         # A pass that needed only some gradients would have freed only the nodes on their way.
-        if self.held and all(self._needed):
+        if self.template.is_freed_by_a_pass and all(self._needed):
             self.held = self.recipe = None
+
+    def unfolded(self) -> Node | None:
+        """A pass that is going to fail must first reach the leaves that it would have reached."""
+        if (
+            self.held is not None
+            and self._has_its_versions()
+            and not self.template.is_freed_already
+        ):
+            return None
+        nodes = self.template.unfold(self)
+        # They take this node's place in the order. The leaves that the call itself put on the tape
+        # have the ticks just before, and each moves up to just before its first use.
+        leaves = {edge[0].tick: edge[0] for edge in self.edges if edge and type(edge[0]) is Leaf}
+        ticks = itertools.takewhile(leaves.__contains__, itertools.count(self.tick - 1, -1))
+        new, order = {leaves[tick] for tick in ticks}, dict[Node, None]()
+        for node in nodes:
+            order |= dict.fromkeys([*[x[0] for x in node.edges if x and x[0] in new], node])
+        for at, node in enumerate(order, 1):
+            node.tick = self.tick + at / (len(order) + 1)
+        return nodes[-1]
+
+    def _has_its_versions(self) -> bool:
+        return self.versions == [tensor._version for tensor in self.held or ()]
 
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         held, self._needed = self.held, needed
@@ -166,8 +198,7 @@ class DirectBackward(Node):
             raise freed_error(self)
         if local.state.recorder is not None:
             return self._differentiate(gradients, needed)
-        is_intact = self.versions == [tensor._version for tensor in held]
-        is_intact &= self._rebindings == Rebindings.count
+        is_intact = self._rebindings == Rebindings.count and self._has_its_versions()
         if not is_intact or is_grad_enabled() or (self.recipe is not None and not self.recipe.kept):
             with Recorder(self.template.cache):
                 return self._differentiate(gradients, needed)

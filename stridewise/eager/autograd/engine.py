@@ -133,7 +133,7 @@ def _walk(
     releases = not (create_graph if retain_graph is None else retain_graph)
     useful = None if targets is None else _nodes_leading_to(targets, seeds)
     pending: dict[Node, list[GradientSum]] = {}
-    newest_first: list[tuple[int, Node]] = []
+    newest_first: list[tuple[float, Node]] = []
 
     def sum_at(edge: Edge | None) -> GradientSum | None:
         if edge is None or (useful is not None and edge[0] not in useful):
@@ -153,6 +153,10 @@ def _walk(
         for result, hooks in node.hooked_results():
             _run_tensor_hooks(hooks, incoming[result])
         yield node, incoming
+        if node.stands_for_others and useful is None and (last := node.unfolded()):
+            pending[last] = incoming
+            heapq.heappush(newest_first, (-last.tick, last))
+            continue
         outgoing = list(map(sum_at, node.edges))
         if any(outgoing):
             if node.notes is None and not anomaly.Settings.enabled:

@@ -101,12 +101,15 @@ class PrimitiveBackward(Node):
         if self.results and type(self.results[result]) is SavedTensor:
             self.results[result] = SavedTensor(target)
 
-    def release(self) -> None:
+    def is_freed_by_a_pass(self) -> bool:
         saves_tensors = self.results or any(
             type(self.specs[at]) is Spec for at in self.derivation.saves
         )
         # PyTorch saves a factor as a tensor even if it is a number, so a second pass fails there.
-        if saves_tensors or self.primitive.name == "mul":
+        return bool(saves_tensors) or self.primitive.name == "mul"
+
+    def release(self) -> None:
+        if self.is_freed_by_a_pass():
             self.operands, self.results = None, []
 
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:

@@ -26,13 +26,14 @@ class Node:
 
     __slots__ = ("edges", "result_specs", "tick", "result_hooks", "notes", "scope", "__weakref__")
 
+    stands_for_others = False  # Whether to ask it for `unfolded`.
     runs_without_gradients = False  # Whether to call `apply` even if every gradient is None.
 
     def __init__(self, edges: Sequence[Edge | None], result_specs: Sequence[Spec]) -> None:
         self.edges = edges  # Where each operand's gradient goes.
         self.result_specs = result_specs
         # Operands exist before their results, so descending ticks are a topological order.
-        self.tick = next(_ticks)
+        self.tick: float = next(_ticks)
         self.result_hooks: dict[int, ResultHooks] | None = None
         self.notes: NodeNotes | None = None
         # The nodes of one compiled call share a scope, in which their backward pass is compiled.
@@ -56,6 +57,9 @@ class Node:
     def propagate(self, incoming: Sequence[GradientSum], outgoing: Sums) -> None:
         """`send`, which a node that concerns only part of a tensor can do at that part's cost."""
         self.send([total.value for total in incoming], outgoing)
+
+    def unfolded(self) -> Node | None:
+        """The last of the nodes that this one stands for, if the pass must go through those."""
 
     def follow_result(self, result: int, target: Tensor) -> None:
         """A result has been written to `target`, as the last step of an in-place operation."""
