@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, TypeVar, dataclass_transform
 
@@ -54,10 +54,12 @@ class UpdateRule(Optimizer):
                 loss = closure()
         with no_grad():
             for group in self.param_groups:
+                # The rate may change freely between direct calls, so long as it stays a number.
+                effects.guarded(_has_plain_rate, group)
+                options = self._factor_options(group)
                 for param in group["params"]:
-                    grad = param.grad
-                    if grad is not None:
-                        self._step_one(param, _descent_gradient(param, grad, group), group)
+                    if (grad := param.grad) is not None:
+                        self._step_one(param, _descent_gradient(param, grad, group), group, options)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,11 +76,11 @@ class UpdateRule(Optimizer):
             if isinstance(each, dict) and "step" in each:
                 each["step"] = int(each["step"])
 
-    def _step_one(self, param: Tensor, grad: Tensor, group: Group) -> None:
+    def _step_one(self, param: Tensor, grad: Tensor, group: Group, options: Factors) -> None:
         state = self.state[param]
         if "step" not in state:
             state.update(step=0, **self._new_state(param, group))
-        factors = _perform(_advance, group, state, self._factors, *self._factor_options(group))
+        factors = effects.perform(_advance, group, state, self._factors, *options)
         if param.dtype.is_complex:
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
@@ -118,12 +120,6 @@ def options(cls: type[Rule]) -> type[Rule]:
 
     cls.__init__ = __init__  # type: ignore[method-assign, assignment]
     return cls
-
-
-def _perform(effect: Callable[..., Factors], group: Group, *args: Any) -> Sequence[Any]:
-    """The rate may change freely between direct calls, so long as it stays a number."""
-    effects.guarded(_has_plain_rate, group)
-    return effects.perform(effect, group, *args)
 
 
 def _has_plain_rate(group: Group) -> bool:
@@ -188,7 +184,7 @@ class SGD(UpdateRule):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
         super()._set_up(params, defaults)
 
-    def _step_one(self, param: Tensor, grad: Tensor, group: Group) -> None:
+    def _step_one(self, param: Tensor, grad: Tensor, group: Group, options: Factors) -> None:
         momentum, dampening = group["momentum"], group["dampening"]
         if momentum:
             velocity = self.state[param].get("momentum_buffer")
@@ -197,7 +193,7 @@ class SGD(UpdateRule):
             else:
                 velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
             grad = grad + velocity * momentum if group["nesterov"] else velocity
-        (lr,) = _perform(_rate, group)
+        (lr,) = effects.perform(_rate, group)
         param.sub_(grad * lr)
 
 

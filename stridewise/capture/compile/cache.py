@@ -152,7 +152,9 @@ class TraceCache:
 
 def _trace_key(step: Step, demand: Demand) -> Key:
     """The same whether or not the steps have been packed in between."""
-    return step.branch, step.depth, *[tuple(map(_NUMBER, versions)) for versions in demand]
+    outputs, writes, saved = demand
+    numbers = (*map(_NUMBER, outputs + writes + saved),)
+    return step.branch, step.depth, len(outputs), len(writes), numbers
 
 
 def _scalar_recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import threading
 import weakref
@@ -42,6 +43,9 @@ from stridewise.eager.runtime.memory import Array, flat_bytes
 from stridewise.eager.runtime.ownership import has_only_holders
 
 LONGEST_TRACE = 6000
+
+_new_lock = type(threading.RLock())  # Without the Python of the factory, which each call would pay.
+_VERSION = operator.attrgetter("version")
 
 
 class StartAgain(Exception):
@@ -80,7 +84,7 @@ class Recorder(AdmittingTracer):
         self.forbidden_break: GraphBreakError | None = None
         self.backward_scope = functools.partial(_capture_backward, cache)
         self.thread, self.is_idle = local.state, True
-        self._lock = threading.RLock()
+        self._lock = _new_lock()
         self._recalled: weakref.WeakKeyDictionary[Recipe, tuple[Tensor, ...]] | None = None
 
     def __enter__(self) -> Recorder:
@@ -116,9 +120,13 @@ class Recorder(AdmittingTracer):
         """Nearly always, the step is in the trie already and there is nothing to decide."""
         key: list[Any] = [primitive, dtypes._default]
         numbers: tuple[Any, ...] = ()
+        sources: tuple[Any, ...] = ()
         with self._lock:
             for operand in operands:
                 if not isinstance(operand, Tensor):
+                    if type(operand) is Varying:
+                        sources += ((len(self.numbers) + len(numbers), operand.source),)
+                        operand = operand.value
                     if type(operand) is int and not -(2**63) <= operand < 2**63:
                         break
                     key.append(type(operand))
@@ -134,6 +142,8 @@ class Recorder(AdmittingTracer):
                 if step is not None and step.is_routine:
                     self.step = step
                     self.numbers += numbers
+                    if sources:
+                        self.sources.update(sources)
                     return self.pending(step.results[0])
         if primitive is not WRITE:
             return self._record_with_care(primitive, operands, attrs)
@@ -165,7 +175,7 @@ class Recorder(AdmittingTracer):
             if not isinstance(operand, Tensor):
                 continue
             storage, is_target = operand._storage, primitive is WRITE and at == 0
-            if is_target:
+            if is_target and (storage.readers or len(ACTIVE_RECORDERS) > 1):
                 storage.settle_readers(
                     used_elsewhere("another thread writes to a tensor"), but=self
                 )
@@ -345,9 +355,7 @@ class Recorder(AdmittingTracer):
         self, outputs: list[Storage], saved: list[Storage], written: list[Input], progress: Progress
     ) -> None:
         if progress.trace is None:
-            demand = Demand(
-                *[tuple([each.version for each in group]) for group in (outputs, written, saved)]
-            )
+            demand = Demand(*[(*map(_VERSION, group),) for group in (outputs, written, saved)])
             progress.trace = self.cache.compiled(
                 self.step, demand, self.numbers, self.sources, progress.is_hurried
             )
@@ -388,7 +396,7 @@ def _unlock_orphans() -> None:
     """The child of a fork has the recorders of all threads, but only one of the threads."""
     for recorder in ACTIVE_RECORDERS:
         if isinstance(recorder, Recorder) and recorder.thread is not local.state:
-            recorder._lock = threading.RLock()
+            recorder._lock = _new_lock()
 
 
 os.register_at_fork(after_in_child=_unlock_orphans)

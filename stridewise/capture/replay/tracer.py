@@ -80,12 +80,17 @@ class Tracer:
             else:
                 uses.append(self.use_input(operand))
         key = (primitive, dtypes._default, *uses, *attrs.items())
-        step = self._known_step(key) or self.new_step(key, primitive, uses, attrs)
+        step = (
+            self.step.children.get(key)
+            or self._unpacked(key)
+            or self.new_step(key, primitive, uses, attrs)
+        )
         if step.to_check:
             self.check(step, operands)
         self.step = step
         self.numbers += numbers
-        self.sources |= sources
+        if sources:
+            self.sources |= sources
         if primitive is WRITE:
             return self._written(operands[0], step.results[0])
         if step.several:
@@ -98,11 +103,9 @@ class Tracer:
         self.prepare(step)
         return self._remembered(step)
 
-    def _known_step(self, key: Key) -> Step | None:
-        step = self.step.children.get(key)
-        if step is None and (trie := trie_of(self.step)) is not None:
-            return trie.unpack(self.step, key)
-        return step
+    def _unpacked(self, key: Key) -> Step | None:
+        trie = trie_of(self.step)
+        return None if trie is None else trie.unpack(self.step, key)
 
     def _remembered(self, step: Step) -> Step:
         trie = trie_of(self.step)
@@ -120,7 +123,8 @@ class Tracer:
             return None, spec, 0
         known = self.inputs.get(tensor._storage)
         if known is None:
-            step = self._known_step((spec,)) or self._remembered(Step.input(self.step, spec))
+            step = self.step.children.get((spec,)) or self._unpacked((spec,))
+            step = step or self._remembered(Step.input(self.step, spec))
             known = self.inputs[tensor._storage] = Input(tensor, step.results[0])
             self.step = step  # With no call since the input was added, where Ctrl-C could strike.
         return known.version, spec, tensor._offset - known.offset

@@ -86,6 +86,8 @@ class Trie:
 
     def touch(self, branch: Branch | None) -> None:
         """Note a use of a branch, and so of those that lead to it, which will be packed later."""
+        if self.unpacked_steps < USUAL_STEPS // 2:
+            return  # Nothing is about to be packed.
         with _LOCK:
             while branch is not None:
                 if branch in self._unpacked:

@@ -66,7 +66,7 @@ class SavedTensor:
         return original._alias(original._spec, original._offset)
 
     def _values(self, saver: Saver) -> Tensor:
-        alias = self.current()
+        alias = self.current() if Rebindings.count else self.alias
         if alias._version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Self
 
 OTHERWISE = "keep the value in a tensor, or read it after the call"
@@ -22,6 +23,7 @@ def remedy_for(reason: str) -> str:
     return reason.remedy if isinstance(reason, Reason) else OTHERWISE
 
 
+@functools.cache
 def needs_memory(asker: str) -> Reason:
     remedy = "use tensor operations here, or convert after the call"
     return Reason(f"{asker} needs a tensor's memory", remedy)

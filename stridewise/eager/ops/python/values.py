@@ -7,14 +7,17 @@ from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import Any, Tensor
 
+# A branch is the commonest break, and has a remedy of its own.
+_BRANCH = Reason(
+    "bool() needs the value of a tensor", "torch.where would keep the choice in the graph"
+)
 
-def _only_value(
-    input: Tensor, asker: str, error: type[Exception] = ValueError, remedy: str | None = None
-) -> Any:
+
+def _only_value(input: Tensor, asker: str, error: type[Exception] = ValueError) -> Any:
     if input._spec.numel != 1:
         raise error(f"{asker} is ambiguous for a tensor with {input._spec.numel} elements")
-    reason = f"{asker} needs the value of a tensor"
-    return input._read(Reason(reason, remedy) if remedy else reason).item()
+    reason = _BRANCH if asker == "bool()" else f"{asker} needs the value of a tensor"
+    return input._read(reason).item()
 
 
 @method
@@ -31,8 +34,7 @@ def tolist(input: Tensor) -> Any:
 
 @method
 def __bool__(input: Tensor) -> bool:
-    remedy = "torch.where would keep the choice in the graph"
-    return bool(_only_value(input, "bool()", RuntimeError, remedy))
+    return bool(_only_value(input, "bool()", RuntimeError))
 
 
 @method
