@@ -140,7 +140,9 @@ def _wrapped_by(compiled: CompiledFunction) -> Callable[..., Any]:
 
 
 def _is_own(name: str) -> bool:
-    return name in CompiledFunction.__slots__ or (name.startswith("__") and name.endswith("__"))
+    """What describes the wrapper. All else, `__defaults__` too, may change what a call does."""
+    describes = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__signature__", "__class__")
+    return name in CompiledFunction.__slots__ or name in describes
 
 
 class _Headroom:

@@ -268,3 +268,10 @@ def test_forward_of_a_compiled_module_can_be_wrapped_and_put_back():
     assert_same(repeated(compiled, x)[-1], -x.relu())
     del compiled.forward
     assert_same(compiled(x), x.relu())
+
+
+def test_the_defaults_of_a_compiled_function_can_be_replaced():
+    compiled = torch.compile(lambda x, by=2: x * by)
+    repeated(compiled, torch.tensor(1))
+    compiled.__defaults__ = (5,)
+    assert compiled(torch.tensor(1)).item() == 5
