@@ -81,8 +81,17 @@ class CompiledFunction:
         return f"<compiled {self._uncompiled!r}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        is_method = instance is not None and isinstance(self._uncompiled, types.FunctionType)
-        return types.MethodType(self, instance) if is_method else self
+        function = self._uncompiled
+        if instance is None or not hasattr(type(function), "__get__"):
+            return self
+        if isinstance(function, types.FunctionType):
+            return types.MethodType(self, instance)
+        bound = function.__get__(instance, owner)
+        if type(bound) is types.MethodType and bound.__func__ is function:
+            return types.MethodType(self, bound.__self__)
+        if bound is function:
+            return self
+        return CompiledFunction(bound, self._compile_options, self._trace_cache)
 
     def __reduce__(self) -> Any:
         found = inspect.getmodule(self._uncompiled)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +53,11 @@ class CompiledModule:
     def __hash__(self) -> int:
         return hash(self._orig_mod)
 
+    def apply(self, fn: Callable[[Any], object]) -> Any:
+        """`fn` gets the original, since initialisers test the exact type of a layer."""
+        self._orig_mod.apply(fn)
+        return self
+
     @property
     def __wrapped__(self) -> Any:
         return self._orig_mod
@@ -84,7 +91,9 @@ def compile_module(module: Any, settings: Settings) -> Any:
 def _compiled_class(cls: type) -> type:
     """It is made past the user's metaclass, which may keep a registry or want keywords."""
     slots = ("_orig_mod", "_compiled", "_compiled_method")
-    namespace = {"__slots__": slots, "__module__": __name__}
+    namespace: dict[str, Any] = {"__slots__": slots, "__module__": __name__}
+    for name, _ in inspect.getmembers_static(cls, inspect.ismemberdescriptor):
+        namespace[name] = property(operator.attrgetter(f"_orig_mod.{name}"))  # Its own slots.
     maker: Any = abc.ABCMeta if isinstance(cls, abc.ABCMeta) else type
     made: type = maker.__new__(type(cls), cls.__name__, (CompiledModule, cls), namespace)
     return made

@@ -21,7 +21,7 @@ from stridewise.capture.direct import classes, cpython, natives
 from stridewise.capture.direct.classes import ABSENT
 from stridewise.capture.direct.places import Field, Item, Place, Source
 from stridewise.capture.direct.script import NotProved, Script, listed
-from stridewise.capture.direct.stores import PRESENT, refuse_other_contents
+from stridewise.capture.direct.stores import PRESENT, has_contents, refuse_other_contents
 from stridewise.capture.direct.tensors import TensorGuards
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.capturing.effects import Access
@@ -248,7 +248,7 @@ class Guards:
 
     def read_item(self, table: dict[Any, Any], key: Any, only_presence: bool = False) -> None:
         if source := self.sources.get(id(table)):
-            item = self._item(source, key)
+            item, source.is_told_apart = self._item(source, key), False
             if item is None:
                 self.open(table)
             elif not source.is_open:
@@ -311,6 +311,8 @@ class Guards:
     def open(self, container: Any) -> None:
         """Guard all that a container holds. From now on C code may read it, or change it."""
         source, base = self.sources.get(id(container)), natives.container_of(container)
+        if source is not None and base is not None:
+            source.is_told_apart = False  # It may be a tensor's attributes, which count as open.
         if source is None or source.is_open or base is None:
             return
         self._keep_original(source)
@@ -394,12 +396,14 @@ class Guards:
         if source := self.sources.get(id(owner)):
             self._write(Field(self.script, source, descriptor))
 
-    def hand_to_effect(self, args: Sequence[Any]) -> None:
+    def hand_to_effect(self, args: Sequence[Any], is_done: bool) -> None:
         """A direct call gives an effect its dicts as they were, and tests guards before it runs."""
         for table in args:
             if (source := self.sources.get(id(table))) and isinstance(table, dict):
                 self._keep_original(source)
-                if source.is_written or source.is_open:
+                if is_done:
+                    source.is_moved_on |= not has_contents(source, source.original)
+                elif source.is_written or source.is_open:
                     self.open(table)
                     refuse_other_contents(source, source.original)
 
@@ -411,6 +415,7 @@ class Guards:
             raise NotProved("it drops an object whose end can be seen")
         self.writes.setdefault(place.expression, place)
         place.owner.is_written = True
+        place.owner.is_told_apart &= not isinstance(place, Item)
         self.compare(place.owner.value)
 
     def _keep_original(self, source: Source) -> None:

@@ -22,6 +22,7 @@ class Source:
     original: Any = None
     is_open: bool = False  # All that it held is guarded.
     is_written: bool = False
+    is_moved_on: bool = False  # An effect has changed it, as a direct call's will.
     is_told_apart: bool = False  # From all others of its type, by the guards on tensors.
 
 

@@ -25,6 +25,8 @@ def lasting_stores(
             guarded[expression] = place, place.original()
     for expression, (place, old) in guarded.items():
         _refuse_changed(place, old, is_written=expression in writes)
+        if expression in writes and place.owner.is_moved_on:  # The store may undo the effect.
+            raise NotProved(f"{CHANGES_OBJECTS}: {place.owner.label}")
     stores = [
         (place, place.current())
         for expression, place in writes.items()
@@ -33,6 +35,8 @@ def lasting_stores(
     if any(value is ABSENT for _, value in stores):
         raise NotProved(CHANGES_OBJECTS)
     for source in sources:
+        if source.is_open and source.is_moved_on:
+            raise NotProved(f"{CHANGES_OBJECTS}: {source.label}")
         if source.is_open and source.is_written and isinstance(source.original, dict):
             own = {x.key: new for x, new in stores if x.owner is source and isinstance(x, Item)}
             refuse_other_contents(source, source.original | own)
@@ -41,9 +45,13 @@ def lasting_stores(
     return stores
 
 
-def refuse_other_contents(source: Source, expected: Any) -> None:
+def has_contents(source: Source, expected: Any) -> bool:
     found, expected = natives.contents_of(source.value), natives.contents_of(expected)
-    if len(found) != len(expected) or not all(map(natives.is_same, found, expected)):
+    return len(found) == len(expected) and all(map(natives.is_same, found, expected))
+
+
+def refuse_other_contents(source: Source, expected: Any) -> None:
+    if not has_contents(source, expected):
         raise NotProved(f"{CHANGES_OBJECTS}: {source.label}")
 
 

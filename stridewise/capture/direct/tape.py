@@ -22,7 +22,7 @@ from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, l
 from stridewise.capture.replay.journal import Journal
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.capture.replay.rematerialization import Recipe
-from stridewise.eager.autograd import history, segments
+from stridewise.eager.autograd import anomaly, history, segments
 from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Leaf, Node
@@ -169,15 +169,14 @@ class DirectBackward(Node):
         if self.template.is_freed_by_a_pass and all(self._needed):
             self.held = self.recipe = None
 
-    def unfolded(self) -> Node | None:
-        """A pass that is going to fail must first reach the leaves that it would have reached."""
-        if (
-            self.held is not None
-            and self._has_its_versions()
-            and not self.template.is_freed_already
-        ):
-            return None
-        nodes = self.template.unfold(self)
+    def unfolded(self) -> Sequence[Node]:
+        """Hooks must see the last operation, and a failing pass must reach the same leaves."""
+        is_sound = self.held is not None and not self.template.is_freed_already
+        is_watched = self.notes is not None or anomaly.Settings.enabled
+        if is_sound and self._has_its_versions() and not is_watched:
+            return ()
+        nodes, self._needed = self.template.unfold(self), ()
+        nodes[-1].notes = self.notes
         # They take this node's place in the order. The leaves that the call itself put on the tape
         # have the ticks just before, and each moves up to just before its first use.
         leaves = {edge[0].tick: edge[0] for edge in self.edges if edge and type(edge[0]) is Leaf}
@@ -187,7 +186,7 @@ class DirectBackward(Node):
             order |= dict.fromkeys([*[x[0] for x in node.edges if x and x[0] in new], node])
         for at, node in enumerate(order, 1):
             node.tick = self.tick + at / (len(order) + 1)
-        return nodes[-1]
+        return nodes
 
     def _has_its_versions(self) -> bool:
         return self.versions == [tensor._version for tensor in self.held or ()]

@@ -103,8 +103,8 @@ class Watcher:
     def note_query(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
         self._attempt(self.guards.read_answer, query, args, answer)
 
-    def note_effect(self, args: Sequence[Any]) -> None:
-        self._attempt(self.guards.hand_to_effect, args)
+    def note_effect(self, args: Sequence[Any], is_done: bool) -> None:
+        self._attempt(self.guards.hand_to_effect, args, is_done)
 
     def note_gradient(self, tensor: Tensor, access: Access) -> None:
         self._attempt(self.guards.read_gradient, tensor, access)

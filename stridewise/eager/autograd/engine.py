@@ -153,9 +153,13 @@ def _walk(
         for result, hooks in node.hooked_results():
             _run_tensor_hooks(hooks, incoming[result])
         yield node, incoming
-        if node.stands_for_others and useful is None and (last := node.unfolded()):
-            pending[last] = incoming
-            heapq.heappush(newest_first, (-last.tick, last))
+        if node.stands_for_others and (nodes := node.unfolded()):
+            pending[nodes[-1]] = incoming
+            heapq.heappush(newest_first, (-nodes[-1].tick, nodes[-1]))
+            if useful is not None:
+                _add_those_leading_on(nodes, useful)
+            elif releases:
+                node.release()
             continue
         outgoing = list(map(sum_at, node.edges))
         if any(outgoing):
@@ -176,10 +180,14 @@ def _nodes_leading_to(targets: Collection[Edge], seeds: list[Seed]) -> set[Node]
         if node not in reached and node.tick > oldest:
             reached.add(node)
             stack.extend(edge[0] for edge in node.edges if edge)
-    for node in sorted(reached, key=lambda node: node.tick):
+    _add_those_leading_on(sorted(reached, key=lambda node: node.tick), useful)
+    return useful
+
+
+def _add_those_leading_on(oldest_first: Iterable[Node], useful: set[Node]) -> None:
+    for node in oldest_first:
         if any(edge and edge[0] in useful for edge in node.edges):
             useful.add(node)
-    return useful
 
 
 def _propagate_watched(

@@ -58,8 +58,9 @@ class Node:
         """`send`, which a node that concerns only part of a tensor can do at that part's cost."""
         self.send([total.value for total in incoming], outgoing)
 
-    def unfolded(self) -> Node | None:
-        """The last of the nodes that this one stands for, if the pass must go through those."""
+    def unfolded(self) -> Sequence[Node]:
+        """The nodes that this one stands for, oldest first, if the pass must go through those."""
+        return ()
 
     def follow_result(self, result: int, target: Tensor) -> None:
         """A result has been written to `target`, as the last step of an in-place operation."""

@@ -29,8 +29,8 @@ class Watcher(Protocol):
     def note_query(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
         """See `guarded`."""
 
-    def note_effect(self, args: Sequence[Any]) -> None:
-        """One is about to be performed."""
+    def note_effect(self, args: Sequence[Any], is_done: bool) -> None:
+        """One is about to be performed, or has been."""
 
     def note_gradient(self, tensor: Tensor, access: Access) -> None:
         """It is about to happen."""
@@ -67,8 +67,11 @@ def perform(effect: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
     """
     recorder, watcher = local.state.recorder, local.state.watcher
     if watcher is not None:
-        watcher.note_effect(args)
-    return effect(*args) if recorder is None else recorder.perform(effect, args)
+        watcher.note_effect(args, is_done=False)
+    values = effect(*args) if recorder is None else recorder.perform(effect, args)
+    if (watcher := local.state.watcher) is not None:
+        watcher.note_effect(args, is_done=True)
+    return values
 
 
 @internal
