@@ -67,7 +67,8 @@ def test_a_rank_that_never_joins_ends_the_job(fault, seconds, message):
 def test_a_rank_may_take_its_time_and_leave_work_unfinished():
     program = (
         "time.sleep(2.5 * rank); dist.barrier(); dist.irecv(x, 1 - rank); "
-        "dist.all_reduce(x, async_op=True); print(torch.get_num_threads(), end=' ')"
+        "dist.all_reduce(x, async_op=True); "
+        "print(f'{torch.get_num_threads()} ', end='')"  # One write, or the ranks may interleave.
     )
     job = launch(2, "-c", START + program, OMP_NUM_THREADS="")
     assert (job.returncode, job.stderr) == (0, "")
