@@ -14,6 +14,7 @@ import pytest
 
 import stridewise as torch
 from stridewise.capture.compile import cache, graphs
+from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.capturing.interrupts import modes_of
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS
@@ -161,6 +162,23 @@ def test_an_interrupt_anywhere_in_a_warm_call():
         check_interrupt_at(10**9, compiled)
     struck = itertools.takewhile(lambda at: check_interrupt_at(at, compiled), itertools.count(0, 3))
     assert len(list(struck)) > 300
+
+
+def test_an_interrupted_backward_pass_is_over():
+    class Counter(Listener):
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+
+    weight = torch.ones(3, requires_grad=True)
+    counter = Counter([weight])
+    for moment in itertools.count():
+        if not interrupted(moment, weight.sum().backward):
+            break
+        before = counter.calls
+        weight.sum().backward()
+        assert counter.calls == before + 1
 
 
 def test_an_interrupted_direct_call_makes_all_its_writes_or_none():

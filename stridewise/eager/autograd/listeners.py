@@ -6,13 +6,13 @@ Unlike hooks, they cost nothing for each variable, and do not keep a call out of
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.capturing.trust import call_user, trusted
+from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
@@ -51,23 +51,16 @@ def _living() -> tuple[Listener, ...]:
     return tuple(_listeners.values()) if _listeners else ()
 
 
-class _Local(threading.local):
-    reached: list[Tensor] | None = None
-
-
-_local = _Local()
-
-
 class BackwardPass:
     """Gathers the variables that are reached. A pass inside another is a part of that one."""
 
     def __enter__(self) -> list[Tensor]:
-        self._outer = _local.reached
-        self._reached = _local.reached = [] if self._outer is None else self._outer
+        self._outer = local.state.reached
+        self._reached = local.state.reached = [] if self._outer is None else self._outer
         return self._reached
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        _local.reached = self._outer
+        local.state.reached = self._outer
         if kind is None and self._outer is None:
             for listener in guarded(_living):
                 call_user(listener.end_pass, (self._reached,), {})

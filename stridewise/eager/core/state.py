@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stridewise.eager.core.autocast import Precisions
     from stridewise.eager.core.devices import Device
     from stridewise.eager.core.storage import Recorder
+    from stridewise.eager.core.tensor import Tensor
     from stridewise.eager.core.transforms import Transform
 
 # An operation visits the handler of each key that is set, highest first, and then a backend.
@@ -30,7 +31,7 @@ class ThreadState:
 
     __slots__ = (
         "included", "allowed", "recorder", "default_device", "inference", "autocast",
-        "saving_hooks", "level", "watcher", "quietly",
+        "saving_hooks", "level", "watcher", "reached", "quietly",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -43,6 +44,7 @@ class ThreadState:
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         self.level: Transform | None = None  # The innermost function transform.
         self.watcher: Watcher | None = None  # While a compiled call is watched.
+        self.reached: list[Tensor] | None = None  # The variables of a running backward pass.
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.
         context = contextvars.Context()
