@@ -17,6 +17,7 @@ from stridewise import (
     amp as amp,
     autograd as autograd,
     backends as backends,
+    compiler as compiler,
     cpu as cpu,
     cuda as cuda,
     fft as fft,
@@ -31,6 +32,7 @@ from stridewise import (
     random as random,
     serialization as serialization,
     special as special,
+    storage as storage,
     testing as testing,
     utils as utils,
     version as version,
@@ -70,9 +72,18 @@ from stridewise.random import (
     set_rng_state as set_rng_state,
 )
 from stridewise.serialization import load as load, save as save
+from stridewise.storage import *
 
 if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
-    from stridewise import distributed as distributed, export as export, func as func
+    from stridewise import (
+        distributed as distributed,
+        distributions as distributions,
+        export as export,
+        func as func,
+        hub as hub,
+        multiprocessing as multiprocessing,
+        signal as signal,
+    )
     from stridewise.func import vmap as vmap
 
 device = _devices.Device

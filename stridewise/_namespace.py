@@ -7,7 +7,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
-LAZY = {"distributed", "export", "func"}  # Namespaces that are imported when first named.
+# Namespaces that are imported when first named.
+LAZY = {"distributed", "distributions", "export", "func", "hub", "multiprocessing", "signal"}
 FROM_LAZY = {"vmap": "func"}  # Names that those lend to the top level.
 
 

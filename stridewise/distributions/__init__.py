@@ -1,0 +1,3 @@
+"""Probability distributions, with gradients."""
+
+__all__: list[str] = []

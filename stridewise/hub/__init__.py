@@ -1,0 +1,3 @@
+"""Downloading and caching weights."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The bytes under a tensor."""
+
+__all__: list[str] = []
