@@ -40,12 +40,10 @@ from stridewise import (
 )
 from stridewise._compile import compile as compile, explain as explain, stats as stats
 from stridewise._version import __version__ as __version__
-from stridewise.amp.autocast_mode import (
-    autocast as autocast,
-    get_autocast_dtype as get_autocast_dtype,
-    is_autocast_enabled as is_autocast_enabled,
-)
+from stridewise.amp.autocast_mode import autocast as autocast
 from stridewise.amp.grad_scaler import GradScaler as GradScaler
+from stridewise.amp.switches import *
+from stridewise.backends._modules import get_device_module as get_device_module
 from stridewise.bench.comparison import benchmark as benchmark
 from stridewise.eager.autograd.anomaly import is_anomaly_enabled as is_anomaly_enabled
 from stridewise.eager.autograd.modes import *
@@ -53,8 +51,14 @@ from stridewise.eager.core import devices as _devices, dtypes as _dtypes, layout
 from stridewise.eager.core.dtypes import *
 from stridewise.eager.core.spec import Size as Size
 from stridewise.eager.core.tensor import Tensor as Tensor
+from stridewise.eager.cuda.memory import OutOfMemoryError as OutOfMemoryError
 from stridewise.eager.functions import *
 from stridewise.eager.ops.creation.legacy import *
+from stridewise.eager.ops.python.symbolic import (
+    SymBool as SymBool,
+    SymFloat as SymFloat,
+    SymInt as SymInt,
+)
 from stridewise.eager.runtime.generator import (
     Generator as Generator,
     default_generator as default_generator,

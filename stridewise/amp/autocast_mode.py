@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
+from stridewise.eager.capturing.per_thread import ThreadSetting
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.autocast import (
@@ -18,12 +19,18 @@ from stridewise.eager.core.autocast import (
     setting,
     switch,
 )
-from stridewise.eager.core.devices import KNOWN_TYPES
+from stridewise.eager.core.devices import KNOWN_TYPES, Device
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.state import local
 from stridewise.eager.cuda.runtime import device_count
 
 Function = Callable[..., Any]
+
+# What autocast takes on each type of device, unless it is given a precision.
+USUAL_PRECISIONS = {
+    kind: ThreadSetting(dtypes.bfloat16 if kind == "cpu" else dtypes.float16)
+    for kind in KNOWN_TYPES
+}
 
 
 class autocast(contextlib.ContextDecorator):
@@ -80,9 +87,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def get_autocast_dtype(device_type: str) -> DType:
-    return low_precision(device_type) or (
-        dtypes.bfloat16 if device_type == "cpu" else dtypes.float16
-    )
+    return low_precision(device_type) or USUAL_PRECISIONS[Device(device_type).type].get()
 
 
 def custom_fwd(

@@ -1,3 +1,5 @@
 """Signal processing."""
 
-__all__: list[str] = []
+from stridewise.signal import windows
+
+__all__ = ["windows"]

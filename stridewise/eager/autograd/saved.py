@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode
 from stridewise.eager.autograd.nodes import Edge
-from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, local
+from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, ThreadState, local
 from stridewise.eager.core.tensor import Tensor
 
 
@@ -102,17 +102,32 @@ def save(tensor: Tensor, is_operand: bool = False) -> SavedTensor:
     return PackedTensor(tensor, *hooks)
 
 
-@contextlib.contextmanager
-def saved_tensors_hooks(
-    pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
-) -> Iterator[None]:
+class saved_tensors_hooks(contextlib.ContextDecorator):
     """Keep `pack_hook(tensor)` for each saved tensor, and restore it with `unpack_hook`."""
-    state = local.state
-    outer, state.saving_hooks = state.saving_hooks, (pack_hook, unpack_hook)
-    try:
-        yield
-    finally:
-        state.saving_hooks = outer
+
+    def __init__(
+        self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
+    ) -> None:
+        self.pack_hook, self.unpack_hook = pack_hook, unpack_hook
+        self._outer: dict[ThreadState, list[Any]] = {}
+
+    def __enter__(self) -> None:
+        state = local.state
+        self._outer.setdefault(state, []).append(state.saving_hooks)
+        state.saving_hooks = self.pack_hook, self.unpack_hook
+
+    def __exit__(self, *exception: object) -> None:
+        state = local.state
+        state.saving_hooks = self._outer[state].pop()
+
+
+class save_on_cpu(saved_tensors_hooks):
+    """Keep saved tensors in the host's memory until they are needed. `pin_memory` is a hint."""
+
+    def __init__(self, pin_memory: bool = False, device_type: str = "cuda") -> None:
+        super().__init__(
+            lambda tensor: (tensor.cpu(), tensor.device), lambda kept: kept[0].to(kept[1])
+        )
 
 
 class SavedForUser:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.eager.core.declare import operator
+from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.hints import Any, DType, Tensor
@@ -35,19 +35,27 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
+def _softmax_derivative(grad: Tensor, out: Tensor, dim: int) -> Tensor:
+    return out * (grad - (grad * out).sum(dim, keepdim=True))
+
+
+def _log_softmax_derivative(grad: Tensor, out: Tensor, dim: int) -> Tensor:
+    return grad - out.exp() * grad.sum(dim, keepdim=True)
+
+
 SOFTMAX = Samplewise(
     "softmax",
     rule=lambda x, dim: x.new(),
     kernel=_softmax_kernel,
     decomposition=_softmax,
-    derivative=lambda grad, out, dim: out * (grad - (grad * out).sum(dim, keepdim=True)),
+    derivative=_softmax_derivative,
 )
 LOG_SOFTMAX = Samplewise(
     "log_softmax",
     rule=lambda x, dim: x.new(),
     kernel=_log_softmax_kernel,
     decomposition=_log_softmax,
-    derivative=lambda grad, out, dim: grad - out.exp() * grad.sum(dim, keepdim=True),
+    derivative=_log_softmax_derivative,
 )
 
 
@@ -70,3 +78,18 @@ def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 @operator()
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     return _normalise(LOG_SOFTMAX, input, dim, dtype)
+
+
+@function
+def _softmax_backward_data(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: DType
+) -> Tensor:
+    """The gradient of `softmax`, for a `Function` that calls it."""
+    return _softmax_derivative(upcast(grad_output), upcast(output), dim).to(input_dtype)
+
+
+@function
+def _log_softmax_backward_data(
+    grad_output: Tensor, output: Tensor, dim: int, input_dtype: DType
+) -> Tensor:
+    return _log_softmax_derivative(upcast(grad_output), upcast(output), dim).to(input_dtype)
