@@ -39,7 +39,7 @@ from stridewise import (
     xpu as xpu,
 )
 from stridewise._compile import compile as compile, explain as explain, stats as stats
-from stridewise._version import __version__ as __version__
+from stridewise._stand_in import install_as_torch as install_as_torch
 from stridewise.amp.autocast_mode import autocast as autocast
 from stridewise.amp.grad_scaler import GradScaler as GradScaler
 from stridewise.amp.switches import *
@@ -77,6 +77,7 @@ from stridewise.random import (
 )
 from stridewise.serialization import load as load, save as save
 from stridewise.storage import *
+from stridewise.version import __version__ as __version__
 
 if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
     from stridewise import (

@@ -18,6 +18,7 @@ OUR_OWN = {
     "stridewise.explain",
     "stridewise.export.ExportError",
     "stridewise.export.build",
+    "stridewise.install_as_torch",
     "stridewise.library.register_backend",
     "stridewise.stats",
 }

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-import importlib.abc
-import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 
-OURS, THEIRS = "stridewise", "torch"
+from stridewise._stand_in import install_as_torch
+from stridewise._stand_in.importer import OURS, THEIRS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +22,10 @@ def main(arguments: argparse.Namespace) -> int:
     if not os.path.isfile(script):
         print(f"stridewise run: there is no file {script!r}", file=sys.stderr)
         return 2
-    stand_in_for_torch()
     # Taken from the command line itself, since argparse drops a `--`.
     sys.argv = sys.argv[sys.argv.index(script, 2) :]
     sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(script))]
+    install_as_torch()
     try:
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
@@ -41,38 +37,8 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def stand_in_for_torch() -> None:
-    """Make `torch` and its submodules other names for our modules, which are never run twice."""
-    for name, module in list(sys.modules.items()):
-        if _is_within(name, OURS):
-            sys.modules[THEIRS + name.removeprefix(OURS)] = module
-    sys.meta_path.insert(0, _AliasImporter())
-
-
-class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Serves the submodules that `import stridewise` has not loaded."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if not _is_within(fullname, THEIRS):
-            return None
-        if importlib.util.find_spec(_our_name(fullname)) is None:
-            message = f"No module named {fullname!r}: Stridewise lacks this part of PyTorch"
-            raise ModuleNotFoundError(message, name=fullname)
-        return ModuleSpec(fullname, self)
-
-    def exec_module(self, module: ModuleType) -> None:
-        # An import returns whatever is in `sys.modules` afterwards, not the placeholder.
-        sys.modules[module.__name__] = importlib.import_module(_our_name(module.__name__))
-
-
 def _is_within(module: str, package: str) -> bool:
     return module.partition(".")[0] == package
-
-
-def _our_name(module: str) -> str:
-    return OURS + module.removeprefix(THEIRS)
 
 
 def _is_missing_name(error: Exception) -> bool:

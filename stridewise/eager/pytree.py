@@ -1,14 +1,15 @@
 """Pytrees: containers, nested to any depth, and the leaves inside them.
 
-A tree is its own description of a structure, so there is no separate treedef. Which values are
-containers is up to the `nodes` argument: `registered`, `exact`, `derived` or a caller's own.
+A tree serves as its own description of a structure; only `utils._pytree` has a treedef. Which
+values are containers is up to the `nodes` argument: `registered`, `exact`, `derived` or a
+caller's own.
 
 This code runs inside compiled calls, where the direct tier reads it. Keep it plain Python.
 """
 
 from __future__ import annotations
 
-import collections
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -25,26 +26,33 @@ class Node(NamedTuple):
     """How to take one type of container apart, and how to make one like it of other children."""
 
     children: Callable[[Any], Iterable[Any]]
-    rebuild: Callable[[Any, list[Any]], Any]
+    context: Callable[[Any], Any]  # All that it has beside its children.
+    unflatten: Callable[[list[Any], Any], Any]  # From children and a context.
     keys: Callable[[Any], Iterable[Any]] | None = None  # Without it, children have positions.
 
+    def rebuild(self, like: Any, children: list[Any]) -> Any:
+        return self.unflatten(children, self.context(like))
 
-def _mapping(make: Callable[[Any, Any], Any]) -> Node:
-    return Node(lambda tree: tree.values(), lambda like, new: make(like, zip(like, new)), iter)
+
+def _values(mapping: Any) -> Any:
+    return mapping.values()
 
 
-LIST = Node(iter, lambda like, new: new)
-TUPLE = Node(iter, lambda like, new: tuple(new))
-NAMED_TUPLE = Node(iter, lambda like, new: tuple.__new__(type(like), new))
-DICT = _mapping(lambda like, items: dict(items))
+LIST = Node(iter, lambda tree: None, lambda new, _: new)
+TUPLE = Node(iter, lambda tree: None, lambda new, _: tuple(new))
+NAMED_TUPLE = Node(iter, type, lambda new, kind: tuple.__new__(kind, new))
+DICT = Node(_values, list, lambda new, keys: dict(zip(keys, new)), iter)
 
 _BUILT_IN: dict[type, Node] = {list: LIST, tuple: TUPLE, dict: DICT}
 # By exact type: a subclass is a leaf until it is added.
 REGISTRY: dict[type, Node] = {
     **_BUILT_IN,
-    collections.deque: Node(iter, lambda like, new: collections.deque(new)),
-    collections.OrderedDict: _mapping(lambda like, items: collections.OrderedDict(items)),
-    collections.defaultdict: _mapping(lambda like, items: type(like)(like.default_factory, items)),
+    deque: Node(iter, lambda tree: tree.maxlen, deque),
+    OrderedDict: DICT._replace(unflatten=lambda new, keys: OrderedDict(zip(keys, new))),
+    defaultdict: DICT._replace(
+        context=lambda tree: [tree.default_factory, list(tree)],
+        unflatten=lambda new, context: defaultdict(context[0], zip(context[1], new)),
+    ),
 }
 
 Nodes = Callable[[Any], Node | None]  # It answers None for a leaf.

@@ -35,6 +35,8 @@ class RecordedCheck(NamedTuple):
 class StrictRecorder(AdmittingTracer):
     """Checks on values become part of the trace, since there are no values to check."""
 
+    is_exporting = True
+
     def __init__(self) -> None:
         super().__init__(Step())
         self.arguments: list[tuple[Spec, Version | None]] = []

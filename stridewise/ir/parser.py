@@ -54,7 +54,7 @@ NAMED_VALUES: dict[str, Any] = {
     "inf": math.inf,
     "undefined": None,
     **{kind.__name__: kind for kind in dtypes.NUMBER_KINDS},
-    **{repr(dtype): dtype for dtype in dtypes.ALL},
+    **{f"{root}.{name}": DTYPES[name] for name in DTYPES for root in ("stridewise", "torch")},
     **{str(each): each for each in Bounds},
 }
 RECORDS = {"Geometry": Geometry}

@@ -22,8 +22,10 @@ assert not torch.distributed.is_initialized()
 for name, module in list(sys.modules.items()):
     if name.partition(".")[0] == "torch":
         assert module is sys.modules[module.__spec__.name], name
-        ours = name.replace("torch", "stridewise", 1)
-        assert module is sys.modules[ours] and module.__name__.startswith("stridewise")
+        ours = sys.modules[name.replace("torch", "stridewise", 1)]
+        assert module.__name__ == ours.__name__
+        functions = [each for each in dir(ours) if callable(getattr(ours, each))]
+        assert all(getattr(module, each) is getattr(ours, each) for each in functions), name
 try:
     import torch.nn.quantized
 except ModuleNotFoundError as error:

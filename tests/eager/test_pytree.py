@@ -23,7 +23,7 @@ class Pair:
 
 @pytest.fixture
 def with_pairs(monkeypatch):
-    node = pytree.Node(lambda pair: vars(pair).values(), lambda like, new: Pair(*new), vars)
+    node = pytree.Node(lambda pair: vars(pair).values(), type, lambda new, kind: kind(*new), vars)
     monkeypatch.setitem(pytree.REGISTRY, Pair, node)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import branding
 
 __all__ = [
     "bfloat16", "can_cast", "complex64", "complex128", "finfo", "float16", "float32", "float64",
@@ -46,7 +47,7 @@ class DType:
         return numpy_named(self.name)
 
     def __repr__(self) -> str:
-        return f"stridewise.{self.name}"
+        return f"{branding.package}.{self.name}"
 
     def to_real(self) -> DType:
         return float32 if self is complex64 else float64 if self is complex128 else self

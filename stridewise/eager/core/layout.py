@@ -9,6 +9,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stridewise.eager.core import branding
+
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
@@ -22,7 +24,7 @@ class MemoryFormat(enum.Enum):
     channels_last_3d = enum.auto()
 
     def __repr__(self) -> str:
-        return f"stridewise.{self.name}"
+        return f"{branding.package}.{self.name}"
 
     __str__ = __repr__
 
@@ -33,7 +35,7 @@ class Layout(enum.Enum):
     strided = enum.auto()
 
     def __repr__(self) -> str:
-        return f"stridewise.{self.name}"
+        return f"{branding.package}.{self.name}"
 
     __str__ = __repr__
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex, overload
 
 from stridewise.eager.capturing.trust import trusted
-from stridewise.eager.core import layout
+from stridewise.eager.core import branding, layout
 from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.core.dtypes import (
     NUMBER_KINDS,
@@ -42,7 +42,7 @@ class Size(tuple[int, ...]):
         return Size(tuple.__add__(self, other))
 
     def __repr__(self) -> str:
-        return f"stridewise.Size({list(self)})"
+        return f"{branding.package}.Size({list(self)})"
 
 
 class Spec:

@@ -1,0 +1,104 @@
+"""What libraries call of PyTorch's internals on their ordinary paths, and what that is here."""
+
+from __future__ import annotations
+
+import enum
+import importlib.metadata
+import typing
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from stridewise import compiler, library, version
+from stridewise._stand_in import SITE
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core import overrides
+from stridewise.eager.core.devices import Device
+from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.spec import Size
+from stridewise.eager.core.state import local
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.custom.operators import OPERATORS
+
+(_DISTRIBUTION,) = importlib.metadata.distributions(name="torch", path=[SITE])
+_VERSION = version._Version(_DISTRIBUTION.version)
+_refused_libraries: list[str] = []
+
+
+def _ignored(*args: Any, **kwargs: Any) -> None:
+    """A hint, or a registration, for machinery that is not here."""
+
+
+def _unchanged(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+def _graph_break(msg: str = "") -> None:
+    if compiler.is_dynamo_compiling() and (recorder := local.state.recorder) is not None:
+        recorder.flush(Reason("the program asks for a graph break", "take that call out"))
+
+
+def _load_library(path: str) -> NoReturn:
+    """It fails as a library that cannot be loaded does, which packages are prepared for."""
+    _refused_libraries.append(path)
+    raise OSError(f"{path} is built against PyTorch's C++, so Stridewise cannot load it")
+
+
+def _register_fake(op: Any, func: Any = None, /, **options: Any) -> Callable[..., Any]:
+    """A package may go on to describe the operators that its library would have defined."""
+    if _refused_libraries and isinstance(op, str) and op not in OPERATORS:
+        return func or _unchanged
+    registered: Callable[..., Any] = library.register_fake(op, func, lib=options.get("lib"))
+    return registered
+
+
+_DispatchKey = enum.Flag("_DispatchKey", "CPU CUDA Meta AutocastCPU AutocastCUDA AutocastXPU")
+_BROADCASTING_LIST = list  # TorchScript's name for "an int, or so many of them".
+
+SUBSTITUTES: dict[str, dict[str, Any]] = {
+    "torch": {"__version__": _VERSION},
+    "torch.version": {"__version__": _VERSION, "git_version": "unknown", "xpu": None},
+    "torch.torch_version": {"TorchVersion": version._Version, "__version__": _VERSION},
+    "torch.types": {
+        "Device": Device | str | int | None,
+        "Number": int | float | bool,
+        "_device": Device,
+        "_dtype": DType,
+        "_size": Size | list[int] | tuple[int, ...],
+        "Tensor": Tensor,
+    },
+    "torch._C": {
+        "DispatchKey": _DispatchKey,
+        "DispatchKeySet": _DispatchKey,
+        "DisableTorchFunctionSubclass": overrides.suspended,
+        "_get_tracing_state": _ignored,
+        "_log_api_usage_once": _ignored,
+    },
+    "torch._dynamo": {
+        "allow_in_graph": compiler.allow_in_graph,
+        "assume_constant_result": compiler.assume_constant_result,
+        "config": SimpleNamespace(cache_size_limit=8, recompile_limit=8, suppress_errors=False),
+        "disable": compiler.disable,
+        "graph_break": _graph_break,
+        "is_compiling": compiler.is_compiling,
+        "mark_dynamic": _ignored,
+        "mark_static": _ignored,
+        "mark_static_address": _ignored,
+        "maybe_mark_dynamic": _ignored,
+        "reset": compiler.reset,
+    },
+    "torch._dynamo.utils": {"is_compile_supported": lambda device_type: True},
+    "torch.fx": {"wrap": _unchanged},
+    "torch.jit.annotations": {
+        **{name: getattr(typing, name) for name in ("Any", "Dict", "List", "Optional", "Tuple")},
+        **{f"BroadcastingList{length}": _BROADCASTING_LIST for length in (1, 2, 3)},
+    },
+    "torch.library": {"register_fake": _register_fake},
+    "torch.onnx": {"is_in_onnx_export": _never, "register_custom_op_symbolic": _ignored},
+    "torch.onnx.symbolic_helper": {"parse_args": lambda *kinds: _unchanged},
+    "torch.ops": {"load_library": _load_library},
+}
