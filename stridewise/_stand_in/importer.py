@@ -95,6 +95,11 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         assert spec is not None
         ours = importlib.import_module(_our_name(name)) if _is_ours(name) else None
         sys.modules[name] = Facade(spec, ours) if name in _FACADES or ours is None else ours
+        # Importing one again would put it in its package, over a function of the same name.
+        for loaded, child in list(sys.modules.items()):
+            alias = THEIRS + loaded.removeprefix(OURS)
+            if loaded.startswith(f"{_our_name(name)}.") and alias not in _FACADES:
+                sys.modules.setdefault(alias, child)
 
 
 def _our_name(module: str) -> str:

@@ -12,10 +12,8 @@ _FSDP = """BackwardPrefetch CPUOffload FullOptimStateDictConfig FullStateDictCon
     FullyShardedDataParallel MixedPrecision ShardedOptimStateDictConfig ShardedStateDictConfig
     ShardingStrategy StateDictType"""
 _FSDP2 = "CPUOffloadPolicy FSDPModule MixedPrecisionPolicy OffloadPolicy fully_shard"
-_DTENSOR = (
-    """DTensor DeviceMesh Partial Placement Replicate Shard distribute_module
+_DTENSOR = """DTensor DeviceMesh Partial Placement Replicate Shard distribute_module
     distribute_tensor"""
-)
 
 PLACEHOLDERS = {
     # Sharding.
