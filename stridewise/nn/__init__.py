@@ -3,6 +3,8 @@
 import typing
 
 from stridewise.nn import (
+    attention as attention,
+    common_types as common_types,
     functional as functional,
     init as init,
     modules as modules,
@@ -16,6 +18,6 @@ from stridewise.nn.parameter import Buffer as Buffer, Parameter as Parameter
 
 if not typing.TYPE_CHECKING:  # Type checkers cannot compute a list, and go by the imports.
     __all__ = [
-        "functional", "init", "modules", "parallel", "parameter", "utils",
+        "attention", "functional", "init", "modules", "parallel", "parameter", "utils",
         "Buffer", "DataParallel", "Parameter", *modules.__all__,
     ]  # fmt: skip

@@ -1,5 +1,5 @@
 """Utilities around training: data loading, activation checkpoints and interchange."""
 
-from stridewise.utils import checkpoint, data, dlpack
+from stridewise.utils import checkpoint, data, dlpack, hooks
 
-__all__ = ["checkpoint", "data", "dlpack"]
+__all__ = ["checkpoint", "data", "dlpack", "hooks"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.capturing.effects import Setting
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
@@ -16,6 +17,8 @@ from stridewise.eager.ops.shared.validation import require_floating, require_sam
 from stridewise.nn.functional.dropouts import dropout
 
 __all__ = ["scaled_dot_product_attention"]
+
+may_use_blocks = Setting(True)  # `nn.attention.sdpa_kernel` changes it.
 
 
 def _product(rows: Tensor, shared: Tensor, grouped: bool) -> Tensor:
@@ -81,10 +84,13 @@ def scaled_dot_product_attention(
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise RuntimeError(f"{name}: query, key and value need at least 2 dimensions")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    is_fused = _is_fused_in_pytorch(query, key, value, attn_mask, dropout_p, enable_gqa)
+    may_fuse = may_use_blocks.get()
+    is_fused = may_fuse and _is_fused_in_pytorch(
+        query, key, value, attn_mask, dropout_p, enable_gqa
+    )
     needs_scores = dropout_p or (attn_mask is not None and is_tracked(attn_mask))
     arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, is_fused
-    if needs_scores or not _suits_blocks(query, key, value, enable_gqa):
+    if needs_scores or not (may_fuse and _suits_blocks(query, key, value, enable_gqa)):
         result = _with_whole_scores(*arguments, dropout_p)
     else:
         result = _in_blocks(*arguments)

@@ -11,7 +11,11 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import DeviceLike, DType, MemoryFormat, Tensor
 from stridewise.nn.modules.base.hooks import Hooked
-from stridewise.nn.modules.base.state import Stateful
+from stridewise.nn.modules.base.state import EXTRA_STATE, IncompatibleKeys, Stateful
+
+# Libraries import these from here.
+_EXTRA_STATE_KEY_SUFFIX = EXTRA_STATE
+_IncompatibleKeys = IncompatibleKeys
 
 
 def _missing_forward(self: Module, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,23 @@ __all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weigh
 M = TypeVar("M", bound=Module)
 
 
+def lengths_along(weight: Tensor, dim: int | None) -> Tensor:
+    """The norm of each slice along `dim`. None and -1 both mean the whole weight."""
+    if dim is None or dim == -1:
+        return weight.norm()
+    others = [each for each in range(weight.ndim) if each != dim % weight.ndim]
+    return weight.norm(2, others, keepdim=True) if others else weight.abs()
+
+
+def as_matrix(weight: Tensor, dim: int) -> Tensor:
+    return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
+
+
+def output_dim(module: Module) -> int:
+    """The dimension of a layer's weight that counts its outputs."""
+    return 1 if getattr(module, "transposed", False) else 0
+
+
 @dataclasses.dataclass
 class Reparametrization:
     """A forward pre-hook that sets the attribute `name`."""
@@ -45,16 +62,10 @@ class Reparametrization:
 class WeightNorm(Reparametrization):
     dim: int | None
 
-    def lengths(self, weight: Tensor) -> Tensor:
-        if self.dim is None or self.dim == -1:
-            return weight.norm()
-        others = [dim for dim in range(weight.ndim) if dim != self.dim % weight.ndim]
-        return weight.norm(2, others, keepdim=True) if others else weight.abs()
-
     def compute(self, module: Module) -> Tensor:
         length: Tensor = getattr(module, f"{self.name}_g")
         direction: Tensor = getattr(module, f"{self.name}_v")
-        return direction * (length / self.lengths(direction))
+        return direction * (length / lengths_along(direction, self.dim))
 
 
 @dataclasses.dataclass
@@ -64,7 +75,7 @@ class SpectralNorm(Reparametrization):
     dim: int
 
     def matrix(self, weight: Tensor) -> Tensor:
-        return weight.movedim(self.dim, 0).reshape(weight.shape[self.dim], -1)
+        return as_matrix(weight, self.dim)
 
     def unit(self, vector: Tensor) -> Tensor:
         return F.normalize(vector, dim=0, eps=self.eps)
@@ -90,7 +101,7 @@ def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     """Learn a weight's length, `name_g`, apart from its direction, `name_v`."""
     hook, weight = WeightNorm(name, dim), module.get_parameter(name)
     delattr(module, name)
-    module.register_parameter(f"{name}_g", Parameter(hook.lengths(weight)))
+    module.register_parameter(f"{name}_g", Parameter(lengths_along(weight, dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
     hook(module, ())
     module.register_forward_pre_hook(hook)
@@ -107,8 +118,7 @@ def spectral_norm(
     """Divide a weight by its largest singular value, which power iteration tracks in training."""
     if n_power_iterations <= 0:
         raise ValueError(f"n_power_iterations must be positive, but got {n_power_iterations}")
-    if dim is None:
-        dim = 1 if getattr(module, "transposed", False) else 0
+    dim = output_dim(module) if dim is None else dim
     hook, weight = SpectralNorm(name, n_power_iterations, eps, dim), module.get_parameter(name)
     delattr(module, name)
     module.register_parameter(f"{name}_orig", weight)

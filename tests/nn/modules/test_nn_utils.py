@@ -8,6 +8,7 @@ import pytest
 import stridewise
 from stridewise import nn
 from stridewise.testing import assert_close
+from tests.nn.oracle import assert_as_in_pytorch, values
 
 torch = pytest.importorskip("torch")
 
@@ -102,3 +103,70 @@ def test_reparametrized_weights_match_pytorch(kind, layer, name):
     )
     ours.load_state_dict({k: stridewise.tensor(v.numpy()) for k, v in theirs.state_dict().items()})
     assert run(stridewise, ours) == pytest.approx(run(torch, theirs), abs=1e-4)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", ["Linear", "Conv1d", "ConvTranspose1d"])
+def test_fusing_a_batch_norm(kind, bias):
+    is_linear = kind == "Linear"
+    layer = getattr(nn, kind)(*(3, 4) if is_linear else (3, 4, 2), bias=bias)
+    norm, x = nn.BatchNorm1d(4), stridewise.randn(5, 3, 3)
+    x = x[0] if is_linear else x
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    norm(layer(x))
+    fuse = nn.utils.fuse_linear_bn_eval if is_linear else nn.utils.fuse_conv_bn_eval
+    with pytest.raises(AssertionError, match="evaluation"):
+        fuse(layer, norm)
+    options = {"transpose": True} if "Transpose" in kind else {}
+    assert_close(fuse(layer.eval(), norm.eval(), **options)(x), norm(layer(x)))
+
+
+def test_skipping_initialisation(monkeypatch):
+    devices = []
+    monkeypatch.setattr(nn.init, "uniform_", lambda x, *bounds: devices.append(x.device.type))
+    layer = nn.utils.skip_init(nn.Linear, 3, 2)
+    assert (layer.weight.device.type, layer.weight.shape) == ("cpu", (2, 3))
+    assert devices == ["meta", "meta"]
+    with pytest.raises(RuntimeError, match="device"):
+        nn.utils.skip_init(nn.ReLU)
+
+
+def test_converting_the_layout_of_filters():
+    def scenario(lib):
+        model = lib.nn.ModuleList([lib.nn.Conv2d(3, 4, 2), lib.nn.ConvTranspose3d(3, 4, 2)])
+        lib.nn.utils.convert_conv2d_weight_memory_format(model, lib.channels_last)
+        first = [layer.weight.stride() for layer in model]
+        lib.nn.utils.convert_conv3d_weight_memory_format(model, lib.channels_last_3d)
+        return first, [layer.weight.stride() for layer in model]
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_the_older_functional_call():
+    layer, x = nn.Linear(2, 2, bias=False), stridewise.randn(2)
+    with pytest.warns(FutureWarning):
+        assert_close(nn.utils.stateless.functional_call(layer, {"weight": stridewise.eye(2)}, x), x)
+
+
+def test_handles_for_hooks_of_ones_own():
+    hooks, flags = {}, {}
+    with stridewise.utils.hooks.RemovableHandle(hooks, extra_dict=flags) as handle:
+        hooks[handle.id], flags[handle.id] = print, True
+    assert hooks == flags == {}
+    assert isinstance(nn.ReLU().register_forward_hook(print), type(handle))
+
+
+@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION"])
+def test_choosing_a_kernel_for_attention(backend):
+    def scenario(lib):
+        x = values(lib, 2, 20, 3, 4).transpose(1, 2)
+        with lib.nn.attention.sdpa_kernel(getattr(lib.nn.attention.SDPBackend, backend)):
+            inside = lib.nn.functional.scaled_dot_product_attention(x, x, x)
+        return (
+            inside,
+            inside.stride(),
+            lib.nn.functional.scaled_dot_product_attention(x, x, x).stride(),
+        )
+
+    assert_as_in_pytorch(scenario)

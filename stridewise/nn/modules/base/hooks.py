@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, restrict, set_producer
-from stridewise.eager.autograd.nodes import Gradients, Node, RemovableHandle
+from stridewise.eager.autograd.nodes import Gradients, Node
 from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.core.tensor import Tensor
+from stridewise.nn.modules.base.handles import RemovableHandle
 
 Hook = Callable[..., Any]
 HookTable = OrderedDict[int, Hook]
@@ -31,7 +32,8 @@ class FlaggedHook:
 
 
 def add_hook(table: HookTable, hook: Hook, prepend: bool = False, **flags: bool) -> RemovableHandle:
-    handle = RemovableHandle(table, FlaggedHook(hook, **flags) if any(flags.values()) else hook)
+    handle = RemovableHandle(table)
+    table[handle.id] = FlaggedHook(hook, **flags) if any(flags.values()) else hook
     table.move_to_end(handle.id, last=not prepend)
     return handle
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stridewise.eager.autograd.modes import no_grad
-from stridewise.eager.autograd.nodes import RemovableHandle
 from stridewise.eager.core.tensor import Tensor
+from stridewise.nn.modules.base.handles import RemovableHandle
 from stridewise.nn.modules.base.hooks import Hook, HookTable, add_hook, hooks_in
 from stridewise.nn.modules.base.members import Members
 from stridewise.nn.parameter import Parameter
