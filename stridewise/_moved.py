@@ -33,15 +33,34 @@ _INTO_FOLDERS = {
     "nn.modules.base": "hooks layer members state",
     "nn.functional.losses": "classification sequences",
 }
-MOVED = {  # From the old path to the new one.
-    f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"
-    for folder, names in _INTO_FOLDERS.items()
-    for name in names.split()
-} | {
-    "stridewise.nn.functional.losses": "stridewise.nn.functional.losses.regression",
-    "stridewise.nn.modules.attention": "stridewise.nn.modules.activation",
-    "stridewise.nn.modules.syncbatchnorm": "stridewise.nn.modules.batchnorm",
+# PyTorch has a module for each distribution. Here a family shares one.
+_FAMILIES = {
+    "categorical": "multinomial one_hot_categorical",
+    "composite": "independent mixture_same_family transformed_distribution",
+    "counts": "bernoulli binomial geometric negative_binomial poisson",
+    "distribution": "exp_family",
+    "location_scale": "cauchy gumbel laplace normal studentT uniform",
+    "matrices": "lkj_cholesky wishart",
+    "multivariate_normal": "lowrank_multivariate_normal",
+    "relaxed": "relaxed_bernoulli relaxed_categorical",
 }
+MOVED = (
+    {  # From the old path to the new one.
+        f"stridewise.{folder.rpartition('.')[0]}.{name}": f"stridewise.{folder}.{name}"
+        for folder, names in _INTO_FOLDERS.items()
+        for name in names.split()
+    }
+    | {
+        f"stridewise.distributions.{name}": f"stridewise.distributions.{family}"
+        for family, names in _FAMILIES.items()
+        for name in names.split()
+    }
+    | {
+        "stridewise.nn.functional.losses": "stridewise.nn.functional.losses.regression",
+        "stridewise.nn.modules.attention": "stridewise.nn.modules.activation",
+        "stridewise.nn.modules.syncbatchnorm": "stridewise.nn.modules.batchnorm",
+    }
+)
 
 
 class _Importer:
@@ -63,5 +82,11 @@ def install() -> None:
     for old, new in MOVED.items():
         if hasattr(sys.modules.get(old), "__path__"):  # A folder has taken the name.
             vars(sys.modules[old])["__getattr__"] = functools.partial(getattr, sys.modules[new])
-        elif old.startswith("stridewise.nn."):  # Programs reach these as attributes too.
+    attach("stridewise.nn")
+
+
+def attach(package: str) -> None:
+    """Import the old paths inside a package, because programs reach them as attributes too."""
+    for old in MOVED:
+        if old.startswith(f"{package}."):
             importlib.import_module(old)

@@ -22,7 +22,7 @@ from stridewise.eager.ops.creation.random import (
 )
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.ops.shared.validation import require
+from stridewise.eager.ops.shared.validation import require, require_same_dtype
 
 
 def _depending_on(draws: Tensor, *parameters: Operand) -> Tensor:
@@ -182,6 +182,83 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     require(input >= 0, "invalid Poisson rate, expected rate to be non-negative")
     counts = POISSON_QUANTILE(open_uniform(input._spec, generator), input.detach().double())
     return _depending_on(counts.to(input.dtype), input)
+
+
+def _binomial_quantile(xp: Any, level: Any, count: Any, p: Any) -> Any:
+    """By bisection: the least number of successes whose cumulative probability reaches `level`."""
+    from scipy import special
+
+    low, high = xp.zeros_like(level), xp.floor(count)
+    while (is_open := low < high).any():
+        middle = xp.floor((low + high) / 2)
+        is_enough = special.betainc(middle + 1, count - middle, p) <= 1 - level
+        low = xp.where(is_open & ~is_enough, middle + 1, low)
+        high = xp.where(is_open & is_enough, middle, high)
+    return high
+
+
+BINOMIAL_QUANTILE = Elementwise(
+    "binomial_quantile", "level, count, p", kernel=_binomial_quantile, accepts=FLOATING
+)
+
+
+@operator(method=False, out=False)
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    """The number of successes in `count` trials, each of which has the chance `prob`."""
+    if not (count.dtype.is_floating_point and prob.dtype.is_floating_point):
+        raise ValueError(f"binomial needs floats, but got {count.dtype.name} and {prob.dtype.name}")
+    require_same_dtype("binomial", count, prob)
+    is_valid = (count >= 0) & (count <= 2**52) & (prob >= 0) & (prob <= 1)
+    require(is_valid, "binomial expects every count in [0, 2**52] and every probability in [0, 1]")
+    levels = open_uniform(is_valid._spec, generator)
+    successes = BINOMIAL_QUANTILE(levels, count.detach().double(), prob.detach().double())
+    return _depending_on(successes.to(count.dtype), count, prob)
+
+
+def _log_gamma_quantile(xp: Any, level: Any, shape: Any) -> Any:
+    from scipy import special
+
+    # Near 0 the distribution function is `x ** shape / gamma(shape + 1)`, and x may underflow.
+    near_zero = (xp.log(level) + special.gammaln(shape + 1)) / shape
+    return xp.where(near_zero < -40, near_zero, xp.log(special.gammaincinv(shape, level)))
+
+
+def _log_gamma_quantile_slope(grad: Tensor, level: Tensor, shape: Tensor) -> Tensor:
+    """It has no closed form. A central difference in float64 is good to about nine digits."""
+    step = shape * 2e-5
+    rise = LOG_GAMMA_QUANTILE(level, shape + step) - LOG_GAMMA_QUANTILE(level, shape - step)
+    slope: Tensor = rise / (2 * step)
+    return grad * slope
+
+
+LOG_GAMMA_QUANTILE: Elementwise = Elementwise(
+    "log_gamma_quantile",
+    "level, shape",
+    kernel=_log_gamma_quantile,
+    accepts=FLOATING,
+    derivatives={"shape": _log_gamma_quantile_slope},
+)
+
+
+def _log_gammas(concentration: Tensor) -> Tensor:
+    """A quantile at a random level: unlike a draw by rejection, it is smooth in its parameter."""
+    require_floats("gamma", concentration.dtype)
+    levels = open_uniform(concentration._spec, None)
+    logarithms: Tensor = LOG_GAMMA_QUANTILE(levels, concentration.double())
+    return logarithms
+
+
+def standard_gamma(concentration: Tensor) -> Tensor:
+    """Positive draws from gamma distributions of rate 1, with their pathwise gradients."""
+    dtype = concentration.dtype
+    return _log_gammas(concentration).exp().clamp(min=dtypes.finfo(dtype).tiny).to(dtype)
+
+
+def dirichlet(concentration: Tensor) -> Tensor:
+    """Draws from inside the simplex along the last dimension, with their pathwise gradients."""
+    limits = dtypes.finfo(concentration.dtype)
+    shares = _log_gammas(concentration).softmax(-1)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
 
 
 @operator()
