@@ -37,7 +37,7 @@ def rebuild_tensor(
     spec = make_spec(shape, dtypes.named(dtype), storage.device, strides)
     end = (offset + spec.span) * spec.dtype.itemsize if spec.numel else 0
     if len(shape) != len(strides) or min((offset, *strides)) < 0 or end > storage.nbytes():
-        raise RuntimeError(f"corrupt pickle: {spec} at offset {offset} lies outside {storage}")
+        raise RuntimeError(f"corrupt pickle: {spec} at offset {offset} lies outside its storage")
     with overrides.suspended():
         return wrap(storage, spec, offset, cls=subclass or Tensor).requires_grad_(requires_grad)
 

@@ -1,3 +1,15 @@
-"""Downloading and caching weights."""
+"""Downloading weights. Loading code from repositories, as `hub.load` does, is not offered."""
 
-__all__: list[str] = []
+from urllib.parse import urlparse as urlparse
+
+from stridewise.utils._downloads import (
+    HASH_REGEX as HASH_REGEX,
+    _get_torch_home as _get_torch_home,
+    download_url_to_file,
+    get_dir,
+    load_state_dict_from_url,
+    set_dir,
+)
+from stridewise.utils._progress import tqdm as tqdm
+
+__all__ = ["download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]

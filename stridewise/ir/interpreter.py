@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.eager.core.dtypes import DType, cast_number
+from stridewise.eager.core.dtypes import DType, cast_number, castable
 from stridewise.eager.core.primitive import PRIMITIVES, Primitive
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.runtime import philox
@@ -100,7 +100,7 @@ class Interpreter:
         return self._positions([node.attrs["index"]], node.shape)[0]
 
     def _convert(self, node: Node, source: Array) -> Array:
-        return source
+        return castable(np.asarray(source), node.dtype)
 
     def _philox(self, node: Node, seed: Array, positions: Array) -> Array:
         return philox.words_at(np, int(seed.flat[0]), positions)

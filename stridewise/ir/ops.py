@@ -16,10 +16,10 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType, Number
 
 BOOLS = (dtypes.bool_,)
-INTEGERS = (dtypes.uint8, dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)
+INTEGERS = (*dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED)
 FLOATS = (dtypes.float32, dtypes.float64)
 COMPUTED = BOOLS + INTEGERS + FLOATS
-STORED = (*COMPUTED, dtypes.float16, dtypes.bfloat16)  # Half types are only moved and converted.
+STORED = (*COMPUTED, *dtypes.HALVES, *dtypes.FLOAT8)  # Narrow floats are only moved and converted.
 
 
 class Kind(enum.Enum):

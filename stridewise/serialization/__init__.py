@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import os
-import stat
-from collections.abc import Iterator
 from typing import IO, Any
 
 from stridewise.serialization import checksums, container, tree
+from stridewise.serialization.files import File as File, reading, writing
 from stridewise.serialization.storages import CorruptFile, MapLocation
 
 __all__ = ["save", "load"]
 
-File = str | os.PathLike[str] | IO[bytes]
+_reading, _writing = reading, writing
 
 
 def save(
@@ -34,7 +31,7 @@ def save(
     entries = container.entries_of(arrays)
     sealed = checksums.sealed(metadata, entries)
     header, contents = container.lay_out_entries(sealed, entries)
-    with _writing(f) as file:
+    with writing(f) as file:
         for part in (header, *contents):
             container.write_all(file, part)
         file.flush()
@@ -56,7 +53,7 @@ def load(
     """
     _refuse_pickle_module(pickle_module)
     is_path = isinstance(f, (str, os.PathLike))
-    with _reading(f) as file:
+    with reading(f) as file:
         try:
             return _read(file, map_location, is_path)
         except CorruptFile as error:
@@ -89,45 +86,3 @@ def _read(file: IO[bytes], map_location: MapLocation, is_whole_file: bool) -> An
 def _refuse_pickle_module(pickle_module: object) -> None:
     if pickle_module is not None:
         raise NotImplementedError("pickle_module is not supported: checkpoints hold no code")
-
-
-@contextlib.contextmanager
-def _reading(f: File) -> Iterator[IO[bytes]]:
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(f, "rb")) if isinstance(f, (str, os.PathLike)) else f
-        if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
-            raise TypeError(f"expected a path or a binary file, but got {type(f).__name__}")
-        yield file if file.seekable() else io.BytesIO(file.read())
-
-
-@contextlib.contextmanager
-def _writing(f: File) -> Iterator[IO[bytes]]:
-    if not isinstance(f, (str, os.PathLike)):
-        if isinstance(f, io.TextIOBase) or not hasattr(f, "write"):
-            raise TypeError(f"expected a path or a binary file, but got {type(f).__name__}")
-        yield f
-    elif os.path.exists(f) and not os.path.isfile(f):  # A pipe or a device cannot be replaced.
-        with open(f, "wb") as file:
-            yield file
-    else:
-        with _replacing(os.path.realpath(f)) as replacement:
-            yield replacement
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[IO[bytes]]:
-    """A new file beside `path`, which takes its place if nothing goes wrong."""
-    folder, name = os.path.split(path)
-    if not os.path.isdir(folder):
-        raise RuntimeError(f"Parent directory {folder} does not exist.")
-    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.partial")
-    try:
-        with open(partial, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
-            yield file
-            os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the data.
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)

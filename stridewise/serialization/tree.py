@@ -107,7 +107,7 @@ class _Encoder:
             return {"tensor": self._tensors.setdefault(value, (len(self._tensors), path))[0]}
         if (kind is np.ndarray or isinstance(value, np.generic)) and is_plain(value.dtype):
             array = np.asarray(value)
-            name = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
+            name = array.dtype.name if array.dtype.name in dtypes.EXTENSIONS else array.dtype.str
             record = [self._add_entry(path, array), name, array.shape]
             return {"array" if kind is np.ndarray else "scalar": record}
         if (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
@@ -197,7 +197,7 @@ class _Decoder:
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
     """Whether the elements are nothing but their bytes. An array of objects holds addresses."""
-    return dtype.kind in "biufcmMSU" or dtypes.counterpart(dtype) is dtypes.bfloat16
+    return dtype.kind in "biufcmMSU" or dtypes.counterpart(dtype) is not None
 
 
 def plain_dtype(name: object) -> np.dtype[Any]:

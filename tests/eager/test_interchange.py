@@ -85,7 +85,7 @@ def test_a_read_only_array_is_never_written(share):
         (np.arange(3.0)[::-1], "negative stride"),
         (np.arange(3, dtype=">i4"), "byte order"),
         (np.arange(13, dtype="u1")[1:].view("i4"), "aligned"),
-        (np.arange(3, dtype="uint32"), "uint32"),
+        (np.arange(3, dtype="longdouble"), "supported are"),
     ],
 )
 def test_awkward_arrays_are_copied_or_refused(array, cause):
@@ -106,9 +106,9 @@ def test_dlpack_shares_memory_both_ways(name, by_capsule):
     for source, target in ((sw, torch), (torch, sw)):
         given = source.arange(12).view(3, 4).to(getattr(source, name)).t()[1:, ::2]
         taken = target.from_dlpack(source.utils.dlpack.to_dlpack(given) if by_capsule else given)
-        taken[0, 0] = 0
+        taken[0, 0] = 16
         assert taken.dtype is getattr(target, name) and taken.stride() == given.stride()
-        assert taken.tolist() == given.tolist() and not given[0, 0]
+        assert taken.tolist() == given.tolist() and given[0, 0] == 16
 
 
 def test_dlpack_refusals():

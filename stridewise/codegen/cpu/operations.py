@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
+from stridewise.codegen.cpu import float8
 from stridewise.codegen.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, I64, Function, Type, Value
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
 from stridewise.eager.core import dtypes
@@ -14,12 +15,16 @@ from stridewise.eager.runtime import philox
 _TYPES = {
     dtypes.bool_: I1,
     dtypes.uint8: I8,
+    dtypes.uint16: I16,
+    dtypes.uint32: I32,
+    dtypes.uint64: I64,
     dtypes.int8: I8,
     dtypes.int16: I16,
     dtypes.int32: I32,
     dtypes.int64: I64,
     dtypes.float16: F16,
     dtypes.bfloat16: I16,  # Only ever converted, and that with integer instructions.
+    **dict.fromkeys(dtypes.FLOAT8, I8),  # So are these.
     dtypes.float32: F32,
     dtypes.float64: F64,
 }
@@ -35,7 +40,7 @@ def memory_type(dtype: DType) -> Type:
 
 def constant(function: Function, value: Number, dtype: DType) -> Value:
     exact = dtypes.cast_number(value, dtype)
-    number = exact.view("int16") if dtype is dtypes.bfloat16 else exact
+    number = exact.view(f"i{dtype.itemsize}") if dtype.name in dtypes.EXTENSIONS else exact
     return function.constant(register_type(dtype), number.item())
 
 
@@ -49,20 +54,25 @@ def apply(op: str, dtype: DType, *operands: Value) -> Value:
         return (_FLOAT.get(op) or _EITHER.get(op) or FUNCTIONS[op])(*operands)
     if dtype is dtypes.bool_ and op in _BOOL:
         return _BOOL[op](*operands)
-    if not dtype.is_signed and op not in _SIGN_BLIND:
-        # Widened, unsigned numbers are signed ones that happen not to be negative.
+    if dtype is dtypes.bool_ and op not in _SIGN_BLIND:
         result = apply(op, dtypes.int16, *[each.cast("zext", I16) for each in operands])
-        return result if result.type.bits == 1 else result.cast("trunc", register_type(dtype))
+        return result if result.type.bits == 1 else result.cast("trunc", I1)
+    if not dtype.is_signed and op in _UNSIGNED:
+        return _UNSIGNED[op](*operands)
     return (_INTEGER.get(op) or _EITHER[op])(*operands)
 
 
 def convert(value: Value, source: DType, target: DType) -> Value:
     if source is target:
         return value
+    if source in dtypes.FLOAT8:
+        return convert(float8.decode(value, source), dtypes.float32, target)
     if source in dtypes.HALVES:
         if source is dtypes.float16:
             return convert(value.cast("fpext", F32), dtypes.float32, target)
         return convert((value.cast("zext", I32) << 16).cast("bitcast", F32), dtypes.float32, target)
+    if target in dtypes.FLOAT8:
+        return float8.encode(convert(value, source, dtypes.float32), target)
     if target in dtypes.HALVES:
         value = convert(value, source, dtypes.float32)
         return value.cast("fptrunc", F16) if target is dtypes.float16 else _to_bfloat16(value)
@@ -72,7 +82,9 @@ def convert(value: Value, source: DType, target: DType) -> Value:
     if source.is_floating_point and target.is_floating_point:
         return value.cast("fpext" if type.bits > value.type.bits else "fptrunc", type)
     if source.is_floating_point:
-        whole = value.cast("fptosi", I64 if type == I64 else I32)
+        whole = value.cast("fptosi", I64 if type == I64 or target is dtypes.uint32 else I32)
+        if target is dtypes.uint64:
+            whole = (value >= 2.0**63).select(value.cast("fptoui", I64), whole)
         # Out of range there is no right answer, but there must be some answer.
         return _resized(value.function.emit(whole.type, f"freeze {whole}"), type, signed=True)
     if target.kind is Kind.FLOAT:
@@ -136,17 +148,30 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return _signs_differ(a - quotient * b, b).select(quotient - 1, quotient)
 
 
-def _integer_power(a: Value, b: Value) -> Value:
+def _unsigned_divide(a: Value, b: Value) -> Value:
+    return a // b.intrinsic("umax", 1)  # Masked lanes hold 0.
+
+
+def _unsigned_power(a: Value, b: Value) -> Value:
     result, square = a.like(1), a
-    bits = a.type.bits - 1 if b.number is None else max(int(b.number).bit_length(), 1)
-    for bit in range(bits):
+    is_known = b.number is not None and b.number >= 0
+    for bit in range(int(b.number or 1).bit_length() if is_known else a.type.bits):
         result, square = ((b >> bit) & 1).ne(0).select(result * square, result), square * square
+    return result
+
+
+def _integer_power(a: Value, b: Value) -> Value:
     is_unit = a.eq(1) | a.eq(-1)
-    return (b < 0).select(is_unit.select((b & 1).ne(0).select(a, 1), 0), result)
+    return (b < 0).select(is_unit.select((b & 1).ne(0).select(a, 1), 0), _unsigned_power(a, b))
 
 
 def _shift_left(a: Value, b: Value) -> Value:
     return b.compare("ult", a.type.bits).select(a << b.intrinsic("umin", a.type.bits - 1), 0)
+
+
+def _shift_in_zeros(a: Value, b: Value) -> Value:
+    shifted = a.binary("lshr", b.intrinsic("umin", a.type.bits - 1))
+    return b.compare("ult", a.type.bits).select(shifted, 0)
 
 
 def _philox(seed: Value, position: Value) -> Value:
@@ -211,6 +236,20 @@ _INTEGER: dict[str, Operation] = {
     "remainder": lambda a, b: a - _floor_divide(a, b) * b,
     "pow": _integer_power,
     "philox": _philox,
+}
+_UNSIGNED: dict[str, Operation] = {
+    "lt": lambda a, b: a.compare("ult", b),
+    "le": lambda a, b: a.compare("ule", b),
+    "gt": lambda a, b: a.compare("ugt", b),
+    "ge": lambda a, b: a.compare("uge", b),
+    "abs": lambda x: x,
+    "signbit": lambda x: x.ne(x),
+    "maximum": lambda a, b: a.intrinsic("umax", b),
+    "minimum": lambda a, b: a.intrinsic("umin", b),
+    "bitwise_right_shift": _shift_in_zeros,
+    **dict.fromkeys(("trunc_divide", "floor_divide"), _unsigned_divide),
+    **dict.fromkeys(("fmod", "remainder"), lambda a, b: a - _unsigned_divide(a, b) * b),
+    "pow": _unsigned_power,
 }
 _BOOL: dict[str, Operation] = {
     **dict.fromkeys(("add", "maximum"), operator.or_),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from stridewise.eager.core import branding
 
 __all__ = [
     "bfloat16", "can_cast", "complex64", "complex128", "finfo", "float16", "float32", "float64",
+    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
     "get_default_dtype", "iinfo", "int8", "int16", "int32", "int64", "promote_types",
-    "set_default_dtype", "uint8",
+    "set_default_dtype", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 
 Number = bool | int | float | complex
@@ -40,7 +41,7 @@ class DType:
         self.itemsize = itemsize
         self.is_floating_point = kind is Kind.FLOAT
         self.is_complex = kind is Kind.COMPLEX
-        self.is_signed = name not in ("bool", "uint8")
+        self.is_signed = not name.startswith(("bool", "uint", "float8_e8m0"))
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -58,10 +59,18 @@ class DType:
 
 bool_ = DType("bool", Kind.BOOL, 1)
 uint8 = DType("uint8", Kind.INTEGER, 1)
+uint16 = DType("uint16", Kind.INTEGER, 2)
+uint32 = DType("uint32", Kind.INTEGER, 4)
+uint64 = DType("uint64", Kind.INTEGER, 8)
 int8 = DType("int8", Kind.INTEGER, 1)
 int16 = DType("int16", Kind.INTEGER, 2)
 int32 = DType("int32", Kind.INTEGER, 4)
 int64 = DType("int64", Kind.INTEGER, 8)
+float8_e4m3fn = DType("float8_e4m3fn", Kind.FLOAT, 1)
+float8_e4m3fnuz = DType("float8_e4m3fnuz", Kind.FLOAT, 1)
+float8_e5m2 = DType("float8_e5m2", Kind.FLOAT, 1)
+float8_e5m2fnuz = DType("float8_e5m2fnuz", Kind.FLOAT, 1)
+float8_e8m0fnu = DType("float8_e8m0fnu", Kind.FLOAT, 1)
 float16 = DType("float16", Kind.FLOAT, 2)
 bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
 float32 = DType("float32", Kind.FLOAT, 4)
@@ -71,7 +80,11 @@ complex128 = DType("complex128", Kind.COMPLEX, 16)
 
 INTEGERS = (uint8, int8, int16, int32, int64)
 HALVES = (float16, bfloat16)
-ALL = (bool_, *INTEGERS, *HALVES, float32, float64, complex64, complex128)
+WIDE_UNSIGNED = (uint16, uint32, uint64)
+FLOAT8 = (float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu)
+NARROW_FLOATS = frozenset({*HALVES, *FLOAT8})  # They are computed in float32.
+LIMITED = (*WIDE_UNSIGNED, *FLOAT8)  # They are for storing data, and mix with few others.
+ALL = (bool_, *INTEGERS, *HALVES, float32, float64, complex64, complex128, *LIMITED)
 NUMBER_KINDS: dict[type, Kind] = {
     bool: Kind.BOOL,
     int: Kind.INTEGER,
@@ -79,9 +92,29 @@ NUMBER_KINDS: dict[type, Kind] = {
     complex: Kind.COMPLEX,
 }
 
+
+class FloatFormat(NamedTuple):
+    fraction_bits: int
+    least_exponent: int  # Of a normal number.
+    largest: float
+
+
+FLOAT_FORMATS = {
+    float8_e4m3fn: FloatFormat(3, -6, 448.0),
+    float8_e4m3fnuz: FloatFormat(3, -7, 240.0),
+    float8_e5m2: FloatFormat(2, -14, 57344.0),
+    float8_e5m2fnuz: FloatFormat(2, -15, 57344.0),
+    float8_e8m0fnu: FloatFormat(0, -127, 2.0**127),
+    float16: FloatFormat(10, -14, 65504.0),
+    bfloat16: FloatFormat(7, -126, (2 - 2.0**-7) * 2.0**127),
+    float32: FloatFormat(23, -126, (2 - 2.0**-23) * 2.0**127),
+    float64: FloatFormat(52, -1022, (2 - 2.0**-52) * 2.0**1023),
+}
+# What NumPy has only from `ml_dtypes`.
+EXTENSIONS = {dtype.name: dtype for dtype in (bfloat16, *FLOAT8)}
+
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
-_BY_NUMPY = {np.dtype(dtype.name): dtype for dtype in ALL if dtype is not bfloat16}
-_FLOAT_FORMATS = {float16: (10, 15), bfloat16: (7, 127), float32: (23, 127), float64: (52, 1023)}
+_BY_NUMPY = {np.dtype(dtype.name): dtype for dtype in ALL if dtype.name not in EXTENSIONS}
 _default = float32
 
 
@@ -90,18 +123,18 @@ def named(name: str) -> DType:
 
 
 def numpy_named(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in EXTENSIONS:
         return np.dtype(name)
     import ml_dtypes  # It can take longer to load than the rest of the package together.
 
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
 def counterpart(dtype: np.dtype[Any]) -> DType | None:
     """The dtype that stands for one of NumPy's, if any does."""
     found = _BY_NUMPY.get(dtype)
-    return found or (bfloat16 if dtype.name == "bfloat16" and dtype.isnative else None)
+    return found or (EXTENSIONS.get(dtype.name) if dtype.isnative else None)
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
@@ -131,8 +164,10 @@ def get_default_dtype() -> DType:
 def set_default_dtype(d: DType) -> None:
     """Choose the dtype that Python floats become."""
     global _default
-    if not (isinstance(d, DType) and d.is_floating_point):
-        raise TypeError("only floating-point types are supported as the default type")
+    if not (isinstance(d, DType) and d.is_floating_point) or d in FLOAT8:
+        raise TypeError(
+            "only floating-point types of 16 bits or more are supported as the default type"
+        )
     _default = d
 
 
@@ -142,14 +177,20 @@ def default_of(kind: Kind) -> DType:
 
 
 def computed_in(dtype: DType) -> DType:
-    """The dtype that arithmetic runs in: half types are widened, and rounded once at the end."""
-    return float32 if dtype in HALVES else dtype
+    """The dtype that arithmetic runs in: narrow floats are widened, and rounded at the end."""
+    return float32 if dtype in NARROW_FLOATS else dtype
 
 
 @trusted
 def promote_types(type1: DType, type2: DType) -> DType:
     """The smallest dtype that holds both, where any float holds any integer."""
     low, high = sorted((type1, type2), key=lambda dtype: (dtype.kind, dtype.itemsize))
+    may_mix = low in WIDE_UNSIGNED and high.is_floating_point and high not in FLOAT8
+    if (low in LIMITED or high in LIMITED) and not (low is high or may_mix):
+        raise RuntimeError(
+            f"Promotion of {type1.name} and {type2.name} is not supported; convert one of them "
+            "with .to(dtype)"
+        )
     if high.is_complex and low is float64:
         return complex128
     if low is high or low.kind is not high.kind:
@@ -168,15 +209,46 @@ def can_cast(from_: DType, to: DType) -> bool:
 def cast_number(value: Number, dtype: DType) -> Any:
     """A Python number as a NumPy scalar. Integers wrap, as they do in a cast of a tensor."""
     if dtype.kind is Kind.INTEGER:
+        if dtype is uint64 and 2**63 <= value.real < 2**64:
+            return np.uint64(int(value.real))
         return np.int64(int(value.real)).astype(dtype.numpy)
+    if dtype.itemsize == 1 and dtype.is_floating_point:
+        return _to_float8(np.float32(value.real), dtype)[()]
     return dtype.numpy.type(value.real if dtype.is_floating_point else value)
+
+
+def castable(array: Any, dtype: DType) -> Any:
+    """An array that NumPy's own cast to the dtype turns into what PyTorch makes of `array`."""
+    if array.dtype == dtype.numpy or dtype.is_complex or dtype is bool_:
+        return array
+    array = array.real
+    if dtype in FLOAT8:
+        return _to_float8(array, dtype)
+    if dtype is uint32 and array.dtype.kind not in "biu":
+        return array.astype(np.int64)  # NumPy's vectors and scalars wrap negatives differently.
+    return array
+
+
+def _to_float8(array: Any, dtype: DType) -> Any:
+    """Rounded to nearest from float32. Only `float8_e4m3fn` saturates."""
+    wide = np.asarray(array, np.float32)
+    if dtype is float8_e8m0fnu:  # It is float32's exponent, and has no sign.
+        bits = wide.view(np.uint32) & 0x7FFFFFFF
+        exponent = (bits + 0x3FFFFF + (bits >= 0x800000)) >> 23
+        return np.asarray(np.minimum(exponent, 0xFF), np.uint8).view(dtype.numpy)
+    if dtype is float8_e4m3fn:
+        wide = np.asarray(wide.clip(-_LARGEST[dtype], _LARGEST[dtype]))
+    narrow = wide.astype(dtype.numpy)
+    if dtype is float8_e5m2:  # Of its three NaNs, PyTorch writes the last.
+        narrow.view(np.uint8)[np.isnan(wide)] |= 0x7F
+    return narrow
 
 
 def check_fits(value: Number, dtype: DType) -> None:
     """Refuse a number that is to be stored in a dtype too narrow for it."""
     if dtype.kind is Kind.INTEGER:
         limits = _INTEGER_LIMITS[dtype]
-        # A negative number wraps into uint8.
+        # A negative number wraps into an unsigned type.
         fits = (limits.min or -limits.max) <= value.real <= limits.max
     elif dtype.is_floating_point:
         fits = not _LARGEST[dtype] < abs(value.real) < float("inf")
@@ -193,13 +265,12 @@ class finfo:
         dtype = resolve(type, _default).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo() requires a floating-point dtype; use iinfo for {dtype}")
-        fraction_bits, greatest_exponent = _FLOAT_FORMATS[dtype]
+        fraction_bits, least_exponent, self.max = FLOAT_FORMATS[dtype]
         self.dtype = dtype.name
         self.bits = 8 * dtype.itemsize
         self.eps = 2.0**-fraction_bits
-        self.max = (2 - self.eps) * 2.0**greatest_exponent
-        self.min = -self.max
-        self.tiny = self.smallest_normal = 2.0 ** (1 - greatest_exponent)
+        self.tiny = self.smallest_normal = 2.0**least_exponent
+        self.min = -self.max if dtype.is_signed else self.tiny
         self.resolution = 10.0 ** math.ceil(math.log10(self.eps))
 
     def __repr__(self) -> str:
@@ -222,4 +293,4 @@ class iinfo:
 
 
 _LARGEST = {dtype: finfo(dtype).max for dtype in ALL if dtype.is_floating_point}
-_INTEGER_LIMITS = {dtype: iinfo(dtype) for dtype in INTEGERS}
+_INTEGER_LIMITS = {dtype: iinfo(dtype) for dtype in (*INTEGERS, *WIDE_UNSIGNED)}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stridewise.eager import upcalls
-from stridewise.eager.core import devices
+from stridewise.eager.core import devices, dtypes
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.runtime import memory
@@ -38,6 +38,8 @@ class Backend:
     def view(self, buffer: Array, spec: Spec, offset: int) -> Array:
         """A strided array over a flat array of bytes. The offset counts elements."""
         start = offset * spec.dtype.itemsize if spec.numel else 0
+        if start + spec.span * spec.dtype.itemsize > buffer.nbytes:  # NumPy trusts an empty buffer.
+            raise RuntimeError(f"{spec} does not fit in its storage of {buffer.nbytes} bytes")
         return np.ndarray(spec.shape, spec.dtype.numpy, buffer, start, spec.byte_strides)
 
     def upload(self, array: Array) -> Array:
@@ -87,7 +89,7 @@ class Backend:
         if fits and result.flags.writeable and not self._aliases(result, operands):
             return result
         copy = self.allocate(spec)
-        self.xp.copyto(copy, result, casting="unsafe")
+        self.xp.copyto(copy, dtypes.castable(result, spec.dtype), casting="unsafe")
         return copy
 
     def _aliases(self, result: Array, operands: Sequence[Any]) -> bool:

@@ -1,7 +1,7 @@
 """DLPack, the protocol by which array libraries share memory.
 
-NumPy makes and reads the capsules. It knows no bfloat16, so those cross as 16-bit integers, and
-the type code in the capsule is changed on the way. On a GPU, CuPy does all of that.
+NumPy makes and reads the capsules. It knows neither bfloat16 nor 8-bit floats, so those cross as
+integers, and the capsule's type code is changed on the way. On a GPU, CuPy does all of that.
 """
 
 from __future__ import annotations
@@ -17,7 +17,16 @@ from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.runtime import sharing
 from stridewise.eager.runtime.capsules import HOST_DEVICE, UNVERSIONED, header_of, is_named
 
-UNSIGNED, BFLOAT = 1, 4
+UNSIGNED = 1
+TYPE_CODES = {
+    dtypes.bfloat16: 4,
+    dtypes.float8_e4m3fn: 10,
+    dtypes.float8_e4m3fnuz: 11,
+    dtypes.float8_e5m2: 12,
+    dtypes.float8_e5m2fnuz: 13,
+    dtypes.float8_e8m0fnu: 14,
+}
+DISGUISED = {(code, 8 * dtype.itemsize): dtype for dtype, code in TYPE_CODES.items()}
 VERSION = (1, 0)
 
 
@@ -27,11 +36,11 @@ def export(tensor: Tensor, max_version: tuple[int, int] | None, copy: bool) -> o
     if not (array.flags.writeable or copy):
         # The protocol has a flag for this, but consumers ignore it.
         raise BufferError("this tensor shares the memory of a read-only array; clone() it first")
-    is_bfloat = tensor.dtype is dtypes.bfloat16
-    array = array.view(np.uint16) if is_bfloat else array
+    code = TYPE_CODES.get(tensor.dtype)
+    array = array.view(f"u{array.itemsize}") if code else array
     capsule = array.__dlpack__(max_version=max_version, copy=copy)
-    if is_bfloat:
-        header_of(capsule).type_code = BFLOAT
+    if code:
+        header_of(capsule).type_code = code
     return capsule
 
 
@@ -56,13 +65,13 @@ def consume(source: Any) -> Tensor:
     header = header_of(capsule)
     if header.device_type == gpu.DLPACK_TYPE:
         return gpu.from_dlpack(_Offer(capsule, (header.device_type, header.device_index)))
-    is_bfloat = (header.type_code, header.bits) == (BFLOAT, 16)
+    dtype = DISGUISED.get((header.type_code, header.bits))
     # An old capsule cannot say that it is read-only, so only one that the user made is written to.
     read_only = capsule is not source if is_named(capsule, UNVERSIONED) else None
-    if is_bfloat:
+    if dtype:
         header.type_code = UNSIGNED
     array = np.from_dlpack(_Offer(capsule))
-    return sharing.borrow(array.view(dtypes.bfloat16.numpy) if is_bfloat else array, read_only)
+    return sharing.borrow(array.view(dtype.numpy) if dtype else array, read_only)
 
 
 def _capsule_of(source: Any) -> object:

@@ -109,8 +109,9 @@ def _promoted(found: set[DType]) -> DType:
 def _converted(numbers: list[Any], natural: DType, dtype: DType) -> Array:
     if natural.is_complex and dtype.kind in (Kind.INTEGER, Kind.FLOAT):
         raise TypeError(f"cannot store complex numbers in a tensor of {dtype.name}")
+    widest = np.uint64 if dtype is dtypes.uint64 else WIDEST[dtype.kind]
     try:
-        array: Array = np.array(numbers, WIDEST[dtype.kind])
+        array: Array = np.array(numbers, widest)
     except (OverflowError, ValueError) as error:
         kind = RuntimeError if natural.is_floating_point else ValueError
         raise kind(f"a value cannot be converted to {dtype.name}: overflow ({error})") from None

@@ -50,6 +50,11 @@ class SharedMemory:
         return True
 
 
+def elements_of(storage: Storage, dtype: dtypes.DType = dtypes.uint8) -> Tensor:
+    """A whole storage as a vector."""
+    return wrap(storage, make_spec((storage.nbytes() // dtype.itemsize,), dtype, storage.device))
+
+
 def borrow(array: Array, read_only: bool | None = None, device: Device = CPU) -> Tensor:
     """A tensor over an array's memory. By default it is read-only if the array is."""
     if is_on_gpu(array):

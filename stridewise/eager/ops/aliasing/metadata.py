@@ -6,11 +6,11 @@ from stridewise.eager.autograd import history
 from stridewise.eager.capturing.effects import note_placement
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.layout import contiguous_strides, integers, suggested_format
-from stridewise.eager.core.spec import make_spec
 from stridewise.eager.core.state import AUTOGRAD
 from stridewise.eager.core.storage import Storage
-from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Sequence, Tensor
+from stridewise.eager.ops.python.placement import TypedStorage
+from stridewise.eager.runtime.sharing import elements_of
 
 
 def _become(input: Tensor, view: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def resize_as_(
 @method
 def set_(
     input: Tensor,
-    source: Tensor | Storage | None = None,
+    source: Any = None,
     storage_offset: int = 0,
     size: Sequence[int] | None = None,
     stride: Sequence[int] | None = None,
@@ -98,10 +98,14 @@ def set_(
     """Share the memory of a tensor or a storage from now on; given neither, become empty."""
     if history.is_tracked(input):
         raise RuntimeError("set_() on a tensor that requires grad must run under no_grad()")
-    if source is None:
+    if isinstance(source, TypedStorage):
+        source = source._elements()
+    elif source is None:
         source = input.new_empty(0)
     elif isinstance(source, Storage):
-        source = _storage_as_vector(wrap(source, make_spec((0,), input.dtype, source.device)))
+        source = _storage_as_vector(elements_of(source, input.dtype))
+    elif not isinstance(source, Tensor):
+        raise TypeError(f"set_() needs a tensor or a storage, not {type(source).__name__}")
     if (source.dtype, source.device) != (input.dtype, input.device):
         raise RuntimeError(
             f"cannot set a {input.dtype.name} tensor on {input.device} to a "

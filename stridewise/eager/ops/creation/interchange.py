@@ -6,16 +6,17 @@ import numpy as np
 
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.capturing.reasons import needs_memory
-from stridewise.eager.capturing.trust import trusted_transform
+from stridewise.eager.capturing.trust import never_trusted, trusted_transform
 from stridewise.eager.core import devices, dtypes
 from stridewise.eager.core.declare import attribute, method, operator
 from stridewise.eager.core.spec import make_spec
 from stridewise.eager.core.state import local
+from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import own
 from stridewise.eager.core.transforms import lifted, plain
 from stridewise.eager.cuda import interchange as gpu
-from stridewise.eager.hints import Any, Device, DeviceLike, DType, MemoryFormat, Tensor
-from stridewise.eager.runtime import capsules, dlpack, nested, sharing
+from stridewise.eager.hints import Any, Device, DeviceLike, DType, Layout, MemoryFormat, Tensor
+from stridewise.eager.runtime import capsules, dlpack, mappings, nested, sharing
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
 
@@ -31,8 +32,8 @@ def _copy_of(array: Array, dtype: DType) -> Tensor:
         steps = [abs(stride) // array.itemsize for stride in array.strides]
         spec = spec.restrided(spec.shape, steps).in_format(MemoryFormat.preserve_format)
     copy = HOST.allocate(spec)
-    drops_imaginary = not dtype.is_complex and dtype is not dtypes.bool_
-    local.state.quietly(np.copyto, copy, array.real if drops_imaginary else array, "unsafe")
+    quietly = local.state.quietly
+    quietly(np.copyto, copy, quietly(dtypes.castable, array, dtype), "unsafe")
     return own(copy, spec)
 
 
@@ -44,8 +45,10 @@ def _target(device: DeviceLike, source: Tensor) -> Device:
     return devices.resolve(device, local.state.default_device or source.device)
 
 
-def _adopted(data: Any) -> Any:
-    """Another library's GPU array as a tensor over its memory; anything else as it is."""
+def _adopted(data: Any, dtype: DType | None) -> Any:
+    """A storage or another library's GPU array as a tensor over it; anything else as it is."""
+    if isinstance(data, Storage):
+        return sharing.elements_of(data, dtypes.resolve(dtype, dtypes.uint8))
     is_foreign = not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__")
     return gpu.from_interface(data) if is_foreign else data
 
@@ -60,7 +63,7 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of numbers, nested sequences, an array or a tensor."""
-    data, dtype = _adopted(data), _resolved(dtype)
+    data, dtype = _adopted(data, dtype), _resolved(dtype)
     if isinstance(data, Tensor):
         values = data._alias(data._spec, data._offset) if lifted(data) is None else data.detach()
         result = values.to(_target(device, data), dtype, copy=True)
@@ -79,7 +82,7 @@ def tensor(
 @converter
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """A tensor of the data that shares its memory and history where it can."""
-    data = _adopted(data)
+    data = _adopted(data, dtype)
     if isinstance(data, np.ndarray) and _resolved(dtype) in (None, dtypes.counterpart(data.dtype)):
         data = sharing.borrow(data)
     if isinstance(data, Tensor):
@@ -97,7 +100,7 @@ def asarray(
     requires_grad: bool | None = None,
 ) -> Tensor:
     """Like `as_tensor`, and for buffers too. `copy` demands a copy, or forbids one."""
-    obj = _adopted(obj)
+    obj = _adopted(obj, dtype)
     if isinstance(obj, np.ndarray) and not copy:
         obj = sharing.borrow(obj)
     elif isinstance(obj, (bytes, bytearray, memoryview)):
@@ -128,6 +131,27 @@ def frombuffer(
     """A vector that shares the memory of a Python buffer. The offset counts bytes."""
     array = np.frombuffer(buffer, dtypes.resolve(dtype, dtype).numpy, count, offset)
     return sharing.borrow(array).requires_grad_(requires_grad)
+
+
+@converter
+@never_trusted
+def from_file(
+    filename: Any,
+    shared: bool | None = None,
+    size: int | None = 0,
+    *,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    device: DeviceLike = None,
+    pin_memory: bool = False,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A vector that maps a file's first `size` elements. Writes reach the file only if `shared`."""
+    if devices.resolve(device, devices.CPU) is not devices.CPU:
+        raise RuntimeError(f"a file can only be mapped on the CPU, not on {device}")
+    dtype = dtypes.resolve(dtype, dtypes.get_default_dtype())
+    storage = mappings.of_file(filename, bool(shared), (size or 0) * dtype.itemsize)
+    return sharing.elements_of(storage, dtype).requires_grad_(requires_grad)
 
 
 @converter

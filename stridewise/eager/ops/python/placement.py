@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from stridewise.eager.capturing.trust import never_trusted
-from stridewise.eager.core.declare import attribute, method
-from stridewise.eager.core.spec import make_spec
+from stridewise.eager.core.declare import attribute, method, operator
 from stridewise.eager.core.storage import Storage
-from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, Iterator, MemoryFormat, Tensor
+from stridewise.eager.runtime import mappings, moving
+from stridewise.eager.runtime.sharing import elements_of
 
 
 class TypedStorage:
@@ -28,6 +28,17 @@ class TypedStorage:
 
     def data_ptr(self) -> int:
         return self._storage.data_ptr()
+
+    @property
+    def _cdata(self) -> int:
+        return id(self._storage)
+
+    def is_shared(self) -> bool:
+        return mappings.is_shared(self._storage)
+
+    def share_memory_(self) -> TypedStorage:
+        moving.share(self._elements())
+        return self
 
     def element_size(self) -> int:
         return self.dtype.itemsize
@@ -55,7 +66,7 @@ class TypedStorage:
         return "".join(f" {value}\n" for value in values) + summary
 
     def _elements(self) -> Tensor:
-        return wrap(self._storage, make_spec((self.size(),), self.dtype, self.device))
+        return elements_of(self._storage, self.dtype)
 
 
 @method
@@ -63,6 +74,26 @@ class TypedStorage:
 def storage(input: Tensor) -> TypedStorage:
     """The whole buffer that this tensor is a part of, as elements of its dtype."""
     return TypedStorage(input._storage, input.dtype)
+
+
+@operator(method=False, out=False, verbatim=True)
+def is_storage(obj: Any) -> bool:
+    return isinstance(obj, (Storage, TypedStorage))
+
+
+@method
+@never_trusted
+def share_memory_(input: Tensor) -> Tensor:
+    """Move the storage to memory that other processes can share. Its views move with it."""
+    moving.share(input)
+    return input
+
+
+@method
+@never_trusted
+def is_shared(input: Tensor) -> bool:
+    """Whether other processes can share the memory."""
+    return mappings.is_shared(input._storage)
 
 
 @method

@@ -1,0 +1,148 @@
+"""Storages over files that are mapped into memory: privately, or shared with other processes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime.sharing import SharedMemory, Window
+
+# Without it, Linux refuses a private mapping that would not fit in memory if it were all written.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def _c_library() -> Any:
+    """Python's own `mmap` would keep a descriptor open for as long as each mapping lives."""
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    library.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return library
+
+
+class Mapping:
+    """The first bytes of a file. Writes to a private mapping never reach the file."""
+
+    def __init__(self, descriptor: int, nbytes: int, is_shared: bool, filename: str | None) -> None:
+        self.nbytes, self.is_shared, self.filename = nbytes, is_shared, filename
+        self.descriptor: int | None = None  # Only memory without a name keeps one.
+        flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | MAP_NORESERVE
+        access, length = mmap.PROT_READ | mmap.PROT_WRITE, max(nbytes, 1)
+        address = _c_library().mmap(None, length, access, flags, descriptor, 0)
+        if address == MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot map {nbytes} bytes: {os.strerror(code)}", filename)
+        weakref.finalize(self, _c_library().munmap, address, length).atexit = False
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+        }
+
+    @classmethod
+    def of_unnamed(cls, descriptor: int, nbytes: int) -> Mapping:
+        """Of shared memory that other processes get by its descriptor, which this takes over."""
+        try:
+            mapping = cls(descriptor, nbytes, True, None)
+        except OSError:
+            os.close(descriptor)
+            raise
+        mapping.descriptor = descriptor
+        weakref.finalize(mapping, os.close, descriptor).atexit = False
+        return mapping
+
+    def storage(self, start: int = 0, stop: int | None = None) -> Storage:
+        """A storage over bytes that no other storage has; for one that may, see `Region.part`."""
+        return Region(self, start, self.nbytes if stop is None else stop).storage()
+
+
+class Region(SharedMemory):
+    """A storage's part of a mapping. A private one that nothing overlaps is as good as our own."""
+
+    def __init__(self, mapping: Mapping, start: int, stop: int) -> None:
+        super().__init__()
+        self.mapping, self.start, self.stop = mapping, start, stop
+        # The regions that were cut from one another, for as long as their bytes can be reached.
+        self._family: weakref.WeakKeyDictionary[Window, Region] = weakref.WeakKeyDictionary()
+
+    def is_live(self) -> bool:
+        return self.mapping.is_shared or bool(self.lent)
+
+    def storage(self) -> Storage:
+        nbytes = self.stop - self.start
+        window = Window(np.asarray(self.mapping)[self.start : self.stop], nbytes, False)
+        with _CUTTING:
+            for other_window, other in self._family.items():
+                if other.start < self.stop and self.start < other.stop:
+                    other.lent.add(window)
+                    self.lent.add(other_window)
+            self._family[window] = self
+        storage = Storage(np.asarray(window), nbytes, CPU)
+        storage.sharing = self
+        return storage
+
+    def part(self, start: int, stop: int) -> Storage:
+        """A storage over some of these bytes."""
+        region = Region(self.mapping, self.start + start, self.start + stop)
+        region._family = self._family
+        return region.storage()
+
+
+_CUTTING = threading.Lock()
+os.register_at_fork(after_in_child=_CUTTING._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def mapping_of(storage: Storage) -> Mapping | None:
+    return storage.sharing.mapping if isinstance(storage.sharing, Region) else None
+
+
+def is_shared(storage: Storage) -> bool:
+    mapping = mapping_of(storage)
+    return mapping is not None and mapping.is_shared
+
+
+def of_file(filename: str | os.PathLike[str], shared: bool, nbytes: int) -> Storage:
+    """A file's first bytes. If it is shared, it is made or extended to have them."""
+    if nbytes < 0:
+        raise RuntimeError(f"cannot map a negative number of bytes: {nbytes}")
+    try:
+        descriptor = os.open(filename, os.O_RDWR | os.O_CREAT if shared else os.O_RDONLY, 0o600)
+    except OSError as error:
+        raise RuntimeError(f"unable to open file <{filename}>: {error.strerror}") from error
+    try:
+        if (size := os.fstat(descriptor).st_size) < nbytes:
+            if not shared:
+                raise RuntimeError(
+                    f"file <{filename}> size <{size}> is smaller than the required mapping "
+                    f"size <{nbytes}>"
+                )
+            os.ftruncate(descriptor, nbytes)
+        name = os.path.abspath(filename) if shared else None
+        return Mapping(descriptor, nbytes, shared, name).storage()
+    finally:
+        os.close(descriptor)
+
+
+def new_shared(nbytes: int) -> Storage:
+    """Zeros that processes can share. They have no name, so they go with their last user."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("stridewise")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, max(nbytes, 1))
+    return Mapping.of_unnamed(descriptor, nbytes).storage()

@@ -1,0 +1,54 @@
+"""Opening what `save` and `load` are given: a path, or a binary file object."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from typing import IO
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+@contextlib.contextmanager
+def reading(f: File) -> Iterator[IO[bytes]]:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(f, "rb")) if isinstance(f, (str, os.PathLike)) else f
+        if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+            raise TypeError(f"expected a path or a binary file, but got {type(f).__name__}")
+        yield file if file.seekable() else io.BytesIO(file.read())
+
+
+@contextlib.contextmanager
+def writing(f: File) -> Iterator[IO[bytes]]:
+    if not isinstance(f, (str, os.PathLike)):
+        if isinstance(f, io.TextIOBase) or not hasattr(f, "write"):
+            raise TypeError(f"expected a path or a binary file, but got {type(f).__name__}")
+        yield f
+    elif os.path.exists(f) and not os.path.isfile(f):  # A pipe or a device cannot be replaced.
+        with open(f, "wb") as file:
+            yield file
+    else:
+        with replacing(os.path.realpath(f)) as replacement:
+            yield replacement
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """A new file beside `path`, which takes its place if nothing goes wrong."""
+    folder, name = os.path.split(path)
+    if not os.path.isdir(folder):
+        raise RuntimeError(f"Parent directory {folder} does not exist.")
+    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
+            yield file
+            os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the data.
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
