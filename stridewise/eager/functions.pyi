@@ -6,6 +6,7 @@ from stridewise.eager.hints import Device
 from stridewise.eager.hints import DeviceLike
 from stridewise.eager.hints import Dims
 from stridewise.eager.hints import Generator
+from stridewise.eager.hints import Layout
 from stridewise.eager.hints import Literal
 from stridewise.eager.hints import MemoryFormat
 from stridewise.eager.hints import Number
@@ -199,6 +200,7 @@ def fmod(input: Tensor, other: Operand, *, out: Any = ...) -> Tensor: "The remai
 def frac(input: Tensor, *, out: Any = ...) -> Tensor: "The fractional part, which has the input's sign."
 def frexp(input: Tensor, *, out: Any = ...) -> MantissaAndExponent: 'The inverse of `ldexp`, with a mantissa whose magnitude is in [0.5, 1).'
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike = ..., copy: builtins.bool | None = ...) -> Tensor: "A tensor that shares the memory of another library's array, or of a DLPack capsule."
+def from_file(filename: Any, shared: builtins.bool | None = ..., size: builtins.int | None = ..., *, dtype: DType | None = ..., layout: Layout | None = ..., device: DeviceLike = ..., pin_memory: builtins.bool = ..., requires_grad: builtins.bool = ...) -> Tensor: "A vector that maps a file's first `size` elements. Writes reach the file only if `shared`."
 def from_numpy(ndarray: Any) -> Tensor: "A tensor that shares the array's memory."
 def frombuffer(buffer: Any, *, dtype: DType, count: builtins.int = ..., offset: builtins.int = ..., requires_grad: builtins.bool = ...) -> Tensor: 'A vector that shares the memory of a Python buffer. The offset counts bytes.'
 def full(size: Sequence[builtins.int], fill_value: Number | Tensor, *, requires_grad: builtins.bool = ..., out: Any = ..., **options: Any) -> Tensor: ...
@@ -239,6 +241,7 @@ def is_floating_point(input: Tensor) -> builtins.bool: ...
 def is_neg(input: Tensor) -> builtins.bool: 'False: no conjugation or negation is ever left pending.'
 def is_nonzero(input: Tensor) -> builtins.bool: ...
 def is_signed(input: Tensor) -> builtins.bool: ...
+def is_storage(obj: Any) -> builtins.bool: ...
 def is_tensor(obj: Any) -> builtins.bool: ...
 def isclose(input: Tensor, other: Tensor, rtol: builtins.float = ..., atol: builtins.float = ..., equal_nan: builtins.bool = ...) -> Tensor: 'Where `abs(input - other) <= atol + rtol * abs(other)`.'
 def isfinite(input: Tensor, *, out: Any = ...) -> Tensor: ...

@@ -2,7 +2,6 @@
 from stridewise.eager.autograd.nodes import Node
 from stridewise.eager.autograd.nodes import RemovableHandle
 from stridewise.eager.core.spec import Spec
-from stridewise.eager.core.storage import Storage
 from stridewise.eager.hints import Any
 from stridewise.eager.hints import Callable
 from stridewise.eager.hints import DType
@@ -366,6 +365,7 @@ class TensorMethods:
     @property
     def is_quantized(self) -> builtins.bool: ...
     def is_set_to(self, tensor: Tensor) -> builtins.bool: 'Whether the two are the same view of the same memory.'
+    def is_shared(self) -> builtins.bool: 'Whether other processes can share the memory.'
     def is_signed(self) -> builtins.bool: ...
     @property
     def is_sparse(self) -> builtins.bool: ...
@@ -571,9 +571,10 @@ class TensorMethods:
     def scatter_reduce_(self, dim: builtins.int, index: Tensor, src: Tensor, reduce: str, *, include_self: builtins.bool = ...) -> Tensor: 'As `scatter_add`, for "sum", "prod", "mean", "amax" or "amin".'
     def select(self, dim: builtins.int, index: builtins.int) -> Tensor: ...
     def select_scatter(self, src: Tensor, dim: builtins.int, index: builtins.int) -> Tensor: 'A copy with `src` in place of `input.select(dim, index)`.'
-    def set_(self, source: Tensor | Storage | None = ..., storage_offset: builtins.int = ..., size: Sequence[builtins.int] | None = ..., stride: Sequence[builtins.int] | None = ...) -> Tensor: 'Share the memory of a tensor or a storage from now on; given neither, become empty.'
+    def set_(self, source: Any = ..., storage_offset: builtins.int = ..., size: Sequence[builtins.int] | None = ..., stride: Sequence[builtins.int] | None = ...) -> Tensor: 'Share the memory of a tensor or a storage from now on; given neither, become empty.'
     def sgn(self) -> Tensor: '`input / abs(input)`, and 0 at 0.'
     def sgn_(self) -> Tensor: '`input / abs(input)`, and 0 at 0.'
+    def share_memory_(self) -> Tensor: 'Move the storage to memory that other processes can share. Its views move with it.'
     def short(self, memory_format: MemoryFormat = ...) -> Tensor: ...
     def sigmoid(self) -> Tensor: ...
     def sigmoid_(self) -> Tensor: ...
