@@ -11,7 +11,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from stridewise.eager import upcalls
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.container import ModuleDict, ModuleList
@@ -183,14 +182,15 @@ def _blank(plain: type[Module], names: tuple[str, ...]) -> Module:
     return object.__new__(_subclass(plain, names))
 
 
+def _uncompiled(module: Module) -> Module:
+    """A compiled module shares its attributes with the original, but not its class."""
+    original: Module = module._orig_mod if hasattr(type(module), "_orig_mod") else module
+    return original
+
+
 def _update_class(module: Module) -> None:
-    names = tuple(module.parametrizations) if is_parametrized(module) else ()
-    # A compiled module shares its attributes with the original, which is the one that runs.
-    original = module._orig_mod if hasattr(type(module), "_orig_mod") else module
-    plain = type_before_parametrizations(original)
-    original.__class__ = _subclass(plain, names) if names else plain
-    if original is not module:
-        module.__class__ = type(upcalls.compile(original))
+    plain, names = type_before_parametrizations(module), getattr(module, "parametrizations", ())
+    module.__class__ = _subclass(plain, tuple(names)) if names else plain
 
 
 def register_parametrization(
@@ -204,7 +204,7 @@ def register_parametrization(
     parametrization.train(module.training)
     if is_parametrized(module, tensor_name):
         if not unsafe:
-            _check_addition(parametrization, getattr(module, tensor_name))
+            _check_addition(parametrization, getattr(_uncompiled(module), tensor_name))
         module.parametrizations[tensor_name].append(parametrization).unsafe |= unsafe
         return module
     original = (module._parameters | module._buffers).get(tensor_name)
@@ -218,7 +218,7 @@ def register_parametrization(
     if not is_parametrized(module):
         module.parametrizations = ModuleDict()
     module.parametrizations[tensor_name] = parametrizations
-    _update_class(module)
+    _update_class(_uncompiled(module))
     return module
 
 
@@ -247,9 +247,9 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
         tensor = parametrizations.original
         if leave_parametrized:
             with no_grad():
-                tensor.data = getattr(module, tensor_name)
+                tensor.data = getattr(_uncompiled(module), tensor_name)
     elif leave_parametrized:
-        value = getattr(module, tensor_name)
+        value = getattr(_uncompiled(module), tensor_name)
         tensor = Parameter(value) if value.requires_grad else value
     else:
         raise ValueError(
@@ -259,7 +259,7 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
     del module.parametrizations[tensor_name]
     if not is_parametrized(module):
         del module.parametrizations
-    _update_class(module)
+    _update_class(_uncompiled(module))
     _register(module, tensor_name, tensor)
     return module
 

@@ -208,6 +208,6 @@ def test_a_compiled_module_notices_a_parametrization(through_the_wrapper):
     for _ in range(4):
         assert_close(compiled(x), layer.parametrizations.weight.original.tanh() @ x)
     with parametrize.cached():
-        assert_close(compiled(x), target.weight @ x)
+        assert_close(compiled(x), layer.weight @ x)
     parametrize.remove_parametrizations(target, "weight", leave_parametrized=False)
     assert_close(compiled(x), plain)
