@@ -106,9 +106,9 @@ def test_dlpack_shares_memory_both_ways(name, by_capsule):
     for source, target in ((sw, torch), (torch, sw)):
         given = source.arange(12).view(3, 4).to(getattr(source, name)).t()[1:, ::2]
         taken = target.from_dlpack(source.utils.dlpack.to_dlpack(given) if by_capsule else given)
-        taken[0, 0] = 16
+        taken[0, 0] = new = 0 if name == "bool" else 16
         assert taken.dtype is getattr(target, name) and taken.stride() == given.stride()
-        assert taken.tolist() == given.tolist() and given[0, 0] == 16
+        assert taken.tolist() == given.tolist() and given[0, 0] == new
 
 
 def test_dlpack_refusals():

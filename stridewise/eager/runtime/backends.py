@@ -38,8 +38,8 @@ class Backend:
     def view(self, buffer: Array, spec: Spec, offset: int) -> Array:
         """A strided array over a flat array of bytes. The offset counts elements."""
         start = offset * spec.dtype.itemsize if spec.numel else 0
-        if start + spec.span * spec.dtype.itemsize > buffer.nbytes:  # NumPy trusts an empty buffer.
-            raise RuntimeError(f"{spec} does not fit in its storage of {buffer.nbytes} bytes")
+        if start + spec.span * spec.dtype.itemsize > len(buffer):  # NumPy trusts an empty buffer.
+            raise RuntimeError(f"{spec} does not fit in its storage of {len(buffer)} bytes")
         return np.ndarray(spec.shape, spec.dtype.numpy, buffer, start, spec.byte_strides)
 
     def upload(self, array: Array) -> Array:
