@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import stridewise as torch
-from stridewise.capture.compile import cache, graphs
+from stridewise.capture.compile import cache, variants
 from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.capturing.interrupts import modes_of
 from stridewise.eager.core.state import local
@@ -235,7 +235,7 @@ def test_a_function_that_catches_the_interrupt_goes_on(monkeypatch):
             y.tolist()
         return y + x
 
-    monkeypatch.setattr(graphs, "optimise", impatient)
+    monkeypatch.setattr(variants, "optimise", impatient)
     assert function(torch.ones(2)).tolist() == [6, 6]
 
 

@@ -8,45 +8,22 @@ from typing import Any
 import cachetools
 
 from stridewise.capture.compile import sizes
+from stridewise.capture.compile.variants import Variant, eager_kernels
 from stridewise.capture.compile.verification import Witness, run_verified
 from stridewise.capture.events import Log
 from stridewise.codegen.cpu import jit
-from stridewise.codegen.generator import CodeGenerator, generator_for
+from stridewise.codegen.generator import generator_for
 from stridewise.codegen.launch import Binding, Callees, Resumable
-from stridewise.eager.capturing.reasons import Reason
 from stridewise.eager.core.devices import CPU, META, Device
 from stridewise.eager.runtime import profiling
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes
-from stridewise.ir.graph import EagerKernel, Graph
+from stridewise.ir.graph import Graph
 from stridewise.ir.interpreter import concrete_spec
 from stridewise.ir.loops import Call
-from stridewise.passes.pipeline import optimise
 
 MOST_STRUCTURES = 256
 MOST_VARIANTS = 16  # For each structure.
-
-
-class Variant:
-    """A template's machine code, or why there is none."""
-
-    def __init__(self, template: sizes.Template, generator: CodeGenerator, verify: bool) -> None:
-        self.template, self.kernels = template, eager_kernels(template.graph)
-        self.executable: Any = None  # The back end's `Executable`.
-        self.failure: str | None = None
-        try:
-            program = optimise(template.graph, generator.passes)
-            # Verification has bounds on the errors of loops, but not on those of attention.
-            self.executable = generator.build(program, self.kernels if verify else [])
-        except Exception as error:
-            self.fail(error)
-
-    def fail(self, error: Exception) -> None:
-        self.executable = None
-        self.failure = Reason(
-            f"the compiler failed ({type(error).__name__}: {error})",
-            "results are still right, but please report this",
-        )
 
 
 Variants = collections.deque[tuple[Graph, Variant]]  # Each with the graph that it was made for.
@@ -122,10 +99,6 @@ class CompiledGraph:
         witnesses = {own: Witness(self.generator.callee(own)) for own in self._kernels.values()}
         launch = self._launch(one_by_one=True, stand_ins=witnesses)
         return run_verified(self.graph, launch, witnesses, inputs)
-
-
-def eager_kernels(graph: Graph) -> list[EagerKernel]:
-    return [node.attrs["kernel"] for node in graph.nodes if node.call is node]
 
 
 class Compiler:
