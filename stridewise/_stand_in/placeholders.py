@@ -12,8 +12,7 @@ _FSDP = """BackwardPrefetch CPUOffload FullOptimStateDictConfig FullStateDictCon
     FullyShardedDataParallel MixedPrecision ShardedOptimStateDictConfig ShardedStateDictConfig
     ShardingStrategy StateDictType"""
 _FSDP2 = "CPUOffloadPolicy FSDPModule MixedPrecisionPolicy OffloadPolicy fully_shard"
-_DTENSOR = """DTensor DeviceMesh Partial Placement Replicate Shard distribute_module
-    distribute_tensor"""
+_DTENSOR = "DTensor DeviceMesh distribute_module distribute_tensor"
 
 PLACEHOLDERS = {
     # Sharding.
@@ -29,16 +28,17 @@ PLACEHOLDERS = {
     "torch.distributed.tensor": _DTENSOR,
     "torch.distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "torch.distributed.tensor.parallel": "ColwiseParallel RowwiseParallel parallelize_module",
-    "torch.distributed.tensor.placement_types": "Partial Placement Replicate Shard _StridedShard",
+    "torch.distributed.tensor.placement_types": "_StridedShard",
     # PyTorch's own compilers.
     "torch": "Graph ScriptFunction ScriptModule Value",
     "torch._C": "Graph Node ScriptFunction ScriptModule Value _ExcludeDispatchKeyGuard",
-    "torch._custom_ops": "custom_op impl impl_abstract",
+    "torch._custom_ops": "custom_op get_ctx impl impl_abstract",
     "torch._dynamo": "OptimizedModule explain export optimize",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._subclasses": "FakeTensor FakeTensorMode",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
+    "torch.cuda": "CUDAGraph StreamContext graph graph_pool_handle",
     "torch.fx": "Graph GraphModule Interpreter Node Proxy Tracer Transformer symbolic_trace",
     "torch.fx.graph": "Graph",
     "torch.fx.graph_module": """GraphModule _CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import importlib.metadata
 import typing
@@ -56,6 +57,26 @@ def _register_fake(op: Any, func: Any = None, /, **options: Any) -> Callable[...
     return registered
 
 
+class Placement:
+    """How a tensor would be spread over devices. Libraries make tables of these on import."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard(Placement):
+    dim: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicate(Placement):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial(Placement):
+    reduce_op: str = "sum"
+
+
+_PLACEMENTS = {each.__name__: each for each in (Placement, Shard, Replicate, Partial)}
 _DispatchKey = enum.Flag("_DispatchKey", "CPU CUDA Meta AutocastCPU AutocastCUDA AutocastXPU")
 _BROADCASTING_LIST = list  # TorchScript's name for "an int, or so many of them".
 
@@ -92,6 +113,9 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
         "reset": compiler.reset,
     },
     "torch._dynamo.utils": {"is_compile_supported": lambda device_type: True},
+    "torch.distributed._tensor": _PLACEMENTS,
+    "torch.distributed.tensor": _PLACEMENTS,
+    "torch.distributed.tensor.placement_types": _PLACEMENTS,
     "torch.fx": {"wrap": _unchanged},
     "torch.jit.annotations": {
         **{name: getattr(typing, name) for name in ("Any", "Dict", "List", "Optional", "Tuple")},
