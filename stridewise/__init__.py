@@ -39,6 +39,7 @@ from stridewise import (
     xpu as xpu,
 )
 from stridewise._compile import compile as compile, explain as explain, stats as stats
+from stridewise._higher_order_ops import cond as cond, while_loop as while_loop
 from stridewise._stand_in import install_as_torch as install_as_torch
 from stridewise.amp.autocast_mode import autocast as autocast
 from stridewise.amp.grad_scaler import GradScaler as GradScaler

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stridewise.autograd import function, functional, graph, profiler
+from stridewise.autograd import forward_ad, function, functional, graph, profiler
 from stridewise.autograd.function import Function
 from stridewise.autograd.gradcheck import gradcheck, gradgradcheck
 from stridewise.autograd.variable import Variable
@@ -12,9 +12,9 @@ from stridewise.eager.autograd.engine import backward, grad
 from stridewise.eager.autograd.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 
 __all__ = [
-    "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "function", "functional",
-    "grad", "gradcheck", "gradgradcheck", "graph", "inference_mode", "no_grad", "profiler",
-    "set_detect_anomaly", "set_grad_enabled",
+    "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "forward_ad", "function",
+    "functional", "grad", "gradcheck", "gradgradcheck", "graph", "inference_mode", "no_grad",
+    "profiler", "set_detect_anomaly", "set_grad_enabled",
 ]  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.autograd import forward_ad
 from stridewise.eager.autograd.engine import grad
 from stridewise.eager.autograd.function import Function
 from stridewise.eager.core import dtypes, layout
@@ -35,7 +36,9 @@ def gradcheck(
     check_undefined_grad: bool = True,
     check_grad_dtypes: bool = False,
     check_batched_grad: bool = False,
+    check_batched_forward_grad: bool = False,
     check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
     fast_mode: bool = False,
 ) -> bool:
     """Whether `func` has the right gradient for each input that requires one.
@@ -43,8 +46,10 @@ def gradcheck(
     The inputs are perturbed in place, so `func` may also reach them in another way. The whole
     Jacobian is compared even in `fast_mode`, and gradients always have their inputs' dtypes.
     """
-    if check_batched_grad or check_forward_ad:
-        raise NotImplementedError("batched and forward-mode gradients are not supported")
+    if check_batched_grad or check_batched_forward_grad:
+        raise NotImplementedError("gradcheck does not check batched gradients")
+    if not (check_forward_ad or check_backward_ad):
+        raise ValueError("gradcheck needs check_forward_ad or check_backward_ad")
     arguments = _as_tuple(inputs)
     variables = _variables(arguments)
 
@@ -55,7 +60,11 @@ def gradcheck(
         outputs = evaluate()
         numerical = [_finite_differences(evaluate, outputs, x, eps) for x in variables]
         checks_all = not any(output.requires_grad for output in outputs)
-        for position, output in enumerate(outputs):
+        if check_forward_ad:
+            pushed = [_pushed_forward(func, arguments, outputs, x) for x in variables]
+            for position, (computed, estimated) in enumerate(zip(zip(*pushed), zip(*numerical))):
+                _compare(position, computed, estimated, atol, rtol, " in forward mode")
+        for position, output in enumerate(outputs if check_backward_ad else ()):
             if output.requires_grad or checks_all:
                 analytical = _reproducible_jacobians(output, variables, nondet_tol)
                 _compare(position, analytical, [each[position] for each in numerical], atol, rtol)
@@ -157,6 +166,24 @@ def _finite_differences(
     return jacobians
 
 
+def _pushed_forward(
+    func: Callable[..., Any], arguments: Sequence[Any], outputs: list[Tensor], variable: Tensor
+) -> list[Array]:
+    """As `_finite_differences`, by forward mode."""
+    shape = _real(variable.detach()).shape
+    jacobians = [np.zeros((output.numel(), shape.numel())) for output in outputs]
+    for column, index in enumerate(np.ndindex(shape)):
+        direction = variable.new_zeros(variable.shape)
+        _real(direction)[index] = 1
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(variable, direction)
+            results = _as_tuple(func(*[dual if x is variable else x for x in arguments]))
+            tangents = [forward_ad.unpack_dual(y).tangent for y in results if _is_inexact(y)]
+        for jacobian, tangent in zip(jacobians, tangents):
+            jacobian[:, column] = 0 if tangent is None else _flat(tangent)
+    return jacobians
+
+
 def _jacobians(output: Tensor, variables: list[Tensor]) -> list[Array]:
     jacobians = [np.zeros((output.numel(), _real(x.detach()).numel())) for x in variables]
     for row, index in enumerate(np.ndindex(output.shape) if output.requires_grad else ()):
@@ -182,12 +209,17 @@ def _reproducible_jacobians(
 
 
 def _compare(
-    output: int, analytical: list[Array], numerical: list[Array], atol: float, rtol: float
+    output: int,
+    analytical: Sequence[Array],
+    numerical: Sequence[Array],
+    atol: float,
+    rtol: float,
+    how: str = "",
 ) -> None:
     for variable, (computed, estimated) in enumerate(zip(analytical, numerical)):
         if not np.allclose(computed, estimated, rtol=rtol, atol=atol):
             raise GradcheckError(
-                f"Jacobian mismatch for output {output} with respect to input {variable},\n"
+                f"Jacobian mismatch{how} for output {output} with respect to input {variable},\n"
                 f"numerical:\n{estimated}\nanalytical:\n{computed}"
             )
 

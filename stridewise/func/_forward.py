@@ -22,7 +22,7 @@ from stridewise.eager.core.writes import write
 from stridewise.eager.custom.operators import CustomOperator
 from stridewise.eager.custom.schema import Arguments
 from stridewise.func import _calls as calls
-from stridewise.func._contexts import context_after
+from stridewise.func._contexts import LooseContext, context_after
 from stridewise.func._levels import Layer, Level, as_tuple, view_of, without_overlap
 from stridewise.func._reverse import Tape, require_inexact
 
@@ -65,10 +65,10 @@ class Dual(Layer):
 
 class ForwardLevel(Level):
     transform = "jvp"
-    layer = Dual
+    layer: type[Dual] = Dual
 
     def dual(self, primal: Tensor, tangent: Tensor | None) -> Tensor:
-        layer = Dual(self, primal)
+        layer = self.layer(self, primal)
         if tangent is not None and primal.dtype.kind >= Kind.FLOAT:
             layer.set_tangent(tangent)
         return layer.tensor()
@@ -101,19 +101,30 @@ class ForwardLevel(Level):
             write(tangent, 0 if moved is None else moved)
 
     def forward(self, function: type[Function], args: Sequence[Any]) -> Any:
-        tangents = [*map(self.tangent_of, args)]
-        if all(tangent is None for tangent in tangents):
+        if all(self.tangent_of(arg) is None for arg in args):
             return super().forward(function, args)
         inner = self.lower_tree(list(args))
         returned = function.apply(*inner)
         ctx = context_after(function, inner, returned)
+        results = self.push_through(function, ctx, args, inner, as_tuple(returned))
+        return packed_like(returned, results)
+
+    def push_through(
+        self,
+        function: type[Function],
+        ctx: LooseContext,
+        args: Sequence[Any],
+        inner: Sequence[Any],
+        outputs: Sequence[Any],
+    ) -> list[Any]:
+        """Lift the outputs of a call on `inner`, the lowered `args`, with what its `jvp` gives."""
+        tangents = [*map(self.tangent_of, args)]
         ctx.saved_tensors = tuple(ctx._for_forward)
         if ctx._materializes_grads:
             tangents = [
                 x.new_zeros(x.shape) if tangent is None and _has_tangents(x) else tangent
                 for x, tangent in zip(inner, tangents)
             ]
-        outputs = as_tuple(returned)
         moved = as_tuple(function.jvp(ctx, *tangents))
         if len(moved) != len(outputs):
             raise RuntimeError(
@@ -129,7 +140,7 @@ class ForwardLevel(Level):
                 results.append(self.dual(without_overlap(output), None if is_constant else tangent))
             else:
                 results.append(output)
-        return packed_like(returned, results)
+        return results
 
     def operate(self, operator: CustomOperator, arguments: Arguments) -> Any:
         if any(self.tangent_of(each) is not None for each in pytree.flatten(arguments)):

@@ -71,6 +71,10 @@ class Layer(Lifted):
     def is_differentiated(self, by_tape: bool) -> bool:
         return is_differentiated(self.root, by_tape)
 
+    def write_released(self, target: Tensor, source: Any) -> Tensor:
+        """Write to a tensor that has outlived the level."""
+        return write(released(target), source)
+
 
 def view_of(root: Tensor, spec: Spec, offset: int) -> Tensor:
     return root if spec is root._spec and offset == root._offset else restride(root, spec, offset)
@@ -93,6 +97,7 @@ class Level:
 
     transform = "grad"
     layer = Layer
+    allows_backward = False
 
     def __init__(self) -> None:
         self.outer = local.state.level
@@ -102,14 +107,21 @@ class Level:
     @recovers
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function on this level."""
-        state = local.state
-        included = state.included & TRANSFORM
-        state.level, state.included, self.thread = self, state.included | TRANSFORM, state
+        self.begin()
         try:
             return pytree.map_tensors(released, function(*args))
         finally:
-            state.level, self.thread = self.outer, None
-            state.included = state.included & ~TRANSFORM | included
+            self.end()
+
+    def begin(self) -> None:
+        state = local.state
+        self._included = state.included & TRANSFORM
+        state.level, state.included, self.thread = self, state.included | TRANSFORM, state
+
+    def end(self) -> None:
+        state = local.state
+        state.level, self.thread = self.outer, None
+        state.included = state.included & ~TRANSFORM | self._included
 
     def below(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function on the level below, while this one is running."""
@@ -256,6 +268,8 @@ def as_tuple(returned: Any) -> tuple[Any, ...]:
 def _transform(primitive: Primitive, keys: int, operands: Sequence[Any], attrs: Attrs) -> Any:
     state, current = local.state, [*map(released, operands)]
     level = state.level
+    if primitive is WRITE and current[0] is not operands[0]:
+        return operands[0]._storage.write_released(operands[0], current[1])
     if not isinstance(level, Level):
         return write(*current) if primitive is WRITE else primitive(*current, **attrs)
     # The operator has been cast already, and the operators that a rule calls must not be.

@@ -33,7 +33,7 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradients of `tensors` to the `.grad` of every leaf, or only of `inputs`."""
-    if local.state.level is not None:
+    if local.state.level is not None and not local.state.level.allows_backward:
         raise RuntimeError(
             "backward() cannot be called inside a function transform; use func.grad or func.vjp"
         )
@@ -264,7 +264,7 @@ def _finish_leaf(leaf: Leaf, total: GradientSum) -> None:
     with WRITING:  # Several threads may add to one `.grad`.
         if history.grad is None:
             history.grad = total.writable(gradient_layout(variable._spec))
-        elif is_grad_enabled():
+        elif is_grad_enabled() or local.state.level is not None:
             history.grad = history.grad + total.value
         else:
             history.grad.add_(total.value)

@@ -117,8 +117,16 @@ class Function:
         return run_function(cls, cls.forward, args)
 
 
-def run_function(function: type[Function], forward: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """Call `forward` off the tape, and put the function's `backward` on it."""
+def run_function(
+    function: type[Function],
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    observe: Callable[[FunctionCtx], None] | None = None,
+) -> Any:
+    """Call `forward` off the tape, and put the function's `backward` on it.
+
+    `observe` sees the context before that lets go of its tensors.
+    """
     needs = [isinstance(arg, Tensor) and history.requires_grad(arg) for arg in args]
     ctx = FunctionCtx(tuple(needs))
     records = any(needs) and is_grad_enabled()
@@ -129,11 +137,14 @@ def run_function(function: type[Function], forward: Callable[..., Any], args: Se
         else:
             returned = forward(*args)
             function.setup_context(ctx, tuple(args), returned)
-    ctx._for_forward = ()
     outputs = returned if isinstance(returned, tuple) else (returned,)
     _note_writes(ctx, args, outputs)
-    if records:
-        results = FunctionBackward(function, ctx, edges, args, outputs).adopt(args, outputs)
+    node = FunctionBackward(function, ctx, edges, args, outputs) if records else None
+    if observe is not None:
+        observe(ctx)
+    ctx._for_forward = ()
+    if node is not None:
+        results = node.adopt(args, outputs)
     else:
         results = [_untracked(output, ctx) for output in outputs]
     return packed_like(returned, results)
@@ -224,12 +235,15 @@ class FunctionBackward(Node):
                 results[place] = self._adopt_new(output, result, others)
             produced[id(results[place])] = result
         self.saved_results = [produced.get(id(tensor)) for tensor in ctx._to_save]
-        self.saved = [
-            None if tensor is None else SavedForUser(tensor, is_result=id(tensor) in produced)
-            for tensor in ctx._to_save
-        ]
+        self.save(ctx._to_save)
         ctx._to_save = ctx._dirty = ctx._non_differentiable = ()
         return results
+
+    def save(self, tensors: Sequence[Tensor | None]) -> None:
+        self.saved = [
+            None if tensor is None else SavedForUser(tensor, is_result=result is not None)
+            for tensor, result in zip(tensors, self.saved_results)
+        ]
 
     def _adopt_written(self, tensor: Tensor, result: int) -> None:
         history.refuse_write_to_variable(tensor)

@@ -6,7 +6,7 @@ import weakref
 
 from stridewise.eager.autograd import engine, history
 from stridewise.eager.autograd.history import history_of, producer
-from stridewise.eager.autograd.nodes import Node, RemovableHandle, ResultHooks
+from stridewise.eager.autograd.nodes import Leaf, Node, RemovableHandle, ResultHooks
 from stridewise.eager.autograd.saved import Rebindings
 from stridewise.eager.capturing.effects import Access, note_gradient
 from stridewise.eager.capturing.trust import never_trusted
@@ -23,9 +23,12 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     """Choose whether operations on this leaf are recorded."""
     if input._storage.keys & TRANSFORM and (outside := transforms.released(input)) is not input:
         # It has outlived a transform, whose tape no one will walk again.
-        input._point_at(outside)._base, input._history = outside._base, None
-        if edge := producer(outside):
-            history.set_producer(input, edge)
+        edge = producer(outside)
+        input._point_at(outside)._base = outside._base
+        if not (edge and isinstance(edge[0], Leaf) and edge[0].variable is input):
+            input._history = None
+            if edge:
+                history.set_producer(input, edge)
     if producer(input) is not None:
         if not requires_grad:
             raise RuntimeError(

@@ -26,6 +26,9 @@ T = TypeVar("T")
 class Transform(Protocol):
     """The innermost running transform."""
 
+    outer: Transform | None
+    allows_backward: bool  # Whether its tensors are on the ordinary tape.
+
     def random_streams(self) -> int:
         """How many numbers to draw for each that is asked for. It raises if none may be drawn."""
 
