@@ -14,10 +14,16 @@ from stridewise.nn import (
 )
 from stridewise.nn.modules import *
 from stridewise.nn.parallel import DataParallel as DataParallel
-from stridewise.nn.parameter import Buffer as Buffer, Parameter as Parameter
+from stridewise.nn.parameter import (
+    Buffer as Buffer,
+    Parameter as Parameter,
+    UninitializedBuffer as UninitializedBuffer,
+    UninitializedParameter as UninitializedParameter,
+)
 
 if not typing.TYPE_CHECKING:  # Type checkers cannot compute a list, and go by the imports.
     __all__ = [
         "attention", "functional", "init", "modules", "parallel", "parameter", "utils",
-        "Buffer", "DataParallel", "Parameter", *modules.__all__,
+        "Buffer", "DataParallel", "Parameter", "UninitializedBuffer", "UninitializedParameter",
+        *modules.__all__,
     ]  # fmt: skip

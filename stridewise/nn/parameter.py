@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 from stridewise.eager import functions
+from stridewise.eager.core import overrides
+from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.transforms import variable_data
+from stridewise.eager.hints import DeviceLike, DType
 
-__all__ = ["Buffer", "Parameter"]
+__all__ = [
+    "Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter",
+    "UninitializedTensorMixin", "is_lazy",
+]  # fmt: skip
 
 
 class _Registered(Tensor):
@@ -49,3 +56,83 @@ class Buffer(_Registered):
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self.persistent = persistent
         self.requires_grad_(data is not None and data.requires_grad)
+
+
+_CONVERSIONS = {"to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double"}
+_NEED_NO_VALUES = {
+    "__get__", "__set__", "requires_grad_", "is_complex", "is_floating_point", "get_device",
+    "new_empty",
+}  # fmt: skip
+_ADVICE = "call the module once, or load a state dict, to initialise it"
+
+
+class UninitializedTensorMixin(_Registered):
+    """A tensor that has a dtype and a device, but no shape yet. Operations on it raise."""
+
+    cls_to_become: ClassVar[type[Tensor]]
+
+    def materialize(
+        self, shape: Sequence[int], device: DeviceLike = None, dtype: DType | None = None
+    ) -> None:
+        """Become an ordinary tensor of this shape, in place. Its values are arbitrary."""
+        device = self.device if device is None else device
+        self.data = functions.empty(shape, device=device, dtype=dtype or self.dtype)
+        self.__class__ = self.cls_to_become  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> Size:
+        raise RuntimeError(f"an {type(self).__name__} has no shape; {_ADVICE}")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = func.__name__
+        if name not in _CONVERSIONS and name not in _NEED_NO_VALUES:
+            raise ValueError(f"{name} cannot use an {cls.__name__}; {_ADVICE}")
+        with overrides.suspended():
+            result, source = func(*args, **(kwargs or {})), args[0]
+        if name in _CONVERSIONS and type(result) is Tensor and is_lazy(source):
+            return _Registered.__new__(cls, result)
+        return result
+
+
+class UninitializedParameter(UninitializedTensorMixin, Parameter):
+    """A parameter that waits for its shape."""
+
+    cls_to_become = Parameter
+
+    def __new__(
+        cls, requires_grad: bool = True, device: DeviceLike = None, dtype: DType | None = None
+    ) -> Self:
+        return super().__new__(cls, functions.empty(0, device=device, dtype=dtype), requires_grad)
+
+
+class UninitializedBuffer(UninitializedTensorMixin, Buffer):
+    """A buffer that waits for its shape."""
+
+    cls_to_become = Tensor
+    persistent = True
+
+    def __new__(
+        cls,
+        requires_grad: bool = False,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        persistent: bool = True,
+    ) -> Self:
+        buffer = super().__new__(cls, functions.empty(0, device=device, dtype=dtype))
+        buffer.requires_grad_(requires_grad)
+        buffer.persistent = persistent
+        return buffer
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def is_lazy(param: object) -> bool:
+    """Whether it is a parameter or buffer that has no shape yet."""
+    return isinstance(param, UninitializedTensorMixin)

@@ -11,6 +11,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import computed_in
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
+from stridewise.nn.modules.lazy import LazyLayer
 from stridewise.nn.modules.module import Module
 from stridewise.nn.modules.normalization import _Affine
 
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from stridewise.distributed import ProcessGroup
 
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"]
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "LazyBatchNorm1d", "LazyBatchNorm2d",
+    "LazyBatchNorm3d", "SyncBatchNorm",
+]  # fmt: skip
 
 
 class _NormBase(_Affine):
@@ -131,6 +135,48 @@ class BatchNorm2d(_BatchNorm):
 
 class BatchNorm3d(_BatchNorm):
     _ranks = (5,)
+
+
+class _LazyNormBase(LazyLayer, _NormBase):
+    _inferred = "num_features"
+
+    def __init__(
+        self,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def _size_in(self, input: Tensor) -> int:
+        self._check_input_dim(input)
+        return input.shape[1]
+
+    def _shapes_for(self, size: int) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (size,))
+
+
+class LazyBatchNorm1d(_LazyNormBase, BatchNorm1d):
+    """A `BatchNorm1d` that counts the channels of its first input."""
+
+    cls_to_become = BatchNorm1d
+
+
+class LazyBatchNorm2d(_LazyNormBase, BatchNorm2d):
+    """A `BatchNorm2d` that counts the channels of its first input."""
+
+    cls_to_become = BatchNorm2d
+
+
+class LazyBatchNorm3d(_LazyNormBase, BatchNorm3d):
+    """A `BatchNorm3d` that counts the channels of its first input."""
+
+    cls_to_become = BatchNorm3d
 
 
 def _distributed() -> Any:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.base.layer import Layer, Sizes, fill_by_fan, new_parameter
+from stridewise.nn.modules.lazy import LazyLayer
 from stridewise.nn.modules.utils import _ntuple
 from stridewise.nn.parameter import Parameter
 
@@ -15,6 +16,8 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 __all__ = [
     "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
+    "LazyConv1d", "LazyConv2d", "LazyConv3d", "LazyConvTranspose1d", "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
 ]  # fmt: skip
 
 
@@ -48,12 +51,14 @@ class _ConvNd(Layer):
         self.padding: Any = padding if isinstance(padding, str) else per_dim(padding)
         self.output_padding, self.padding_mode = per_dim(0), padding_mode
         self._check_settings()
-        whole, split = (
-            (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
-        )
-        self.weight = new_parameter((whole, split // groups, *self.kernel_size), device, dtype)
+        self.weight = new_parameter(self._weight_shape(in_channels), device, dtype)
         self.register_parameter("bias", new_parameter((out_channels,), device, dtype, bias))
         self.reset_parameters()
+
+    def _weight_shape(self, in_channels: int) -> tuple[int, ...]:
+        channels = self.out_channels, in_channels
+        whole, split = reversed(channels) if self.transposed else channels
+        return (whole, split // self.groups, *self.kernel_size)
 
     def _check_settings(self) -> None:
         if self.groups <= 0 or self.in_channels % self.groups or self.out_channels % self.groups:
@@ -191,3 +196,94 @@ class ConvTranspose3d(_ConvTransposeNd):
     """The transpose of `Conv3d`, in which a stride enlarges."""
 
     _rank = 3
+
+
+class _LazyConvNd(LazyLayer, _ConvNd):
+    _inferred = "in_channels"
+
+    def _size_in(self, input: Tensor) -> int:
+        if input.ndim - self._rank not in (1, 2):
+            raise RuntimeError(
+                f"{type(self).__name__} expects a {self._rank + 1}D or {self._rank + 2}D input, "
+                f"but got shape {list(input.shape)}"
+            )
+        channels = input.shape[-self._rank - 1]
+        if channels % self.groups:
+            raise ValueError(f"{channels} input channels are not divisible by {self.groups} groups")
+        return channels
+
+    def _shapes_for(self, size: int) -> dict[str, tuple[int, ...]]:
+        return {"weight": self._weight_shape(size), "bias": (self.out_channels,)}
+
+
+class _LazyConv(_LazyConvNd):
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        window = kernel_size, stride, padding, dilation
+        super().__init__(out_channels, *window, groups, bias, padding_mode, device, dtype)
+
+
+class _LazyConvTranspose(_LazyConvNd):
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        window = kernel_size, stride, padding, output_padding
+        super().__init__(out_channels, *window, groups, bias, dilation, padding_mode, device, dtype)
+
+
+class LazyConv1d(_LazyConv, Conv1d):
+    """A `Conv1d` that counts the channels of its first input."""
+
+    cls_to_become = Conv1d
+
+
+class LazyConv2d(_LazyConv, Conv2d):
+    """A `Conv2d` that counts the channels of its first input."""
+
+    cls_to_become = Conv2d
+
+
+class LazyConv3d(_LazyConv, Conv3d):
+    """A `Conv3d` that counts the channels of its first input."""
+
+    cls_to_become = Conv3d
+
+
+class LazyConvTranspose1d(_LazyConvTranspose, ConvTranspose1d):
+    """A `ConvTranspose1d` that counts the channels of its first input."""
+
+    cls_to_become = ConvTranspose1d
+
+
+class LazyConvTranspose2d(_LazyConvTranspose, ConvTranspose2d):
+    """A `ConvTranspose2d` that counts the channels of its first input."""
+
+    cls_to_become = ConvTranspose2d
+
+
+class LazyConvTranspose3d(_LazyConvTranspose, ConvTranspose3d):
+    """A `ConvTranspose3d` that counts the channels of its first input."""
+
+    cls_to_become = ConvTranspose3d

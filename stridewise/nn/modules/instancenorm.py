@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
-from stridewise.nn.modules.batchnorm import _NormBase
+from stridewise.nn.modules.batchnorm import _LazyNormBase, _NormBase
 
-__all__ = ["InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
+__all__ = [
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LazyInstanceNorm1d",
+    "LazyInstanceNorm2d", "LazyInstanceNorm3d",
+]  # fmt: skip
 
 
 class _InstanceNorm(_NormBase):
@@ -48,3 +51,27 @@ class InstanceNorm2d(_InstanceNorm):
 
 class InstanceNorm3d(_InstanceNorm):
     _ranks = (4, 5)
+
+
+class _LazyInstanceNorm(_LazyNormBase):
+    def _size_in(self, input: Tensor) -> int:
+        self._check_input_dim(input)
+        return input.shape[-self._ranks[0]]  # The batch is optional.
+
+
+class LazyInstanceNorm1d(_LazyInstanceNorm, InstanceNorm1d):
+    """A `InstanceNorm1d` that counts the channels of its first input."""
+
+    cls_to_become = InstanceNorm1d
+
+
+class LazyInstanceNorm2d(_LazyInstanceNorm, InstanceNorm2d):
+    """A `InstanceNorm2d` that counts the channels of its first input."""
+
+    cls_to_become = InstanceNorm2d
+
+
+class LazyInstanceNorm3d(_LazyInstanceNorm, InstanceNorm3d):
+    """A `InstanceNorm3d` that counts the channels of its first input."""
+
+    cls_to_become = InstanceNorm3d

@@ -7,9 +7,10 @@ from typing import Any
 from stridewise.eager.hints import DeviceLike, DType, Tensor
 from stridewise.nn import functional as F
 from stridewise.nn.modules.base.layer import Layer, fill_by_fan, new_parameter
+from stridewise.nn.modules.lazy import LazyLayer
 from stridewise.nn.parameter import Parameter
 
-__all__ = ["Identity", "Linear", "Bilinear"]
+__all__ = ["Identity", "Linear", "LazyLinear", "Bilinear"]
 
 
 class Identity(Layer):
@@ -51,6 +52,28 @@ class Linear(Layer):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
+
+
+class LazyLinear(LazyLayer, Linear):
+    """A `Linear` that takes `in_features` from its first input."""
+
+    cls_to_become = Linear
+    _inferred = "in_features"
+
+    def __init__(
+        self,
+        out_features: int,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__(out_features, bias, device, dtype)
+
+    def _size_in(self, input: Tensor) -> int:
+        return input.size(-1)
+
+    def _shapes_for(self, size: int) -> dict[str, tuple[int, ...]]:
+        return {"weight": (self.out_features, size), "bias": (self.out_features,)}
 
 
 class NonDynamicallyQuantizableLinear(Linear):

@@ -10,8 +10,24 @@ from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import DeviceLike, DType, MemoryFormat, Tensor
+from stridewise.nn.modules.base.global_hooks import (
+    register_module_buffer_registration_hook,
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+    register_module_full_backward_hook,
+    register_module_full_backward_pre_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from stridewise.nn.modules.base.hooks import Hooked
 from stridewise.nn.modules.base.state import EXTRA_STATE, IncompatibleKeys, Stateful
+
+__all__ = [
+    "Module", "register_module_buffer_registration_hook",
+    "register_module_forward_hook", "register_module_forward_pre_hook",
+    "register_module_full_backward_hook", "register_module_full_backward_pre_hook",
+    "register_module_module_registration_hook", "register_module_parameter_registration_hook",
+]  # fmt: skip
 
 # Libraries import these from here.
 _EXTRA_STATE_KEY_SUFFIX = EXTRA_STATE

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,36 +10,16 @@ from stridewise.eager.autograd.history import gradient_edge, is_tracked, restric
 from stridewise.eager.autograd.nodes import Gradients, Node
 from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.core.tensor import Tensor
-from stridewise.nn.modules.base.handles import RemovableHandle
-
-Hook = Callable[..., Any]
-HookTable = OrderedDict[int, Hook]
-
-
-@dataclasses.dataclass
-class FlaggedHook:
-    """A hook that was registered with options."""
-
-    hook: Hook
-    with_kwargs: bool = False
-    always_call: bool = False
-    with_module: bool = False
-
-    def __call__(self, *args: Any) -> Any:
-        return self.hook(*args)
-
-
-def add_hook(table: HookTable, hook: Hook, prepend: bool = False, **flags: bool) -> RemovableHandle:
-    handle = RemovableHandle(table)
-    table[handle.id] = FlaggedHook(hook, **flags) if any(flags.values()) else hook
-    table.move_to_end(handle.id, last=not prepend)
-    return handle
-
-
-def hooks_in(table: HookTable) -> list[FlaggedHook]:
-    """A snapshot, since a hook may remove itself."""
-    return [each if isinstance(each, FlaggedHook) else FlaggedHook(each) for each in table.values()]
-
+from stridewise.nn.modules.base import global_hooks
+from stridewise.nn.modules.base.global_hooks import around_calls
+from stridewise.nn.modules.base.handles import (
+    FlaggedHook,
+    Hook,
+    HookTable,
+    RemovableHandle,
+    add_hook,
+    hooks_in,
+)
 
 # By the number of its handle, the module that each hook was registered on.
 _registered_on: weakref.WeakValueDictionary[int, Hooked] = weakref.WeakValueDictionary()
@@ -70,6 +48,7 @@ class Hooked:
             or self._forward_hooks
             or self._backward_pre_hooks
             or self._backward_hooks
+            or around_calls
         ):
             return self._call_with_hooks(args, kwargs)
         return self.forward(*args, **kwargs)
@@ -108,9 +87,10 @@ class Hooked:
         _registered_on[handle.id] = self
         return handle
 
-    def _bound(self, table: HookTable) -> list[tuple[FlaggedHook, Hooked]]:
+    def _bound(self, shared: HookTable, own: HookTable) -> list[tuple[FlaggedHook, Hooked]]:
         """Each hook, with the module to give it."""
-        return list(zip(hooks_in(table), [guarded(_module_for, self, key) for key in table]))
+        owners = [guarded(_module_for, self, key) for key in own]
+        return [(hook, self) for hook in hooks_in(shared)] + list(zip(hooks_in(own), owners))
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output, backward, called = None, None, 0
@@ -120,17 +100,25 @@ class Hooked:
             return hook(module, *given, output)
 
         try:
-            for hook, module in self._bound(self._forward_pre_hooks):
+            for hook, module in self._bound(
+                global_hooks.forward_pre_hooks, self._forward_pre_hooks
+            ):
                 args, kwargs = module._call_pre_hook(hook, args, kwargs)
-            if self._backward_pre_hooks or self._backward_hooks:
+            if (
+                self._backward_pre_hooks
+                or self._backward_hooks
+                or global_hooks.backward_pre_hooks
+                or global_hooks.backward_hooks
+            ):
                 backward = BackwardHooks(self)
                 args = backward.watch_inputs(args)
             output = self.forward(*args, **kwargs)
-            for hook, module in self._bound(self._forward_hooks):
+            for hook, module in self._bound(global_hooks.forward_hooks, self._forward_hooks):
                 called += 1
                 output = _unless_none(notify(hook, module), output)
         except Exception:
-            for hook, module in self._bound(self._forward_hooks)[called:]:
+            later = self._bound(global_hooks.forward_hooks, self._forward_hooks)[called:]
+            for hook, module in later:
                 if hook.always_call:
                     notify(hook, module)
             raise
@@ -152,8 +140,8 @@ class BackwardHooks:
     """The backward hooks of one call. A node on each side of the module sees the gradients."""
 
     def __init__(self, module: Hooked) -> None:
-        self.pre_hooks = module._bound(module._backward_pre_hooks)
-        self.hooks = module._bound(module._backward_hooks)
+        self.pre_hooks = module._bound(global_hooks.backward_pre_hooks, module._backward_pre_hooks)
+        self.hooks = module._bound(global_hooks.backward_hooks, module._backward_hooks)
         self.input_count, self.inputs_are_tracked = 0, False
         self.grad_output: Gradients | None = None
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from stridewise.eager.core.tensor import Tensor
+from stridewise.nn.modules.base.global_hooks import on_registration
 from stridewise.nn.parameter import Buffer, Parameter
 
 if TYPE_CHECKING:
@@ -87,12 +88,12 @@ class Members:
         self._check_member("parameter", name, param, Parameter)
         if param is not None and not param.is_leaf:
             raise ValueError(f"cannot register '{name}' as a parameter: it is not a leaf")
-        self._parameters[name] = param
+        self._parameters[name] = None if param is None else self._announce("parameter", name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add state that is not trained. Unless `persistent`, it is not in the state dict."""
         self._check_member("buffer", name, tensor, Tensor)
-        self._buffers[name] = tensor
+        self._buffers[name] = self._announce("buffer", name, tensor)
         if persistent:
             self._non_persistent_buffers_set.discard(name)
         else:
@@ -100,7 +101,7 @@ class Members:
 
     def add_module(self, name: str, module: Module | None) -> None:
         self._check_member("module", name, module, Members)
-        self._modules[name] = module
+        self._modules[name] = self._announce("module", name, module)
 
     def register_module(self, name: str, module: Module | None) -> None:
         self.add_module(name, module)
@@ -114,7 +115,7 @@ class Members:
             self.register_parameter(name, value)
         elif isinstance(value, Members) or name in attributes.get("_modules", ()):
             self._make_room("module", name, value, Members)
-            self._modules[name] = value
+            self._modules[name] = self._announce("module", name, value)
         elif isinstance(value, Buffer):
             self._make_room("buffer", name, value, Tensor)
             self.register_buffer(name, value, value.persistent)
@@ -138,6 +139,13 @@ class Members:
         self.__dict__.update(state)
         for table in TABLES:
             self.__dict__[table] = Table(self, state[table])
+
+    def _announce(self, kind: str, name: str, member: Member) -> Member:
+        """The member to register, once the global hooks have seen it."""
+        for hook in list(on_registration[kind].values()):
+            if (replacement := hook(self, name, member)) is not None:
+                member = replacement
+        return member
 
     def _replace_table(self, table: str, members: Mapping[str, Any]) -> None:
         members = dict(members)

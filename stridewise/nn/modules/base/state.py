@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core.tensor import Tensor
-from stridewise.nn.modules.base.handles import RemovableHandle
-from stridewise.nn.modules.base.hooks import Hook, HookTable, add_hook, hooks_in
+from stridewise.nn.modules.base.handles import Hook, HookTable, RemovableHandle, add_hook, hooks_in
 from stridewise.nn.modules.base.members import Members
-from stridewise.nn.parameter import Parameter
+from stridewise.nn.parameter import Parameter, UninitializedTensorMixin, is_lazy
 
 EXTRA_STATE = "_extra_state"
 
@@ -133,7 +132,7 @@ class Stateful(Members):
     ) -> None:
         """Save this module without its children."""
         for name, tensor in self._own_state().items():
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+            destination[prefix + name] = tensor if keep_vars or is_lazy(tensor) else tensor.detach()
         if type(self).get_extra_state is not Stateful.get_extra_state:
             destination[prefix + EXTRA_STATE] = self.get_extra_state()
 
@@ -175,6 +174,10 @@ class Stateful(Members):
         current = self._own_state()[name]
         if not isinstance(value, Tensor):
             return f'expected a Tensor for "{key}", but the checkpoint has a {type(value).__name__}'
+        if is_lazy(value):
+            return None if is_lazy(current) else f'"{key}" is uninitialised in the checkpoint'
+        if isinstance(current, UninitializedTensorMixin):
+            current.materialize(value.shape)
         if value.shape == (1,) and not current.ndim:
             value = value[0]
         if value.shape != current.shape:
