@@ -39,10 +39,13 @@ _FAMILIES = {
     "composite": "independent mixture_same_family transformed_distribution",
     "counts": "bernoulli binomial geometric negative_binomial poisson",
     "distribution": "exp_family",
+    "gamma": "chi2 exponential fishersnedecor inverse_gamma",
     "location_scale": "cauchy gumbel laplace normal studentT uniform",
     "matrices": "lkj_cholesky wishart",
     "multivariate_normal": "lowrank_multivariate_normal",
+    "proportions": "beta continuous_bernoulli dirichlet kumaraswamy logistic_normal",
     "relaxed": "relaxed_bernoulli relaxed_categorical",
+    "tails": "generalized_pareto half_cauchy half_normal log_normal pareto weibull",
 }
 MOVED = (
     {  # From the old path to the new one.

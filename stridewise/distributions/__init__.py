@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stridewise import _moved, _namespace
 from stridewise.distributions import (
+    constraint_registry as constraint_registry,
     constraints as constraints,
+    kl as kl,
     transforms as transforms,
     utils as utils,
 )
@@ -19,6 +21,10 @@ from stridewise.distributions.composite import (
     MixtureSameFamily as MixtureSameFamily,
     TransformedDistribution as TransformedDistribution,
 )
+from stridewise.distributions.constraint_registry import (
+    biject_to as biject_to,
+    transform_to as transform_to,
+)
 from stridewise.distributions.counts import (
     Bernoulli as Bernoulli,
     Binomial as Binomial,
@@ -30,6 +36,14 @@ from stridewise.distributions.distribution import (
     Distribution as Distribution,
     ExponentialFamily as ExponentialFamily,
 )
+from stridewise.distributions.gamma import (
+    Chi2 as Chi2,
+    Exponential as Exponential,
+    FisherSnedecor as FisherSnedecor,
+    Gamma as Gamma,
+    InverseGamma as InverseGamma,
+)
+from stridewise.distributions.kl import kl_divergence as kl_divergence, register_kl as register_kl
 from stridewise.distributions.location_scale import (
     Cauchy as Cauchy,
     Gumbel as Gumbel,
@@ -43,12 +57,30 @@ from stridewise.distributions.multivariate_normal import (
     LowRankMultivariateNormal as LowRankMultivariateNormal,
     MultivariateNormal as MultivariateNormal,
 )
+from stridewise.distributions.proportions import (
+    Beta as Beta,
+    ContinuousBernoulli as ContinuousBernoulli,
+    Dirichlet as Dirichlet,
+    Kumaraswamy as Kumaraswamy,
+    LogisticNormal as LogisticNormal,
+)
 from stridewise.distributions.relaxed import (
     RelaxedBernoulli as RelaxedBernoulli,
     RelaxedOneHotCategorical as RelaxedOneHotCategorical,
 )
+from stridewise.distributions.tails import (
+    GeneralizedPareto as GeneralizedPareto,
+    HalfCauchy as HalfCauchy,
+    HalfNormal as HalfNormal,
+    LogNormal as LogNormal,
+    Pareto as Pareto,
+    Weibull as Weibull,
+)
 from stridewise.distributions.transforms import *
+from stridewise.distributions.von_mises import VonMises as VonMises
 
 if not _TYPE_CHECKING:
-    __all__ = _namespace.offered(globals(), "constraints", "transforms", "utils")
+    __all__ = _namespace.offered(
+        globals(), "constraint_registry", "constraints", "kl", "transforms", "utils"
+    )
 _moved.attach(__name__)

@@ -16,6 +16,7 @@ from stridewise.distributions.utils import (
     Parameter,
     Shape,
     _log_beta,
+    _moment,
     _standard_normal,
     broadcast_all,
     euler_constant,
@@ -175,9 +176,8 @@ class StudentT(LocationScale):
 
     @property
     def variance(self) -> Tensor:
-        df = torch.where(self.df > 2, self.df, 3)  # No infinity may reach the gradient.
-        finite = self.scale.square() * df / (df - 2)
-        return finite.masked_fill(self.df <= 2, math.inf).masked_fill(self.df <= 1, math.nan)
+        spread = _moment(self.df, 2, lambda df: self.scale.square() * df / (df - 2), math.inf)
+        return spread.masked_fill(self.df <= 1, math.nan)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape, half = self._extended_shape(sample_shape), self.df / 2

@@ -128,3 +128,11 @@ def _only_one(**options: T | None) -> tuple[str, T]:
     if len(given) != 1:
         raise ValueError(f"exactly one of {' and '.join(options)} must be given")
     return given[0]
+
+
+def _moment(
+    parameter: Tensor, bound: float, formula: Callable[[Tensor], Tensor], otherwise: float
+) -> Tensor:
+    """A formula that holds above a bound. It sees no other value, so its gradient stays finite."""
+    exists = parameter > bound
+    return torch.where(exists, formula(torch.where(exists, parameter, bound + 1)), otherwise)
