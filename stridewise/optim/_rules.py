@@ -10,9 +10,11 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, TypeVar, dataclass_transform
+
+import numpy as np
 
 from stridewise.eager.autograd.modes import enable_grad, no_grad
 from stridewise.eager.capturing import effects
@@ -26,6 +28,7 @@ Factors = tuple[Any, ...]
 
 NON_NEGATIVE = (
     "lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value",
+    "momentum_decay",
 )  # fmt: skip
 
 
@@ -37,12 +40,14 @@ class UpdateRule(Optimizer):
         if isinstance(defaults["lr"], Tensor) and defaults["lr"].numel() != 1:
             raise ValueError("Tensor lr must be 1-element")
         for name in NON_NEGATIVE:
-            if name in defaults and not defaults[name] >= 0:
+            value = defaults.get(name, 0)
+            values = [x for x in value if x is not None] if isinstance(value, Sequence) else [value]
+            if not all(each >= 0 for each in values):
                 raise ValueError(f"Invalid {name} value: {defaults[name]}; it cannot be negative")
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and (self.defaults | param_group)["differentiable"]:
+        if isinstance(param_group, dict) and (self.defaults | param_group).get("differentiable"):
             raise NotImplementedError("differentiable=True is not supported")
         super().add_param_group(param_group)
 
@@ -59,33 +64,48 @@ class UpdateRule(Optimizer):
                 options = self._factor_options(group)
                 for param in group["params"]:
                     if (grad := param.grad) is not None:
-                        self._step_one(param, _descent_gradient(param, grad, group), group, options)
+                        grad = self._descent_gradient(param, grad, group)
+                        self._step_one(param, grad, group, options)
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
+    def _packed(self) -> dict[str, Any]:
+        saved = super()._packed()
         for key, state in saved["state"].items():
             if isinstance(state, dict) and isinstance(state.get("step"), int):
-                step = full((), state["step"], dtype=dtypes.get_default_dtype(), device="cpu")
-                saved["state"][key] = state | {"step": step}
+                saved["state"][key] = state | {
+                    name: full((), state[name], dtype=dtypes.get_default_dtype(), device="cpu")
+                    for name in self._numbers
+                }
         return saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for each in self.state.values():
             if isinstance(each, dict) and "step" in each:
+                each.update({name: float(each[name]) for name in self._numbers if name in each})
                 each["step"] = int(each["step"])
+
+    def _descent_gradient(self, param: Tensor, grad: Tensor, group: Group) -> Tensor:
+        """The gradient of what is minimized, the penalty on weights included."""
+        grad = -grad if group["maximize"] else grad
+        if group.get("weight_decay") and not group.get("decoupled_weight_decay"):
+            grad = grad + param * group["weight_decay"]
+        return grad
 
     def _step_one(self, param: Tensor, grad: Tensor, group: Group, options: Factors) -> None:
         state = self.state[param]
         if "step" not in state:
             state.update(step=0, **self._new_state(param, group))
-        factors = effects.perform(_advance, group, state, self._factors, *options)
+        factors = self._next_factors(group, state, options)
         if param.dtype.is_complex:
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
             state = {k: view_as_real(v) if isinstance(v, Tensor) else v for k, v in state.items()}
         self._update(param, grad, state, group, *factors)
+
+    def _next_factors(self, group: Group, state: State, options: Factors) -> Sequence[Any]:
+        """Move the state's `_numbers` on by a step."""
+        return effects.perform(_advance, group, state, self._factors, *options)
 
     @staticmethod
     def _factors(lr: Any, step: int, *options: Any) -> Factors:
@@ -142,12 +162,9 @@ def _number(option: Any) -> Any:
     return option if type(option) is float or isinstance(option, Tensor) else float(option)
 
 
-def _descent_gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
-    """The gradient of what is minimized, the penalty on weights included."""
-    grad = -grad if group["maximize"] else grad
-    if group["weight_decay"] and not group.get("decoupled_weight_decay"):
-        grad = grad + param * group["weight_decay"]
-    return grad
+def _rounded(number: float) -> float:
+    """A state dict keeps such a number in the default dtype, and must lose nothing of it."""
+    return number if dtypes.get_default_dtype() is dtypes.float64 else float(np.float32(number))
 
 
 def _zeros(param: Tensor, **wanted: bool) -> State:
@@ -197,8 +214,31 @@ class SGD(UpdateRule):
         param.sub_(grad * lr)
 
 
+class WithBetas(UpdateRule):
+    """Adam and its relatives."""
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        betas = defaults["betas"]
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Invalid betas: {betas}; they must be two numbers in [0, 1)")
+        super()._set_up(params, defaults)
+
+    def _factor_options(self, group: Group) -> Factors:
+        return tuple(map(_number, (*group["betas"], group["weight_decay"])))
+
+    def _take_in(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, decay: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Let the weights decay, and give the new averages of the gradient and of its square."""
+        beta1, beta2 = group["betas"]
+        if group["weight_decay"] and group["decoupled_weight_decay"]:
+            param.mul_(decay)
+        mean = _average(state["exp_avg"], grad, beta1)
+        return mean, _average_square(state["exp_avg_sq"], grad, beta2)
+
+
 @options
-class Adam(UpdateRule):
+class Adam(WithBetas):
     """The gradient's moving average, divided by the root of its square's (Kingma and Ba)."""
 
     params: ParamsT
@@ -215,29 +255,17 @@ class Adam(UpdateRule):
     fused: bool | None = None
     decoupled_weight_decay: bool = False
 
-    def _set_up(self, params: ParamsT, defaults: Group) -> None:
-        betas = defaults["betas"]
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"Invalid betas: {betas}; they must be two numbers in [0, 1)")
-        super()._set_up(params, defaults)
-
     def _new_state(self, param: Tensor, group: Group) -> State:
         return _zeros(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
 
     def _update(
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
     ) -> None:
-        (beta1, beta2), (decay, correction, rate) = group["betas"], factors
-        if group["weight_decay"] and group["decoupled_weight_decay"]:
-            param.mul_(decay)
-        mean = _average(state["exp_avg"], grad, beta1)
-        square = _average_square(state["exp_avg_sq"], grad, beta2)
+        decay, correction, rate = factors
+        mean, square = self._take_in(param, grad, state, group, decay)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].copy_(maximum(state["max_exp_avg_sq"], square))
         param.sub_(mean * rate / (square.sqrt() * correction + group["eps"]))
-
-    def _factor_options(self, group: Group) -> Factors:
-        return tuple(map(_number, (*group["betas"], group["weight_decay"])))
 
     @staticmethod
     def _factors(lr: Any, step: int, *options: Any) -> Factors:
@@ -380,3 +408,79 @@ class Adadelta(UpdateRule):
         change = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
         _average_square(state["acc_delta"], change, rho)
         param.sub_(change * factors[0])
+
+
+@options
+class ASGD(UpdateRule):
+    """Gradient descent whose state `ax` averages the parameters after step `t0` (Polyak)."""
+
+    params: ParamsT
+    lr: float | Tensor = 1e-2
+    lambd: float = 1e-4
+    alpha: float = 0.75
+    t0: float = 1e6
+    weight_decay: float = 0
+    foreach: bool | None = None
+    maximize: bool = False
+    differentiable: bool = False
+    capturable: bool = False
+
+    _numbers = ("step", "eta", "mu")
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        return {"eta": 0.0, "mu": 1.0, "ax": zeros_like(param)}
+
+    def _next_factors(self, group: Group, state: State, options: Factors) -> Sequence[Any]:
+        settings = map(_number, (group["lambd"], group["alpha"], group["t0"]))
+        return effects.perform(_advance_asgd, group, state, *settings)
+
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
+        decay, rate, share, is_averaging = factors
+        param.mul_(decay).sub_(grad * rate)
+        mean = state["ax"].mul_(is_averaging)  # From zero, a share of 1 makes an exact copy.
+        mean.add_((param - mean) * share)
+
+
+def _advance_asgd(group: Group, state: State, lambd: float, alpha: float, t0: float) -> Factors:
+    """Each step uses the rate and the share that the one before has left."""
+    lr = float(group["lr"])
+    rate, share = state["eta"] if state["step"] else _rounded(lr), state["mu"]
+    step = state["step"] = state["step"] + 1
+    state["eta"] = _rounded(lr / (1 + lambd * lr * step) ** alpha)
+    state["mu"] = _rounded(1 / max(1, step - t0))
+    return 1 - lambd * rate, rate, share, float(share != 1)
+
+
+@options
+class Rprop(UpdateRule):
+    """Steps that grow while the gradient keeps its sign, and shrink when it turns (Riedmiller)."""
+
+    params: ParamsT
+    lr: float | Tensor = 1e-2
+    etas: tuple[float, float] = (0.5, 1.2)
+    step_sizes: tuple[float, float] = (1e-6, 50)
+    _: KW_ONLY
+    capturable: bool = False
+    foreach: bool | None = None
+    maximize: bool = False
+    differentiable: bool = False
+
+    def _set_up(self, params: ParamsT, defaults: Group) -> None:
+        if not 0 < defaults["etas"][0] < 1 < defaults["etas"][1]:
+            raise ValueError(f"Invalid etas: {defaults['etas']}; they must lie on either side of 1")
+        super()._set_up(params, defaults)
+
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        size = _rate(group)[0] * (1 + 1j if param.dtype.is_complex else 1)
+        return {"prev": zeros_like(param), "step_size": zeros_like(param).add_(size)}
+
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
+        (shrink, grow), size, agreement = group["etas"], state["step_size"], grad * state["prev"]
+        changed = (size * grow).where(agreement > 0, (size * shrink).where(agreement < 0, size))
+        size.copy_(changed.clamp(*group["step_sizes"]))
+        state["prev"].copy_(grad.masked_fill(agreement < 0, 0))  # After a turn, it rests a step.
+        param.sub_(state["prev"].sign() * size)

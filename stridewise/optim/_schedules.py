@@ -13,8 +13,9 @@ from stridewise.optim._scheduler import LRScheduler, Rate, per_group
 from stridewise.optim.optimizer import Optimizer
 
 __all__ = [
-    "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LambdaLR",
-    "LinearLR", "MultiplicativeLR", "MultiStepLR", "OneCycleLR", "PolynomialLR", "StepLR",
+    "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CyclicLR", "ExponentialLR",
+    "LambdaLR", "LinearLR", "MultiplicativeLR", "MultiStepLR", "OneCycleLR", "PolynomialLR",
+    "StepLR",
 ]  # fmt: skip
 
 Lambdas = Callable[[int], float] | Sequence[Callable[[int], float]]
@@ -266,6 +267,94 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [_along_cosine(base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
 
 
+def _require_momentum(optimizer: Optimizer) -> None:
+    if not optimizer.defaults.keys() & {"momentum", "betas"}:
+        raise ValueError("cycle_momentum needs an optimizer with momentum or betas")
+
+
+def _set_momentum(group: dict[str, Any], momentum: float) -> None:
+    if "betas" in group:
+        group["betas"] = (momentum, *group["betas"][1:])
+    else:
+        group["momentum"] = momentum
+
+
+class CyclicLR(LRScheduler):
+    """Goes up and down between `base_lr` and `max_lr`, while the momentum does the opposite.
+
+    The peaks stay ("triangular"), halve each cycle ("triangular2") or shrink by `gamma` each step
+    ("exp_range"). Or `scale_fn` scales them, given the count of cycles or else of steps.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | Sequence[float],
+        max_lr: float | Sequence[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.8,
+        max_momentum: float | Sequence[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        if scale_fn is None:
+            if mode not in (modes := ("triangular", "triangular2", "exp_range")):
+                raise ValueError(f"without a scale_fn, mode must be one of {modes}, not {mode!r}")
+            scale_mode = "iterations" if mode == "exp_range" else "cycle"
+        self.optimizer, self.max_lrs = optimizer, per_group(optimizer, "max_lr", max_lr)
+        fall = step_size_up if step_size_down is None else step_size_down
+        self.total_size = float(step_size_up + fall)
+        self.step_ratio, self.mode, self.gamma = step_size_up / self.total_size, mode, gamma
+        self._scale_fn_custom, self.scale_mode = scale_fn, scale_mode
+        self.cycle_momentum = cycle_momentum
+        if cycle_momentum:
+            _require_momentum(optimizer)
+            self.base_momentums = per_group(optimizer, "base_momentum", base_momentum)
+            self.max_momentums = per_group(optimizer, "max_momentum", max_momentum)
+            for group, low, high in self._momentum_ranges() if last_epoch == -1 else ():
+                group.update(max_momentum=high, base_momentum=low)
+        floors = per_group(optimizer, "base_lr", base_lr)
+        if last_epoch == -1:
+            self._set_rates(floors)
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = floors
+
+    def _momentum_ranges(self) -> Iterable[tuple[dict[str, Any], float, float]]:
+        return zip(self.optimizer.param_groups, self.base_momentums, self.max_momentums)
+
+    def scale_fn(self, x: float) -> float:
+        if self._scale_fn_custom is not None:
+            return self._scale_fn_custom(x)
+        if self.mode == "triangular2":
+            return math.pow(0.5, x - 1)
+        return math.pow(self.gamma, x) if self.mode == "exp_range" else 1.0
+
+    def get_lr(self) -> list[Rate]:
+        (cycles, steps), turn = divmod(self.last_epoch, self.total_size), self.step_ratio
+        phase = steps / self.total_size
+        height = phase / turn if phase < turn else (1 - phase) / (1 - turn)
+        height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        for group, low, high in self._momentum_ranges() if self.cycle_momentum else ():
+            _set_momentum(group, high - (high - low) * height)
+        return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Of a `scale_fn`, only a callable object has state to save."""
+        custom = self._scale_fn_custom
+        state = None if inspect.isroutine(custom) else getattr(custom, "__dict__", None)
+        return super().state_dict() | {"_scale_fn_custom": state and state.copy()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"_scale_fn_custom": self._scale_fn_custom})
+        if state := state_dict["_scale_fn_custom"]:
+            vars(self._scale_fn_custom).update(state)
+
+
 class OneCycleLR(LRScheduler):
     """Rises to `max_lr` and falls far below the start, while the momentum does the opposite."""
 
@@ -293,8 +382,8 @@ class OneCycleLR(LRScheduler):
         peaks = per_group(optimizer, "max_lr", max_lr)
         lows = per_group(optimizer, "base_momentum", base_momentum)
         highs = per_group(optimizer, "max_momentum", max_momentum)
-        if cycle_momentum and not optimizer.defaults.keys() & {"momentum", "betas"}:
-            raise ValueError("cycle_momentum needs an optimizer with momentum or betas")
+        if cycle_momentum:
+            _require_momentum(optimizer)
         self.total_steps = _total_steps(total_steps, epochs, steps_per_epoch)
         self.cycle_momentum, self._anneal_func_type = cycle_momentum, anneal_strategy
         self._schedule_phases = _phases(self.total_steps, pct_start, three_phase)
@@ -310,10 +399,7 @@ class OneCycleLR(LRScheduler):
         if self.last_epoch > self.total_steps:
             raise ValueError(f"tried to take step {self.last_epoch} of {self.total_steps}")
         for group in self.optimizer.param_groups if self.cycle_momentum else []:
-            if "betas" in group:
-                group["betas"] = (self._annealed(group, "momentum"), *group["betas"][1:])
-            else:
-                group["momentum"] = self._annealed(group, "momentum")
+            _set_momentum(group, self._annealed(group, "momentum"))
         return [self._annealed(group, "lr") for group in self.optimizer.param_groups]
 
     def _annealed(self, group: dict[str, Any], option: str) -> Rate:

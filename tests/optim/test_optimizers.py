@@ -1,4 +1,5 @@
 import copy
+import importlib
 import inspect
 import pickle
 
@@ -8,6 +9,7 @@ import pytest
 import stridewise as sw
 from stridewise.eager.core.primitive import Primitive
 from tests.compiled import assert_steps_agree
+from tests.nn.oracle import assert_as_in_pytorch, values
 
 torch = pytest.importorskip("torch")
 
@@ -23,6 +25,14 @@ CONFIGURATIONS = [
     ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1, "maximize": True}),
     ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),
     ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
+    ("Adamax", {"betas": (0.5, 0.8), "weight_decay": 0.1, "maximize": True}),
+    ("NAdam", {"weight_decay": 0.1}),
+    ("NAdam", {"momentum_decay": 0.5, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("ASGD", {"lambd": 0.1, "t0": 3, "weight_decay": 0.1}),
+    ("Rprop", {"lr": 0.3, "step_sizes": (0.02, 0.4)}),
+    ("Adafactor", {"lr": 0.4, "weight_decay": 0.1, "maximize": True}),
+    ("Adafactor", {"beta2_decay": -0.5, "eps": (0.01, 0.3), "d": 1.5}),
     ("LBFGS", {"lr": 0.3, "max_iter": 3, "history_size": 4}),
     ("LBFGS", {"max_iter": 4, "line_search_fn": "strong_wolfe"}),
     ("LBFGS", {"lr": 40, "max_iter": 3, "max_eval": 30, "line_search_fn": "strong_wolfe"}),
@@ -61,6 +71,10 @@ class Problem:
 @pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
 def test_follows_pytorch(name, options, is_complex):
     ours, theirs = (Problem(lib, name, options, is_complex) for lib in (sw, torch))
+    if is_complex and name == "Adafactor":
+        with pytest.raises(RuntimeError, match="complex"):
+            ours.run(1)
+        return
     steps = 2 if name == "LBFGS" else 12  # Line searches amplify rounding errors.
     np.testing.assert_allclose(ours.run(steps), theirs.run(steps), rtol=1e-9, atol=1e-11)
     saved, expected = ours.optimizer.state_dict(), theirs.optimizer.state_dict()
@@ -68,7 +82,7 @@ def test_follows_pytorch(name, options, is_complex):
     assert saved["state"].keys() == expected["state"].keys()
     for key, state in expected["state"].items():
         assert saved["state"][key].keys() == state.keys() - {"al"}
-        for counter in state.keys() & {"step", "n_iter", "func_evals"}:
+        for counter in state.keys() & {"step", "n_iter", "func_evals", "mu_product", "eta", "mu"}:
             assert float(saved["state"][key][counter]) == float(state[counter])
 
 
@@ -183,3 +197,89 @@ def test_zero_grad_can_keep_the_buffers():
 def test_bad_arguments(lib, error, build):
     with pytest.raises(error):
         build(lib.optim, lib.ones(2, requires_grad=True))
+
+
+def muon_problem(lib, **options):
+    params = [values(lib, *shape).float().requires_grad_() for shape in [(6, 3), (3, 6)]]
+    optimizer = lib.optim.Muon(params, 0.02, **options)
+
+    def step():
+        optimizer.zero_grad()
+        sum((3 * param).sin().sum() for param in params).backward()
+        optimizer.step()
+
+    return step, params, optimizer
+
+
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+def test_muon_follows_pytorch(options):
+    def scenario(lib):
+        step, params, optimizer = muon_problem(lib, ns_steps=3, **options)
+        for _ in range(3):
+            step()
+        saved = optimizer.state_dict()
+        return params, saved["state"], sorted(saved["param_groups"][0].items())
+
+    assert_as_in_pytorch(scenario, 2e-3)  # It works in bfloat16, and moves by about 0.03.
+    with pytest.raises(ValueError, match="only matrices"):
+        sw.optim.Muon([sw.ones(3)])
+
+
+def test_muon_makes_direct_calls():
+    (step, params, _), (eager_step, expected, _) = muon_problem(sw), muon_problem(sw)
+    compiled = sw.compile(step)
+    for _ in range(6):
+        compiled(), eager_step()
+    sw.testing.assert_close(params, expected, atol=2e-3, rtol=0)
+    assert sw.stats(compiled).direct_calls
+
+
+def test_hooks_on_state_dicts():
+    def scenario(lib):
+        optimizer, seen = lib.optim.SGD([lib.ones(1)], 0.5), []
+        optimizer.register_state_dict_pre_hook(lambda optimizer: seen.append("saving"))
+        optimizer.register_state_dict_post_hook(lambda _, saved: saved | {"a": list(saved)})
+        optimizer.register_state_dict_post_hook(lambda _, saved: saved.update(b=1), prepend=True)
+        optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(saved.pop("a")))
+        optimizer.register_load_state_dict_post_hook(lambda optimizer: seen.append("loaded"))
+        optimizer.load_state_dict(saved := optimizer.state_dict())
+        return seen, list(saved)
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_hooks_on_every_optimizer():
+    def scenario(lib):
+        hooks, seen = importlib.import_module(f"{lib.__name__}.optim.optimizer"), []
+        older = lib.optim.SGD([lib.ones(1)])
+        older.register_step_pre_hook(lambda *args: seen.append("own before"))
+        older.register_step_post_hook(lambda *args: seen.append("own after"))
+        with (
+            hooks.register_optimizer_step_pre_hook(lambda x, *args: seen.append(type(x).__name__)),
+            hooks.register_optimizer_step_post_hook(lambda *args: seen.append("after")),
+        ):
+            older.step(), lib.optim.Adam([lib.ones(1)]).step()
+        older.step()
+        return seen
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_direct_calls_notice_a_hook_on_every_optimizer():
+    problem, seen = Problem(sw, "SGD", {}), []
+    step = sw.compile(lambda: problem.optimizer.step(problem.closure))
+    for _ in range(5):
+        step()
+    assert sw.stats(step).direct_calls
+    with sw.optim.optimizer.register_optimizer_step_post_hook(lambda *args: seen.append(1)):
+        for _ in range(4):
+            step()
+    step()
+    assert len(seen) == 4
+
+
+def test_pytorchs_module_paths():
+    from stridewise.optim.adamw import AdamW
+    from stridewise.optim.nadam import NAdam
+
+    assert (AdamW, NAdam) == (sw.optim.AdamW, sw.optim.NAdam)

@@ -9,6 +9,7 @@ from tests.compiled import assert_steps_agree
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about call order.
 
+CYCLE = {"base_lr": 0.1, "max_lr": 1, "step_size_up": 2}
 SIMPLE = [
     ("LambdaLR", {"lr_lambda": [lambda e: 1 / (1 + e), lambda e: 0.9**e]}),
     ("MultiplicativeLR", {"lr_lambda": lambda e: 0.95}),
@@ -22,6 +23,9 @@ SIMPLE = [
     ("CosineAnnealingLR", {"T_max": 6, "eta_min": 0.001}),
     ("CosineAnnealingWarmRestarts", {"T_0": 3, "T_mult": 2, "eta_min": 0.001}),
     ("CosineAnnealingWarmRestarts", {"T_0": 7}),
+    ("CyclicLR", {"base_lr": 0.01, "max_lr": [1, 2], "step_size_up": 3, "mode": "triangular2"}),
+    ("CyclicLR", {**CYCLE, "step_size_down": 5, "mode": "exp_range", "gamma": 0.9}),
+    ("CyclicLR", {**CYCLE, "scale_fn": lambda cycle: 1 / cycle, "cycle_momentum": False}),
     ("OneCycleLR", {"max_lr": [1, 2], "total_steps": 25}),
     (
         "OneCycleLR",

@@ -105,6 +105,10 @@ class Module(Stateful, Hooked):
     def cpu(self) -> Self:
         return self.to("cpu")
 
+    def share_memory(self) -> Self:
+        """Move parameters, their gradients and buffers to memory that processes can share."""
+        return self._apply(lambda tensor: tensor.share_memory_())
+
     def cuda(self, device: DeviceLike = None) -> Self:
         return self.to("cuda" if device is None else device)
 
