@@ -18,6 +18,7 @@ from stridewise.eager.core.layout import Layout, MemoryFormat
 from stridewise.eager.core.spec import Size, make_spec
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.ops.python.placement import TypedStorage
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Parameter
@@ -26,7 +27,7 @@ Reduced = tuple[Any, ...]
 
 
 def rebuild_tensor(
-    storage: Storage,
+    storage: Storage | TypedStorage,
     dtype: str,
     shape: Sequence[int],
     strides: Sequence[int],
@@ -34,6 +35,8 @@ def rebuild_tensor(
     requires_grad: bool,
     subclass: type[Tensor] | None,
 ) -> Tensor:
+    if isinstance(storage, TypedStorage):  # As `load` makes them.
+        storage = storage.untyped()
     spec = make_spec(shape, dtypes.named(dtype), storage.device, strides)
     end = (offset + spec.span) * spec.dtype.itemsize if spec.numel else 0
     if len(shape) != len(strides) or min((offset, *strides)) < 0 or end > storage.nbytes():

@@ -22,14 +22,14 @@ def sealed(metadata: Mapping[str, str], entries: Mapping[str, Entry]) -> dict[st
     return listed | {HEADER_KEY: _header_checksum(listed, entries)}
 
 
-def verify(metadata: Mapping[str, str], entries: Mapping[str, Entry]) -> None:
+def verify(metadata: Mapping[str, str], entries: Mapping[str, Entry], with_data: bool) -> None:
     if ENTRIES_KEY not in metadata and HEADER_KEY not in metadata:
         return
     if metadata.get(HEADER_KEY) != _header_checksum(metadata, entries):
         raise CorruptFile("it is damaged: its header does not match its checksum")
     with blaming("its list of checksums"):
         expected = json.loads(metadata[ENTRIES_KEY])
-        for name, entry in entries.items():
+        for name, entry in entries.items() if with_data else ():
             if _checksum(entry.data) != expected[name]:
                 raise CorruptFile(
                     f"it is damaged: the data of {name!r} does not match its checksum"

@@ -83,9 +83,12 @@ def _storable(array: Array) -> Array:
 
 
 def read(
-    file: IO[bytes], size: int, is_whole_file: bool
+    file: IO[bytes], size: int, is_whole_file: bool, mapped: Array | None = None
 ) -> tuple[dict[str, str], dict[str, Entry]]:
-    """The metadata and the entries, from the `size` bytes that remain of a file."""
+    """The metadata and the entries, from the `size` bytes that remain of a file.
+
+    Given the file as it is `mapped`, the entries are parts of that.
+    """
     length = int.from_bytes(file.read(8), "little")
     if length > size - 8:
         raise CorruptFile(f"it is truncated: its header needs {length} bytes, of {size - 8}")
@@ -96,7 +99,10 @@ def read(
         metadata = dict(fields.pop(METADATA, None) or {})
         spans = sorted((*_span_of(name, field), name) for name, field in fields.items())
     _check_tiling(spans, size - 8 - length, is_whole_file)
-    data = {name: read_bytes(file, end - start) for start, end, name in spans}
+    if mapped is None:
+        data = {name: read_bytes(file, end - start) for start, end, name in spans}
+    else:
+        data = {name: mapped[8 + length :][start:end] for start, end, name in spans}
     return metadata, {
         name: Entry(_dtype_of(field), tuple(field["shape"]), data[name])
         for name, field in fields.items()

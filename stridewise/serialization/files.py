@@ -9,6 +9,11 @@ import stat
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
+
+from stridewise.eager.runtime.mappings import Mapping
+from stridewise.eager.runtime.memory import Array
+
 File = str | os.PathLike[str] | IO[bytes]
 
 
@@ -19,6 +24,13 @@ def reading(f: File) -> Iterator[IO[bytes]]:
         if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
             raise TypeError(f"expected a path or a binary file, but got {type(f).__name__}")
         yield file if file.seekable() else io.BytesIO(file.read())
+
+
+def mapped(file: IO[bytes], size: int) -> Array | None:
+    """An open file's bytes, as a private mapping. None for a pipe, which `reading` has read."""
+    if isinstance(file, io.BytesIO):
+        return None
+    return np.asarray(Mapping(file.fileno(), size, is_shared=False, filename=None))
 
 
 @contextlib.contextmanager

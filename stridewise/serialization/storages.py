@@ -11,7 +11,7 @@ from stridewise.eager.core.spec import make_spec
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import own
 from stridewise.eager.hints import DeviceLike, DType, Tensor
-from stridewise.eager.runtime import memory
+from stridewise.eager.runtime import memory, moving
 from stridewise.eager.runtime.memory import Array
 
 MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], Any]
@@ -22,6 +22,14 @@ MISUSE = (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, 
 
 class CorruptFile(Exception):
     """What is wrong with a file. `load` adds the file's name."""
+
+
+def changed_while_saved() -> RuntimeError:
+    return RuntimeError("a tensor changed while it was being saved; save a clone() of it")
+
+
+def values_of(tensor: Tensor) -> Array:
+    return tensor.cpu()._read("save() needs a tensor's values")
 
 
 @contextlib.contextmanager
@@ -91,4 +99,7 @@ def view_of(
             f"a tensor of sizes {list(shape)}, strides {list(spec.strides)} and offset {offset} "
             f"reaches beyond its data, which has {len(data)} bytes"
         )
+    if data.is_cpu and data._storage.data_ptr() % dtype.to_real().itemsize:
+        # Kernels would copy it at each use.
+        moving.move(data, moving.new_storage, "a misaligned part of a file is copied")
     return data._alias(spec, offset if spec.numel else 0)

@@ -28,6 +28,7 @@ from stridewise.serialization.storages import (
     blaming,
     counts,
     place,
+    values_of,
     view_of,
 )
 
@@ -52,14 +53,18 @@ TAGS |= {atom[0]: tag for tag, atom in ATOMS.items()}
 Path = tuple[Any, ...]  # The keys and positions that lead to a value.
 
 
+class NotPlainData(TypeError):
+    """Only a pickle can hold the value."""
+
+
 def flatten(value: object) -> tuple[dict[str, str], dict[str, Array]]:
     """A file's metadata and entries."""
     encoder = _Encoder()
     try:
         tree = json.dumps(encoder.encode(value, ()), separators=(",", ":"))
     except RecursionError:
-        raise ValueError(
-            "cannot save a value that contains itself or is nested so deeply"
+        raise NotPlainData(
+            "cannot save as safetensors a value that contains itself or is nested so deeply"
         ) from None
     tensors = json.dumps(encoder.store_tensors(), separators=(",", ":"))
     return {VERSION_KEY: str(VERSION), TREE_KEY: tree, TENSORS_KEY: tensors}, encoder.arrays
@@ -147,9 +152,9 @@ class _Encoder:
         start -= start % max(view.element_size() for view in views)
         for tensor, view in zip(group, views):
             if view.is_contiguous() and byte_range(view) == (start, end):
-                return self._add_entry(self._tensors[tensor][1], _values(view)), start
+                return self._add_entry(self._tensors[tensor][1], values_of(view)), start
         raw = wrap(views[0]._storage, views[0]._spec.new((end - start,), dtypes.uint8), start)
-        return self._add_entry((f"storage:{len(self.arrays)}",), _values(raw)), start
+        return self._add_entry((f"storage:{len(self.arrays)}",), values_of(raw)), start
 
 
 class _Decoder:
@@ -214,23 +219,19 @@ def _is_native(value: object) -> bool:
     return abs(value) < 2**53 if type(value) is int else type(value) in (str, bool, type(None))
 
 
-def _unsupported(value: object, path: Path) -> TypeError:
+def _unsupported(value: object, path: Path) -> NotPlainData:
     where = "obj" + "".join(f"[{key!r}]" for key in path)
     has_state = hasattr(value, "state_dict")
     advice = "save its state_dict()" if has_state else "convert it to dicts, lists or tensors"
-    return TypeError(
-        f"cannot save {where}, of type {type(value).__name__}: a checkpoint holds only data, so "
-        f"that loading it runs no code; {advice}"
+    return NotPlainData(
+        f"cannot save {where}, of type {type(value).__name__}: a safetensors file holds only "
+        f"data; {advice}, or pass format='pytorch'"
     )
 
 
 def byte_range(view: Tensor) -> tuple[int, int]:
     size, spec = view.element_size(), view._spec
     return (view._offset * size, (view._offset + spec.span) * size) if spec.numel else (0, 0)
-
-
-def _values(view: Tensor) -> Array:
-    return view.cpu()._read("save() needs a tensor's values")
 
 
 def _describe(tensor: Tensor, view: Tensor, entry: str | None, start: int) -> dict[str, Any]:

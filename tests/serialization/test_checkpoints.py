@@ -139,18 +139,21 @@ def test_safetensors_and_we_read_each_other(tmp_path):
 def test_an_unsupported_value_is_refused_before_writing(value, message):
     file = io.BytesIO()
     with pytest.raises(TypeError, match=message):
-        stridewise.save([stridewise.ones(1), value], file)
+        stridewise.save([stridewise.ones(1), value], file, format="safetensors")
     assert not file.getvalue()
 
 
-def test_a_cycle_is_refused():
+def test_a_cycle_needs_a_pickle():
     cycle = []
     cycle.append(cycle)
-    with pytest.raises(ValueError, match="contains itself"):
-        saved(cycle)
+    with pytest.raises(TypeError, match="contains itself"):
+        saved(cycle, format="safetensors")
+    again = load(saved(cycle))
+    assert again[0] is again
 
 
-def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch, format):
     path, link = tmp_path / "file", tmp_path / "link"
     stridewise.save("old", path)
     path.chmod(0o600)
@@ -162,7 +165,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, "fsync", interrupt)
-        stridewise.save("lost", path)
+        stridewise.save("lost", path, format=format)
     assert stridewise.load(path) == "old" and len(os.listdir(tmp_path)) == 2
     stridewise.save("new", link)
     assert stridewise.load(path) == "new" and path.stat().st_mode & 0o777 == 0o600
@@ -211,7 +214,7 @@ def test_no_code_from_a_file_runs(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        load(zipped({"data.pkl": pickle.dumps(MakesFolder())}), weights_only=False)
+        load(zipped({"data.pkl": pickle.dumps(MakesFolder())}))
     assert not os.listdir(tmp_path)
 
 
@@ -288,7 +291,8 @@ def test_checksums_survive_another_writer(tmp_path):
     check_example(stridewise.load(path))
 
 
-def test_a_tensor_that_changes_while_it_is_saved_is_an_error():
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+def test_a_tensor_that_changes_while_it_is_saved_is_an_error(format):
     weight = stridewise.ones(4)
 
     class Meddling(io.BytesIO):
@@ -297,7 +301,7 @@ def test_a_tensor_that_changes_while_it_is_saved_is_an_error():
             return super().write(data)
 
     with pytest.raises(RuntimeError, match="changed while it was being saved"):
-        stridewise.save(weight, Meddling())
+        stridewise.save(weight, Meddling(), format=format)
 
 
 def test_pytorchs_files_may_lack_checksums():
