@@ -16,7 +16,8 @@ from stridewise.export._contents import Case, Contents
 from stridewise.export._signature import Signature
 from stridewise.ir.index_maps import shape_text
 from stridewise.nn.modules.module import Module
-from stridewise.serialization import File, _reading, _writing, container
+from stridewise.serialization import container
+from stridewise.serialization.files import File, reading, writing
 from stridewise.serialization.storages import CorruptFile
 
 
@@ -110,13 +111,13 @@ def save(ep: ExportedProgram, f: File, *, extra_files: Mapping[str, str] | None 
     contents, texts = contents_of(ep), dict(extra_files or {})
     if not all(type(each) is str for item in texts.items() for each in item):
         raise TypeError("the names and the contents of extra_files must be strings")
-    with _writing(f) as file:
+    with writing(f) as file:
         _format.write(contents, texts, file)
 
 
 def load(f: File, *, extra_files: MutableMapping[str, str] | None = None) -> ExportedProgram:
     """Read and verify what `save` wrote. `extra_files` is given the texts that were saved."""
-    with _reading(f) as file:
+    with reading(f) as file:
         try:
             contents, texts = _format.read(file, isinstance(f, os.PathLike | str))
         except CorruptFile as error:
@@ -146,5 +147,5 @@ def build(
     contents = files(contents_of(program), name, cpu)
     Path(folder).mkdir(parents=True, exist_ok=True)
     for suffix, data in contents.items():
-        with _writing(Path(folder, name + suffix)) as file:
+        with writing(Path(folder, name + suffix)) as file:
             container.write_all(file, data)

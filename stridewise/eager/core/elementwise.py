@@ -10,7 +10,14 @@ import numpy as np
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU
-from stridewise.eager.core.dtypes import DType, Kind, cast_number, computed_in
+from stridewise.eager.core.dtypes import (
+    NARROW_FLOATS,
+    DType,
+    Kind,
+    cast_number,
+    castable,
+    computed_in,
+)
 from stridewise.eager.core.primitive import (
     CACHED_RULES,
     Attrs,
@@ -116,8 +123,8 @@ class Elementwise(Primitive):
             if type(specs[position]) is not Spec:
                 value = cast_number(value, self.number_dtype(promoted))
             elif value.dtype is not promoted.numpy:
-                value = value.astype(promoted.numpy)
-            prepared[position] = value.astype("float32") if promoted in dtypes.HALVES else value
+                value = castable(value, promoted).astype(promoted.numpy)
+            prepared[position] = value.astype("float32") if promoted in NARROW_FLOATS else value
         return self.kernel(xp, *prepared, **attrs)
 
     def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
@@ -194,7 +201,7 @@ class Elementwise(Primitive):
     def _needs_no_conversion(self, specs: Sequence[OperandSpec]) -> bool:
         dtype = self.promoted(specs)
         tensors = [spec for spec in specs if isinstance(spec, Spec)]
-        return dtype not in dtypes.HALVES and all(spec.dtype is dtype for spec in tensors)
+        return dtype not in NARROW_FLOATS and all(spec.dtype is dtype for spec in tensors)
 
     def _rule(self, *specs: OperandSpec, **attrs: Any) -> Spec:
         shape, strides = elementwise_layout(specs)

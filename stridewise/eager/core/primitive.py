@@ -19,6 +19,7 @@ from stridewise.eager.core.spec import OperandSpec, Spec, common_device, make_sp
 from stridewise.eager.core.state import AUTOGRAD, CAPTURE, TRANSFORM, local
 from stridewise.eager.core.tensor import Tensor, own
 from stridewise.eager.runtime.backends import Backend, backend_of
+from stridewise.eager.runtime.limits import check_dtypes
 from stridewise.eager.runtime.memory import Array
 
 Attrs = dict[str, Any]
@@ -126,6 +127,9 @@ class Primitive:
             assert self.rule is not None
             result = self.rule(*specs, **attrs)
             self._check_result(result)
+            if not isinstance(self, View):
+                results = result if isinstance(result, tuple) else (result,)
+                check_dtypes(self.name, (*specs, *results), attrs)
             if len(self._results) >= CACHED_RULES:
                 self._results.clear()
             self._results[key] = result
@@ -190,6 +194,7 @@ class Primitive:
     def _execute_without_rule(
         self, specs: Sequence[OperandSpec], operands: Sequence[Any], attrs: Attrs
     ) -> Any:
+        check_dtypes(self.name, specs, attrs)
         device = common_device(specs)
         if device is META:
             raise NotImplementedError(f"{self.name} needs values, and a meta tensor has none")

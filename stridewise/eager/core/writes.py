@@ -10,7 +10,7 @@ from stridewise.eager.autograd.history import inherit_producer
 from stridewise.eager.capturing.reasons import Reason, used_elsewhere
 from stridewise.eager.core import layout
 from stridewise.eager.core.devices import META
-from stridewise.eager.core.dtypes import Number, cast_number, check_fits
+from stridewise.eager.core.dtypes import Number, cast_number, castable, check_fits
 from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import Attrs, Primitive, arrays_of, specs_of
 from stridewise.eager.core.spec import OperandSpec, Spec
@@ -50,9 +50,7 @@ def _write_rule(target: Spec, source: OperandSpec) -> Spec:
 def _write_kernel(xp: Any, target: Any, source: Any, dtype: Any) -> None:
     if not hasattr(source, "dtype"):
         source = cast_number(source, dtype)
-    elif not dtype.is_complex and dtype.name != "bool":
-        source = source.real
-    xp.copyto(target, on_host(source), casting="unsafe")
+    xp.copyto(target, castable(on_host(source), dtype), casting="unsafe")
 
 
 WRITE = Write("write", "target, source", rule=_write_rule, kernel=_write_kernel, lowers_to="write")

@@ -16,6 +16,7 @@ from stridewise.eager.core.layout import Shape, Strides, integers, wrap_dim, wra
 from stridewise.eager.core.primitive import CACHED_RULES, View
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
+from stridewise.eager.runtime import moving
 
 
 def embed(grad: Tensor, source: Spec, view_of: Callable[[Tensor], Tensor]) -> Tensor:
@@ -193,6 +194,7 @@ def _view_as_dtype(input: Tensor, dtype: DType) -> Tensor:
             )
         shape[-1] = shape[-1] * old // new
         strides[:-1] = [stride * old // new for stride in strides[:-1]]
+    moving.align(input, dtype.to_real().itemsize)
     spec = make_spec(shape, dtype, input.device, strides)
     return input.detach()._alias(spec, input._offset * old // new)
 

@@ -30,8 +30,7 @@ def _copy_rule(x: Spec, *, like: Spec) -> Spec:
 
 def _copy_kernel(xp: Any, x: Any, *, like: Spec) -> Any:
     copy = HOST.allocate(like)
-    drops_imaginary = not like.dtype.is_complex and like.dtype is not dtypes.bool_
-    x = on_host(x.real if drops_imaginary else x)
+    x = dtypes.castable(on_host(x), like.dtype)
     if like.numel > 4096 and x.shape[-1] <= 4 and like.is_contiguous and not x.flags.c_contiguous:
         # NumPy pays for each run along the last dimension, so short ones go by columns.
         for column in range(x.shape[-1]):

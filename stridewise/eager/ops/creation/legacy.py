@@ -77,6 +77,8 @@ TYPE_NAMES = {
     dtypes.float64: "DoubleTensor",
     dtypes.complex64: "ComplexFloatTensor",
     dtypes.complex128: "ComplexDoubleTensor",
+    **{dtype: f"UInt{8 * dtype.itemsize}Tensor" for dtype in dtypes.WIDE_UNSIGNED},
+    **{dtype: f"{dtype.name.capitalize()}Tensor" for dtype in dtypes.FLOAT8},
 }
 
 

@@ -98,13 +98,13 @@ def signbit(input: Tensor) -> Tensor:
 @operator()
 def isposinf(input: Tensor) -> Tensor:
     require_real("isposinf", input)
-    return input == math.inf
+    return upcast(input) == math.inf
 
 
 @operator()
 def isneginf(input: Tensor) -> Tensor:
     require_real("isneginf", input)
-    return input == -math.inf
+    return upcast(input) == -math.inf
 
 
 def _replace_specials(x: Tensor, *, nan: float, posinf: float, neginf: float) -> Tensor:

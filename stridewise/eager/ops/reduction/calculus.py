@@ -112,6 +112,6 @@ def gradient(
         spacing = [1 if spacing is None else spacing] * len(dims)
     if len(spacing) != len(dims):
         raise RuntimeError(f"gradient() got {len(spacing)} spacings for {len(dims)} dimensions")
-    if edge_order not in (1, 2) or input.dtype is dtypes.uint8:
+    if edge_order not in (1, 2) or input.dtype in (dtypes.uint8, *dtypes.WIDE_UNSIGNED):
         raise RuntimeError("gradient() needs signed samples, and an edge_order of 1 or 2")
     return tuple(_slopes(input, step, dim, edge_order) for step, dim in zip(spacing, dims))

@@ -63,7 +63,7 @@ def restore(reduced: Tensor, source: Spec, dims: Axes) -> Tensor:
 
 def without_halves(x: Any) -> Any:
     """An array that kernels can compute on: half types become float32."""
-    return x.astype("float32") if x.dtype.itemsize == 2 and x.dtype.kind != "i" else x
+    return x.astype("float32") if x.dtype.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
 def _innermost_run(x: Any, dims: Axes) -> Axes:
