@@ -18,6 +18,7 @@ from typing import Any
 from stridewise._stand_in.placeholders import PLACEHOLDERS, placeholder
 from stridewise._stand_in.substitutes import SUBSTITUTES
 from stridewise.eager.core import branding
+from stridewise.serialization import defaults
 
 OURS, THEIRS = "stridewise", "torch"
 _LACKED = "Stridewise lacks this part of PyTorch"
@@ -115,6 +116,7 @@ def _is_ours(module: str) -> bool:
 
 def install() -> None:
     branding.package = THEIRS
+    defaults.format = "pytorch"  # Whoever reads what `torch.save` wrote may have PyTorch.
     sys.meta_path.insert(0, _Importer())
     sys.modules.pop(THEIRS, None)
     importlib.import_module(THEIRS)
