@@ -46,7 +46,11 @@ from stridewise.amp.grad_scaler import GradScaler as GradScaler
 from stridewise.amp.switches import *
 from stridewise.backends._modules import get_device_module as get_device_module
 from stridewise.bench.comparison import benchmark as benchmark
-from stridewise.eager.autograd.anomaly import is_anomaly_enabled as is_anomaly_enabled
+from stridewise.eager.autograd.anomaly import (
+    is_anomaly_check_nan_enabled as is_anomaly_check_nan_enabled,
+    is_anomaly_enabled as is_anomaly_enabled,
+    set_anomaly_enabled as set_anomaly_enabled,
+)
 from stridewise.eager.autograd.modes import *
 from stridewise.eager.core import devices as _devices, dtypes as _dtypes, layout as _layout
 from stridewise.eager.core.dtypes import *
@@ -101,6 +105,9 @@ bool = _dtypes.bool_
 short, int, long = int16, int32, int64
 half, float, double = float16, float32, float64
 cfloat, cdouble = complex64, complex128
+
+has_lapack = has_spectral = True
+has_mkl = has_openmp = False
 
 newaxis = None
 strided = layout.strided

@@ -9,6 +9,7 @@ from stridewise.eager.ops.algebra.factorizations import (
     lu_solve,
     qr,
 )
+from stridewise.eager.ops.algebra.indefinite import ldl_factor, ldl_factor_ex, ldl_solve
 from stridewise.eager.ops.algebra.matrices import LinAlgError
 from stridewise.eager.ops.algebra.matrix_functions import (
     cond,
@@ -25,6 +26,7 @@ from stridewise.eager.ops.algebra.matrix_functions import (
     vecdot,
 )
 from stridewise.eager.ops.algebra.products import matmul
+from stridewise.eager.ops.algebra.reflections import householder_product
 from stridewise.eager.ops.algebra.solving import (
     det,
     inv,
@@ -43,6 +45,7 @@ __all__ = [
     "LinAlgError",
     "norm", "vector_norm", "matrix_norm", "diagonal", "det", "slogdet", "cond", "matrix_rank",
     "cholesky", "cholesky_ex", "qr", "lu", "lu_factor", "lu_factor_ex",
+    "ldl_factor", "ldl_factor_ex", "ldl_solve", "householder_product",
     "eig", "eigvals", "eigh", "eigvalsh", "svd", "svdvals",
     "solve", "solve_ex", "solve_triangular", "lu_solve", "lstsq", "tensorsolve",
     "inv", "inv_ex", "pinv", "tensorinv", "matrix_exp", "matrix_power",

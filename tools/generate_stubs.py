@@ -91,6 +91,9 @@ def functions_stub() -> str:
         key=lambda pair: pair[0],
     ):
         lines += stub.define(name, declaration.body, out=declaration.out)
+    for declaration in sorted(declare.DECLARATIONS, key=lambda each: each.name):
+        for name in declaration.in_place_functions:
+            lines += stub.define(name, declaration.body, returns="Tensor")
     return stub.text(lines)
 
 

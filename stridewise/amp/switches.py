@@ -27,7 +27,7 @@ NESTING = ThreadSetting(0)
 def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
     """Switch autocast until further notice. Given only a bool, it is for CUDA."""
     if isinstance(device_type, bool) and enabled is None:
-        device_type, enabled = "cuda", device_type
+        return set_autocast_enabled("cuda", device_type)
     if not (isinstance(device_type, str) and isinstance(enabled, bool)):
         raise TypeError("set_autocast_enabled() needs a device type and a bool")
     kind = Device(device_type).type

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from stridewise.autograd import forward_ad, function, functional, graph, profiler
+from stridewise.autograd import forward_ad, function, functional, grad_mode, graph, profiler
 from stridewise.autograd.function import Function
+from stridewise.autograd.grad_mode import is_multithreading_enabled, set_multithreading_enabled
 from stridewise.autograd.gradcheck import gradcheck, gradgradcheck
 from stridewise.autograd.variable import Variable
 from stridewise.eager import upcalls
@@ -13,8 +14,9 @@ from stridewise.eager.autograd.modes import enable_grad, inference_mode, no_grad
 
 __all__ = [
     "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "forward_ad", "function",
-    "functional", "grad", "gradcheck", "gradgradcheck", "graph", "inference_mode", "no_grad",
-    "profiler", "set_detect_anomaly", "set_grad_enabled",
+    "functional", "grad", "grad_mode", "gradcheck", "gradgradcheck", "graph", "inference_mode",
+    "is_multithreading_enabled", "no_grad", "profiler", "set_detect_anomaly", "set_grad_enabled",
+    "set_multithreading_enabled",
 ]  # fmt: skip
 
 

@@ -50,12 +50,15 @@ MODES = {
 KNOWN_DIFFERENCES: dict[tuple[str, str], str] = {
     ("nn.functional.triplet_margin_with_distance_loss", mode): "its samples hold a PyTorch module"
     for mode in MODES
+} | {
+    ("as_strided_scatter", mode): "PyTorch's gradient fails its own gradcheck"
+    for mode in ("gradients", "compiled gradients")
 }
 
 # Equal elements may come in any order, and random integers often are equal.
 FREE_TIES = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 # Uninitialised memory, and factors that are unique only up to sign.
-FREE_VALUES = ("empty", "new_empty", "resize_", "svd", "eig", "qr")
+FREE_VALUES = ("empty", "new_empty", "resize_", "svd", "eig", "qr", "pca")
 
 SAMPLES_DRAWN, SAMPLES_RUN = 12, 4
 QUICK_STRIDE, SLOW_TO_COMPILE = 5, {"nn.functional.ctc_loss"}

@@ -124,6 +124,7 @@ def matrices():
     yield a.det(), *a.slogdet(), b.cholesky_solve(linalg.cholesky(a)), *linalg.qr(real(3, 2))
     yield *linalg.lu(square), *linalg.svd(square), linalg.svdvals(a), *linalg.eigh(a)
     yield linalg.eigvalsh(a), linalg.eigvals(square), linalg.pinv(b), square.matrix_exp()
+    yield *square.detach().geqrf(), linalg.ldl_solve(*linalg.ldl_factor(a.detach()), b.detach())
 
 
 PROGRAMS = (

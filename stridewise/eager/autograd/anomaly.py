@@ -25,12 +25,20 @@ def is_anomaly_enabled() -> bool:
     return Settings.enabled
 
 
+def is_anomaly_check_nan_enabled() -> bool:
+    return Settings.check_nan
+
+
+def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
+    Settings.enabled, Settings.check_nan = enabled, check_nan
+
+
 class set_detect_anomaly:
     """Takes effect at once; used as a context, it is undone afterwards."""
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         self._outer = Settings.enabled, Settings.check_nan
-        Settings.enabled, Settings.check_nan = mode, check_nan
+        set_anomaly_enabled(mode, check_nan)
 
     def __enter__(self) -> None:
         pass

@@ -135,7 +135,7 @@ def detach(input: Tensor) -> Tensor:
     return input._alias(input._spec, input._offset)
 
 
-@method
+@operator(out=False)
 def detach_(input: Tensor) -> Tensor:
     if input._base is not None:
         raise RuntimeError("Can't detach views in-place; use detach() instead")

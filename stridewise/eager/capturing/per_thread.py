@@ -10,17 +10,20 @@ from stridewise.eager.capturing.effects import Setting, guarded
 T = TypeVar("T")
 
 
+class _OnEachThread(threading.local, Generic[T]):
+    def __init__(self, initial: T) -> None:
+        self.setting = Setting(initial)
+
+
 class ThreadSetting(Generic[T]):
     """A `Setting` that starts with the same value on every thread."""
 
     def __init__(self, initial: T) -> None:
-        own = threading.local()
-        self._own = lambda: vars(own).setdefault("setting", Setting(initial))
-        self._query = lambda: self._own()._value
+        self._own = _OnEachThread(initial)
+        self._query = lambda: self._own.setting._value
 
     def get(self) -> T:
-        value: T = guarded(self._query)
-        return value
+        return guarded(self._query)
 
     def set(self, value: T) -> None:
-        self._own().set(value)
+        self._own.setting.set(value)

@@ -46,8 +46,18 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+WITH_AXIS = ("fake_quantize_per_channel_affine", "segment_reduce")  # It is their own parameter.
 SPECIAL_KEYWORDS = frozenset({"out", *NUMPY_SPELLINGS})
 SUBTRACTIONS = ("sub", "sub_", "rsub")
+# The operators whose in-place form is a function too, as in `stridewise.abs_(tensor)`.
+IN_PLACE_FUNCTIONS = frozenset((
+    "abs", "acos", "acosh", "addmv", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh",
+    "asin", "asinh", "atan", "atanh", "ceil", "clamp", "clamp_max", "clamp_min", "clip",
+    "conj_physical", "cos", "cosh", "deg2rad", "erf", "erfc", "exp", "exp2", "expm1", "fix",
+    "floor", "frac", "gcd", "i0", "lcm", "ldexp", "log", "log10", "log1p", "log2", "logit",
+    "nan_to_num", "neg", "negative", "rad2deg", "reciprocal", "round", "rsqrt", "sigmoid", "sin",
+    "sinc", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "xlogy",
+))  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -71,6 +81,10 @@ class Declaration:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
+
+    @property
+    def in_place_functions(self) -> list[str]:
+        return [f"{name}_" for name in self.names if self.inplace and name in IN_PLACE_FUNCTIONS]
 
 
 DECLARATIONS: list[Declaration] = []
@@ -122,6 +136,7 @@ def declare(declaration: Declaration) -> Function:
     if declaration.inplace:
         in_place = _entry_point(f"{declaration.name}_", _in_place_form(declaration), out=False)
         methods.update({f"{name}_": in_place for name in declaration.names})
+        FUNCTIONS.update(dict.fromkeys(declaration.in_place_functions, in_place))
     if declaration.symbol:
         methods.update(_symbol_forms(declaration, plain, methods.get(f"{declaration.name}_")))
     for name, implementation in methods.items():
@@ -135,6 +150,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     plain_types = overrides.PLAIN_TYPES
     autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
     as_number = _as_difference_term if name in SUBTRACTIONS else _as_plain_number
+    spellings = {} if name in WITH_AXIS else NUMPY_SPELLINGS
 
     @functools.wraps(body)
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -155,7 +171,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
             if overriders := overrides.find_overriders(args, kwargs):
                 return overrides.call_overriders(overriders, entry, args, kwargs)
             args = tuple(map(as_number, args))
-            kwargs = {NUMPY_SPELLINGS.get(k, k): as_number(v) for k, v in kwargs.items()}
+            kwargs = {spellings.get(k, k): as_number(v) for k, v in kwargs.items()}
             target = kwargs.pop("out", None) if out else None
             if target is None:
                 return body(*args, **kwargs)

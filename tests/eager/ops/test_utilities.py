@@ -76,3 +76,58 @@ def test_save_on_cpu_can_be_entered_again():
             y = x * x
         y.backward()
     assert x.grad.item() == 12
+
+
+@cases("""
+    x = numbers(3); torch.abs_(x) is x, torch.clamp_(x, max=0.5), torch.arcsin_(x), torch.xlogy_(x, 2)
+    x = numbers(3).requires_grad_(); torch.autograd.grad(torch.tanh_(x * 2).sum(), x)
+    torch.exp_(numbers(3).requires_grad_())
+    torch.index_put_(counting(3), (t([0]),), t(5.0)), torch.detach_(numbers(1).requires_grad_())
+    t([[1, 2], [3, 4]]).T.apply_(lambda x: x + 0.5), counting(2, 2).map_(counting(2), max)
+    counting(2).map2_(counting(2), counting(1), lambda x, y, z: x * y + z + 1)
+    counting(2).map_(t([1]), max)
+    counting(2).requires_grad_().apply_(abs)
+    [torch.typename(x) for x in (t(1.0), 3, len, np.random.Generator, t)][:4]
+    x = counting(2); x.to_dense(), x.dense_dim(), x.sparse_dim(), x.is_inference(), torch.get_device(x)
+    x = counting(2); x.const_data_ptr() == x.data_ptr(), torch.is_same_size(x, x[:1])
+    [x.dim_order() for x in (counting(2, 1, 3, 1), counting(2, 3, 4, 5).permute(2, 0, 3, 1))]
+    [x.dim_order() for x in (channels_last(2, 1, 4, 5), channels_last(2, 3, 4, 5)[..., ::2])]
+    counting(3).expand(2, 3).dim_order(), counting(2, 3).T.dim_order(ambiguity_check=True)
+    counting(2, 1, 3).dim_order(ambiguity_check=True)
+    counting(2, 1, 3).dim_order(ambiguity_check=[torch.contiguous_format])
+    torch.set_default_tensor_type(torch.LongTensor)
+""")
+def test_forms_and_queries(source):
+    assert_parity(source)
+
+
+def test_the_default_tensor_type():
+    try:
+        torch.set_default_tensor_type("torch.DoubleTensor")
+        assert torch.ones(1).dtype is torch.float64
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+    assert torch.ones(1).dtype is torch.float32
+
+
+@pytest.mark.parametrize(
+    ("setter", "getter", "value"),
+    [
+        (torch.set_warn_always, torch.is_warn_always_enabled, True),
+        (torch.set_num_interop_threads, torch.get_num_interop_threads, 3),
+        (torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled, False),
+        (torch.set_anomaly_enabled, torch.is_anomaly_enabled, True),
+        (
+            torch.autograd.set_multithreading_enabled,
+            torch.autograd.is_multithreading_enabled,
+            False,
+        ),
+    ],
+)
+def test_a_setting_is_read_back(setter, getter, value):
+    before = getter()
+    try:
+        setter(value)
+        assert getter() == value != before
+    finally:
+        setter(before)

@@ -293,3 +293,8 @@ def lu_solve(
 @operator(name="lu_solve")
 def _legacy_lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor) -> Tensor:
     return lu_solve(LU_data, LU_pivots, input)
+
+
+@operator(name="lu")
+def _legacy_lu(A: Tensor, pivot: bool = True, get_infos: bool = False) -> tuple[Tensor, ...]:
+    return tuple(lu_factor_ex(A, pivot=pivot))[: 3 if get_infos else 2]

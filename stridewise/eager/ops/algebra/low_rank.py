@@ -1,18 +1,19 @@
-"""A few singular values of a large matrix, by the randomised method of Halko et al. (2009)."""
+"""A few singular values or eigenvalues of a large matrix."""
 
 from __future__ import annotations
 
 from stridewise.eager.core.declare import operator
-from stridewise.eager.hints import Tensor
-from stridewise.eager.ops.algebra.factorizations import qr
+from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.ops.algebra.factorizations import cholesky, qr
 from stridewise.eager.ops.algebra.matrices import require_factorable
-from stridewise.eager.ops.algebra.spectra import svd
+from stridewise.eager.ops.algebra.solving import solve_triangular
+from stridewise.eager.ops.algebra.spectra import eigh, svd
 
 DEFAULT_RANK = 6
 
 
 def _range_of(matrix: Tensor, rank: int, rounds: int) -> Tensor:
-    """Orthonormal columns that span most of the matrix's range."""
+    """Orthonormal columns that span most of the matrix's range, after Halko et al. (2009)."""
     basis = qr(matrix @ matrix.new_empty(matrix.shape[-1], rank).normal_()).Q
     for _ in range(rounds):
         basis = qr(matrix @ qr(matrix.mH @ basis).Q).Q
@@ -44,3 +45,42 @@ def pca_lowrank(
     if not 0 <= q <= most or niter < 0:
         raise ValueError(f"pca_lowrank() needs 0 <= q <= {most} and niter >= 0: got {q}, {niter}")
     return svd_lowrank(A, q, niter, A.mean(-2, keepdim=True) if center else None)
+
+
+@operator(method=False, out=False)
+def lobpcg(
+    A: Tensor,
+    k: int | None = None,
+    B: Tensor | None = None,
+    X: Tensor | None = None,
+    n: int | None = None,
+    iK: Tensor | None = None,
+    niter: int | None = None,
+    tol: float | None = None,
+    largest: bool | None = None,
+    method: str | None = None,
+    tracker: None = None,
+    ortho_iparams: Any = None,
+    ortho_fparams: Any = None,
+    ortho_bparams: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest eigenvalues of `A @ x = value * B @ x`, and their vectors.
+
+    They are picked from a full decomposition, so what would steer an iteration changes nothing.
+    """
+    require_factorable("lobpcg", A, square=True)
+    if tracker is not None:
+        raise NotImplementedError("lobpcg() does not iterate, so it has no steps for a tracker")
+    count = (1 if X is None else X.size(-1)) if k is None else k
+    if not 0 < count <= A.size(-1):
+        raise ValueError(f"lobpcg(): a matrix of size {A.size(-1)} has no {count} eigenvalues")
+    if B is None:
+        values, vectors = eigh(A)
+    else:
+        lower = cholesky(B)
+        half_done = solve_triangular(lower, A, upper=False)
+        values, vectors = eigh(solve_triangular(lower, half_done.mH, upper=False))
+        vectors = solve_triangular(lower.mH, vectors, upper=True)
+    if largest is None or largest:
+        values, vectors = values.flip(-1), vectors.flip(-1)
+    return values[..., :count], vectors[..., :count]

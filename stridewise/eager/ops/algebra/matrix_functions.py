@@ -264,3 +264,20 @@ def vander(x: Tensor, *, N: int | None = None) -> Tensor:
         raise RuntimeError("vander(): N must be greater than 1")
     factors = x.unsqueeze(-1).expand(*x.shape, count - 1)
     return cat([x.new_ones(*x.shape, 1), factors.cumprod(-1)], -1)
+
+
+@operator(name="vander", method=False)
+def _legacy_vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    if x.ndim != 1 or (N is not None and N < 0):
+        raise RuntimeError("vander() needs a vector, and an N that is not negative")
+    count = len(x) if N is None else N
+    powers = vander(x, N=max(count, 2))[:, :count]
+    return powers.contiguous() if increasing else powers.flip(1)
+
+
+@operator(method=False)
+def chain_matmul(*matrices: Tensor) -> Tensor:
+    """See `linalg.multi_dot`."""
+    if not matrices or any(each.ndim != 2 for each in matrices):
+        raise RuntimeError("chain_matmul() needs one or more matrices")
+    return multi_dot(matrices) if len(matrices) > 1 else matrices[0].clone()

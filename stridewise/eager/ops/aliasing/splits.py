@@ -141,3 +141,21 @@ def _declare_even_split(name: str, least_rank: int, along: int) -> None:
 _declare_even_split("hsplit", least_rank=1, along=1)
 _declare_even_split("vsplit", least_rank=2, along=0)
 _declare_even_split("dsplit", least_rank=3, along=2)
+
+
+# PyTorch's spare their pieces some checks of writes. Here they are as safe as the others.
+@operator(out=False)
+def unsafe_chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return chunk(input, chunks, dim)
+
+
+@operator(out=False)
+def unsafe_split(input: Tensor, split_size: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, split_size, dim)
+
+
+@operator(out=False)
+def unsafe_split_with_sizes(
+    input: Tensor, split_sizes: Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    return split_with_sizes(input, split_sizes, dim)

@@ -6,6 +6,7 @@ from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.core.primitive import map_results
 from stridewise.eager.hints import Any, Callable, DType, MemoryFormat, Sequence, Tensor
+from stridewise.eager.ops.aliasing.complex_numbers import view_as_complex, view_as_real
 
 
 def _with_part(input: Tensor, part_of: Callable[[Tensor], Tensor], src: Tensor) -> Tensor:
@@ -33,8 +34,30 @@ def slice_scatter(
     step: int = 1,
 ) -> Tensor:
     """A copy with `src` in place of a slice along `dim`."""
-    key = (slice(None),) * wrap_dim(dim, input.ndim) + (slice(start, end, step),)
-    return _with_part(input, lambda whole: whole[key], src)
+    return _with_part(input, lambda whole: _sliced(whole, dim, slice(start, end, step)), src)
+
+
+def _sliced(input: Tensor, dim: int, part: slice) -> Tensor:
+    return input[(slice(None),) * wrap_dim(dim, input.ndim) + (part,)]
+
+
+@operator()
+def as_strided_scatter(
+    input: Tensor,
+    src: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Tensor:
+    """A copy with `src` in place of `input.as_strided(size, stride, storage_offset)`."""
+    part = input.as_strided(size, stride, storage_offset)
+    if part.shape != src.shape:
+        raise RuntimeError(f"src must have shape {list(part.shape)}, not {list(src.shape)}")
+    # The strides refer to the input's storage, so the copy keeps its place in one like that.
+    length = max(each.storage_offset() + each._spec.span for each in (input, part))
+    memory = input.as_strided((length,), (1,), 0).clone()
+    memory.as_strided(size, stride, part.storage_offset()).copy_(src)
+    return memory.as_strided(input.shape, input.stride(), input.storage_offset())
 
 
 @operator(out=False)
@@ -57,8 +80,8 @@ def _declare_copy(view: str) -> None:
 
 
 for _view in (
-    "as_strided", "diagonal", "expand", "narrow", "permute", "select", "split", "split_with_sizes",
-    "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze",
+    "as_strided", "diagonal", "expand", "narrow", "permute", "select", "split",
+    "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze",
 ):  # fmt: skip
     _declare_copy(_view)
 
@@ -66,3 +89,30 @@ for _view in (
 @operator(method=False)
 def view_copy(input: Tensor, size: Sequence[int] | DType) -> Tensor:
     return _own_copy(input).view(size)
+
+
+@operator(method=False)
+def alias_copy(input: Tensor) -> Tensor:
+    return _own_copy(input)
+
+
+@operator(method=False)
+def detach_copy(input: Tensor) -> Tensor:
+    return _own_copy(input.detach())
+
+
+@operator(method=False)
+def slice_copy(
+    input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    return _own_copy(_sliced(input, dim, slice(start, end, step)))
+
+
+@operator(method=False)
+def view_as_complex_copy(input: Tensor) -> Tensor:
+    return _own_copy(view_as_complex(input))
+
+
+@operator(method=False)
+def view_as_real_copy(input: Tensor) -> Tensor:
+    return _own_copy(view_as_real(input))

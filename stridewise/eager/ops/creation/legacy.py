@@ -8,11 +8,12 @@ import numpy as np
 
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import devices, dtypes
-from stridewise.eager.core.declare import method
+from stridewise.eager.core.declare import method, operator
 from stridewise.eager.hints import Any, DeviceLike, DType, Size, Tensor
 from stridewise.eager.ops.aliasing.subclasses import ALIAS, recast
 from stridewise.eager.ops.creation.factories import filled, new_spec
 from stridewise.eager.ops.creation.interchange import as_tensor
+from stridewise.eager.ops.python.settings import set_default_device
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
@@ -97,6 +98,16 @@ def _dtype_named(name: str) -> DType:
         if name in (f"torch.{known}", f"stridewise.{known}"):
             return dtype
     raise ValueError(f"invalid type: {name!r}")
+
+
+@operator(method=False, out=False, verbatim=True)
+def set_default_tensor_type(t: Any, /) -> None:
+    """Choose the default dtype and device at once, by a class such as `FloatTensor` or its name."""
+    if not isinstance(t, (str, TensorType)):
+        raise TypeError(f"expected a tensor type such as FloatTensor, or its name, not {t!r}")
+    model = type(construct((), dtypes.float32, devices.CPU), t)
+    dtypes.set_default_dtype(model.dtype)
+    set_default_device(None if model.is_cpu else model.device)
 
 
 @method

@@ -6,7 +6,7 @@ import math
 from operator import index as as_index
 
 from stridewise.eager.core import dtypes
-from stridewise.eager.core.declare import function
+from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.primitive import Primitive, specs_of
 from stridewise.eager.core.spec import Spec, common_dtype
@@ -47,6 +47,17 @@ def arange(
     values = values if step == 1 else values * step
     values = (values if start == 0 else values + start).to(spec.dtype)
     return values.requires_grad_() if requires_grad else values
+
+
+@operator(name="range", method=False)
+def _inclusive_range(start: float, end: float, step: float = 1, **options: Any) -> Tensor:
+    """As `arange`, but `end` is included, and the result is floating-point by default."""
+    if not (math.isfinite(start + end) and step and (end - start) * step >= 0):
+        raise RuntimeError(f"range cannot go from {start} to {end} in steps of {step}")
+    options["dtype"] = options.get("dtype") or dtypes.get_default_dtype()
+    count = int((end - start) / step) + 1
+    beyond = start + (count - (0 if step % 1 == 0 else 0.5)) * step
+    return arange(start, beyond, step, **options)
 
 
 def _spec_between(start: Operand, end: Operand, steps: int, options: dict[str, Any]) -> Spec:

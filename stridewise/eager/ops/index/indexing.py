@@ -230,7 +230,7 @@ def _gathered_dims_first(
     return moved, list(by_dim.values()), places.pop() if len(places) == 1 else 0
 
 
-@method
+@operator(out=False)
 def index_put_(
     input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:

@@ -10,17 +10,18 @@ from stridewise.eager.hints import Any, Callable, Operand, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.pointwise.mathematics import scaled_logarithm, special, unary
 from stridewise.eager.ops.shared.promotion import float_dtype_of, upcast, widened
-from stridewise.eager.ops.shared.validation import require_real
+from stridewise.eager.ops.shared.validation import no_derivative, require_real
 
 # What `special` offers under these very names.
 __all__ = [
     "airy_ai", "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "chebyshev_polynomial_t",
-    "chebyshev_polynomial_u", "digamma", "entr", "erf", "erfc", "erfcx", "erfinv",
-    "hermite_polynomial_h", "hermite_polynomial_he", "i0", "i0e", "i1", "i1e",
-    "laguerre_polynomial_l", "legendre_polynomial_p", "log_ndtr", "modified_bessel_i0",
+    "chebyshev_polynomial_u", "chebyshev_polynomial_v", "chebyshev_polynomial_w", "digamma", "entr",
+    "erf", "erfc", "erfcx", "erfinv", "hermite_polynomial_h", "hermite_polynomial_he", "i0", "i0e",
+    "i1", "i1e", "laguerre_polynomial_l", "legendre_polynomial_p", "log_ndtr", "modified_bessel_i0",
     "modified_bessel_i1", "modified_bessel_k0", "modified_bessel_k1", "ndtr", "ndtri", "polygamma",
-    "scaled_modified_bessel_k0", "scaled_modified_bessel_k1", "spherical_bessel_j0", "xlog1py",
-    "zeta",
+    "scaled_modified_bessel_k0", "scaled_modified_bessel_k1", "shifted_chebyshev_polynomial_t",
+    "shifted_chebyshev_polynomial_u", "shifted_chebyshev_polynomial_v",
+    "shifted_chebyshev_polynomial_w", "spherical_bessel_j0", "xlog1py", "zeta",
 ]  # fmt: skip
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)  # At zero.
@@ -38,13 +39,6 @@ def _real(
 
 def _namespaced(name: str, kernel: Any, derivative: Any = None) -> Callable[[Tensor], Tensor]:
     return _real(name, kernel, derivative, forms=ONLY_IN_NAMESPACE)
-
-
-def _no_derivative(name: str) -> Callable[[Tensor], Tensor]:
-    def refuse(grad: Tensor) -> Tensor:
-        raise NotImplementedError(f"the derivative of {name} is not implemented")
-
-    return refuse
 
 
 erf = _real("erf", "erf", lambda grad, x: grad * ERF_SLOPE * (-x * x).exp(), lowers_to="erf")
@@ -128,7 +122,7 @@ def _incomplete_gamma(name: str, scipy_name: str, sign: int) -> Callable[[Tensor
         kernel=special(scipy_name),
         accepts=FLOATING,
         derivatives={
-            "a": _no_derivative(f"{name} with respect to its first operand"),
+            "a": no_derivative(f"{name} with respect to its first operand"),
             "x": lambda grad, a, x: sign * grad * ((a - 1) * x.log() - x - lgamma(a)).exp(),
         },
     )
@@ -151,7 +145,7 @@ ZETA: Elementwise = Elementwise(
     promotion=Promotion.TO_FLOAT,
     accepts=REAL,
     derivatives={
-        "s": _no_derivative("zeta with respect to its first operand"),
+        "s": no_derivative("zeta with respect to its first operand"),
         "q": lambda grad, s, q: grad * -s * ZETA(s + 1, q),
     },
 )
@@ -193,10 +187,13 @@ spherical_bessel_j0 = _namespaced(
 )
 
 
-def _polynomials(name: str, scipy_name: str) -> Callable[[Operand, Operand], Tensor]:
+def _polynomials(name: str, formula: Any) -> Callable[[Operand, Operand], Tensor]:
+    """A family of polynomials, given a kernel of the degree and the point, or SciPy's name."""
+    formula = special(formula) if isinstance(formula, str) else formula
+
     def kernel(xp: Any, x: Any, n: Any) -> Any:
         degree = xp.where(xp.isfinite(n), n, -1).astype("int64")
-        values = special(scipy_name)(xp, xp.maximum(degree, 0), x.astype("float64"))
+        values = formula(xp, xp.maximum(degree, 0), x.astype("float64"))
         return xp.where(degree < 0, 0, values)
 
     primitive = Elementwise(name, "x, n", kernel=kernel, promotion=Promotion.TO_FLOAT, accepts=REAL)
@@ -209,8 +206,23 @@ def _polynomials(name: str, scipy_name: str) -> Callable[[Operand, Operand], Ten
     return evaluate
 
 
-chebyshev_polynomial_t = _polynomials("chebyshev_polynomial_t", "eval_chebyt")
-chebyshev_polynomial_u = _polynomials("chebyshev_polynomial_u", "eval_chebyu")
+def _chebyshev(kind: str, formula: Any) -> list[Callable[[Operand, Operand], Tensor]]:
+    """The polynomials of one kind on [-1, 1], and those shifted to [0, 1]."""
+    name = f"chebyshev_polynomial_{kind}"
+    shifted = _polynomials(f"shifted_{name}", lambda xp, n, x: formula(xp, n, 2 * x - 1))
+    return [_polynomials(name, formula), shifted]
+
+
+_second_kind = special("eval_chebyu")
+
+chebyshev_polynomial_t, shifted_chebyshev_polynomial_t = _chebyshev("t", special("eval_chebyt"))
+chebyshev_polynomial_u, shifted_chebyshev_polynomial_u = _chebyshev("u", _second_kind)
+chebyshev_polynomial_v, shifted_chebyshev_polynomial_v = _chebyshev(
+    "v", lambda xp, n, x: _second_kind(xp, n, x) - _second_kind(xp, n - 1, x)
+)
+chebyshev_polynomial_w, shifted_chebyshev_polynomial_w = _chebyshev(
+    "w", lambda xp, n, x: _second_kind(xp, n, x) + _second_kind(xp, n - 1, x)
+)
 hermite_polynomial_h = _polynomials("hermite_polynomial_h", "eval_hermite")
 hermite_polynomial_he = _polynomials("hermite_polynomial_he", "eval_hermitenorm")
 laguerre_polynomial_l = _polynomials("laguerre_polynomial_l", "eval_laguerre")

@@ -131,3 +131,27 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     x, dim = upcast(input), wrap_dim(dim, input.ndim)
     norms = vector_norm(x, p, [other for other in range(x.ndim) if other != dim], keepdim=True)
     return (x * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)).to(input.dtype)
+
+
+@operator(method=False)
+def frobenius_norm(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`norm` with "fro"."""
+    return norm(input, "fro", dim, keepdim)
+
+
+@operator(method=False)
+def nuclear_norm(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """`norm` with "nuc"."""
+    if isinstance(dim, bool):  # Without `dim`, `keepdim` comes second.
+        return norm(input, "nuc", None, dim)
+    return norm(input, "nuc", dim, keepdim)
+
+
+@operator(method=False)
+def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
+    """The norm of each slice along `dim`, ready to broadcast. With -1, that of the whole."""
+    if dim == -1:
+        return vector_norm(v, pow)
+    kept = wrap_dim(dim, v.ndim)
+    others = [each for each in range(v.ndim + 1) if each != kept]
+    return vector_norm(v.unsqueeze(-1), pow, others, keepdim=True).squeeze(-1)

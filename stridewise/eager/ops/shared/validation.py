@@ -11,7 +11,7 @@ import math
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.hints import Any, DType, Operand, Tensor
+from stridewise.eager.hints import Any, Callable, DType, Operand, Tensor
 
 
 def refuse_numbers(name: str, *operands: Operand) -> None:
@@ -22,6 +22,15 @@ def refuse_numbers(name: str, *operands: Operand) -> None:
 
 def unsupported_dtype(name: str, dtype: DType) -> NotImplementedError:
     return NotImplementedError(f"{name} is not implemented for {dtype.name} tensors")
+
+
+def no_derivative(name: str) -> Callable[[Any], Tensor]:
+    """The formula for a gradient that PyTorch lacks too."""
+
+    def refuse(grad: Any) -> Tensor:
+        raise NotImplementedError(f"the derivative of {name} is not implemented")
+
+    return refuse
 
 
 def require_floating(name: str, input: Tensor) -> None:

@@ -14,7 +14,11 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
-from stridewise.eager.ops.shared.validation import require_floating, unsupported_dtype
+from stridewise.eager.ops.shared.validation import (
+    require_floating,
+    require_same_dtype,
+    unsupported_dtype,
+)
 
 MOST_BINS = 1 << 39  # More cannot be allocated.
 
@@ -121,23 +125,66 @@ def histogram(
     density: bool = False,
 ) -> Histogram:
     """Counts in a number of equal bins, or between given edges. The last bin includes its end."""
+    edges = _edges("histogram", input, bins, range)
+    if weight is not None and weight.shape != input.shape:
+        raise RuntimeError("histogram(): weight must have the input's shape")
+    return Histogram(_tally("histogram", [input], [edges], weight, density), edges)
+
+
+class HistogramDD(NamedTuple):
+    hist: Tensor
+    bin_edges: tuple[Tensor, ...]
+
+
+@operator(method=False, out=False)
+def histogramdd(
+    input: Tensor,
+    bins: int | Sequence[int] | Sequence[Tensor],
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> HistogramDD:
+    """`histogram` of points, whose coordinates lie along the last dimension."""
+    if input.ndim < 2 or not input.size(-1):
+        raise RuntimeError(f"histogramdd() needs points in rows, but got {list(input.shape)}")
+    axes = input.unbind(-1)
+    each_bins = [bins] * len(axes) if isinstance(bins, int) else bins
+    if len(each_bins) != len(axes) or (range is not None and len(range) != 2 * len(axes)):
+        raise RuntimeError(f"histogramdd(): bins and range must suit {len(axes)} coordinates")
+    if weight is not None and weight.shape != axes[0].shape:
+        raise RuntimeError("histogramdd(): weight must have one element for each point")
+    edges = [
+        _edges("histogramdd", x, each_bins[at], range and range[2 * at : 2 * at + 2])
+        for at, x in enumerate(axes)
+    ]
+    return HistogramDD(_tally("histogramdd", axes, edges, weight, density), tuple(edges))
+
+
+def _edges(name: str, x: Tensor, bins: Tensor | int, range: Sequence[float] | None) -> Tensor:
     if not isinstance(bins, Tensor):
         limits = None if range is None else tuple(map(float, range))
-        count = _check_bins("histogram", input, bins)
-        edges = BIN_EDGES(input.reshape(-1), bins=count, limits=limits)
-    elif bins.ndim != 1 or bins.dtype is not input.dtype or range is not None:
-        raise RuntimeError(
-            "histogram(): edges must be a vector of the input's dtype, with no range"
-        )
-    else:
-        _check_bins("histogram", input, len(bins) - 1)
-        edges = bins.detach().clone()
-    if weight is not None and (weight.shape, weight.dtype) != (input.shape, input.dtype):
-        raise RuntimeError("histogram(): weight must have the input's shape and dtype")
+        return BIN_EDGES(x.reshape(-1), bins=_check_bins(name, x, bins), limits=limits)
+    if bins.ndim != 1 or bins.dtype is not x.dtype or range is not None:
+        raise RuntimeError(f"{name}(): edges must be a vector of the input's dtype, with no range")
+    _check_bins(name, x, len(bins) - 1)
+    return bins.detach().clone()
+
+
+def _tally(
+    name: str, axes: Sequence[Tensor], edges: Sequence[Tensor], weight: Tensor | None, density: bool
+) -> Tensor:
+    first = axes[0]
+    require_same_dtype(name, first, weight)
     # Two more bins, at the ends, take what is out of range.
-    places = where(input == edges[-1], len(edges) - 1, searchsorted(edges, input, right=True))
-    amounts = input.new_ones(()) if weight is None else weight.detach().flatten()
-    totals = input.new_zeros(len(edges) + 1, dtype=dtypes.float64)
-    hist = totals.index_put_((places.flatten(),), amounts.double(), accumulate=True)[1:-1]
-    hist = hist / hist.sum() / edges.diff() if density else hist
-    return Histogram(hist.to(input.dtype, copy=True), edges)
+    places = tuple(
+        where(x == along[-1], len(along) - 1, searchsorted(along, x, right=True)).flatten()
+        for x, along in zip(axes, edges)
+    )
+    amounts = first.new_ones(()) if weight is None else weight.detach().flatten()
+    totals = first.new_zeros([len(along) + 1 for along in edges], dtype=dtypes.float64)
+    hist = totals.index_put_(places, amounts.double(), accumulate=True)[(slice(1, -1),) * len(axes)]
+    if density:
+        hist = hist / hist.sum()
+        for later, along in enumerate(reversed(edges)):
+            hist = hist / along.diff().view(-1, *[1] * later)
+    return hist.to(first.dtype, copy=True).contiguous()
