@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import mmap
 import os
 import sys
-import tempfile
 import threading
 import weakref
 from typing import Any
@@ -38,7 +38,6 @@ class Mapping:
 
     def __init__(self, descriptor: int, nbytes: int, is_shared: bool, filename: str | None) -> None:
         self.nbytes, self.is_shared, self.filename = nbytes, is_shared, filename
-        self.descriptor: int | None = None  # Only memory without a name keeps one.
         flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | MAP_NORESERVE
         access, length = mmap.PROT_READ | mmap.PROT_WRITE, max(nbytes, 1)
         address = _c_library().mmap(None, length, access, flags, descriptor, 0)
@@ -52,18 +51,6 @@ class Mapping:
             "typestr": "|u1",
             "data": (address, False),
         }
-
-    @classmethod
-    def of_unnamed(cls, descriptor: int, nbytes: int) -> Mapping:
-        """Of shared memory that other processes get by its descriptor, which this takes over."""
-        try:
-            mapping = cls(descriptor, nbytes, True, None)
-        except OSError:
-            os.close(descriptor)
-            raise
-        mapping.descriptor = descriptor
-        weakref.finalize(mapping, os.close, descriptor).atexit = False
-        return mapping
 
     def storage(self, start: int = 0, stop: int | None = None) -> Storage:
         """A storage over bytes that no other storage has; for one that may, see `Region.part`."""
@@ -117,6 +104,8 @@ def is_shared(storage: Storage) -> bool:
 
 def of_file(filename: str | os.PathLike[str], shared: bool, nbytes: int) -> Storage:
     """A file's first bytes. If it is shared, it is made or extended to have them."""
+    if shared:  # So that it can be sent to other processes.
+        importlib.import_module("stridewise.eager.runtime.transfer")
     if nbytes < 0:
         raise RuntimeError(f"cannot map a negative number of bytes: {nbytes}")
     try:
@@ -135,14 +124,3 @@ def of_file(filename: str | os.PathLike[str], shared: bool, nbytes: int) -> Stor
         return Mapping(descriptor, nbytes, shared, name).storage()
     finally:
         os.close(descriptor)
-
-
-def new_shared(nbytes: int) -> Storage:
-    """Zeros that processes can share. They have no name, so they go with their last user."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("stridewise")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, max(nbytes, 1))
-    return Mapping.of_unnamed(descriptor, nbytes).storage()

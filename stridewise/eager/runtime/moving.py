@@ -27,7 +27,9 @@ def new_storage(nbytes: int, device: Device = CPU) -> Storage:
 def share(tensor: Tensor) -> None:
     """Move a storage on the CPU to shared memory, unless it is there."""
     if tensor.is_cpu and not mappings.is_shared(tensor._storage):
-        move(tensor, mappings.new_shared, "share_memory_() moves a tensor's memory")
+        from stridewise.eager.runtime import transfer
+
+        move(tensor, transfer.new_shared, "share_memory_() moves a tensor's memory")
 
 
 def align(tensor: Tensor, alignment: int) -> None:
