@@ -75,8 +75,8 @@ class UntypedStorage(Storage, metaclass=_AnyStorage):
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
 
-    def get_device(self) -> int:
-        return elements_of(self).get_device()
+    def get_device(self) -> int | None:
+        return self.device.index
 
     def element_size(self) -> int:
         return 1

@@ -31,6 +31,22 @@ READERS = {
 }
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn])
+def test_dtypes_for_storing_data_are_refused(dtype):
+    x, on_gpu = torch.ones(3, dtype=dtype), torch.ones(3, device="cuda")
+    for refused in (x.cuda, lambda: on_gpu.to(dtype), lambda: on_gpu.copy_(x)):
+        for call in (refused, torch.compile(refused)):
+            with pytest.raises(NotImplementedError, match="not supported on CUDA"):
+                call()
+
+
+def test_storages_are_copied_resized_and_saved():
+    x, file = torch.arange(3).byte().cuda(), io.BytesIO()
+    assert x.untyped_storage().resize_(8).cpu().tolist()[:3] == x.add(0).tolist() == [0, 1, 2]
+    torch.save(x, file, format="pytorch")
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), "cuda"), x)
+
+
 def test_moving_keeps_values_layout_and_gradients():
     x = noise(70, 90).t().requires_grad_()
     y = x.cuda()

@@ -19,15 +19,13 @@ def check_dtypes(primitive: str, specs: Iterable[object], attrs: Mapping[str, An
     """Refuse a primitive by its operands and results."""
     is_custom = "::" in primitive
     takes_float8 = is_custom or (primitive in TAKE_FLOAT8 and not attrs.get("accumulate"))
-    for spec in specs:
-        if not isinstance(spec, Spec) or spec.dtype not in dtypes.LIMITED:
-            continue
-        name = spec.dtype.name
-        if spec.device.type == "cuda":
+    tensors = [spec for spec in specs if isinstance(spec, Spec)]
+    for dtype in [spec.dtype for spec in tensors if spec.dtype in dtypes.LIMITED]:
+        if any(spec.device.type == "cuda" for spec in tensors):
             raise NotImplementedError(
-                f"{name} tensors are not supported on {spec.device}; convert them on the CPU"
+                f"{dtype.name} tensors are not supported on CUDA; convert them on the CPU"
             )
-        if spec.dtype in dtypes.FLOAT8 and not takes_float8:
+        if dtype in dtypes.FLOAT8 and not takes_float8:
             raise NotImplementedError(
-                f"{primitive} is not implemented for {name} tensors; convert them with .float()"
+                f"{primitive} is not implemented for {dtype.name} tensors; use .float() first"
             )

@@ -6,12 +6,15 @@ import dataclasses
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stridewise.eager.autograd import nodes
 
 Hook = Callable[..., Any]
-HookTable = OrderedDict[int, Hook]
+if TYPE_CHECKING:
+    HookTable = OrderedDict[int, Hook]
+else:  # An alias with parameters would put itself in each table, and so in pickles.
+    HookTable = OrderedDict
 
 _numbers = itertools.count()
 
