@@ -9,6 +9,7 @@ their weights, inputs and results in the cache. Stridewise then runs each, eager
 
 import argparse
 import collections
+import gc
 import importlib.metadata
 import multiprocessing
 import pickle
@@ -136,6 +137,7 @@ def isolated(function, *args, seconds):
             where = f"{Path(place.filename).name}:{place.lineno}"
             sender.send((FAILS, f"{type(error).__name__}: {message} ({where})"))
 
+    gc.freeze()  # Or the fork's first collection would copy the whole heap.
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
@@ -178,6 +180,7 @@ def run_stridewise(arguments):
     stridewise.install_as_torch()
     types, counts = chosen_types(arguments), collections.Counter()
     warnings.simplefilter("error", CompilerWarning)  # Or it would fall back, and match.
+    stridewise.compile(stridewise.exp)(stridewise.ones(1))  # So that no fork loads the compiler.
     for model_type in types:
         verdict, detail = pickle.loads((arguments.cache / f"{model_type}.pickle").read_bytes())
         if verdict == MATCHES:

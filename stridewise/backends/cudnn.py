@@ -1,6 +1,11 @@
 """Switches for cuDNN, which Stridewise does not use."""
 
-__all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
+import contextlib
+from collections.abc import Iterator
+
+__all__ = [
+    "allow_tf32", "benchmark", "deterministic", "enabled", "flags", "is_available", "version",
+]  # fmt: skip
 
 enabled = True
 benchmark = False
@@ -14,3 +19,21 @@ def is_available() -> bool:
 
 def version() -> int | None:
     return None
+
+
+@contextlib.contextmanager
+def flags(
+    enabled: bool = False,
+    benchmark: bool = False,
+    benchmark_limit: int = 10,
+    deterministic: bool = False,
+    allow_tf32: bool = True,
+) -> Iterator[None]:
+    """Set the switches inside a `with` block."""
+    names = ("enabled", "benchmark", "deterministic", "allow_tf32")
+    before = {name: globals()[name] for name in names}
+    globals().update(zip(names, (enabled, benchmark, deterministic, allow_tf32)))
+    try:
+        yield
+    finally:
+        globals().update(before)

@@ -11,6 +11,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.layout import integers
 from stridewise.eager.hints import Any, Callable, Dims, DType, MemoryFormat, Sequence, Tensor
+from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.neural.resampling import RESAMPLE
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
@@ -24,13 +25,21 @@ Factors = float | Sequence[float]
 Taps = list[tuple[Tensor, Tensor]]  # Which element each result takes, and with what weight.
 
 NEAREST = ("nearest", "nearest-exact")
-RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3}
 
 
 def cubic(distance: Tensor, slope: float = -0.75) -> Tensor:
     """Keys' interpolation kernel at distances up to 2, given its slope at 1."""
     near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
     return where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * slope)
+
+
+# For antialiasing: how far each mode's filter reaches, and its weight at a distance.
+FILTERS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
+    "bilinear": (1, lambda distance: 1 - distance),
+    "bicubic": (2, lambda distance: cubic(distance, -0.5)),
+    "lanczos": (3, lambda distance: distance.sinc() * (distance / 3).sinc()),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,16 +106,15 @@ def _cubic_taps(x: Tensor, axis: Axis) -> Taps:
     return [(below + tap, cubic((sources - below - tap).abs())) for tap in range(-1, 3)]
 
 
-def _smoothing_taps(x: Tensor, axis: Axis, is_cubic: bool) -> Taps:
+def _smoothing_taps(x: Tensor, axis: Axis, mode: str) -> Taps:
     """A filter that widens as the image shrinks, so that every element has its share."""
     span, parts = axis.step
-    width, radius = max(span / parts, 1), 2 if is_cubic else 1
+    width, (radius, weight_at) = max(span / parts, 1), FILTERS[mode]
     centres = axis.centres(x, x.dtype)
     first = (centres - radius * width + 0.5).floor().clamp(min=0)
     elements = first + x._new_arange(2 * math.ceil(radius * width) + 1).unsqueeze(1)
     distances = ((elements - centres + 0.5) / width).abs()
-    weights = cubic(distances, -0.5) if is_cubic else 1 - distances
-    weights = where((distances < radius) & (elements < axis.length), weights, 0)
+    weights = where((distances < radius) & (elements < axis.length), weight_at(distances), 0)
     return list(zip(elements, weights / weights.sum(0)))
 
 
@@ -116,15 +124,32 @@ def _blend(x: Tensor, axis: Axis, taps: Taps) -> Tensor:
     return functools.reduce(Tensor.add, terms)
 
 
+def _blend_bytes(x: Tensor, axis: Axis, taps: Taps) -> Tensor:
+    """In fixed point, as image libraries do, so that each byte is the one that they give."""
+    elements = stack([each for each, _ in taps]).clamp(0, axis.length - 1)
+    weights = stack([each for _, each in taps])
+    # Taps past an edge take the same element, and are rounded as one: the last has their sum.
+    is_shared = (elements.unsqueeze(1) == elements).permute(2, 0, 1)
+    sums = (is_shared.tril() * weights.t().unsqueeze(1)).sum(2).t()
+    weights = where(is_shared.triu(1).any(2).t(), 0, sums)
+    # As many bits as keep the largest weight within 16 bits, its sign included.
+    scales = weights.new_full((), 2.0) ** (weights._new_arange(22) + 1)
+    unit = where(sums.max() * scales + 0.5 < 2**15, scales, 1).max()
+    whole = (weights * unit + weights.sign() * 0.5).int()
+    total = _blend(x.int(), axis, list(zip(elements, whole)))
+    return ((total + unit.int() // 2) // unit.int()).clamp(0, 255).to(x.dtype)
+
+
 def _resize(x: Tensor, axis: Axis, mode: str, antialias: bool) -> Tensor:
+    is_bytes = x.dtype is dtypes.uint8
+    if axis.count == axis.length and (antialias or is_bytes or mode != "bicubic"):
+        return x.clone()
+    like = x.new_empty((), dtype=dtypes.float64) if is_bytes else x
     if antialias:
-        is_kept = axis.count == axis.length
-        return (
-            x.clone() if is_kept else _blend(x, axis, _smoothing_taps(x, axis, mode == "bicubic"))
-        )
-    if mode == "bicubic":
-        return _blend(x, axis, _cubic_taps(x, axis))
-    return x.clone() if axis.count == axis.length else _blend(x, axis, _linear_taps(x, axis))
+        taps = _smoothing_taps(like, axis, mode)
+    else:
+        taps = _cubic_taps(like, axis) if mode == "bicubic" else _linear_taps(like, axis)
+    return _blend_bytes(x, axis, taps) if is_bytes else _blend(x, axis, taps)
 
 
 def _goes_by_pixels(input: Tensor, counts: Sequence[int]) -> bool:
@@ -144,8 +169,10 @@ def _each(name: str, value: Any, rank: int) -> Sequence[Any]:
 def _check_mode(mode: str, rank: int, align_corners: bool | None, antialias: bool) -> None:
     if mode not in RANKS and align_corners is not None:
         raise ValueError(f"align_corners can only be set with the modes {', '.join(RANKS)}")
-    if antialias and not (mode in ("bilinear", "bicubic") and rank == 2):
-        raise ValueError("antialias is only for the bilinear and bicubic modes, on 4D tensors")
+    if antialias and not (mode in FILTERS and rank == 2):
+        raise ValueError(f"antialias is only for the modes {', '.join(FILTERS)}, on 4D tensors")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("the lanczos mode needs antialias=True, and cannot align corners")
     if not (1 <= rank <= 3 if mode in (*NEAREST, "area") else RANKS.get(mode) == rank):
         raise NotImplementedError(f"interpolate has no mode {mode!r} for a {rank + 2}D input")
 
@@ -173,7 +200,7 @@ def interpolate(
         return adaptive_avg_pool(input, counts, rank=rank)
     if min(*lengths, *counts) < 1:
         raise RuntimeError(f"sizes should be greater than 0, but got {list(lengths)} and {counts}")
-    if mode not in NEAREST or input.dtype is not dtypes.uint8:
+    if mode not in (*NEAREST, *FILTERS) or input.dtype is not dtypes.uint8:
         require_floating("interpolate", input)
     x, by_pixels = upcast(input), mode in NEAREST and _goes_by_pixels(input, counts)
     for dim in reversed(range(rank)):

@@ -156,6 +156,35 @@ def test_interpolate_derivatives(agree, mode):
     agree(lambda F, x: F.interpolate(x, (7, 3), mode=mode), (2, 2, 3, 5))
 
 
+@pytest.mark.parametrize("size", [(3, 4), (11, 8)])
+def test_lanczos(agree, size):
+    agree(
+        lambda F, x: F.interpolate(x, size, mode="lanczos", antialias=True), (1, 2, 7, 8), order=1
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "bilinear"},
+        {"mode": "bicubic"},
+        {"mode": "bicubic", "align_corners": True},
+        {"mode": "bilinear", "antialias": True},
+        {"mode": "bicubic", "antialias": True},
+        {"mode": "lanczos", "antialias": True},
+    ],
+)
+def test_images_of_bytes_are_resized_to_the_same_bytes(options):
+    torch = pytest.importorskip("torch")
+    image = np.random.default_rng(0).integers(0, 256, (2, 3, 37, 50), np.uint8)
+    eager = stridewise.nn.functional.interpolate
+    for size in [(37, 21), (74, 100), (1, 3), (36, 51), (90, 7), (16, 224)]:
+        expected = torch.nn.functional.interpolate(torch.tensor(image), size, **options)
+        for resize in [eager, stridewise.compile(eager)][: 2 if size == (90, 7) else 1]:
+            got = resize(stridewise.tensor(image), size, **options)
+            np.testing.assert_array_equal(got.numpy(), expected.numpy(), strict=True)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 5), (1, 1, 5, 5), (1, 1, 5, 70)])
 def test_nearest_with_a_factor_that_only_doubles(agree, shape):
     agree(lambda F, x: F.interpolate(x, scale_factor=2.1), shape, order=0)
@@ -204,6 +233,7 @@ def test_affine_grid(agree, aligned):
         lambda F, x, w: F.interpolate(x, 2, align_corners=True),
         lambda F, x, w: F.interpolate(x, 2, mode="linear"),
         lambda F, x, w: F.interpolate(x, scale_factor=0.1),
+        lambda F, x, w: F.interpolate(x, 2, mode="lanczos"),
         lambda F, x, w: F.pixel_shuffle(x, 2),
         lambda F, x, w: F.fold(x[0], 4, 2),
     ],
