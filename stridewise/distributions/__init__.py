@@ -80,7 +80,6 @@ from stridewise.distributions.transforms import *
 from stridewise.distributions.von_mises import VonMises as VonMises
 
 if not _TYPE_CHECKING:
-    __all__ = _namespace.offered(
-        globals(), "constraint_registry", "constraints", "kl", "transforms", "utils"
-    )
+    # No modules, as in PyTorch: a star import must not hide a program's `utils` or `transforms`.
+    __all__ = _namespace.offered(globals())
 _moved.attach(__name__)

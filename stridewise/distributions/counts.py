@@ -19,7 +19,6 @@ from stridewise.distributions.utils import (
     logits_to_probs,
     probs_to_logits,
 )
-from stridewise.eager.ops.creation.distributions import standard_gamma
 from stridewise.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
 
@@ -183,7 +182,9 @@ class Geometric(OverTrials):
     ) -> None:
         self._initialise(probs, logits, validate_args)
         if self._validate_args and probs is not None:
-            self._enforce({"parameter probs": (self.probs, constraints.positive)})
+            self._enforce(
+                {"parameter probs to satisfy the constraint": (self.probs, constraints.positive)}
+            )
 
     @property
     def mean(self) -> Tensor:
@@ -243,7 +244,9 @@ class NegativeBinomial(OverTrials):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         with torch.no_grad():
-            waits = standard_gamma(self.total_count.expand(self._extended_shape(sample_shape)))
+            waits = torch._standard_gamma(
+                self.total_count.expand(self._extended_shape(sample_shape))
+            )
             return torch.poisson(waits * self.logits.exp())
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -9,7 +9,21 @@ import stridewise as torch
 from stridewise import Size, Tensor
 from stridewise.distributions.constraints import Constraint, is_dependent
 from stridewise.distributions.utils import Shape, lazy_property
+from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.ops.shared.validation import require
+
+
+@trusted
+def _all_hold(first: Tensor, *others: Tensor) -> bool:
+    """To `compile`, it is a check that an operator makes: unlike `bool`, it breaks no graph."""
+    verdict = first.all()
+    for other in others:
+        verdict = verdict & other.all()
+    try:
+        require(verdict, "a distribution got an invalid parameter or value", ValueError)
+    except ValueError:
+        return False
+    return True
 
 
 class Distribution:
@@ -155,7 +169,7 @@ class Distribution:
         except NotImplementedError:
             self._warn_unchecked("support")
         else:
-            self._enforce({"value argument": (value, support)})
+            self._enforce({"value argument to be within the support": (value, support)})
 
     def _checked(self, value: Tensor) -> Tensor:
         if self._validate_args:
@@ -169,7 +183,7 @@ class Distribution:
             self._warn_unchecked("arg_constraints")
             return
         self._enforce({
-            f"parameter {name}": (getattr(self, name), constraint)
+            f"parameter {name} to satisfy the constraint": (getattr(self, name), constraint)
             for name, constraint in declared.items()
             if not (is_dependent(constraint) or self._is_derived(name))
         })  # fmt: skip
@@ -179,26 +193,16 @@ class Distribution:
         return name not in vars(self) and isinstance(getattr(type(self), name), lazy_property)
 
     def _enforce(self, demands: dict[str, tuple[Tensor, Constraint]]) -> None:
-        """It is one check, and Python sees no value unless that fails: a graph need not break."""
-        holds = None
-        for value, constraint in demands.values():
-            verdict = torch.as_tensor(constraint.check(value)).all()
-            holds = verdict if holds is None else holds & verdict
-        if holds is None:
+        """Raise unless each value satisfies its constraint. The keys are for the message."""
+        verdicts = [torch.as_tensor(rule.check(value)) for value, rule in demands.values()]
+        if not verdicts or _all_hold(*verdicts):  # One check for all, since each costs a launch.
             return
-        try:
-            require(holds, f"{type(self).__name__} got an invalid value", ValueError)
-        except ValueError:
-            for what, (value, constraint) in demands.items():
-                message = (
-                    f"Expected {what} of {type(self).__name__} to satisfy the constraint "
-                    f"{constraint!r}, but found invalid values:\n{value}"
+        for (what, (value, rule)), verdict in zip(demands.items(), verdicts):
+            if not _all_hold(verdict):
+                raise ValueError(
+                    f"Expected {what} {rule!r} of {type(self).__name__}, but found invalid "
+                    f"values:\n{value}"
                 )
-                try:
-                    require(torch.as_tensor(constraint.check(value)), "", ValueError)
-                except ValueError:
-                    raise ValueError(message) from None
-            raise
 
     def _warn_unchecked(self, name: str) -> None:
         remedy = "define it, or pass validate_args=False"

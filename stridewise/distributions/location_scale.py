@@ -21,7 +21,6 @@ from stridewise.distributions.utils import (
     broadcast_all,
     euler_constant,
 )
-from stridewise.eager.ops.creation.distributions import standard_gamma
 
 HALF_LOG_TAU = math.log(math.tau) / 2
 
@@ -65,8 +64,9 @@ class Normal(LocationScale, ExponentialFamily):
         return self.scale.square()
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
+        shape = self._extended_shape(sample_shape)
         with torch.no_grad():
-            return Normal.rsample(self, sample_shape)  # A subclass's own may call this.
+            return torch.normal(self.loc.expand(shape), self.scale.expand(shape))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
@@ -181,7 +181,7 @@ class StudentT(LocationScale):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape, half = self._extended_shape(sample_shape), self.df / 2
-        precision = standard_gamma(half.expand(shape)) / half
+        precision = torch._standard_gamma(half.expand(shape)) / half
         noise = _standard_normal(shape, half.dtype, half.device)
         return self.loc + self.scale * noise * precision.rsqrt()
 

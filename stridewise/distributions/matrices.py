@@ -18,7 +18,6 @@ from stridewise.distributions.utils import (
     _standard_normal,
     broadcast_all,
 )
-from stridewise.eager.ops.creation.distributions import standard_gamma
 
 
 def _steps(count: int, like: Tensor) -> Tensor:
@@ -27,7 +26,7 @@ def _steps(count: int, like: Tensor) -> Tensor:
 
 def _bartlett_factor(df: Tensor, shape: Shape) -> Tensor:
     """Normal numbers below the diagonal. On it, chi-distributed ones with these `df`."""
-    diagonal = (2 * standard_gamma((df / 2).expand(shape[:-1]))).sqrt()
+    diagonal = (2 * torch._standard_gamma((df / 2).expand(shape[:-1]))).sqrt()
     below = _standard_normal(shape, df.dtype, df.device).tril(-1)
     return below + diagonal.clamp(min=torch.finfo(df.dtype).eps).diag_embed()
 
@@ -57,7 +56,9 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
         setattr(self, name, matrix.expand(*batch, -1, -1))
         super().__init__(batch, matrix.shape[-2:], validate_args)
         if not self._validate_args:  # With too few, there is no density at all.
-            self._enforce({"parameter df": (df, self.arg_constraints["df"])})
+            self._enforce(
+                {"parameter df to satisfy the constraint": (df, self.arg_constraints["df"])}
+            )
         self._factorise(name, matrix)
 
     @property

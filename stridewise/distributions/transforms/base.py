@@ -57,8 +57,6 @@ class Transform:
     def with_cache(self, cache_size: int = 1) -> Transform:
         if cache_size == self._cache_size:
             return self
-        if not type(self).__init__.__module__.startswith(__package__):
-            raise self._lacks("with_cache")  # Its __init__ may do more with the size.
         twin = copy.copy(self)
         Transform.__init__(twin, cache_size)
         return twin

@@ -240,25 +240,26 @@ LOG_GAMMA_QUANTILE: Elementwise = Elementwise(
 )
 
 
-def _log_gammas(concentration: Tensor) -> Tensor:
+def _log_gammas(concentration: Tensor, generator: Generator | None) -> Tensor:
     """A quantile at a random level: unlike a draw by rejection, it is smooth in its parameter."""
     require_floats("gamma", concentration.dtype)
-    levels = open_uniform(concentration._spec, None)
+    levels = open_uniform(concentration._spec, generator)
     logarithms: Tensor = LOG_GAMMA_QUANTILE(levels, concentration.double())
     return logarithms
 
 
-def standard_gamma(concentration: Tensor) -> Tensor:
+@operator(method=False, out=False)
+def _standard_gamma(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Positive draws from gamma distributions of rate 1, with their pathwise gradients."""
-    dtype = concentration.dtype
-    return _log_gammas(concentration).exp().clamp(min=dtypes.finfo(dtype).tiny).to(dtype)
+    draws = _log_gammas(input, generator).exp()
+    return draws.clamp(min=dtypes.finfo(input.dtype).tiny).to(input.dtype)
 
 
-def dirichlet(concentration: Tensor) -> Tensor:
+@operator(method=False, out=False)
+def _sample_dirichlet(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Draws from inside the simplex along the last dimension, with their pathwise gradients."""
-    limits = dtypes.finfo(concentration.dtype)
-    shares = _log_gammas(concentration).softmax(-1)
-    return shares.clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
+    shares, limits = _log_gammas(input, generator).softmax(-1), dtypes.finfo(input.dtype)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2).to(input.dtype)
 
 
 @operator()
