@@ -92,7 +92,7 @@ class OverCategories(Distribution):
     """Events with one number for each category of a `Categorical`."""
 
     arg_constraints = Categorical.arg_constraints
-    _batched: Any = ("_categorical",)
+    _batched = ("_categorical",)
 
     def _initialise(
         self, probs: Tensor | None, logits: Tensor | None, validate_args: bool | None

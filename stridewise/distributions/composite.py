@@ -84,8 +84,8 @@ class TransformedDistribution(Distribution):
     """The distribution of another one's samples, after each of the transforms in turn."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
-    _batched: Any = ("base_dist",)
-    _unbatched: Any = ("transforms",)
+    _batched = ("base_dist",)
+    _unbatched = ("transforms",)
 
     def __init__(
         self,

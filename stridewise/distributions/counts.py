@@ -19,6 +19,7 @@ from stridewise.distributions.utils import (
     logits_to_probs,
     probs_to_logits,
 )
+from stridewise.eager.ops.creation.distributions import _standard_gamma
 from stridewise.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
 
@@ -26,7 +27,7 @@ class OverTrials(Distribution):
     """It has a chance of success, which was given as `probs` or as `logits`."""
 
     arg_constraints = {"probs": constraints.unit_interval, "logits": constraints.real}
-    _batched: Any = ("probs", "logits", "_param", "total_count")
+    _batched = ("probs", "logits", "_param", "total_count")
 
     def _initialise(
         self,
@@ -244,9 +245,7 @@ class NegativeBinomial(OverTrials):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         with torch.no_grad():
-            waits = torch._standard_gamma(
-                self.total_count.expand(self._extended_shape(sample_shape))
-            )
+            waits = _standard_gamma(self.total_count.expand(self._extended_shape(sample_shape)))
             return torch.poisson(waits * self.logits.exp())
 
     def log_prob(self, value: Tensor) -> Tensor:

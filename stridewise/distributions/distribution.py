@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import stridewise as torch
 from stridewise import Size, Tensor
@@ -33,8 +33,8 @@ class Distribution:
     has_enumerate_support = False
     _validate_args = __debug__
     # For `expand`: the attributes that start with the batch's dimensions, and those that do not.
-    _batched: ClassVar[tuple[str, ...]] = ()
-    _unbatched: ClassVar[tuple[str, ...]] = ()
+    _batched: tuple[str, ...] = ()
+    _unbatched: tuple[str, ...] = ()
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
@@ -199,10 +199,15 @@ class Distribution:
             return
         for (what, (value, rule)), verdict in zip(demands.items(), verdicts):
             if not _all_hold(verdict):
-                raise ValueError(
-                    f"Expected {what} {rule!r} of {type(self).__name__}, but found invalid "
-                    f"values:\n{value}"
-                )
+                raise self._invalid(what, value, rule)
+
+    def _invalid(self, what: str, value: Tensor, rule: Constraint) -> ValueError:
+        # Under `fullgraph`, printing a tensor would raise another error in place of this one.
+        is_silent = torch.compiler.is_compiling()
+        name, found = (type(rule).__name__.lstrip("_"), "") if is_silent else (rule, f":\n{value}")
+        return ValueError(
+            f"Expected {what} {name} of {type(self).__name__}, but found invalid values{found}"
+        )
 
     def _warn_unchecked(self, name: str) -> None:
         remedy = "define it, or pass validate_args=False"

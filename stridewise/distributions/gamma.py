@@ -12,6 +12,7 @@ from stridewise.distributions.composite import TransformedDistribution, from_bas
 from stridewise.distributions.distribution import Distribution, ExponentialFamily
 from stridewise.distributions.transforms import PowerTransform
 from stridewise.distributions.utils import Parameter, Shape, _log_beta, _moment, broadcast_all
+from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 
 def _positive(draws: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class Gamma(ExponentialFamily):
         return self.mean / self.rate
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        draws = torch._standard_gamma(self.concentration.expand(self._extended_shape(sample_shape)))
+        draws = _standard_gamma(self.concentration.expand(self._extended_shape(sample_shape)))
         return _positive(draws / self.rate)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -191,9 +192,7 @@ class FisherSnedecor(Distribution):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        above, below = (
-            torch._standard_gamma((df / 2).expand(shape)) / df for df in (self.df1, self.df2)
-        )
+        above, below = (_standard_gamma((df / 2).expand(shape)) / df for df in (self.df1, self.df2))
         return _positive(above / _positive(below))
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from stridewise.distributions.utils import (
     broadcast_all,
     euler_constant,
 )
+from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 HALF_LOG_TAU = math.log(math.tau) / 2
 
@@ -31,7 +32,7 @@ class LocationScale(Distribution):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support: Any = constraints.real
     has_rsample = True
-    _batched: Any = ("loc", "scale")
+    _batched = ("loc", "scale")
     loc: Tensor
     scale: Tensor
 
@@ -181,7 +182,7 @@ class StudentT(LocationScale):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape, half = self._extended_shape(sample_shape), self.df / 2
-        precision = torch._standard_gamma(half.expand(shape)) / half
+        precision = _standard_gamma(half.expand(shape)) / half
         noise = _standard_normal(shape, half.dtype, half.device)
         return self.loc + self.scale * noise * precision.rsqrt()
 

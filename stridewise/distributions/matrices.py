@@ -18,6 +18,7 @@ from stridewise.distributions.utils import (
     _standard_normal,
     broadcast_all,
 )
+from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 
 def _steps(count: int, like: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def _steps(count: int, like: Tensor) -> Tensor:
 
 def _bartlett_factor(df: Tensor, shape: Shape) -> Tensor:
     """Normal numbers below the diagonal. On it, chi-distributed ones with these `df`."""
-    diagonal = (2 * torch._standard_gamma((df / 2).expand(shape[:-1]))).sqrt()
+    diagonal = (2 * _standard_gamma((df / 2).expand(shape[:-1]))).sqrt()
     below = _standard_normal(shape, df.dtype, df.device).tril(-1)
     return below + diagonal.clamp(min=torch.finfo(df.dtype).eps).diag_embed()
 

@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import stridewise as torch
 from stridewise import Tensor
@@ -50,7 +49,7 @@ def _batch_mahalanobis(factor: Tensor, x: Tensor) -> Tensor:
 class WithScaleMatrix(Distribution):
     """It has a positive-definite matrix, given as itself, its inverse or its Cholesky factor."""
 
-    _unbatched: Any = ("_unbroadcasted_scale_tril",)
+    _unbatched = ("_unbroadcasted_scale_tril",)
     _unbroadcasted_scale_tril: Tensor
     _MATRICES = {
         "covariance_matrix": constraints.positive_definite,

@@ -28,6 +28,7 @@ from stridewise.distributions.utils import (
     lazy_property,
     logits_to_probs,
 )
+from stridewise.eager.ops.creation.distributions import _sample_dirichlet
 from stridewise.nn.functional import one_hot
 
 
@@ -61,9 +62,7 @@ class Dirichlet(ExponentialFamily):
         return self.mean * (total - self.concentration) / (total * (total + 1))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return torch._sample_dirichlet(
-            self.concentration.expand(self._extended_shape(sample_shape))
-        )
+        return _sample_dirichlet(self.concentration.expand(self._extended_shape(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         kernel = (self.concentration - 1).xlogy(self._checked(value)).sum(-1)

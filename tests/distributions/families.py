@@ -1,4 +1,5 @@
 """Each distribution as source text, which PyTorch and Stridewise can both evaluate."""
+# ruff: noqa: E501  (A case is one line of source text.)
 
 import numpy as np
 
@@ -54,7 +55,7 @@ MULTIVARIATE = [
     "LKJCholesky(4, positive(2, 3))",
     "LogisticNormal(real(2, 3), unit(3))",
     "LowRankMultivariateNormal(real(2, 1, 4), real(3, 4, 2), positive(4))",
-    "MixtureSameFamily(Categorical(positive(2, 3)), MultivariateNormal(real(2, 3, 4), definite(3, 4)))",
+    "MixtureSameFamily(Categorical(logits=real(2, 3)), MultivariateNormal(real(2, 3, 4), definite(3, 4)))",
     "Multinomial(6, positive(2, 3, 4))",
     "Multinomial(3, logits=real(4))",
     "MultivariateNormal(real(2, 1, 4), definite(3, 4))",
@@ -80,7 +81,7 @@ class World:
         self.random, self.leaves = np.random.default_rng(seed), []
 
     def __call__(self, source, **names):
-        makers = "given real positive unit lower definite".split()
+        makers = ["given", "real", "positive", "unit", "lower", "definite"]
         scope = {name: getattr(self, name) for name in makers} | vars(self.library.distributions)
         return eval(source, scope | {"torch": self.library, "inf": np.inf, "nan": np.nan} | names)
 

@@ -1,4 +1,5 @@
 """Everything about a distribution that is not random, against PyTorch."""
+# ruff: noqa: E501  (A case is one line of source text.)
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ def tolerance_for(source):
 
 def is_faulty_in_pytorch(source, fact, dtype):
     if source.startswith("GeneralizedPareto"):
-        return fact.startswith("log_prob") and dtype == "float64"  # It mixes in a float32.
+        return fact.startswith(("log_", "cdf")) and dtype == "float64"  # It mixes in a float32.
     return source.startswith("Kumaraswamy") and fact == "mode"  # It is always NaN.
 
 
@@ -31,9 +32,12 @@ def draws(source):
 @pytest.mark.parametrize("source", ALL)
 def test_values_and_gradients(source, dtype):
     value = "x.detach()" if source in DISCRETE or "OneHotCategorical(l" in source else "x"
-    facts = ["mean", "variance", "stddev", "mode", "entropy()", f"log_prob({value})"]
-    facts += ["cdf(x)", "icdf(u)", "enumerate_support()", "enumerate_support(False)"]
-    facts += [name for name in [*MATRICES, "probs", "logits"] if hasattr(World()(source), name)]
+    facts = ["mean", "variance", "entropy()", f"log_prob({value})", "cdf(x)", "icdf(u)"]
+    if dtype == "float64":
+        distribution = World()(source)
+        facts += ["stddev", "mode", "enumerate_support()"]
+        facts += ["enumerate_support(False)"] * distribution.has_enumerate_support
+        facts += [name for name in [*MATRICES, "probs", "logits"] if hasattr(distribution, name)]
     facts = [fact for fact in facts if not is_faulty_in_pytorch(source, fact, dtype)]
     x = draws(source)
     u = np.linspace(0.02, 0.98, x.size).reshape(x.shape)

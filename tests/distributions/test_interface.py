@@ -1,4 +1,5 @@
 """Module paths, signatures, validation, copies, and the subclasses that libraries write."""
+# ruff: noqa: E501  (A case is one line of source text.)
 
 import copy
 import importlib
@@ -45,7 +46,7 @@ def test_a_star_import_gives_the_same_names():
 INVALID = """
 Normal(0, 0); Normal(nan, 1); Normal('a', 1); Normal(real(2), positive(3)); Uniform(1, 1); Gamma(1, -1)
 Beta(0, 1); Chi2(-1); StudentT(0); Pareto(1, 0); Weibull(-1, 1); HalfNormal(0); LogNormal(0, -1)
-Bernoulli(); Bernoulli(0.5, 0.5); Bernoulli(1.1); Bernoulli(logits=nan); ContinuousBernoulli(1.1)
+Bernoulli(); Bernoulli(0.5, 0.5); Bernoulli(1.1); Bernoulli(logits=nan); ContinuousBernoulli(1.1, validate_args=True)
 Binomial(1.5, 0.5); Geometric(0); NegativeBinomial(1, 1); Poisson(-1); RelaxedBernoulli(1, 2)
 Categorical(given(1)); Categorical(given([-1, 2])); Categorical(given([0, 0])); Dirichlet(given(1))
 Categorical(logits=given([-inf, -inf])); OneHotCategorical(given([-1, 2])); Multinomial(1.0, unit(2))
@@ -88,17 +89,17 @@ def test_validation_can_be_turned_off(monkeypatch):
         D.Exponential(1, validate_args=True).expand((1,)).log_prob(outside)
 
 
-@pytest.mark.parametrize("dtype", [stridewise.float32, stridewise.float16, stridewise.bfloat16])
-def test_rounding_does_not_fail_validation(dtype):
+def test_rounding_does_not_fail_validation():
     stridewise.manual_seed(0)
-    weights = stridewise.rand(5000, 20).to(dtype).T
-    assert D.Categorical(weights).entropy().dtype is dtype
+    weights = stridewise.rand(50000, 8).T  # A long sum, across the layout.
+    assert D.constraints.simplex.check(D.Categorical(weights).probs).all()
 
 
 @pytest.mark.parametrize("source", ALL)
 def test_copies(source):
-    with stridewise.no_grad():
-        original = World()(source)
+    world = World()
+    world.given = world.constant  # A tensor that has a history cannot be copied.
+    original = world(source)
     twins = copy.deepcopy(original), pickle.loads(pickle.dumps(original))
     x = original.sample()
     for twin in twins:

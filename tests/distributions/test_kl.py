@@ -1,6 +1,5 @@
 """KL divergences: every pair that PyTorch has, and how a formula is chosen."""
-
-import itertools
+# ruff: noqa: E501  (A case is one line of source text.)
 
 import numpy as np
 import pytest
@@ -119,7 +118,7 @@ def test_the_general_formula_agrees_with_each_special_one(name):
 
 
 @pytest.mark.usefixtures("own_registry")
-@pytest.mark.parametrize("order", itertools.permutations(range(2)))
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_the_most_specific_formula_wins(order):
     class Child(D.Normal): ...
 

@@ -1,4 +1,5 @@
 """Transforms, constraints, their registries and the helpers, against PyTorch."""
+# ruff: noqa: E501  (A case is one line of source text.)
 
 import copy
 import pickle
@@ -44,7 +45,7 @@ lower_triangular multinomial(1) nonnegative nonnegative_integer one_hot positive
 positive_integer real real_vector simplex square symmetric unit_interval positive_semidefinite
 cat([constraints.positive,constraints.unit_interval],-1) stack([constraints.real,constraints.positive],-2)
 MixtureSameFamilyConstraint(constraints.positive) dependent dependent(is_discrete=True,event_dim=1)
-""".split()
+"""
 MATRICES = [
     [[1, 0], [0, 1]], [[1, 0], [0.6, 0.8]], [[2, 1], [1, 2]], [[1, 2], [2, 1]], [[0.5, 0.5], [0, 1]],
     [[-1, 0], [3, 0]], [[1, 0], [0, 0]], [[float("inf"), 0], [1, float("nan")]],
@@ -82,7 +83,7 @@ def test_copies(source):
         assert twin.inv(transform(x)).equal(inverse(transform(x)))
 
 
-@pytest.mark.parametrize("name", CONSTRAINTS)
+@pytest.mark.parametrize("name", CONSTRAINTS.split())
 def test_constraint(name):
     constraint = f"constraints.{name}"
     # PyTorch checks the symmetry of a whole batch before it looks at any eigenvalue.

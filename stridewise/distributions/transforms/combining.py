@@ -198,8 +198,8 @@ class CatTransform(_Joined):
         self.lengths = [1] * len(self.transforms) if lengths is None else list(lengths)
         if len(self.lengths) != len(self.transforms):
             raise AssertionError(f"{len(self.lengths)} lengths for {len(tseq)} transforms")
-        self.length = sum(self.lengths)
 
+    length: Any = property(lambda self: sum(self.lengths))
     event_dim: Any = property(lambda self: max(each.event_dim for each in self.transforms))
 
     @dependent_property

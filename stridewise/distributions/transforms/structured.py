@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import stridewise as torch
 from stridewise import Size, Tensor
@@ -43,8 +44,14 @@ class ReshapeTransform(Transform):
         self.in_shape, self.out_shape = Size(in_shape), Size(out_shape)
         if math.prod(in_shape) != math.prod(out_shape):
             raise ValueError(f"shapes {in_shape} and {out_shape} differ in their count of elements")
-        self.domain = constraints.independent(constraints.real, len(in_shape))
-        self.codomain = constraints.independent(constraints.real, len(out_shape))
+
+    @constraints.dependent_property
+    def domain(self) -> Any:
+        return constraints.independent(constraints.real, len(self.in_shape))
+
+    @constraints.dependent_property
+    def codomain(self) -> Any:
+        return constraints.independent(constraints.real, len(self.out_shape))
 
     def _call(self, x: Tensor) -> Tensor:
         return x.reshape(_split(x.shape, len(self.in_shape))[0] + self.out_shape)
