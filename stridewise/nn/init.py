@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
+from collections.abc import Callable
+from typing import ParamSpec
 
 from stridewise import linalg
 from stridewise.eager import functions
@@ -15,7 +18,11 @@ __all__ = [
     "calculate_gain", "constant_", "zeros_", "ones_", "eye_", "dirac_",
     "uniform_", "normal_", "trunc_normal_", "xavier_uniform_", "xavier_normal_",
     "kaiming_uniform_", "kaiming_normal_", "orthogonal_", "sparse_",
+    "constant", "dirac", "eye", "kaiming_normal", "kaiming_uniform", "normal", "orthogonal",
+    "sparse", "uniform", "xavier_normal", "xavier_uniform",
 ]  # fmt: skip
+
+P = ParamSpec("P")
 
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _GAINS: dict[str, float] = {
@@ -194,3 +201,30 @@ def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: st
 def _require_matrix(tensor: Tensor, name: str) -> None:
     if tensor.ndim != 2:
         raise ValueError(f"{name} needs 2 dimensions, but got {tensor.ndim}")
+
+
+def _deprecated(fill: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """The same function under its older name, which lacks the underscore."""
+    name = fill.__name__.removesuffix("_")
+
+    @functools.wraps(fill)
+    def older(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        warnings.warn(f"nn.init.{name} is deprecated; use nn.init.{name}_", FutureWarning, 2)
+        return fill(*args, **kwargs)
+
+    older.__name__ = older.__qualname__ = name
+    older.__doc__ = f"The deprecated name of `{name}_`."
+    return older
+
+
+constant = _deprecated(constant_)
+dirac = _deprecated(dirac_)
+eye = _deprecated(eye_)
+kaiming_normal = _deprecated(kaiming_normal_)
+kaiming_uniform = _deprecated(kaiming_uniform_)
+normal = _deprecated(normal_)
+orthogonal = _deprecated(orthogonal_)
+sparse = _deprecated(sparse_)
+uniform = _deprecated(uniform_)
+xavier_normal = _deprecated(xavier_normal_)
+xavier_uniform = _deprecated(xavier_uniform_)

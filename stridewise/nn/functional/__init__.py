@@ -11,6 +11,7 @@ from stridewise.nn.functional.distances import *
 from stridewise.nn.functional.dropouts import *
 from stridewise.nn.functional.embeddings import *
 from stridewise.nn.functional.grids import *
+from stridewise.nn.functional.grouped import *
 from stridewise.nn.functional.interpolation import *
 from stridewise.nn.functional.losses.classification import *
 from stridewise.nn.functional.losses.regression import *
@@ -21,6 +22,12 @@ from stridewise.nn.functional.padding import *
 from stridewise.nn.functional.patches import *
 from stridewise.nn.functional.pooling import *
 from stridewise.nn.functional.products import *
+from stridewise.overrides import (  # Copies of PyTorch's functions import them from here.
+    handle_torch_function as handle_torch_function,
+    has_torch_function as has_torch_function,
+    has_torch_function_unary as has_torch_function_unary,
+    has_torch_function_variadic as has_torch_function_variadic,
+)
 
 if not typing.TYPE_CHECKING:
     __all__ = _offered(globals())

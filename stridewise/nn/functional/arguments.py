@@ -30,12 +30,13 @@ def for_each_rank(general: F, ranks: tuple[int, ...] = (1, 2, 3)) -> list[F]:
     That is its last parameter. Its docstring may mention `{rank}` and `{signals}`.
     """
     signature = inspect.signature(general)
-    *parameters, _ = signature.parameters.values()
+    parameters = list(signature.parameters.values())[:-1]
+    stem, ending, _ = general.__name__.partition("_with_indices")
 
     def declare(rank: int) -> Any:
         body = FunctionType(general.__code__, general.__globals__, argdefs=general.__defaults__)
         body.__kwdefaults__ = {"rank": rank}
-        body.__name__ = body.__qualname__ = f"{general.__name__}{rank}d"
+        body.__name__ = body.__qualname__ = f"{stem}{rank}d{ending}"
         body.__doc__ = (general.__doc__ or "").format(rank=rank, signals=SIGNALS[rank])
         body.__annotations__ = {k: v for k, v in general.__annotations__.items() if k != "rank"}
         vars(body)["__signature__"] = signature.replace(parameters=parameters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stridewise.eager.core import dtypes
+from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Dims, Sequence, Tensor
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.neural.convolution import CONVOLUTION, INPUT_GRADIENT, Geometry
@@ -15,7 +16,10 @@ from stridewise.nn.functional.arguments import (
     require_spatial,
 )
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+__all__ = [
+    "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d",
+]  # fmt: skip
 
 
 def _batch(name: str, rank: int, input: Tensor, weight: Tensor, groups: int) -> Tensor:
@@ -137,3 +141,12 @@ def conv_transpose(
 
 conv1d, conv2d, conv3d = for_each_rank(conv)
 conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(conv_transpose)
+
+
+@namespaced
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of `(time, batch, channels)` with a weight of `(taps, inputs, outputs)`."""
+    if input.ndim != 3 or weight.ndim != 3:
+        raise RuntimeError("conv_tbc: the input and the weight must have three dimensions")
+    result = conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return result.permute(2, 0, 1).contiguous()

@@ -12,7 +12,10 @@ from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.arguments import per_dimension, require_spatial
 from stridewise.nn.functional.pooling import sliding_windows
 
-__all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
+__all__ = [
+    "channel_shuffle", "fold", "native_channel_shuffle", "pixel_shuffle", "pixel_unshuffle",
+    "unfold",
+]  # fmt: skip
 
 
 @namespaced
@@ -100,3 +103,9 @@ def channel_shuffle(input: Tensor, groups: int) -> Tensor:
         raise RuntimeError(f"cannot divide {input.shape[1]} channels in {groups} groups")
     moved = input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2)
     return _rearranged(input, moved, input.shape)
+
+
+@namespaced
+def native_channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """The same as `channel_shuffle`."""
+    return channel_shuffle(input, groups)

@@ -20,6 +20,7 @@ from stridewise.nn.functional.arguments import for_each_rank, per_dimension, req
 __all__ = [
     "avg_pool1d", "avg_pool2d", "avg_pool3d", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d",
     "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
+    "max_pool1d_with_indices", "max_pool2d_with_indices", "max_pool3d_with_indices",
 ]  # fmt: skip
 
 MANY_TAPS = 16  # A lone window with more is better served by a plain reduction.
@@ -133,6 +134,21 @@ def max_pool(
     return pooled_maxima(x, places, input, rank)
 
 
+def max_pool_with_indices(
+    input: Tensor,
+    kernel_size: Dims,
+    stride: Dims | None = None,
+    padding: Dims = 0,
+    dilation: Dims = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    rank: int = 2,
+) -> Any:
+    """`max_pool{rank}d`, with the indices whatever `return_indices` says."""
+    return max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, True, rank=rank)
+
+
 def _taps_counted(window: Window, like: Tensor, include_padding: bool) -> Tensor | int:
     """How many taps meet the input, or its padding, at each position."""
     margin = window.padding if include_padding else 0
@@ -238,6 +254,9 @@ def max_unpool(
 
 
 max_pool1d, max_pool2d, max_pool3d = for_each_rank(max_pool)
+max_pool1d_with_indices, max_pool2d_with_indices, max_pool3d_with_indices = for_each_rank(
+    max_pool_with_indices
+)
 avg_pool2d, avg_pool3d = for_each_rank(avg_pool, (2, 3))  # `avg_pool1d` has no `divisor_override`.
 lp_pool1d, lp_pool2d, lp_pool3d = for_each_rank(lp_pool)
 max_unpool1d, max_unpool2d, max_unpool3d = for_each_rank(max_unpool)

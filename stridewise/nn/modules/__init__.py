@@ -4,6 +4,7 @@ import typing
 
 from stridewise._namespace import offered as _offered
 from stridewise.nn.modules.activation import *
+from stridewise.nn.modules.adaptive import *
 from stridewise.nn.modules.batchnorm import *
 from stridewise.nn.modules.container import *
 from stridewise.nn.modules.conv import *

@@ -13,7 +13,7 @@ __all__ = [
     "MaxPool1d", "MaxPool2d", "MaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "LPPool1d",
     "LPPool2d", "LPPool3d", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "MaxUnpool1d",
-    "MaxUnpool2d", "MaxUnpool3d",
+    "MaxUnpool2d", "MaxUnpool3d", "FractionalMaxPool2d", "FractionalMaxPool3d",
 ]  # fmt: skip
 
 
@@ -168,6 +168,41 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
 class AdaptiveMaxPool3d(_AdaptiveMaxPoolNd):
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool3d(input, self.output_size, self.return_indices)
+
+
+@settings
+class _FractionalMaxPoolNd(Layer):
+    """Max pooling to a given size or by a given ratio, in windows that are spaced at random."""
+
+    kernel_size: Any
+    output_size: Any = None
+    output_ratio: Any = None
+    return_indices: bool = False
+    _random_samples: Tensor | None = None
+    _shown = ""
+
+    def _set_up(self) -> None:
+        if (self.output_size is None) == (self.output_ratio is None):
+            raise ValueError("give either output_size or output_ratio")
+        for name in ("kernel_size", "output_size", "output_ratio"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, _ntuple(self._rank)(value))
+        if not all(0 < ratio < 1 for ratio in self.output_ratio or ()):
+            raise ValueError(f"output_ratio must be between 0 and 1, not {self.output_ratio}")
+        self.register_buffer("_random_samples", vars(self).pop("_random_samples"))
+
+    def forward(self, input: Tensor) -> Any:
+        pool = F.fractional_max_pool2d if self._rank == 2 else F.fractional_max_pool3d
+        sizes = self.kernel_size, self.output_size, self.output_ratio
+        return pool(input, *sizes, self.return_indices, self._random_samples)
+
+
+class FractionalMaxPool2d(_FractionalMaxPoolNd):
+    _rank = 2
+
+
+class FractionalMaxPool3d(_FractionalMaxPoolNd):
+    _rank = 3
 
 
 @settings

@@ -6,6 +6,7 @@ from stridewise._namespace import offered as _offered
 from stridewise.nn.utils import (
     parametrizations as parametrizations,
     parametrize as parametrize,
+    prune as prune,
     rnn as rnn,
     stateless as stateless,
 )
@@ -24,4 +25,4 @@ from stridewise.nn.utils.weight_norm import (
 )
 
 if not typing.TYPE_CHECKING:
-    __all__ = _offered(globals(), "parametrizations", "parametrize", "rnn", "stateless")
+    __all__ = _offered(globals(), "parametrizations", "parametrize", "prune", "rnn", "stateless")
