@@ -21,7 +21,7 @@ __all__ = [
 class _Registered(Tensor):
     """A leaf that shares another tensor's memory. Operations on it return plain tensors."""
 
-    __torch_function__ = None
+    __torch_function__: ClassVar[Any] = None
 
     def __new__(cls, data: Tensor | None = None, *args: Any, **kwargs: Any) -> Self:
         data = functions.empty(0) if data is None else data
@@ -58,7 +58,7 @@ class Buffer(_Registered):
         self.requires_grad_(data is not None and data.requires_grad)
 
 
-_CONVERSIONS = {"to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double"}
+_CONVERSIONS = {"to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double", "empty_like"}
 _NEED_NO_VALUES = {
     "__get__", "__set__", "requires_grad_", "is_complex", "is_floating_point", "get_device",
     "new_empty",

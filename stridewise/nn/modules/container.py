@@ -36,7 +36,8 @@ class _OfParameters(_Container):
 
     @property
     def _entries(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in self._names}
+        own = self.__dict__  # It lacks an entry that is parametrized.
+        return {name: own[name] if name in own else getattr(self, name) for name in self._names}
 
     def _put(self, name: str, entry: Any) -> None:
         if not isinstance(name, str):
@@ -47,7 +48,8 @@ class _OfParameters(_Container):
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._names.pop(name, None)
+        if name not in self._modules.get("parametrizations", ()):
+            self._names.pop(name, None)
 
     def _describe(self, entry: Any) -> str:
         if not isinstance(entry, Tensor):

@@ -143,8 +143,14 @@ class RNNBase(_Recurrent):
             self._stand_ins[name] = None if name in self._parameters else value
 
     def _weights(self, index: int) -> list[Any]:
-        parameters, names = self._parameters, self._weight_names[index]
-        return [parameters[name] if name in parameters else self._stand_ins[name] for name in names]
+        return [self._weight(name) for name in self._weight_names[index]]
+
+    def _weight(self, name: str) -> Any:
+        if name in self._parameters:
+            return self._parameters[name]
+        if name in self._modules.get("parametrizations", ()):
+            return getattr(self, name)
+        return self._stand_ins[name]
 
     @property
     def all_weights(self) -> list[list[Tensor]]:

@@ -25,4 +25,4 @@ from stridewise.nn.utils.weight_norm import (
 )
 
 if not typing.TYPE_CHECKING:
-    __all__ = _offered(globals(), "parametrizations", "parametrize", "prune", "rnn", "stateless")
+    __all__ = _offered(globals(), "parametrizations", "parametrize", "rnn", "stateless")

@@ -177,7 +177,7 @@ def _subclass(plain: type[Module], names: tuple[str, ...]) -> type[Module]:
     return type(f"Parametrized{plain.__name__}", (plain,), members | extras)
 
 
-def _blank(plain: type[Module], names: tuple[str, ...]) -> Module:
+def _blank(plain: type, names: tuple[str, ...]) -> Module:
     """Pickles name this function."""
     return object.__new__(_subclass(plain, names))
 
@@ -214,10 +214,10 @@ def register_parametrization(
             f"'{tensor_name}'"
         )
     parametrizations = ParametrizationList([parametrization], original, unsafe)
-    delattr(module, tensor_name)
     if not is_parametrized(module):
         module.parametrizations = ModuleDict()
     module.parametrizations[tensor_name] = parametrizations
+    delattr(module, tensor_name)
     _update_class(_uncompiled(module))
     return module
 

@@ -59,7 +59,7 @@ def test_an_uninitialised_tensor_refuses_to_be_used():
 
 def test_copying_saving_and_converting_before_the_first_call():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).requires_grad_(False)
-    twin = pickle.loads(pickle.dumps(model)).to(stridewise.float64)
+    twin = pickle.loads(pickle.dumps(model)).to(stridewise.float64).to_empty(device="cpu")
     twin.load_state_dict(model.state_dict())
     assert twin(noise(2, 4).double()).dtype == twin[1].running_var.dtype == stridewise.float64
     assert not twin[0].weight.requires_grad

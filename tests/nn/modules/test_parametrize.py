@@ -211,3 +211,23 @@ def test_a_compiled_module_notices_a_parametrization(through_the_wrapper):
         assert_close(compiled(x), layer.weight @ x)
     parametrize.remove_parametrizations(target, "weight", leave_parametrized=False)
     assert_close(compiled(x), plain)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("LSTM", "weight_hh_l0"), ("GRUCell", "weight_hh")])
+def test_a_recurrent_weight(kind, name):
+    ours, theirs = (
+        lib.nn.utils.parametrizations.orthogonal(getattr(lib.nn, kind)(3, 2).double(), name)
+        for lib in (stridewise, torch)
+    )
+    copy_state(theirs, ours)
+    for lib, layer in ((stridewise, ours), (torch, theirs)):
+        setattr(layer, name, values(lib, *getattr(layer, name).shape))
+    assert_agree(ours(values(stridewise, 4, 3)), theirs(values(torch, 4, 3)))
+
+
+def test_an_entry_of_a_parameter_list():
+    entries = nn.ParameterList([noise(2), noise(3)])
+    parametrize.register_parametrization(entries, "0", nn.Tanh())
+    assert_close(list(entries), [noise(2).tanh(), noise(3)])
+    parametrize.remove_parametrizations(entries, "0", leave_parametrized=False)
+    assert_close(list(entries), [noise(2), noise(3)])
