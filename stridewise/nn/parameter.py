@@ -81,6 +81,8 @@ class UninitializedTensorMixin(_Registered):
 
     @property
     def shape(self) -> Size:
+        if overrides.is_suspended():  # One of the conversions is at work.
+            return self._spec.size
         raise RuntimeError(f"an {type(self).__name__} has no shape; {_ADVICE}")
 
     def __repr__(self) -> str:

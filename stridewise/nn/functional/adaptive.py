@@ -131,7 +131,7 @@ def _scattered_starts(shifts: Tensor, count: int, last: int) -> Tensor:
     """From 0 to `last`, by steps of two sizes, in an order that a shift in [0, 1) decides."""
     numbers, step = shifts._new_arange(count), last / max(count - 1, 1)
     starts = ((numbers + shifts) * step).long() - (shifts * step).long()
-    return where(numbers == count - 1, last, starts)
+    return where(numbers == count - 1, last, starts).clamp(0, last)
 
 
 def fractional_max_pool(
@@ -163,7 +163,6 @@ def fractional_max_pool(
             raise RuntimeError(f"{name}: {count} windows of size {size} do not fit in {length}")
         starts = _scattered_starts(shifts.select(-2, dim), count, length - size)
         taps = (starts.unsqueeze(-1) + x._new_arange(size)).flatten(-2)
-        taps = taps.clamp(0, length - 1)  # Proves their range, so that no graph ends for a check.
         taps = taps.view(*planes, *with_size([1] * rank, rank + dim, count * size))
         taps = taps.expand(with_size(x.shape, x.ndim + dim, count * size))
         places = None if places is None else places.gather(dim, taps)
