@@ -18,7 +18,8 @@ from stridewise.passes.pipeline import Pipeline
 class CodeGenerator(Protocol):
     """Its `passes` make a program of a graph, `build` an executable of that, and `launch` runs it.
 
-    An executable serves every value of the symbolic sizes. Others read only its `program`.
+    An executable serves every value of the symbolic sizes. Others read only its `program`, and
+    `called`: the eager kernels that a launch needs callees for.
     """
 
     target: str

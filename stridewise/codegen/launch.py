@@ -19,7 +19,7 @@ from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.ir.graph import EagerKernel, Node
 from stridewise.ir.interpreter import concrete_spec
-from stridewise.ir.loops import Buffer, Call, Kernel, Operand
+from stridewise.ir.loops import Buffer, Call, Kernel, Operand, Program
 from stridewise.ir.symbolic import Symbol, evaluate
 
 Callee = Callable[[Sequence[Array]], list[Array]]
@@ -48,17 +48,18 @@ class Resumable(abc.ABC):
         callees: Callees,
         one_by_one: bool,
     ) -> None:
-        self.program, self._device = placement.program, device
+        self._device, self._plan = device, placement.plan(binding.sizes)
         self.sizes, self._constants = binding
-        self._places, self.arena_bytes = placement.places(self.sizes)
-        self._fresh = list(map(self._spec, placement.outputs))  # What each call allocates.
+        self._places, self.arena_bytes = self._plan.places, self._plan.arena_bytes
+        specs = {model: self._spec(model) for model in placement.arrays_like}
+        self._fresh = [specs[model] for model in placement.models]  # What each call allocates.
         if placement.temporaries:
             self._fresh.append(make_spec((self.arena_bytes,), dtypes.uint8, device))
         self._blanks = [None] * len(placement.results)
-        self._outputs = [self._places[buffer][0] for buffer in self.program.outputs]
+        self._outputs = placement.returned_arrays
         self._parts: list[Part] = []
         self._first_steps: list[Kernel | Call | None] = []  # None if the part only frees memory.
-        for steps, dead in placement.parts(one_by_one):
+        for steps, dead in placement.split(one_by_one) if one_by_one else placement.parts:
             if isinstance(first := steps[0], Call) and first in placement.calls:
                 self._parts.append(self._call(first, callees.get(first.kernel, first.kernel)))
             else:
@@ -67,8 +68,11 @@ class Resumable(abc.ABC):
             if dead:
                 self._parts.append(functools.partial(_free, [self._places[b][0] for b in dead]))
                 self._first_steps.append(None)
-        if not one_by_one:  # No one can look between its steps, and there is one for each shape.
-            self._places = {}
+
+    @property
+    @abc.abstractmethod
+    def program(self) -> Program:
+        """The loops that it runs."""
 
     @abc.abstractmethod
     def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:

@@ -140,7 +140,7 @@ class Remainder(Division):
 class Polynomial:
     """A sum of products of atoms, with integer coefficients. It is never just a constant."""
 
-    __slots__ = ("terms", "_axes", "_hash", "_bounds")
+    __slots__ = ("terms", "_axes", "_hash", "_bounds", "_hint")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
@@ -148,6 +148,7 @@ class Polynomial:
         self._axes: frozenset[Axis] | None = None
         self._hash: int | None = None
         self._bounds: Bounds | None = None
+        self._hint: int | None = None
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -289,21 +290,29 @@ def substitute(index: Index, mapping: Substitution) -> Index:
 
 def evaluate(index: Index, values: Mapping[Any, Any]) -> Any:
     """The value, given a number or an array for each symbol and axis."""
-
-    def value(atom: Atom) -> Any:
-        if not isinstance(atom, Division):
-            return values[atom]
-        dividend, divisor = (evaluate(part, values) for part in atom.parts())
-        return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
-
-    return sum(math.prod(map(value, term)) * c for term, c in terms_of(index).items())
+    if not isinstance(index, Polynomial):
+        return index
+    result: Any = 0
+    for term, factor in index.terms.items():
+        for atom in term:
+            if isinstance(atom, Division):
+                dividend, divisor = evaluate(atom.dividend, values), evaluate(atom.divisor, values)
+                value = dividend // divisor if type(atom) is Quotient else dividend % divisor
+            else:
+                value = values[atom]
+            factor = factor * value
+        result = result + factor
+    return result
 
 
 def hint(size: Index) -> int:
     """A typical value of a size."""
     if isinstance(size, int):
         return size
-    return int(evaluate(size, {s: s.hint for s in atoms_of(size) if isinstance(s, Symbol)}))
+    if size._hint is None:
+        hints = {atom: atom.hint for atom in atoms_of(size) if isinstance(atom, Symbol)}
+        size._hint = int(evaluate(size, hints))
+    return size._hint
 
 
 def greatest(size: Index) -> int:

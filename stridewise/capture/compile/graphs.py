@@ -20,7 +20,6 @@ from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes
 from stridewise.ir.graph import Graph
 from stridewise.ir.interpreter import concrete_spec
-from stridewise.ir.loops import Call
 
 MOST_STRUCTURES = 256
 MOST_VARIANTS = 16  # For each structure.
@@ -65,7 +64,7 @@ class CompiledGraph:
         """Let the template stand for the graph, which is most of what one more shape would cost."""
         if self.runner and self.variant:  # Otherwise the interpreter or the verifier reads it.
             self.graph = self.variant.template.graph
-            called = {each.kernel for each in self.runner.program.steps if isinstance(each, Call)}
+            called = self.executable.called
             self._kernels = {key: own for key, own in self._kernels.items() if key in called}
 
     def _launch(self, one_by_one: bool = False, stand_ins: Callees | None = None) -> Resumable:

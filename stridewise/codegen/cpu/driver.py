@@ -3,8 +3,10 @@
 It is compiled once and steered by a table of 64-bit words, so a new graph compiles only kernels:
 
     pool, number of kernels,
-    then for each: address, tasks, grain, number of arguments,
-        then for each: which array (-1 for none), and what to add to that array's address
+    then for each: address, where its tasks and then its grain are, number of arguments,
+        then for each: which array, and what to add to its address; or -1, and where a size is
+
+All that changes with the sizes is in a short array of numbers, so that many sizes share a table.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ LIST_ITEMS = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 
 
 class Runtime(NamedTuple):
-    drive: Callable[[Array, list[Array]], object]  # Takes the table and the arrays.
+    drive: Callable[[Array, Array, list[Array]], object]  # Takes the table, numbers and arrays.
     pool: Pool
 
 
@@ -65,7 +67,9 @@ def _start() -> Runtime:
 
 def _define_drive(module: Module) -> None:
     function = module.define("drive", POINTER, self=POINTER, arguments=POINTER, count=I64)
-    table, array_list = (function.parameters[1].offset(at, POINTER).load(POINTER) for at in (0, 1))
+    given = function.parameters[1]
+    table, number_array, array_list = (given.offset(at, POINTER).load(POINTER) for at in range(3))
+    numbers = number_array.offset(ARRAY_DATA).load(POINTER)
     arrays = array_list.offset(LIST_ITEMS).load(POINTER)
     cursor = Variable(table.offset(ARRAY_DATA).load(POINTER))
 
@@ -77,11 +81,14 @@ def _define_drive(module: Module) -> None:
     pool = next_word().cast("inttoptr", POINTER)
     thread_state = function.call(POINTER, "PyEval_SaveThread")
     with function.loop(0, next_word()):
-        kernel, tasks, grain, count = (next_word() for _ in range(4))
+        kernel, sharing, count = (next_word() for _ in range(3))
+        tasks, grain = (numbers.offset(sharing + at, I64).load(I64) for at in (0, 1))
         stack = function.call(POINTER, "llvm.stacksave.p0")
         arguments = function.emit(POINTER, f"alloca i64, {count}")
         with function.loop(0, count) as position:
             array, argument = next_word(), Variable(next_word())
+            with function.when(array.eq(NO_ARRAY)):
+                argument.set(numbers.offset(argument.get(), I64).load(I64))
             with function.when(array.ne(NO_ARRAY)):
                 data = arrays.offset(array, POINTER).load(POINTER).offset(ARRAY_DATA).load(I64)
                 argument.set(argument.get() + data)

@@ -1,16 +1,15 @@
-"""A compiled program, ready to run on arrays."""
+"""A program's machine code, and the tables by which the driver runs it."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+import weakref
+from collections.abc import Collection, Mapping, MutableMapping
+from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.codegen.buffers import Placement, results_of
+from stridewise.codegen.buffers import Placement, Plan, results_of
 from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.kernels import (
     MachineKernel,
@@ -21,12 +20,9 @@ from stridewise.codegen.cpu.kernels import (
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.codegen.cpu.transforms import rebased
-from stridewise.codegen.launch import Binding, Callees, Part, Resumable
-from stridewise.eager.core.devices import CPU
-from stridewise.eager.core.spec import Spec
-from stridewise.eager.runtime.backends import HOST
-from stridewise.eager.runtime.memory import Array, allocate, allocator
+from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import EagerKernel
+from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
 from stridewise.ir.symbolic import evaluate
 
@@ -34,8 +30,72 @@ PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thre
 CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
-class Executable:
-    """The machine code of a program. One executable serves every value of the symbolic sizes."""
+class Invocation(NamedTuple):
+    """How one step runs."""
+
+    machine: MachineKernel | None  # None for an eager kernel.
+    buffers: list[Buffer]  # Those that must be in memory.
+    starts: list[int]  # How many bytes into each one the address is that the code takes.
+
+
+class Code:
+    """All that a launch needs. It serves every value of the symbolic sizes."""
+
+    program: Program
+
+    def __init__(
+        self, inputs: list[Buffer], outputs: list[Buffer], steps: Mapping[Kernel | Call, Invocation]
+    ) -> None:
+        self.steps = steps
+        self.kernels = {step: each.machine for step, each in steps.items() if each.machine}
+        calls = [step for step in steps if isinstance(step, Call) and step not in self.kernels]
+        self.called = {call.kernel for call in calls}
+        uses = {step: each.buffers for step, each in steps.items()}
+        self.placement = Placement(inputs, outputs, uses, calls)
+        # Code that was scheduled for huge sizes relies on alignment at small ones too.
+        self.streams = any(map(is_worth_streaming, set(itertools.chain(*uses.values()))))
+        # The driver's numbers are the tasks and the grain of each of these, and then the sizes.
+        machines = dict.fromkeys(self.kernels.values())
+        self._machines = {machine: 2 * at for at, machine in enumerate(machines)}
+        symbols = dict.fromkeys(symbol for machine in machines for symbol in machine.symbols)
+        self._symbols = {symbol: at for at, symbol in enumerate(symbols, 2 * len(machines))}
+        self._tables: MutableMapping[Plan, dict[object, Array]] = weakref.WeakKeyDictionary()
+
+    def arguments_of(self, step: Kernel | Call) -> list[tuple[Buffer, int]]:
+        """The addresses that a step's code takes: each a buffer, and a number of bytes into it."""
+        return list(zip(self.steps[step].buffers, self.steps[step].starts))
+
+    def numbers(self, sizes: Sizes) -> tuple[Array, bool]:
+        """What the driver needs to know of some sizes, and whether threads will share any work."""
+        numbers, is_parallel = [], False
+        for machine in self._machines:
+            tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes)
+            work //= machine.lanes
+            grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
+            is_parallel |= grain < tasks
+            numbers += tasks, grain
+        return np.array([*numbers, *map(sizes.__getitem__, self._symbols)], np.int64), is_parallel
+
+    def table(self, steps: list[Kernel | Call], plan: Plan) -> Array:
+        """The driver's table for some consecutive steps."""
+        tables, key = self._tables.setdefault(plan, {}), (steps[0], steps[-1])
+        if key not in tables:
+            words = [word for step in steps for word in self._words(step, plan)]
+            tables[key] = np.array([runtime().pool.address, len(steps), *words], np.int64)
+        return tables[key]
+
+    def _words(self, step: Kernel | Call, plan: Plan) -> list[int]:
+        machine, arguments = self.kernels[step], list[int]()
+        for buffer, start in self.arguments_of(step):
+            array, byte = plan.places[buffer]
+            arguments += array, byte + start
+        for symbol in machine.symbols:
+            arguments += NO_ARRAY, self._symbols[symbol]
+        return [machine.address, self._machines[machine], len(arguments) // 2, *arguments]
+
+
+class Executable(Code):
+    """The code of one program."""
 
     def __init__(
         self, program: Program, eager: Collection[EagerKernel] = (), target: Target | None = None
@@ -43,101 +103,23 @@ class Executable:
         """The kernels in `eager` are called even if there is generated code for them."""
         self.program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
-        self.kernels: dict[Kernel | Call, MachineKernel] = {
-            call: compile_call(call, self.target)
-            for call in calls
-            if is_compilable(call) and call.kernel not in eager
+        called = {call for call in calls if not is_compilable(call) or call.kernel in eager}
+        foreign = {*program.inputs, *results_of(called)}
+        steps = {
+            step: Invocation(None, step.buffers, [])
+            if step in called
+            else self._code(step, foreign)
+            for step in program.steps
         }
-        calls = [call for call in calls if call not in self.kernels]
-        foreign = {*program.inputs, *results_of(calls)}
-        self._starts: dict[Kernel | Call, dict[Buffer, int]] = {}
-        for step in program.steps:
-            if isinstance(step, Kernel):
-                buffers = set(step.buffers) - step.private
-                movable = {buffer for buffer in buffers if not is_worth_streaming(buffer)}
-                kernel, self._starts[step] = rebased(step, movable)
-                self.kernels[step] = compile_kernel(kernel, self.target, buffers - foreign)
-        uses = {step: self._buffers_of(step) for step in program.steps}
-        self.placement = Placement(program, uses, calls)
-        # Code that was scheduled for huge sizes relies on alignment at small ones too.
-        self.streams = any(map(is_worth_streaming, itertools.chain(*uses.values())))
+        super().__init__(program.inputs, program.outputs, steps)
 
-    def arguments_of(self, step: Kernel | Call) -> list[tuple[Buffer, int]]:
-        """The addresses that a step's code takes: each a buffer, and a number of bytes into it."""
-        starts = self._starts.get(step, {})
-        return [(b, starts.get(b, 0) * b.dtype.itemsize) for b in self.placement.uses[step]]
-
-    def _buffers_of(self, step: Kernel | Call) -> list[Buffer]:
-        """Those that must be in memory."""
-        buffers, machine = step.buffers, self.kernels.get(step)
-        return [buffers[at] for at in machine.buffers] if machine else buffers
-
-
-class Launch(Resumable):
-    """The native driver runs all the generated kernels between two eager ones, from a table."""
-
-    def __init__(
-        self, code: Executable, binding: Binding, callees: Callees, one_by_one: bool
-    ) -> None:
-        self._code, self._is_parallel = code, False
-        self._drive, self._pool = runtime()
-        super().__init__(code.placement, CPU, binding, callees, one_by_one)
-        count, aligned = len(code.placement.outputs), code.streams
-        outputs, arena = self._fresh[:count], self._fresh[count:]
-        self._allocators = [allocator(spec, aligned=aligned) for spec in outputs]
-        self._allocators += [functools.partial(allocate, spec, aligned=aligned) for spec in arena]
-
-    def __call__(self, inputs: list[Array]) -> list[Array]:
-        if len(self._parts) != 1:
-            return super().__call__(inputs)
-        arrays = self._arrays(inputs)  # No interrupt can cut a single part in two.
-        self._parts[0](arrays)
-        return [*map(arrays.__getitem__, self._outputs)]
-
-    def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
-        """`done` gains the arrays, and then an item for each part that has run."""
-        if not done:
-            done.append(self._arrays(inputs))
-        arrays = done[0]
-        # This loop is in C, so no interrupt can come between a native part and its item.
-        done += map(operator.call, self._parts[len(done) - 1 :], itertools.repeat(arrays))
-        return [arrays[at] for at in self._outputs]
-
-    def in_steps(
-        self, inputs: list[Array], done: list[Any]
-    ) -> Iterator[tuple[Kernel | Call, Callable[[], None]]]:
-        if not done:
-            done.append(self._arrays(inputs))
-        for step, part in list(zip(self._first_steps, self._parts))[len(done) - 1 :]:
-            run = functools.partial(done.extend, map(part, done[:1]))
-            if step is None:
-                run()
-            else:
-                yield step, run
-
-    def _arrays(self, inputs: list[Array]) -> list[Array]:
-        if self._is_parallel:
-            self._pool.prepare()
-        try:
-            return [*inputs, *self._constants, *map(operator.call, self._allocators), *self._blanks]
-        except MemoryError as error:
-            raise RuntimeError(f"can't allocate memory: {error}") from None
-
-    def _generated(self, steps: list[Kernel | Call]) -> Part:
-        words = [word for step in steps for word in self._words(step)]
-        table = np.array([self._pool.address, len(steps), *words], np.int64)
-        return functools.partial(self._drive, table)
-
-    def _words(self, step: Kernel | Call) -> list[int]:
-        """One step's part of the driver's table."""
-        machine, sizes = self._code.kernels[step], self.sizes
-        places = [(self._places[buffer], byte) for buffer, byte in self._code.arguments_of(step)]
-        arguments = [(array, start + byte) for (array, start), byte in places]
-        arguments += [(NO_ARRAY, sizes[symbol]) for symbol in machine.symbols]
-        tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes) // machine.lanes
-        grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
-        self._is_parallel |= grain < tasks
-        return [machine.address, tasks, grain, len(arguments), *itertools.chain(*arguments)]
-
-    def _viewer(self, at: int, spec: Spec, offset: int) -> Part:
-        return lambda arrays: HOST.view(arrays[at].ravel("K").view("uint8"), spec, offset)
+    def _code(self, step: Kernel | Call, foreign: set[Buffer]) -> Invocation:
+        buffers, starts = step.buffers, dict[Buffer, int]()
+        if isinstance(step, Call):
+            machine = compile_call(step, self.target)
+        else:
+            shared = set(buffers) - step.private
+            kernel, starts = rebased(step, {b for b in shared if not is_worth_streaming(b)})
+            machine = compile_kernel(kernel, self.target, shared - foreign)
+        taken = [buffers[at] for at in machine.buffers]
+        return Invocation(machine, taken, [starts.get(b, 0) * b.dtype.itemsize for b in taken])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from stridewise.codegen.cpu.executable import Executable, Launch
+from stridewise.codegen.cpu.executable import Executable
+from stridewise.codegen.cpu.launch import Launch
 from stridewise.codegen.launch import Callee
 from stridewise.ir.graph import EagerKernel
 from stridewise.ir.interpreter import Sizes, interpret

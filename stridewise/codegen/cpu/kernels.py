@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 
 import cachetools
@@ -33,7 +34,7 @@ class MachineKernel:
     work: Index  # Roughly its instructions, times `lanes`.
     lanes: int
 
-    @property
+    @functools.cached_property
     def address(self) -> int:
         assert self.library is not None
         return self.library.address(KERNEL)

@@ -34,6 +34,7 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.called = {step.kernel for step in program.steps if isinstance(step, Call)}
         self._variants: dict[tuple[Kernel, Facts], DeviceKernel] = {}
 
     def variant(self, kernel: Kernel, facts: Facts) -> DeviceKernel:
@@ -70,8 +71,13 @@ class Launch(Resumable):
             modules.load(list(generated.values()))
         steps = [step for step in program.steps if isinstance(step, Call) or step in generated]
         uses = {s: s.buffers if isinstance(s, Call) else generated[s].buffers for s in steps}
-        placement = Placement(program, uses, [step for step in steps if isinstance(step, Call)])
+        calls = [step for step in steps if isinstance(step, Call)]
+        placement = Placement(program.inputs, program.outputs, uses, calls)
         super().__init__(placement, device, binding, callees, one_by_one)
+
+    @property
+    def program(self) -> Program:
+        return self._code.program
 
     def resume(self, inputs: list[Array], done: list[Any]) -> list[Array]:
         """`done` gains the frame, and then each part's remaining launches."""
