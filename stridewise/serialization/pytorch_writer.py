@@ -125,7 +125,7 @@ class _Pickler(pickle._Pickler):
             this.write(pickle.GLOBAL + f"{obj.module}\n{obj.name}\n".encode())
             this.memoize(obj)
         else:
-            super().save(obj, save_persistent_id)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -144,7 +144,7 @@ class _Pickler(pickle._Pickler):
         kind = type(tensor)
         state = None if kind is Buffer else tensor.__getstate__()
         if kind is Parameter:
-            fields = tensor.detach(), tensor.requires_grad, OrderedDict()
+            fields: Reduced = tensor.detach(), tensor.requires_grad, OrderedDict()
             if state:
                 return _name("torch._utils", "_rebuild_parameter_with_state"), (*fields, state)
             return _name("torch._utils", "_rebuild_parameter"), fields
@@ -158,7 +158,7 @@ class _Pickler(pickle._Pickler):
         layout = spec.shape, spec.strides, tensor.requires_grad
         if tensor.is_meta:
             return _name("torch._utils", "_rebuild_meta_tensor_no_storage"), (spec.dtype, *layout)
-        fields = storage, tensor._offset if spec.numel else 0, *layout, OrderedDict()
+        fields: Reduced = storage, tensor._offset if spec.numel else 0, *layout, OrderedDict()
         if self._entry(storage, spec.dtype)[1] is spec.dtype:
             return _name("torch._utils", "_rebuild_tensor_v2"), fields
         return _name("torch._utils", "_rebuild_tensor_v3"), (*fields, spec.dtype)

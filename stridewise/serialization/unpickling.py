@@ -173,6 +173,7 @@ def globals_in(data: bytes) -> Iterator[tuple[str, str]]:
     """The modules and names that a pickle refers to; "?" for what only running it would tell."""
     latest: list[Any] = [None, None]  # What the last two opcodes pushed, if it was a literal.
     memo: dict[int, Any] = {}
+    argument: Any
     for opcode, argument, _ in pickletools.genops(data):
         name = opcode.name
         if name in ("GLOBAL", "INST"):

@@ -6,6 +6,8 @@ import gc
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU, META, Device
 from stridewise.eager.core.spec import make_spec
@@ -56,13 +58,13 @@ def move(tensor: Tensor, new_home: Callable[[int], Storage], reason: str) -> Non
         backend_of(home.device).assign(home.bytes()[:kept], storage.bytes()[:kept])
     storage.memory, storage.sharing, storage._nbytes = home.memory, home.sharing, home.nbytes()
     tensor._array = None
-    if not is_alone and old_memory is not None and old_memory() is not None:
+    if old_memory is not None and not is_alone and (old_memory() is not None or tensor.is_cuda):
         _forget_arrays(storage)
 
 
 def _root(array: Array) -> Array:
-    """What every view of an array keeps alive."""
-    while type(array.base) is type(array):
+    """What every view of one of NumPy's arrays keeps alive."""
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
