@@ -169,10 +169,20 @@ sample("partial operator", lambda: functools.partial(torch.softmax, dim=0), call
 sample("packed sequence", lambda: nn.utils.rnn.pack_sequence([matrix(), matrix()[:1]]))
 sample("state dict", lambda: nn.BatchNorm1d(2).state_dict())
 sample("incompatible keys", lambda: nn.Linear(1, 1).load_state_dict({}, strict=False))
-sample(
-    "tensors of each dtype",
-    lambda: [matrix().to(x) for _, x in sorted(vars(torch).items()) if isinstance(x, torch.dtype)],
-)
+
+
+def of_each_dtype(are_for_storing):
+    """Those for storing data came in a later release, so they are a sample of their own."""
+    return [
+        matrix().to(dtype)
+        for name, dtype in sorted(vars(torch).items())
+        if isinstance(dtype, torch.dtype)
+        and name.startswith(("float8", "uint16", "uint32", "uint64")) == are_for_storing
+    ]
+
+
+sample("tensors of each dtype", lambda: of_each_dtype(False))
+sample("tensors of each dtype for storing data", lambda: of_each_dtype(True))
 sample(
     "generator",
     lambda: torch.Generator().manual_seed(3),

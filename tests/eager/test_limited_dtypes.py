@@ -149,6 +149,8 @@ def test_the_largest_unsigned_numbers_can_be_written():
     x = sw.tensor([2**64 - 1, 1], dtype=sw.uint64)
     assert [each.tolist() for each in program(x)] == [[2**63 + 4, 2**63 + 6], [True, False]]
     assert_compiles(program, x, exact=True)
+    with pytest.raises(RuntimeError, match="cannot draw uint64"):
+        x.random_(2**64)
 
 
 @pytest.mark.parametrize("compile", [lambda function: function, sw.compile])

@@ -123,7 +123,7 @@ def _limits(dtype: DType) -> tuple[int, int]:
     if dtype.kind is Kind.BOOL:
         return 0, 1
     if dtype.kind is Kind.INTEGER:
-        return dtypes.iinfo(dtype).min, dtypes.iinfo(dtype).max
+        return dtypes.iinfo(dtype).min, min(dtypes.iinfo(dtype).max, 2**63 - 1)  # Drawn as int64.
     greatest = min(int(dtypes.finfo(dtype).max), 2**63 - 1)
     return -greatest, greatest
 
