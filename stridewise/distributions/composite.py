@@ -84,7 +84,7 @@ class TransformedDistribution(Distribution):
     """The distribution of another one's samples, after each of the transforms in turn."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
-    _batched = ("base_dist",)
+    _batched: tuple[str, ...] = ("base_dist",)
     _unbatched = ("transforms",)
 
     def __init__(
@@ -118,17 +118,17 @@ class TransformedDistribution(Distribution):
             return self.base_dist.support
         return with_event_dim(self.transforms[-1].codomain, len(self.event_shape))
 
-    def _forward(self, value: Tensor) -> Tensor:
+    def _through_transforms(self, value: Tensor) -> Tensor:
         for transform in self.transforms:
             value = transform(value)
         return value
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         with torch.no_grad():
-            return self._forward(self.base_dist.sample(torch.Size(sample_shape)))
+            return self._through_transforms(self.base_dist.sample(torch.Size(sample_shape)))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self._forward(self.base_dist.rsample(torch.Size(sample_shape)))
+        return self._through_transforms(self.base_dist.rsample(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         y, event_dim = self._checked(value), len(self.event_shape)
@@ -154,7 +154,7 @@ class TransformedDistribution(Distribution):
         return self._monotonize_cdf(self.base_dist.cdf(value))
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self._forward(self.base_dist.icdf(self._monotonize_cdf(value)))
+        return self._through_transforms(self.base_dist.icdf(self._monotonize_cdf(value)))
 
 
 class MixtureSameFamily(Distribution):

@@ -57,7 +57,7 @@ class OverTrials(Distribution):
     def param_shape(self) -> Size:
         return self._param.shape
 
-    def _uniform(self, sample_shape: Shape) -> Tensor:
+    def _random_levels(self, sample_shape: Shape) -> Tensor:
         shape = self._extended_shape(sample_shape)
         return torch.rand(shape, dtype=self._param.dtype, device=self._param.device)
 

@@ -32,7 +32,7 @@ class LocationScale(Distribution):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support: Any = constraints.real
     has_rsample = True
-    _batched = ("loc", "scale")
+    _batched: tuple[str, ...] = ("loc", "scale")
     loc: Tensor
     scale: Tensor
 

@@ -102,7 +102,7 @@ class Gaussian(Distribution):
 
     mode = mean
 
-    def _log_det(self) -> Tensor:
+    def _covariance_log_det(self) -> Tensor:
         """Of the covariance."""
         raise NotImplementedError
 
@@ -110,16 +110,18 @@ class Gaussian(Distribution):
         """The squared length of a vector, in standard deviations."""
         raise NotImplementedError
 
-    def _noise(self, sample_shape: Shape, size: int) -> Tensor:
+    def _white_noise(self, sample_shape: Shape, size: int) -> Tensor:
         shape = (*sample_shape, *self.batch_shape, size)
         return _standard_normal(shape, self.loc.dtype, self.loc.device)
 
     def log_prob(self, value: Tensor) -> Tensor:
         distance = self._mahalanobis(self._checked(value) - self.loc)
-        return -0.5 * (distance + self._log_det() + self.event_shape[0] * math.log(math.tau))
+        return -0.5 * (
+            distance + self._covariance_log_det() + self.event_shape[0] * math.log(math.tau)
+        )
 
     def entropy(self) -> Tensor:
-        twice = self._log_det() + self.event_shape[0] * (1 + math.log(math.tau))
+        twice = self._covariance_log_det() + self.event_shape[0] * (1 + math.log(math.tau))
         return (twice / 2).expand(self.batch_shape)
 
 
@@ -149,10 +151,10 @@ class MultivariateNormal(Gaussian, WithScaleMatrix):
         return self._unbroadcasted_scale_tril.square().sum(-1).expand(self._extended_shape())
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = self._noise(sample_shape, self.event_shape[0])
+        noise = self._white_noise(sample_shape, self.event_shape[0])
         return self.loc + _batch_mv(self._unbroadcasted_scale_tril, noise)
 
-    def _log_det(self) -> Tensor:
+    def _covariance_log_det(self) -> Tensor:
         return log_det_of_square(self._unbroadcasted_scale_tril)
 
     def _mahalanobis(self, offset: Tensor) -> Tensor:
@@ -226,11 +228,11 @@ class LowRankMultivariateNormal(Gaussian):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         size, rank = self.cov_factor.shape[-2:]
-        common = _batch_mv(self._unbroadcasted_cov_factor, self._noise(sample_shape, rank))
-        own = self._unbroadcasted_cov_diag.sqrt() * self._noise(sample_shape, size)
+        common = _batch_mv(self._unbroadcasted_cov_factor, self._white_noise(sample_shape, rank))
+        own = self._unbroadcasted_cov_diag.sqrt() * self._white_noise(sample_shape, size)
         return self.loc + common + own
 
-    def _log_det(self) -> Tensor:
+    def _covariance_log_det(self) -> Tensor:
         diagonal = self._unbroadcasted_cov_diag.log().sum(-1)
         return log_det_of_square(self._capacitance_tril) + diagonal
 

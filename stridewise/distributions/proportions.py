@@ -233,7 +233,7 @@ class ContinuousBernoulli(OverTrials, ExponentialFamily):
         )
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self.icdf(self._uniform(sample_shape))
+        return self.icdf(self._random_levels(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.logits * self._checked(value) - self._log_normalizer(self.logits)

@@ -36,7 +36,7 @@ class LogitRelaxedBernoulli(OverTrials):
         self._initialise(probs, logits, validate_args)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = probs_to_logits(self._uniform(sample_shape), is_binary=True)
+        noise = probs_to_logits(self._random_levels(sample_shape), is_binary=True)
         return (self.logits + noise) / self.temperature
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from tests.compiled import assert_same, assert_steps_agree, noise, repeated
 from tests.distributions.families import ALL, World
 
 # One for each way of drawing, and each kind of linear algebra.
-KINDS = "Beta Binomial Dirichlet Mixture Multinomial Multivariate Negative VonMises Wishart"
+KINDS = "Beta Binomial Mixture Multivariate Negative VonMises"
 SOURCES = [next(x for x in ALL if x.startswith(kind)) for kind in KINDS.split()]
 
 

@@ -189,4 +189,4 @@ def _gaussian(p: Gaussian, q: Gaussian) -> Tensor:
     if p.event_shape != q.event_shape:
         raise ValueError(f"event shapes {p.event_shape} and {q.event_shape} differ")
     spread = _whitened_trace(p, q) + q._mahalanobis(p.loc - q.loc)
-    return (spread - p.event_shape[0] + q._log_det() - p._log_det()) / 2
+    return (spread - p.event_shape[0] + q._covariance_log_det() - p._covariance_log_det()) / 2
