@@ -6,8 +6,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Size, Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.counts import Binomial
 from stridewise.distributions.distribution import Distribution
@@ -18,6 +16,9 @@ from stridewise.distributions.utils import (
     logits_to_probs,
     probs_to_logits,
 )
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Size, Tensor
 
 
 class Categorical(Distribution):
@@ -72,20 +73,22 @@ class Categorical(Distribution):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         rows = self.probs.reshape(-1, self._num_events)
-        draws = torch.multinomial(rows, math.prod(sample_shape), replacement=True)
+        draws = functions.multinomial(rows, math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         positions = self._checked(value).long().unsqueeze(-1)
-        positions, logits = torch.broadcast_tensors(positions, self.logits)
+        positions, logits = functions.broadcast_tensors(positions, self.logits)
         return logits.gather(-1, positions[..., :1]).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        finite = self.logits.clamp(min=torch.finfo(self.logits.dtype).min)  # `0 * -inf` is NaN.
+        finite = self.logits.clamp(min=finfo(self.logits.dtype).min)  # `0 * -inf` is NaN.
         return -(self.probs * finite).sum(-1)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self._enumerated(torch.arange(self._num_events, device=self._param.device), expand)
+        return self._enumerated(
+            functions.arange(self._num_events, device=self._param.device), expand
+        )
 
 
 class OverCategories(Distribution):
@@ -158,7 +161,9 @@ class OneHotCategorical(OverCategories):
         return self._categorical.entropy()
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        rows = torch.eye(self.event_shape[0], dtype=self._param.dtype, device=self._param.device)
+        rows = functions.eye(
+            self.event_shape[0], dtype=self._param.dtype, device=self._param.device
+        )
         return self._enumerated(rows, expand)
 
 
@@ -203,11 +208,11 @@ class Multinomial(OverCategories):
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         draws = self._categorical.sample((self.total_count, *sample_shape)).movedim(0, -1)
         counts = draws.new_zeros(self._extended_shape(sample_shape))
-        return counts.scatter_add(-1, draws, torch.ones_like(draws)).to(self._param.dtype)
+        return counts.scatter_add(-1, draws, functions.ones_like(draws)).to(self._param.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         counts = self._checked(value)
-        logits = torch.where((counts == 0) & (self.logits == -math.inf), 0, self.logits)
+        logits = functions.where((counts == 0) & (self.logits == -math.inf), 0, self.logits)
         orders = (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
         return orders + (counts * logits).sum(-1)
 

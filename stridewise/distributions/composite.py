@@ -5,14 +5,14 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.categorical import Categorical
 from stridewise.distributions.distribution import Distribution
 from stridewise.distributions.transforms import ComposeTransform, Transform
 from stridewise.distributions.transforms.combining import added_dims, with_event_dim
 from stridewise.distributions.utils import Shape, _sum_rightmost
+from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.hints import Size, Tensor
 
 D = TypeVar("D", bound=Distribution)
 
@@ -60,10 +60,10 @@ class Independent(Distribution, Generic[D]):
         return with_event_dim(base, base.event_dim + self.reinterpreted_batch_ndims)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return self.base_dist.sample(torch.Size(sample_shape))
+        return self.base_dist.sample(Size(sample_shape))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self.base_dist.rsample(torch.Size(sample_shape))
+        return self.base_dist.rsample(Size(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return _sum_rightmost(self.base_dist.log_prob(value), self.reinterpreted_batch_ndims)
@@ -97,7 +97,7 @@ class TransformedDistribution(Distribution):
         if not isinstance(parts, list) or not all(isinstance(each, Transform) for each in parts):
             raise ValueError(f"expected a Transform or a list of them, not {transforms}")
         self.transforms, whole, base = parts, ComposeTransform(parts), base_distribution
-        base_shape = torch.Size((*base.batch_shape, *base.event_shape))
+        base_shape = Size((*base.batch_shape, *base.event_shape))
         rank, needed = len(base.event_shape), whole.domain.event_dim
         if len(base_shape) < needed:
             raise ValueError(f"the transforms need {needed} dimensions, but got shape {base_shape}")
@@ -105,7 +105,7 @@ class TransformedDistribution(Distribution):
         # The transforms' own parameters may widen the batch, and each member needs its own draw.
         widened = tuple(whole.inverse_shape(shape))
         if widened != base_shape:
-            base = base.expand(torch.Size(widened[: len(widened) - rank]))
+            base = base.expand(Size(widened[: len(widened) - rank]))
         self.base_dist = Independent(base, needed - rank) if needed > rank else base
         cut = len(shape) - max(rank, needed) - added_dims(whole)
         super().__init__(shape[:cut], shape[cut:], validate_args)
@@ -124,11 +124,11 @@ class TransformedDistribution(Distribution):
         return value
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        with torch.no_grad():
-            return self._through_transforms(self.base_dist.sample(torch.Size(sample_shape)))
+        with no_grad():
+            return self._through_transforms(self.base_dist.sample(Size(sample_shape)))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        return self._through_transforms(self.base_dist.rsample(torch.Size(sample_shape)))
+        return self._through_transforms(self.base_dist.rsample(Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         y, event_dim = self._checked(value), len(self.event_shape)
@@ -195,7 +195,7 @@ class MixtureSameFamily(Distribution):
         new = self._get_checked_instance(MixtureSameFamily, _instance)
         count = self.component_distribution.batch_shape[-1]
         mixture = self.mixture_distribution.expand(batch_shape)
-        components = self.component_distribution.expand(torch.Size((*batch_shape, count)))
+        components = self.component_distribution.expand(Size((*batch_shape, count)))
         MixtureSameFamily.__init__(new, mixture, components, self._validate_args)
         return new
 
@@ -226,12 +226,12 @@ class MixtureSameFamily(Distribution):
         return (each + self.mixture_distribution.logits.log_softmax(-1)).logsumexp(-1)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        with torch.no_grad():
+        with no_grad():
             mixture = self.mixture_distribution
             if mixture.batch_shape != self.batch_shape:  # Shared weights, but not a shared choice.
                 mixture = mixture.expand(self.batch_shape)
             choices = mixture.sample(sample_shape)[..., *[None] * -self._axis]
-            draws = self.component_distribution.sample(torch.Size(sample_shape))
+            draws = self.component_distribution.sample(Size(sample_shape))
             return draws.take_along_dim(choices, self._axis).squeeze(self._axis)
 
     def __repr__(self) -> str:

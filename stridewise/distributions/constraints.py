@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise import linalg
 from stridewise.distributions.utils import Parameter, _diagonal
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import bool_, finfo
+from stridewise.eager.hints import Tensor
 
 __all__ = [
     "Constraint", "MixtureSameFamilyConstraint", "boolean", "cat", "corr_cholesky", "dependent",
@@ -246,7 +248,7 @@ class _CorrCholesky(Constraint):
     event_dim = 2
 
     def check(self, value: Tensor) -> Tensor:
-        tolerance = 10 * value.shape[-1] * torch.finfo(value.dtype).eps
+        tolerance = 10 * value.shape[-1] * finfo(value.dtype).eps
         lengths = value.detach().square().sum(-1).sqrt()
         return lower_cholesky.check(value) & ((lengths - 1).abs() <= tolerance).all(-1)
 
@@ -257,10 +259,10 @@ class _Square(Constraint):
     def check(self, value: Tensor) -> Tensor:
         if value.shape[-2] == value.shape[-1]:
             return self._check_square(value.detach())
-        return value.new_zeros(value.shape[:-2], dtype=torch.bool)
+        return value.new_zeros(value.shape[:-2], dtype=bool_)
 
     def _check_square(self, value: Tensor) -> Tensor:
-        return value.new_ones(value.shape[:-2], dtype=torch.bool)
+        return value.new_ones(value.shape[:-2], dtype=bool_)
 
 
 class _Symmetric(_Square):
@@ -270,13 +272,13 @@ class _Symmetric(_Square):
 
 class _PositiveSemidefinite(_Symmetric):
     def _check_square(self, value: Tensor) -> Tensor:
-        eigenvalues: Tensor = torch.linalg.eigvalsh(value.nan_to_num())
+        eigenvalues: Tensor = linalg.eigvalsh(value.nan_to_num())
         return super()._check_square(value) & (eigenvalues >= 0).all(-1)
 
 
 class _PositiveDefinite(_Symmetric):
     def _check_square(self, value: Tensor) -> Tensor:
-        failures: Tensor = torch.linalg.cholesky_ex(value).info
+        failures: Tensor = linalg.cholesky_ex(value).info
         return super()._check_square(value) & (failures == 0)
 
 
@@ -304,7 +306,7 @@ class _Cat(_Joined):
 
     def check(self, value: Tensor) -> Tensor:
         parts = zip(self.cseq, value.split(self.lengths, self.dim))
-        return torch.cat([constraint.check(part) for constraint, part in parts], self.dim)
+        return functions.cat([constraint.check(part) for constraint, part in parts], self.dim)
 
 
 class _Stack(_Joined):
@@ -315,7 +317,7 @@ class _Stack(_Joined):
 
     def check(self, value: Tensor) -> Tensor:
         parts = zip(self.cseq, value.unbind(self.dim))
-        return torch.stack([constraint.check(part) for constraint, part in parts], self.dim)
+        return functions.stack([constraint.check(part) for constraint, part in parts], self.dim)
 
 
 dependent_property = _DependentProperty

@@ -6,8 +6,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Size, Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.distribution import Distribution, ExponentialFamily
 from stridewise.distributions.utils import (
@@ -19,6 +17,9 @@ from stridewise.distributions.utils import (
     logits_to_probs,
     probs_to_logits,
 )
+from stridewise.eager import functions
+from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.hints import Size, Tensor
 from stridewise.eager.ops.creation.distributions import _standard_gamma
 from stridewise.nn.functional import binary_cross_entropy_with_logits, logsigmoid, softplus
 
@@ -59,7 +60,7 @@ class OverTrials(Distribution):
 
     def _random_levels(self, sample_shape: Shape) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        return torch.rand(shape, dtype=self._param.dtype, device=self._param.device)
+        return functions.rand(shape, dtype=self._param.dtype, device=self._param.device)
 
     def _log_chance(self, success: Tensor) -> Tensor:
         """`success * log(probs) + (1 - success) * log(1 - probs)`"""
@@ -67,7 +68,7 @@ class OverTrials(Distribution):
         return -binary_cross_entropy_with_logits(logits, success, reduction="none")
 
     def _up_to(self, count: int, expand: bool) -> Tensor:
-        values = torch.arange(count + 1, dtype=self._param.dtype, device=self._param.device)
+        values = functions.arange(count + 1, dtype=self._param.dtype, device=self._param.device)
         return self._enumerated(values, expand)
 
 
@@ -99,7 +100,7 @@ class Bernoulli(OverTrials, ExponentialFamily):
         return self.probs * (1 - self.probs)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return torch.bernoulli(self.probs.detach().expand(self._extended_shape(sample_shape)))
+        return functions.bernoulli(self.probs.detach().expand(self._extended_shape(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_chance(self._checked(value))
@@ -151,8 +152,8 @@ class Binomial(OverTrials):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        with torch.no_grad():
-            return torch.binomial(self.total_count.expand(shape), self.probs.expand(shape))
+        with no_grad():
+            return functions.binomial(self.total_count.expand(shape), self.probs.expand(shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         wins, total = self._checked(value), self.total_count
@@ -193,7 +194,7 @@ class Geometric(OverTrials):
 
     @property
     def mode(self) -> Tensor:
-        return torch.zeros_like(self.probs)
+        return functions.zeros_like(self.probs)
 
     @property
     def variance(self) -> Tensor:
@@ -205,7 +206,7 @@ class Geometric(OverTrials):
 
     def log_prob(self, value: Tensor) -> Tensor:
         failures = self._checked(value)
-        fallible = torch.where((self.probs == 1) & (failures == 0), 0, self.probs)
+        fallible = functions.where((self.probs == 1) & (failures == 0), 0, self.probs)
         return failures * (-fallible).log1p() + self.probs.log()
 
     def entropy(self) -> Tensor:
@@ -244,9 +245,9 @@ class NegativeBinomial(OverTrials):
         return self.mean / (-self.logits).sigmoid()
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        with torch.no_grad():
+        with no_grad():
             waits = _standard_gamma(self.total_count.expand(self._extended_shape(sample_shape)))
-            return torch.poisson(waits * self.logits.exp())
+            return functions.poisson(waits * self.logits.exp())
 
     def log_prob(self, value: Tensor) -> Tensor:
         wins, losses = self._checked(value), self.total_count
@@ -275,7 +276,7 @@ class Poisson(ExponentialFamily):
         return self.rate.floor()
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return torch.poisson(self.rate.detach().expand(self._extended_shape(sample_shape)))
+        return functions.poisson(self.rate.detach().expand(self._extended_shape(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         rate, count = broadcast_all(self.rate, self._checked(value))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Any, Self
 
-import stridewise as torch
-from stridewise import Size, Tensor
+from stridewise import compiler, func
 from stridewise.distributions.constraints import Constraint, is_dependent
 from stridewise.distributions.utils import Shape, lazy_property
+from stridewise.eager import functions
+from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.hints import Size, Tensor
 from stridewise.eager.ops.shared.validation import require
 
 
@@ -88,7 +90,7 @@ class Distribution:
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         """Draws that have no gradient."""
-        with torch.no_grad():
+        with no_grad():
             return self.rsample(sample_shape)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
@@ -194,7 +196,7 @@ class Distribution:
 
     def _enforce(self, demands: dict[str, tuple[Tensor, Constraint]]) -> None:
         """Raise unless each value satisfies its constraint. The keys are for the message."""
-        verdicts = [torch.as_tensor(rule.check(value)) for value, rule in demands.values()]
+        verdicts = [functions.as_tensor(rule.check(value)) for value, rule in demands.values()]
         if not verdicts or _all_hold(*verdicts):  # One check for all, since each costs a launch.
             return
         for (what, (value, rule)), verdict in zip(demands.items(), verdicts):
@@ -203,7 +205,7 @@ class Distribution:
 
     def _invalid(self, what: str, value: Tensor, rule: Constraint) -> ValueError:
         # Under `fullgraph`, printing a tensor would raise another error in place of this one.
-        is_silent = torch.compiler.is_compiling()
+        is_silent = compiler.is_compiling()
         name, found = (type(rule).__name__.lstrip("_"), "") if is_silent else (rule, f":\n{value}")
         return ValueError(
             f"Expected {what} {name} of {type(self).__name__}, but found invalid values{found}"
@@ -243,9 +245,9 @@ class ExponentialFamily(Distribution):
     def _tangent_at(self, point: tuple[Tensor, ...]) -> Tensor:
         """The value at `point` of the plane that touches A at this distribution's parameters."""
         natural = self._natural_params
-        height, pull_back = torch.func.vjp(self._log_normalizer, *natural)
+        height, pull_back = func.vjp(self._log_normalizer, *natural)
         rank = height.ndim
-        for slope, here, there in zip(pull_back(torch.ones_like(height)), natural, point):
+        for slope, here, there in zip(pull_back(functions.ones_like(height)), natural, point):
             rise, event_dims = slope * (there - here), here.ndim - rank
             height = height + (rise.flatten(-event_dims).sum(-1) if event_dims > 0 else rise)
         tangent: Tensor = height
@@ -253,5 +255,5 @@ class ExponentialFamily(Distribution):
 
     def entropy(self) -> Tensor:
         carrier = self._mean_carrier_measure
-        origin = tuple(torch.zeros_like(each) for each in self._natural_params)
+        origin = tuple(functions.zeros_like(each) for each in self._natural_params)
         return self._tangent_at(origin) - carrier

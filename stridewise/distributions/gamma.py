@@ -5,18 +5,19 @@ from __future__ import annotations
 
 import math
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.composite import TransformedDistribution, from_base
 from stridewise.distributions.distribution import Distribution, ExponentialFamily
 from stridewise.distributions.transforms import PowerTransform
 from stridewise.distributions.utils import Parameter, Shape, _log_beta, _moment, broadcast_all
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 
 def _positive(draws: Tensor) -> Tensor:
-    return draws.clamp(min=torch.finfo(draws.dtype).tiny)
+    return draws.clamp(min=finfo(draws.dtype).tiny)
 
 
 class Exponential(ExponentialFamily):
@@ -38,7 +39,7 @@ class Exponential(ExponentialFamily):
 
     @property
     def mode(self) -> Tensor:
-        return torch.zeros_like(self.rate)
+        return functions.zeros_like(self.rate)
 
     @property
     def variance(self) -> Tensor:
@@ -98,11 +99,11 @@ class Gamma(ExponentialFamily):
 
     def log_prob(self, value: Tensor) -> Tensor:
         shape, rate = self.concentration, self.rate
-        value = self._checked(torch.as_tensor(value, dtype=rate.dtype, device=rate.device))
+        value = self._checked(functions.as_tensor(value, dtype=rate.dtype, device=rate.device))
         return shape.xlogy(rate) + (shape - 1).xlogy(value) - rate * value - shape.lgamma()
 
     def cdf(self, value: Tensor) -> Tensor:
-        return torch.igamma(self.concentration, self.rate * self._checked(value))
+        return functions.igamma(self.concentration, self.rate * self._checked(value))
 
     def entropy(self) -> Tensor:
         shape = self.concentration

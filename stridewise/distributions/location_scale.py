@@ -6,8 +6,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise import special
 from stridewise.distributions import constraints
 from stridewise.distributions.composite import TransformedDistribution
 from stridewise.distributions.distribution import Distribution, ExponentialFamily
@@ -21,6 +20,10 @@ from stridewise.distributions.utils import (
     broadcast_all,
     euler_constant,
 )
+from stridewise.eager import functions
+from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 HALF_LOG_TAU = math.log(math.tau) / 2
@@ -66,8 +69,8 @@ class Normal(LocationScale, ExponentialFamily):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        with torch.no_grad():
-            return torch.normal(self.loc.expand(shape), self.scale.expand(shape))
+        with no_grad():
+            return functions.normal(self.loc.expand(shape), self.scale.expand(shape))
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
@@ -80,7 +83,7 @@ class Normal(LocationScale, ExponentialFamily):
         return 0.5 * (self._standardised(value) * -math.sqrt(0.5)).erfc()
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.loc + self.scale * torch.special.ndtri(value)
+        return self.loc + self.scale * special.ndtri(value)
 
     def entropy(self) -> Tensor:
         return self.scale.log() + (0.5 + HALF_LOG_TAU)
@@ -173,7 +176,7 @@ class StudentT(LocationScale):
 
     @property
     def mean(self) -> Tensor:
-        return torch.where(self.df > 1, self.loc, math.nan)
+        return functions.where(self.df > 1, self.loc, math.nan)
 
     @property
     def variance(self) -> Tensor:
@@ -239,7 +242,7 @@ class Uniform(Distribution):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        levels = torch.rand(shape, dtype=self.low.dtype, device=self.low.device)
+        levels = functions.rand(shape, dtype=self.low.dtype, device=self.low.device)
         return self.low + levels * self._width
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -263,8 +266,8 @@ class Gumbel(TransformedDistribution):
 
     def __init__(self, loc: Parameter, scale: Parameter, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)
-        limits = torch.finfo(self.loc.dtype)
-        levels = Uniform(torch.full_like(self.loc, limits.tiny), 1 - limits.eps, False)
+        limits = finfo(self.loc.dtype)
+        levels = Uniform(functions.full_like(self.loc, limits.tiny), 1 - limits.eps, False)
         log = ExpTransform().inv
         steps = [log, AffineTransform(0, -1), log, AffineTransform(self.loc, -self.scale)]
         super().__init__(levels, steps, validate_args)

@@ -6,8 +6,7 @@ from __future__ import annotations
 import math
 import warnings
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise import linalg
 from stridewise.distributions import constraints
 from stridewise.distributions.distribution import Distribution, ExponentialFamily
 from stridewise.distributions.multivariate_normal import WithScaleMatrix, log_det_of_square
@@ -18,18 +17,21 @@ from stridewise.distributions.utils import (
     _standard_normal,
     broadcast_all,
 )
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.creation.distributions import _standard_gamma
 
 
 def _steps(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, dtype=like.dtype, device=like.device)
+    return functions.arange(count, dtype=like.dtype, device=like.device)
 
 
 def _bartlett_factor(df: Tensor, shape: Shape) -> Tensor:
     """Normal numbers below the diagonal. On it, chi-distributed ones with these `df`."""
     diagonal = (2 * _standard_gamma((df / 2).expand(shape[:-1]))).sqrt()
     below = _standard_normal(shape, df.dtype, df.device).tril(-1)
-    return below + diagonal.clamp(min=torch.finfo(df.dtype).eps).diag_embed()
+    return below + diagonal.clamp(min=finfo(df.dtype).eps).diag_embed()
 
 
 class Wishart(WithScaleMatrix, ExponentialFamily):
@@ -52,7 +54,7 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
             raise AssertionError(f"exactly one of {' and '.join(self._MATRICES)} must be given")
         name, matrix = self._given_matrix(covariance_matrix, precision_matrix, scale_tril)
         df = df if isinstance(df, Tensor) else matrix.new_full((), df)
-        batch = torch.broadcast_shapes(matrix.shape[:-2], df.shape)
+        batch = functions.broadcast_shapes(matrix.shape[:-2], df.shape)
         self.df = df.expand(batch)
         setattr(self, name, matrix.expand(*batch, -1, -1))
         super().__init__(batch, matrix.shape[-2:], validate_args)
@@ -77,7 +79,9 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
     @property
     def mode(self) -> Tensor:
         excess = self.df - self._size - 1
-        return torch.where(excess > 0, excess, math.nan)[..., None, None] * self.covariance_matrix
+        return (
+            functions.where(excess > 0, excess, math.nan)[..., None, None] * self.covariance_matrix
+        )
 
     @property
     def variance(self) -> Tensor:
@@ -99,7 +103,7 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
             is_sound = self.support.check(draws)
             if is_sound.all():
                 return draws
-            draws = torch.where(is_sound[..., None, None], draws, self._draw(sample_shape))
+            draws = functions.where(is_sound[..., None, None], draws, self._draw(sample_shape))
         if tries and not self.support.check(draws).all():
             warnings.warn("Wishart drew a singular matrix: df is too low", stacklevel=2)
         return draws
@@ -109,8 +113,8 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
         return self.df / 2 * log_det + (self.df / 2).mvlgamma(self._size)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        log_det: Tensor = torch.linalg.slogdet(self._checked(value)).logabsdet
-        trace = _diagonal(torch.cholesky_solve(value, self._unbroadcasted_scale_tril)).sum(-1)
+        log_det: Tensor = linalg.slogdet(self._checked(value)).logabsdet
+        trace = _diagonal(functions.cholesky_solve(value, self._unbroadcasted_scale_tril)).sum(-1)
         return ((self.df - self._size - 1) * log_det - trace) / 2 - self._log_constant()
 
     def entropy(self) -> Tensor:
@@ -126,7 +130,7 @@ class Wishart(WithScaleMatrix, ExponentialFamily):
     def _log_normalizer(self, *natural: Tensor) -> Tensor:
         matrix, power = natural
         half_df = power + (self._size + 1) / 2
-        log_det: Tensor = torch.linalg.slogdet(-matrix).logabsdet
+        log_det: Tensor = linalg.slogdet(-matrix).logabsdet
         return half_df.mvlgamma(self._size) - half_df * log_det
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 
 import math
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise import linalg
 from stridewise.distributions import constraints
 from stridewise.distributions.distribution import Distribution
 from stridewise.distributions.utils import (
@@ -17,10 +16,12 @@ from stridewise.distributions.utils import (
     _standard_normal,
     lazy_property,
 )
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 
 
 def solve_lower(factor: Tensor, right: Tensor) -> Tensor:
-    solution: Tensor = torch.linalg.solve_triangular(factor, right, upper=False)
+    solution: Tensor = linalg.solve_triangular(factor, right, upper=False)
     return solution
 
 
@@ -35,7 +36,7 @@ def _batch_mv(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _batch_mahalanobis(factor: Tensor, x: Tensor) -> Tensor:
     """`|inverse(factor) x|^2`. Vectors that share a factor are the columns of one system."""
-    batch = torch.broadcast_shapes(factor.shape[:-2], x.shape[:-1])
+    batch = functions.broadcast_shapes(factor.shape[:-2], x.shape[:-1])
     own = (1,) * (len(batch) + 2 - factor.ndim) + tuple(factor.shape[:-2])
     shared = [dim for dim, size in enumerate(own) if size == 1]
     kept = [size for size in own if size != 1]
@@ -67,9 +68,9 @@ class WithScaleMatrix(Distribution):
     def _factorise(self, name: str, matrix: Tensor) -> None:
         """Call it after validation, whose errors are the clearer ones."""
         if name == "covariance_matrix":
-            matrix = torch.linalg.cholesky(matrix)
+            matrix = linalg.cholesky(matrix)
         elif name == "precision_matrix":  # Reversed, its factor is the inverse of the transpose.
-            inverse = torch.linalg.cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
+            inverse = linalg.cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
             matrix = solve_lower(inverse, _eye_like(matrix))
         self._unbroadcasted_scale_tril = matrix
 
@@ -86,7 +87,7 @@ class WithScaleMatrix(Distribution):
 
     @lazy_property
     def precision_matrix(self) -> Tensor:
-        return self._for_batch(torch.cholesky_inverse(self._unbroadcasted_scale_tril))
+        return self._for_batch(functions.cholesky_inverse(self._unbroadcasted_scale_tril))
 
 
 class Gaussian(Distribution):
@@ -140,7 +141,7 @@ class MultivariateNormal(Gaussian, WithScaleMatrix):
         if loc.ndim < 1:
             raise ValueError("loc must have at least one dimension")
         name, matrix = self._given_matrix(covariance_matrix, precision_matrix, scale_tril)
-        batch = torch.broadcast_shapes(matrix.shape[:-2], loc.shape[:-1])
+        batch = functions.broadcast_shapes(matrix.shape[:-2], loc.shape[:-1])
         self.loc = loc.expand(*batch, -1)
         setattr(self, name, matrix.expand(*batch, -1, -1))
         super().__init__(batch, loc.shape[-1:], validate_args)
@@ -184,7 +185,7 @@ class LowRankMultivariateNormal(Gaussian):
         if not event or cov_factor.shape[-2:-1] != event or cov_diag.shape[-1:] != event:
             raise ValueError(misfit)
         try:
-            batch = torch.broadcast_shapes(
+            batch = functions.broadcast_shapes(
                 loc.shape[:-1], cov_factor.shape[:-2], cov_diag.shape[:-1]
             )
         except RuntimeError as error:
@@ -194,7 +195,7 @@ class LowRankMultivariateNormal(Gaussian):
         super().__init__(batch, event, validate_args)
         self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag = cov_factor, cov_diag
         inner = (cov_factor.mT / cov_diag.unsqueeze(-2)) @ cov_factor
-        self._capacitance_tril: Tensor = torch.linalg.cholesky(inner + _eye_like(inner))
+        self._capacitance_tril: Tensor = linalg.cholesky(inner + _eye_like(inner))
 
     def _for_batch(self, matrix: Tensor) -> Tensor:
         return matrix.expand(*self.batch_shape, -1, -1)
@@ -214,7 +215,7 @@ class LowRankMultivariateNormal(Gaussian):
         root = self._unbroadcasted_cov_diag.sqrt().unsqueeze(-1)
         scaled = self._unbroadcasted_cov_factor / root
         inner = scaled @ scaled.mT
-        return self._for_batch(root * torch.linalg.cholesky(inner + _eye_like(inner)))
+        return self._for_batch(root * linalg.cholesky(inner + _eye_like(inner)))
 
     @lazy_property
     def covariance_matrix(self) -> Tensor:

@@ -6,8 +6,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.composite import TransformedDistribution
 from stridewise.distributions.counts import OverTrials
@@ -28,6 +26,8 @@ from stridewise.distributions.utils import (
     lazy_property,
     logits_to_probs,
 )
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 from stridewise.eager.ops.creation.distributions import _sample_dirichlet
 from stridewise.nn.functional import one_hot
 
@@ -53,7 +53,7 @@ class Dirichlet(ExponentialFamily):
         """If every corner is a peak, it is the first."""
         excess = (self.concentration - 1).clamp(min=0)
         has_many = (self.concentration < 1).all(-1, keepdim=True)
-        excess = torch.where(has_many, one_hot(excess.argmax(-1), self.event_shape[0]), excess)
+        excess = functions.where(has_many, one_hot(excess.argmax(-1), self.event_shape[0]), excess)
         return excess / excess.sum(-1, keepdim=True)
 
     @property
@@ -100,7 +100,7 @@ class Beta(ExponentialFamily):
         concentration0: Parameter,
         validate_args: bool | None = None,
     ) -> None:
-        pairs = torch.stack(broadcast_all(concentration1, concentration0), -1)
+        pairs = functions.stack(broadcast_all(concentration1, concentration0), -1)
         self._dirichlet = Dirichlet(pairs, validate_args=False)
         super().__init__(pairs.shape[:-1], validate_args=validate_args)
 
@@ -128,7 +128,7 @@ class Beta(ExponentialFamily):
         return self._dirichlet.rsample(sample_shape)[..., 0]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._dirichlet.log_prob(torch.stack([self._checked(value), 1.0 - value], -1))
+        return self._dirichlet.log_prob(functions.stack([self._checked(value), 1.0 - value], -1))
 
     def entropy(self) -> Tensor:
         return self._dirichlet.entropy()
@@ -157,7 +157,7 @@ class Kumaraswamy(TransformedDistribution):
     ) -> None:
         a, b = broadcast_all(concentration1, concentration0)
         self.concentration1, self.concentration0 = a, b
-        levels = Uniform(torch.zeros_like(a), 1, validate_args=False)
+        levels = Uniform(functions.zeros_like(a), 1, validate_args=False)
         steps = [PowerTransform(1 / b), AffineTransform(1.0, -1.0), PowerTransform(1 / a)]
         super().__init__(levels, steps, validate_args)
 
@@ -215,8 +215,8 @@ class ContinuousBernoulli(OverTrials, ExponentialFamily):
         """A function of the logits `t`. Float64 leaves the formula enough digits near the lims."""
         low, high = (math.log(p / (1 - p)) for p in self._lims)
         is_far = (t <= low) | (t > high)
-        far = formula(torch.where(is_far, t, 1).double())
-        return torch.where(is_far, far.to(series.dtype), series)
+        far = formula(functions.where(is_far, t, 1).double())
+        return functions.where(is_far, far.to(series.dtype), series)
 
     @property
     def mean(self) -> Tensor:
@@ -250,9 +250,9 @@ class ContinuousBernoulli(OverTrials, ExponentialFamily):
         u, t = value, self.logits
 
         def formula(t: Tensor) -> Tensor:  # A rising density is a falling one, mirrored.
-            level = torch.where(t > 0, 1 - u.double(), u)
+            level = functions.where(t > 0, 1 - u.double(), u)
             distance = ((level * (-t.abs()).expm1()).log1p() / -t.abs()).clamp(max=1)
-            return torch.where(t > 0, 1 - distance, distance)
+            return functions.where(t > 0, 1 - distance, distance)
 
         return self._piecewise(t, formula, u + u * (1 - u) * t * (0.5 + (1 - 2 * u) * t / 6))
 

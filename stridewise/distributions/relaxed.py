@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.categorical import OverCategories
 from stridewise.distributions.composite import TransformedDistribution, from_base
 from stridewise.distributions.counts import OverTrials
 from stridewise.distributions.transforms import ExpTransform, SigmoidTransform
 from stridewise.distributions.utils import Parameter, Shape, probs_to_logits
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Tensor
 from stridewise.nn.functional import logsigmoid
 
 
@@ -85,7 +85,7 @@ class ExpRelaxedCategorical(OverCategories):
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         waits = self._param.new_empty(self._extended_shape(sample_shape)).exponential_()
-        noise = -waits.clamp(min=torch.finfo(waits.dtype).tiny).log()
+        noise = -waits.clamp(min=finfo(waits.dtype).tiny).log()
         return ((self.logits + noise) / self.temperature).log_softmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -6,8 +6,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.composite import TransformedDistribution, from_base
 from stridewise.distributions.distribution import Distribution
@@ -20,6 +18,8 @@ from stridewise.distributions.transforms import (
     PowerTransform,
 )
 from stridewise.distributions.utils import Parameter, Shape, _moment, broadcast_all, euler_constant
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 
 
 class Folded(TransformedDistribution):
@@ -32,11 +32,11 @@ class Folded(TransformedDistribution):
 
     @property
     def mode(self) -> Tensor:
-        return torch.zeros_like(self.scale)
+        return functions.zeros_like(self.scale)
 
     def log_prob(self, value: Tensor) -> Tensor:
         doubled = self.base_dist.log_prob(self._checked(value)) + math.log(2)
-        return torch.where(value >= 0, doubled, -math.inf)
+        return functions.where(value >= 0, doubled, -math.inf)
 
     def cdf(self, value: Tensor) -> Tensor:
         return 2 * self.base_dist.cdf(self._checked(value)) - 1
@@ -111,7 +111,7 @@ class Weibull(TransformedDistribution):
     ) -> None:
         self.scale, self.concentration = broadcast_all(scale, concentration)
         self.concentration_reciprocal = 1 / self.concentration
-        waits = Exponential(torch.ones_like(self.scale), validate_args=False)
+        waits = Exponential(functions.ones_like(self.scale), validate_args=False)
         steps = [PowerTransform(self.concentration_reciprocal), AffineTransform(0, self.scale)]
         super().__init__(waits, steps, validate_args)
 
@@ -186,7 +186,9 @@ class GeneralizedPareto(Distribution):
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> Any:
         end = self.loc - self.scale / self.concentration
-        return constraints.interval(self.loc, torch.where(self.concentration < 0, end, math.inf))
+        return constraints.interval(
+            self.loc, functions.where(self.concentration < 0, end, math.inf)
+        )
 
     @property
     def mean(self) -> Tensor:
@@ -206,13 +208,13 @@ class GeneralizedPareto(Distribution):
     def _divisor(self) -> tuple[Tensor, Tensor]:
         """Where the concentration is as good as 0, and a copy of it that is safe to divide by."""
         is_zero = self.concentration.abs() <= 1e-8
-        return is_zero, torch.where(is_zero, 1, self.concentration)
+        return is_zero, functions.where(is_zero, 1, self.concentration)
 
     def log_survival_function(self, value: Tensor) -> Tensor:
         z = (self._checked(value) - self.loc) / self.scale
         is_zero, divisor = self._divisor()
         limit = z * (self.concentration * z / 2 - 1)
-        return torch.where(is_zero, limit, -(divisor * z).log1p() / divisor)
+        return functions.where(is_zero, limit, -(divisor * z).log1p() / divisor)
 
     def log_prob(self, value: Tensor) -> Tensor:
         log_tail = self.log_survival_function(value)
@@ -229,7 +231,7 @@ class GeneralizedPareto(Distribution):
         wait = -(-value).log1p()
         is_zero, divisor = self._divisor()
         limit = wait * (1 + self.concentration * wait.nan_to_num() / 2)
-        return self.loc + self.scale * torch.where(
+        return self.loc + self.scale * functions.where(
             is_zero, limit, (divisor * wait).expm1() / divisor
         )
 

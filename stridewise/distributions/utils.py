@@ -7,8 +7,10 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise.eager import functions
+from stridewise.eager.autograd.modes import enable_grad
+from stridewise.eager.core.dtypes import finfo, get_default_dtype
+from stridewise.eager.hints import Device, DType, Tensor
 
 __all__ = [
     "broadcast_all", "clamp_probs", "lazy_property", "logits_to_probs", "probs_to_logits",
@@ -35,7 +37,7 @@ class lazy_property(Generic[T]):
     def __get__(self, instance: object, obj_type: Any = None) -> Self | T:
         if instance is None:
             return self
-        with torch.enable_grad():  # A later reader may need gradients, even if this one does not.
+        with enable_grad():  # A later reader may need gradients, even if this one does not.
             value = self.wrapped(instance)
         setattr(instance, self.wrapped.__name__, value)
         return value
@@ -43,19 +45,19 @@ class lazy_property(Generic[T]):
 
 def broadcast_all(*values: Parameter) -> tuple[Tensor, ...]:
     """Tensors of one shape. Numbers take the dtype and the device of the first tensor."""
-    options: dict[str, Any] = {"dtype": torch.get_default_dtype()}
+    options: dict[str, Any] = {"dtype": get_default_dtype()}
     for value in reversed(values):
         if isinstance(value, Tensor):
             options = {"dtype": value.dtype, "device": value.device}
         elif not isinstance(value, numbers.Number):
             raise ValueError(f"parameters must be tensors or numbers, not {type(value).__name__}")
-    tensors = [x if isinstance(x, Tensor) else torch.full((), x, **options) for x in values]
-    return tuple(torch.broadcast_tensors(*tensors))
+    tensors = [x if isinstance(x, Tensor) else functions.full((), x, **options) for x in values]
+    return tuple(functions.broadcast_tensors(*tensors))
 
 
 def clamp_probs(probs: Tensor) -> Tensor:
     """Probabilities that are at least one epsilon away from 0 and from 1."""
-    eps = torch.finfo(probs.dtype).eps
+    eps = finfo(probs.dtype).eps
     return probs.clamp(eps, 1 - eps)
 
 
@@ -70,8 +72,8 @@ def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
     return inside.log() - (-inside).log1p() if is_binary else inside.log()
 
 
-def _triangle(size: int, diag: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    rows, columns = torch.tril_indices(size, size, diag, device=device)
+def _triangle(size: int, diag: int, device: Device) -> tuple[Tensor, Tensor]:
+    rows, columns = functions.tril_indices(size, size, diag, device=device)
     return rows, columns
 
 
@@ -106,8 +108,8 @@ def _sum_rightmost(value: Tensor, dim: int) -> Tensor:
     return value.sum(tuple(range(-dim, 0))) if dim else value
 
 
-def _standard_normal(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=device)
+def _standard_normal(shape: Shape, dtype: DType, device: Device) -> Tensor:
+    return functions.randn(shape, dtype=dtype, device=device)
 
 
 def _diagonal(matrix: Tensor) -> Tensor:
@@ -115,7 +117,7 @@ def _diagonal(matrix: Tensor) -> Tensor:
 
 
 def _eye_like(matrix: Tensor) -> Tensor:
-    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    return functions.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
 def _log_beta(a: Tensor, b: Tensor) -> Tensor:
@@ -135,4 +137,6 @@ def _moment(
 ) -> Tensor:
     """A formula that holds above a bound. It sees no other value, so its gradient stays finite."""
     exists = parameter > bound
-    return torch.where(exists, formula(torch.where(exists, parameter, bound + 1)), otherwise)
+    return functions.where(
+        exists, formula(functions.where(exists, parameter, bound + 1)), otherwise
+    )

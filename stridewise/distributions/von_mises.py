@@ -5,11 +5,13 @@ from __future__ import annotations
 
 import math
 
-import stridewise as torch
-from stridewise import Tensor
+from stridewise import special
 from stridewise.distributions import constraints
 from stridewise.distributions.distribution import Distribution
 from stridewise.distributions.utils import Parameter, Shape, broadcast_all
+from stridewise.eager import functions
+from stridewise.eager.autograd.modes import no_grad
+from stridewise.eager.hints import Tensor
 
 
 def _angles(kappa: Tensor) -> Tensor:
@@ -21,10 +23,10 @@ def _angles(kappa: Tensor) -> Tensor:
     narrowing = (excess / (excess + 2)).sqrt()
     angles, is_open = kappa * math.nan, ~kappa.isnan()
     while is_open.any():
-        proposed = 2 * (narrowing * torch.empty_like(kappa).cauchy_()).atan()
+        proposed = 2 * (narrowing * functions.empty_like(kappa).cauchy_()).atan()
         gap = kappa * (excess + 2 * (proposed / 2).sin().square())
-        angles = torch.where(is_open, proposed, angles)
-        is_open = is_open & (torch.rand_like(kappa) > gap * (1 - gap).exp())
+        angles = functions.where(is_open, proposed, angles)
+        is_open = is_open & (functions.rand_like(kappa) > gap * (1 - gap).exp())
     return angles
 
 
@@ -50,11 +52,11 @@ class VonMises(Distribution):
     @property
     def variance(self) -> Tensor:
         """The circular variance."""
-        return 1 - torch.special.i1e(self.concentration) / torch.special.i0e(self.concentration)
+        return 1 - special.i1e(self.concentration) / special.i0e(self.concentration)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         """Angles from -pi to pi."""
-        with torch.no_grad():
+        with no_grad():
             offsets = _angles(
                 self.concentration.double().expand(self._extended_shape(sample_shape))
             )
@@ -62,4 +64,4 @@ class VonMises(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         drop = 2 * ((self._checked(value) - self.loc) / 2).sin().square()  # `1 - cos`
-        return -self.concentration * drop - (math.tau * torch.special.i0e(self.concentration)).log()
+        return -self.concentration * drop - (math.tau * special.i0e(self.concentration)).log()

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions.counts import Bernoulli, Binomial, Poisson
 from stridewise.distributions.distribution import Distribution
 from stridewise.distributions.gamma import Exponential, Gamma
@@ -20,6 +18,8 @@ from stridewise.distributions.location_scale import HALF_LOG_TAU, Gumbel, Laplac
 from stridewise.distributions.proportions import Beta, ContinuousBernoulli
 from stridewise.distributions.tails import Pareto
 from stridewise.distributions.utils import _log_beta, euler_constant
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 
 
 def _towards(type_q: type, *types_p: type) -> Callable[[F], F]:
@@ -130,4 +130,4 @@ def _poisson(p: Bernoulli, q: Poisson) -> Tensor:
 @_towards(Bernoulli, Poisson)
 @_towards(Binomial, Poisson)
 def _infinite(p: Distribution, q: Distribution) -> Tensor:
-    return p.mean.new_full(torch.broadcast_shapes(p.batch_shape, q.batch_shape), math.inf)
+    return p.mean.new_full(functions.broadcast_shapes(p.batch_shape, q.batch_shape), math.inf)

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from stridewise import Tensor
 from stridewise.distributions.distribution import Distribution
+from stridewise.eager.hints import Tensor
 
 Formula = Callable[..., Tensor]
 Pair = tuple[type, type]

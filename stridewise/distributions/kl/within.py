@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions.categorical import Categorical, OneHotCategorical
 from stridewise.distributions.composite import Independent, TransformedDistribution
 from stridewise.distributions.counts import Bernoulli, Binomial, Geometric, Poisson
@@ -22,17 +20,19 @@ from stridewise.distributions.multivariate_normal import (
 from stridewise.distributions.proportions import Beta, ContinuousBernoulli, Dirichlet
 from stridewise.distributions.tails import HalfNormal, Pareto
 from stridewise.distributions.utils import _sum_rightmost, euler_constant
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 from stridewise.nn.functional import logsigmoid
 
 
 def infinite_where(is_impossible: Tensor, divergence: Tensor) -> Tensor:
-    return torch.where(is_impossible, math.inf, divergence)
+    return functions.where(is_impossible, math.inf, divergence)
 
 
 def _weighted(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:
     """One outcome's term. It is 0 if `p` rules the outcome out, and else infinite if `q` does."""
     is_possible = (p != 0) & (q != 0)
-    return infinite_where((p != 0) & (q == 0), p * torch.where(is_possible, log_ratio, 0))
+    return infinite_where((p != 0) & (q == 0), p * functions.where(is_possible, log_ratio, 0))
 
 
 @register_kl(ExponentialFamily, ExponentialFamily)

@@ -6,9 +6,9 @@ import copy
 import weakref
 from typing import Any
 
-from stridewise import Tensor
 from stridewise.distributions.constraints import Constraint, dependent_property
 from stridewise.distributions.utils import Shape
+from stridewise.eager.hints import Tensor
 
 
 class Transform:

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.constraints import Constraint, dependent_property
 from stridewise.distributions.transforms.base import Transform
 from stridewise.distributions.utils import Shape, _sum_rightmost
+from stridewise.eager import functions
+from stridewise.eager.hints import Tensor
 
 
 def with_event_dim(constraint: Constraint, event_dim: int) -> Constraint:
@@ -84,7 +84,7 @@ class ComposeTransform(Transform):
             term = part.log_abs_det_jacobian(x, image)
             terms.append(_sum_rightmost(term, event_dim - part.domain.event_dim))
             x, event_dim = image, event_dim + added_dims(part)
-        return sum(terms[1:], terms[0]) if terms else torch.zeros_like(x)
+        return sum(terms[1:], terms[0]) if terms else functions.zeros_like(x)
 
     def forward_shape(self, shape: Shape) -> Shape:
         for part in self.parts:
@@ -220,13 +220,13 @@ class CatTransform(_Joined):
         return whole.split(self.lengths, self.dim)
 
     def _join(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat(parts, self.dim)
+        return functions.cat(parts, self.dim)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         pairs = zip(self.transforms, self._log_determinants(x, y))
         terms = [_sum_rightmost(term, self.event_dim - each.event_dim) for each, term in pairs]
         dim = self.dim % x.ndim - x.ndim + self.event_dim  # Negative if it is the batch's.
-        return torch.cat(terms, dim) if dim < 0 else sum(terms[1:], terms[0])
+        return functions.cat(terms, dim) if dim < 0 else sum(terms[1:], terms[0])
 
 
 class StackTransform(_Joined):
@@ -252,7 +252,7 @@ class StackTransform(_Joined):
         return whole.unbind(self.dim)
 
     def _join(self, parts: list[Tensor]) -> Tensor:
-        return torch.stack(parts, self.dim)
+        return functions.stack(parts, self.dim)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self._join(self._log_determinants(x, y))

@@ -5,22 +5,23 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Tensor
 from stridewise.distributions import constraints
 from stridewise.distributions.distribution import Distribution
 from stridewise.distributions.transforms.base import Parameterless, Transform
 from stridewise.distributions.utils import Parameter, Shape, _sum_rightmost, broadcast_all
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Tensor
 from stridewise.nn.functional import softplus
 
 
 def inside_unit_interval(x: Tensor) -> Tensor:
-    limits = torch.finfo(x.dtype)
+    limits = finfo(x.dtype)
     return x.clamp(limits.tiny, 1 - limits.eps)
 
 
 def _are_equal(a: Parameter, b: Parameter) -> bool:
-    return bool(torch.as_tensor(a == b).all())
+    return bool(functions.as_tensor(a == b).all())
 
 
 class ExpTransform(Parameterless):
@@ -126,7 +127,7 @@ class PowerTransform(Transform):
         return (self.exponent * y / x).abs().log()
 
     def forward_shape(self, shape: Shape) -> Shape:
-        return torch.broadcast_shapes(shape, self.exponent.shape)
+        return functions.broadcast_shapes(shape, self.exponent.shape)
 
     inverse_shape = forward_shape
 
@@ -176,12 +177,12 @@ class AffineTransform(Transform):
         if isinstance(self.scale, Tensor):
             each = self.scale.abs().log().expand(self.forward_shape(x.shape))
         else:
-            each = torch.full_like(x, math.log(abs(self.scale)))
+            each = functions.full_like(x, math.log(abs(self.scale)))
         return _sum_rightmost(each, self.event_dim)
 
     def forward_shape(self, shape: Shape) -> Shape:
         tensors = [each for each in (self.loc, self.scale) if isinstance(each, Tensor)]
-        return torch.broadcast_shapes(shape, *[each.shape for each in tensors])
+        return functions.broadcast_shapes(shape, *[each.shape for each in tensors])
 
     inverse_shape = forward_shape
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import stridewise as torch
-from stridewise import Size, Tensor
+from stridewise import linalg
 from stridewise.distributions import constraints
 from stridewise.distributions.transforms.base import Parameterless, Transform
 from stridewise.distributions.transforms.elementwise import TanhTransform, inside_unit_interval
@@ -18,6 +17,9 @@ from stridewise.distributions.utils import (
     tril_matrix_to_vec,
     vec_to_tril_matrix,
 )
+from stridewise.eager import functions
+from stridewise.eager.core.dtypes import finfo
+from stridewise.eager.hints import Size, Tensor
 from stridewise.nn.functional import logsigmoid, pad
 
 _real_matrix = constraints.independent(constraints.real, 2)
@@ -104,14 +106,14 @@ class StickBreakingTransform(Parameterless):
 
     @staticmethod
     def _shift(x: Tensor) -> Tensor:
-        return torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+        return functions.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
 
     def _call(self, x: Tensor) -> Tensor:
         return _pieces(inside_unit_interval((x - self._shift(x)).sigmoid()))
 
     def _inverse(self, y: Tensor) -> Tensor:
         taken = y[..., :-1]
-        left = (1 - taken.cumsum(-1)).clamp(min=torch.finfo(y.dtype).tiny)
+        left = (1 - taken.cumsum(-1)).clamp(min=finfo(y.dtype).tiny)
         return taken.log() - left.log() + self._shift(taken)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
@@ -142,7 +144,7 @@ class CorrCholeskyTransform(Transform):
         return tril_matrix_to_vec(1 - pad(y.square().cumsum(-1), (1, -1)), -1)
 
     def _call(self, x: Tensor) -> Tensor:
-        limit = 1 - torch.finfo(x.dtype).eps
+        limit = 1 - finfo(x.dtype).eps
         partial = vec_to_tril_matrix(x.tanh().clamp(-limit, limit), -1)
         lengths = (1 - partial.square()).sqrt().cumprod(-1)
         return (partial + _eye_like(partial)) * pad(lengths[..., :-1], (1, 0), value=1)
@@ -187,4 +189,4 @@ class PositiveDefiniteTransform(Parameterless):
         return factor @ factor.mT
 
     def _inverse(self, y: Tensor) -> Tensor:
-        return LowerCholeskyTransform().inv(torch.linalg.cholesky(y))
+        return LowerCholeskyTransform().inv(linalg.cholesky(y))
