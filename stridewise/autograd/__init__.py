@@ -11,6 +11,7 @@ from stridewise.eager import upcalls
 from stridewise.eager.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from stridewise.eager.autograd.engine import backward, grad
 from stridewise.eager.autograd.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
+from stridewise.eager.capturing.trust import trusted_transform
 
 __all__ = [
     "Function", "Variable", "backward", "detect_anomaly", "enable_grad", "forward_ad", "function",
@@ -20,6 +21,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@trusted_transform
 def _vmap(pull_back: Any) -> Any:
     from stridewise.func._vmap import vmap  # Most programs need not load `func`.
 

@@ -100,6 +100,12 @@ class DualLevel(ForwardLevel):
         self.below(self.store, target, source)
         return target
 
+    def captured_error(self) -> RuntimeError:
+        return RuntimeError(
+            "forward_ad: cannot write a dual value into a tensor that was made before the level; "
+            "clone() that tensor inside it, or write after it has ended"
+        )
+
     def apply_function(self, function: type[Function], args: Sequence[Any]) -> Any:
         return self.below(self.forward, function, pytree.map_tensors(released, list(args)))
 

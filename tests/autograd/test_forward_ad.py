@@ -169,7 +169,7 @@ def test_misuse():
             "Nested": forward_ad.enter_dual_level,
             "already": lambda: forward_ad.make_dual(dual, x),
             "shape": lambda: forward_ad.make_dual(x, x[:1]),
-            "captured": lambda: x.copy_(dual * 2),
+            "before the level": lambda: x.copy_(dual * 2),
             "inside it": lambda: stridewise.vmap(forward_ad.make_dual)(x, x),
         }.items():
             with pytest.raises(RuntimeError, match=message):

@@ -5,7 +5,7 @@ import pytest
 import stridewise as torch
 from stridewise._higher_order_ops import associative_scan, scan
 from stridewise.func import debug_unwrap, functionalize, grad, jvp, linearize, vmap
-from tests.compiled import assert_compiles, assert_same, leaf, noise
+from tests.compiled import assert_compiles, assert_same, assert_steps_agree, leaf, noise
 
 close = torch.testing.assert_close
 
@@ -94,6 +94,23 @@ def test_scans_under_transforms(products):
     assert torch.autograd.gradcheck(products, leaf(5, 2))
     close(vmap(products)(noise(3, 5)), noise(3, 5).cumprod(1))
     assert_compiles(grad(lambda x: products(x).sum()), noise(5, 2))
+
+
+def test_a_compiled_scan_runs_directly_and_follows_its_closure():
+    def prepare():
+        decay, calls = [0.5], []
+
+        def step(x):
+            return associative_scan(lambda a, b: a + b * decay[0], x, 0)
+
+        def run(step):
+            calls.append(None)
+            decay[0] = 0.5 if len(calls) < 5 else 2.0
+            return step(noise(5))
+
+        return step, run
+
+    assert assert_steps_agree(prepare)
 
 
 def test_mismatches_are_errors():

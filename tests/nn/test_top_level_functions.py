@@ -25,6 +25,7 @@ PAIR, SIGNS = "numbers(3, 4), numbers(3, 4)", "numbers(3).sign()"
     torch.grid_sampler(numbers(1, 2, 4, 4), numbers(1, 3, 3, 2), 2, 1, False)
     torch.convolution(numbers(1, 4, 7), numbers(2, 2, 3), numbers(2), [2], [1], [1], False, [0], 2)
     torch.convolution(numbers(1, 2, 3, 3), numbers(2, 3, 2, 2), None, [2], [1], [3], True, [1], 1)
+    torch.conv_tbc(numbers(5, 2, 3), numbers(2, 3, 4), numbers(4), 1).contiguous()
     torch.embedding_renorm_(numbers(4, 3), t([0, 2]), 0.5, 2.0)
     torch.native_channel_shuffle(counting(1, 4, 2), 2)
     torch.native_dropout(numbers(3), 0.5, False), torch.native_dropout(numbers(3), 1.0, True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.layout import broadcast_shapes
 from stridewise.eager.core.primitive import Primitive, Samplewise
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
@@ -75,6 +76,10 @@ def _solve_one(xp: Any, hermitian: bool, packed: Any, pivots: Any, b: Any) -> li
     return [x]
 
 
+def _solve_rule(packed: Spec, pivots: Spec, b: Spec, *, hermitian: bool) -> Spec:
+    return solution_spec(packed.new(broadcast_shapes(packed.shape, pivots.shape)), b)
+
+
 def _solve_kernel(xp: Any, packed: Any, pivots: Any, b: Any, *, hermitian: bool) -> Any:
     batch = xp.broadcast_shapes(packed.shape[:-2], pivots.shape[:-2], b.shape[:-2])
     operands = [xp.broadcast_to(each, batch + each.shape[-2:]) for each in (packed, pivots, b)]
@@ -89,7 +94,7 @@ LDL_FACTOR = Samplewise(
 LDL_SOLVE = Primitive(
     "ldl_solve",
     "packed, pivots, b",
-    rule=lambda packed, pivots, b, hermitian: solution_spec(packed, b),
+    rule=_solve_rule,
     kernel=_solve_kernel,
     derivatives={"packed, b": no_derivative("ldl_solve")},
     batching="systems",

@@ -16,6 +16,7 @@ from stridewise.nn.functional import (
     conv1d,
     conv2d,
     conv3d,
+    conv_tbc,
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
@@ -44,12 +45,13 @@ from stridewise.nn.functional.toplevel.numbering import INTERPOLATIONS, PADDINGS
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_max_pool1d", "affine_grid_generator", "avg_pool1d",
     "batch_norm", "bilinear", "celu", "celu_", "channel_shuffle", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "cosine_similarity",
-    "embedding_renorm_", "grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "group_norm",
-    "hardshrink", "instance_norm", "layer_norm", "max_pool1d", "max_pool1d_with_indices",
-    "max_pool2d", "max_pool3d", "native_batch_norm", "native_channel_shuffle", "native_group_norm",
-    "native_layer_norm", "pairwise_distance", "pdist", "pixel_shuffle", "pixel_unshuffle", "prelu",
-    "relu_", "rms_norm", "rrelu", "rrelu_", "selu", "selu_", "threshold", "threshold_",
+    "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution",
+    "cosine_similarity", "embedding_renorm_", "grid_sampler", "grid_sampler_2d", "grid_sampler_3d",
+    "group_norm", "hardshrink", "instance_norm", "layer_norm", "max_pool1d",
+    "max_pool1d_with_indices", "max_pool2d", "max_pool3d", "native_batch_norm",
+    "native_channel_shuffle", "native_group_norm", "native_layer_norm", "pairwise_distance",
+    "pdist", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu_", "rms_norm", "rrelu", "rrelu_",
+    "selu", "selu_", "threshold", "threshold_",
 ]  # fmt: skip
 
 
