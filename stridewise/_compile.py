@@ -20,8 +20,9 @@ MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cu
 class Options(TypedDict, total=False):
     fullgraph: bool
     dynamic: bool | None
-    backend: str
+    backend: str | None
     mode: str | None
+    options: dict[str, Any] | None
     disable: bool
     verify: bool
 
@@ -35,8 +36,9 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "stridewise",
+    backend: str | None = "stridewise",
     mode: str | None = None,
+    options: dict[str, Any] | None = None,
     disable: bool = False,
     verify: bool = False,
 ) -> Any:
@@ -45,11 +47,11 @@ def compile(
     fullgraph: make a graph break an error.
     dynamic: None shares code between sizes once they have changed, True from the start, and
         False never.
-    mode: PyTorch's hint, which changes nothing here.
+    mode, options: PyTorch's hints, which change nothing here.
     disable: return `model` as it is.
     verify: check every kernel of every call against the interpreter, which is slow.
     """
-    if backend not in ("stridewise", "inductor"):
+    if backend not in (None, "stridewise", "inductor"):
         raise NotImplementedError(f"compile has only its own back end, not {backend!r}")
     if mode not in MODES:
         raise RuntimeError(f"unrecognized mode={mode!r}; it should be one of {MODES}")

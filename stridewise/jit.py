@@ -17,11 +17,20 @@ __all__ = [
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def script(obj: F) -> F:
+def script(obj: F, optimize: None = None, *, example_inputs: Any = None) -> F:
     return obj if builtins.isinstance(obj, type) else compile(obj)
 
 
-def trace(func: F, example_inputs: Any = None, check_trace: bool = True, strict: bool = True) -> F:
+def trace(
+    func: F,
+    example_inputs: Any = None,
+    check_trace: bool = True,
+    strict: bool = True,
+    *,
+    check_inputs: Any = None,
+    check_tolerance: float = 1e-5,
+    example_kwarg_inputs: Any = None,
+) -> F:
     """The examples are not needed: nothing is frozen, and each call follows its own branches."""
     return compile(func)
 

@@ -41,7 +41,8 @@ class Facade(ModuleType):
         object.__setattr__(self, "_path", spec.name)
         shown = vars(self)
         if ours is not None:  # A copy, so that a name costs no more here than there.
-            shown |= {name: each for name, each in vars(ours).items() if _is_copied(name, each)}
+            members = vars(ours).items()
+            shown |= {name: each for name, each in members if _is_copied(spec.name, name, each)}
         shown |= {"__spec__": spec, "__loader__": spec.loader, "__package__": spec.name}
         shown["__path__"] = []
         for name in PLACEHOLDERS.get(spec.name, "").split():
@@ -61,21 +62,27 @@ class Facade(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        is_ours = not (name.startswith("__") or isinstance(value, Facade))
-        if is_ours and self._ours is not None:
+        if self._ours is not None and not _is_added(self._path, name):
             setattr(self._ours, name, value)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        if self._ours is not None:
+        if self._ours is not None and not _is_added(self._path, name):
             vars(self._ours).pop(name, None)
 
     def __dir__(self) -> list[str]:
         return [*(vars(self) if self._ours is None else dir(self._ours))]
 
 
-def _is_copied(name: str, member: object) -> bool:
-    return name not in ("__getattr__", "__dir__") and not isinstance(member, ModuleType)
+def _is_copied(module: str, name: str, member: object) -> bool:
+    is_module = isinstance(member, ModuleType) or f"{module}.{name}" in _FACADES
+    return name not in ("__getattr__", "__dir__") and not is_module
+
+
+def _is_added(module: str, name: str) -> bool:
+    """Whether the name is the facade's own, so that changing it leaves our module as it is."""
+    is_listed = name in SUBSTITUTES.get(module, {}) or name in PLACEHOLDERS.get(module, "").split()
+    return is_listed or name.startswith("__") or f"{module}.{name}" in _FACADES
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -21,6 +21,8 @@ PLACEHOLDERS = {
     "torch.distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",
     "torch.distributed._tensor": _DTENSOR,
     "torch.distributed.checkpoint": "FileSystemReader FileSystemWriter load save",
+    "torch.distributed.checkpoint.state_dict": """StateDictOptions get_model_state_dict
+        get_optimizer_state_dict set_model_state_dict set_optimizer_state_dict""",
     "torch.distributed.device_mesh": "DeviceMesh init_device_mesh",
     "torch.distributed.fsdp": f"{_FSDP} {_FSDP2}",
     "torch.distributed.fsdp.fully_sharded_data_parallel": _FSDP,
@@ -30,7 +32,7 @@ PLACEHOLDERS = {
     "torch.distributed.tensor.parallel": "ColwiseParallel RowwiseParallel parallelize_module",
     "torch.distributed.tensor.placement_types": "_StridedShard",
     # PyTorch's own compilers.
-    "torch": "Graph ScriptFunction ScriptModule Value",
+    "torch": "Event Graph ScriptFunction ScriptModule Stream Value",
     "torch._C": "Graph Node ScriptFunction ScriptModule Value _ExcludeDispatchKeyGuard",
     "torch._custom_ops": "custom_op get_ctx impl impl_abstract",
     "torch._dynamo": "OptimizedModule explain export optimize",
@@ -55,6 +57,8 @@ PLACEHOLDERS = {
     "torch.onnx.symbolic_opset12": "dropout",
     "torch.ao.quantization": """DeQuantStub QConfig QuantStub convert fuse_modules prepare
         quantize_dynamic""",
+    # Data pipes.
+    "torch.utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import importlib
 import importlib.metadata
 import typing
 from collections.abc import Callable
@@ -12,10 +13,13 @@ from typing import Any, NoReturn
 
 from stridewise import compiler, library, version
 from stridewise._stand_in import SITE
+from stridewise._stand_in.foreach import FOREACH
+from stridewise.eager import functions, pytree
 from stridewise.eager.capturing.reasons import Reason
 from stridewise.eager.core import overrides
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.layout import MemoryFormat
 from stridewise.eager.core.spec import Size
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
@@ -57,6 +61,35 @@ def _register_fake(op: Any, func: Any = None, /, **options: Any) -> Callable[...
     return registered
 
 
+def _sample_dirichlet(concentration: Tensor) -> Any:
+    # That namespace is imported only when it is needed.
+    return importlib.import_module("stridewise.distributions").Dirichlet(concentration).sample()
+
+
+def _cast(value: Any, device_type: str, dtype: DType) -> Any:
+    """Convert the tensors that autocast would."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        is_narrow = tensor.is_floating_point() and tensor.element_size() < 8
+        return tensor.to(dtype) if is_narrow and tensor.device.type == device_type else tensor
+
+    return pytree.map_tensors(convert, value)
+
+
+def _parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """What the arguments of `Tensor.to` ask for: device, dtype, non_blocking, memory_format."""
+    given = [*args, *kwargs.values()]
+    for like in [each for each in given if isinstance(each, Tensor)]:
+        given += [like.device, like.dtype]
+
+    def first(*kinds: type) -> Any:
+        return next((each for each in given if type(each) in kinds), None)
+
+    device = first(Device, str, int)
+    device = None if device is None else Device(device)
+    return device, first(DType), bool(first(bool)), first(MemoryFormat)
+
+
 class Placement:
     """How a tensor would be spread over devices. Libraries make tables of these on import."""
 
@@ -81,7 +114,14 @@ _DispatchKey = enum.Flag("_DispatchKey", "CPU CUDA Meta AutocastCPU AutocastCUDA
 _BROADCASTING_LIST = list  # TorchScript's name for "an int, or so many of them".
 
 SUBSTITUTES: dict[str, dict[str, Any]] = {
-    "torch": {"__version__": _VERSION},
+    "torch": {
+        "__version__": _VERSION,
+        "_sample_dirichlet": _sample_dirichlet,
+        "_shape_as_tensor": lambda input: functions.tensor(input.shape),
+        "legacy_contiguous_format": MemoryFormat.contiguous_format,
+        **FOREACH,
+    },
+    "torch.amp.autocast_mode": {"_cast": _cast},
     "torch.version": {"__version__": _VERSION, "git_version": "unknown", "xpu": None},
     "torch.torch_version": {"TorchVersion": version._Version, "__version__": _VERSION},
     "torch.types": {
@@ -99,10 +139,10 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
         "_get_tracing_state": _ignored,
         "_log_api_usage_once": _ignored,
     },
+    "torch._C._nn": {"_parse_to": _parse_to},
     "torch._dynamo": {
         "allow_in_graph": compiler.allow_in_graph,
         "assume_constant_result": compiler.assume_constant_result,
-        "config": SimpleNamespace(cache_size_limit=8, recompile_limit=8, suppress_errors=False),
         "disable": compiler.disable,
         "graph_break": _graph_break,
         "is_compiling": compiler.is_compiling,
@@ -112,6 +152,9 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
         "maybe_mark_dynamic": _ignored,
         "reset": compiler.reset,
     },
+    # Programs may set any switch of PyTorch's compilers, and none has an effect.
+    "torch._dynamo.config": {"cache_size_limit": 8, "recompile_limit": 8, "suppress_errors": False},
+    "torch._inductor.config": {"cpp": SimpleNamespace(), "triton": SimpleNamespace()},
     "torch._dynamo.utils": {"is_compile_supported": lambda device_type: True},
     "torch.distributed._tensor": _PLACEMENTS,
     "torch.distributed.tensor": _PLACEMENTS,
