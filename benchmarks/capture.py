@@ -37,6 +37,12 @@ def independent_tensors(x, operations):
     return [choose.choice(STEPS)(x * choose.random(), x) for _ in range(operations // 2)]
 
 
+def equal_layers(x, weights):
+    for up, down in weights:
+        x = x + F.silu(F.rms_norm(x, x.shape[-1:]) @ up) @ down
+    return x
+
+
 GRAPHS = (elementwise_chain, chain_with_reductions, independent_tensors)
 RESIZED = {
     "gelu(x * 2 + 1)": lambda x: F.gelu(x * 2 + 1),
@@ -102,6 +108,25 @@ def compile_times(lengths):
     return report.table(["first call, by operations", *map(str, lengths), "growth"], lines)
 
 
+def first_call_of_layers(depth):
+    x, weights = (
+        torch.rand(32, 48),
+        [(torch.rand(48, 96), torch.rand(96, 48)) for _ in range(depth)],
+    )
+    torch.compile(torch.neg)(x)
+    return timed(lambda: torch.compile(equal_layers)(x, weights))[0]
+
+
+def compile_times_by_depth(depths):
+    columns = []
+    for depth in depths:
+        with tempfile.TemporaryDirectory() as folder:
+            columns.append([_with_caches_in(folder, first_call_of_layers, depth) for _ in range(2)])
+    names = "empty caches", "a second process"
+    lines = [[name, *map(duration, seconds)] for name, seconds in zip(names, zip(*columns))]
+    return report.table(["first call, by equal layers", *map(str, depths)], lines)
+
+
 def _warm_seconds(calls, rounds):
     bound = {name: functools.partial(*call) for name, call in calls.items()}
     for call in [*bound.values()] * 4:
@@ -111,20 +136,25 @@ def _warm_seconds(calls, rounds):
 
 def _with_empty_caches(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
-        environment = processes.KEEP_MEMORY | processes.caches_in(folder)
-        with processes.spawned(environment) as run:
-            return run(function, *arguments)
+        return _with_caches_in(folder, function, *arguments)
+
+
+def _with_caches_in(folder, function, *arguments):
+    with processes.spawned(processes.KEEP_MEMORY | processes.caches_in(folder)) as run:
+        return run(function, *arguments)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=positive, default=1000, help="of the resized matrices")
     parser.add_argument("--lengths", type=positive, nargs="+", default=[200, 2000, 20000])
+    parser.add_argument("--depths", type=positive, nargs="+", default=[1, 30, 120])
     parser.add_argument("--rounds", type=positive, default=ROUNDS)
     options = parser.parse_args()
     print(_with_empty_caches(per_call, options.rounds), end="\n\n", flush=True)
     print(_with_empty_caches(dynamic_against_static, options.side, options.rounds), end="\n\n")
-    print(compile_times(options.lengths))
+    print(compile_times(options.lengths), end="\n\n")
+    print(compile_times_by_depth(options.depths))
 
 
 if __name__ == "__main__":

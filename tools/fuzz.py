@@ -1,12 +1,13 @@
 """Random programs, compiled against eager: views, writes, aliases, breaks, shapes and gradients.
 
-    python -m tools.fuzz --count 20000 [--seed SEED] [--jobs N] [--machine NAME] [--fence]
+    python -m tools.fuzz --count 20000 [--seed SEED] [--jobs N] [--machine NAME] [--layers N]
 
 A failure is shrunk, by dropping lines for as long as it stays one, and printed as a program.
 """
 
 import contextlib
 import dataclasses
+import functools
 import math
 import random
 import sys
@@ -16,7 +17,7 @@ import numpy as np
 
 import stridewise as torch
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
-from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for, fenced_memory
+from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for, fenced_memory, in_pieces
 from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
@@ -33,6 +34,7 @@ class Program:
     exact: bool
     lines: tuple[str, ...]
     results: tuple[str, ...]
+    layers: int = 1  # How often it runs, each time on other elements.
 
     @property
     def source(self):
@@ -42,7 +44,16 @@ class Program:
     def function(self):
         namespace = {"torch": torch, "F": torch.nn.functional}
         exec(compile(self.source, f"<program {self.seed}>", "exec"), namespace)
-        return namespace["program"]
+        layer = namespace["program"]
+        return layer if self.layers == 1 else functools.partial(in_layers, layer, self.layers)
+
+
+def in_layers(layer, count, a, b, c, k):
+    results = layer(a, b, c, k)
+    for _ in range(count - 1):
+        a, b, c = (torch.empty_like(x).copy_(x.flatten().roll(1).view(x.shape)) for x in (a, b, c))
+        results += layer(a, b, c, k)
+    return results
 
 
 def arguments(seed, exact, call):
@@ -144,9 +155,9 @@ def shrink(program, mismatch=mismatch):
         program = failing
 
 
-def failure(seed, length=LONGEST, mismatch=mismatch):
+def failure(seed, length=LONGEST, mismatch=mismatch, layers=1):
     """A description of the smallest failing program found from a seed, or None."""
-    program = generate(seed, length)
+    program = dataclasses.replace(generate(seed, length), layers=layers)
     if mismatch(program) is None:
         return None
     program = shrink(program, mismatch)
@@ -157,14 +168,16 @@ def failure(seed, length=LONGEST, mismatch=mismatch):
 def verdict(options, seed):
     memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
     schedules = as_if_huge() if options.huge else contextlib.nullcontext()
-    with compiling_for(options.machine), memory, schedules:
-        return Verdict(failure(seed, options.length))
+    cuts = in_pieces() if options.layers else contextlib.nullcontext()
+    with compiling_for(options.machine), memory, schedules, cuts:
+        return Verdict(failure(seed, options.length, layers=options.layers or 1))
 
 
 def main():
     parser = seed_parser(__doc__, count=1000)
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
+    parser.add_argument("--layers", type=int, help="repeat each program, and compile it in pieces")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--fence", action="store_true", help="put tensors against guard pages")
     modes.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")

@@ -4,14 +4,16 @@ import collections
 import contextlib
 import ctypes
 import dataclasses
+import math
 import mmap
 from unittest import mock
 
 import numpy as np
 
-from stridewise.codegen.cpu import executable, kernels, prefetch, schedule
+from stridewise.codegen.cpu import executable, kernels, prefetch, schedule, stored
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.runtime import memory
+from stridewise.passes.pieces import cutting
 
 # Vector bits, and the prefixes of the features that are turned off.
 MACHINES = {
@@ -40,6 +42,18 @@ def compiling_for(name):
     return mock.patch.object(executable, "host", return_value=target_named(name))
 
 
+def _without_stored_graphs():
+    """Their keys know nothing of what is patched here."""
+    return mock.patch.object(stored, "key_for", return_value=None)
+
+
+@contextlib.contextmanager
+def in_pieces():
+    """Cut every graph wherever it can be, as if it were long and repeated itself."""
+    with mock.patch.multiple(cutting, LONG=0, MOST_DISTINCT=math.inf), _without_stored_graphs():
+        yield
+
+
 @contextlib.contextmanager
 def as_if_huge():
     """Schedule small tensors as those beyond the cache are: streamed out, and prefetched."""
@@ -47,6 +61,7 @@ def as_if_huge():
         mock.patch.object(schedule, "STREAMING_BYTES", 64),
         mock.patch.object(prefetch, "LARGE_BYTES", 64),
         mock.patch.object(kernels, "_cache", collections.OrderedDict()),
+        _without_stored_graphs(),
     ):
         yield
 
@@ -68,5 +83,6 @@ def fenced_memory(at_end):
         mock.patch.object(memory, "ALIGNED_FROM", 1),
         mock.patch.object(memory._cache, "take", take),
         mock.patch.object(schedule, "STREAMING_BYTES", 2**80),  # It needs aligned memory.
+        _without_stored_graphs(),
     ):
         yield

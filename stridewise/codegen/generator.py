@@ -11,22 +11,22 @@ from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import Sizes
-from stridewise.ir.loops import Call, Kernel, Program
+from stridewise.ir.loops import Call, Kernel
 from stridewise.passes.pipeline import Pipeline
 
 
 class CodeGenerator(Protocol):
-    """Its `passes` make a program of a graph, `build` an executable of that, and `launch` runs it.
+    """`build` makes an executable of a graph, by way of its `passes`, and `launch` runs that.
 
-    An executable serves every value of the symbolic sizes. Others read only its `program`, and
-    `called`: the eager kernels that a launch needs callees for.
+    An executable serves every value of the symbolic sizes. Others read only `called`, the eager
+    kernels that a launch needs callees for, and `program`, for which the passes may run again.
     """
 
     target: str
     passes: Pipeline
 
-    def build(self, program: Program, eager: list[EagerKernel]) -> Any:
-        """The executable. It calls the kernels in `eager` even if it could generate them."""
+    def build(self, graph: Graph, verify: bool) -> Any:
+        """The executable. If it is to be verified, each of its steps is one of its program's."""
 
     def launch(self, code: Any, binding: Binding, callees: Callees, one_by_one: bool) -> Resumable:
         """An executable at particular sizes. With `one_by_one`, each step can be run alone."""

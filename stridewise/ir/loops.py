@@ -103,10 +103,13 @@ class Expr:
         if self not in mapping:
             operands = tuple([operand.substituted(mapping) for operand in self.operands])
             indices = tuple([substitute(index, mapping) for index in self.indices])
+            detail = self.detail
+            if self.op == "load" and detail[0] in mapping:  # Buffers can be replaced too.
+                detail = mapping[detail[0]], detail[1]
             mapping[self] = (
                 guarded(indices, *operands)
                 if self.op == "guarded"
-                else Expr(self.op, self.dtype, operands, indices, self.detail)
+                else Expr(self.op, self.dtype, operands, indices, detail)
             )
         result: Expr = mapping[self]
         return result
@@ -367,6 +370,12 @@ class Call:
     def symbols(self) -> list[Symbol]:
         sizes = [i for each in self.operands for i in (*each.shape, *each.strides, each.offset)]
         return symbolic.symbols_in([*sizes, *[i for x in self.results.values() for i in x.strides]])
+
+    def with_buffers(self, others: Mapping[Buffer, Buffer]) -> Call:
+        """The same call, with another buffer in the place of each."""
+        operands = [x._replace(buffer=x.buffer and others[x.buffer]) for x in self.operands]
+        results = {position: others[buffer] for position, buffer in self.results.items()}
+        return Call(self.kernel, tuple(operands), results, self.source)
 
 
 @dataclasses.dataclass

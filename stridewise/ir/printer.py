@@ -34,7 +34,7 @@ def text(ir: Graph | Program, sources: bool = False) -> str:
 
 def graph_text(graph: Graph, sources: bool = False) -> str:
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
-    symbols = {each.name: each for each in symbolic.symbols_in(_all_indices(graph))}
+    symbols = {each.name: each for each in symbolic.symbols_in(all_indices(graph.nodes))}
     lines = [
         f"symbol {name} hint={each.hint} least={each.least} most={each.most}"
         for name, each in sorted(symbols.items())
@@ -45,7 +45,7 @@ def graph_text(graph: Graph, sources: bool = False) -> str:
             "" if "kernel" in node.attrs else f": {node.dtype.name}{shape_text(node.shape)}{order}"
         )
         operation = f"{node.op} {', '.join(names.get(x, '?') for x in node.inputs)}".strip()
-        details = [_attribute_text(node, name, symbols) for name in node.attrs]
+        details = [attribute_text(node, name, symbols) for name in node.attrs]
         comment = f"  # {node.source}" if sources and node.source else ""
         lines.append(" ".join([f"{names[node]}{kind} = {operation}", *details]) + comment)
     lines += [f"{names[target]} <- {names[value]}" for target, value in graph.writes.items()]
@@ -59,8 +59,8 @@ def axis_names(shape: Shape, taken: Container[str]) -> dict[Axis, str]:
     return {axis: f"{name}_" if name in taken else name for axis, name in letters.items()}
 
 
-def _all_indices(graph: Graph) -> Iterator[Index]:
-    for node in graph.nodes:
+def all_indices(nodes: Iterable[Node]) -> Iterator[Index]:
+    for node in nodes:
         for value in (node.shape, *node.attrs.values()):
             items = value if isinstance(value, tuple) else (value,)
             yield from (each for each in items if isinstance(each, symbolic.Polynomial))
@@ -70,7 +70,7 @@ def _order_text(order: Order, usual: Order) -> str:
     return "" if order == usual else f" in order {order}"
 
 
-def _attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
+def attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
     value = node.attrs[name]
     match node.operation.attrs.get(name):  # The verifier prints faulty graphs too.
         case Attribute.MAP | Attribute.INDEX:

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import stridewise as torch
-from stridewise.capture.compile import cache, variants
+from stridewise.capture.compile import cache
 from stridewise.capture.events import CompilerWarning
 from stridewise.eager.capturing import reasons
+from stridewise.passes import pipeline
 
 
 def line_of(function, offset):
@@ -158,7 +159,7 @@ def test_views_and_python_values_do_not_warn():
 
 
 def test_a_failing_compiler_warns_once_for_each_function(monkeypatch):
-    monkeypatch.setattr(variants, "optimise", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr(pipeline, "run_passes", lambda *args, **options: 1 / 0)
     with pytest.warns(CompilerWarning, match="ZeroDivisionError.*interpreted") as caught:
         for compiled in (torch.compile(torch.square), torch.compile(torch.square)):
             for shape in ((2,), (2, 2)):

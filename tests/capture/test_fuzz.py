@@ -3,8 +3,15 @@
 import pytest
 
 from tools import fuzz
+from tools.fuzz_machines import in_pieces
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_a_random_program_behaves_as_in_eager_mode(seed):
     assert fuzz.failure(seed) is None
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_a_repeated_program_can_be_cut_anywhere(seed):
+    with in_pieces():
+        assert fuzz.failure(seed, length=12, layers=2) is None

@@ -13,12 +13,13 @@ from pathlib import Path
 import pytest
 
 import stridewise as torch
-from stridewise.capture.compile import cache, variants
+from stridewise.capture.compile import cache
 from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.capturing.interrupts import modes_of
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS
 from stridewise.ir import index_maps, symbolic
+from stridewise.passes import pipeline
 
 
 def run_script(text):
@@ -235,7 +236,7 @@ def test_a_function_that_catches_the_interrupt_goes_on(monkeypatch):
             y.tolist()
         return y + x
 
-    monkeypatch.setattr(variants, "optimise", impatient)
+    monkeypatch.setattr(pipeline, "run_passes", impatient)
     assert function(torch.ones(2)).tolist() == [6, 6]
 
 

@@ -10,7 +10,9 @@ import pytest
 
 import stridewise as torch
 from stridewise.codegen import disk_cache
-from stridewise.codegen.cpu import driver, jit, kernels
+from stridewise.codegen.cpu import driver, jit, kernels, stored
+from stridewise.passes import pipeline
+from tests.compiled import assert_compiles, noise
 
 ROOT = Path(__file__).parents[2]
 KEY, OTHER_KEY = disk_cache.key_for("one"), disk_cache.key_for("other")
@@ -19,9 +21,13 @@ KEY, OTHER_KEY = disk_cache.key_for("one"), disk_cache.key_for("other")
 PROGRAMS = """
 import sys
 import stridewise as torch
-from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu import jit, stored
 from tools import fuzz
 
+if sys.argv[1] == "whole":
+    stored.compile_graph = None
+elif sys.argv[1] == "backwards":
+    stored.key_for = lambda digest: None
 seeds = range(4) if sys.argv[1] == "forwards" else reversed(range(4))
 assert not any(fuzz.mismatch(fuzz.generate(seed)) for seed in seeds)
 print(jit.Library.compiled)
@@ -67,7 +73,7 @@ def test_two_processes_fill_it_and_a_third_compiles_nothing(folder):
         return int(output)
 
     assert sum(map(compiled_by, [start("forwards", "1"), start("forwards", "2")])) > 10
-    assert compiled_by(start("backwards", "3")) == 0
+    assert list(map(compiled_by, [start("backwards", "3"), start("whole", "4")])) == [0, 0]
     assert all(path.suffix == ".code" for path in folder.iterdir())
 
 
@@ -153,3 +159,66 @@ def test_the_default_is_in_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("STRIDEWISE_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.folder() == str(tmp_path / "stridewise")
+
+
+@pytest.fixture
+def graphs(folder, monkeypatch):
+    """Lets whole graphs be stored, and lists those that have to be compiled."""
+    compiled, compile_graph = [], stored.compile_graph
+    monkeypatch.setattr(pipeline, "verifies_each_pass", False)
+    monkeypatch.setattr(stored, "compile_graph", lambda x: compiled.append(x) or compile_graph(x))
+    return compiled
+
+
+def sorted_halves(x, descending=False):
+    return (x[: len(x) // 2] * 2).sort(descending=descending).values + 1
+
+
+def test_a_stored_graph_has_the_sizes_and_eager_kernels_of_the_one_at_hand(graphs):
+    for descending in (False, True):
+        compiled = torch.compile(sorted_halves)
+        for x in (noise(length, 5) for length in (6, 10, 14)):
+            assert torch.equal(compiled(x, descending), sorted_halves(x, descending))
+        assert len(graphs) == torch.stats(compiled).graphs_compiled == 2
+
+
+def test_graphs_that_differ_a_little_are_kept_apart(graphs):
+    x, functions = noise(4, 4), [lambda x: x * 0.0, lambda x: x * -0.0, lambda x: x.mul_(0.0)]
+    functions += [lambda x: x[0] + x[1] - x[3], lambda x: x[0] + x[2] - x[3]]
+    functions += [lambda x: x.t() * 0.0, lambda x: x.amax(0), lambda x: x.amax(1)]
+    for function in functions * 2:
+        assert_compiles(function, x, exact=True)
+    assert len(graphs) == len(functions)
+
+
+def test_a_stored_graph_can_be_explained_profiled_and_verified(graphs):
+    def observe():
+        with torch.profiler.profile() as profile:
+            torch.compile(sorted_halves)(noise(6, 5))
+        report = torch.explain(sorted_halves)(noise(6, 5))
+        names = sorted(each.key for each in profile.key_averages())
+        return names, str(report), [each.source for each in report.kernels], report.html()
+
+    assert observe() == observe()
+    assert_compiles(sorted_halves, noise(6, 5), verify=True)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("change", ["source", "threads", "kernel gone", "damage"])
+def test_when_a_graph_is_compiled_again(graphs, folder, compile_afresh, monkeypatch, change):
+    compile_afresh()
+    compile_afresh()
+    assert len(graphs) == 1
+    (kernel,) = [folder / each.library.key for each in stored.code_for(graphs[0]).kernels.values()]
+    (graph,) = set(folder.iterdir()) - {kernel}
+    if change == "source":
+        monkeypatch.setattr(stored, "_source_digest", lambda: "edited")
+    elif change == "threads":
+        monkeypatch.setattr(kernels, "get_num_threads", lambda: 1000)
+    elif change == "damage":
+        graph.write_bytes(graph.read_bytes()[:-1])
+    else:
+        kernel.unlink()
+    compile_afresh()
+    compile_afresh()
+    assert len(graphs) == 2

@@ -8,7 +8,7 @@ from stridewise.capture.compile import sizes
 from stridewise.codegen.generator import CodeGenerator
 from stridewise.eager.capturing.reasons import Reason
 from stridewise.ir.graph import EagerKernel, Graph
-from stridewise.passes.pipeline import optimise
+from stridewise.passes.pieces.structure import kernels_in
 
 
 class Variant:
@@ -19,9 +19,7 @@ class Variant:
         self.executable: Any = None  # The back end's `Executable`.
         self.failure: str | None = None
         try:
-            program = optimise(template.graph, generator.passes)
-            # Verification has bounds on the errors of loops, but not on those of attention.
-            self.executable = generator.build(program, self.kernels if verify else [])
+            self.executable = generator.build(template.graph, verify)
         except Exception as error:
             self.fail(error)
 
@@ -34,4 +32,4 @@ class Variant:
 
 
 def eager_kernels(graph: Graph) -> list[EagerKernel]:
-    return [node.attrs["kernel"] for node in graph.nodes if node.call is node]
+    return kernels_in(graph.nodes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 import weakref
 from collections.abc import Collection, Mapping, MutableMapping
@@ -38,10 +39,8 @@ class Invocation(NamedTuple):
     starts: list[int]  # How many bytes into each one the address is that the code takes.
 
 
-class Code:
+class Code(abc.ABC):
     """All that a launch needs. It serves every value of the symbolic sizes."""
-
-    program: Program
 
     def __init__(
         self, inputs: list[Buffer], outputs: list[Buffer], steps: Mapping[Kernel | Call, Invocation]
@@ -60,6 +59,11 @@ class Code:
         symbols = dict.fromkeys(symbol for machine in machines for symbol in machine.symbols)
         self._symbols = {symbol: at for at, symbol in enumerate(symbols, 2 * len(machines))}
         self._tables: MutableMapping[Plan, dict[object, Array]] = weakref.WeakKeyDictionary()
+
+    @property
+    @abc.abstractmethod
+    def program(self) -> Program:
+        """The loops that it was made from."""
 
     def arguments_of(self, step: Kernel | Call) -> list[tuple[Buffer, int]]:
         """The addresses that a step's code takes: each a buffer, and a number of bytes into it."""
@@ -101,7 +105,7 @@ class Executable(Code):
         self, program: Program, eager: Collection[EagerKernel] = (), target: Target | None = None
     ) -> None:
         """The kernels in `eager` are called even if there is generated code for them."""
-        self.program, self.target = program, target or host()
+        self._program, self.target = program, target or host()
         calls = [step for step in program.steps if isinstance(step, Call)]
         called = {call for call in calls if not is_compilable(call) or call.kernel in eager}
         foreign = {*program.inputs, *results_of(called)}
@@ -112,6 +116,10 @@ class Executable(Code):
             for step in program.steps
         }
         super().__init__(program.inputs, program.outputs, steps)
+
+    @property
+    def program(self) -> Program:
+        return self._program
 
     def _code(self, step: Kernel | Call, foreign: set[Buffer]) -> Invocation:
         buffers, starts = step.buffers, dict[Buffer, int]()

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from stridewise.codegen.cpu.executable import Executable
+from stridewise.codegen.cpu.executable import Code, Executable
 from stridewise.codegen.cpu.launch import Launch
+from stridewise.codegen.cpu.linking import loops_of
+from stridewise.codegen.cpu.stored import code_for
 from stridewise.codegen.launch import Callee
-from stridewise.ir.graph import EagerKernel
+from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.interpreter import Sizes, interpret
 from stridewise.ir.loops import Call, Kernel
+from stridewise.passes.pieces.structure import kernels_in
 from stridewise.passes.pipeline import CPU_PASSES
 
 
 class CpuGenerator:
     target = "cpu"
     passes = CPU_PASSES
-    build = staticmethod(Executable)
     launch = staticmethod(Launch)
     interpret = staticmethod(interpret)
 
-    def sources(self, code: Executable, sizes: Sizes) -> dict[Kernel | Call, str]:
-        return {step: machine.source for step, machine in code.kernels.items()}
+    def build(self, graph: Graph, verify: bool) -> Code:
+        if not verify:
+            return code_for(graph)
+        # Verification has bounds on the errors of loops, but not on those of attention.
+        return Executable(loops_of(graph), eager=kernels_in(graph.nodes))
+
+    def sources(self, code: Code, sizes: Sizes) -> dict[Kernel | Call, str]:
+        whole = code if isinstance(code, Executable) else Executable(code.program)
+        return {step: machine.source for step, machine in whole.kernels.items()}
 
     def callee(self, kernel: EagerKernel) -> Callee:
         return kernel

@@ -73,7 +73,8 @@ class Library:
     # A finalizer can run on any thread, and during a fork, so it leaves LLVM to the next load.
     _unused: ClassVar[list[tuple[Any, Any]]] = []
 
-    def __init__(self, code: bytes, exports: Iterable[str]) -> None:
+    def __init__(self, code: bytes, exports: Iterable[str], key: str = "") -> None:
+        self.key = key  # Of its entry in the disk cache, if it has one.
         with LOCK:
             while self._unused:
                 self._unused[0][0].close()  # Before its linker can go.
@@ -91,14 +92,20 @@ class Library:
         """The code of a module: from this process, from the disk, or else from LLVM."""
         key = disk_cache.key_for(source, repr(target), llvmlite.__version__)
         with LOCK:
+            if library := cls.find(key, exports):
+                return library
+            code = object_code(source, target)
+            cls.compiled += 1
+            disk_cache.store(key, code)
+            return cls._loaded.setdefault(key, cls(code, exports, key))
+
+    @classmethod
+    def find(cls, key: str, exports: Iterable[str]) -> Library | None:
+        """The code with a key, if this process or the disk has it."""
+        with LOCK:
             library = cls._loaded.get(key)
-            if library is None:
-                code = disk_cache.load(key)
-                if code is None:
-                    code = object_code(source, target)
-                    cls.compiled += 1
-                    disk_cache.store(key, code)
-                library = cls._loaded[key] = cls(code, exports)
+            if library is None and (code := disk_cache.load(key)) is not None:
+                library = cls._loaded[key] = cls(code, exports, key)
             return library
 
     def address(self, name: str) -> int:

@@ -26,7 +26,7 @@ MOST_KERNELS = 2048  # Those that a graph still uses stay loaded beyond this.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MachineKernel:
-    source: str  # LLVM IR.
+    source: str  # LLVM IR. A kernel that came from the disk with its graph has none.
     library: jit.Library | None
     buffers: tuple[int, ...]  # Which of the kernel's buffers it takes.
     symbols: tuple[Symbol, ...]
@@ -43,11 +43,15 @@ class MachineKernel:
 _cache = cachetools.LRUCache[object, MachineKernel](MOST_KERNELS)
 
 
+def planned_threads() -> int:
+    """A product is cut into tasks to suit so many, which changes no sum."""
+    return max(get_num_threads(), 2)
+
+
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
-    # A product is cut into tasks to suit the threads, which changes no sum.
-    threads = max(get_num_threads(), 2) if kernel.product else 0
+    threads = planned_threads() if kernel.product else 0
 
     def build() -> MachineKernel:
         if threads:

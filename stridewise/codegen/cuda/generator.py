@@ -15,8 +15,8 @@ from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.interpreter import Sizes, interpret
-from stridewise.ir.loops import Call, Kernel, Program
-from stridewise.passes.pipeline import CUDA_PASSES
+from stridewise.ir.loops import Call, Kernel
+from stridewise.passes.pipeline import CUDA_PASSES, optimise
 
 
 class CudaGenerator:
@@ -26,8 +26,8 @@ class CudaGenerator:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def build(self, program: Program, eager: list[EagerKernel]) -> Executable:
-        return Executable(program)  # Every call is eager here.
+    def build(self, graph: Graph, verify: bool) -> Executable:
+        return Executable(optimise(graph, self.passes))
 
     def launch(self, code: Any, binding: Binding, callees: Callees, one_by_one: bool) -> Launch:
         return Launch(code, self.device, binding, callees, one_by_one)

@@ -40,10 +40,13 @@ def write_in_place(graph: Graph) -> Graph:
     outputs = {node for node, _ in graph.outputs}
     last_user = {used: node for node in graph.nodes for used in node.inputs}
     first_target: dict[Node, Node] = {}
+    first_write: dict[Node, Node] = {}
     for node in graph.nodes:
         if node.operation.kind is Kind.WRITE:
             first_target[node] = first_target.get(node.inputs[0], node.inputs[0])
-    chain_lengths = collections.Counter(first_target.values())
+            first_write[node] = first_write.get(node.inputs[0], node)
+    # Chains are told apart by their first writes, since all that start empty may share a target.
+    chain_lengths = collections.Counter(first_write.values())
     # What a product reads or writes is in memory anyway, so it may as well go to its place there.
     products = [node for node in graph.nodes if node.operation.kind is Kind.PRODUCT]
     factors = {memory_behind(factor) for product in products for factor in product.inputs}
@@ -63,7 +66,7 @@ def write_in_place(graph: Graph) -> Graph:
             is_ours = old not in versions and not old.operation.is_borrowed
             is_free = is_ours and not is_needed_later and old.order == node.order
             is_in_memory = is_free and (target.call is not None or target.operation.is_in_place)
-            is_long = chain_lengths[first_target[node]] > MOST_FUSED_WRITES
+            is_long = chain_lengths[first_write[node]] > MOST_FUSED_WRITES
             is_by_product = old in padding or node.inputs[1].origin.operation.kind is Kind.PRODUCT
             is_in_memory |= is_by_product and old.op == "constant"
             if _is_box(node) and not is_in_memory and not is_long:

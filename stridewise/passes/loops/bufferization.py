@@ -7,11 +7,13 @@ between them. Storing too little repeats work, so doubts are resolved towards st
 from __future__ import annotations
 
 import collections
+import functools
 import math
 
 from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
+from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
 from stridewise.passes.graph.products import ATTENTION
@@ -28,6 +30,18 @@ def choose_stored(graph: Graph) -> tuple[set[Node], set[Node]]:
     costs, stored = _store_early(graph, needed), set(needed)
     _store_shared(graph, stored, costs)
     return needed, stored - needed
+
+
+def also_stored(graph: Graph, needed: set[Node]) -> set[Node]:
+    """These nodes, and all that would be stored beside them. It works on a captured graph too."""
+    stored = set(needed)
+    _store_shared(graph, stored, _store_early(graph, stored))
+    return stored
+
+
+@functools.lru_cache(maxsize=1024)
+def typical_numel(shape: Shape) -> int:
+    return math.prod(map(hint, shape))
 
 
 def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
@@ -88,7 +102,7 @@ def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:
         operation, repeats = node.operation, 1
         if operation.kind is Kind.READ:
             source = node.inputs[0]
-            repeats = hint(node.numel) // max(hint(source.numel), 1)
+            repeats = typical_numel(node.shape) // max(typical_numel(source.shape), 1)
             # A tiny broadcast is unrolled, and its copies then share the work.
             if repeats > TINY and costs[source] > CHEAP:
                 store(source)
@@ -111,17 +125,18 @@ def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> No
     demands: dict[Node, dict[object, int]] = collections.defaultdict(dict)  # With how many points.
     paths: dict[tuple[object, Node], int] = {}
     for node in reversed(graph.nodes):
-        own, numel, kind = demands.pop(node, {}), hint(node.numel), node.operation.kind
+        own, numel, kind = demands.pop(node, {}), typical_numel(node.shape), node.operation.kind
         is_repeated = len(own) > TINY or (len(own) > 1 and sum(own.values()) > numel)
         if is_repeated and costs[node] > CHEAP and not node.operation.is_view:
             stored.add(node)
         if node in stored:
-            own = {node: hint(node.inputs[0].numel) if kind is Kind.REDUCTION else numel}
+            own = {node: typical_numel(node.inputs[0].shape) if kind is Kind.REDUCTION else numel}
         for position, source in enumerate(node.inputs):
             if source in stored:
                 continue
             is_part = kind is Kind.WRITE and position > 0
             moves = is_part or kind is Kind.READ
+            part = typical_numel(source.shape) if is_part else 0
             for demand, points in own.items():
                 path = paths.setdefault((demand, node), len(paths)) if moves else demand
-                demands[source][path] = points * hint(source.numel) // numel if is_part else points
+                demands[source][path] = points * part // numel if is_part else points

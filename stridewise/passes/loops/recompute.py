@@ -7,6 +7,8 @@ too large for the cache, costs a write and a read, in which time a core can do a
 from __future__ import annotations
 
 import collections
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 from stridewise.ir.graph import Node
 from stridewise.ir.loops import Buffer, Kernel, Program, Stage
@@ -15,6 +17,32 @@ from stridewise.passes.loops.lowering import lower
 
 LARGE_BYTES = 1 << 20
 COSTLIEST = 64  # In instructions for each element.
+
+Stored = TypeVar("Stored", Buffer, Node)
+
+
+class Recipe(NamedTuple, Generic[Stored]):
+    """How a value follows from the large ones that stay in memory."""
+
+    cost: int
+    sources: set[Stored]
+    nodes: set[Node]  # The value, and those between.
+
+    def pays(self, readers: int) -> bool:
+        """Whether so many other kernels had better follow it than read the value."""
+        count = len(self.sources)
+        return self.cost <= COSTLIEST and count <= 2 and count * readers <= 1 + readers
+
+
+def recipe_for(
+    node: Node, cost: int, large: set[Stored], recipes: Mapping[Stored, Recipe[Stored]]
+) -> Recipe[Stored]:
+    """It takes in the recipes of those among its large operands that have one."""
+    sources, nodes = set[Stored](), {node}
+    for operand in large:
+        more = recipes.get(operand) or Recipe(0, {operand}, set())
+        cost, sources, nodes = cost + more.cost, sources | more.sources, nodes | more.nodes
+    return Recipe(cost, sources, nodes)
 
 
 def rematerialize(program: Program) -> Program:
@@ -28,25 +56,22 @@ def worth_recomputing(program: Program) -> set[Node]:
     for stage in (stage for kernel in kernels for stage in kernel.stages):
         for read in stage.reads:
             readers[read.buffer].append(stage)
-    # For each candidate: its cost, the large buffers it is computed from, and the nodes between.
-    recipes: dict[Buffer, tuple[int, set[Buffer], set[Node]]] = {}
+    recipes: dict[Buffer, Recipe[Buffer]] = {}
     chosen: set[Node] = set()
     for kernel in kernels:
         for stage in kernel.stages:
             if not (stage.is_optional and stage.node and _is_large(stage.buffer)):
                 continue
-            cost, sources, nodes = stage.cost, set[Buffer](), {stage.node}
-            for buffer in {read.buffer for read in stage.reads if _is_large(read.buffer)}:
-                more = recipes.get(buffer, (0, {buffer}, set()))
-                cost, sources, nodes = cost + more[0], sources | more[1], nodes | more[2]
-            users = readers[stage.buffer]
+            large = {read.buffer for read in stage.reads if _is_large(read.buffer)}
+            recipe, users = (
+                recipe_for(stage.node, stage.cost, large, recipes),
+                readers[stage.buffer],
+            )
             is_read_once_by_each = len(set(users)) == len(users)  # Unlike the input of a stencil.
-            if cost > COSTLIEST or len(sources) > 2 or not is_read_once_by_each:
-                continue
             elsewhere = set(users).difference(kernel.stages)
-            if len(sources) * len(elsewhere) <= 1 + len(elsewhere):
-                recipes[stage.buffer] = cost, sources, nodes
-                chosen |= nodes if elsewhere else set()
+            if is_read_once_by_each and recipe.pays(len(elsewhere)):
+                recipes[stage.buffer] = recipe
+                chosen |= recipe.nodes if elsewhere else set()
     return chosen
 
 
