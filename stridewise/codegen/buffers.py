@@ -69,7 +69,8 @@ class Placement:
         self.arrays_like: dict[Buffer, list[int]] = {model: [] for model in kinds.values()}
         for at, model in enumerate(self.models, len(inputs)):
             self.arrays_like[model].append(at)
-        self._counts = {b.nbytes for b in self.temporaries if not isinstance(b.nbytes, int)}
+        counts = {buffer.nbytes for buffer in self.temporaries}
+        self._counts: list[Index] = [count for count in counts if not isinstance(count, int)]
         self._plans: tuple[Plan, ...] = ()  # The latest first.
         self.parts = list(self.split(one_by_one=False))
 

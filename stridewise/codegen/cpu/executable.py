@@ -31,6 +31,10 @@ PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thre
 CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
+def default_target() -> Target:
+    return host()
+
+
 class Invocation(NamedTuple):
     """How one step runs."""
 
@@ -71,7 +75,7 @@ class Code(abc.ABC):
 
     def numbers(self, sizes: Sizes) -> tuple[Array, bool]:
         """What the driver needs to know of some sizes, and whether threads will share any work."""
-        numbers, is_parallel = [], False
+        numbers, is_parallel = list[int](), False
         for machine in self._machines:
             tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes)
             work //= machine.lanes
@@ -105,7 +109,7 @@ class Executable(Code):
         self, program: Program, eager: Collection[EagerKernel] = (), target: Target | None = None
     ) -> None:
         """The kernels in `eager` are called even if there is generated code for them."""
-        self._program, self.target = program, target or host()
+        self._program, self.target = program, target or default_target()
         calls = [step for step in program.steps if isinstance(step, Call)]
         called = {call for call in calls if not is_compilable(call) or call.kernel in eager}
         foreign = {*program.inputs, *results_of(called)}

@@ -19,9 +19,9 @@ import llvmlite
 import numpy as np
 
 from stridewise.codegen import disk_cache
-from stridewise.codegen.cpu import executable, jit
+from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL
-from stridewise.codegen.cpu.executable import Code
+from stridewise.codegen.cpu.executable import Code, default_target
 from stridewise.codegen.cpu.kernels import MachineKernel, planned_threads
 from stridewise.codegen.cpu.linking import Linked, Stub, compile_graph
 from stridewise.eager.capturing.source import PACKAGE
@@ -40,7 +40,7 @@ def code_for(graph: Graph) -> Code:
     key = key_for(structures.digest(structures.of(Excerpt.whole(graph))))
     if key is None:
         return compile_graph(graph)
-    known = [*structures.symbols(), *kernels_in(graph.nodes)]
+    known: list[Symbol | EagerKernel] = [*structures.symbols(), *kernels_in(graph.nodes)]
     if (data := disk_cache.load(key)) is not None:
         with contextlib.suppress(KernelGone):
             return Linked(graph, *_Reader(data, known).load())
@@ -54,7 +54,7 @@ def key_for(digest: str | None) -> str | None:
     if digest is None or pipeline.verifies_each_pass or not (source := _source_digest()):
         return None
     versions = llvmlite.__version__, np.__version__, sys.version
-    machine = repr(executable.host()), str(planned_threads())
+    machine = repr(default_target()), str(planned_threads())
     return disk_cache.key_for("graph", digest, source, *versions, *machine)
 
 
