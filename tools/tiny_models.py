@@ -7,6 +7,7 @@ It runs on whatever `torch` is, so call `stridewise.install_as_torch()` before i
 """
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
@@ -71,6 +72,34 @@ WIDTHS = _table({
     512: "max_position_embeddings n_positions",
 })  # fmt: skip
 
+_RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
+_RESNET["out_indices"] = [1, 2, 3, 4]
+# What some types need beside that, mostly because their defaults are incomplete.
+_SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "bit": {"num_groups": 2},
+    "conditional_detr dab-detr deformable_detr detr": {"backbone_config": _RESNET},
+    "cvt": {"embed_dim": [8, 12, 24], "depth": [1, 1, 1], "drop_path_rate": [0.0] * 3},
+    "bailing_hybrid kimi_linear": {"linear_head_dim": 8, "linear_num_heads": 4},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.25, "hidden_dim": 128},
+    "encodec": {"num_filters": 4},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary"},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "layoutlmv3": {"coordinate_size": 4, "shape_size": 8, "input_size": 64},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lilt": {"hidden_size": 48},
+    "llama4": {"vision_config": {"projector_input_dim": WIDTH, "projector_output_dim": WIDTH}},
+    "mamba2": {"head_dim": 16},
+    "mask2former maskformer": {"backbone_config": _RESNET, "feature_size": 64},
+    "mimi": {"upsample_groups": WIDTH, "num_filters": 4, "codebook_size": 16, "codebook_dim": 256},
+    "mistral4": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+}
+SPECIAL = {name: settings for names, settings in _SPECIAL.items() for name in names.split()}
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -91,6 +120,7 @@ RECIPES = (
     Recipe(groups_heads=False, keeps_depth=True),
     Recipe(narrows=False),
     Recipe(narrows=False, keeps_depth=True),
+    Recipe(groups_heads=False, scale=8),
 )
 
 
@@ -134,12 +164,15 @@ def new_model(model_type, recipe):
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
     default = model_class.config_class()
     settings = _shrunk(default, recipe)
+    for name, value in SPECIAL.get(model_type, {}).items():
+        is_part = isinstance(value, dict) and "model_type" not in value
+        settings[name] = settings.get(name, {}) | value if is_part else value
     with torch.device("meta"):
-        count = model_class(type(default)(**settings)).num_parameters()
+        count = model_class(type(default)(**copy.deepcopy(settings))).num_parameters()
     if count > MOST_PARAMETERS:
         raise NotTiny(f"it has {count} parameters")
     torch.manual_seed(0)
-    model = model_class(type(default)(**_shrunk(default, recipe))).float().eval()
+    model = model_class(type(default)(**settings)).float().eval()
     if model.can_generate() and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = 2
     _perturb(model)
@@ -228,8 +261,17 @@ def _candidate_inputs(model):
         if name in accepted
         for shape in shapes
     ]
+    if "grid_thw" in accepted:
+        return _patches(model.config, next(iter(accepted)))
     both = [text | signal for text in texts for signal in signals]
     return [each | decoder for each in (*both, *texts, *signals)]
+
+
+def _patches(config, name):
+    """An image that comes cut into patches, with the shape of their grid."""
+    size = getattr(config, "patch_size", 14)
+    shapes = [(16, 3 * size * size), (16, 6 * size * size), (16, 3, size, size)]
+    return [{name: noise(name, each), "grid_thw": torch.tensor([[1, 4, 4]])} for each in shapes]
 
 
 def _tokens(name, length):
