@@ -177,9 +177,11 @@ def main(argv: list[str] | None = None) -> None:
 
     try:
         model = load_model(args.model)
-        tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json")).compile()
+        tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json"))
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load the model {args.model}: {error}")
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     prompt = tokenizer.encode(args.prompt).ids
     if len(prompt) + args.tokens > model.config.n_positions:
         parser.error(

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import traceback
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ import platformdirs
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = 1e-3  # Of a tensor's largest element.
+MASKED = 1e30  # A number beyond this stands for infinity.
 NEW_TOKENS = 3
 MATCHES, DIFFERS, FAILS, LEFT_OUT = "matches", "differs", "fails", "left out"
 
@@ -32,22 +34,28 @@ def as_array(tensor):
     return tensor.detach().cpu().numpy().copy()
 
 
+def tensors_in(value, path):
+    if isinstance(value, (dict, list, tuple)):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(child, f"{path}[{key!r}]")
+    elif hasattr(value, "requires_grad"):
+        yield path, value
+
+
 def observe(model, inputs, generates):
     """All that is compared, by name."""
     import torch
-    from torch.utils import _pytree
 
     from tools.tiny_models import noise
 
     model.zero_grad()
     seen, loss = {}, 0
     results = model(**{name: torch.tensor(value) for name, value in inputs.items()})
-    for path, result in _pytree.tree_leaves_with_path(results):
-        if isinstance(result, torch.Tensor):
-            seen[name := f"output{_pytree.keystr(path)}"] = as_array(result)
-            if result.requires_grad:
-                is_masked = ~(result.abs() < 1e30)
-                loss = loss + (result.masked_fill(is_masked, 0) * noise(name, result.shape)).sum()
+    for name, result in tensors_in(results, "output"):
+        seen[name] = as_array(result)
+        if result.requires_grad:
+            is_masked = ~(result.abs() < MASKED)
+            loss = loss + (result.masked_fill(is_masked, 0) * noise(name, result.shape)).sum()
     if isinstance(loss, torch.Tensor):
         loss.backward()
     for name, weight in model.named_parameters():
@@ -81,17 +89,21 @@ def first_difference(seen, expected):
 
 def _magnitude(array):
     sizes = np.abs(array.astype(float))
-    return sizes[sizes < 1e30].max(initial=0)  # Larger ones stand for "masked".
+    return sizes[sizes < MASKED].max(initial=0)
 
 
-def record(model_type):
+def record(model_type, dtype):
     """What PyTorch makes of a type."""
     import torch
 
     from tools import tiny_models
 
     tiny = tiny_models.build(model_type)
-    model, inputs = tiny.model, {name: as_array(each) for name, each in tiny.inputs.items()}
+    model = tiny.model.to(getattr(torch, dtype))
+    inputs = {
+        name: as_array(each.to(model.dtype) if each.is_floating_point() else each)
+        for name, each in tiny.inputs.items()
+    }
     weights = {name: as_array(each) for name, each in model.state_dict().items()}
     expected = observe(model, inputs, generates=False)
     if not expected or any(np.isnan(each).any() for each in expected.values()):
@@ -108,13 +120,13 @@ def record(model_type):
     return MATCHES, (tiny.recipe, weights, inputs, expected)
 
 
-def compare(model_type, recorded, modes):
+def compare(model_type, dtype, recorded, modes):
     import torch
 
     from tools import tiny_models
 
     recipe, weights, inputs, expected = recorded
-    model = tiny_models.new_model(model_type, recipe)
+    model = tiny_models.new_model(model_type, recipe).to(getattr(torch, dtype))
     model.load_state_dict({name: torch.from_numpy(each) for name, each in weights.items()})
     for mode in modes:
         if mode == "compiled":
@@ -164,11 +176,15 @@ def chosen_types(arguments):
     return arguments.types or tiny_models.model_types()
 
 
+def path_of(model_type, arguments):
+    return arguments.cache / f"{model_type}.{arguments.dtype}.pickle"
+
+
 def run_pytorch(arguments):
     arguments.cache.mkdir(parents=True, exist_ok=True)
     for model_type in chosen_types(arguments):
-        if not (path := arguments.cache / f"{model_type}.pickle").exists():
-            outcome = isolated(record, model_type, seconds=arguments.seconds)
+        if not (path := path_of(model_type, arguments)).exists():
+            outcome = isolated(record, model_type, arguments.dtype, seconds=arguments.seconds)
             (partial := path.with_suffix(".partial")).write_bytes(pickle.dumps(outcome))
             partial.rename(path)
 
@@ -182,10 +198,15 @@ def run_stridewise(arguments):
     warnings.simplefilter("error", CompilerWarning)  # Or it would fall back, and match.
     stridewise.compile(stridewise.exp)(stridewise.ones(1))  # So that no fork loads the compiler.
     for model_type in types:
-        verdict, detail = pickle.loads((arguments.cache / f"{model_type}.pickle").read_bytes())
+        verdict, detail = pickle.loads(path_of(model_type, arguments).read_bytes())
         if verdict == MATCHES:
             verdict, detail = isolated(
-                compare, model_type, detail, arguments.modes, seconds=arguments.seconds
+                compare,
+                model_type,
+                arguments.dtype,
+                detail,
+                arguments.modes,
+                seconds=arguments.seconds,
             )
         else:
             verdict = LEFT_OUT
@@ -196,16 +217,18 @@ def run_stridewise(arguments):
         f"{counts[MATCHES]} of {compared} types match, {counts[DIFFERS]} differ and "
         f"{counts[FAILS]} fail; {counts[LEFT_OUT]} are left out"
     )
-    return int(counts[MATCHES] < compared)
+    return int(counts[MATCHES] < (len(arguments.types) or compared))
 
 
 def main():
     version = importlib.metadata.version("transformers")
-    cache = platformdirs.user_cache_path("stridewise-sweep") / version
+    sources = zlib.crc32(Path(__file__).read_bytes() + (ROOT / "tools/tiny_models.py").read_bytes())
+    cache = platformdirs.user_cache_path("stridewise-sweep") / f"{version}-{sources:x}"
     modes = ["eager", "compiled"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", help="by default, all")
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--oracle", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--cache", type=Path, default=cache, help="for PyTorch's results")
     parser.add_argument("--seconds", type=int, default=300, help="the limit for one type")
@@ -217,8 +240,8 @@ def main():
 
         import_torchvision()
         return run_pytorch(arguments)
-    options = [f"--cache={arguments.cache}", f"--seconds={arguments.seconds}", *arguments.types]
-    command = [arguments.oracle, "-m", "tools.sweep_models", "--record", *options]
+    options = [f"--{name}={vars(arguments)[name]}" for name in ("cache", "dtype", "seconds")]
+    command = [arguments.oracle, "-m", "tools.sweep_models", "--record", *options, *arguments.types]
     return subprocess.run(command, cwd=ROOT).returncode or run_stridewise(arguments)
 
 

@@ -36,7 +36,6 @@ PLACEHOLDERS = {
     "torch._C": "Graph Node ScriptFunction ScriptModule Value _ExcludeDispatchKeyGuard",
     "torch._custom_ops": "custom_op get_ctx impl impl_abstract",
     "torch._dynamo": "OptimizedModule explain export optimize",
-    "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._subclasses": "FakeTensor FakeTensorMode",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",

@@ -8,6 +8,7 @@ import importlib
 import importlib.metadata
 import typing
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -152,6 +153,8 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
         "maybe_mark_dynamic": _ignored,
         "reset": compiler.reset,
     },
+    # It lets `vmap` index by a batched number, which ours does anyway.
+    "torch._dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": nullcontext},
     # Programs may set any switch of PyTorch's compilers, and none has an effect.
     "torch._dynamo.config": {"cache_size_limit": 8, "recompile_limit": 8, "suppress_errors": False},
     "torch._inductor.config": {"cpp": SimpleNamespace(), "triton": SimpleNamespace()},

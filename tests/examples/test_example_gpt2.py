@@ -6,7 +6,7 @@ import pytest
 import stridewise as torch
 
 pytest.importorskip("huggingface_hub")
-pytest.importorskip("tokenizers", minversion="1")
+pytest.importorskip("tokenizers")
 
 from examples import gpt2
 
