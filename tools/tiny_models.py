@@ -74,11 +74,14 @@ WIDTHS = _table({
 
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}
 _RESNET["out_indices"] = [1, 2, 3, 4]
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
 # What some types need beside that, mostly because their defaults are incomplete.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "bit": {"num_groups": 2},
-    "conditional_detr dab-detr deformable_detr detr": {"backbone_config": _RESNET},
+    "conditional_detr dab-detr deformable_detr detr table-transformer": {
+        "backbone_config": _RESNET
+    },
     "cvt": {"embed_dim": [8, 12, 24], "depth": [1, 1, 1], "drop_path_rate": [0.0] * 3},
     "bailing_hybrid kimi_linear": {"linear_head_dim": 8, "linear_num_heads": 4},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -97,6 +100,8 @@ _SPECIAL = {
     "mimi": {"upsample_groups": WIDTH, "num_filters": 4, "codebook_size": 16, "codebook_dim": 256},
     "mistral4": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
+    "perceiver": {"num_latents": 8, "d_latents": WIDTH, "num_self_attends_per_block": 2},
+    "qwen2_vl qwen2_5_vl": {"text_config": {"rope_parameters": _THREE_AXES}},
 }
 SPECIAL = {name: settings for names, settings in _SPECIAL.items() for name in names.split()}
 
