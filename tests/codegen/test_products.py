@@ -195,3 +195,30 @@ def test_long_sums_keep_their_precision(layout):
         torch.ones(depth), weights if layout == "rows" else weights.t()
     )
     torch.testing.assert_close(result, torch.full((300,), depth / 10), rtol=2e-5, atol=0)
+
+
+def repeat_heads(x, times):
+    return x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
+
+
+@pytest.mark.parametrize("left", [(2, 6, 1, 8), (2, 6, 5, 8), (6, 3, 8), (2, 1, 3, 8), (3, 8)])
+def test_repeated_heads_are_not_copied(left):
+    def scores(query, keys):
+        return query @ repeat_heads(keys, 3).mT
+
+    rng, compiled = np.random.default_rng(0), torch.compile(scores)
+    query = matrix(rng, left, "rows", torch.float32)
+    for length in (9, 10, 23):
+        keys = matrix(rng, (2, 2, length, 8), "rows", torch.float32)
+        assert torch.equal(compiled(query, keys), scores(query, keys))
+    assert [each.ir.name for each in torch.explain(scores)(query, keys).kernels] == ["dot"]
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_few_rows_by_a_weight_that_is_beyond_the_cache(at_end):
+    rng, compiled = np.random.default_rng(0), torch.compile(torch.matmul)
+    with fenced_memory(at_end=at_end):
+        weight = matrix(rng, (300, 333), "columns", torch.float32)
+        for rows in (14, 7, 2, 45):
+            x = matrix(rng, (rows, 300), "rows", torch.float32)
+            assert torch.equal(compiled(x, weight), x @ weight)

@@ -9,8 +9,8 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.spec import Spec
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
-from stridewise.ir.index_maps import Order, Shape
-from stridewise.ir.symbolic import hint
+from stridewise.ir.index_maps import Order, Position, Shape
+from stridewise.ir.symbolic import Quotient, hint
 from stridewise.passes.graph.reductions import TINY
 from stridewise.passes.graph.simplify import broadcast, view
 
@@ -65,6 +65,8 @@ def expand_matmuls(graph: Graph) -> Graph:
 
 def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
     """The product's dimensions are the result's, and then the one that is summed."""
+    if grouped := _in_groups(graph, a, b, shape):
+        return grouped
     *batch, rows, columns = shape
     depth, rank, dtype = a.shape[-1], len(shape), dtypes.computed_in(a.dtype)
     order = tuple(range(rank))
@@ -80,6 +82,41 @@ def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
     b = view(graph, graph.convert(b, dtype), right, index_maps.within(b.shape, (*at, k, column)))
     product = sum_of_products(graph, a, b, [rank], order)
     return view(graph, product, shape, (*index_maps.coordinates(shape), 0))
+
+
+def _in_groups(graph: Graph, a: Node, b: Node, shape: Shape) -> Node | None:
+    """The product without a copy, if `b` repeats each matrix, as heads of keys are repeated.
+
+    A batch dimension is split into groups and their members, along which `b` is a broadcast.
+    """
+    copy = b.inputs[0] if b.operation.is_view else b
+    if not (copy.is_copy and copy.inputs[0].operation.is_view):
+        return None
+    (repeated,), at = copy.inputs, index_maps.coordinates(b.shape)
+    inside = b.attrs["map"] if b is not copy else at
+    source = repeated.inputs[0]
+    address = index_maps.address(
+        index_maps.apply(repeated.attrs["map"], repeated.shape, inside), source.strides
+    )
+    divisions = {atom for atom in symbolic.atoms_of(address) if atom.parts() and atom.axes}
+    if len(divisions) != 1 or not isinstance(group := divisions.pop(), Quotient):
+        return None
+    members, dim = group.divisor, at.index(group.dividend) - len(at) if group.dividend in at else 0
+    if dim >= -2 or shape[dim] % members != 0 or shape[dim] // members == 1:
+        return None
+
+    def split(node: Node, source: Node, position: Position) -> Node:
+        if len(node.shape) < -dim:
+            return node
+        halves = (1, 1) if node.shape[dim] == 1 else (shape[dim] // members, members)
+        finer = (*node.shape[:dim], *halves, *node.shape[dim + 1 :])
+        at = index_maps.coordinates(finer)
+        merged = (*at[: dim - 1], at[dim - 1] * members + at[dim], *at[dim + 1 :])
+        return view(graph, source, finer, index_maps.apply(position, node.shape, merged))
+
+    a, b = split(a, a, index_maps.coordinates(a.shape)), split(b, repeated, inside)
+    finer = (*shape[:dim], shape[dim] // members, members, *shape[dim + 1 :])
+    return graph.reshape(_matmul(graph, a, b, finer), shape)
 
 
 def laid_out(graph: Graph, node: Node, dims: Sequence[int]) -> Node:

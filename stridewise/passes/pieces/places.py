@@ -71,12 +71,17 @@ def _stored(graph: Graph, masks: list[Node]) -> tuple[set[Node], set[Node], set[
             if node.op != "iota" and constant.issuperset(node.inputs):
                 constant.add(node)
         for operand in node.inputs if node.op == "call" else ():
-            while operand.operation.is_view:
+            while operand.operation.is_view or _repeats(operand):
                 operand = operand.inputs[0]
             stored.add(operand)
     # Each piece must see these for itself: to fold them, and to prove that a mask is causal.
     copied = constant.union(graph.behind(known.intersection(masks)) if masks else ())
     return roots, stored, also_stored(graph, stored) - copied
+
+
+def _repeats(node: Node) -> bool:
+    """Whether it is a copy of a broadcast, which a product may be able to do without."""
+    return node.is_copy and typical_numel(node.shape) > typical_numel(node.origin.shape)
 
 
 def _anchors(graph: Graph, roots: set[Node], shared: set[Node]) -> list[Anchor]:

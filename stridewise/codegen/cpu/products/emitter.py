@@ -24,6 +24,8 @@ from stridewise.ir import symbolic
 from stridewise.ir.loops import iterations
 from stridewise.ir.symbolic import Index
 
+DEEP = 256  # From this depth on, storing a tile's sums one by one costs next to nothing.
+
 
 class ProductEmitter(Frame):
     """Rows and columns count from the corner of the task's block."""
@@ -85,19 +87,26 @@ class ProductEmitter(Frame):
 
     def _dots(self) -> None:
         left, right, sums = self.left, self.right, self.scratch(*self.schedule.block[:2])
-        # When each column is read once, memory is quickest with a long stream for each of a tile's.
-        is_spread = symbolic.greatest(self.schedule.sizes[0]) <= left.tile
+        rows_in_all, _, depth = self.schedule.sizes
+        is_one_pass = symbolic.greatest(rows_in_all) <= left.tile
+        is_paced = self.schedule.prefetches and not is_one_pass
+        # Memory is quickest with a long stream for each of a tile's columns.
+        is_spread = is_one_pass or (is_paced and symbolic.hint(depth) >= DEEP)
         spacing = (right.count + (right.tile - 1)) // right.tile
         end, step = (spacing, 1) if is_spread else (right.count, right.tile)
         next_tile = self.index(step * (right.factor.side.stride or 0))
+        if (
+            is_paced
+        ):  # Each tile of rows fetches a share of the next columns, so memory never rests.
+            share = self.depth.like(1 << 16) // ((left.count + (left.tile - 1)) // left.tile)
 
         def of_row(at: int, k: Value, mask: Value | None) -> Value:
             return left.vector(left.at(rows[at], k), mask)
 
         def of_column(at: int, k: Value, mask: Value | None) -> Value:
-            address = right.at(columns[at], k)
-            address.offset(next_tile, right.element).prefetch()
-            return right.vector(address, mask)
+            ahead = (row // left.tile * self.depth + k) * share >> 16 if is_paced else k
+            right.at(columns[at], ahead).offset(next_tile, right.element).prefetch()
+            return right.vector(right.at(columns[at], k), mask)
 
         with self.function.loop(0, end, step) as first:
             places = [first + (spacing * at if is_spread else at) for at in range(right.tile)]

@@ -28,15 +28,15 @@ LN2, LOG2_E = math.log(2), math.log2(math.e)
 
 
 def exp(x: Value) -> Value:
-    x = _bounded(x, by_precision(x, 105, 750))
+    x, vanishes = _bounded(x, by_precision(x, 105, 750))
     n, index = nearest(x, LOG2_E, _steps(x))
-    return _assemble(n, index, remainder(x, n, fitted("ln2", x)))
+    return _assemble(n, index, remainder(x, n, fitted("ln2", x)), vanishes)
 
 
 def exp2(x: Value) -> Value:
-    x = _bounded(x, by_precision(x, 152, 1080))
+    x, vanishes = _bounded(x, by_precision(x, 152, 1080))
     n, index = nearest(x, 1, _steps(x))
-    return _assemble(n, index, (x - n) * LN2)
+    return _assemble(n, index, (x - n) * LN2, vanishes)
 
 
 def expm1(x: Value) -> Value:
@@ -85,19 +85,23 @@ def _steps(x: Value) -> int:
     return avx512.table_size(x) if avx512.is_available(x) else 1
 
 
-def _bounded(x: Value, limit: float) -> Value:
-    x = at_least(x, -limit)
+def _bounded(x: Value, limit: float) -> tuple[Value, Value | None]:
+    """An argument that is safe to reduce, and any lanes whose result is to be made zero."""
+    if not avx512.is_available(x):
+        return at_most(at_least(x, -limit), limit), None
     # A huge `x` leaves nonsense in `r`. But the short polynomial is positive everywhere, so the
     # scaling of AVX-512 still overflows to the right infinity.
-    return x if avx512.is_available(x) else at_most(x, limit)
+    return x, x < -limit
 
 
-def _assemble(n: Value, index: Value, r: Value) -> Value:
+def _assemble(n: Value, index: Value, r: Value, vanishes: Value | None) -> Value:
     """`2**n * exp(r)`."""
-    if not avx512.is_available(r):
+    if vanishes is None:
         return _scale(polynomial(r, fitted("exp", r)), n)
     power = avx512.look_up(fitted("powers_of_two", r), index, r)
-    return _scale(fma(power * r, polynomial(r, fitted("short_expm1", r)), power), n)
+    mantissa = fma(power * r, polynomial(r, fitted("short_expm1", r)), power)
+    # To underflow takes Intel's processors a hundred cycles, and every masked score would.
+    return _scale(vanishes.select(r.like(0), mantissa), n)
 
 
 def _scale(x: Value, n: Value) -> Value:
