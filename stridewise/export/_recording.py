@@ -36,6 +36,7 @@ class StrictRecorder(AdmittingTracer):
     """Checks on values become part of the trace, since there are no values to check."""
 
     is_exporting = True
+    followed = ("copy",)  # Other ranges might hold only at the sizes that are sampled.
 
     def __init__(self) -> None:
         super().__init__(Step())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from stridewise.eager.capturing.source import SourceLine
+from stridewise.eager.capturing.symbols import Symbolic
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.primitive import Primitive
@@ -108,6 +109,11 @@ class Node:
         return call.attrs["kernel"].primitive.name if call else None
 
 
+def number_key(number: Any) -> object:
+    """0.0 and -0.0 are equal but not the same, and NaN is the same but not equal."""
+    return id(number) if isinstance(number, Symbolic) else repr(number)
+
+
 def usual_specs(inputs: Sequence[Node]) -> tuple[Spec, ...]:
     """What an eager kernel is taken to have been recorded with, if nothing says otherwise."""
     return tuple(make_spec(tuple(map(symbolic.hint, x.shape)), x.dtype) for x in inputs)
@@ -138,8 +144,7 @@ class Graph:
         order = index_maps.natural_order(shape) if order is None else order
         node = Node(op, tuple(inputs), shape, dtype, order, attrs, self.source)
         if not unique and op not in IMPURE:
-            # 0.0 and -0.0 are equal but not the same, and NaN is the same but not equal.
-            details = repr(attrs["value"]) if op == "constant" else tuple(attrs.items())
+            details = number_key(attrs["value"]) if op == "constant" else tuple(attrs.items())
             known = self._known.setdefault((op, node.inputs, shape, dtype, order, details), node)
             if known is not node:
                 return known

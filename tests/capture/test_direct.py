@@ -231,38 +231,36 @@ def test_random_stream_is_that_of_eager():
 
 
 def with_state():
-    log, counter, rates = [], [0], iter(range(100))
-    array = np.ones(3)
+    seen, rates, array = set(), iter(range(100)), np.ones(3)
 
-    def appends(x):
-        log.append(1)
-        return x + len(log)
+    def adds(x):
+        seen.add(len(seen))
+        return x + len(seen)
 
-    def counts(x):
-        counter[0] += 1
-        return x + counter[0]
+    def breaks_after_a_write(x):
+        x.mul_(1)
+        return x + 1 if x.sum() > 0 else x
 
     def seeds(x):
         torch.manual_seed(0)
         return x + torch.rand(3)
 
     def imports(x):
-        import math
-
-        return x + math.e
+        with contextlib.suppress(ImportError):
+            import no_such_module  # noqa: F401
+        return x + 1
 
     return {
-        "appends": (appends, "changes Python objects"),
-        "counts": (counts, "changes Python objects"),
+        "adds": (adds, "changes Python objects"),
         "seeds": (seeds, "manual_seed`"),
         "imports": (imports, "import"),
         "iterator": (lambda x: x + next(rates), "`rates`"),
         "array": (lambda x: x + float(array[0]), "ndarray"),
         "random": (lambda x: x + random.random() * 0, "`random`"),
-        "item": (lambda x: x + x[1].item(), "item()"),
-        "break": (lambda x: x + 1 if x.sum() > 0 else x, "bool()"),
+        "item": (lambda x: x + torch.rand(()).item() * 0, "item()"),
+        "break": (breaks_after_a_write, "bool()"),
         "offset": (lambda x: x + x.storage_offset(), "storage_offset"),
-        "constant": (lambda x: torch.tensor([1.0, 2.0]), "neither its graph nor a guard"),
+        "constant": (lambda x: torch.tensor([1.0, 2.0]).add_(x[0]), "made from Python data"),
     }
 
 

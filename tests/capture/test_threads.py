@@ -1,5 +1,6 @@
 """Threads keep every update that they would keep in eager mode."""
 
+import itertools
 import sys
 
 import pytest
@@ -40,16 +41,17 @@ WRITES = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", WRITES)
 def test_writes_to_separate_parts_of_one_tensor(name, dtype, tier):
-    table, write, log = torch.zeros(4, 2000, dtype=dtype), WRITES[name], []
+    table, write, log = torch.zeros(4, 2000, dtype=dtype), WRITES[name], itertools.count()
     direct = torch.compile(write)
-    replayed = torch.compile(lambda table, row: (log.append(None), write(table, row)))
+    replayed = torch.compile(lambda table, row: (next(log), write(table, row)))
     callers = {"direct": [direct] * 4, "replay": [replayed] * 4, "mixed": [direct, replayed] * 2}
     in_threads(lambda k: [callers[tier][k](table, torch.tensor([k])) for _ in range(CALLS)], 4)
     assert (table == CALLS).all()
 
 
 def test_backward_passes_in_every_tier_reach_one_gradient():
-    weight, x, log = torch.zeros(100_000, requires_grad=True), torch.ones(100_000), []
+    weight, x = torch.zeros(100_000, requires_grad=True), torch.ones(100_000)
+    log = itertools.count()
 
     def step():
         (weight * x).sum().backward()
@@ -59,6 +61,6 @@ def test_backward_passes_in_every_tier_reach_one_gradient():
         direct()
     weight.grad.zero_()
     before = torch.stats(direct).direct_calls
-    callers = [step, direct, direct, torch.compile(lambda: (log.append(None), step()))]
+    callers = [step, direct, direct, torch.compile(lambda: (next(log), step()))]
     in_threads(lambda k: [callers[k]() for _ in range(CALLS)], 4)
     assert (weight.grad == 4 * CALLS).all() and before

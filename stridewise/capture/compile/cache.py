@@ -27,6 +27,16 @@ PATIENCE = 32  # After so many calls that had to compile, most calls must stop n
 _NUMBER = operator.attrgetter("number")
 
 
+class WastedRuns:
+    """Counts the entries that missed only after running a graph."""
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    def count(self) -> None:
+        self.total += 1
+
+
 class TraceCache:
     """A function's trie of traces, their code, and the counts that `stats` reports."""
 
@@ -40,6 +50,7 @@ class TraceCache:
         self.steps = 0
         self.calls = self.direct_calls = 0
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
+        self.wasted_runs = WastedRuns()
         self.gave_up = False
         self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import cachetools
@@ -100,6 +101,22 @@ class CompiledGraph:
         return run_verified(self.graph, launch, witnesses, inputs)
 
 
+class ResizableGraph:
+    """A graph with symbolic sizes, for whose every value one variant's code is right."""
+
+    def __init__(self, graph: Graph, device: Device, variant: Variant, match: sizes.Match) -> None:
+        self.device, self.variant, self.match = device, variant, match
+        called = {each.kernel for each in variant.executable.placement.calls}
+        pairs = zip(variant.kernels, eager_kernels(graph))
+        self._kernels = {key: own for key, own in pairs if key in called}
+
+    def launch(self, resize: Callable[[Any], Any]) -> Resumable:
+        generator = generator_for(self.device)
+        callees = {key: generator.callee(resize(own)) for key, own in self._kernels.items()}
+        binding = resize(self.match).binding()
+        return generator.launch(self.variant.executable, binding, callees, False)
+
+
 class Compiler:
     """Compiles the graphs of one function. The options mean what they do in `compile`."""
 
@@ -129,6 +146,18 @@ class Compiler:
             self.log.graphs_compiled += 1
             self.log.kernels_compiled += jit.Library.compiled - before
             return compiled
+
+    def resizable(
+        self, graph: Graph, device: Device, sample: CompiledGraph
+    ) -> ResizableGraph | None:
+        """The code of a sample, for a graph that has symbolic numbers where that has plain ones."""
+        variant = sample.variant
+        with jit.LOCK:
+            seen = [each for _, each in self._seen.get((device.type, sizes.structure(graph)), ())]
+        if sample.runner is None or variant is None or variant not in seen:
+            return None
+        match = variant.template.match(graph)
+        return match and ResizableGraph(graph, device, variant, match)
 
     def graphs(self) -> list[Graph]:
         """Those that were compiled, and are still remembered."""

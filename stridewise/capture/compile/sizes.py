@@ -8,12 +8,12 @@ code only if the polynomials give every one of its numbers.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.codegen.launch import Binding
-from stridewise.eager.core.dtypes import cast_number
+from stridewise.eager.core.dtypes import DType, cast_number
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node
@@ -30,8 +30,8 @@ def structure(graph: Graph) -> tuple[Any, ...]:
     def skeleton(node: Node) -> tuple[Any, ...]:
         attrs = node.attrs
         # Sizes 0 and 1 and strides 0 and 1 decide how loops are built, so they are kept.
-        shape = tuple([min(symbolic.hint(size), 2) for size in node.shape])
-        strides = tuple([max(-2, min(stride, 2)) for stride in attrs.get("strides", ())])
+        shape = tuple([_capped(symbolic.hint(size)) for size in node.shape])
+        strides = tuple(map(_capped, attrs.get("strides", ())))
         details = [attrs.get(name) for name in ("dims", "position", "accumulate")]
         kind = built_in(node) if node.call is node else node.is_undefined
         inputs = tuple([places[each] for each in node.inputs])
@@ -41,8 +41,20 @@ def structure(graph: Graph) -> tuple[Any, ...]:
     return *map(skeleton, graph.nodes), *results, *[order for _, order in graph.outputs]
 
 
+def _capped(number: int) -> int:
+    return 2 if number >= 2 else -2 if number <= -2 else int(number)
+
+
 def literals(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "constant"]
+
+
+class Match(NamedTuple):
+    sizes: dict[Symbol, int]
+    numbers: list[tuple[Any, DType]]
+
+    def binding(self) -> Binding:
+        return Binding(self.sizes, [np.array(cast_number(*each)) for each in self.numbers])
 
 
 class Template:
@@ -66,20 +78,22 @@ class Template:
         self.graph.outputs = [(copies[node], order) for node, order in model.outputs]
         self.graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
 
-    def bind(self, graph: Graph) -> Binding | None:
+    def match(self, graph: Graph) -> Match | None:
         """What makes this template into a graph of its structure; None if nothing does."""
         integers = [each for node in graph.nodes for each in integers_of(node.shape, node.attrs)]
-        wanted: set[tuple[Index, Any]] = set(zip(self._integers, integers))
+        wanted: dict[tuple[Index, Any], None] = dict.fromkeys(zip(self._integers, integers))
         sizes = {symbol: value for index, value in wanted if (symbol := self._symbols.get(index))}
         if not all(symbol.least <= value <= symbol.most for symbol, value in sizes.items()):
             return None
         if any(symbolic.evaluate(index, sizes) != value for index, value in wanted):
             return None
         numbers = literals(graph)
-        if any(fixed not in (None, repr(x.number)) for fixed, x in zip(self._constants, numbers)):
+        if any(fixed and fixed != repr(x.number) for fixed, x in zip(self._constants, numbers)):
             return None
-        given = [np.array(cast_number(x.number, x.dtype)) for x in self._varying(numbers)]
-        return Binding(sizes, given)
+        return Match(sizes, [(x.number, x.dtype) for x in self._varying(numbers)])
+
+    def bind(self, graph: Graph) -> Binding | None:
+        return (match := self.match(graph)) and match.binding()
 
     def _varying(self, numbers: list[Node]) -> list[Node]:
         return [node for node, fixed in zip(numbers, self._constants) if fixed is None]

@@ -21,7 +21,7 @@ from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import own, wrap
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array
-from stridewise.ir.graph import Graph, Node
+from stridewise.ir.graph import Graph, Node, number_key
 from stridewise.passes.graph import partition
 
 
@@ -43,6 +43,7 @@ class CompiledTrace:
         numbers: Sequence[Any],
         varying: frozenset[int],
         shared: dict[Any, Any],
+        choose_kept: Callable[..., list[Node]] = partition.choose_kept,
     ) -> None:
         """`shared` has one copy of each part that the function's other traces may have too."""
         self.varying: frozenset[int] = shared.setdefault(varying, varying)
@@ -51,25 +52,24 @@ class CompiledTrace:
         graph, windows, variables, constants = translation
         self.windows: list[Window] = [shared.setdefault(each, each) for each in windows]
         self.variables: list[int] = [shared.setdefault(at, at) for at in variables]
-        # By their text, which tells 1 from 1.0, and 0.0 from -0.0.
         self.constants: list[tuple[int, Any]] = [
-            shared.setdefault((at, repr(numbers[at])), (at, numbers[at])) for at in constants
+            shared.setdefault((at, number_key(numbers[at])), (at, numbers[at])) for at in constants
         ]
         # Results go to the outputs' and then the saved storages, at these places among them.
         self.stored = list(range(len(demand.outputs)))
         self.recomputed: list[int] = []
         self.method: Method | None = None
         self.saved_bytes = self.kept_bytes = 0
-        self._kept: list[tuple[int, Spec]] = []  # By their place among the inputs and results.
+        self.kept: list[tuple[int, Spec]] = []  # By their place among the inputs and results.
         if demand.saved:
-            self._split_off_recipe(graph, demand)
+            self._split_off_recipe(graph, demand, choose_kept)
         self.compiled = compiler(graph, self.device)
 
-    def _split_off_recipe(self, graph: Graph, demand: Demand) -> None:
+    def _split_off_recipe(self, graph: Graph, demand: Demand, choose_kept: Any) -> None:
         versions, nodes = demand.outputs + demand.saved, [node for node, _ in graph.outputs]
         visible, saved = nodes[: len(demand.outputs)], nodes[len(demand.outputs) :]
         in_memory = {*graph.inputs, *visible} - graph.writes.keys()
-        kept = partition.choose_kept(graph, saved, in_memory)
+        kept = choose_kept(graph, saved, in_memory)
         unclaimed = set(kept) - in_memory
         self.saved_bytes = sum(map(partition.nbytes, saved))
         self.kept_bytes = sum(map(partition.nbytes, unclaimed))
@@ -85,7 +85,7 @@ class CompiledTrace:
         places = {node: at for at, node in enumerate(graph.inputs + results)}
         devices = [each.spec.device for each in self.windows] + [CPU] * len(self.variables)
         devices += [self.device] * len(results)
-        self._kept = [(places[node], spec_of(node).on(devices[places[node]])) for node in kept]
+        self.kept = [(places[node], spec_of(node).on(devices[places[node]])) for node in kept]
 
     def changed(self, numbers: Sequence[Any]) -> list[int]:
         """The positions of the numbers that are no longer what was built in."""
@@ -122,7 +122,7 @@ class CompiledTrace:
         """
         assert self.method is not None
         first_result, kept, windows = len(self.windows) + len(self.variables), [], iter(places)
-        for at, spec in self._kept:
+        for at, spec in self.kept:
             if at < len(self.windows):
                 storage, offset = next(windows)
                 is_shared = storage.sharing is not None and storage.sharing.is_live()
@@ -134,8 +134,12 @@ class CompiledTrace:
                 kept.append(own(arrays[at], spec))
         return Recipe(self.method, kept, [storages[at] for at in self.recomputed], new_recorder)
 
+    def count_arrays(self) -> int:
+        """No fewer than a call's arguments and results."""
+        return max([at + 1 for at, _ in self.kept], default=0)
+
     def kept_windows(self, inputs: Sequence[Input]) -> list[tuple[Storage, int]]:
-        windows = [self.windows[at] for at, _ in self._kept if at < len(self.windows)]
+        windows = [self.windows[at] for at, _ in self.kept if at < len(self.windows)]
         return [(inputs[w.number].storage, inputs[w.number].offset + w.start) for w in windows]
 
 

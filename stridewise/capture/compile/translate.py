@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from stridewise.capture.replay.rematerialization import RECALL
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import Tracer
+from stridewise.eager.capturing.symbols import computed, is_evidently
 from stridewise.eager.core import autocast, dtypes, layout
 from stridewise.eager.core.dtypes import DType, cast_number, computed_in
 from stridewise.eager.core.elementwise import Elementwise
@@ -67,7 +68,7 @@ def translate(
     used = [step.numbers_before + at for step in steps for at in range(step.count_numbers())]
     variables = [at for at in used if at in varying]
     for at in variables:
-        translator.variables[at] = graph.input((), NUMBER_DTYPES[type(numbers[at])])
+        translator.variables[at] = graph.input((), NUMBER_DTYPES[numbers[at].__class__])
     for step in steps:
         graph.source = step.source
         translator.add(step)
@@ -149,7 +150,7 @@ class Translator:
         value = self.numbers[position]
         # Not shared yet: a size that happens to equal another number must not make a new structure.
         return self.variables.get(position) or self.graph.add(
-            "constant", (), (), NUMBER_DTYPES[type(value)], unique=True, value=value
+            "constant", (), (), NUMBER_DTYPES[value.__class__], unique=True, value=value
         )
 
     def read(self, use: Use) -> Node:
@@ -160,7 +161,7 @@ class Translator:
 
     def _strided(self, source: Node, shape: Shape, strides: Strides, offset: int = 0) -> Node:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
-        if (shape, strides, offset) == (source.shape, source.strides, 0):
+        if is_evidently((offset, *strides, *shape), (0, *source.strides, *source.shape)):
             return source
         order = index_maps.order_of(shape, [abs(stride) for stride in strides])
         return self.graph.add(
@@ -263,8 +264,7 @@ class Translator:
         if value is None:
             return self._filled(None, spec)
         if value.number is not None:
-            exact = local.state.quietly(cast_number, value.number, spec.dtype)
-            return self._filled(exact.item(), spec)
+            return self._filled(computed(_rounded, value.number, spec.dtype), spec)
         return self._broadcast(self._converted(value, spec.dtype), spec.shape)
 
     def _iota(self, spec: Spec, like: Spec) -> Node:
@@ -301,6 +301,10 @@ class Translator:
         if not operands[0].numel:
             return self._convert(spec, target)
         return self.graph.scatter(target, operands, order_of(spec), accumulate)
+
+
+def _rounded(number: Any, dtype: DType) -> Any:
+    return local.state.quietly(cast_number, number, dtype).item()
 
 
 def spec_of(node: Node) -> Spec:

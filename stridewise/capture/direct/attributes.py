@@ -16,6 +16,7 @@ from stridewise.eager.core.tensor import Tensor
 # What a class shows of itself. The others lead past the guards, as `__dict__` does.
 CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__mro__", "__bases__")
 HARMLESS_FIELDS = ("__class__", "__name__", "__qualname__", "__doc__", "args", "value")
+_TYPE_EXPRESSIONS = (types.UnionType, types.GenericAlias)
 
 
 class Attributes:
@@ -92,12 +93,17 @@ class Attributes:
             self._pin(member, name)
         elif name == "__dict__" and not issubclass(kind, type):
             self.table_of(owner)
-        elif name != "__class__":  # The type is guarded already.
+        elif name != "__class__" and kind is not types.CodeType:  # These are guarded already.
             _refuse_internals(member, name)
             home = member.__objclass__
             if issubclass(kind, type) and name in CLASS_FIELDS:
                 self._guards.guard_class(owner)
-            elif natives.is_mutable(home) or home in natives.FIELDS or home in natives.SCALARS:
+            elif (
+                natives.is_mutable(home)
+                or home in _TYPE_EXPRESSIONS
+                or home in natives.FIELDS
+                or home in natives.SCALARS
+            ):
                 self._guards.read_field(owner, member)
             elif name not in HARMLESS_FIELDS:
                 raise NotProved(f"no guard covers what `.{name}` shows")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from stridewise.capture.direct.script import NotProved
@@ -25,6 +26,13 @@ _INERT = """
     STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST SWAP WITH_EXCEPT_START YIELD_VALUE
 """
 INERT = frozenset(_INERT.split())
+# These take the truth of a value.
+_TESTS = """
+    TO_BOOL UNARY_NOT JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE
+    POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE
+    POP_JUMP_BACKWARD_IF_TRUE
+"""
+TESTS = frozenset(_TESTS.split())
 _NEVER_CONTINUE = (
     "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD",
     "JUMP_BACKWARD_NO_INTERRUPT",
@@ -38,6 +46,8 @@ class Instruction(NamedTuple):
     meaning: object  # The name or the operator that the argument stands for.
     top: int  # How many of the frame's slots are in use before it: variables, and then the stack.
     effect: int  # How that changes.
+    next: int | None  # The offset that follows it.
+    has_keywords: bool  # For a call.
 
 
 class Analysis:
@@ -51,14 +61,18 @@ class Analysis:
         self._following: dict[int, set[int]] = {}
         self.instructions: dict[int, Instruction] = {}
         variables = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+        calls = [each for each in self._all.values() if each.opname in ("KW_NAMES", "CALL")]
+        with_keywords = {b.offset for a, b in itertools.pairwise(calls) if a.opname == "KW_NAMES"}
         for offset, depth in self._depths(code).items():
             each = self._all[offset]
             while each.opname == "EXTENDED_ARG":  # It may be traced in place of what it extends.
                 each = self._all[self._next[each.offset]]
             if each.opname not in INERT:
                 meaning = each.argval if each.opcode in dis.hasname else each.argrepr
+                stack = variables + depth, _effect(each, False)
+                around = self._next.get(each.offset), each.offset in with_keywords
                 self.instructions[offset] = Instruction(
-                    each.opname, each.arg or 0, meaning, variables + depth, _effect(each, False)
+                    each.opname, each.arg or 0, meaning, *stack, *around
                 )
 
     def can_follow(self, earlier: int, later: int) -> bool:
@@ -76,9 +90,10 @@ class Analysis:
             self._following[earlier] = found
         return later in self._following[earlier]
 
-    def raises_again(self, offset: int) -> bool:
-        """Then the frame is left from where the exception was first raised."""
-        return self._all[offset].opname == "RERAISE"
+    def can_raise_from(self, instruction: int, offset: int) -> bool:
+        """An exception leaves from the end of a call, or from where it was first raised."""
+        is_inside = instruction < offset < self._next.get(instruction, 0)
+        return is_inside or self._all[instruction].opname == "RERAISE"
 
     def _successors(self, offset: int) -> list[int]:
         found = [each.target for each in self._handlers if each.start <= offset < each.end]
@@ -122,6 +137,11 @@ analysis_of = functools.lru_cache(maxsize=1024)(Analysis)
 def count_parameters(code: CodeType) -> int:
     stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return code.co_argcount + code.co_kwonlyargcount + stars
+
+
+def has_returned(frame: FrameType) -> bool:
+    """Whether a frame that is being left has a result, and not an exception."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 def hazards_in(code: CodeType) -> dict[int, str]:

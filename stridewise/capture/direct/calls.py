@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import collections
+import copyreg
 import functools
 import sys
 import types
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
 
@@ -19,6 +21,7 @@ from stridewise.capture.direct.attributes import Attributes
 from stridewise.capture.direct.classes import ABSENT, look_up
 from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made
 from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.outside import follow_context_variable
 from stridewise.capture.direct.script import NotProved
 
 # These take items out of a container, and do not look into them.
@@ -30,6 +33,9 @@ MOVING_METHODS = (
 )  # fmt: skip
 KEYED_METHODS = ("add", "discard", "pop", "__contains__", "__delitem__", "move_to_end")
 
+# These look at so many of their arguments, and only move the others.
+LOOKED_AT = {"append": 1, "appendleft": 1, "get": 2, "pop": 2, "__setitem__": 2, "__setattr__": 2}
+
 
 class Calls:
     """Each public method returns whether Python's answers reach the instruction unexamined."""
@@ -37,6 +43,7 @@ class Calls:
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
         self.expose = Exposure(guards)
+        self.is_in_deepcopy = False  # It only uses addresses to tell objects apart.
 
     def call(self, callee: Any, args: list[Any]) -> bool:
         """`args` has the values of keyword arguments too."""
@@ -73,6 +80,7 @@ class Calls:
         return False
 
     def load_attribute(self, owner: Any, name: str) -> bool:
+        self._guards.numbers.fix(_numbers([owner]))
         if type(owner) not in natives.VALUES:
             self.special("__getattribute__", owner, name)
             if isinstance(look_up(type(owner), "__getattr__"), natives.METHODS):
@@ -98,6 +106,7 @@ class Calls:
 
     def compute_with_numpy(self, function: Callable[..., Any], args: list[Any]) -> bool:
         """NumPy is pure on scalars, but for its warnings."""
+        self._guards.numbers.fix(args)
         try:
             with np.errstate(all="raise"):
                 function(*args)
@@ -112,6 +121,8 @@ class Calls:
             except TypeError:
                 raise self._guards.opaque(callee, f"this use of {function.__name__}") from None
             return function is not iter
+        name = function.__name__ if isinstance(function, natives.METHODS) else ""
+        self._guards.numbers.fix(_numbers(args[: LOOKED_AT.get(name)]))
         if isinstance(function, natives.METHODS) and self._call_method(function, args):
             return True
         if function in ITERATING:
@@ -151,17 +162,21 @@ class Calls:
         if name == "__len__":
             guards.read_length(owner)
         elif home in natives.MAPPINGS and name in ("__getitem__", "get", "__contains__"):
-            self.expose(rest[:1])
+            self.expose(rest[:1], Viewer.EQUALITY)
             guards.read_item(owner, rest[0], only_presence=name == "__contains__")
             may_grow = name == "__getitem__" and isinstance(owner, collections.defaultdict)
             if may_grow and not (guards.is_key(rest[0]) and dict.__contains__(owner, rest[0])):
                 guards.open(owner)
                 self.expose(guards.read_fields(owner))
         elif home in natives.MAPPINGS and name == "__setitem__":
-            self.expose(rest[:1])
+            self.expose(rest[:1], Viewer.EQUALITY)
             guards.write_item(owner, rest[0])
         elif home is list and name == "__getitem__" and type(rest[0]) is int:
             guards.read_element(owner, rest[0])
+        elif home is list and name == "append":
+            guards.append_to(owner)
+        elif home is list and name == "__setitem__" and type(rest[0]) is int:
+            guards.open(owner)
         elif name in MOVING_METHODS:
             guards.open(owner)
             guards.read_fields(owner)
@@ -169,7 +184,9 @@ class Calls:
             self.iterate(owner)
         elif name == "__getitem__" or (name in KEYED_METHODS and home in natives.HASHED):
             guards.open(owner)
-            self.expose(rest[:1])
+            self.expose(rest[:1], Viewer.EQUALITY)
+        elif name == "__contains__":
+            self.expose([owner, *rest], Viewer.EQUALITY)
         elif name == "extend":
             guards.read_fields(owner)
             self.iterate(owner, *rest)
@@ -199,10 +216,36 @@ class Calls:
     def _getattr(self, owner: Any, name: str, default: Any = None) -> None:
         self.load_attribute(owner, name)
 
+    def _hasattr(self, owner: Any, name: str) -> None:
+        self.load_attribute(owner, name)
+        if self._guards.numbers.variables is not None:
+            self._guards.numbers.variables.ignores_results = True
+
+    def _id(self, value: Any) -> None:
+        if self.is_in_deepcopy:
+            self._guards.compare(value)
+        else:
+            self._guards.guard_address(value)
+
+    def _reduce(self, value: Any, protocol: int) -> None:
+        """How `copy` takes apart an instance that is only its attributes."""
+        guards, kind = self._guards, type(value)
+        guards.require_transparent(value)
+        own = kind.__mro__[:-1]
+        is_plain = all(natives.is_mutable(x) and not vars(x).get("__slots__") for x in own)
+        if not (is_plain and own and vars(kind).get("__slotnames__") == []):
+            raise guards.opaque(value, f"a copy of a {kind.__name__}")
+        guards.pin(copyreg.__newobj__, "`copy`")  # type: ignore[attr-defined]
+        guards.open(Attributes(guards, self.call).table_of(value))
+
+    def _context_variable(self, *args: Any) -> None:
+        follow_context_variable(self._guards, *args)
+
     def _issubclass(self, cls: Any, kinds: Any) -> None:
         if isinstance(cls, type):
             self._guards.guard_class(cls)
-        for kind in kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", [kinds]):
+        options = kinds.__args__ if isinstance(kinds, types.UnionType) else kinds
+        for kind in options if isinstance(options, tuple) else [kinds]:
             if isinstance(kind, (tuple, types.UnionType)):
                 self._issubclass(cls, kind)
             elif type(kind) is not type:
@@ -211,10 +254,14 @@ class Calls:
                     self._guards.read_answer(abc.get_cache_token, [], abc.get_cache_token())
 
 
+def _numbers(values: list[Any]) -> list[Any]:
+    return [each for each in values if type(each) in (int, float)]
+
+
 # The built-in functions that look past special methods, or at less than all of their arguments.
 _MODELS: dict[Any, Callable[..., object]] = {
     getattr: Calls._getattr,
-    hasattr: Calls._getattr,
+    hasattr: Calls._hasattr,
     setattr: lambda calls, *args: calls.special("__setattr__", *args),
     delattr: lambda calls, *args: calls.special("__delattr__", *args),
     vars: lambda calls, owner: calls.load_attribute(owner, "__dict__"),
@@ -222,9 +269,11 @@ _MODELS: dict[Any, Callable[..., object]] = {
     iter: lambda calls, *args: calls.iterate(*args) if len(args) == 1 else calls.expose(args),
     isinstance: lambda calls, value, kinds: calls._issubclass(type(value), kinds),
     issubclass: Calls._issubclass,
-    id: lambda calls, value: calls._guards.guard_address(value),
+    id: Calls._id,
+    object.__reduce_ex__: Calls._reduce,
     hash: lambda calls, value: calls.expose([value], Viewer.HASH),
     weakref.ref: Calls._weak_reference,
+    **dict.fromkeys((ContextVar.get, ContextVar.set, ContextVar.reset), Calls._context_variable),
     sys.exc_info: Calls._exc_info,
     sys.exception: Calls._exc_info,
     # All that these look at is a type.

@@ -7,6 +7,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from stridewise.capture.direct import cpython, natives
+from stridewise.eager.capturing.source import PACKAGE
+from stridewise.eager.capturing.trust import Trust, trust_in
 
 ABSENT: Any = object()
 
@@ -75,3 +77,14 @@ def _is_special(name: object, member: Any) -> bool:
     is_dunder = isinstance(name, str) and name.startswith("__") and name.endswith("__")
     is_active = callable(member) or look_up(type(member), "__get__") is not ABSENT
     return is_dunder and is_active and name not in _NOT_METHODS
+
+
+def is_fixed(value: Any) -> bool:
+    """Any other function may be bound to a model, which an entry must not keep alive."""
+    if type(value) in natives.FUNCTIONS:
+        return not natives.unbound(value)[1]
+    if type(value) is not types.FunctionType:
+        return natives.is_fixed(value)
+    code = value.__code__
+    is_ours = value.__closure__ is None and code.co_filename.startswith(PACKAGE)
+    return is_ours or trust_in(code) is Trust.OPERATOR

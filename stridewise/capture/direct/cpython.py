@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import operator
 import sys
 import sysconfig
 from types import FrameType, FunctionType
@@ -48,6 +49,29 @@ class Slots:
         start += self._layout.variables
         words = self._words[start : start + count]
         return [_object_at(word & ~TAG_BITS) if word > TAG_BITS else NULL for word in words]
+
+    def write(self, at: int, value: object) -> None:
+        """Replace what a slot that is in use holds."""
+        at += self._layout.variables
+        old = self._words[at]
+        _ctypes.Py_INCREF(value)
+        self._words[at] = id(value)
+        if not old & TAG_BITS:
+            _ctypes.Py_DECREF(_object_at(old))
+
+
+class _Uncached(int):
+    __slots__ = ()
+
+
+def distinct(number: Any) -> Any:
+    """An equal int or float that is a new object, though CPython keeps one of each small int."""
+    if type(number) is float or not -1024 < number < 1024:
+        return -operator.neg(number)
+    fresh, model = int("1024"), _Uncached(number)
+    start, size = object.__basicsize__, int.__basicsize__ + int.__itemsize__
+    ctypes.memmove(id(fresh) + start, id(model) + start, size - start)
+    return fresh
 
 
 def version_of(cls: type) -> ctypes.c_uint:

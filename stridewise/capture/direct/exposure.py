@@ -6,6 +6,7 @@ of a Python class they cannot look, but only call its special methods, and those
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import gc
 import types
@@ -33,6 +34,7 @@ class Viewer(enum.Enum):
     C = enum.auto()
     OPERATOR = enum.auto()  # It might read attributes, so it gets only what it is known to take.
     TRANSFORM = enum.auto()  # It only calls what it is given, or hands it on.
+    EQUALITY = enum.auto()  # It only compares and hashes, so it calls nothing that it is given.
     TEXT = enum.auto()  # `repr` and its like, which may show an address.
     HASH = enum.auto()  # So may `hash`.
 
@@ -43,12 +45,16 @@ class Exposure:
 
     def __call__(self, values: Iterable[Any], viewer: Viewer = Viewer.C) -> None:
         shut = natives.VALUES if viewer is Viewer.HASH else _SHUT
+        # An operator's arguments go into the program, variables and all.
+        fix = (lambda values: None) if viewer is Viewer.OPERATOR else self._guards.numbers.fix
+        fix(values := list(values))
         waiting = [each for each in values if type(each) not in shut]
         seen = set()
         for value in waiting:  # It grows on the way.
             if id(value) not in seen:
                 seen.add(id(value))
                 inside = self._inside(value, viewer)
+                fix(inside)
                 self._count += len(inside)
                 if self._count > MOST_EXPOSED:
                     raise NotProved("it passes too much Python data about to be watched")
@@ -59,7 +65,8 @@ class Exposure:
         guards.require_transparent(value)
         if issubclass(kind, (type, *natives.FIXED)):
             is_option = viewer is Viewer.OPERATOR and _is_our_option(value)
-            return [] if is_option else self._callable(value)
+            is_inert = viewer is Viewer.EQUALITY and isinstance(value, type)
+            return [] if is_option or is_inert else self._callable(value)
         if _shows_address(kind, viewer):
             guards.guard_address(value)
         if issubclass(kind, Tensor):
@@ -78,7 +85,7 @@ class Exposure:
         if kind is types.CellType:
             guards.read_field(value, vars(kind)["cell_contents"])
             return gc.get_referents(value)
-        if kind is weakref.ref or kind is super:
+        if kind in (weakref.ref, super, contextvars.ContextVar):
             raise guards.opaque(value, f"a {kind.__name__} object")
         if natives.is_mutable(kind) or kind in natives.FIELDS:
             return guards.read_fields(value)

@@ -13,16 +13,24 @@ import collections
 import enum
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from stridewise.capture.direct import classes, cpython, natives
-from stridewise.capture.direct.classes import ABSENT
+from stridewise.capture.direct.classes import ABSENT, is_fixed
 from stridewise.capture.direct.places import Field, Item, Place, Source
 from stridewise.capture.direct.script import NotProved, Script, listed
-from stridewise.capture.direct.stores import PRESENT, has_contents, refuse_other_contents
+from stridewise.capture.direct.stores import (
+    PRESENT,
+    has_contents,
+    refuse_other_contents,
+    refuse_visible_end,
+)
 from stridewise.capture.direct.tensors import TensorGuards
+from stridewise.capture.dynamic.history import History
+from stridewise.capture.dynamic.numbers import MOST_VARIABLES, Numbers
+from stridewise.capture.dynamic.variables import FOLLOWED
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.capturing.effects import Access
 from stridewise.eager.capturing.source import PACKAGE
@@ -39,7 +47,14 @@ MODES = ("included", "allowed", "default_device", "inference", "autocast", "savi
 class Guards:
     """The guard builder: it writes the first half of an entry while a call runs."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        history: History | None = None,
+        has_symbols: bool = False,
+    ) -> None:
+        """With symbols, the call must be given `self.args` and `self.kwargs`."""
         self.script = Script()
         self.tensors = TensorGuards(self.script)
         self.sources: dict[int, Source] = {}  # By the identity of the object.
@@ -54,12 +69,21 @@ class Guards:
         self._queries: set[str] = set()
         self._is_transparent: dict[int, tuple[type, bool]] = {}
         self._compared: set[type] = set()  # Where it matters which instances are one object.
-        self._modes = _modes()
+        self._modes = modes()
+        self.numbers = Numbers(self.script, self.tensors, history or History(), has_symbols)
+        self.context_variables: dict[ContextVar[Any], Any] = {}  # With what each held at first.
         self._guard_modes()
         self.guard_class(Tensor)  # Operators call its methods too.
-        self._unpack("args", args, "an argument")
+        self.args = tuple(
+            [self.numbers.varied(f"args[{at}]", each) for at, each in enumerate(args)]
+        )
+        self.kwargs = {
+            key: self.numbers.varied(f"kwargs[{at}]", kwargs[key])
+            for at, key in enumerate(kwargs or ())
+        }
+        self._unpack("args", self.args, "an argument")
         if kwargs:
-            self._open_mapping("kwargs", dict, kwargs, "an argument")
+            self._open_mapping("kwargs", dict, self.kwargs, "an argument")
         else:
             self.script.require("not kwargs")
 
@@ -83,13 +107,15 @@ class Guards:
             raise NotProved(f"{label} leads to too much to guard")
         if kind in natives.SINGLETONS:
             script.require(f"{expression} is {script.constant(value)}")
+        elif self.numbers.is_variable(value):
+            self.numbers.bind(expression, value)
         elif kind in natives.SCALARS:
-            script.require(self._equality(name := script.look_up(expression), value))
+            script.require(script.equality(name := script.look_up(expression), value))
             self._scalars.setdefault(id(value), (value, []))[1].append(name)
         elif source := self.sources.get(id(value)):
             if expression != source.name:
                 script.require(f"{expression} is {source.name}")
-        elif _is_fixed(value):
+        elif is_fixed(value):
             self._require_identity(expression, value)
             self._add_source(script.constant(value), value, label)
         else:
@@ -113,13 +139,6 @@ class Guards:
         if expression != (constant := self.script.constant(value)):
             self.script.require(f"{expression} is {constant}")
 
-    def _equality(self, name: str, value: Any) -> str:
-        script, kind = self.script, type(value)
-        if kind in (int, str, bytes) or (kind is float and value and value == value):
-            return f"type({name}) is {kind.__name__} and {name} == {script.constant(value)}"
-        old = script.constant(value)
-        return f"{name} is {old} or {script.call(natives.is_same, name, old)}"
-
     def _add_source(self, name: str, value: Any, label: str) -> None:
         self.sources[id(value)] = source = Source(value, name, label)
         kind = type(value)
@@ -140,7 +159,7 @@ class Guards:
         if type(tensor).__module__ not in (Tensor.__module__, "stridewise.nn.parameter"):
             what = f"a {type(tensor).__name__}, which is a subclass of Tensor"
             raise NotProved(f"{source.label} leads to {what}")
-        self.tensors.add(name, tensor)
+        self.tensors.add(name, tensor, self.numbers.varying_in(name, tensor))
         source.is_told_apart = True
         own = vars(tensor)
         if any(classes.look_up(type(tensor), key) is not ABSENT for key in own):
@@ -215,7 +234,7 @@ class Guards:
 
     def compare(self, value: Any) -> None:
         """Whether it is the same object as another is about to matter."""
-        if id(value) in self.sources and not _is_fixed(value):
+        if id(value) in self.sources and not is_fixed(value):
             self._compared.add(type(value))
 
     def guard_identity(self, scalar: Any) -> None:
@@ -227,7 +246,7 @@ class Guards:
         """The order of a set that the call has made follows from its members' addresses."""
         if isinstance(members, (set, frozenset)) and id(members) not in self.sources:
             for each in natives.contents_of(members):
-                if id(each) in self.sources and not _is_fixed(each):
+                if id(each) in self.sources and not is_fixed(each):
                     self.guard_address(each)
 
     def guard_address(self, value: Any) -> None:
@@ -252,6 +271,8 @@ class Guards:
             if item is None:
                 self.open(table)
             elif not source.is_open:
+                if type(table) is dict and not only_presence and self._is_unread(item):
+                    self.numbers.vary_item(source, key, item.expression)
                 self._read(item, f"`{key}`" if type(key) is str else source.label, only_presence)
 
     def read_field(self, owner: Any, descriptor: Any) -> None:
@@ -260,7 +281,16 @@ class Guards:
             label = (
                 source.label if name.startswith("__") or name == "cell_contents" else f"`{name}`"
             )
-            self._read(Field(self.script, source, descriptor), label)
+            field = Field(self.script, source, descriptor)
+            if field.is_variable and self._is_unread(field):
+                old = field.current()
+                if (new := self.numbers.varied(field.expression, old)) is not old:
+                    descriptor.__set__(owner, new)
+            self._read(field, label)
+
+    def _is_unread(self, place: Place) -> bool:
+        earlier = self.reads.get(place.expression, (None, PRESENT))[1]
+        return earlier is PRESENT and place.expression not in self.writes
 
     def read_fields(self, owner: Any) -> list[Any]:
         """The fields that C code reads by itself."""
@@ -289,8 +319,11 @@ class Guards:
         source = self.sources.get(id(sequence))
         if source is None or source.is_open:
             return
-        if type(sequence) is list and -len(sequence) <= index < len(sequence):
-            self.find(f"{source.name}[{index}]", sequence[index], source.label)
+        is_simple = type(sequence) is list and not source.is_written
+        if is_simple and -len(sequence) <= index < len(sequence):
+            expression = f"{source.name}[{index}]"
+            self.numbers.vary_item(source, index, expression)
+            self.find(expression, sequence[index], source.label)
         else:
             self.open(sequence)
 
@@ -300,6 +333,7 @@ class Guards:
             self.find(expression, known.grad, "a gradient")
 
     def read_answer(self, query: Callable[..., Any], args: Sequence[Any], answer: Any) -> None:
+        self.numbers.fix(args)
         names = [self.name_of(each) for each in args]
         if None in names:
             raise NotProved("it makes an optimizer, or the like, on every call")
@@ -315,6 +349,8 @@ class Guards:
             source.is_told_apart = False  # It may be a tensor's attributes, which count as open.
         if source is None or source.is_open or base is None:
             return
+        if type(container) in (dict, list) and len(container) <= MOST_VARIABLES:
+            self._vary_items(source)
         self._keep_original(source)
         source.is_open = True
         if base not in (tuple, frozenset):
@@ -327,6 +363,16 @@ class Guards:
             self._unpack(items, source.original, source.label)
         if base in natives.HASHED:
             self._pin_keys(source.original, source.label)
+
+    def _vary_items(self, source: Source) -> None:
+        table = source.value
+        if type(table) is list and not source.appended:
+            for at in range(len(table)):
+                self.numbers.vary_item(source, at, f"{source.name}[{at}]")
+        elif type(table) is dict:
+            for key in [key for key in table if type(key) is str and type(table[key]) in FOLLOWED]:
+                if (item := self._item(source, key)) and self._is_unread(item):
+                    self.numbers.vary_item(source, key, item.expression)
 
     def _pin_keys(self, keys: Iterable[Any], label: str) -> None:
         """A look-up that misses runs no `__eq__`, so nothing else would guard what a key holds."""
@@ -348,7 +394,7 @@ class Guards:
         self._unpack(values, original.values(), label)
 
     def _unpack(self, expression: str, values: Iterable[Any], label: str) -> None:
-        names = [self.script.variable() for _ in values]
+        names = [self.script.variable(f"{expression}[{at}]") for at, _ in enumerate(values)]
         self.script.guards.append(f"({listed(names)}) = {expression}")
         for name, value in zip(names, values):
             self.find(name, value, label)
@@ -396,23 +442,29 @@ class Guards:
         if source := self.sources.get(id(owner)):
             self._write(Field(self.script, source, descriptor))
 
+    def append_to(self, items: list[Any]) -> None:
+        """What a list held need not be known for that."""
+        if (source := self.sources.get(id(items))) and not source.is_open:
+            if not source.appended:
+                source.length = len(items)
+            source.appended, source.is_written = source.appended + 1, True
+            self.compare(items)
+
     def hand_to_effect(self, args: Sequence[Any], is_done: bool) -> None:
         """A direct call gives an effect its dicts as they were, and tests guards before it runs."""
         for table in args:
             if (source := self.sources.get(id(table))) and isinstance(table, dict):
                 self._keep_original(source)
                 if is_done:
-                    source.is_moved_on |= not has_contents(source, source.original)
+                    source.is_moved_on |= not has_contents(
+                        source, source.original, self.numbers.is_same
+                    )
                 elif source.is_written or source.is_open:
                     self.open(table)
-                    refuse_other_contents(source, source.original)
+                    refuse_other_contents(source, source.original, self.numbers.is_same)
 
     def _write(self, place: Place) -> None:
-        old = place.current()
-        has_finalizer = classes.look_up(type(old), "__del__") is not ABSENT
-        is_fleeting = not (issubclass(type(old), Tensor) or _is_fixed(old))
-        if is_fleeting and (has_finalizer or weakref.getweakrefcount(old)):
-            raise NotProved("it drops an object whose end can be seen")
+        refuse_visible_end(place.current())
         self.writes.setdefault(place.expression, place)
         place.owner.is_written = True
         place.owner.is_told_apart &= not isinstance(place, Item)
@@ -423,13 +475,17 @@ class Guards:
             base, value = natives.container_of(source.value), source.value
             is_mapping = base in natives.MAPPINGS
             source.original = dict(base.items(value)) if is_mapping else natives.contents_of(value)
+            if source.appended:
+                del source.original[source.length :]
 
     # The end of the call.
 
     def finish(self) -> None:
         """Add the guards that concern several objects at once."""
-        if _modes() != self._modes:
+        if modes() != self._modes:
             raise NotProved("it leaves its thread in another mode")
+        if any(x.get(NotImplemented) is not old for x, old in self.context_variables.items()):
+            raise NotProved("it leaves a context variable changed")
         self.tensors.finish()
         groups = collections.defaultdict(list)
         for source in self.sources.values():
@@ -440,16 +496,5 @@ class Guards:
                 self.script.require(f"len({{*map(id, ({listed(names)}))}}) == {len(names)}")
 
 
-def _modes() -> tuple[Any, ...]:
+def modes() -> tuple[Any, ...]:
     return tuple([getattr(local.state, name) for name in MODES])
-
-
-def _is_fixed(value: Any) -> bool:
-    """Any other function may be bound to a model, which an entry must not keep alive."""
-    if type(value) in natives.FUNCTIONS:
-        return not natives.unbound(value)[1]
-    if type(value) is not types.FunctionType:
-        return natives.is_fixed(value)
-    code = value.__code__
-    is_ours = value.__closure__ is None and code.co_filename.startswith(PACKAGE)
-    return is_ours or trust_in(code) is Trust.OPERATOR

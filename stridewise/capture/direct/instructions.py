@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import sys
 import types
@@ -9,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.direct import natives
-from stridewise.capture.direct.bytecode import Instruction
+from stridewise.capture.direct.bytecode import TESTS, Instruction
 from stridewise.capture.direct.calls import Calls
 from stridewise.capture.direct.cpython import NULL, Slots
 from stridewise.capture.direct.exposure import Viewer
 from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.outside import follow_import
 from stridewise.capture.direct.script import NotProved
 from stridewise.eager.core.tensor import Tensor
 
@@ -22,7 +24,6 @@ Rule = Callable[["Running", Instruction], object]
 
 RULES: dict[str, Rule] = {}
 UNKNOWN = {
-    "IMPORT_NAME": "an import",
     "LOAD_BUILD_CLASS": "a class statement",
     "MATCH_CLASS": "a class pattern",
 }
@@ -95,6 +96,21 @@ def _store_cell(running: Running, instruction: Instruction) -> None:
 def _make_function(running: Running, instruction: Instruction) -> None:
     (code,) = running.operands(instruction, 1)
     running.guards.made.add(id(code))
+
+
+@rule("IMPORT_NAME")
+def _import(running: Running, instruction: Instruction) -> None:
+    level, _ = running.operands(instruction, 2)
+    follow_import(running.guards, running.frame, str(instruction.meaning), level)
+
+
+@rule("IMPORT_FROM")
+def _import_from(running: Running, instruction: Instruction) -> None:
+    (module,), name = running.operands(instruction, 1), str(instruction.meaning)
+    running.calls.load_attribute(module, name)
+    if name not in vars(module):  # Then it may be a submodule.
+        running.guards.read_item(vars(module), "__name__")
+        running.guards.read_item(sys.modules, f"{module.__name__}.{name}")
 
 
 # Attributes and items.
@@ -173,11 +189,23 @@ def _length(running: Running, instruction: Instruction) -> bool:
 def _call(running: Running, instruction: Instruction) -> bool:
     operands = running.operands(instruction, 1 - instruction.effect)
     callee, *args = [each for each in operands if each is not NULL]
+    running.calls.is_in_deepcopy = callee is id and _is_deepcopy(running)
     return running.calls.call(callee, args[:-1] if instruction.name == "CALL_KW" else args)
+
+
+def _is_deepcopy(running: Running) -> bool:
+    """With a memo that the call has made, so that no address outlasts it."""
+    names = running.frame.f_code.co_varnames
+    if running.frame.f_globals is not vars(copy) or "memo" not in names:
+        return False
+    (memo,) = running.slots.read(names.index("memo"), 1)
+    memo = memo.cell_contents if type(memo) is types.CellType else memo
+    return id(memo) not in running.guards.sources
 
 
 @rule("CALL_FUNCTION_EX")
 def _call_with_stars(running: Running, instruction: Instruction) -> bool:
+    running.calls.is_in_deepcopy = False
     operands = running.operands(instruction, 1 - instruction.effect)
     callee, args, *kwargs = [each for each in operands if each is not NULL]
     running.calls.iterate(args, *kwargs)
@@ -213,7 +241,7 @@ def _binary(running: Running, instruction: Instruction) -> bool:
 
 @rule("COMPARE_OP MATCH_KEYS")
 def _expose_two(running: Running, instruction: Instruction) -> None:
-    running.calls.expose(running.operands(instruction, 2))
+    running.calls.expose(running.operands(instruction, 2), Viewer.EQUALITY)
 
 
 @rule("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT SET_ADD SET_UPDATE")
@@ -265,11 +293,7 @@ def _is(running: Running, instruction: Instruction) -> None:
             guards.guard_identity(each)
 
 
-@rule("""
-    TO_BOOL UNARY_NOT JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE
-    POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE
-    POP_JUMP_BACKWARD_IF_TRUE
-""")
+@rule(" ".join(TESTS))
 def _test(running: Running, instruction: Instruction) -> bool:
     return running.calls.test(*running.operands(instruction, 1))
 

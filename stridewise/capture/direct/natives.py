@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextvars
 import enum
 import functools
 import itertools
@@ -22,6 +23,7 @@ from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.spec import Size
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?efdFD" + np.typecodes["AllInteger"])
+NUMBERS = frozenset({bool, int, float, complex})
 SCALARS = frozenset({int, float, complex, str, bytes, range, Size}) | NUMPY_SCALARS
 SINGLETONS = frozenset({bool, type(None), type(...), type(NotImplemented), DType, Device})
 VALUES = SCALARS | SINGLETONS  # They never change, and refer to nothing that does.
@@ -45,6 +47,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     types.CellType: (),
     types.CodeType: (),
     weakref.ref: (),
+    contextvars.ContextVar: (),
     object: (),
 }
 # What classes may build on.
@@ -86,7 +89,7 @@ _REFLECTIVE = frozenset({
 })  # fmt: skip
 _HAVE_PURE_METHODS = frozenset({
     *CONTAINERS, *SCALARS - NUMPY_SCALARS, object, types.SimpleNamespace, types.GeneratorType,
-    itertools.chain, BaseException, Exception,
+    types.MappingProxyType, itertools.chain, BaseException, Exception,
 })  # fmt: skip
 
 
@@ -160,6 +163,13 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, (complex, np.complexfloating, range)):
         return repr(a) == repr(b)
     return is_same_number(a, b) if isinstance(a, (float, np.floating)) else bool(a == b)
+
+
+def is_same_plain(a: Any, b: Any) -> bool:
+    """The same, for tuples of them too."""
+    if type(a) is type(b) is tuple:
+        return len(a) == len(b) and all(map(is_same_plain, a, b))
+    return is_same(a, b)
 
 
 def is_plain(value: Any) -> bool:

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from stridewise.capture.direct.classes import ABSENT
+from stridewise.capture.direct.natives import is_written_in_python
 from stridewise.capture.direct.script import Script
 
 
@@ -22,6 +23,8 @@ class Source:
     original: Any = None
     is_open: bool = False  # All that it held is guarded.
     is_written: bool = False
+    appended: int = 0  # How many items a list has gained while it was not open,
+    length: int = 0  # and how many it had before.
     is_moved_on: bool = False  # An effect has changed it, as a direct call's will.
     is_told_apart: bool = False  # From all others of its type, by the guards on tensors.
 
@@ -72,16 +75,29 @@ class Field:
             getter = script.constant(descriptor.__get__, ("get", descriptor))
             self.expression = f"{getter}({owner.name})"
 
+    @property
+    def is_variable(self) -> bool:
+        """Whether it holds just what is assigned to it, as a cell or a slot does."""
+        home = self._descriptor.__objclass__
+        is_slot = type(self._descriptor) is types.MemberDescriptorType and is_written_in_python(
+            home
+        )
+        return is_slot or home is types.CellType
+
     def current(self) -> Any:
-        return _field(self._descriptor, self.owner.value)
+        return field_of(self._descriptor, self.owner.value)
 
     original = current
 
     def presence(self) -> str:
-        value = self._script.call(_field, self._script.constant(self._descriptor), self.owner.name)
+        value = self._script.call(
+            field_of, self._script.constant(self._descriptor), self.owner.name
+        )
         return f"{value} is not {self._script.constant(ABSENT)}"
 
     def assignment(self, value: str) -> str:
+        if type(self.owner.value) is types.CellType:
+            return f"{self.expression} = {value}"
         return f"{self._script.constant(self._descriptor)}.__set__({self.owner.name}, {value})"
 
     def _is_built_in(self) -> bool:
@@ -90,10 +106,39 @@ class Field:
         return kind in (types.CellType, types.FunctionType, types.MethodType, slice)
 
 
+class Elements:
+    """A stretch of a list. With no stop, it is the empty one at the end."""
+
+    __slots__ = ("owner", "_start", "_stop", "_script")
+
+    def __init__(self, script: Script, owner: Source, start: int, stop: int | None) -> None:
+        self.owner, self._start, self._stop, self._script = owner, start, stop, script
+
+    def assignment(self, value: str) -> str:
+        if self._stop is None:
+            return self._script.call(list.extend, self.owner.name, value)
+        stretch = f"slice({self._start}, {self._stop})"
+        return self._script.call(list.__setitem__, self.owner.name, stretch, value)
+
+
+class Removal:
+    """A key that leaves a dict."""
+
+    __slots__ = ("_statement",)
+
+    def __init__(self, script: Script, owner: Source, key_name: str) -> None:
+        is_ordered = isinstance(owner.value, collections.OrderedDict)
+        base = collections.OrderedDict if is_ordered else dict
+        self._statement = script.call(base.pop, owner.name, key_name, None)
+
+    def assignment(self, value: str) -> str:
+        return self._statement
+
+
 Place = Item | Field
 
 
-def _field(descriptor: Any, owner: object) -> Any:
+def field_of(descriptor: Any, owner: object) -> Any:
     try:
         return descriptor.__get__(owner)
     except (AttributeError, ValueError):  # The latter is what an empty cell raises.

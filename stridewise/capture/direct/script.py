@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +16,11 @@ MOST_ENTRIES = 8
 MOST_PREDICTIONS = 8
 
 MISS = object()  # What an entry returns when the call is not one of its own.
+
+# Something that has gone or has another length, or a number that cannot be computed with, is a
+# miss like any other.
+_MISSES = "(LookupError, AttributeError, ValueError, ArithmeticError, TypeError)"
+_NAME = re.compile(r"\b[cv]\d+\b")
 
 
 class NotProved(Exception):
@@ -35,28 +41,62 @@ class Script:
         self._names: dict[Hashable, str] = {}
         self._conditions: set[str] = set()
         self._numbers = itertools.count()
+        self._origins: dict[str, Any] = {}  # Of each name: an expression, or a constant's key.
+        self._paths: dict[str, int] = {}
+        self.is_speculative = False  # Whether it may miss after running a graph.
+        self.reason_for_constants: str | None = None  # Why it serves only some sizes.
+        self.resizer: Callable[[Any, Hashable], str] | None = None  # If it has symbols.
 
     def constant(self, value: Any, key: Hashable = None) -> str:
         """`key` says what matters of a value that each call makes anew."""
         key = natives.key_of(value) if key is None else key
         if key not in self._names:
             self._names[key] = name = f"c{len(self.constants)}"
-            self.constants[name] = value
+            self.constants[name], self._paths[name] = value, hash(key)
         return self._names[key]
 
-    def variable(self) -> str:
-        return f"v{next(self._numbers)}"
+    def sized(self, value: Any, key: Hashable = None) -> str:
+        """A constant, unless it follows the script's symbols."""
+        if type(value) is int:
+            return str(value)
+        return (self.resizer or self.constant)(value, key)
+
+    def variable(self, origin: str = "") -> str:
+        self._origins[name := f"v{next(self._numbers)}"] = origin
+        return name
+
+    def path_of(self, expression: str) -> int:
+        """The same in any script that finds a value in the same way."""
+        for name in _NAME.findall(expression):
+            if name not in self._paths:
+                self._paths[name] = self.path_of(self._origins.get(name, ""))
+        return hash(_NAME.sub(lambda name: str(self._paths[name[0]]), expression))
 
     def look_up(self, expression: str) -> str:
         if expression.isidentifier():
             return expression
-        self.guards.append(f"{(name := self.variable())} = {expression}")
+        self.guards.append(f"{(name := self.variable(expression))} = {expression}")
         return name
 
     def require(self, condition: str) -> None:
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self.guards.append(f"if not ({condition}): return MISS")
+            self.guards.append(self.miss_unless(condition))
+
+    def miss_unless(self, condition: str) -> str:
+        return f"if not ({condition}): return MISS"
+
+    def equality(self, name: str, value: Any) -> str:
+        """The condition that a scalar is the same as this one."""
+        kind, old = type(value), self.constant(value)
+        if kind in (int, str, bytes) or (kind is float and value and value == value):
+            return f"type({name}) is {kind.__name__} and {name} == {old}"
+        return f"{name} is {old} or {self.call(natives.is_same, name, old)}"
+
+    def speculate(self) -> None:
+        """Make the statements so far a part of the guards. Nothing that they do may show."""
+        self.guards += self.statements
+        self.statements, self.is_speculative = [], True
 
     def compute(self, expression: str) -> str:
         self.statements.append(f"{(name := self.variable())} = {expression}")
@@ -67,8 +107,7 @@ class Script:
 
     @property
     def source(self) -> str:
-        # Something that has gone, or has another length, is a miss like any other.
-        handler = ["except (LookupError, AttributeError, ValueError):", "    return MISS"]
+        handler = [f"except {_MISSES}:", "    return MISS"]
         body = ["try:", *_indented(self.guards), *handler, *self.statements]
         if self.lock is not None:
             body = [f"with {self.constant(self.lock)}:", *_indented(body)]

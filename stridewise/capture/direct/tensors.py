@@ -42,10 +42,12 @@ class Known:
         self.grad = gradient_of(tensor)
         self.accesses: set[Access] = set()  # To its gradient.
         self.metadata = _metadata(tensor)
+        self.varying: frozenset[int] = frozenset()  # Which of its sizes and strides are symbols.
+        self.was_shared = self.storage.sharing is not None and self.storage.sharing.is_live()
 
-    def offset_of(self, offset: int) -> str:
+    def offset_of(self, offset: int, script: Script) -> str:
         """An offset in the same storage, as an expression that follows this tensor's."""
-        return f"{self.name}._offset + {offset - self.offset}"
+        return f"{self.name}._offset + {script.sized(offset - self.offset)}"
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:
@@ -66,19 +68,20 @@ class TensorGuards:
         self.by_storage: dict[Storage, list[Known]] = {}
         self.has_backward_pass = False
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        script = self._script
-        is_view = "is not" if tensor._base is not None else "is"
-        script.require(
-            f"{name}._spec is {script.constant(tensor._spec)} and {name}._base {is_view} None"
-        )
+    def add(self, name: str, tensor: Tensor, varying: frozenset[int]) -> None:
+        """The spec of one whose sizes are `varying` is guarded once they are symbols."""
+        script, spec = self._script, tensor._spec
+        has_base = f"{name}._base {'is not' if tensor._base is not None else 'is'} None"
+        is_alike = f".ndim == {spec.ndim}" if varying else f" is {script.constant(spec)}"
+        script.require(f"{name}._spec{is_alike} and {has_base}")
         relatives = self.by_storage.setdefault(tensor._storage, [])
         storage = relatives[0].storage_name if relatives else script.look_up(f"{name}._storage")
         known = Known(name, tensor, storage)
+        known.varying = varying
         if known.standing == UNUSUAL:
             raise NotProved("it uses a tensor that has hooks, or is a view made under no_grad")
         if relatives:
-            offset = relatives[0].offset_of(known.offset)
+            offset = relatives[0].offset_of(known.offset, script)
             script.require(f"{name}._storage is {storage} and {name}._offset == {offset}")
         for other in relatives:
             shared = "is" if other.counter is known.counter else "is not"

@@ -6,15 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.compile.cache import TraceCache
-from stridewise.capture.direct.script import Entries, Script
-from stridewise.capture.direct.tape import write_entry
+from stridewise.capture.direct.script import Entries, NotProved, Script
 from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
+from stridewise.capture.direct.writing.tape import write_entry
+from stridewise.capture.dynamic.history import History
+from stridewise.capture.dynamic.program import NeedsConstants
 from stridewise.capture.replay.journal import Journal
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.core.state import local
 
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
 LONGEST_WAIT = 4096
+INSTRUCTIONS_PER_ATTEMPT = 100_000  # A longer call counts as several.
+UNPREDICTABLE = "it branches on values, and too often another way than before"
 NEVER_ALIKE = "the sizes, numbers or objects that it reads have been new on each call"
 
 
@@ -23,6 +27,7 @@ class DirectTier:
 
     def __init__(self, cache: TraceCache) -> None:
         self.entries, self._cache = Entries(), cache
+        self._history = History(sizes_may_vary=cache.compiler.dynamic is not False)
         self._attempts = self._calls_to_wait = self._direct_calls = self._unconfirmed = 0
         self._is_confirming = False
 
@@ -32,7 +37,10 @@ class DirectTier:
         if not self._is_time_to_try():
             with recorder:
                 return function(*args, **kwargs)
-        result, found = watch(recorder, function, args, kwargs)
+        result, found, cost = watch(recorder, function, args, kwargs, self._history)
+        self._attempts += cost // INSTRUCTIONS_PER_ATTEMPT
+        if isinstance(found, Script) and found.is_speculative and self._has_wasted_too_much():
+            found = UNPREDICTABLE
         if isinstance(found, str):
             self._cache.replay_reason = found
             self._attempts += 1  # It is likely to be refused again.
@@ -40,10 +48,14 @@ class DirectTier:
         else:
             is_in_use = self.entries.offer(found)
             self._unconfirmed = 0 if is_in_use else self._unconfirmed + 1
-            self._cache.replay_reason = NEVER_ALIKE if self._unconfirmed > 3 else None
+            reason = self._history.obstacle or found.reason_for_constants or NEVER_ALIKE
+            self._cache.replay_reason = reason if self._unconfirmed > 3 else None
             # However long the wait has grown, a prediction is tested by the very next call.
             self._is_confirming = not (is_in_use or self._is_confirming)
         return result
+
+    def _has_wasted_too_much(self) -> bool:
+        return self._cache.wasted_runs.total > FREE_ATTEMPTS + self._cache.direct_calls
 
     def _is_time_to_try(self) -> bool:
         """Watching is slow, so attempts thin out unless direct calls pay for them."""
@@ -59,19 +71,25 @@ class DirectTier:
 
 
 def watch(
-    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[Any, Script | str]:
-    """Replay a call. Beside its result comes the script that repeats it, or why there is none."""
+    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, history: History
+) -> tuple[Any, Script | str, int]:
+    """Replay a call. Beside its result comes the script that repeats it, or why there is none.
+
+    The number is that of the instructions that were watched.
+    """
     if (reason := why_not_watchable()) is not None:
         with recorder:
-            return function(*args, **kwargs), reason
-    recorder.journal = journal = Journal()
-    watcher = Watcher(function, args, kwargs)
+            return function(*args, **kwargs), reason, 0
+    recorder.journal = Journal()
+    watcher = Watcher(function, args, kwargs, history)
     with recorder:
         result = watcher.run()
     if watcher.refusal is not None:
-        return result, watcher.refusal
+        return result, watcher.refusal, watcher.count
     try:
-        return result, write_entry(watcher.guards, journal, recorder, result)
+        return result, write_entry(watcher.guards, recorder, result), watcher.count
     except Exception as error:  # The call itself is unharmed.
-        return result, reason_of(error)
+        is_about_symbols = isinstance(error, NeedsConstants) or not isinstance(error, NotProved)
+        if is_about_symbols and watcher.guards.numbers.has_symbols:
+            history.note_failure(reason_of(error))
+        return result, reason_of(error), watcher.count

@@ -17,9 +17,13 @@ from typing import Any
 from stridewise.capture.direct import bytecode, cpython
 from stridewise.capture.direct.calls import Calls
 from stridewise.capture.direct.exposure import Viewer
-from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.guards import Guards, modes
 from stridewise.capture.direct.instructions import Running
+from stridewise.capture.direct.outside import follow_signature
 from stridewise.capture.direct.script import NotProved
+from stridewise.capture.dynamic.history import History
+from stridewise.capture.dynamic.program import NeedsConstants, Statement
+from stridewise.capture.dynamic.variables import Variables
 from stridewise.eager.capturing.effects import Access
 from stridewise.eager.capturing.source import PACKAGE, SourceLine
 from stridewise.eager.capturing.trust import Trust, call_user, internal, trust_in
@@ -35,24 +39,26 @@ LIBRARIES = frozenset({
 _GENERATED = ("namedtuple_", "stridewise")  # Where named tuples and dataclasses put their code.
 # They follow from the classes and from `abc.get_cache_token`, which `isinstance` guards.
 _ABC_CHECKS = (abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__)
+_SIGNATURE = inspect.signature.__code__
 
 # For code that has run below an operator: the code itself, to keep its identity, and its hazards.
 _below_operators: dict[int, tuple[CodeType, dict[int, str]]] = {}
 
 
 class Watched(Running):
-    __slots__ = ("analysis", "offset", "is_unexamined")
+    __slots__ = ("analysis", "offset", "instruction", "is_unexamined")
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.analysis = bytecode.analysis_of(self.frame.f_code)
         self.offset = self.frame.f_lasti  # Of the last instruction that was reported.
+        self.instruction: bytecode.Instruction | None = None  # That one, unless it is inert.
         self.is_unexamined = True  # What the last instruction does with the results of calls.
 
     def can_come_to(self, offset: int, event: str) -> bool:
         if offset == self.offset or self.analysis.can_follow(self.offset, offset):
             return True
-        return event == "return" and self.analysis.raises_again(self.offset)
+        return event == "return" and self.analysis.can_raise_from(self.offset, offset)
 
 
 def why_not_watchable() -> str | None:
@@ -65,16 +71,23 @@ def why_not_watchable() -> str | None:
 class Watcher:
     """Runs one call, and leaves either its guards or the reason why there can be none."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._call = function, args, kwargs
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, history: History
+    ) -> None:
+        self._call, self._history = (function, args, kwargs), history
         self.refusal: str | None = None
+        self._variables: Variables | None = None
+        self._operator: tuple[FrameType, Statement] | None = None  # With symbols, while one runs.
         # The frames that are watched, and the internal ones. The others are trusted.
         self._stack: list[Watched | FrameType] = []
-        self._count = 0
+        self.count = 0  # Of instructions.
         try:
-            self.guards = Guards(args, kwargs)
+            self.guards = Guards(args, kwargs, history, history.calls_for_symbols)
             self.guards.pin(function, "the function")
-            self._calls = Calls(self.guards)
+            self._calls, self._variables = Calls(self.guards), self.guards.numbers.variables
+            if self._variables is not None:
+                self._call = function, self.guards.args, self.guards.kwargs
+            del self.guards.args, self.guards.kwargs
         except Exception as error:
             self.refusal = reason_of(error)
 
@@ -97,6 +110,8 @@ class Watcher:
             if not is_intact:
                 self.refuse("it was interrupted")
             del self._call
+            if self._variables is not None:
+                self._variables.program.dropped_last = self._variables.program.dropped()
 
     # What trusted code reports.
 
@@ -124,6 +139,7 @@ class Watcher:
         for frame in frames:
             _release(frame)
         self._stack.clear()
+        self._variables = self._operator = None
         vars(self).pop("guards", None), vars(self).pop("_calls", None)  # They keep objects alive.
         self.refusal = self.refusal or _located(reason, frames)
 
@@ -133,6 +149,8 @@ class Watcher:
             return action(*args)
         except Exception as error:
             self.refuse(reason_of(error))
+            if isinstance(error, NeedsConstants):
+                self._history.obstacle = self.refusal
 
     # The trace hook.
 
@@ -150,19 +168,28 @@ class Watcher:
     def _enter(self, frame: FrameType, is_direct: bool) -> Any:
         code, guards = frame.f_code, self.guards
         trust = trust_in(code)
+        if code is _SIGNATURE and is_direct:
+            follow_signature(guards, *cpython.Slots(frame).read(0, bytecode.count_parameters(code)))
+            trust = Trust.INTERNAL
         if trust is Trust.INTERNAL or code in _ABC_CHECKS or _is_housekeeping(frame):
             self._stack.append(frame)
             frame.f_trace_lines = False
             return self._on_internal
+        if trust is Trust.TEST:
+            return None
         if trust is Trust.NEVER:
             raise NotProved(f"no guard covers what `{code.co_qualname}` does")
         if trust is Trust.OPERATOR or trust is Trust.TRANSFORM:
             if is_direct:
                 self._expose_arguments(frame, trust)
             if trust is Trust.TRANSFORM:
+                self._refuse_symbols(f"`{code.co_name}`")
                 self._expose_closure(cpython.Slots(frame).function())
                 return None  # So it comes this way every time.
-            return self._look_for_hazards(code)
+            on_line = self._look_for_hazards(code)
+            if is_direct and self._variables is not None:
+                return self._enter_operator(frame, self._variables, on_line is not None)
+            return on_line
         if is_direct or trust is Trust.BORDER or id(code) in guards.handed_over:
             return self._watch(frame)
         module = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -170,6 +197,27 @@ class Watcher:
         if code.co_filename.startswith(PACKAGE) or module in LIBRARIES or is_generated:
             return self._look_for_hazards(code)
         return self._watch(frame)
+
+    def _refuse_symbols(self, what: str) -> None:
+        if self._variables is not None:
+            raise NeedsConstants(f"sizes that change cannot be followed through {what}")
+
+    def _enter_operator(self, frame: FrameType, variables: Variables, has_hazards: bool) -> Any:
+        recorder: Any = local.state.recorder
+        if frame.f_code.co_flags & inspect.CO_GENERATOR or recorder is None:
+            self._refuse_symbols(f"`{frame.f_code.co_name}`")
+        self._operator = frame, variables.call_operator(frame, modes(), recorder.effects)
+        frame.f_trace_lines = has_hazards
+        return self._on_operator
+
+    def _on_operator(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line":
+            self._on_line(frame, event, argument)
+        elif event == "return" and self._operator is not None and self._variables is not None:
+            (_, statement), self._operator, caller = self._operator, None, self._stack[-1]
+            outcome = bytecode.has_returned(frame), getattr(caller, "is_unexamined", False)
+            self._attempt(self._variables.leave_operator, statement, argument, *outcome)
+        return self._on_operator
 
     def _look_for_hazards(self, code: CodeType) -> Any:
         if id(code) not in _below_operators:
@@ -192,6 +240,8 @@ class Watcher:
     def _watch(self, frame: FrameType) -> Any:
         slots, code = cpython.Slots(frame), frame.f_code
         function, guards = slots.function(), self.guards
+        if self._operator is not None:
+            self._refuse_symbols(f"`{self._operator[0].f_code.co_name}`, which calls Python code")
         if id(function) in guards.methods:
             guards.pin(function, f"`{code.co_name}`")
         is_made = id(code) in guards.made or code.co_filename.startswith(PACKAGE)
@@ -207,7 +257,9 @@ class Watcher:
         return self._on_instruction
 
     def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if self._stack and event in ("opcode", "return"):
+        if event == "exception" and self._variables is not None:
+            self._attempt(self._variables.lose_result)
+        elif self._stack and event in ("opcode", "return"):
             self._attempt(self._follow, frame, event, argument)
         return self._on_instruction if self._stack and event != "return" else None
 
@@ -219,11 +271,19 @@ class Watcher:
         if event == "return":
             self._leave(frame, argument)
             return
-        top.offset, self._count = offset, self._count + 1
-        if self._count > MOST_INSTRUCTIONS:
+        if (variables := self._variables) is not None:
+            variables.receive(top.slots, top.instruction, offset)
+        top.offset, self.count = offset, self.count + 1
+        if self.count > MOST_INSTRUCTIONS:
             raise NotProved("it runs too much Python to be watched")
-        if (instruction := top.analysis.instructions.get(offset)) is not None:
+        top.instruction = instruction = top.analysis.instructions.get(offset)
+        if instruction is not None:
+            if variables is not None:
+                variables.examine(frame, top.slots, instruction)
             top.is_unexamined = top.follow(instruction)
+            if variables is not None:
+                top.is_unexamined |= variables.is_accounted_for
+                variables.is_accounted_for = False
 
     def _leave(self, frame: FrameType, result: Any) -> None:
         if len(self._stack) > 1:
@@ -231,6 +291,8 @@ class Watcher:
             is_direct = isinstance(caller, Watched) and frame.f_back is caller.frame
             if isinstance(caller, Watched) and not (is_direct and caller.is_unexamined):
                 self._calls.expose([result], Viewer.C if is_direct else Viewer.TRANSFORM)
+            elif isinstance(caller, Watched) and self._variables is not None:
+                self._variables.expect(result, is_copied=frame.f_code.co_name == "__len__")
         self._stack.pop()
         if frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may outlive the call.
             _release(frame)

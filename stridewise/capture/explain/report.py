@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.compile.graphs import CompiledGraph, Compiler
 from stridewise.capture.direct.tier import watch
+from stridewise.capture.dynamic.history import History
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
 from stridewise.capture.explain.page import page
 from stridewise.capture.explain.stats import cache_of
@@ -162,7 +163,7 @@ def explain_call(
     name, observer = getattr(function, "__name__", type(function).__name__), Observer()
     recorder = Recorder(_fresh_cache(name, target), observer=observer)
     with recording(local.state, None):
-        result, found = watch(recorder, function, args, kwargs)
+        result, found, _ = watch(recorder, function, args, kwargs, History())
     if recorder.is_idle:
         recorder.cache.note_idle_call(args, kwargs, result)
     backward = _explain_backward(name, result, recorder.backward_scope, target)

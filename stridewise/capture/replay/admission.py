@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from stridewise.capture.compile.translate import NUMBER_DTYPES, is_fusible
+from stridewise.capture.replay.ranges import RULES, Ranges, is_valid_index
 from stridewise.capture.replay.rematerialization import RECALL
-from stridewise.capture.replay.steps import Step, Use
+from stridewise.capture.replay.steps import Step
 from stridewise.capture.replay.tracer import RunsEagerly, Tracer
 from stridewise.eager.core import layout
-from stridewise.eager.core.devices import CPU, META
+from stridewise.eager.core.devices import CPU, META, Device
 from stridewise.eager.core.primitive import Attrs, Primitive
-from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import WRITE
-from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.runtime.backends import BACKENDS, backend_of
 
 CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
@@ -33,16 +31,34 @@ class ValueCheck(NamedTuple):
 
     def __call__(self, values: Any) -> None:
         """Raise what eager mode would raise."""
+        self.by_itself()(values)
+
+    def by_itself(self) -> OperandCheck:
         step = self.step
-        assert step.device is not None
-        check = backend_of(step.device).check
-        local.state.quietly(check, step.primitive, step.specs, self.position, values, step.attrs)
+        assert step.primitive is not None and step.device is not None
+        attrs = tuple(step.attrs.items())
+        return OperandCheck(step.primitive, tuple(step.specs), attrs, self.position, step.device)
+
+
+class OperandCheck(NamedTuple):
+    """The same, apart from any trace."""
+
+    primitive: Primitive
+    specs: tuple[OperandSpec, ...]
+    attrs: tuple[tuple[str, Any], ...]
+    position: int
+    device: Device
+
+    def __call__(self, values: Any) -> None:
+        check, attrs = backend_of(self.device).check, dict(self.attrs)
+        local.state.quietly(check, self.primitive, self.specs, self.position, values, attrs)
 
 
 class AdmittingTracer(Tracer):
     """Records what a graph can compute, and raises `RunsEagerly` of all else."""
 
     takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
+    followed: Container[str] = RULES  # The operations that a proof of an index may go through.
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
         _refuse_unrecordable(primitive, uses, self.takes_meta)
@@ -61,15 +77,14 @@ class AdmittingTracer(Tracer):
             own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
         )
         if primitive.check is not None and step.device is not META:
-            positions = primitive.positions_to_check(step.specs)
-            step.to_check = tuple([at for at in positions if not _is_proved_valid(step, at)])
+            step.to_check = tuple(primitive.positions_to_check(step.specs))
 
     def check(self, step: Step, operands: Sequence[Any]) -> None:
         for at in step.to_check:
-            if isinstance(operands[at], Tensor):
-                self.check_tensor(ValueCheck(step, at), operands[at])
-            else:
+            if not isinstance(operands[at], Tensor):
                 ValueCheck(step, at)(operands[at])
+            elif not is_valid_index(step, at, Ranges(self.numbers, self.sources, self.followed)):
+                self.check_tensor(ValueCheck(step, at), operands[at])
 
     def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
         """Make the check now, or see to it that it is made when there are values."""
@@ -123,28 +138,3 @@ def crosses_devices(step: Step) -> bool:
     specs = [spec for spec in step.specs if isinstance(spec, Spec)]
     is_foreign = (x.device is not step.device and (x.ndim or x.device is not CPU) for x in specs)
     return step.primitive is not RECALL and any(is_foreign)
-
-
-def _is_proved_valid(step: Step, position: int) -> bool:
-    """Whether an index is in range whatever the data, as those from `arange` and `argmax` are."""
-    use, primitive = step.operands[position], step.primitive
-    assert primitive is not None and primitive.check is not None
-    if not isinstance(use, Use):
-        return False
-    if use.version is None or not use.spec.numel:
-        return True
-    source = use.version.step
-    while (
-        source.primitive is COPY and source.reads and source.reads[0].spec.dtype is use.spec.dtype
-    ):
-        source = source.reads[0].step
-    # That both ends pass says nothing of a divisor, or of a class, in between.
-    is_index = primitive.lowers_to in ("gather", "scatter")
-    if not is_index or source.primitive is None or source.primitive.bounds is None:
-        return False
-    ends = np.array(source.primitive.bounds(*source.specs, **source.attrs))
-    try:
-        primitive.check(np, step.specs, position, ends, **step.attrs)
-    except (IndexError, RuntimeError, ValueError):
-        return False
-    return True

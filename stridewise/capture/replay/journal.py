@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.traces import CompiledTrace
-from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.tracer import Input
 from stridewise.eager.capturing.source import SourceLine, user_line
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime.memory import Array, on_host
 
 
 class Run(NamedTuple):
@@ -26,14 +26,40 @@ class Run(NamedTuple):
         return [*self.trace.variables, *[at for at, _ in self.trace.constants]]
 
 
-class Checked(NamedTuple):
-    """A check on the values of an input, or of what a small graph of its own computes."""
+class Place(NamedTuple):
+    """A tensor, without its history."""
 
-    check: ValueCheck
+    storage: Storage
     spec: Spec
     offset: int
+
+
+class EagerWrite(NamedTuple):
+    """A write that cannot wait, since NumPy shares its target."""
+
+    target: Place
+    source: Any  # A place or a number.
+
+
+class Checked(NamedTuple):
+    """A check on values in memory, or on those that a small graph of its own computes."""
+
+    check: Any  # Given the values, it raises if a call with those would go otherwise.
+    spec: Spec
+    offset: int
+    runs_before: int
     storage: Storage | None = None
     peek: Run | None = None
+
+
+class Unchanged(NamedTuple):
+    """Python has looked at these bytes, so what it did next holds only for them."""
+
+    contents: bytes
+
+    def __call__(self, values: Array) -> None:
+        if on_host(values).tobytes() != self.contents:
+            raise ValueError("the values have changed")
 
 
 class Effect(NamedTuple):
@@ -41,13 +67,17 @@ class Effect(NamedTuple):
 
     function: Callable[..., Sequence[Any]]
     args: Sequence[Any]
+    values: Sequence[Any]
 
 
 @dataclasses.dataclass
 class Journal:
     obstacle: tuple[str, SourceLine] | None = None  # The first thing that only the body can do.
-    run: Run | None = None
+    runs: list[Run | EagerWrite] = dataclasses.field(default_factory=list)
     checks: list[Checked] = dataclasses.field(default_factory=list)
+    # The values that Python has looked at, why, and where.
+    reads: list[tuple[Array, str, SourceLine]] = dataclasses.field(default_factory=list)
+    traces: list[CompiledTrace] = dataclasses.field(default_factory=list)  # All that ran.
     effects: list[Effect] = dataclasses.field(default_factory=list)
     # For each copy of shared memory, the storage and the offset that it was taken from.
     snapshots: dict[Storage, tuple[Storage, int]] = dataclasses.field(default_factory=dict)

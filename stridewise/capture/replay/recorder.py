@@ -22,7 +22,15 @@ from stridewise.capture.compile.translate import is_fusible
 from stridewise.capture.events import Break, Fallback, GraphBreakError, Observer, Split
 from stridewise.capture.replay import admission
 from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
-from stridewise.capture.replay.journal import Checked, Effect, Journal, Run
+from stridewise.capture.replay.journal import (
+    Checked,
+    EagerWrite,
+    Effect,
+    Journal,
+    Place,
+    Run,
+    Unchanged,
+)
 from stridewise.capture.replay.rematerialization import RECALL, Recipe
 from stridewise.capture.replay.snapshots import Snapshots
 from stridewise.capture.replay.steps import Step, Version
@@ -34,15 +42,17 @@ from stridewise.eager.capturing.source import user_line
 from stridewise.eager.capturing.trust import internal
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.primitive import Attrs, Primitive
-from stridewise.eager.core.state import CAPTURE, local, recording
+from stridewise.eager.core.state import CAPTURE, TRANSFORM, local, recording
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.writes import WRITE
 from stridewise.eager.runtime.backends import backend_of
-from stridewise.eager.runtime.memory import Array, flat_bytes
+from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.eager.runtime.ownership import has_only_holders
 
 LONGEST_TRACE = 6000
+# A direct call stands for at most so many graphs, and checks values of at most so many elements.
+MOST_RUNS, MOST_READ = 256, 64
 
 _new_lock = type(threading.RLock())  # Without the Python of the factory, which each call would pay.
 _VERSION = operator.attrgetter("version")
@@ -50,6 +60,10 @@ _VERSION = operator.attrgetter("version")
 
 class StartAgain(Exception):
     """The trace was run while an operation was being recorded, so its operands have changed."""
+
+
+class CannotWait(Exception):
+    """NumPy shares the target of a write, so Python could look at it at any moment."""
 
 
 class Progress:
@@ -79,7 +93,7 @@ class Recorder(AdmittingTracer):
         super().__init__(cache.root)
         self.cache, self.fullgraph, self.observer = cache, fullgraph, observer
         self.journal, self.takes_meta = journal, cache.takes_meta
-        self._effects = 0  # How many have been performed.
+        self.effects = 0  # How many have been performed.
         self._snapshots: Snapshots | None = None
         self.forbidden_break: GraphBreakError | None = None
         self.backward_scope = functools.partial(_capture_backward, cache)
@@ -129,7 +143,7 @@ class Recorder(AdmittingTracer):
                         operand = operand.value
                     if type(operand) is int and not -(2**63) <= operand < 2**63:
                         break
-                    key.append(type(operand))
+                    key.append(operand.__class__)
                     numbers += (operand,)
                 elif (storage := operand._storage).recorder is self and storage.version:
                     key.append((storage.version, operand._spec, operand._offset))
@@ -164,6 +178,8 @@ class Recorder(AdmittingTracer):
                 return Tracer.record(self, primitive, operands, attrs)
         except StartAgain:
             return self.record(primitive, operands, attrs)
+        except CannotWait:
+            return self._write_at_once(*operands)
         except RunsEagerly as refusal:
             reason = refusal.reason
         return self._run_eagerly(primitive, operands, attrs, reason)
@@ -189,13 +205,36 @@ class Recorder(AdmittingTracer):
                 storage.settle(used_elsewhere("a tensor is used by another thread"))
             if storage.sharing is not None and storage.sharing.is_live():
                 if is_target:
-                    self._split(
-                        "a write to memory that NumPy shares cannot wait",
-                        "write to a clone() of it, or drop the array that shares it",
-                    )
-                    raise RunsEagerly
+                    raise CannotWait
                 admitted[at] = self._snapshot(operand)
         return admitted
+
+    def _write_at_once(self, target: Tensor, source: Any) -> Tensor:
+        reason = "a write to memory that NumPy shares cannot wait"
+        self._split(reason, "write to a clone() of it, or drop the array that shares it")
+        operands = [target, source.value if type(source) is Varying else source]
+        tensors = [each for each in operands if isinstance(each, Tensor)]
+        is_busy = any(x._storage.recorder or x._storage.readers for x in tensors)
+        if is_busy or type(source) is Varying or self.journal is None:
+            self.note_obstacle(reason)
+        else:
+            places = [Place(x._storage, x._spec, x._offset) for x in tensors]
+            self._note_run(EagerWrite(places[0], [source, *places[1:]][-1]))
+        return self._write(target, operands[1])
+
+    def _write(self, target: Tensor, source: Any) -> Tensor:
+        with recording(local.state, None):
+            if isinstance(source, Tensor):
+                source._storage.settle(used_elsewhere("a tensor is used by another thread"))
+            return WRITE.execute((target, source), {})
+
+    def _note_run(self, run: Run | EagerWrite) -> None:
+        assert self.journal is not None
+        self.journal.runs.append(run)
+        if len(self.journal.runs) > MOST_RUNS:
+            self.note_obstacle(f"it is more than {MOST_RUNS} graphs")
+        if self.journal.obstacle is not None:
+            self.journal.runs.clear()  # They would only keep memory.
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
         self._snapshots = self._snapshots or Snapshots()
@@ -205,10 +244,10 @@ class Recorder(AdmittingTracer):
         return copy
 
     def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
-        values, number = effect(*args), self._effects
-        self._effects += 1
+        values, number = effect(*args), self.effects
+        self.effects += 1
         if self.journal is not None:
-            self.journal.effects.append(Effect(effect, args))
+            self.journal.effects.append(Effect(effect, args, values))
         if not all(type(value) in (int, float) for value in values):
             self.note_obstacle("its optimizer's learning rate is a tensor")
             return values
@@ -246,6 +285,8 @@ class Recorder(AdmittingTracer):
         """Raise now what eager mode would raise now, though the result may never be used."""
         try:
             super().check(step, operands)
+        except StartAgain:
+            raise
         except Exception:
             self.note_obstacle("an operation failed on its values")
             raise
@@ -253,26 +294,55 @@ class Recorder(AdmittingTracer):
     def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
         """If the values are cheap to compute by themselves, the rest of the trace still waits."""
         storage, spec, offset = tensor._storage, tensor._spec, tensor._offset
-        version = storage.version
+        version, where = storage.version, (spec, offset, self._count_runs())
         if storage.recorder is not self:
-            checked, values = Checked(check, spec, offset, storage), tensor._raw_array()
+            checked, values = Checked(check.by_itself(), *where, storage), self._values(tensor)
         elif version is None or version.step.weight > admission.CHEAP_TO_PEEK:
             remedy = "compute the operand before the call, or with arange or argmax"
             self._split("an index or a divisor must be checked, and is costly to compute", remedy)
             raise StartAgain
         else:
-            demand = Demand((version,))
-            trace = self.cache.compiled(version.step, demand, self.numbers, self.sources)
+            trace = self._compiled(version.step, Demand((version,)))
             run = Run(trace, list(self.inputs.values()), self.numbers, self.sources)
-            (array,) = self._launch(trace, trace.arguments(run.inputs, run.numbers), [])
-            checked = Checked(check, spec, offset, peek=run)
+            checked, values = Checked(check.by_itself(), *where, peek=run), self._peek(run, tensor)
             if self.observer is not None:
                 reason = "an index or a divisor is computed by itself first, to be checked"
                 self.observer.splits.append(Split(reason, user_line()))
-            values = backend_of(spec.device).view(flat_bytes(array), spec, offset)
         if self.journal is not None:
             self.journal.checks.append(checked)
-        check(values)
+        if values is not None:
+            checked.check(values)
+
+    def _values(self, tensor: Tensor) -> Array:
+        return tensor._raw_array()
+
+    def _peek(self, run: Run, tensor: Tensor) -> Array:
+        (array,) = self._launch(run.trace, run.trace.arguments(run.inputs, run.numbers), [])
+        return backend_of(tensor.device).view(flat_bytes(array), tensor._spec, tensor._offset)
+
+    def _count_runs(self) -> int:
+        return 0 if self.journal is None else len(self.journal.runs)
+
+    def look_at(self, tensor: Tensor, reason: str) -> Array:
+        """A direct call can go on past this, on the assumption that it finds the same values."""
+        storage, spec = tensor._storage, tensor._spec
+        is_own = storage.recorder in (None, self) and not storage.keys & TRANSFORM
+        if self.journal is None or not is_own or not 0 < spec.numel <= MOST_READ:
+            return tensor._read(reason)
+        if storage.recorder is self:
+            if any(each.storage.recorder is self for each in self.inputs.values()):
+                self.note_obstacle(reason)  # The write could not be taken back.
+            self._break(reason)
+        values = self._seen(tensor)
+        check = Unchanged(values.tobytes())
+        self.journal.checks.append(
+            Checked(check, spec, tensor._offset, self._count_runs(), storage)
+        )
+        self.journal.reads.append((values.copy(), reason, user_line()))
+        return values
+
+    def _seen(self, tensor: Tensor) -> Array:
+        return on_host(tensor._raw_array())
 
     def _run_eagerly(
         self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs, reason: str | None
@@ -293,6 +363,9 @@ class Recorder(AdmittingTracer):
     def flush(self, reason: str) -> None:
         """A graph break."""
         self.note_obstacle(reason)
+        self._break(reason)
+
+    def _break(self, reason: str) -> None:
         with WRITING if self.thread is not local.state else contextlib.nullcontext():
             self.run()
         if local.state.recorder is not self:
@@ -306,7 +379,6 @@ class Recorder(AdmittingTracer):
 
     def _split(self, reason: str, remedy: str = OTHERWISE) -> None:
         """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
-        self.note_obstacle(reason)
         if self.observer is not None and self.step.depth:
             self.observer.splits.append(Split(Reason(reason, remedy), user_line()))
         self.run()
@@ -356,14 +428,23 @@ class Recorder(AdmittingTracer):
     ) -> None:
         if progress.trace is None:
             demand = Demand(*[(*map(_VERSION, group),) for group in (outputs, written, saved)])
-            progress.trace = self.cache.compiled(
-                self.step, demand, self.numbers, self.sources, progress.is_hurried
-            )
+            progress.trace = self._compiled(self.step, demand, progress.is_hurried)
         trace, inputs, storages = progress.trace, list(self.inputs.values()), outputs + saved
         if self.journal is not None:
             targets = [each.storage for each in written]
-            self.journal.run = Run(trace, inputs, self.numbers, self.sources, storages, targets)
-            self.journal.rewrites_untouched = any(_rewrites_untouched(x.version) for x in written)
+            self._note_run(Run(trace, inputs, self.numbers, self.sources, storages, targets))
+            self.journal.rewrites_untouched |= any(_rewrites_untouched(x.version) for x in written)
+        self._execute(trace, inputs, storages, progress)
+
+    def _compiled(self, step: Step, demand: Demand, is_hurried: bool = False) -> CompiledTrace:
+        trace = self.cache.compiled(step, demand, self.numbers, self.sources, is_hurried)
+        if self.journal is not None:
+            self.journal.traces.append(trace)
+        return trace
+
+    def _execute(
+        self, trace: CompiledTrace, inputs: list[Input], storages: list[Storage], progress: Progress
+    ) -> None:
         arguments = trace.arguments(inputs, self.numbers)
         results = self._launch(trace, arguments, progress.done)
         for at, array in zip(trace.stored, results):

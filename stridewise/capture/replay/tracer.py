@@ -71,7 +71,7 @@ class Tracer:
                     operand = operand.value
                 if type(operand) is int and not -(2**63) <= operand < 2**63:
                     raise RunsEagerly("an integer does not fit in 64 bits", "pass it as a float")
-                uses.append(type(operand))
+                uses.append(operand.__class__)
                 numbers.append(operand)
                 continue
             storage = operand._storage
@@ -151,6 +151,9 @@ class Tracer:
 
     def note_obstacle(self, reason: str) -> None:
         pass
+
+    def look_at(self, tensor: Tensor, reason: str) -> Array:
+        return tensor._read(reason)
 
     def uses(self, storage: Storage) -> bool:
         return storage.recorder is self or storage in self.inputs

@@ -154,12 +154,16 @@ def _walk(
             _run_tensor_hooks(hooks, incoming[result])
         yield node, incoming
         if node.stands_for_others and (nodes := node.unfolded()):
-            pending[nodes[-1]] = incoming
+            own = len(nodes[-1].result_specs)
+            pending[nodes[-1]] = incoming[:own]
             heapq.heappush(newest_first, (-nodes[-1].tick, nodes[-1]))
             if useful is not None:
                 _add_those_leading_on(nodes, useful)
             elif releases:
                 node.release()
+            for edge, total in zip(node.inner_results(nodes), incoming[own:]):
+                if total.value is not None and (inner := sum_at(edge)) is not None:
+                    inner.take_over(total)
             continue
         outgoing = list(map(sum_at, node.edges))
         if any(outgoing):

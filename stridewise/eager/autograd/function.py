@@ -13,7 +13,7 @@ from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.modes import GradMode, is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node
 from stridewise.eager.autograd.saved import SavedForUser, freed_error
-from stridewise.eager.capturing.trust import never_trusted
+from stridewise.eager.capturing.trust import never_trusted, trusted, trusted_transform
 from stridewise.eager.core import transforms
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.spec import Spec
@@ -32,6 +32,7 @@ class FunctionCtx:
         self._for_forward: Sequence[Tensor | None] = ()
         self._dirty: Sequence[Tensor] = ()
         self._non_differentiable: Sequence[Tensor] = ()
+        self._edges: Sequence[Edge | None] = ()  # As they were before `forward` ran.
         self._materializes_grads = True
         self._node: Callable[[], FunctionBackward | None] = lambda: None  # A weak reference.
 
@@ -62,6 +63,7 @@ class FunctionCtx:
         self._materializes_grads = value
 
     @property
+    @trusted_transform
     def saved_tensors(self) -> tuple[Any, ...]:
         node = self._node()
         return () if node is None else node.unpack_saved()
@@ -103,18 +105,63 @@ class Function:
         raise RuntimeError(f"call {type(self).__name__}.apply(...), not an instance of the class")
 
     @classmethod
-    @never_trusted
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, and put `backward` on the tape."""
         takes_context = cls.setup_context is Function.setup_context
         if kwargs or not takes_context:
             args = _positional(cls.forward, takes_context, args, kwargs)
-        if (level := local.state.level) is not None:
-            return level.apply_function(cls, args)
-        for arg in args:
-            if isinstance(arg, Tensor) and arg._storage.keys & TRANSFORM:
-                return run_function(cls, cls.forward, [*map(transforms.released, args)])
+        if _meets_a_transform(*[arg for arg in args if isinstance(arg, Tensor)]):
+            return _apply_in_transform(cls, args)
         return run_function(cls, cls.forward, args)
+
+
+# A compiled call watches `apply` as it does the user's code, but for the parts with a declaration.
+
+
+@trusted
+def _meets_a_transform(*tensors: Tensor) -> bool:
+    return local.state.level is not None or any(x._storage.keys & TRANSFORM for x in tensors)
+
+
+@never_trusted
+def _apply_in_transform(function: type[Function], args: Sequence[Any]) -> Any:
+    if (level := local.state.level) is not None:
+        return level.apply_function(function, args)
+    return run_function(function, function.forward, [*map(transforms.released, args)])
+
+
+@trusted
+def _requires_grad(tensor: Tensor) -> bool:
+    return history.requires_grad(tensor)
+
+
+@trusted
+def _count_write(tensor: Tensor) -> None:
+    tensor._write_counter()[0] += 1
+
+
+@trusted_transform
+def _note_edges(ctx: FunctionCtx, args: Sequence[Any]) -> None:
+    ctx._edges = [gradient_edge(arg) for arg in args if isinstance(arg, Tensor)]
+
+
+@trusted_transform
+def _put_on_tape(
+    function: type[Function],
+    ctx: FunctionCtx,
+    args: Sequence[Any],
+    outputs: Sequence[Any],
+    observe: Callable[[FunctionCtx], None] | None,
+) -> list[Any]:
+    node, ctx._edges = FunctionBackward(function, ctx, ctx._edges, args, outputs), ()
+    _finish_forward(ctx, observe)
+    return node.adopt(args, outputs)
+
+
+def _finish_forward(ctx: FunctionCtx, observe: Callable[[FunctionCtx], None] | None) -> None:
+    if observe is not None:
+        observe(ctx)
+    ctx._for_forward = ()
 
 
 def run_function(
@@ -127,10 +174,11 @@ def run_function(
 
     `observe` sees the context before that lets go of its tensors.
     """
-    needs = [isinstance(arg, Tensor) and history.requires_grad(arg) for arg in args]
+    needs = [isinstance(arg, Tensor) and _requires_grad(arg) for arg in args]
     ctx = FunctionCtx(tuple(needs))
     records = any(needs) and is_grad_enabled()
-    edges = [gradient_edge(arg) for arg in args if records and isinstance(arg, Tensor)]
+    if records:
+        _note_edges(ctx, args)
     with GradMode(False):
         if function.setup_context is Function.setup_context:
             returned = forward(ctx, *args)
@@ -139,13 +187,10 @@ def run_function(
             function.setup_context(ctx, tuple(args), returned)
     outputs = returned if isinstance(returned, tuple) else (returned,)
     _note_writes(ctx, args, outputs)
-    node = FunctionBackward(function, ctx, edges, args, outputs) if records else None
-    if observe is not None:
-        observe(ctx)
-    ctx._for_forward = ()
-    if node is not None:
-        results = node.adopt(args, outputs)
+    if records:
+        results = _put_on_tape(function, ctx, args, outputs, observe)
     else:
+        _finish_forward(ctx, observe)
         results = [_untracked(output, ctx) for output in outputs]
     return packed_like(returned, results)
 
@@ -180,11 +225,11 @@ def _note_writes(ctx: FunctionCtx, inputs: Sequence[Any], outputs: Sequence[Any]
     for tensor in ctx._dirty:
         if not (_is_among(tensor, inputs) and _is_among(tensor, outputs)):
             raise RuntimeError("a tensor marked as dirty must be both an input and an output")
-        tensor._write_counter()[0] += 1  # It may have been written through NumPy.
+        _count_write(tensor)  # It may have been written through NumPy.
 
 
 def _untracked(output: Any, ctx: FunctionCtx) -> Any:
-    is_tracked = isinstance(output, Tensor) and history.requires_grad(output)
+    is_tracked = isinstance(output, Tensor) and _requires_grad(output)
     return output.detach() if is_tracked and not _is_among(output, ctx._dirty) else output
 
 

@@ -62,6 +62,10 @@ class Node:
         """The nodes that this one stands for, oldest first, if the pass must go through those."""
         return ()
 
+    def inner_results(self, unfolded: Sequence[Node]) -> Sequence[Edge]:
+        """Which of those nodes' results are this one's, after the results of the last."""
+        return ()
+
     def follow_result(self, result: int, target: Tensor) -> None:
         """A result has been written to `target`, as the last step of an in-place operation."""
 

@@ -32,20 +32,20 @@ def nodes_in_scope(edges: Iterable[Edge], scope: object) -> list[Node]:
 
 
 def pieces(nodes: Sequence[Node], ends: set[Node]) -> list[list[Node]]:
-    """Divide nodes, given newest first, so that gradients enter each piece only at its last node.
+    """Divide nodes, given newest first, by which of the ends depend on them.
 
-    Each end is the last of a piece. Pieces, and the nodes in them, come oldest first.
+    So each end is the last of a piece. Pieces, and the nodes in them, come oldest first.
     """
-    found: dict[Node, list[Node]] = {}
-    entered_from: dict[Node, set[Node]] = {node: set() for node in nodes}
+    bits = {end: 1 << at for at, end in enumerate(ends)}
+    dependants = {node: bits.get(node, 0) for node in nodes}
+    found: dict[int, list[Node]] = {}
     for node in nodes:
-        is_last = node in ends or len(entered_from[node]) > 1
-        (last,) = (node,) if is_last else entered_from[node]
-        found.setdefault(last, []).append(node)
+        found.setdefault(dependants[node], []).append(node)
         for edge in node.edges:
-            if edge and edge[0] in entered_from:
-                entered_from[edge[0]].add(last)
-    return [piece[::-1] for piece in reversed(found.values())]
+            if edge and edge[0] in dependants:
+                dependants[edge[0]] |= dependants[node]
+    in_order = sorted(found, key=int.bit_count, reverse=True)
+    return [found[key][::-1] for key in in_order]
 
 
 def differentiate(

@@ -23,6 +23,8 @@ class Trust(enum.Enum):
     OPERATOR = enum.auto()
     # The same, but it also follows from its closure, and hands any object on to a function.
     TRANSFORM = enum.auto()
+    # It follows from the types of its arguments, which may be anything.
+    TEST = enum.auto()
     # Part of the machinery, which answers for itself and for whatever it calls.
     INTERNAL = enum.auto()
     # It is watched even when the machinery calls it.
@@ -69,6 +71,10 @@ def trusted(subject: T) -> T:
 
 def trusted_transform(function: T) -> T:
     return _declaration(Trust.TRANSFORM)(function)
+
+
+def trusted_test(function: T) -> T:
+    return _declaration(Trust.TEST)(function)
 
 
 def internal(subject: T) -> T:

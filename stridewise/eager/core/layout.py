@@ -9,10 +9,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import branding
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
+
+_INT = frozenset({int})
 
 
 class MemoryFormat(enum.Enum):
@@ -64,7 +67,7 @@ def integers(arguments: Sequence[Any]) -> tuple[int, ...]:
     """Read integers that were passed either one by one or as a single sequence."""
     if len(arguments) == 1 and isinstance(arguments[0], (tuple, list, range)):
         arguments = arguments[0]
-    return tuple(map(operator.index, arguments))
+    return tuple(arguments if _INT.issuperset(map(type, arguments)) else map(as_index, arguments))
 
 
 def with_size(shape: Sequence[int], dim: int, size: int) -> Shape:
@@ -136,7 +139,7 @@ def span(shape: Shape, strides: Strides) -> int:
 def may_overlap_itself(shape: Shape, strides: Strides) -> bool:
     """False if no two indices can name the same element."""
     reach = 0
-    for stride, size in sorted(zip(strides, shape)):
+    for size, stride in sorted(zip(shape, strides), key=operator.itemgetter(1)):
         if size > 1 and stride <= reach:
             return 0 not in shape
         reach += (size - 1) * stride
@@ -174,7 +177,7 @@ def infer_shape(shape: Shape, numel: int) -> Shape:
     known = math.prod([size for size in shape if size != -1])
     if shape.count(-1) > 1:
         raise RuntimeError("only one dimension can be inferred")
-    if min(shape, default=0) < -1:
+    if any(size < -1 for size in shape):
         raise RuntimeError(f"invalid shape dimension {min(shape)}")
     if -1 in shape and known == numel == 0:
         raise RuntimeError(f"cannot reshape 0 elements into {list(shape)}: the -1 is ambiguous")

@@ -266,7 +266,7 @@ def specs_of(operands: Sequence[Any]) -> list[OperandSpec]:
         if isinstance(each, Tensor):
             specs.append(each._spec)
         else:
-            specs.append(type(each.value if type(each) is Varying else each))
+            specs.append((each.value if type(each) is Varying else each).__class__)
     return specs
 
 

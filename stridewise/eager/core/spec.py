@@ -57,7 +57,7 @@ class Spec:
     )  # fmt: skip
 
     def __init__(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> None:
-        if min(shape, default=0) < 0:
+        if any(size < 0 for size in shape):
             raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
         if math.prod([size or 1 for size in shape]) * dtype.itemsize >= 2**63:
             raise RuntimeError(f"Storage size calculation overflowed with sizes={list(shape)}")
@@ -165,7 +165,8 @@ def elementwise_layout(operands: Sequence[OperandSpec]) -> tuple[Shape, Strides]
     """The shape and strides of an elementwise result, which keeps its operands' order."""
     specs = [operand for operand in operands if isinstance(operand, Spec)]
     shape = layout.broadcast_shapes(*[spec.shape for spec in specs])
-    if len(specs) == len(operands) and all(spec.shape == shape for spec in specs):
+    is_uniform = all(spec.ndim == len(shape) and spec.shape == shape for spec in specs)
+    if len(specs) == len(operands) and is_uniform:
         for memory_format in (MemoryFormat.contiguous_format, MemoryFormat.channels_last):
             if all(spec.has_format(memory_format) for spec in specs):
                 return shape, specs[0].strides_in(memory_format)

@@ -16,6 +16,7 @@ from stridewise.eager.runtime.memory import Array, flat_bytes, is_on_gpu
 
 if TYPE_CHECKING:
     from stridewise.eager.core.primitive import Primitive
+    from stridewise.eager.core.tensor import Tensor
 
 
 class Pending(Protocol):
@@ -41,6 +42,9 @@ class Recorder(Pending, Protocol):
 
     def note_obstacle(self, reason: str) -> None:
         """Something is done that the recorded operations alone would not repeat."""
+
+    def look_at(self, tensor: Tensor, reason: str) -> Array:
+        """A tensor's values, for Python to make numbers of."""
 
     def uses(self, storage: Storage) -> bool:
         """Whether it reads or writes the storage."""

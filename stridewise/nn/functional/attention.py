@@ -6,6 +6,7 @@ import math
 
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.capturing.effects import Setting
+from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
@@ -83,7 +84,7 @@ def scaled_dot_product_attention(
     require_same_dtype(name, query, key, value)
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise RuntimeError(f"{name}: query, key and value need at least 2 dimensions")
-    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
+    scale = 1 / computed(math.sqrt, query.shape[-1] or 1) if scale is None else scale
     may_fuse = may_use_blocks.get()
     is_fused = may_fuse and _is_fused_in_pytorch(
         query, key, value, attn_mask, dropout_p, enable_gqa

@@ -134,7 +134,7 @@ def conv_transpose(
     sizes = _transposed_sizes(x.shape[2:], kernel, extra, geometry)
     # Output padding of a whole stride gives that convolution more positions than the input has.
     x = _pad_ends(x, [amount // step for amount, step in zip(extra, geometry.stride)])
-    shape = (len(x), weight.shape[1] * groups, *sizes)
+    shape = (x.shape[0], weight.shape[1] * groups, *sizes)
     result = INPUT_GRADIENT(x, upcast(weight), geometry=geometry, shape=shape)
     return _finish(name, result, input, bias)
 

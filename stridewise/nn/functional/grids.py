@@ -84,7 +84,7 @@ def grid_sample(
     require_floating("grid_sample", input)
     require_same_dtype("grid_sample", input, grid)
     rank = input.ndim - 2
-    fits = grid.ndim == input.ndim and (len(grid), grid.shape[-1]) == (len(input), rank)
+    fits = grid.ndim == input.ndim and (grid.shape[0], grid.shape[-1]) == (input.shape[0], rank)
     if rank not in (2, 3) or not fits or not math.prod(input.shape[2:]):
         raise RuntimeError(f"cannot sample {list(input.shape)} on a grid {list(grid.shape)}")
     taps = [

@@ -137,7 +137,7 @@ def group_norm(
         raise RuntimeError(f"group_norm: cannot divide {channels} channels in {num_groups} groups")
     _check_parameters("group_norm", input, [channels], weight=weight, bias=bias)
     x = upcast(input).contiguous(image_format(input._spec))
-    groups = x.view(len(x), num_groups, channels // num_groups, *x.shape[2:])
+    groups = x.view(x.shape[0], num_groups, channels // num_groups, *x.shape[2:])
     ones = (1,) * (x.ndim - 2)
     mean, variance = (
         each.expand(groups.shape[:3] + ones).reshape(x.shape[:2] + ones)

@@ -83,7 +83,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 @operator()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks("bmm", (input, 3), (mat2, 3))
-    if len(input) != len(mat2):
+    if input.shape[0] != mat2.shape[0]:
         raise RuntimeError(f"bmm() needs batches of one size, but got {len(input)} and {len(mat2)}")
     return matmul(input, mat2)
 

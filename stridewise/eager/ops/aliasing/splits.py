@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from operator import index as as_index
 
 from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import integers, wrap_dim
@@ -57,7 +57,7 @@ def _size_to_split(input: Tensor, dim: int) -> int:
 @operator(out=False)
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     total, sizes = _size_to_split(input, dim), integers((split_sizes,))
-    if sum(sizes) != total or min(sizes, default=0) < 0:
+    if sum(sizes) != total or any(size < 0 for size in sizes):
         raise RuntimeError(f"cannot split a dimension of size {total} into sizes {list(sizes)}")
     dim = wrap_dim(dim, input.ndim)
     if len(sizes) > 1 and is_tracked(input):
@@ -73,7 +73,8 @@ def split(tensor: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[T
     total, size = _size_to_split(tensor, dim), as_index(split_size_or_sections)
     if size < 0 or (total and not size):
         raise RuntimeError(f"cannot split a dimension of size {total} into pieces of size {size}")
-    sizes = [min(size, total - start) for start in range(0, total, size or 1)]
+    whole = total // (size or 1)
+    sizes = [size] * whole + [rest for rest in [total - whole * size] if rest]
     return split_with_sizes(tensor, sizes or [0], dim)
 
 

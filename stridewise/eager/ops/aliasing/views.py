@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from operator import index as as_index
 
 from stridewise.eager.autograd.history import gradient_edge, is_tracked, note_view, set_producer
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.regions import Region, RegionBackward
 from stridewise.eager.capturing.effects import note_placement
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import layout
 from stridewise.eager.core.declare import attribute, method, operator
 from stridewise.eager.core.layout import Shape, Strides, integers, wrap_dim, wrap_dims
@@ -296,7 +296,7 @@ def select_position(input: Tensor, dim: int, index: int) -> Tensor:
     size = input._spec.shape[dim]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
-    return SELECT(input, dim=dim, index=index % size)
+    return SELECT(input, dim=dim, index=index + size if index < 0 else index)
 
 
 @operator(out=False)

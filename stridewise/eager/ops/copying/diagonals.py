@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from operator import index as as_index
-
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.layout import wrap_dims
@@ -18,10 +17,11 @@ def _grid(matrices: Spec, offset: int) -> tuple[Tensor, Tensor]:
     if matrices.ndim < 2:
         raise RuntimeError(f"expected at least 2 dimensions, but got {list(matrices.shape)}")
     refuse_absurd_size(matrices.new(matrices.shape[-2:], dtypes.bool_))
-    rows, columns = (IOTA(like=matrices.new((n,), dtypes.int64)) for n in matrices.shape[-2:])
-    if len(rows) + len(columns) < 2**31:  # Narrow integers are quicker to compare.
+    height, width = matrices.shape[-2:]
+    rows, columns = (IOTA(like=matrices.new((n,), dtypes.int64)) for n in (height, width))
+    if height + width < 2**31:  # Narrow integers are quicker to compare.
         rows, columns = rows.int(), columns.int()
-    offset = max(-len(rows), min(as_index(offset), len(columns)))
+    offset = max(-height, min(as_index(offset), width))
     return (rows + offset if offset else rows).unsqueeze(1), columns
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from operator import index as as_index
 
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.layout import integers, with_size, wrap_dim, wrap_dims

@@ -6,7 +6,7 @@ import numpy as np
 
 from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.capturing.reasons import needs_memory
-from stridewise.eager.capturing.trust import never_trusted, trusted_transform
+from stridewise.eager.capturing.trust import never_trusted, trusted_test
 from stridewise.eager.core import devices, dtypes
 from stridewise.eager.core.declare import attribute, method, operator
 from stridewise.eager.core.spec import make_spec
@@ -155,7 +155,7 @@ def from_file(
 
 
 @converter
-@trusted_transform
+@trusted_test
 def is_tensor(obj: Any) -> bool:
     return isinstance(obj, Tensor)
 

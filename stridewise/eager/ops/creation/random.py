@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from operator import index as as_index
 
 from stridewise.eager.capturing import effects
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, method, operator
 from stridewise.eager.core.dtypes import Kind

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from operator import index as as_index
 
+from stridewise.eager.capturing.symbols import as_index, computed
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.dtypes import Kind
@@ -28,20 +28,22 @@ def arange(
     """`start, start + step, ...`, stopping before `end`."""
     given = (0, start, step) if end is None else (0 if start is None else start, end, step)
     start, end, step = (each.item() if isinstance(each, Tensor) else each for each in given)
-    if options.get("dtype") is dtypes.int64 and math.isfinite(start + end + step):
-        start, end, step = int(start), int(end), int(step)
-    if not (math.isfinite(start) and math.isfinite(end) and abs(step) > 0) or (
-        (end - start) * step < 0
-    ):
+    if options.get("dtype") is dtypes.int64 and abs(start + end + step) < math.inf:
+        start, end, step = (computed(int, each) for each in (start, end, step))
+    is_finite = abs(start) < math.inf and abs(end) < math.inf
+    if not (is_finite and abs(step) > 0) or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     whole = all(isinstance(each, int) for each in (start, end, step))
-    count = -((start - end) // step) if whole else math.ceil(min((end - start) / step, 2.0**63))
+    if whole:
+        count = (end - start + step - (1 if step > 0 else -1)) // step
+    else:
+        count = math.ceil(min((end - start) / step, 2.0**63))
     spec = new_spec((count,), dtypes.default_of(Kind.INTEGER if whole else Kind.FLOAT), **options)
     if spec.dtype.kind in (Kind.BOOL, Kind.COMPLEX):
         raise unsupported_dtype("arange", spec.dtype)
     is_exact = start % 1 == step % 1 == 0 and abs(start) + abs(end) + abs(step) < 2**53
     if is_exact or spec.dtype.kind is Kind.INTEGER:
-        start, step, whole = int(start), int(step), True
+        start, step, whole = computed(int, start), computed(int, step), True
     values: Tensor = IOTA(like=spec.new(dtype=dtypes.int64))
     values = values if whole else values.double()
     values = values if step == 1 else values * step

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from operator import index as as_index
 from types import EllipsisType, NoneType
 
 import numpy as np
 
 from stridewise.eager.autograd.history import is_tracked
+from stridewise.eager.capturing.symbols import as_index, is_evidently
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import FUNCTIONS, method, operator
 from stridewise.eager.core.primitive import CACHED_RULES
@@ -143,7 +143,7 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     for item in items:
         if type(item) is slice:
             view, dim = _slice(view, dim, item), dim + 1
-        elif type(item) is int:
+        elif isinstance(item, int):
             view = select_position(view, dim, item)
         elif item is None:
             view, dim = UNSQUEEZE(view, dim=dim), dim + 1
@@ -190,13 +190,21 @@ def _dims_consumed(item: Any) -> int:
 
 def _slice(view: Tensor, dim: int, item: slice) -> Tensor:
     size = view._spec.shape[dim]
-    start, stop, step = item.indices(size)
-    if step < 0:
+    step = 1 if item.step is None else as_index(item.step)
+    if step <= 0:
         raise ValueError("step must be greater than zero; use flip() to reverse a tensor")
-    length = len(range(start, stop, step))
-    if length == size and step == 1:
+    start = 0 if item.start is None else _clamped(as_index(item.start), size)
+    stop = size if item.stop is None else _clamped(as_index(item.stop), size)
+    length = (stop - start + step - 1) // step if stop >= start else 0
+    if step == 1 and is_evidently(length, size):
         return view
     return SLICE(view, dim=dim, start=start, length=length, step=step)
+
+
+def _clamped(position: int, size: int) -> int:
+    if position < 0:
+        return position + size if position >= -size else 0
+    return position if position <= size else size
 
 
 def _check_mask(view: Tensor, dim: int, mask: Tensor) -> None:

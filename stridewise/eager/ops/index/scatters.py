@@ -196,7 +196,7 @@ def _slices(input: Tensor, dim: int, index: Tensor, source: Tensor, **how: Any) 
         raise IndexError(f"index should be a vector, but has shape {list(index.shape)}")
     require_indices("index_add", index)
     index, source = at_least_vector(index), at_least_vector(source)
-    wanted = with_size(input.shape or (1,), dim, len(index))
+    wanted = with_size(input.shape or (1,), dim, index.shape[0])
     if source.shape != wanted:
         raise RuntimeError(f"source must have shape {list(wanted)}, not {list(source.shape)}")
     values = source.movedim(dim, 0) if dim else source

@@ -20,7 +20,7 @@ def conjugate(value: Any) -> Any:
     """Gradients of complex functions are conjugated. Real values pass through."""
     if isinstance(value, Tensor):
         return value.conj() if value.dtype.is_complex else value
-    return value.conjugate()
+    return value.conjugate() if isinstance(value, complex) else value
 
 
 def _refuse_bools(specs: Sequence[OperandSpec]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from stridewise.eager.capturing.reasons import Reason
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.dtypes import Kind
+from stridewise.eager.core.state import local
 from stridewise.eager.hints import Any, Tensor
 
 # A branch is the commonest break, and has a remedy of its own.
@@ -13,11 +14,16 @@ _BRANCH = Reason(
 )
 
 
+def _look_at(input: Tensor, reason: str) -> Any:
+    recorder = local.state.recorder
+    return input._read(reason) if recorder is None else recorder.look_at(input, reason)
+
+
 def _only_value(input: Tensor, asker: str, error: type[Exception] = ValueError) -> Any:
     if input._spec.numel != 1:
         raise error(f"{asker} is ambiguous for a tensor with {input._spec.numel} elements")
     reason = _BRANCH if asker == "bool()" else f"{asker} needs the value of a tensor"
-    return input._read(reason).item()
+    return _look_at(input, reason).item()
 
 
 @method
@@ -29,7 +35,7 @@ def item(input: Tensor) -> Any:
 @method
 def tolist(input: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    return input._read("tolist() needs the values of a tensor").tolist()
+    return _look_at(input, "tolist() needs the values of a tensor").tolist()
 
 
 @method

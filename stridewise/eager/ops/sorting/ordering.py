@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from operator import index as as_index
-
+from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import with_size, wrap_dim

@@ -47,7 +47,7 @@ def _labels(input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     shape = input.shape if input.ndim > 1 else (1, *input.shape)
     if target.dtype not in (dtypes.int64, dtypes.uint8):
         raise RuntimeError(f"expected class indices of dtype int64, but got {target.dtype.name}")
-    batch = len(target) if target.ndim else int(input.ndim == 1)
+    batch = target.shape[0] if target.ndim else int(input.ndim == 1)
     if batch != shape[0]:
         raise ValueError(
             f"Expected input batch_size ({shape[0]}) to match target batch_size ({batch})."

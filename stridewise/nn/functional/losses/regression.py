@@ -140,7 +140,7 @@ def kl_div(
     x, y = upcast(input), upcast(target)
     losses = y.exp() * (y - x) if log_target else y.xlogy(y) - y * x
     if by_batch and input.ndim:
-        losses = losses.sum() / len(input)
+        losses = losses.sum() / input.shape[0]
     return reduced(losses, reduction, promoted(input, target))
 
 

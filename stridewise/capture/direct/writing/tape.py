@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct import natives
-from stridewise.capture.direct.entry import EntryWriter
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, listed
+from stridewise.capture.direct.writing.entry import EntryWriter
+from stridewise.capture.dynamic.resizing import Resize, resized
 from stridewise.capture.replay.journal import Journal
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.capture.replay.rematerialization import Recipe
@@ -26,13 +27,14 @@ from stridewise.eager.autograd import anomaly, history, segments
 from stridewise.eager.autograd.formulas import PrimitiveBackward
 from stridewise.eager.autograd.modes import is_grad_enabled
 from stridewise.eager.autograd.nodes import Edge, Gradients, Leaf, Node
+from stridewise.eager.autograd.regions import Region
 from stridewise.eager.autograd.saved import Original, Rebindings, SavedTensor, freed_error
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 
 MOST_LESSONS = 32  # For each template: they differ in the gradient's layout and in who needs one.
-MOST_PIECES = 16
+MOST_PIECES = 256
 
 
 class Saved(NamedTuple):
@@ -46,12 +48,20 @@ class Saved(NamedTuple):
 
 
 class TapeTemplate:
-    """Nodes that are reached only through their last, with nothing in them of any one call."""
+    """Some nodes, with nothing in them of any one call.
+
+    Its results are those of its last node, and then the `inner` ones that other templates use.
+    """
 
     def __init__(
-        self, nodes: Sequence[Node], cache: TraceCache, name_of: Callable[[Tensor], str | None]
+        self,
+        nodes: Sequence[Node],
+        inner: Sequence[Edge],
+        cache: TraceCache,
+        name_of: Callable[[Tensor], str | None],
     ) -> None:
-        self.cache, self.name, self.result_specs = cache, nodes[-1].name(), nodes[-1].result_specs
+        self.cache, self.name = cache, nodes[-1].name()
+        self.result_specs = [*nodes[-1].result_specs, *[x.result_specs[at] for x, at in inner]]
         self.held: list[Tensor] = []  # One for each storage and counter; emptied once learned.
         self.outer: list[Edge] = []
         self.originals: list[str] = []  # The saved tensors that the program can still reach.
@@ -59,6 +69,7 @@ class TapeTemplate:
         self.lessons = 0
         self._holders: dict[tuple[Any, int], int] = {}
         places = {node: at for at, node in enumerate(nodes)}
+        self.inner = [(places[node], result) for node, result in inner]
         self._edges = [[self._link(edge, places) for edge in node.edges] for node in nodes]
         self._nodes = [_with_saved(x, lambda saved: self._describe(saved, name_of)) for x in nodes]
         for node in self._nodes:
@@ -70,7 +81,7 @@ class TapeTemplate:
 
     def key(self) -> Hashable:
         """Equal for the templates of calls that are alike."""
-        return tuple(map(_node_key, self._nodes)), tuple(map(tuple, self._edges))
+        return tuple(map(_node_key, self._nodes)), tuple(map(tuple, self._edges)), *self.inner
 
     def _link(self, edge: Edge | None, places: dict[Node, int]) -> tuple[int, int] | int | None:
         if edge is None or edge[0] in places:
@@ -115,6 +126,24 @@ class TapeTemplate:
         return nodes
 
 
+@resized.register
+def _resized_template(template: TapeTemplate, resize: Resize) -> TapeTemplate:
+    twin: TapeTemplate = resize.fields(template, ("result_specs", "_nodes"))
+    twin.backwards = {}
+    return twin
+
+
+@resized.register
+def _resized_node(node: Node, resize: Resize) -> Any:
+    fields = ("result_specs", "specs", "attrs", "operands", "results", "region")
+    return resize.fields(node, [name for name in fields if hasattr(node, name)])
+
+
+@resized.register
+def _resized_region(region: Region, resize: Resize) -> Any:
+    return resize.fields(region, Region.__slots__)
+
+
 def _node_key(node: Node) -> tuple[Any, ...]:
     if isinstance(node, PrimitiveBackward):
         operands = (node.operands or {}).values()
@@ -142,20 +171,20 @@ def _with_saved(node: Node, replace: Any) -> Node:
 class DirectBackward(Node):
     """The operations of one template, in one call."""
 
-    __slots__ = ("template", "held", "versions", "originals", "recipe", "_needed", "_rebindings")
+    __slots__ = ("template", "held", "versions", "originals", "recipes", "_needed", "_rebindings")
 
     stands_for_others = True
 
     def __init__(
         self,
         template: TapeTemplate,
-        edges: Sequence[Edge],
+        edges: Sequence[Edge | None],
         held: list[Tensor],
         originals: Sequence[Original],
-        recipe: Recipe | None,
+        recipes: Sequence[Recipe],
     ) -> None:
         super().__init__(edges, template.result_specs)
-        self.template, self.recipe = template, recipe
+        self.template, self.recipes = template, recipes
         self.held: list[Tensor] | None = held
         self.versions = [tensor._version for tensor in held]
         self.originals, self._rebindings = originals, Rebindings.count
@@ -167,7 +196,7 @@ class DirectBackward(Node):
     def release(self) -> None:
         # A pass that needed only some gradients would have freed only the nodes on their way.
         if self.template.is_freed_by_a_pass and all(self._needed):
-            self.held = self.recipe = None
+            self.held, self.recipes = None, ()
 
     def unfolded(self) -> Sequence[Node]:
         """Hooks must see the last operation, and a failing pass must reach the same leaves."""
@@ -188,6 +217,9 @@ class DirectBackward(Node):
             node.tick = self.tick + at / (len(order) + 1)
         return nodes
 
+    def inner_results(self, unfolded: Sequence[Node]) -> Sequence[Edge]:
+        return [(unfolded[at], result) for at, result in self.template.inner]
+
     def _has_its_versions(self) -> bool:
         return self.versions == [tensor._version for tensor in self.held or ()]
 
@@ -198,11 +230,15 @@ class DirectBackward(Node):
         if local.state.recorder is not None:
             return self._differentiate(gradients, needed)
         is_intact = self._rebindings == Rebindings.count and self._has_its_versions()
-        if not is_intact or is_grad_enabled() or (self.recipe is not None and not self.recipe.kept):
+        if not is_intact or is_grad_enabled() or not all(each.kept for each in self.recipes):
             with Recorder(self.template.cache):
                 return self._differentiate(gradients, needed)
         stored = [tensor for tensor in held if tensor._storage.recorder is None]
-        arguments = (*gradients, *stored, *(self.recipe.kept if self.recipe else ()))
+        arguments = (
+            *gradients,
+            *stored,
+            *[each for recipe in self.recipes for each in recipe.kept],
+        )
         backwards, key = self.template.backwards, tuple(needed)
         entries = backwards.get(key) or backwards.setdefault(key, Entries())
         for entry in entries.in_use:
@@ -222,26 +258,30 @@ class DirectBackward(Node):
             answers = self._differentiate(arguments[: len(self.result_specs)], needed)
         with contextlib.suppress(NotProved):
             if guards is not None:
-                entries.offer(write_entry(guards, journal, recorder, answers))
+                entries.offer(write_entry(guards, recorder, answers))
         return answers
 
     def _differentiate(self, gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         nodes = self.template.unfold(self)
         wanted = {edge for edge, is_needed in zip(self.edges, needed) if is_needed}
-        seeds = [((nodes[-1], at), each) for at, each in enumerate(gradients) if each is not None]
+        results = [(nodes[-1], at) for at in range(len(nodes[-1].result_specs))]
+        pairs = zip([*results, *self.inner_results(nodes)], gradients)
+        seeds = [(edge, each) for edge, each in pairs if each is not None]
         found = segments.differentiate(nodes[::-1], seeds, wanted.__contains__)
         return [found.pop(edge, None) if edge else None for edge in self.edges]
 
 
-def write_entry(guards: Guards, journal: Journal, recorder: Recorder, result: Any) -> Script:
+def write_entry(guards: Guards, recorder: Recorder, result: Any) -> Script:
     """Raises `NotProved` if the call cannot be repeated without its body."""
-    writer = EntryWriter(guards, journal, recorder)
+    writer = EntryWriter(guards, recorder)
     writer.write_body()
     name, assignments = writer.rebuilder.build(result), writer.assignments()
     tracked = [tensor for tensor in writer.rebuilder.tensors if history.requires_grad(tensor)]
     if tracked:
         _write_tape(writer, tracked)
     guards.script.statements += [*assignments, f"return {name}"]
+    if writer.symbols is not None:
+        writer.symbols.finish()
     return guards.script
 
 
@@ -262,26 +302,40 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
     }
 
     def name_of(edge: Edge) -> str:
-        if edge not in names:
-            raise NotProved("its result depends on a leaf that it made itself")
-        return names[edge]
+        if edge in names:
+            return names[edge]
+        if not _is_unobserved_leaf(edge[0]):
+            raise NotProved("its result depends on a tape that no guard leads to")
+        return "None"  # The call made it and has dropped it, so no one can see its gradient.
 
-    for piece in pieces:
-        template = TapeTemplate(piece, writer.recorder.cache.backward, rebuilder.name_of)
+    homes = {node: at for at, piece in enumerate(pieces) for node in piece}
+    crossing = [x for node in nodes for x in node.edges if x and homes.get(x[0]) != homes[node]]
+
+    for at, piece in enumerate(pieces):
+        inner = [
+            *dict.fromkeys(x for x in crossing if homes.get(x[0]) == at and x[0] is not piece[-1])
+        ]
+        template = TapeTemplate(piece, inner, writer.recorder.cache.backward, rebuilder.name_of)
         edges = listed(map(name_of, template.outer))
         held = listed(map(rebuilder.held, template.held))
         template.held, template.outer = [], []
         originals = listed(script.call(weakref.ref, name) for name in template.originals)
-        parts = f"[{edges}]", f"[{held}]", f"({originals})", writer.recipe
-        constant = script.constant(template, (len(names), template.key()))
+        parts = f"[{edges}]", f"[{held}]", f"({originals})", f"({listed(writer.launches.recipes)})"
+        constant = script.sized(template, (len(names), template.key()))
         node = script.compute(script.call(DirectBackward, constant, *parts))
-        names.update(
-            {(piece[-1], at): f"({node}, {at})" for at in range(len(template.result_specs))}
-        )
+        results = [(piece[-1], result) for result in range(len(piece[-1].result_specs))] + inner
+        names |= {edge: f"({node}, {result})" for result, edge in enumerate(results)}
     for output, end in zip(outputs, ends):
         script.statements.append(
-            script.call(history.set_producer, rebuilder.build(output), name_of(end))
+            script.call(history.set_producer, rebuilder.build_own(output), name_of(end))
         )
+
+
+def _is_unobserved_leaf(node: Node) -> bool:
+    if type(node) is not Leaf or node.notes:
+        return False
+    record = history.history_of(node.variable)
+    return not (record.hooks or record.after_accumulation)
 
 
 def _end_of(output: Tensor, writer: EntryWriter) -> Edge:

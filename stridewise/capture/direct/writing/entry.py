@@ -1,0 +1,120 @@
+"""From one recorded call to the function that repeats it: guards, launches, an epilogue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stridewise.capture.direct.guards import Guards
+from stridewise.capture.direct.script import NotProved
+from stridewise.capture.direct.stores import lasting_stores
+from stridewise.capture.direct.tensors import VARIABLE, gradient_of
+from stridewise.capture.direct.writing.launches import Launches
+from stridewise.capture.direct.writing.results import Rebuilder
+from stridewise.capture.dynamic.shadow import Symbols
+from stridewise.capture.replay.journal import EagerWrite, Journal, Run
+from stridewise.capture.replay.recorder import Recorder
+from stridewise.eager.autograd.history import history_of
+from stridewise.eager.capturing.effects import Access
+from stridewise.eager.core.storage import WRITING, Storage
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.cuda import runtime as cuda
+from stridewise.eager.runtime.backends import GPUS
+
+
+class EntryWriter:
+    """Adds statements to the script that holds a call's guards.
+
+    With symbols, it is written from the call's shadow, whose tensors stand for the real ones.
+    """
+
+    def __init__(self, guards: Guards, recorder: Recorder) -> None:
+        assert recorder.journal is not None
+        if recorder.journal.obstacle is not None:
+            raise NotProved(*recorder.journal.obstacle)
+        guards.finish()
+        self._stores = lasting_stores(guards)
+        self.guards, self.script = guards, guards.script
+        self.symbols = Symbols(guards, recorder) if guards.numbers.has_symbols else None
+        self.recorder = recorder if self.symbols is None else self.symbols.recorder
+        self.journal: Journal = self.recorder.journal  # type: ignore[assignment]
+        self.rebuilder = Rebuilder(guards, self.symbols.twin_of if self.symbols else lambda x: x)
+        self.launches = Launches(guards, self.recorder, self.rebuilder)
+
+    def write_body(self) -> None:
+        """Everything that can fail comes before anything that can be seen.
+
+        So the graphs that come before a check run on speculation, and may only make new tensors.
+        """
+        script, runs, checks = self.script, self.journal.runs, self.journal.checks
+        if GPUS and cuda.device_count() > 1:  # The current GPU is what plain "cuda" means.
+            script.require(f"{script.call(cuda.current_index)} == {cuda.current_index()}")
+        self._refuse_lost_recipes()
+        early = max([check.runs_before for check in checks], default=0)
+        for at in range(early + 1):
+            for check in checks:
+                if check.runs_before == at:
+                    self.launches.check(check)
+            if at < early:
+                self._speculate(runs[at])
+        for run in runs[early:]:
+            self.launches.guard_writes(run)
+        if self.journal.rewrites_untouched:
+            script.lock = WRITING
+        for function, args, _ in self.journal.effects:
+            names = map(self._effect_argument, args)
+            self.launches.effects.append(script.compute(script.call(function, *names)))
+        # Before the launch, so that an interrupt cannot leave a write that autograd knows not of.
+        written = [x for x in self.guards.tensors.known.values() if x.counter[0] != x.version]
+        for known in {id(each.counter): each for each in written}.values():
+            script.statements.append(
+                f"{known.name}._write_counter()[0] += {known.counter[0] - known.version}"
+            )
+        for run in runs[early:]:
+            self.launches.run(run)
+
+    def _refuse_lost_recipes(self) -> None:
+        """Only the tape of a later call knows what to do with a recipe."""
+        kept: set[Storage] = set()
+        for run in self.journal.runs:
+            targets = run.written if isinstance(run, Run) else [run.target.storage]
+            if kept and (self.guards.tensors.has_backward_pass or not kept.isdisjoint(targets)):
+                raise NotProved("it is several graphs, and one needs what another does not store")
+            if isinstance(run, Run) and run.trace.method is not None:
+                kept |= {*run.storages, *[x for x, _ in run.trace.kept_windows(run.inputs)]}
+
+    def _speculate(self, run: Run | EagerWrite) -> None:
+        is_pure = (
+            isinstance(run, Run)
+            and all(each in self.rebuilder.fresh for each in run.written)
+            and run.sources.keys().isdisjoint(run.used_numbers())
+        )
+        if not is_pure:
+            _, reason, line = [(None, "an index must be checked", None), *self.journal.reads][-1]
+            raise NotProved(f"{reason}, after a write or something random", line)
+        self.launches.run(run)
+        self.script.speculate()
+
+    def assignments(self) -> list[str]:
+        """Statements that leave what the call left in gradients, attributes and items."""
+        found = [place.assignment(self._stored(place, value)) for place, value in self._stores]
+        for known in self.guards.tensors.known.values():
+            gradient = gradient_of(known.tensor)
+            if gradient is not known.grad or Access.WRITE in known.accesses:
+                history = f"{known.name}._history"
+                if known.standing != VARIABLE:
+                    history = self.script.call(history_of, known.name)
+                found.append(f"{history}.grad = {self.rebuilder.build_own(gradient)}")
+        return found
+
+    def _stored(self, place: Any, value: Any) -> str:
+        """A counter is read again, so that it loses no other thread's count."""
+        old = self.guards.reads.get(getattr(place, "expression", ""), (None, None))[1]
+        if self.symbols and (step := self.symbols.increment(old, value)) is not None:
+            return f"{place.expression} + {step}"
+        return self.rebuilder.build(value)
+
+    def _effect_argument(self, value: Any) -> str:
+        name = self.rebuilder.name_of(value)
+        if name is None or isinstance(value, Tensor):
+            raise NotProved("it makes its optimizer or generator, or an option of one is a tensor")
+        return name

@@ -1,0 +1,254 @@
+"""Following sizes and changing numbers through the user's Python, as it is watched.
+
+Each is replaced, on CPython's stack or where it is stored, by an equal number that is a new
+object. So it can be moved about in any way, and is still known by its identity. What computes with
+one becomes a statement of the program. Any other use of its value fixes it to that value.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterable
+from types import CellType, FrameType
+from typing import Any, NamedTuple
+
+from stridewise.capture.direct import bytecode, cpython, natives
+from stridewise.capture.direct.bytecode import Instruction
+from stridewise.capture.dynamic.program import (
+    Name,
+    NeedsConstants,
+    Program,
+    Statement,
+    Unknown,
+    nodes,
+)
+from stridewise.eager import pytree
+from stridewise.eager.capturing.source import PACKAGE, SourceLine
+from stridewise.eager.capturing.symbols import computed
+from stridewise.eager.core.spec import Size
+from stridewise.eager.core.tensor import Tensor
+
+_SYMBOLS = {
+    "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
+    "&": "and_", "|": "or_", "^": "xor", "<<": "lshift", ">>": "rshift",
+}  # fmt: skip
+ARITHMETIC = {symbol: getattr(operator, name) for symbol, name in _SYMBOLS.items()}
+COMPARISONS = {
+    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt,
+    ">=": operator.ge,
+}  # fmt: skip
+UNARY: dict[str, Any] = {"UNARY_NEGATIVE": operator.neg, "UNARY_INVERT": operator.invert}
+# These reach a number only through its special methods, which a symbolic one has.
+TRANSPARENT = (min, max, abs, sum, divmod, round, bool, math.prod, operator.mul, operator.add, Size)
+# These want plain numbers, so an entry calls them itself.
+OPAQUE = (
+    int, float, pow, math.ceil, math.floor, math.sqrt, math.log, math.log2, math.exp, math.pow,
+    math.cos, math.sin, math.isfinite, math.isinf, math.isnan,
+)  # fmt: skip
+# After these, their result is on top of the stack.
+DELIVERING = (
+    "LOAD_ATTR", "LOAD_SUPER_ATTR", "CALL", "CALL_KW", "CALL_FUNCTION_EX", "BINARY_SUBSCR",
+    "BINARY_SLICE", "BINARY_OP", "FOR_ITER", *UNARY,
+)  # fmt: skip
+FOLLOWED = (int, float)
+LONGEST_SEQUENCE = 64
+_SEQUENCES = (tuple, list, Size)
+
+
+class Awaited(NamedTuple):
+    """A value that is about to reach a frame's stack, unless C code takes it first."""
+
+    value: Any
+    statement: Statement | None  # If it is that one's result, and has yet to get variables.
+    is_copied: bool  # Whether an equal one will arrive, and not the very same.
+
+
+class Variables:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.line: SourceLine | None = None
+        self.is_accounted_for = False  # Whether this instruction's use of variables is.
+        self.ignores_results = False  # As `hasattr` does.
+        self._awaited: Awaited | None = None
+
+    # Instructions.
+
+    def examine(self, frame: FrameType, slots: cpython.Slots, instruction: Instruction) -> None:
+        """Before the instruction's rule, which fixes the variables that it shows to C."""
+        name, self.is_accounted_for, self.ignores_results = instruction.name, False, False
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            self.line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+        def operands(count: int) -> list[Any]:
+            return slots.read(instruction.top - count, count)
+
+        if name == "BINARY_OP" and instruction.meaning != "[]":
+            self._binary(ARITHMETIC.get(str(instruction.meaning).removesuffix("=")), *operands(2))
+        elif name == "COMPARE_OP":
+            symbol = str(instruction.meaning).removeprefix("bool(").removesuffix(")")
+            if not self._compute(COMPARISONS[symbol], operands(2)):
+                self._binary(None, *operands(2))
+        elif name == "CONTAINS_OP" and type(operands(1)[0]) in _SEQUENCES:
+            self._compute(operator.contains, operands(2)[::-1])
+        elif name in UNARY:
+            self._compute(UNARY[name], operands(1))
+        elif name in bytecode.TESTS and id(value := operands(1)[0]) in self.program.variables:
+            self._compute(bool, [value])
+        elif name == "CALL" and not instruction.has_keywords:
+            self._call(*[x for x in operands(1 - instruction.effect) if x is not cpython.NULL])
+        elif name == "IS_OP" and self._may_be_one_object(*operands(2)):
+            for at, each in enumerate(operands(2), instruction.top - 2):
+                slots.write(at, self.program.originals.get(id(each), (None, each))[1])
+            raise NeedsConstants("it asks whether two numbers are one object")
+
+    def _may_be_one_object(self, a: Any, b: Any) -> bool:
+        has_variable = id(a) in self.program.variables or id(b) in self.program.variables
+        return has_variable and type(a) is type(b) and a is not b
+
+    def _binary(self, function: Callable[..., Any] | None, a: Any, b: Any) -> None:
+        kinds = type(a), type(b)
+        if kinds[0] in _SEQUENCES and kinds[1] in _SEQUENCES and function is operator.add:
+            self.is_accounted_for = True  # The items are only moved.
+        elif function is operator.mul and int in kinds and {*kinds} & {*_SEQUENCES}:
+            self.fix([each for each in (a, b) if type(each) is int])
+            self.is_accounted_for = True
+        elif any(issubclass(kind, Tensor) for kind in kinds) and {*kinds} & {*FOLLOWED}:
+            self.is_accounted_for = True  # It will be an operator's argument.
+        elif not (function and {*kinds} <= {*FOLLOWED, bool} and self._compute(function, [a, b])):
+            self.fix([a, b])
+
+    def _call(self, callee: Any, *args: Any) -> None:
+        if callee is slice:
+            self.is_accounted_for = True
+        elif any(callee is each for each in TRANSPARENT):
+            self._compute(callee, args)
+        elif any(callee is each for each in OPAQUE) and all(type(x) in FOLLOWED for x in args):
+            self._compute(computed, [callee, *args])
+
+    def _compute(self, function: Callable[..., Any], args: Iterable[Any]) -> bool:
+        """Returns whether it has become a statement."""
+        leaves = _leaves(args)
+        numbers = leaves[1:] if function is computed else leaves
+        is_plain = all(type(each) in (*FOLLOWED, bool, type(None)) for each in numbers)
+        if not (is_plain and any(id(each) in self.program.variables for each in numbers)):
+            return False
+        try:
+            result = function(*args)
+        except (ArithmeticError, TypeError, ValueError):
+            return False  # So will the instruction.
+        statement = self.program.add(function, args, {}, self.line)
+        self.program.set_result(statement, result)
+        self.expect(result, statement)
+        self.is_accounted_for = True
+        return True
+
+    def fix(self, values: Iterable[Any]) -> None:
+        """Something that is not followed is about to depend on these values."""
+        for value in values:
+            if type(value) is Size:
+                self.fix(value)
+            elif id(value) in self.program.variables:
+                self.program.add(fixed, [value], {}, self.line).result = value
+
+    # Results.
+
+    def expect(
+        self, value: Any, statement: Statement | None = None, is_copied: bool = True
+    ) -> None:
+        """A frame has returned it to an instruction, or the instruction will compute it."""
+        self.lose_result()
+        has_numbers = type(value) in FOLLOWED or (
+            type(value) in (tuple, Size) and value and all(type(x) in FOLLOWED for x in value)
+        )
+        if has_numbers and (statement is not None or id(value) in self.program.variables):
+            self._awaited = Awaited(value, statement, is_copied)
+
+    def lose_result(self) -> None:
+        """A statement's result stays what it must be. Any other is fixed."""
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None and awaited.statement is None:
+            self.fix([awaited.value])
+
+    def receive(self, slots: cpython.Slots, instruction: Instruction | None, offset: int) -> None:
+        """The instruction is over, and the frame has come to `offset`."""
+        if self._awaited is None:
+            return
+        value, statement, is_copied = self._awaited
+        if instruction is None or instruction.name not in DELIVERING or offset != instruction.next:
+            return self.lose_result()
+        slot = instruction.top + instruction.effect - 1
+        (found,) = slots.read(slot, 1)
+        if not (natives.is_same_plain(found, value) if is_copied else found is value):
+            return self.lose_result()
+        self._awaited = None
+        if statement is not None:
+            value = pytree.map_leaves(self._as_variable, value, nodes)
+            self.program.set_result(statement, value)
+        slots.write(slot, value)
+
+    def _as_variable(self, number: Any) -> Any:
+        is_variable = id(number) in self.program.variables
+        return number if is_variable else self.program.variable(number)
+
+    # Operators.
+
+    def call_operator(self, frame: FrameType, modes: tuple[Any, ...], effects: int) -> Statement:
+        slots = cpython.Slots(frame)
+        statement = self.program.add(slots.function(), *_arguments(frame, slots), self.line)
+        statement.modes, statement.effects_before = modes, effects
+        return statement
+
+    def leave_operator(
+        self, statement: Statement, result: Any, has_returned: bool, is_delivered: bool
+    ) -> None:
+        function = statement.function
+        self.program.set_result(statement, result)
+        leaves = pytree.flatten((statement.args, statement.kwargs, statement.result), nodes)
+        unknown = next((each.kind for each in leaves if type(each) is Unknown), None)
+        if function is Tensor.__hash__ or Name not in map(type, leaves):
+            statement.function, statement.result = nothing, None
+        elif unknown or not has_returned or function.__module__.startswith(_ELSEWHERE):
+            what = function.__name__ + (f" with a {unknown.__name__}" if unknown else "")
+            raise NeedsConstants(f"{what} cannot be followed with symbols")
+        elif self.ignores_results and function is Tensor.shape.fget:  # type: ignore[attr-defined]
+            statement.function = nothing
+        elif is_delivered:
+            self.expect(result, statement)
+        else:  # C code has it, and any variable that the operator has only passed on.
+            self.fix(self.program.variables_in(result))
+
+
+_ELSEWHERE = ("stridewise.distributed",)  # Running them again would reach other processes.
+
+
+def fixed(number: Any) -> Any:
+    return number.fixed() if hasattr(type(number), "fixed") else number
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """In place of a statement that depends on no tensor and no variable."""
+
+
+def _leaves(values: Iterable[Any]) -> list[Any]:
+    """One level deep, and only in what is short, since a list may be huge or contain itself."""
+    short = [x if type(x) in _SEQUENCES and len(x) <= LONGEST_SEQUENCE else [x] for x in values]
+    return [leaf for each in short for leaf in each]
+
+
+def _arguments(frame: FrameType, slots: cpython.Slots) -> tuple[list[Any], dict[str, Any]]:
+    """Those of a frame that has just started."""
+    code = frame.f_code
+    names = code.co_varnames[: bytecode.count_parameters(code)]
+    values = [
+        each.cell_contents if name in code.co_cellvars and type(each) is CellType else each
+        for name, each in zip(names, slots.read(0, len(names)))
+    ]
+    named = code.co_argcount + code.co_kwonlyargcount
+    args, kwargs = values[: code.co_argcount], dict([*zip(names, values)][code.co_argcount : named])
+    if code.co_flags & inspect.CO_VARARGS:
+        args += values[named]
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        kwargs |= values[-1]
+    return args, kwargs
