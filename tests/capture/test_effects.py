@@ -155,8 +155,9 @@ def test_a_result_of_any_plain_class(name):
 
 def test_an_import_follows_the_table_of_modules(monkeypatch):
     def function(x):
-        import settings
         from os import path
+
+        import settings
 
         return x * settings.scale + len(path.sep)
 
