@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, operator
-from stridewise.eager.core.layout import suggested_format, wrap_dim
+from stridewise.eager.core.layout import suggested_format, with_size, wrap_dim
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec, common_device, make_spec
 from stridewise.eager.hints import Any, Callable, Sequence, Tensor
@@ -64,6 +65,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     # PyTorch lets an empty vector stand for nothing, beside tensors of any shape.
     parts = [tensor for tensor in tensors if tensor._spec.shape != (0,)]
     dim = wrap_dim(dim, parts[0].ndim) if parts else 0
+    if 0 < len(parts) < len(tensors):  # What led to such a vector still gets a gradient.
+        nothing = with_size(parts[0].shape, dim, 0)
+        parts += [each.view(nothing) for each in tensors if each.shape == (0,) and is_tracked(each)]
     return CAT(*[part.to(dtype) for part in parts or tensors], dim=dim)
 
 

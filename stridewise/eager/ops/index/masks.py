@@ -9,7 +9,7 @@ from stridewise.eager.core.declare import operator
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.aliasing.reshaping import broadcast_tensors
-from stridewise.eager.ops.copying.joins import stack
+from stridewise.eager.ops.copying.joins import cat, stack
 from stridewise.eager.ops.index.gathers import pick, unravel_index
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
@@ -82,7 +82,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = _broadcast_with_mask("masked_scatter", input, mask)
     require_same_dtype("masked_scatter", input, source)
     require(mask.sum() <= source.numel(), "the mask chooses more elements than the source has")
-    if not source.numel():
-        return input.clone().contiguous()
+    if not source.numel():  # It is still an operand, so that what led to it gets a gradient.
+        return cat([input.reshape(-1), source.reshape(-1)]).view(input.shape)
     ranks = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0).view(mask.shape)
     return where(mask, pick(source.reshape(-1), [ranks]), input).contiguous()

@@ -35,7 +35,7 @@ def _nanmedian_positions(input: Tensor, dim: int) -> Tensor:
 
 def _median_of_all(input: Tensor, locate: Callable[[Tensor, int], Tensor]) -> Tensor:
     if not input.numel():
-        return input.new_full((), math.nan, dtype=dtypes.float32).to(input.dtype)
+        return (input.sum().float() + math.nan).to(input.dtype)
     flat = input.reshape(-1)
     value = chosen(flat, 0, locate(flat, 0), keepdim=False).values
     if not is_tracked(input):
