@@ -142,7 +142,7 @@ def test_attention_by_hand_is_still_found_and_proved_causal():
         hidden = torch.ones(64, 64).tril() == 0
         for weight in weights:
             query = x @ weight
-            x = (query @ x.t() / 3).masked_fill(hidden, -torch.inf).softmax(-1) @ x
+            x = (query @ x.t() / 3).masked_fill_(hidden, -torch.inf).softmax(-1) @ x
         return x
 
     arguments = rows(64), weights_for(6)

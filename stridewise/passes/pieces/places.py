@@ -15,10 +15,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stridewise.eager.ops.neural.attention import LEAST_QUERIES
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
-from stridewise.passes.attention.patterns import find_weights
 from stridewise.passes.graph.reductions import TINY
 from stridewise.passes.loops.bufferization import also_stored, typical_numel
 from stridewise.passes.loops.fusion import MOST_STAGES
@@ -37,8 +37,10 @@ class Anchor(NamedTuple):
 
 def stretches(graph: Graph) -> list[list[Anchor]]:
     """The anchors of a graph with no dead nodes, in a valid order, cut wherever they may be."""
-    attention = list(find_weights(graph))
-    masks = [x for each in attention for step in each.steps for x in step.named.values()]
+    scores = {_scores_kind(node.inputs[0]) for node in graph.nodes if _may_be_attention(node)}
+    masks = [
+        x for node in graph.nodes if scores and _scores_kind(node) in scores for x in node.inputs
+    ]
     roots, needed, shared = _stored(graph, masks)
     anchors, finals = _anchors(graph, roots, shared), _final_versions(graph)
     segments = _segments(anchors, finals)
@@ -51,7 +53,7 @@ def stretches(graph: Graph) -> list[list[Anchor]]:
     for first, second in itertools.chain(
         _by_fusion(anchors, segments),
         _by_writes(anchors, finals),
-        _by_scores(anchors, {_scores_kind(each.weights) for each in attention}),
+        _by_scores(anchors, scores),
     ):
         if first in places:  # An input is everywhere.
             reach[places[first]] = max(reach[places[first]], places[second])
@@ -195,6 +197,13 @@ def _by_scores(anchors: list[Anchor], kinds: set[object]) -> Iterator[Bond]:
     """Attention that is written by hand is recognised only in one piece with its gradients."""
     for node, _, reads in anchors if kinds else ():
         yield from ((read, node) for read in reads if _scores_kind(read) in kinds)
+
+
+def _may_be_attention(node: Node) -> bool:
+    """Patterns match only simplified graphs, but every spelling takes the greatest of each row."""
+    if node.op != "amax" or len(node.shape) < 2 or node.attrs["dims"] != (len(node.shape) - 1,):
+        return False
+    return min(map(hint, node.inputs[0].shape[-2:])) >= LEAST_QUERIES
 
 
 def _scores_kind(node: Node) -> object:
