@@ -1,5 +1,7 @@
 """One direct entry serves the sizes and numbers that take the same branches, and no others."""
 
+import collections
+import itertools
 import math
 import random
 
@@ -116,6 +118,61 @@ def test_a_size_that_was_never_seen_is_called_directly(name):
 @pytest.mark.parametrize("name", PARTICULAR)
 def test_what_depends_on_the_very_size_stays_right(name):
     assert not sweep(PARTICULAR[name])
+
+
+class Shapes(set):
+    pass
+
+
+def extended(x):
+    sizes = []
+    sizes.extend(map(math.prod, (each.shape for each in [x])))
+    return sizes
+
+
+def added_after_the_iterator(x):
+    sizes = [1]
+    totals = enumerate(itertools.accumulate(sizes))
+    sizes.append(len(x))
+    return [total for _, total in totals]
+
+
+def kept_by_a_factory(x):
+    table = collections.defaultdict(x.numel)
+    return table[0], table[0]
+
+
+# Ways for a size to reach C code while no instruction has it as an operand.
+HIDDEN = {
+    "extend": extended,
+    "built-in base": lambda x: len(Shapes(each.shape for each in (x, x[:14]))),
+    "lazy iterator": added_after_the_iterator,
+    "factory": kept_by_a_factory,
+    "tensor as an index": lambda x: [5, len(x) % 2][torch.tensor(1)],
+    "keyword": lambda x: collections.OrderedDict({14: 1}).pop(default=0, key=len(x)),
+    "one shape": lambda x: x.shape is x.shape,
+    "compensated sum": lambda x: sum([len(x) * 0.1, 1e16, -1e16]),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_size_that_reaches_c_code_in_passing(name):
+    sweep(HIDDEN[name], lambda n: (torch.ones(n),))
+
+
+@pytest.mark.parametrize(
+    "use", [max, sum, torch.Size, lambda x: x == [x[0], 15], lambda x: x[0] * 2 in x]
+)
+def test_a_list_whose_numbers_are_first_read_together(use):
+    assert sweep(lambda x: (x[0], use(x)), lambda n: ([n, n + 1 if n != 14 else 28],))
+
+
+def test_a_size_that_is_given_to_a_class():
+    class Output:
+        def __init__(self, length):
+            self.length = length
+
+    assert sweep(lambda x: x * Output(x.shape[1]).length)
 
 
 def test_the_reason_names_the_line_that_needs_the_size():

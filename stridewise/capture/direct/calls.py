@@ -34,7 +34,9 @@ MOVING_METHODS = (
 KEYED_METHODS = ("add", "discard", "pop", "__contains__", "__delitem__", "move_to_end")
 
 # These look at so many of their arguments, and only move the others.
-LOOKED_AT = {"append": 1, "appendleft": 1, "get": 2, "pop": 2, "__setitem__": 2, "__setattr__": 2}
+LOOKED_AT = {
+    "append": 1, "appendleft": 1, "__call__": 1, "get": 2, "__setitem__": 2, "__setattr__": 2,
+}  # fmt: skip
 
 
 class Calls:
@@ -102,6 +104,7 @@ class Calls:
                 self._guards.require_transparent(each)
                 self._guards.open(each)
                 self._guards.guard_order(each)
+                self.expose.again(each)
         return False
 
     def compute_with_numpy(self, function: Callable[..., Any], args: list[Any]) -> bool:
@@ -124,7 +127,7 @@ class Calls:
         name = function.__name__ if isinstance(function, natives.METHODS) else ""
         self._guards.numbers.fix(_numbers(args[: LOOKED_AT.get(name)]))
         if isinstance(function, natives.METHODS) and self._call_method(function, args):
-            return True
+            return _passes_answers_on(function, args[0])
         if function in ITERATING:
             return self.iterate(*args)
         is_numpy = type(function) is np.ufunc or function in natives.NUMPY_SCALARS
@@ -252,6 +255,15 @@ class Calls:
                 self._guards.require_transparent(kind)
                 if isinstance(kind, abc.ABCMeta):  # It changes when a class is registered.
                     self._guards.read_answer(abc.get_cache_token, [], abc.get_cache_token())
+
+
+def _passes_answers_on(method: Any, owner: Any) -> bool:
+    """Whether all that Python code returns to a C method is only handed to its caller."""
+    if method.__name__ == "__call__":  # A built-in base would hash or convert what it iterates.
+        return isinstance(owner, type) and all(map(natives.is_mutable, owner.__mro__[:-1]))
+    if method.__name__ == "__getitem__":  # As `__missing__` answers. A factory's answer is kept.
+        return isinstance(owner, dict) and not isinstance(owner, collections.defaultdict)
+    return method.__objclass__ not in natives.CONTAINERS or method.__name__ == "__getattribute__"
 
 
 def _numbers(values: list[Any]) -> list[Any]:

@@ -60,6 +60,18 @@ class Exposure:
                     raise NotProved("it passes too much Python data about to be watched")
                 waiting += [each for each in inside if type(each) not in shut]
 
+    def again(self, iterator: Any) -> None:
+        """One that computes in C is about to run. Its lists may have gained variables meanwhile."""
+        kind = type(iterator)
+        if self._guards.numbers.variables is None:
+            return
+        if kind in (map, filter) or kind.__module__ == "itertools":
+            self([iterator])
+        elif kind in (zip, enumerate):
+            for part in gc.get_referents(iterator):
+                for each in part if type(part) is tuple else [part]:
+                    self.again(each)
+
     def _inside(self, value: Any, viewer: Viewer) -> list[Any]:
         guards, kind = self._guards, type(value)
         guards.require_transparent(value)

@@ -70,7 +70,9 @@ class Guards:
         self._is_transparent: dict[int, tuple[type, bool]] = {}
         self._compared: set[type] = set()  # Where it matters which instances are one object.
         self._modes = modes()
-        self.numbers = Numbers(self.script, self.tensors, history or History(), has_symbols)
+        self.numbers = Numbers(
+            self.script, self.tensors, history or History(), has_symbols, self.open
+        )
         self.context_variables: dict[ContextVar[Any], Any] = {}  # With what each held at first.
         self._guard_modes()
         self.guard_class(Tensor)  # Operators call its methods too.

@@ -310,4 +310,5 @@ def _iterate(running: Running, instruction: Instruction) -> bool:
 def _advance(running: Running, instruction: Instruction) -> bool:
     iterator = running.operands(instruction, 2 if instruction.name == "SEND" else 1)[0]
     running.guards.require_transparent(iterator)
+    running.calls.expose.again(iterator)
     return type(iterator) is types.GeneratorType

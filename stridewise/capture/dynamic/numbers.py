@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from stridewise.capture.direct import natives
@@ -22,10 +22,15 @@ class Numbers:
     """The guard builder's part in symbols. Without `variables`, it only keeps the history."""
 
     def __init__(
-        self, script: Script, tensors: TensorGuards, history: History, has_variables: bool
+        self,
+        script: Script,
+        tensors: TensorGuards,
+        history: History,
+        has_variables: bool,
+        open_list: Callable[[Any], None],
     ) -> None:
         self._script, self._tensors, self._history = script, tensors, history
-        self.variables = Variables(Program(tensors.known)) if has_variables else None
+        self.variables = Variables(Program(tensors.known), open_list) if has_variables else None
         self._older: set[int] = set()  # The variables that the call has found, and not made.
 
     @property

@@ -79,7 +79,7 @@ class Program:
         self.given: dict[Name, int] = {}  # The identities of the tensors from before the call.
         self.inputs: dict[Name, tuple[str, Any]] = {}  # Numbers, and their names in the entry.
         self.variables: dict[int, Name] = {}  # By the identity of the number.
-        self.originals: dict[int, tuple[Any, Any]] = {}  # Each variable, and what it replaced.
+        self.originals: dict[int, tuple[Any, Any]] = {}  # Variables and shapes, and what was there.
         self.dropped_last: list[Name] = []  # By the time that the call returned.
         self._older = older
         self._tensors: dict[int, Name] = {}
@@ -90,9 +90,13 @@ class Program:
     def variable(self, number: Any) -> Any:
         """An equal number that is no other's object, so that it is known wherever it goes."""
         fresh = cpython.distinct(number)
-        original = self.originals.get(id(number), (None, number))[1]
-        self.variables[id(fresh)], self.originals[id(fresh)] = Name(), (fresh, original)
+        self.variables[id(fresh)] = Name()
+        self.originals[id(fresh)] = fresh, self.original_of(number)
         return fresh
+
+    def original_of(self, value: Any) -> Any:
+        """The object that the call would have had here if it were not watched."""
+        return self.originals.get(id(value), (None, value))[1]
 
     def name_of(self, value: Any) -> Name | None:
         if not isinstance(value, Tensor):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FrameType
 from typing import Any, NamedTuple
 
@@ -66,8 +66,8 @@ class Awaited(NamedTuple):
 
 
 class Variables:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, open_list: Callable[[Any], None]) -> None:
+        self.program, self._open_list = program, open_list
         self.line: SourceLine | None = None
         self.is_accounted_for = False  # Whether this instruction's use of variables is.
         self.ignores_results = False  # As `hasattr` does.
@@ -100,12 +100,12 @@ class Variables:
             self._call(*[x for x in operands(1 - instruction.effect) if x is not cpython.NULL])
         elif name == "IS_OP" and self._may_be_one_object(*operands(2)):
             for at, each in enumerate(operands(2), instruction.top - 2):
-                slots.write(at, self.program.originals.get(id(each), (None, each))[1])
+                slots.write(at, self.program.original_of(each))
             raise NeedsConstants("it asks whether two numbers are one object")
 
     def _may_be_one_object(self, a: Any, b: Any) -> bool:
-        has_variable = id(a) in self.program.variables or id(b) in self.program.variables
-        return has_variable and type(a) is type(b) and a is not b
+        is_replaced = id(a) in self.program.originals or id(b) in self.program.originals
+        return is_replaced and type(a) is type(b) and a is not b
 
     def _binary(self, function: Callable[..., Any] | None, a: Any, b: Any) -> None:
         kinds = type(a), type(b)
@@ -127,12 +127,17 @@ class Variables:
         elif any(callee is each for each in OPAQUE) and all(type(x) in FOLLOWED for x in args):
             self._compute(computed, [callee, *args])
 
-    def _compute(self, function: Callable[..., Any], args: Iterable[Any]) -> bool:
+    def _compute(self, function: Callable[..., Any], args: Sequence[Any]) -> bool:
         """Returns whether it has become a statement."""
+        for each in args:
+            if type(each) is list:  # Its numbers may become variables only now.
+                self._open_list(each)
         leaves = _leaves(args)
         numbers = leaves[1:] if function is computed else leaves
         is_plain = all(type(each) in (*FOLLOWED, bool, type(None)) for each in numbers)
         if not (is_plain and any(id(each) in self.program.variables for each in numbers)):
+            return False
+        if function is sum and float in map(type, numbers):  # It rounds less often than `+` does.
             return False
         try:
             result = function(*args)
@@ -186,6 +191,7 @@ class Variables:
         if statement is not None:
             value = pytree.map_leaves(self._as_variable, value, nodes)
             self.program.set_result(statement, value)
+            self.program.originals[id(value)] = value, self.program.original_of(found)
         slots.write(slot, value)
 
     def _as_variable(self, number: Any) -> Any:
@@ -206,8 +212,10 @@ class Variables:
         function = statement.function
         self.program.set_result(statement, result)
         leaves = pytree.flatten((statement.args, statement.kwargs, statement.result), nodes)
-        unknown = next((each.kind for each in leaves if type(each) is Unknown), None)
-        if function is Tensor.__hash__ or Name not in map(type, leaves):
+        kinds = [each.kind for each in leaves if type(each) is Unknown]
+        unknown = kinds[0] if kinds else None
+        may_hide_variables = any(issubclass(kind, Iterable) for kind in kinds)
+        if function is Tensor.__hash__ or not (may_hide_variables or Name in map(type, leaves)):
             statement.function, statement.result = nothing, None
         elif unknown or not has_returned or function.__module__.startswith(_ELSEWHERE):
             what = function.__name__ + (f" with a {unknown.__name__}" if unknown else "")
