@@ -1,6 +1,6 @@
 """A slice of the programs that `python -m tools.fuzz_state` runs."""
 
-from tools.fuzz_state.command import DIRECT, check
+from tools.fuzz_state.command import DIRECT, NEW_SIZE, check
 
 SEEDS = range(300)
 
@@ -12,3 +12,4 @@ def test_random_programs_behave_as_in_eager_mode_and_most_run_directly():
         ["`python -m tools.fuzz_state --count 1 --seed SEED` shrinks one of these:", *failures]
     )
     assert sum(DIRECT in each.reached for each in verdicts) > len(SEEDS) / 2
+    assert sum(NEW_SIZE in each.reached for each in verdicts) > len(SEEDS) / 8

@@ -10,6 +10,7 @@ from tools.fuzz_state.shrinking import shrink
 from tools.fuzz_state.writer import write_program
 
 DIRECT = "made direct calls"
+NEW_SIZE = "made one at a new size"
 
 # What `comparison` gives a program, for one that runs alone.
 PREAMBLE = """\
@@ -36,8 +37,8 @@ def see():
 
 def check(seed: int, shrinks: bool = True) -> Verdict:
     source = write_program(seed)
-    mismatch, direct_calls = compare(source)
-    reached = (DIRECT,) if direct_calls else ()
+    mismatch, direct_calls, has_served_new_size = compare(source)
+    reached = (DIRECT,) * bool(direct_calls) + (NEW_SIZE,) * has_served_new_size
     if mismatch is None:
         return Verdict(None, reached)
     if not shrinks:

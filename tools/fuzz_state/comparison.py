@@ -1,8 +1,11 @@
 """Running a program twice from scratch, eager and compiled, and finding where they first differ."""
 
 import contextlib
+import contextvars
 import itertools
+import os
 import random
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -60,6 +63,7 @@ class Mismatch(NamedTuple):
 class Comparison(NamedTuple):
     mismatch: Mismatch | None
     direct_calls: int
+    has_served_new_size: bool  # Whether one of them had an `x` of a shape that no call had before.
 
 
 def compare(source: str) -> Comparison:
@@ -68,8 +72,7 @@ def compare(source: str) -> Comparison:
     eager, compiled = Run(code, lambda function: function), Run(code, torch.compile)
     pairs = enumerate(zip(eager.observations, compiled.observations), 1)
     mismatches = (found for call, pair in pairs for found in _mismatches(call, *pair))
-    direct_calls = sum(torch.stats(each).direct_calls for each in compiled.callables)
-    return Comparison(next(mismatches, None), direct_calls)
+    return Comparison(next(mismatches, None), compiled.direct_calls, compiled.has_served_new_size)
 
 
 class Run:
@@ -77,14 +80,16 @@ class Run:
 
     def __init__(self, code: types.CodeType, compiler: Callable[[Any], Any]) -> None:
         self.observations: list[Facts] = []
-        self.callables: list[Any] = []
+        self.direct_calls, self.has_served_new_size = 0, False
+        self._callables: list[Any] = []
+        self._shapes: set[object] = set()
         self._compiler, self._observer = compiler, Observer()
         self._globals = {"__name__": PROGRAM, "compile": self._compile, "see": self._see}
         self._hidden = {*self._globals, "__builtins__", "__warningregistry__", "f", "body"}
         with _fresh_settings(), warnings.catch_warnings(record=True) as self._warnings:
             warnings.simplefilter("always")
             try:
-                exec(code, self._globals)
+                contextvars.copy_context().run(exec, code, self._globals)
                 self.observations.append({ERROR: None})
             except Exception as error:
                 self.observations.append({ERROR: type(error).__name__})
@@ -96,12 +101,21 @@ class Run:
         ):  # Shrinking can leave None, of which `compile` makes a decorator.
             raise TypeError("there is nothing to compile")
         compiled = self._compiler(function)
-        self.callables.append(compiled)
+        if compiled is not function:
+            self._callables.append(compiled)
         if isinstance(function, types.FunctionType):
             self._observer.opaque |= {id(function): function, id(compiled): compiled}
         return compiled
 
+    def _count_direct_calls(self) -> None:
+        total = sum(torch.stats(each).direct_calls for each in self._callables)
+        shape = getattr(self._globals.get("x"), "shape", None)
+        self.has_served_new_size |= total > self.direct_calls and shape not in self._shapes
+        self.direct_calls = total
+        self._shapes.add(shape)
+
     def _see(self) -> None:
+        self._count_direct_calls()
         issued = [each for each in self._warnings if not _is_advice(each)]
         facts = {WARNINGS: [f"{each.category.__name__}: {each.message}" for each in issued]}
         self._warnings.clear()
@@ -138,6 +152,8 @@ def _fresh_settings() -> Iterator[None]:
     try:
         yield
     finally:
+        os.environ.pop("FUZZED", None)
+        sys.modules.pop("fuzzed_settings", None)
         random.setstate(stream)
         for expression, restore in SETTINGS.items():
             restore(saved[expression])

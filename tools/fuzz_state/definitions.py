@@ -7,11 +7,16 @@ import copy
 import dataclasses
 import enum
 import functools
+import inspect
+import itertools
 import math
 import operator
+import os
 import random
+import sys
 import warnings
-from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from contextvars import ContextVar
 from fractions import Fraction
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -27,7 +32,11 @@ from stridewise.optim import lr_scheduler
 
 def batch(shift=0, rows=3):
     """Small multiples of 1/4, whose products and sums are exact."""
-    return torch.tensor([[1.0, -2.0], [0.5, 3.0], [1.5, 0.25], [2.0, 1.0]][:rows]) + shift
+    return torch.tensor([[1.0, -2.0], [0.5, 3.0], [1.5, 0.25], [2.0, 1.0]] * 4)[:rows] + shift
+
+
+def resized(x, rows):
+    return batch(rows=rows).requires_grad_(x.requires_grad)
 
 
 def weight(value=1.3):
@@ -35,10 +44,56 @@ def weight(value=1.3):
     return nn.Parameter(torch.tensor([value, -0.7], dtype=torch.float64))
 
 
+def tracked(result):
+    items = result if isinstance(result, (list, tuple)) else ()
+    return [each for each in items if isinstance(each, torch.Tensor) and each.requires_grad]
+
+
 def differentiate(result):
-    for each in result if isinstance(result, (list, tuple)) else ():
-        if isinstance(each, torch.Tensor) and each.requires_grad:
-            each.backward(torch.ones_like(each), retain_graph=True)
+    for each in tracked(result):
+        each.backward(torch.ones_like(each), retain_graph=True)
+
+
+def differentiate_hooked(result):
+    with contextlib.ExitStack() as hooks:
+        for each in tracked(result)[::2]:
+            hooks.enter_context(each.register_hook(lambda grad: grad if grad is None else grad * 2))
+        differentiate(result)
+
+
+def differentiate_twice(result):
+    for each in tracked(result)[-1:]:
+        differentiate(
+            torch.autograd.grad(each, tracked(result), each, True, True, allow_unused=True)
+        )
+
+
+def differentiate_partly(result):
+    for each in tracked(result):
+        found = torch.autograd.grad(each.sum(), tracked(result), None, True, allow_unused=True)
+        result[:0] = [None if grad is None else grad.tolist() for grad in found]
+
+
+def use_up(result):
+    """A pass fails if it needs what an earlier one has freed."""
+    for each in tracked(result):
+        each.backward(torch.ones_like(each))
+
+
+def install_settings(a):
+    sys.modules["fuzzed_settings"] = having(ModuleType("fuzzed_settings"), a)
+
+
+def extended(items):
+    (found := []).extend(items)
+    return found
+
+
+def late(a):
+    """An iterator that is older than the item which it will convert."""
+    iterator = map(float, items := [])
+    items.append(a)
+    return iterator
 
 
 def cell(function, name):
@@ -149,6 +204,14 @@ class Frozen:
     a: object
 
 
+@dataclasses.dataclass
+class Output(OrderedDict):
+    a: object
+
+    def __post_init__(self):
+        self["a"] = self.a
+
+
 Pair = namedtuple("Pair", "a b")
 
 
@@ -246,6 +309,41 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(context, grad):
         return grad * 3
+
+
+class Scaled(torch.autograd.Function):
+    factor = 2
+
+    @classmethod
+    def forward(cls, context, x):
+        context.save_for_backward(x)
+        context.scale = cls.factor * len(x)
+        return x * cls.factor
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * context.saved_tensors[0] * context.scale
+
+
+class Split(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * 2, x + 1
+
+    @staticmethod
+    def setup_context(context, inputs, outputs):
+        context.mark_non_differentiable(outputs[1])
+
+    @staticmethod
+    def backward(context, grad, _):
+        return grad * 3
+
+
+class Overwriting(Doubled):
+    @staticmethod
+    def forward(context, x):
+        context.mark_dirty(x)
+        return x.add_(1)
 
 
 class Scale(nn.Module):

@@ -124,5 +124,13 @@ RESULTS = """
     tuple(out)
     dict(enumerate(out))
     `Pair(out, x)|(out, out)|(x, out)`
-    ? `Record|Plain|Slotted`(out)
+    `Record|Plain|Slotted|Frozen|Output|subclass(list)|deque`(out)
+    0.5* `SimpleNamespace(a=out)|OrderedDict(a=out)|defaultdict(list, a=out)|AttributeDict(a=out)`
+"""
+
+# What the caller does with a result that requires grad.
+AFTERWARDS = """
+    6* pass
+    3* differentiate(result)
+    `differentiate_hooked|differentiate_twice|differentiate_partly|use_up`(result)
 """

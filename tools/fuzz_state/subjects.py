@@ -31,6 +31,41 @@ WORDS = {
         3* torch.autocast('cpu', `dtype=torch.bfloat16|dtype=torch.float16|enabled=False`)
         `contextlib.nullcontext()|contextlib.suppress(KeyError)|Untracked()`
     """,
+    "size": """
+        8* `len(x)|x.shape[0]|x.size(0)|x.numel()|x.mT.shape[-1]|len(x[1:])`
+        4* ($size `+|-|*|//|%` `1|2|3|-2|7`)
+        (`9|-7|len(x)` `-|//|%` $size)
+        `min|max`($size, `7|$limit`)
+        `-$size|abs($size - 7)|divmod($size, 3)[1]|int($size / 2)|math.ceil($size * 0.4)|round($size / 4)`
+        0.5* `sum|max|math.prod`(`x.shape|[$size, 2]`)
+        0.5* `identity($size)|Plain($size).a|[$size][0]|{'a': $size}['a']|(lambda a=$size: a)()`
+    """,
+    "limit": "`4|6|7|9`",
+    "test": """
+        4* $size `<|>=|==|!=` $limit
+        `$size|$size % 2|$size in (4, 7)|x.shape == (7, 2)|x.shape[:1] < (7,)|$size / 2 > 3.5`
+        0.5* $used
+    """,
+    # Each of these shows the value of a size to C code.
+    "used": """
+        `len(range($size))|len([0] * $size)|len('abcdefghi'[:$size])|[*range(40)][$size]`
+        `len(str($size))|len(f"{x.shape}")|int('%d' % $size)|($size).bit_length()|hash($size)`
+        `{7: 3}.get($size, 2)|$size in {4, 7}|len({x.shape, (7, 2)})|[$size, 7].count(7)`
+        `sorted([$size, 7])[0]|max(map(len, [x]))|sum(a for a in x.shape)|max(*x.shape, 7)`
+        `float(np.sqrt(len(x)))|int(np.prod(x.shape))|$size ** 0.5|sum([$size * 0.1, 0.2, 0.3])`
+        `len|int|float|bool|operator.index`(Quantity($size))
+        `Record($size) == Record(7)|Pair($size, 1) < (7, 1)|KeyError($size).args[0]`
+        len(`set|subclass(set)|Counter`(each.shape for each in (x, x[:7])))
+        `extended|list`(map(`math.prod|max`, (each.shape for each in [x])))[0]
+        `next(enumerate('a', $size))[0]|functools.reduce(operator.mul, x.shape)|next(late($size))`
+    """,
+    "resized": """
+        `x.mean(0)|x.cumsum(0)|x.flip(0)|x.roll(7, 0)|x @ x.mT|x.mT.reshape(-1)|x.squeeze() + 1`
+        `x[1:] - x[:-1]|torch.cat([x, x[:7]])|F.pad(x, (0, 0, 0, -len(x) % 4))|x.chunk(3)|x.split(4)`
+        `torch.arange|torch.ones|x.new_zeros|torch.rand|torch.tensor`($size)
+    """,
+    "entry": "`2|x + 1|x|$size|(x.shape, 2)`",
+    "effect": "3* pass\n`log$id.append(len(x))|total$id.add_(1)|out.append(torch.rand(2))`",
     "layer": """
         4* `Scale|Shifted|Averaging|subclass(Scale)`()
         `nn.Linear|Residual|subclass(nn.Linear)`(2, 2).double()
@@ -102,6 +137,8 @@ class Subject(NamedTuple):
     before: str = ""  # Run once, before the subject is made.
     after: str = ""  # Run once, after it is in its place.
     routine: str = ""  # Run before every call.
+    resizes: float = 0.05  # The chance that `x` then has other rows on each call.
+    is_changing: bool = False  # Whether each call finds another size or number in it.
 
 
 NUMBER = Subject(
@@ -165,7 +202,7 @@ SEQUENCE = Subject(
         match $it:; >case [a, b]: out.append(a); >case [a, *_]: out.append(-x)
         try: out.append($it[2]); except IndexError: out.append(-x)
         $it.append(2); out.append(len($twin)); $it.pop()
-        ? $it.append(`2|x + 1`)
+        0.5* $it.append(`2|x + 1`)
     """,
 )
 
@@ -195,7 +232,7 @@ MAPPING = Subject(
         $it['d'] = 2; out.append(len($twin)); del $it['d']
         0.5* out.append($it.setdefault('c', 2))
         0.5* with replaced($it, 'a', 3): out.append($twin['a'])
-        ? $it['last'] = x + 1
+        0.5* $it['last'] = x + 1
     """,
 )
 
@@ -231,7 +268,7 @@ OBJECT = Subject(
         try: out.append($it.b); except AttributeError: out.append(-x)
         saved = $it.a; $it.a = 5; out.append($operand $twin.a); $it.a = saved
         ? out.append(`copy.copy($it)|dataclasses.replace($it)|dict(vars($it))`)
-        ? `$it.a += 1|$it.b = x + 1`
+        0.5* `$it.a += 1|$it.b = x + 1`
     """,
 )
 
@@ -265,7 +302,7 @@ TENSOR = Subject(
         saved = $it.requires_grad; $it.requires_grad_(False); out.append(x * $it); $it.requires_grad_(saved)
         0.5* y = x + 1; y.gain = 2; out += [y, y]
         0.5* $it.requires_grad_(`True|False`); out.append(x * $it)
-        ? out.append(Doubled.apply($it))
+        0.5* out.append(Doubled.apply($it))
     """,
 )
 
@@ -437,6 +474,177 @@ LINE_SEARCH = TRAINING._replace(
     before="model$id = Scale()",
     changes="$group['lr'] = 0.05",
     uses="out.append($it.step(closure_of($it, model$id, x.double())))",
+)
+
+OUTSIDE = Subject(
+    1.5,
+    "ContextVar('scale'`|, default=2`)",
+    """
+    3* token$id = $it.set($item); $then; $it.reset(token$id)
+    `$it.set($item)|setattr(sys.modules['fuzzed_settings'], 'a', $small)|install_settings($small)`
+    `os.environ['FUZZED'] = '3'|os.environ.pop('FUZZED', None)`
+    helper$id.`__defaults__ = (3,)|__wrapped__ = lambda a, b=5, c=1: a`
+    """,
+    before="install_settings(2); os.environ.pop('FUZZED', None); helper$id = lambda a, b=2: a",
+    uses="""
+        2* out.append($operand $it.get(`|1`))
+        2* token = $it.set(`$size|x + 1`); out.append($it.get() * 2); $it.reset(token)
+        0.5* $it.set(`2|len(x)`)
+        2* import fuzzed_settings; out.append($operand fuzzed_settings.a)
+        from fuzzed_settings import a; out.append($operand a)
+        out.append($operand int(os.environ.get('FUZZED', '2')))
+        out.append($operand inspect.signature(helper$id).parameters['b'].default)
+    """,
+    resizes=0.3,
+)
+
+COPIED = Subject(
+    0.7,
+    "`Plain|Record|Derived`([$items])",
+    "`$it.a.append($item)|$it.a = [$items]|$it.b = $it.a|$it.a = $twin.a`",
+    uses="own = copy.`copy|deepcopy|deepcopy`($it); out.append(`own|x * sum(own.a)|own.a is $it.a`)",
+    resizes=0.3,
+)
+
+FUNCTION = Subject(
+    1.5,
+    "subclass(`Doubled|Scaled|Scaled|Split|Overwriting`)",
+    "2* $it.factor = $small\n$it.backward = staticmethod(lambda context, grad, *_: -grad)",
+    before="leaf$id = weight()",
+    uses="""
+        2* out.append($it.apply(`x + 1|x * leaf$id`))
+        with torch.no_grad(): out.append($it.apply(x * leaf$id))
+        2* out += torch.autograd.grad($it.apply(x * leaf$id)[0].sum(), leaf$id)
+        $it.apply(x * leaf$id)[0].sum().backward()
+    """,
+    resizes=0.3,
+)
+
+# Results that depend on one another, so that the tape is cut into pieces.
+TAPE = Subject(
+    1.5,
+    "weight()",
+    "`$it.grad = None|$it.requires_grad_(False)|$it.data.mul_(2)`",
+    uses="""
+        a = x * $it; b = a * a; c = a + b; out += [`b, c|a, c|c, b, a|b * 2, c * 2|b * c, a * 2`]
+        a, b = (x * $it).unbind(1); out += [`a * b, b * 2|a * 2, b * 2|a * a, a * b, b * b`]
+        a = x * $it; b = x + $it; out += [a * b, `a * 2|b|b * 2, a`]
+    """,
+    resizes=0.4,
+)
+
+SIZE = Subject(
+    9,
+    "`4|6|9`",
+    "$it = `$it + 1|-$it|$it * 1.0|len(x)`",
+    numbers="5* $size\n3* $used",
+    uses="""
+        3* out.append(-x if $test else x + 1)
+        out.append(-x if $size `<|==` $it else x + 1)
+        2* out.append(x[`$size:|:$size|$size|::$size`]`| + 1`)
+        3* out.append($resized)
+        out.append(`x.shape|x.stride()|[$size]|{'a': ($size, 1)}|Plain($size)|Pair(x.shape, $size)`)
+        if $test: raise ValueError; out.append(-x)
+        try: out.append(`x[$size] + 1|x.view(-1, 4) + 1|7 // $size`); except Exception: out.append(0)
+        0.5* match x.shape:; >case (7, _): out.append(-x); >case (a, b): out.append(a * b)
+        0.5* x.detach()[`:$size|-1|1:`].add_(1)
+        0.5* out.append(batch(rows=12)[torch.arange(len(x)) `+|-|*|//|%` $size])
+        0.5* out.append(x[(torch.arange(4) - $size).`abs()|clamp(0, 5)|cumsum(0)|neg()`])
+    """,
+    resizes=1,
+)
+
+# A number that is another on each call, wherever it is kept.
+CHANGING = Subject(
+    3,
+    "`0|5|-9|0.5`",
+    "$it = `0|-$it|$it * 1.0|$twin`",
+    numbers="3* $it\n`$it * $size|$it // 2|$it % -3|max($it, len(x))|$it in {4, 7}|len(str($it))`",
+    uses="out.append(-x if $it `>|==|%` `3|7|len(x)` else x + 1)\nout.append(x[:$it] + 1)",
+    routine="$it = `$it + 1|$it - 2|random.randint(-2, 9)|len(x)`",
+    resizes=0.3,
+    is_changing=True,
+)
+
+COUNTER = CHANGING._replace(
+    uses="""
+        3* $it = $it `+ 1|+ 1|- 2|+ 0.5|+ len(x)`; out.append($operand `$it|$size`)
+        $it = $it + 1; out.append(-x if $it `% 4|> 6|== 8` else x + 1)
+        saved = $it; $it = `len(x)|max(saved, len(x))|$twin + 1|x.shape`; out.append(saved)
+    """,
+    numbers="",
+    routine="",
+)
+
+LENGTHS = Subject(
+    1.5,
+    "[4, 9]",
+    "`$it.append(7)|$it.reverse()`\n$twin = $it",
+    numbers="""
+        `$it[0] + max($it)|$it[-1] * sum($it)|math.prod($it)|$size in $it|$it.count(7)`
+        `$it == [$size, 7]|$it < $twin|torch.Size($it).numel()|([len(x)] + $it)[2]`
+    """,
+    uses="out.append(torch.ones($it))\n$it[`0|1`] = $size; out.append($twin[0])",
+    routine="$it[:2] = random.randint(5, 8), random.randint(5, 8)",
+    resizes=0.5,
+    is_changing=True,
+)
+
+CACHE = Subject(
+    2,
+    "batch(rows=`0|1|3`)",
+    "$it = `$it[:2]|$it[1:]|$it.double()|x.detach()|$twin`",
+    uses="""
+        3* $it = torch.cat([$it, x.detach()`|[:1]|[:1]`]); out.append(`$it.sum(0)|len($it)|$it|x @ $it.mT`)
+        $it = torch.cat([$it, x.detach()[:1]])[-`6|9`:]; out.append($it + 1)
+    """,
+    resizes=0.3,
+    is_changing=True,
+)
+
+LOG = Subject(
+    2.5,
+    "4* [`|2|2, 3`]\n`subclass(list)()|deque([2], 3)`",
+    "2* $twin = $it\n`$it.clear()|$it.append(2)`",
+    uses="""
+        4* $it.append($entry)
+        2* $it.append($entry); `$twin.append($entry)|out.append(len($twin))|out.append($twin[-1])`
+        out.append($twin[-1]); $it.append($entry)
+        $it.append($entry); `$it.pop(0)|del $it[:-2]|$it.reverse()`
+        2* $it[`0|-1`] = $entry; out.append($twin[0])
+        `$it.extend([$entry, 2])|$it[:] = [$entry]|$it.insert(0, $it.pop())`
+    """,
+    resizes=0.5,
+)
+
+TABLE = Subject(
+    2,
+    "`dict|dict|OrderedDict|Counter|subclass(dict)`(a=2, b=3)",
+    "2* $twin = $it\n`$it.clear()|$it.pop($key, None)|$it.update(c=2)`",
+    uses="""
+        2* $it[$key] = $entry; out.append($twin.get($key))
+        2* $it[$key] = $it.get($key, 0) + `1|len(x)`; `pass|$twin[$key] = 2|out.append([*$twin.values()])`
+        $it[$key] = $it.pop($key, 2); `pass|$twin.pop($key, None)`
+        `$it.clear()|pass`; $it.update(`a|c`=$entry)
+        0.5* $it[`$size|x.shape`] = 2
+    """,
+    resizes=0.5,
+)
+
+# A direct call runs the graphs before a branch without knowing which way it will go.
+VALUE = Subject(
+    3,
+    "torch.tensor(`2|1`)",
+    "3* $it.`neg_()|zero_()|add_(1)|add_(9)`",
+    before="log$id = []; total$id = torch.zeros(2)",
+    uses="""
+        3* $effect; y = x * $it; out.append(-y if `$it > 0|(y[:1] > 0).all()|y.any()` else y + 1); $effect
+        $effect; out.append($operand `$it.item()|int($it + 1)|($it * 2).tolist()|[$size, 2, 3][$it]`); $effect
+        $effect; out.append(x[`$it|$it + 1|x[:, 0].argsort() * $it|:$it`] + 1); $effect
+        $effect; out.append(x.long() // $it); $effect
+    """,
+    routine="3* pass\nif random.random() < 0.2: $it.neg_()",
+    resizes=0.4,
 )
 
 SUBJECTS = [each for each in globals().copy().values() if isinstance(each, Subject)]

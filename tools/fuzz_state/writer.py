@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from tools.fuzz_state.places import FRAMES, HOLDERS, RESULTS, ROOTS, Frame, Holder, Root
+from tools.fuzz_state.places import AFTERWARDS, FRAMES, HOLDERS, RESULTS, ROOTS, Frame, Holder, Root
 from tools.fuzz_state.subjects import SUBJECTS, SURROUNDINGS, WORDS, Subject
 from tools.fuzz_state.templates import Words, fill, pick
 
 Row = TypeVar("Row", Frame, Holder, Root, Subject)
 
 STEADY_CALLS = 5  # Enough for the last to be direct.
+CHANGING_CALLS = 7  # The same, if sizes or numbers change.
 
 # The changes that suit any subject.
 REPLACEMENTS = """
@@ -68,11 +69,24 @@ class Writer:
         count = choose.choices((1, 2, 3), (6, 3, 1))[0]
         features = [Feature(self, self.row(SUBJECTS), at) for at in range(count)]
         uses = [feature.use() for feature in features]
-        script = [f"call({STEADY_CALLS})"]
+        is_resized = choose.random() < max(each.subject.resizes for each in features)
+        if is_resized:
+            self._resize()
+        is_changing = is_resized or any(each.subject.is_changing for each in features)
+        script = [f"call({CHANGING_CALLS if is_changing else STEADY_CALLS})"]
         script += [self._episode(choose.choice(features)) for _ in range(choose.randint(1, 4))]
         start = ["x = batch()" + choose.choice(("", "", "", ".requires_grad_()")), *parts["before"]]
         middle = [self._function(uses), self.statements(self.frame.make), *parts["attachment"]]
         return "\n".join([*start, *middle, *parts["after"], self._call(), *script])
+
+    def _resize(self) -> None:
+        """At first the sizes are large and new. Then they may be 0, 1, or another dimension's."""
+        first = self.choose.sample(range(5, 17), 7)
+        if self.choose.random() < 0.5:  # Then more of them take the same branches.
+            first.sort(reverse=True)
+        rows = first + self.choose.choices(range(13), k=8)
+        self.parts["before"].append(f"rows = itertools.cycle({rows})")
+        self.parts["routine"].insert(0, "x = resized(x, next(rows))")
 
     def statements(self, table: str, then: str = "", words: Words = WORDS) -> str:
         """A line of a table as Python. `then` goes where the line says, or else after it."""
@@ -95,8 +109,8 @@ class Writer:
         for part, text in texts.items():
             self.parts[part].append(text)
         self.parts["before"].append(f"{name} = {value}")
+        self.parts["variables"].append(name)
         if texts["outside"] != name:  # The observer starts from the globals.
-            self.parts["copied"].append(name)
             self.parts["copies"].append(f"{name} = {texts['outside']}")
         return texts["outside"], texts["inside"]
 
@@ -123,10 +137,10 @@ class Writer:
     def _call(self) -> str:
         parts = self.parts
         return CALL.format(
-            globals=", ".join(["result", "last", *parts["copied"]]),
+            globals=", ".join(["result", "last", "x", *parts["variables"]]),
             routine=_indented(parts["routine"], 2),
             arguments=", ".join(["x", *parts["argument"], *parts["keyword_argument"]]),
-            afterwards=_indented(["differentiate(result)"] * (self.choose.random() < 0.4), 3),
+            afterwards=_indented([self.statements(AFTERWARDS)], 3),
             copies=_indented(parts["copies"], 2),
         )
 
@@ -135,7 +149,7 @@ class Feature:
     """A subject, inside some holders, in a variable."""
 
     def __init__(self, writer: Writer, subject: Subject, number: int) -> None:
-        self._writer, self._choose, self._subject = writer, writer.choose, subject
+        self._writer, self._choose, self.subject = writer, writer.choose, subject
         self._words = {**WORDS, "id": str(number), "new": subject.new}
         depth = self._choose.choices((0, 1, 2), (4, 5, 1))[0]
         self._holders = [writer.row(HOLDERS) for _ in range(depth)]
@@ -148,19 +162,21 @@ class Feature:
         self._add("routine", subject.routine, self._words_for(False))
 
     def use(self) -> str:
-        subject, luck = self._subject, self._choose.random()
+        subject, luck = self.subject, self._choose.random()
         words = self._words_for(True) | {"read": subject.numbers}
         is_number = subject.numbers and self._choose.random() < 0.5
         table = "out.append($operand ($read))" if is_number else subject.uses
-        use = self._writer.statements(table, words=words)
+        use = self._statements(table, words, True)
         if luck < 0.08:
             return self.change(use, True)
         return f"{use}\n{self.change('pass', True)}" if luck < 0.11 else use
 
     def change(self, then: str, inside: bool) -> str:
-        table = REPLACEMENTS if self._choose.random() < 0.3 else self._subject.changes
+        table = REPLACEMENTS if self._choose.random() < 0.3 else self.subject.changes
+        return self._statements(table, self._words_for(inside), inside, then)
+
+    def _statements(self, table: str, words: Words, inside: bool, then: str = "") -> str:
         line = pick(self._choose, table)
-        words = self._words_for(inside)
 
         def assignment(found: re.Match[str]) -> str:
             return self._write(fill(self._choose, found[1], words), inside)
@@ -169,7 +185,7 @@ class Feature:
 
     def _add(self, part: str, table: str, words: Words) -> None:
         if table:
-            self._writer.parts[part].append(self._writer.statements(table, words=words))
+            self._writer.parts[part].append(self._statements(table, words, False))
 
     @functools.cached_property
     def _twin(self) -> tuple[str, str]:
