@@ -90,7 +90,12 @@ class T5(Generation):
     repository, head = "google-t5/t5-small", "AutoModelForSeq2SeqLM"
 
     def inputs(self, turn):
-        return self.encode(f"translate English to German: {TEXT}", 44 + 7 * turn % 20)
+        inputs = self.encode(f"translate English to German: {TEXT}", 44 + 7 * turn % 20)
+        if "cache_implementation" not in self.options:
+            return inputs
+        # The static cache takes encoder outputs of one length only.
+        pad = self.torch.nn.functional.pad
+        return {name: pad(each, (0, LONGEST - each.size(1))) for name, each in inputs.items()}
 
 
 class Query(Job):
