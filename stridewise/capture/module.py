@@ -9,7 +9,18 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.function import CompiledFunction, Settings
+from stridewise.eager import upcalls
+
+
+class _Forward(property):
+    """The class still has the original's function, whose signature libraries read."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return getattr(super(CompiledModule, owner), "forward", self)
+        return super().__get__(instance, owner)
 
 
 class CompiledModule:
@@ -23,6 +34,7 @@ class CompiledModule:
     _orig_mod: Any
     _compiled: CompiledFunction
     _compiled_method: CompiledFunction | None  # The last `forward` that was asked for.
+    _compiled_encoder: CompiledModule | None  # The last that `get_encoder` gave.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # `type(self)(...)` makes a plain module.
@@ -62,7 +74,7 @@ class CompiledModule:
     def __wrapped__(self) -> Any:
         return self._orig_mod
 
-    @property
+    @_Forward
     def forward(self) -> Callable[..., Any]:
         plain, compiled = self._orig_mod.forward, self._compiled_method
         if compiled is None or compiled._uncompiled != plain:
@@ -77,23 +89,40 @@ class CompiledModule:
         return settings.reduced(self._orig_mod)
 
 
-def compile_module(module: Any, settings: Settings) -> Any:
+def _get_encoder(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+    """`generate` in transformers runs an encoder by itself, and not through `forward`."""
+    plain, compiled = self._orig_mod.get_encoder(*args, **kwargs), self._compiled_encoder
+    if plain is self._orig_mod:
+        return self
+    if isinstance(plain, CompiledModule) or not upcalls.is_module(plain):
+        return plain
+    if compiled is None or compiled._orig_mod is not plain:
+        whole = self._compiled
+        compiled = compile_module(plain, whole._compile_options, whole._trace_cache)
+        object.__setattr__(self, "_compiled_encoder", compiled)
+    return compiled
+
+
+def compile_module(module: Any, settings: Settings, cache: TraceCache | None = None) -> Any:
     original = module._orig_mod if isinstance(module, CompiledModule) else module
     compiled: Any = object.__new__(_compiled_class(original.__class__))
     object.__setattr__(compiled, "__dict__", original.__dict__)
     object.__setattr__(compiled, "_orig_mod", original)
-    object.__setattr__(compiled, "_compiled", CompiledFunction(original, settings))
+    object.__setattr__(compiled, "_compiled", CompiledFunction(original, settings, cache))
     object.__setattr__(compiled, "_compiled_method", None)
+    object.__setattr__(compiled, "_compiled_encoder", None)
     return compiled
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled_class(cls: type) -> type:
     """It is made past the user's metaclass, which may keep a registry or want keywords."""
-    slots = ("_orig_mod", "_compiled", "_compiled_method")
+    slots = ("_orig_mod", "_compiled", "_compiled_method", "_compiled_encoder")
     namespace: dict[str, Any] = {"__slots__": slots, "__module__": __name__}
     for name, _ in inspect.getmembers_static(cls, inspect.ismemberdescriptor):
         namespace[name] = property(operator.attrgetter(f"_orig_mod.{name}"))  # Its own slots.
+    if inspect.isfunction(inspect.getattr_static(cls, "get_encoder", None)):
+        namespace["get_encoder"] = _get_encoder
     maker: Any = abc.ABCMeta if isinstance(cls, abc.ABCMeta) else type
     made: type = maker.__new__(type(cls), cls.__name__, (CompiledModule, cls), namespace)
     return made

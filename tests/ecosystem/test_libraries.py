@@ -79,3 +79,7 @@ def test_the_example_and_the_pages_chat(standing_in):
     eager, compiled, *pages = output.splitlines()
     assert re.fullmatch(r"w\d+ w\d+", eager) and compiled == eager
     assert len(pages) == len(blocks) > 0 and all(re.match(r" ?w\d+ ", each) for each in pages)
+
+
+def test_compiled_models_are_accepted(python):
+    python("-m", "stridewise", "run", HERE / "compiled_models.py")
