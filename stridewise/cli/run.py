@@ -13,6 +13,12 @@ from stridewise._stand_in.importer import OURS, THEIRS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile", action="store_true", help="compile outermost module calls and optimizer steps"
+    )
+    parser.add_argument(
+        "--report", action="store_true", help="at exit, say what --compile did, and why not more"
+    )
     parser.add_argument("script", help="a Python file")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
 
@@ -22,10 +28,13 @@ def main(arguments: argparse.Namespace) -> int:
     if not os.path.isfile(script):
         print(f"stridewise run: there is no file {script!r}", file=sys.stderr)
         return 2
+    if arguments.report and not arguments.compile:
+        print("stridewise run: --report needs --compile", file=sys.stderr)
+        return 2
     # Taken from the command line itself, since argparse drops a `--`.
     sys.argv = sys.argv[sys.argv.index(script, 2) :]
     sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(script))]
-    install_as_torch()
+    install_as_torch(compile=arguments.compile, report=arguments.report)
     try:
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
