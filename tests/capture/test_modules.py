@@ -275,3 +275,23 @@ def test_the_defaults_of_a_compiled_function_can_be_replaced():
     repeated(compiled, torch.tensor(1))
     compiled.__defaults__ = (5,)
     assert compiled(torch.tensor(1)).item() == 5
+
+
+def test_an_encoder_that_a_method_runs_by_itself_is_compiled():
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Linear(2, 2)
+
+        def get_encoder(self):
+            return self.encoder
+
+    model, x = Translator(), torch.ones(2)
+    compiled = torch.compile(model)
+    for _ in range(2):
+        for _ in range(4):
+            torch.testing.assert_close(compiled.get_encoder()(x), model.encoder(x))
+        assert compiled.get_encoder() == model.encoder and compiled.encoder is model.encoder
+        model.encoder = nn.Linear(2, 3)
+    assert (torch.stats(compiled).calls, torch.stats(compiled).direct_calls) == (8, 4)
+    assert type(compiled).forward is Translator.forward
