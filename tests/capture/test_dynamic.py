@@ -4,12 +4,14 @@ import collections
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 
 import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise import nn
+from stridewise.capture.direct.writing.tape import DirectBackward
 from stridewise.capture.explain.stats import cache_of
 from tests.compiled import assert_same, noise, outcome
 
@@ -258,6 +260,10 @@ def test_a_backward_pass_outside():
             found.append(torch.autograd.grad(loss + last.sum(), [x, weight]))
         assert_same(*found)
     assert direct_calls(compiled) >= 11
+    with mock.patch.object(DirectBackward, "differentiate", None):  # Nor is the pass recorded.
+        x = noise(2, 31, 8).requires_grad_()
+        loss, last = compiled(x)
+        torch.autograd.grad(loss + last.sum(), [x, weight])
 
 
 def test_a_whole_training_step():

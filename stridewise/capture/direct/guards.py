@@ -53,9 +53,10 @@ class Guards:
         kwargs: dict[str, Any],
         history: History | None = None,
         has_symbols: bool = False,
+        script: Script | None = None,
     ) -> None:
         """With symbols, the call must be given `self.args` and `self.kwargs`."""
-        self.script = Script()
+        self.script = script or Script()
         self.tensors = TensorGuards(self.script)
         self.sources: dict[int, Source] = {}  # By the identity of the object.
         self.reads: dict[str, tuple[Place, Any]] = {}  # By the expression of the place.

@@ -72,7 +72,7 @@ class TensorGuards:
         """The spec of one whose sizes are `varying` is guarded once they are symbols."""
         script, spec = self._script, tensor._spec
         has_base = f"{name}._base {'is not' if tensor._base is not None else 'is'} None"
-        is_alike = f".ndim == {spec.ndim}" if varying else f" is {script.constant(spec)}"
+        is_alike = f".ndim == {spec.ndim}" if varying else f" is {script.sized(spec)}"
         script.require(f"{name}._spec{is_alike} and {has_base}")
         relatives = self.by_storage.setdefault(tensor._storage, [])
         storage = relatives[0].storage_name if relatives else script.look_up(f"{name}._storage")

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stridewise.capture.compile.graphs import ResizableGraph
+from stridewise.capture.compile.graphs import CompiledGraph, ResizableGraph
 from stridewise.capture.compile.traces import CompiledTrace, Demand
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import MODES, Guards
@@ -18,6 +18,7 @@ from stridewise.capture.dynamic.symints import Assumptions, Solved, SymNumber, v
 from stridewise.capture.dynamic.variables import nothing
 from stridewise.capture.replay.journal import Effect, Journal, Run
 from stridewise.capture.replay.recorder import Progress, Recorder
+from stridewise.capture.replay.rematerialization import Recipe
 from stridewise.capture.replay.steps import Step
 from stridewise.capture.replay.tracer import Input
 from stridewise.eager import pytree
@@ -25,6 +26,7 @@ from stridewise.eager.autograd import history
 from stridewise.eager.autograd.nodes import Node
 from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.interrupts import modes_of, restore_modes
+from stridewise.eager.core.devices import Device
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, Storage
@@ -54,7 +56,7 @@ class Symbols:
                 self.assumptions = Assumptions(self.assumptions)
         self.assumptions.may_solve = False
         self._script, self._place = guards.script, len(guards.script.guards)
-        has_floats = any(type(value) is float for _, value in self._program.inputs.values())
+        has_floats = self.assumptions.has_changing_floats
         self._script.resizer = self._resizer = Resizer(self._script, has_floats)
         guards.tensors.known, guards.tensors.by_storage = self.known, {}
         for twin in self.known.values():
@@ -65,7 +67,8 @@ class Symbols:
 
     def finish(self) -> None:
         """Put the guards on the symbols before all that uses them."""
-        lines = self.assumptions.guards(self._script) + self._resizer.guards()
+        lines = [f"{name} = {expression}" for name, expression in self.assumptions.reads.items()]
+        lines += self.assumptions.guards(self._script) + self._resizer.guards()
         if (line := self.assumptions.fixed_at) is not None:
             self._script.reason_for_constants = f"{line}: {FIXES}"
         self._script.guards[self._place : self._place] = lines
@@ -87,25 +90,19 @@ class Symbols:
         return value if name is None else self._values[name]
 
     def _run(self, guards: Guards, real: Recorder) -> None:
-        program, assumptions, state = self._program, self.assumptions, local.state
+        program, assumptions = self._program, self.assumptions
         self.known = _stand_ins(guards.tensors.known, assumptions)
         self._values: dict[Name, Any] = {
             **{name: self.known[identity].tensor for name, identity in program.given.items()},
             **{name: assumptions.number(*source) for name, source in program.inputs.items()},
         }
-        self.recorder, modes = ShadowRecorder(real), modes_of(state)
-        try:
-            self.recorder.__enter__()
+        with ShadowRecorder(real) as self.recorder:
             for statement in program.statements:
                 self._drop(statement.dropped_before)
                 if statement.function is not nothing:
                     assumptions.line = statement.line
                     self._execute(statement)
             self._drop(program.dropped_last)
-            self.recorder.finish()
-        finally:
-            ACTIVE_RECORDERS.discard(self.recorder)
-            restore_modes(state, modes)
 
     def _drop(self, names: Sequence[Name]) -> None:
         """What a graph stores depends on which tensors are left."""
@@ -140,7 +137,7 @@ class ShadowRecorder(Recorder):
     def __init__(self, real: Recorder) -> None:
         assert real.journal is not None
         super().__init__(real.cache, journal=Journal(effects=list(real.journal.effects)))
-        self._real = real.journal
+        self._real, self.recipes = real.journal, list[Recipe]()
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._traces, self._reads = iter(real.journal.traces), iter(real.journal.reads)
 
@@ -148,7 +145,20 @@ class ShadowRecorder(Recorder):
         self._root = Step()  # Symbolic steps never join the function's trie.
         super().start(self._root)
 
-    def finish(self) -> None:
+    def __enter__(self) -> ShadowRecorder:
+        self._modes = modes_of(local.state)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if exception[0] is None:
+                self._run_the_rest()
+        finally:
+            ACTIVE_RECORDERS.discard(self)
+            restore_modes(local.state, self._modes)
+
+    def _run_the_rest(self) -> None:
         self.run()
         journal = self.journal
         assert journal is not None
@@ -171,7 +181,7 @@ class ShadowRecorder(Recorder):
         real = _next(self._traces)
 
         def bind(graph: Graph, device: Any) -> Any:
-            found = self.cache.compiler.resizable(graph, device, real.compiled)
+            found = self._bind(graph, device, real.compiled)
             if found is None:
                 raise NeedsConstants(DIFFERS)
             return found
@@ -181,12 +191,16 @@ class ShadowRecorder(Recorder):
         self.journal.traces.append(trace)
         return trace
 
+    def _bind(self, graph: Graph, device: Device, code: CompiledGraph) -> ResizableGraph | None:
+        return self.cache.compiler.resizable(graph, device, code)
+
     def _execute(
         self, trace: CompiledTrace, inputs: list[Input], storages: list[Storage], progress: Progress
     ) -> None:
         if trace.method is not None:
             arrays = [None] * trace.count_arrays()
-            trace.leave_recipe(trace.kept_windows(inputs), arrays, storages, _never)
+            places = trace.kept_windows(inputs)
+            self.recipes.append(trace.leave_recipe(places, arrays, storages, _never))
 
     def _values(self, tensor: Tensor) -> Array:
         return None
@@ -276,13 +290,18 @@ def _symbolic_spec(known: Known, assumptions: Assumptions) -> Spec:
         return assumptions.size(expression, value) if at in varying else value
 
     shape = [integer(dim, "shape", dim) for dim in range(spec.ndim)]
-    # A stride that just steps over an inner dimension is taken to go on doing so.
-    strides: list[Any] = list(spec.strides)
-    reaches: dict[int, Any] = {0: 0, 1: 1}
-    for dim in sorted(range(spec.ndim), key=spec.strides.__getitem__):
-        step = spec.strides[dim]
-        if step not in reaches:
-            reaches[step] = integer(spec.ndim + dim, "strides", dim)
-        strides[dim] = reaches[step]
-        reaches.setdefault(step * spec.shape[dim], strides[dim] * shape[dim])
+    strides = strides_like(spec, shape, lambda dim: integer(spec.ndim + dim, "strides", dim))
     return spec.restrided(shape, strides)
+
+
+def strides_like(model: Spec, shape: Sequence[Any], other: Callable[[int], Any]) -> list[Any]:
+    """A stride that just steps over an inner dimension goes on doing so. `other` gives the rest."""
+    strides: list[Any] = list(model.strides)
+    reaches: dict[int, Any] = {0: 0, 1: 1}
+    for dim in sorted(range(model.ndim), key=model.strides.__getitem__):
+        step = model.strides[dim]
+        if step not in reaches:
+            reaches[step] = other(dim)
+        strides[dim] = reaches[step]
+        reaches.setdefault(step * model.shape[dim], strides[dim] * shape[dim])
+    return strides

@@ -7,6 +7,7 @@ They are not ints or floats, because C reads those without telling anyone.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import operator
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.capture.direct import natives
-from stridewise.capture.direct.script import NotProved, Script
+from stridewise.capture.direct.script import NotProved, Script, listed
 from stridewise.eager.capturing.source import SourceLine
 from stridewise.eager.capturing.symbols import Symbolic
 from stridewise.eager.core import overrides
@@ -51,8 +52,11 @@ class Assumptions:
         self._inputs: dict[Symbol, int] = {}  # Those that are read from a call, with their values.
         self._numbers: dict[Any, Any] = {}  # Equal expressions are one object.
         self._intervals: dict[Polynomial, Interval] = {}
+        self.results: dict[tuple[Any, ...], Any] = {}  # Of operators on integers.
         self._assumed: set[Index] = set()  # Those whose sign is settled.
-        # What an entry does to get the symbols and to test them, in order.
+        self.reads: dict[str, str] = {}  # By the name of each input, where a call has it.
+        self.has_changing_floats = False
+        # What an entry does to test the symbols, in order.
         self._lines: list[Callable[[Script], Iterator[str]]] = []
         self.may_solve, self.is_closed = True, False
         self.line: SourceLine | None = None  # Where the user's code is.
@@ -68,7 +72,8 @@ class Assumptions:
 
     def number(self, expression: str, value: int | float) -> Any:
         if isinstance(value, float):
-            return SymFloat(value, expression, self)
+            self.reads[name := f"f{len(self.reads)}"], self.has_changing_floats = expression, True
+            return SymFloat(value, name, self)
         return (
             self._input(expression, value, 0)
             if value >= 0
@@ -79,7 +84,7 @@ class Assumptions:
         symbol = self._symbol(expression, least)
         index = self._solutions.get(symbol, symbol.index)
         self._inputs[symbol] = value
-        self._lines.insert(0, lambda script: iter([f"{symbol.name} = {expression}"]))
+        self.reads[symbol.name] = expression
         self._require(lambda script: f"{symbol.name} >= {least}")
         if symbol in self._solutions:
             self._require(lambda script: f"{symbol.name} == {symbolic.text(index, {})}")
@@ -184,9 +189,22 @@ class Assumptions:
             raise NotProved("a symbolic size has outlived the guards that it belongs to")
 
     def guards(self, script: Script) -> list[str]:
-        """The end of the attempt."""
-        self.is_closed, lines, self._lines = True, self._lines, []
-        return [each for line in lines for each in line(script)]
+        """They need the inputs under their names. Nothing more may be assumed after this."""
+        self.is_closed = True
+        return [each for line in self._lines for each in line(script)]
+
+    @property
+    def input_names(self) -> str:
+        return listed(self.reads)
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """For one more entry. It keeps all the earlier guards, since caches hide their causes."""
+        self.is_closed = False
+        try:
+            yield
+        finally:
+            self.is_closed = True
 
 
 def _normal_form(index: Polynomial) -> tuple[Polynomial, int, int]:
@@ -300,12 +318,17 @@ class SymInt(SymNumber):
         return super().apply(function, args)
 
     def binary(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-        other = b if a is self else a
-        if type(other) not in (int, SymInt):
-            is_decided = function in _COMPARISONS and type(other) is float and math.isinf(other)
-            return (
-                function(value_of(a), value_of(b)) if is_decided else self.apply(function, (a, b))
-            )
+        other, known = b if a is self else a, self.assumptions.results
+        if type(other) in (int, SymInt):  # A model asks the same of each of its layers.
+            self.assumptions.refuse_if_closed()
+            key = function, a is self, id(self), other if type(other) is int else (id(other),)
+            if key not in known:
+                known[key] = self._of_integers(function, a, b)
+            return known[key]
+        is_decided = function in _COMPARISONS and type(other) is float and math.isinf(other)
+        return function(value_of(a), value_of(b)) if is_decided else self.apply(function, (a, b))
+
+    def _of_integers(self, function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         x, y, assumptions = value_of(a), value_of(b), self.assumptions
         p, q = getattr(a, "index", a), getattr(b, "index", b)
         if function in _COMPARISONS:

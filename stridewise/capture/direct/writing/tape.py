@@ -19,7 +19,9 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, listed
 from stridewise.capture.direct.writing.entry import EntryWriter
+from stridewise.capture.dynamic.backward import SymbolicBackward
 from stridewise.capture.dynamic.resizing import Resize, resized
+from stridewise.capture.dynamic.shadow import Symbols
 from stridewise.capture.replay.journal import Journal
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.capture.replay.rematerialization import Recipe
@@ -67,6 +69,7 @@ class TapeTemplate:
         self.originals: list[str] = []  # The saved tensors that the program can still reach.
         self.backwards: dict[tuple[bool, ...], Entries] = {}
         self.lessons = 0
+        self.symbolic: SymbolicBackward | None = None  # Shared by its copies at all sizes.
         self._holders: dict[tuple[Any, int], int] = {}
         places = {node: at for at, node in enumerate(nodes)}
         self.inner = [(places[node], result) for node, result in inner]
@@ -171,7 +174,10 @@ def _with_saved(node: Node, replace: Any) -> Node:
 class DirectBackward(Node):
     """The operations of one template, in one call."""
 
-    __slots__ = ("template", "held", "versions", "originals", "recipes", "_needed", "_rebindings")
+    __slots__ = (
+        "template", "held", "versions", "originals", "recipes", "_symbols", "_needed",
+        "_rebindings",
+    )  # fmt: skip
 
     stands_for_others = True
 
@@ -182,9 +188,10 @@ class DirectBackward(Node):
         held: list[Tensor],
         originals: Sequence[Original],
         recipes: Sequence[Recipe],
+        symbols: tuple[Any, ...] = (),
     ) -> None:
         super().__init__(edges, template.result_specs)
-        self.template, self.recipes = template, recipes
+        self.template, self.recipes, self._symbols = template, recipes, symbols
         self.held: list[Tensor] | None = held
         self.versions = [tensor._version for tensor in held]
         self.originals, self._rebindings = originals, Rebindings.count
@@ -195,7 +202,8 @@ class DirectBackward(Node):
 
     def release(self) -> None:
         # A pass that needed only some gradients would have freed only the nodes on their way.
-        if self.template.is_freed_by_a_pass and all(self._needed):
+        is_whole = all(is_needed or not edge for is_needed, edge in zip(self._needed, self.edges))
+        if self.template.is_freed_by_a_pass and is_whole:
             self.held, self.recipes = None, ()
 
     def unfolded(self) -> Sequence[Node]:
@@ -228,24 +236,26 @@ class DirectBackward(Node):
         if held is None:
             raise freed_error(self)
         if local.state.recorder is not None:
-            return self._differentiate(gradients, needed)
+            return self.differentiate(gradients, needed)
         is_intact = self._rebindings == Rebindings.count and self._has_its_versions()
         if not is_intact or is_grad_enabled() or not all(each.kept for each in self.recipes):
             with Recorder(self.template.cache):
-                return self._differentiate(gradients, needed)
-        stored = [tensor for tensor in held if tensor._storage.recorder is None]
-        arguments = (
-            *gradients,
-            *stored,
-            *[each for recipe in self.recipes for each in recipe.kept],
-        )
-        backwards, key = self.template.backwards, tuple(needed)
+                return self.differentiate(gradients, needed)
+        arguments, key, symbolic = self.arguments(gradients), tuple(needed), self.template.symbolic
+        backwards = self.template.backwards
         entries = backwards.get(key) or backwards.setdefault(key, Entries())
-        for entry in entries.in_use:
-            answers: Gradients = entry(arguments, None)
-            if answers is not MISS:
-                return answers
+        general = symbolic.entries.get(key) if symbolic else None
+        for candidates, symbols in ((general, self._symbols), (entries, None)):
+            for entry in candidates.in_use if candidates else ():
+                answers: Gradients = entry(arguments, symbols)
+                if answers is not MISS:
+                    return answers
         return self._learn(arguments, needed, entries)
+
+    def arguments(self, gradients: Gradients) -> tuple[Tensor | None, ...]:
+        """All that a backward pass reads."""
+        stored = [tensor for tensor in self.held or () if tensor._storage.recorder is None]
+        return *gradients, *stored, *[each for recipe in self.recipes for each in recipe.kept]
 
     def _learn(
         self, arguments: tuple[Tensor | None, ...], needed: Sequence[bool], entries: Entries
@@ -254,14 +264,17 @@ class DirectBackward(Node):
         self.template.lessons += 1
         with contextlib.suppress(NotProved):
             guards = Guards(arguments, {}) if self.template.lessons <= MOST_LESSONS else None
+        gradients = arguments[: len(self.result_specs)]
         with Recorder(self.template.cache, journal=journal) as recorder:
-            answers = self._differentiate(arguments[: len(self.result_specs)], needed)
+            answers = self.differentiate(gradients, needed)
+        if self.template.symbolic is not None:
+            self.template.symbolic.learn(gradients, needed, recorder, write_entry)
         with contextlib.suppress(NotProved):
             if guards is not None:
                 entries.offer(write_entry(guards, recorder, answers))
         return answers
 
-    def _differentiate(self, gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
+    def differentiate(self, gradients: Gradients, needed: Sequence[bool]) -> list[Tensor | None]:
         nodes = self.template.unfold(self)
         wanted = {edge for edge, is_needed in zip(self.edges, needed) if is_needed}
         results = [(nodes[-1], at) for at in range(len(nodes[-1].result_specs))]
@@ -318,9 +331,17 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
         template = TapeTemplate(piece, inner, writer.recorder.cache.backward, rebuilder.name_of)
         edges = listed(map(name_of, template.outer))
         held = listed(map(rebuilder.held, template.held))
-        template.held, template.outer = [], []
         originals = listed(script.call(weakref.ref, name) for name in template.originals)
-        parts = f"[{edges}]", f"[{held}]", f"({originals})", f"({listed(writer.launches.recipes)})"
+        parts = [
+            f"[{edges}]",
+            f"[{held}]",
+            f"({originals})",
+            f"({listed(writer.launches.recipes)})",
+        ]
+        if writer.symbols is not None:
+            template.symbolic = _symbolic_backward(template, writer.symbols)
+            parts.append(f"({writer.symbols.assumptions.input_names})")
+        template.held, template.outer = [], []
         constant = script.sized(template, (len(names), template.key()))
         node = script.compute(script.call(DirectBackward, constant, *parts))
         results = [(piece[-1], result) for result in range(len(piece[-1].result_specs))] + inner
@@ -329,6 +350,12 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
         script.statements.append(
             script.call(history.set_producer, rebuilder.build_own(output), name_of(end))
         )
+
+
+def _symbolic_backward(template: TapeTemplate, symbols: Symbols) -> SymbolicBackward:
+    own, originals = copy.copy(template), [lambda: None] * len(template.originals)
+    twin = DirectBackward(own, template.outer, template.held, originals, symbols.recorder.recipes)
+    return SymbolicBackward(twin, symbols.assumptions)
 
 
 def _is_unobserved_leaf(node: Node) -> bool:
