@@ -106,7 +106,7 @@ class ResizableGraph:
 
     def __init__(self, graph: Graph, device: Device, variant: Variant, match: sizes.Match) -> None:
         self.device, self.variant, self.match = device, variant, match
-        called = {each.kernel for each in variant.executable.placement.calls}
+        called = variant.executable.called
         pairs = zip(variant.kernels, eager_kernels(graph))
         self._kernels = {key: own for key, own in pairs if key in called}
 

@@ -122,7 +122,7 @@ class OpenFit(Fit):
 
     def _unexplained(self, samples: Samples, is_size: bool = True) -> Index:
         """Only a whole size or offset can be read off a later graph."""
-        typical = max(*samples, LEAST_HINT)
+        typical = symbolic.next_power_of_two(max(*samples, LEAST_HINT))  # So the disk cache has it.
         # Far beyond its typical size, code deserves to be scheduled again. An offset is no size.
         least, most = (2, max(16 * typical, 4096)) if is_size else (0, 2**62)
         symbol = Symbol(f"s{len(self.symbols)}", typical, least, most)

@@ -43,14 +43,14 @@ class SymbolicBackward:
         self,
         gradients: Gradients,
         needed: Sequence[bool],
+        symbols: tuple[Any, ...],
         real: Recorder,
         write_entry: Callable[[Guards, Recorder, Any], Script],
     ) -> None:
-        """`real` has recorded a pass with these gradients."""
-        traces = real.journal.traces if real.journal else ()
-        is_general = all(each.compiled.binding and each.compiled.binding.sizes for each in traces)
-        is_worth_it = self._lessons < MOST_LESSONS and is_general
-        if not is_worth_it or not _learning.acquire(blocking=False):
+        """`real` has recorded a pass with these gradients, at these values of the symbols."""
+        # At the twin's own sizes, code for those alone would pass for general.
+        is_worth_it = self._lessons < MOST_LESSONS and symbols != self._assumptions.input_values
+        if not (is_worth_it and _learning.acquire(blocking=False)):
             return
         try:
             self._lessons += 1
@@ -66,7 +66,7 @@ class SymbolicBackward:
     ) -> Script:
         twin, assumptions, script = self._twin, self._assumptions, Script()
         stand_ins = [
-            None if each is None else _stand_in(each._spec, spec)
+            None if each is None else _stand_in(each, spec)
             for each, spec in zip(gradients, twin.result_specs)
         ]
         script.resizer = resizer = Resizer(script, assumptions.has_changing_floats)
@@ -88,7 +88,11 @@ class _Recorder(ShadowRecorder):
         return super()._bind(sample, device, code) and super()._bind(graph, device, code)
 
 
-def _stand_in(real: Spec, result: Spec) -> Tensor:
-    """For a gradient, which has the shape of the result and a layout of its own."""
-    strides = strides_like(real, result.shape, lambda dim: real.strides[dim])
-    return wrap(Storage(None, 0, real.device), real.restrided(result.shape, strides))
+def _stand_in(gradient: Tensor, result: Spec) -> Tensor:
+    """It has the shape of the result, and a layout of its own."""
+    real = gradient._spec
+    strides = strides_like(real, result.shape, real.strides.__getitem__)
+    whole = wrap(Storage(None, 0, real.device), real.restrided(result.shape, strides))
+    if gradient._base is not None:
+        whole._base = whole._alias(whole._spec, 0)
+    return whole

@@ -50,11 +50,27 @@ class Resize:
             return dict(zip(value, map(self, value.values())))
         return value if issubclass(kind, _CONSTANTS) else resized(value, self)
 
+    def later(self, value: Any) -> Callable[[], Any]:
+        """For what is large, and seldom needed."""
+        return functools.cache(functools.partial(self, value))
+
     def fields(self, value: Any, names: Iterable[str]) -> Any:
         twin = copy.copy(value)
         for name in names:
             object.__setattr__(twin, name, self(getattr(value, name)))
         return twin
+
+
+class Rehearsal(Resize):
+    """Finds the symbolic numbers in a value, and gives it at the sizes that were watched."""
+
+    def __init__(self) -> None:
+        self.found = found = dict[int, SymNumber]()
+        super().__init__(lambda number: found.setdefault(id(number), number).value)
+
+    def later(self, value: Any) -> Callable[[], Any]:
+        sample = self(value)
+        return lambda: sample
 
 
 @functools.singledispatch
@@ -114,8 +130,8 @@ class Resizer:
         if type(value) in natives.NUMBERS:
             return self._script.constant(value)
         if id(value) not in self._expressions:
-            found: dict[int, SymNumber] = {}
-            sample = Resize(lambda x: found.setdefault(id(x), x).value)(value)
+            rehearsal = Rehearsal()
+            sample, found = rehearsal(value), rehearsal.found
             table = self._by_float if SymFloat in map(type, found.values()) else self._by_size
             text = table.add(value, found, key) if found else self._script.constant(sample, key)
             self._expressions[id(value)] = text, value

@@ -55,7 +55,7 @@ class Assumptions:
         self.results: dict[tuple[Any, ...], Any] = {}  # Of operators on integers.
         self._assumed: set[Index] = set()  # Those whose sign is settled.
         self.reads: dict[str, str] = {}  # By the name of each input, where a call has it.
-        self.has_changing_floats = False
+        self.input_values: tuple[Any, ...] = ()
         # What an entry does to test the symbols, in order.
         self._lines: list[Callable[[Script], Iterator[str]]] = []
         self.may_solve, self.is_closed = True, False
@@ -72,7 +72,7 @@ class Assumptions:
 
     def number(self, expression: str, value: int | float) -> Any:
         if isinstance(value, float):
-            self.reads[name := f"f{len(self.reads)}"], self.has_changing_floats = expression, True
+            self._read(name := f"f{len(self.reads)}", expression, value)
             return SymFloat(value, name, self)
         return (
             self._input(expression, value, 0)
@@ -84,11 +84,19 @@ class Assumptions:
         symbol = self._symbol(expression, least)
         index = self._solutions.get(symbol, symbol.index)
         self._inputs[symbol] = value
-        self.reads[symbol.name] = expression
+        self._read(symbol.name, expression, value)
         self._require(lambda script: f"{symbol.name} >= {least}")
         if symbol in self._solutions:
             self._require(lambda script: f"{symbol.name} == {symbolic.text(index, {})}")
         return self.integer(index, value)
+
+    def _read(self, name: str, expression: str, value: int | float) -> None:
+        self.reads[name] = expression
+        self.input_values += (value,)
+
+    @property
+    def has_changing_floats(self) -> bool:
+        return float in map(type, self.input_values)
 
     def _symbol(self, origin: str, least: int) -> Symbol:
         new = Symbol(f"s{len(self._symbols)}", 32, least)

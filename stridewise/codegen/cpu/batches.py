@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.eager.core.spec import Spec
-from stridewise.eager.runtime.memory import ALIGNED_FROM, SLACK, Array, _new_block
+from stridewise.eager.runtime.memory import ALIGNED_FROM, SLACK, Array, new_block
 from stridewise.eager.runtime.ownership import claim
 
 LEAST_COUNT = 8
@@ -40,7 +40,7 @@ def allocate_batch(spec: Spec, count: int) -> list[Array]:
     arrays = []
     for at, entry in enumerate(blocks):
         if (block := claim(entry)) is None:
-            block, _ = blocks[at] = entry = _new_block(room)
+            block, _ = blocks[at] = entry = new_block(room)
         arrays.append(np.ndarray(shape, dtype, block, entry[1], strides))
     return arrays
 
@@ -53,7 +53,7 @@ def _free_batch(nbytes: int, count: int) -> Batch:
         return found
     outgrown = {id(each) for each in unused if nbytes / SLACK <= each.room < nbytes}
     room = nbytes + nbytes // 4
-    kept = [Batch(room, [_new_block(room) for _ in range(count)])]
+    kept = [Batch(room, [new_block(room) for _ in range(count)])]
     kept += [each for each in _batches if id(each) not in outgrown]
     while sum(each.room * len(each.blocks) for each in kept) > KEPT_BYTES:
         kept.pop()

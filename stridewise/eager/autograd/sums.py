@@ -34,7 +34,7 @@ class GradientSum:
             gradient = _conform(gradient, self.spec)
         if self.value is None:
             self.value = gradient
-        elif self.spec.numel >= IN_PLACE_ELEMENTS and _is_plain_eager() and self._reclaim():
+        elif _is_plain_eager() and self.spec.numel >= IN_PLACE_ELEMENTS and self._reclaim():
             _forget_writes(self.value.add_(gradient))
         else:
             self.value, self.is_private = self.value + gradient, True
@@ -46,9 +46,7 @@ class GradientSum:
     def add_to_part(self, layout: Spec, part_of: Callable[[Tensor], Tensor], value: Tensor) -> None:
         """Add a gradient that is zero outside a view, at the cost of that view alone."""
         earlier = self.value
-        # The compiler makes one kernel of a few padded parts, which beats a series of writes.
-        pads = local.state.recorder is not None and value.numel() * FUSED_PARTS >= layout.numel
-        if earlier is not None and not pads:
+        if earlier is not None and not _is_worth_padding(value, layout):
             whole = self.writable(layout)
             part_of(whole).add_(value)
         else:
@@ -84,6 +82,11 @@ class GradientSum:
         self.value = wrap(storage, spec, 0, array)
         del storage
         return is_sole_holder(self.value, "_storage")
+
+
+def _is_worth_padding(part: Tensor, whole: Spec) -> bool:
+    """The compiler makes one kernel of a few padded parts, which beats a series of writes."""
+    return local.state.recorder is not None and part.numel() * FUSED_PARTS >= whole.numel
 
 
 def _forget_writes(private: Tensor) -> Tensor:

@@ -74,12 +74,12 @@ class BlockCache:
                 return block, entry[1]
         # Never wait: the lock's holder may be a thread that a fork left behind.
         if not self._lock.acquire(blocking=False):
-            return _new_block(nbytes)
+            return new_block(nbytes)
         try:
             found = self._remove_unused(nbytes, nbytes * SLACK)
             while found is None and self._remove_unused(nbytes / SLACK, nbytes):
                 pass
-            block, offset, room = found or (*_new_block(nbytes), nbytes)
+            block, offset, room = found or (*new_block(nbytes), nbytes)
             self._blocks.append((block, offset, room))
             self._nbytes += block.size
             while self._nbytes > KEPT_BYTES or len(self._blocks) > KEPT_BLOCKS:
@@ -99,7 +99,7 @@ class BlockCache:
         return None
 
 
-def _new_block(nbytes: int) -> tuple[Array, int]:
+def new_block(nbytes: int) -> tuple[Array, int]:
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return block, -block.ctypes.data % ALIGNMENT
 

@@ -15,7 +15,7 @@ from stridewise.eager.runtime import capsules, dlpack
 from tests.cuda.emulator import driver
 from tests.cuda.emulator.machine import Fault, machine, require
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16, BFLOAT_CODE = np.dtype(ml_dtypes.bfloat16), 4  # The latter is DLPack's.
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 
 # Views only make metadata, so they work whichever device is current.
@@ -163,7 +163,7 @@ class ndarray:
         capsule = values.__dlpack__(max_version=max_version, copy=to_host)
         header = capsules.header_of(capsule)
         header.device_type, header.device_index = device
-        header.type_code = dlpack.BFLOAT if is_bfloat else header.type_code
+        header.type_code = BFLOAT_CODE if is_bfloat else header.type_code
         return capsule
 
     def __dlpack_device__(self):
@@ -175,7 +175,7 @@ def from_dlpack(array):
     with driver.Device(array.__dlpack_device__()[1]):
         capsule = array.__dlpack__(stream=1, max_version=(1, 0), copy=None)
     header = capsules.header_of(capsule)
-    is_bfloat = header.type_code == dlpack.BFLOAT
+    is_bfloat = header.type_code == BFLOAT_CODE
     header.device_type, header.device_index = DLPACK_CPU, 0
     header.type_code = dlpack.UNSIGNED if is_bfloat else header.type_code
     values = np.from_dlpack(dlpack._Offer(capsule))

@@ -74,9 +74,10 @@ class TapeTemplate:
         places = {node: at for at, node in enumerate(nodes)}
         self.inner = [(places[node], result) for node, result in inner]
         self._edges = [[self._link(edge, places) for edge in node.edges] for node in nodes]
-        self._nodes = [_with_saved(x, lambda saved: self._describe(saved, name_of)) for x in nodes]
-        for node in self._nodes:
+        prototypes = [_with_saved(x, lambda saved: self._describe(saved, name_of)) for x in nodes]
+        for node in prototypes:
             node.edges = ()
+        self.prototypes: Callable[[], list[Node]] = lambda: prototypes
         self._holders.clear()
         formulas = [each for each in nodes if isinstance(each, PrimitiveBackward)]
         self.is_freed_by_a_pass = any(each.is_freed_by_a_pass() for each in formulas)
@@ -84,7 +85,7 @@ class TapeTemplate:
 
     def key(self) -> Hashable:
         """Equal for the templates of calls that are alike."""
-        return tuple(map(_node_key, self._nodes)), tuple(map(tuple, self._edges)), *self.inner
+        return tuple(map(_node_key, self.prototypes())), tuple(map(tuple, self._edges)), *self.inner
 
     def _link(self, edge: Edge | None, places: dict[Node, int]) -> tuple[int, int] | int | None:
         if edge is None or edge[0] in places:
@@ -116,7 +117,7 @@ class TapeTemplate:
             return saved
 
         nodes: list[Node] = []
-        for prototype, links in zip(self._nodes, self._edges):
+        for prototype, links in zip(self.prototypes(), self._edges):
             node = _with_saved(prototype, restore)
             edges = [
                 x if x is None else call.edges[x] if isinstance(x, int) else (nodes[x[0]], x[1])
@@ -131,8 +132,8 @@ class TapeTemplate:
 
 @resized.register
 def _resized_template(template: TapeTemplate, resize: Resize) -> TapeTemplate:
-    twin: TapeTemplate = resize.fields(template, ("result_specs", "_nodes"))
-    twin.backwards = {}
+    twin: TapeTemplate = resize.fields(template, ["result_specs"])
+    twin.prototypes, twin.backwards = resize.later(template.prototypes()), {}
     return twin
 
 
@@ -268,7 +269,7 @@ class DirectBackward(Node):
         with Recorder(self.template.cache, journal=journal) as recorder:
             answers = self.differentiate(gradients, needed)
         if self.template.symbolic is not None:
-            self.template.symbolic.learn(gradients, needed, recorder, write_entry)
+            self.template.symbolic.learn(gradients, needed, self._symbols, recorder, write_entry)
         with contextlib.suppress(NotProved):
             if guards is not None:
                 entries.offer(write_entry(guards, recorder, answers))
