@@ -14,7 +14,7 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import Known
-from stridewise.capture.direct.writing.results import Rebuilder, contents_key
+from stridewise.capture.direct.writing.results import Rebuilder
 from stridewise.capture.replay.journal import Checked, EagerWrite, Place, Run
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.capturing.symbols import Symbolic, is_evidently
@@ -69,10 +69,7 @@ class Launches:
         if storage in self.rebuilder.fresh:
             return self.rebuilder.fresh[storage], self.script.sized(offset + start)
         if storage not in self.guards.tensors.by_storage:
-            # Made by the call itself from Python data, which the guards hold fixed.
-            return self.script.constant(storage, contents_key(storage)), self.script.sized(
-                offset + start
-            )
+            return self.rebuilder.constant(storage), self.script.sized(offset + start)
         known = self._known(storage)
         return known.storage_name, known.offset_of(offset + start, self.script)
 

@@ -145,10 +145,17 @@ class Rebuilder:
         has_data = storage.memory is not None or not storage.nbytes()
         return is_plain and has_data and not (storage.sharing and storage.sharing.is_live())
 
+    def constant(self, storage: Storage) -> str:
+        """Memory made from Python data. This call's own may be a result, which can be changed."""
+        key = _contents_key(storage)
+        if storage.device is CPU:
+            storage = Storage(np.frombuffer(key[1], np.uint8).copy(), storage.nbytes(), CPU)
+        return self.script.constant(storage, key)
+
     def _copy_of(self, storage: Storage) -> str:
         """Each call gives a copy of its own, which the caller may change."""
         if storage not in self._copies:
-            key, script = contents_key(storage), self.script
+            key, script = _contents_key(storage), self.script
             data = script.constant(np.frombuffer(key[1], np.uint8), ("bytes", key))
             made = script.call(Storage, f"{data}.copy()", storage.nbytes(), script.constant(CPU))
             self._copies[storage] = script.compute(made)
@@ -162,9 +169,9 @@ class Rebuilder:
     def held(self, tensor: Tensor) -> str:
         """An alias for the tape. Unlike a result, it may be a constant that all calls share."""
         is_constant = tensor._storage not in self.fresh and self.relative_of(tensor) is None
-        if not is_constant:
+        if not is_constant or tensor._storage in self._copies:
             return self.alias(tensor)
-        key = tensor._spec, tensor._offset, contents_key(tensor._storage)
+        key = tensor._spec, tensor._offset, _contents_key(tensor._storage)
         if (
             self.script.sized(tensor._spec) not in self.script.constants
             or type(tensor._offset) is not int
@@ -196,7 +203,7 @@ class Rebuilder:
         return name
 
 
-def contents_key(storage: Storage) -> tuple[Device, bytes]:
+def _contents_key(storage: Storage) -> tuple[Device, bytes]:
     """For memory that a call has made from Python data, which the guards hold fixed."""
     return storage.device, on_host(storage.bytes()).tobytes() if storage.nbytes() else b""
 
