@@ -15,7 +15,7 @@ import pytest
 import stridewise as torch
 from stridewise import nn
 from tests.cases.python_state import in_threads
-from tests.compiled import assert_same, assert_steps_agree, noise
+from tests.compiled import assert_same, assert_steps_agree, leaf, noise
 
 X = noise(3)
 
@@ -318,3 +318,57 @@ def test_a_loss_that_differentiates_by_a_leaf_of_its_own():
         return residual, lambda step: (step().backward(), net[0].weight.grad)
 
     assert assert_steps_agree(prepare) == 4
+
+
+def test_a_constant_that_is_used_and_also_returned():
+    def prepare():
+        weight = leaf(2)
+
+        def function():
+            constant = torch.tensor([1.0, 2.0])
+            return constant, constant * weight
+
+        def run(step):
+            constant, product = step()
+            return product, torch.autograd.grad(product.sum(), weight), constant.add_(1)
+
+        return function, run
+
+    assert assert_steps_agree(prepare) == 4
+
+
+def hooks_in_order(x, a, b):
+    seen = []
+    a.register_hook(lambda grad: seen.append("a"))
+    b.register_hook(lambda grad: seen.append("b"))
+    (a + b).sum().backward()
+    return seen
+
+
+def a_hooked_node_in_two_passes(x, a, b):
+    a.grad_fn.register_prehook(lambda grads: None)
+    return [torch.autograd.grad(a.sum(), x, retain_graph=True) for _ in range(3)]
+
+
+def a_second_derivative_by_a_result(x, a, b):
+    (slope,) = torch.autograd.grad(a.sum(), x, create_graph=True)
+    return torch.autograd.grad((slope + a).sum(), a)
+
+
+def a_penalty_with_a_hooked_node(x, a, b):
+    a.grad_fn.register_prehook(lambda grads: None)
+    (slope,) = torch.autograd.grad(a.sum(), x, create_graph=True)
+    return torch.autograd.grad((slope + a).sum(), x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [hooks_in_order, a_hooked_node_in_two_passes, a_second_derivative_by_a_result,
+     a_penalty_with_a_hooked_node],
+)  # fmt: skip
+def test_the_pieces_of_a_tape(use):
+    def run(step):
+        x = leaf(3)
+        return use(x, *step(x))
+
+    assert assert_steps_agree(lambda: (lambda x: (x.exp().sin().tanh(), x.cos()), run)) == 4

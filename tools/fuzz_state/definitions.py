@@ -80,6 +80,12 @@ def use_up(result):
         each.backward(torch.ones_like(each))
 
 
+def overwrite(result):
+    for each in result if isinstance(result, (list, tuple)) else ():
+        if isinstance(each, torch.Tensor) and each.is_floating_point() and not each.requires_grad:
+            each.add_(1)
+
+
 def install_settings(a):
     sys.modules["fuzzed_settings"] = having(ModuleType("fuzzed_settings"), a)
 

@@ -133,4 +133,5 @@ AFTERWARDS = """
     6* pass
     3* differentiate(result)
     `differentiate_hooked|differentiate_twice|differentiate_partly|use_up`(result)
+    overwrite(result)
 """

@@ -528,6 +528,8 @@ TAPE = Subject(
     uses="""
         a = x * $it; b = a * a; c = a + b; out += [`b, c|a, c|c, b, a|b * 2, c * 2|b * c, a * 2`]
         a, b = (x * $it).unbind(1); out += [`a * b, b * 2|a * 2, b * 2|a * a, a * b, b * b`]
+        0.5* a = torch.tensor([1.0, 2.0]); out += [a, a * $it]
+        a = (x * $it).tanh(); out += [a, `a * 2|x + $it`]
         a = x * $it; b = x + $it; out += [a * b, `a * 2|b|b * 2, a`]
     """,
     resizes=0.4,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import heapq
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from stridewise.eager import upcalls
@@ -133,7 +134,8 @@ def _walk(
     releases = not (create_graph if retain_graph is None else retain_graph)
     useful = None if targets is None else _nodes_leading_to(targets, seeds)
     pending: dict[Node, list[GradientSum]] = {}
-    newest_first: list[tuple[float, Node]] = []
+    newest_first: list[tuple[float, int, Node]] = []
+    arrivals = itertools.count()  # Two unfoldings of one node have the same ticks.
 
     def sum_at(edge: Edge | None) -> GradientSum | None:
         if edge is None or (useful is not None and edge[0] not in useful):
@@ -141,22 +143,24 @@ def _walk(
         node, result = edge
         if node not in pending:
             pending[node] = list(map(GradientSum, node.result_specs))
-            heapq.heappush(newest_first, (-node.tick, node))
+            heapq.heappush(newest_first, (-node.tick, next(arrivals), node))
         return pending[node][result]
 
     for edge, gradient in seeds:
         if total := sum_at(edge):
             total.add(gradient)
     while newest_first:
-        node = heapq.heappop(newest_first)[1]
+        node = heapq.heappop(newest_first)[-1]
         incoming = pending.pop(node)
         for result, hooks in node.hooked_results():
             _run_tensor_hooks(hooks, incoming[result])
         yield node, incoming
         if node.stands_for_others and (nodes := node.unfolded()):
             own = len(nodes[-1].result_specs)
-            pending[nodes[-1]] = incoming[:own]
-            heapq.heappush(newest_first, (-nodes[-1].tick, nodes[-1]))
+            is_given = [total.value is not None for total in incoming]
+            if any(is_given[:own]) or not any(is_given):
+                pending[nodes[-1]] = incoming[:own]
+                heapq.heappush(newest_first, (-nodes[-1].tick, next(arrivals), nodes[-1]))
             if useful is not None:
                 _add_those_leading_on(nodes, useful)
             elif releases:

@@ -74,7 +74,7 @@ derivation_of = functools.lru_cache(maxsize=1024)(Derivation)
 class PrimitiveBackward(Node):
     """One call of a primitive."""
 
-    __slots__ = ("primitive", "derivation", "attrs", "specs", "operands", "results")
+    __slots__ = ("primitive", "derivation", "attrs", "specs", "operands", "results", "stand_in")
 
     def __init__(
         self,
@@ -93,6 +93,7 @@ class PrimitiveBackward(Node):
             operand = operands[at]
             self.operands[at] = save(operand, True) if isinstance(operand, Tensor) else operand
         self.results = list(map(save, results)) if derivation.saves_result else []
+        self.stand_in: Node | None = None  # The node that its results name as their producer.
 
     def name(self) -> str:
         return self.primitive.name.title().replace("_", "") + "Backward0"
@@ -157,7 +158,8 @@ class PrimitiveBackward(Node):
         return saved.unpack(self.edges[position], self) if isinstance(saved, SavedTensor) else saved
 
     def _own_edge(self, result: int) -> Edge | None:
-        return (self, result) if self.result_specs[result].dtype.kind >= Kind.FLOAT else None
+        is_differentiable = self.result_specs[result].dtype.kind >= Kind.FLOAT
+        return (self.stand_in or self, result) if is_differentiable else None
 
 
 class ViewBackward(PrimitiveBackward):

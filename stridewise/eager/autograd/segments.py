@@ -36,7 +36,7 @@ def pieces(nodes: Sequence[Node], ends: set[Node]) -> list[list[Node]]:
 
     So each end is the last of a piece. Pieces, and the nodes in them, come oldest first.
     """
-    bits = {end: 1 << at for at, end in enumerate(ends)}
+    bits = {end: 1 << at for at, end in enumerate(filter(ends.__contains__, nodes[::-1]))}
     dependants = {node: bits.get(node, 0) for node in nodes}
     found: dict[int, list[Node]] = {}
     for node in nodes:
@@ -44,7 +44,8 @@ def pieces(nodes: Sequence[Node], ends: set[Node]) -> list[list[Node]]:
         for edge in node.edges:
             if edge and edge[0] in dependants:
                 dependants[edge[0]] |= dependants[node]
-    in_order = sorted(found, key=int.bit_count, reverse=True)
+    # By the oldest end that needs each, so that the ends keep their order, as hooks can tell.
+    in_order = sorted(found, key=lambda key: (key & -key, -key.bit_count()))
     return [found[key][::-1] for key in in_order]
 
 

@@ -127,6 +127,8 @@ class TapeTemplate:
             if call.held is None:
                 node.release()
             nodes.append(node)
+        if isinstance(last := nodes[-1], PrimitiveBackward):
+            last.stand_in = call  # A second derivative may be taken by a result, or hooked there.
         return nodes
 
 
@@ -215,15 +217,16 @@ class DirectBackward(Node):
             return ()
         nodes, self._needed = self.template.unfold(self), ()
         nodes[-1].notes = self.notes
-        # They take this node's place in the order. The leaves that the call itself put on the tape
-        # have the ticks just before, and each moves up to just before its first use.
+        # They come just before this node, which later passes meet again. So do the leaves that the
+        # call itself put on the tape, and each moves up to just before its first use.
         leaves = {edge[0].tick: edge[0] for edge in self.edges if edge and type(edge[0]) is Leaf}
         ticks = itertools.takewhile(leaves.__contains__, itertools.count(self.tick - 1, -1))
-        new, order = {leaves[tick] for tick in ticks}, dict[Node, None]()
+        moved = [tick for tick in leaves if tick > self.tick - 1]  # By an earlier pass.
+        new, order = {leaves[tick] for tick in [*ticks, *moved]}, dict[Node, None]()
         for node in nodes:
             order |= dict.fromkeys([*[x[0] for x in node.edges if x and x[0] in new], node])
         for at, node in enumerate(order, 1):
-            node.tick = self.tick + at / (len(order) + 1)
+            node.tick = self.tick - 1 + at / (len(order) + 1)
         return nodes
 
     def inner_results(self, unfolded: Sequence[Node]) -> Sequence[Edge]:
