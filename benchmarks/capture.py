@@ -60,24 +60,32 @@ def polynomial(x, operations):
     return y
 
 
-def with_a_side_effect(x, operations, calls):
+def small_network():
+    width, nn = SMALL // 4, torch.nn
+    blocks = [(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(6)]
+    return nn.Sequential(*[layer for block in blocks for layer in block]).requires_grad_(False)
+
+
+def with_a_side_effect(calls, function, *args):
     """Its Python has to run on every call, so it stays in the replay tier."""
     next(calls)
-    return polynomial(x, operations)
+    return function(*args)
 
 
 def per_call(rounds):
     x, lines = torch.rand(SMALL), []
-    for operations in (2, 20, 200):
+    jobs = {f"{count} operations": (polynomial, x, count) for count in (2, 20, 200)}
+    jobs["18 layers"] = small_network(), x.view(4, -1)
+    for name, (function, *args) in jobs.items():
         calls = {
-            "eager": (polynomial, x, operations),
-            "replay": (torch.compile(with_a_side_effect), x, operations, iter(int, 1)),
-            "compiled": (torch.compile(polynomial), x, operations),
+            "eager": (function, *args),
+            "replay": (torch.compile(with_a_side_effect), iter(int, 1), function, *args),
+            "compiled": (torch.compile(function), *args),
         }
         seconds = _warm_seconds(calls, rounds)
         tier = "direct" if torch.stats(calls["compiled"][0]).direct_calls else "replay"
         ratio = f"{seconds['replay'] / seconds['eager']:.2f}"
-        lines.append([f"{operations} operations", *map(duration, seconds.values()), tier, ratio])
+        lines.append([name, *map(duration, seconds.values()), tier, ratio])
     header = [f"{SMALL} elements", "eager", "replay", "pure function", "its tier", "replay / eager"]
     return report.table(header, lines)
 

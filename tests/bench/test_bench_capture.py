@@ -13,6 +13,6 @@ def test_long_graphs_compute_what_eager_does(graph):
 def test_each_tier_is_the_one_that_is_timed():
     compiled, x = torch.compile(capture.with_a_side_effect), torch.ones(2)
     for _ in range(4):
-        compiled(x, 2, iter(int, 1))
+        compiled(iter(int, 1), capture.polynomial, x, 2)
     assert torch.stats(compiled).direct_calls == 0
-    assert capture.per_call(rounds=1).count("direct") == 3
+    assert capture.per_call(rounds=1).count("direct") == 4

@@ -266,6 +266,22 @@ def test_a_branch_on_a_value_is_checked_on_every_call():
     assert torch.stats(compiled).direct_calls == 6
 
 
+def test_branches_that_cannot_be_predicted_stop_being_guessed():
+    def halve(x):
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    compiled = torch.compile(halve)
+    for power in [*range(2, 8), *range(2, 8)] * 20:
+        assert compiled(torch.tensor([2.0**power])) == 1
+    before = torch.stats(compiled).direct_calls
+    for _ in range(3):
+        compiled(torch.tensor([4.0]))
+    assert before == torch.stats(compiled).direct_calls
+    assert "too often another way" in torch.explain(compiled)(torch.ones(1)).replay_reason
+
+
 def test_a_bad_index_after_a_split_runs_the_body():
     def function(x, shift):
         return x[x.sort().indices + shift] * 2

@@ -23,18 +23,22 @@ from stridewise.eager.core.tensor import Tensor
 MOST_STEPS = 1_000_000
 MOST_TRACES = 1024
 PATIENCE = 32  # After so many calls that had to compile, most calls must stop needing to.
+FREE_MISSES = 64  # So many graphs may run for nothing, beyond as many as have paid.
 
 _NUMBER = operator.attrgetter("number")
 
 
-class WastedRuns:
-    """Counts the entries that missed only after running a graph."""
+class Speculation:
+    """Counts the graphs that entries ran before their last check, by whether that passed."""
 
     def __init__(self) -> None:
-        self.total = 0
+        self.credit = FREE_MISSES
 
-    def count(self) -> None:
-        self.total += 1
+    def lose(self, graphs: int) -> None:
+        self.credit -= graphs
+
+    def win(self, graphs: int) -> None:
+        self.credit = min(self.credit + graphs, 16 * FREE_MISSES)
 
 
 class TraceCache:
@@ -50,7 +54,7 @@ class TraceCache:
         self.steps = 0
         self.calls = self.direct_calls = 0
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
-        self.wasted_runs = WastedRuns()
+        self.speculation = Speculation()
         self.gave_up = False
         self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0
@@ -105,6 +109,7 @@ class TraceCache:
         calls = self._replays + self.direct_calls
         if self._replays_that_compiled >= max(PATIENCE, calls // 2):
             self.gave_up = True
+            self.replay_reason = "it runs eagerly, since most of its calls had to compile"
             latest = f" (the last: {self.log.recompiles[-1]})" if self.log.recompiles else ""
             self.log.warn_once(
                 "giving up",

@@ -43,7 +43,6 @@ class Script:
         self._numbers = itertools.count()
         self._origins: dict[str, Any] = {}  # Of each name: an expression, or a constant's key.
         self._paths: dict[str, int] = {}
-        self.is_speculative = False  # Whether it may miss after running a graph.
         self.reason_for_constants: str | None = None  # Why it serves only some sizes.
         self.resizer: Callable[[Any, Hashable], str] | None = None  # If it has symbols.
 
@@ -96,7 +95,7 @@ class Script:
     def speculate(self) -> None:
         """Make the statements so far a part of the guards. Nothing that they do may show."""
         self.guards += self.statements
-        self.statements, self.is_speculative = [], True
+        self.statements = []
 
     def compute(self, expression: str) -> str:
         self.statements.append(f"{(name := self.variable())} = {expression}")

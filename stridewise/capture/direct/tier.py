@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.compile.cache import TraceCache
-from stridewise.capture.direct.script import Entries, NotProved, Script
+from stridewise.capture.direct.script import MOST_ENTRIES, Entries, NotProved, Script
 from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
 from stridewise.capture.direct.writing.tape import write_entry
 from stridewise.capture.dynamic.history import History
@@ -18,7 +18,7 @@ from stridewise.eager.core.state import local
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
 LONGEST_WAIT = 4096
 INSTRUCTIONS_PER_ATTEMPT = 100_000  # A longer call counts as several.
-UNPREDICTABLE = "it branches on values, and too often another way than before"
+TOO_MANY_KINDS = f"its calls are of more than {MOST_ENTRIES} kinds"
 NEVER_ALIKE = "the sizes, numbers or objects that it reads have been new on each call"
 
 
@@ -39,23 +39,20 @@ class DirectTier:
                 return function(*args, **kwargs)
         result, found, cost = watch(recorder, function, args, kwargs, self._history)
         self._attempts += cost // INSTRUCTIONS_PER_ATTEMPT
-        if isinstance(found, Script) and found.is_speculative and self._has_wasted_too_much():
-            found = UNPREDICTABLE
         if isinstance(found, str):
             self._cache.replay_reason = found
             self._attempts += 1  # It is likely to be refused again.
             self._is_confirming = False
         else:
-            is_in_use = self.entries.offer(found)
+            is_full, is_in_use = len(self.entries.in_use) == MOST_ENTRIES, self.entries.offer(found)
             self._unconfirmed = 0 if is_in_use else self._unconfirmed + 1
             reason = self._history.obstacle or found.reason_for_constants or NEVER_ALIKE
             self._cache.replay_reason = reason if self._unconfirmed > 3 else None
+            if is_full and is_in_use:
+                self._cache.replay_reason = TOO_MANY_KINDS
             # However long the wait has grown, a prediction is tested by the very next call.
             self._is_confirming = not (is_in_use or self._is_confirming)
         return result
-
-    def _has_wasted_too_much(self) -> bool:
-        return self._cache.wasted_runs.total > FREE_ATTEMPTS + self._cache.direct_calls
 
     def _is_time_to_try(self) -> bool:
         """Watching is slow, so attempts thin out unless direct calls pay for them."""

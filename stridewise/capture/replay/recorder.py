@@ -210,7 +210,7 @@ class Recorder(AdmittingTracer):
         return admitted
 
     def _write_at_once(self, target: Tensor, source: Any) -> Tensor:
-        reason = "a write to memory that NumPy shares cannot wait"
+        reason = "a write to memory that NumPy shares, or another process, cannot wait"
         self._split(reason, "write to a clone() of it, or drop the array that shares it")
         operands = [target, source.value if type(source) is Varying else source]
         tensors = [each for each in operands if isinstance(each, Tensor)]

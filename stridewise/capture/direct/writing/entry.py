@@ -50,12 +50,7 @@ class EntryWriter:
             script.require(f"{script.call(cuda.current_index)} == {cuda.current_index()}")
         self._refuse_lost_recipes()
         early = max([check.runs_before for check in checks], default=0)
-        for at in range(early + 1):
-            for check in checks:
-                if check.runs_before == at:
-                    self.launches.check(check)
-            if at < early:
-                self._speculate(runs[at])
+        self._write_checks(early)
         for run in runs[early:]:
             self.launches.guard_writes(run)
         if self.journal.rewrites_untouched:
@@ -71,6 +66,21 @@ class EntryWriter:
             )
         for run in runs[early:]:
             self.launches.run(run)
+
+    def _write_checks(self, early: int) -> None:
+        script, speculation = self.script, self.recorder.cache.speculation
+        if early:
+            if speculation.credit <= 0:
+                raise NotProved("it branches on values, and too often another way than before")
+            script.require(f"{script.constant(speculation)}.credit > 0")
+        for at in range(early + 1):
+            for check in self.journal.checks:
+                if check.runs_before == at:
+                    self.launches.check(check)
+            if at < early:
+                self._speculate(self.journal.runs[at])
+        if early:
+            script.statements.append(f"{script.constant(speculation)}.win({early})")
 
     def _refuse_lost_recipes(self) -> None:
         """Only the tape of a later call knows what to do with a recipe."""

@@ -146,7 +146,8 @@ class Launches:
             )
         passes = script.call(_passes, script.sized(check.check, check.check), values)
         if check.runs_before:
-            passes += f" or {script.constant(self.recorder.cache.wasted_runs)}.count()"
+            speculation = script.constant(self.recorder.cache.speculation)
+            passes += f" or {speculation}.lose({check.runs_before})"
         script.guards.append(script.miss_unless(passes))
 
     def _launch(self, run: Run) -> None:

@@ -188,6 +188,7 @@ def _binomial_quantile(xp: Any, level: Any, count: Any, p: Any) -> Any:
     """By bisection: the least number of successes whose cumulative probability reaches `level`."""
     from scipy import special
 
+    level, count, p = xp.broadcast_arrays(level, count, p)
     low, high = xp.zeros_like(level), xp.floor(count)
     while (is_open := low < high).any():
         middle = xp.floor((low + high) / 2)
