@@ -14,6 +14,7 @@ from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import Attrs, Primitive, map_results
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.index.gathers import moved_behind
 
 if TYPE_CHECKING:
@@ -280,3 +281,11 @@ def _membership(call: Call) -> Any:
     (x, members), (x_spec, members_spec) = call.repeated(), call.specs
     pairs = x.reshape(call.size, x_spec.numel, 1), members.reshape(call.size, 1, members_spec.numel)
     return Tensor.eq(*pairs).any(-1) != call.attrs["invert"]
+
+
+@family
+def _loop(call: Call) -> Any:
+    """For what cannot take a batch at once."""
+    if not call.size:
+        return call.operands[0].new_empty((0, *call.result.shape), dtype=call.result.dtype)
+    return stack([call.run(*sample) for sample in zip(*call.repeated())])

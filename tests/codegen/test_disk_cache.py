@@ -10,7 +10,8 @@ import pytest
 
 import stridewise as torch
 from stridewise.codegen import disk_cache
-from stridewise.codegen.cpu import driver, jit, kernels, stored
+from stridewise.codegen.cpu import jit, kernels, stored
+from stridewise.codegen.cpu.running import driver
 from stridewise.passes import pipeline
 from tests.compiled import assert_compiles, noise
 

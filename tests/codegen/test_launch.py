@@ -1,7 +1,7 @@
 """One executable at many sizes."""
 
 import stridewise as torch
-from stridewise.codegen.cpu import batches
+from stridewise.codegen.cpu.running import batches
 
 
 def test_results_that_are_allocated_together_are_reused_only_when_free(monkeypatch):

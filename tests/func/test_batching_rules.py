@@ -81,6 +81,9 @@ def reductions():
 def products():
     yield real(2, 3) @ real(3, 4), real(5, 2, 3) @ real(3), real(2, 1, 2, 3) @ real(4, 3, 2)
     yield (real(3, 1) @ real(1, 2),)
+    yield (
+        F.grouped_mm(real(5, 4).float(), real(2, 4, 4).float(), offs=ints(6, 2).sort()[0].int()),
+    )
 
 
 def convolutions():

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.codegen.buffers import Placement, Plan, results_of
-from stridewise.codegen.cpu.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.kernels import (
     MachineKernel,
     compile_call,
     compile_kernel,
     is_compilable,
 )
+from stridewise.codegen.cpu.running.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
 from stridewise.codegen.cpu.transforms import rebased

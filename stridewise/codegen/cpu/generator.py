@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from stridewise.codegen.cpu.executable import Code, Executable
-from stridewise.codegen.cpu.launch import Launch
 from stridewise.codegen.cpu.linking import loops_of
+from stridewise.codegen.cpu.running.launch import Launch
 from stridewise.codegen.cpu.stored import code_for
 from stridewise.codegen.launch import Callee
 from stridewise.ir.graph import EagerKernel, Graph

@@ -30,7 +30,7 @@ Handler = Callable[["Primitive", int, Sequence[Any], Attrs], Any]
 Batching = Literal[
     "elementwise", "broadcasting", "rescale", "leading", "reduction", "like", "checked", "rows",
     "resampling", "pad", "systems", "matmul", "convolution", "index", "scatter", "search",
-    "membership",
+    "membership", "loop",
 ]  # fmt: skip
 
 PRIMITIVES: dict[str, Primitive] = {}

@@ -17,7 +17,7 @@ from stridewise.codegen.cpu.llvm import (
     Value,
     Variable,
 )
-from stridewise.codegen.cpu.pool import (
+from stridewise.codegen.cpu.running.pool import (
     ATTRIBUTE_WORDS,
     LINE,
     STACK_BYTES,

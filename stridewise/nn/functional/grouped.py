@@ -61,6 +61,7 @@ GROUPED_PRODUCT: Primitive = Primitive(
     kernel=_kernel,
     check=_check,
     checked=slice(2, 3),
+    batching="loop",
     derivatives={
         "a": lambda grad, b, ends: GROUPED_PRODUCT(grad, b.mT, ends),
         "b": lambda grad, a, ends: GROUPED_PRODUCT(a.mT, grad, ends),

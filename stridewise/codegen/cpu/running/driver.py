@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value, Variable
-from stridewise.codegen.cpu.pool import Pool, define_pool
+from stridewise.codegen.cpu.running.pool import Pool, define_pool
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.runtime.memory import Array
 

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stridewise.codegen.cpu.batches import allocate_batch, is_worth_batching
-from stridewise.codegen.cpu.driver import runtime
 from stridewise.codegen.cpu.executable import Code
+from stridewise.codegen.cpu.running.batches import allocate_batch, is_worth_batching
+from stridewise.codegen.cpu.running.driver import runtime
 from stridewise.codegen.launch import Binding, Callees, Part, Resumable
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.spec import Spec

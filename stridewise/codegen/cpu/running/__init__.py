@@ -1,0 +1,1 @@
+"""Running machine code: launches, their memory, the native driver and its threads."""
