@@ -128,6 +128,8 @@ def compare(model_type, dtype, recorded, modes):
     recipe, weights, inputs, expected = recorded
     model = tiny_models.new_model(model_type, recipe).to(getattr(torch, dtype))
     model.load_state_dict({name: torch.from_numpy(each) for name, each in weights.items()})
+    with torch.no_grad():  # As `build` has on PyTorch: a model may keep what its first call makes.
+        model(**{name: torch.tensor(each) for name, each in inputs.items()})
     for mode in modes:
         if mode == "compiled":
             model.compile()
