@@ -244,7 +244,10 @@ def main():
         return run_pytorch(arguments)
     options = [f"--{name}={vars(arguments)[name]}" for name in ("cache", "dtype", "seconds")]
     command = [arguments.oracle, "-m", "tools.sweep_models", "--record", *options, *arguments.types]
-    return subprocess.run(command, cwd=ROOT).returncode or run_stridewise(arguments)
+    is_cached = arguments.types and all(path_of(x, arguments).exists() for x in arguments.types)
+    if not is_cached and subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit(f"the run on PyTorch, in {arguments.oracle}, has failed")
+    return run_stridewise(arguments)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def _apply(name: str, first: Any, *args: Any, **options: Any) -> Any:
     if name == "norm":
         return first.flatten().norm(*args or [options.pop("ord", 2)], **options)
     if name.startswith("addc") and len(args) == 3:
-        args, options = args[:2], {"value": args[2]}
+        return getattr(first, name)(*args[:2], value=args[2])
     return getattr(first, name)(*args, **options)
 
 

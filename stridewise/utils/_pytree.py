@@ -10,7 +10,8 @@ from typing import Any
 
 from stridewise.eager import pytree
 
-PyTree = Context = Any
+PyTree = Any
+Context = Any
 IsLeaf = Callable[[Any], bool] | None
 KeyPath = tuple[Any, ...]
 

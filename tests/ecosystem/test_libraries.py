@@ -15,18 +15,15 @@ for package in ("torch", "transformers", "accelerate", "peft"):
         pytest.skip(f"{package} is not installed", allow_module_level=True)
 
 
-@pytest.mark.parametrize(
-    ("types", "modes"),
-    [
-        ("llama bert resnet", "eager compiled"),
-        ("bart clip gpt2 mamba mixtral t5 vit wav2vec2 whisper", "eager"),
-    ],
-)
-def test_models_match_pytorch(python, tmp_path, types, modes):
-    options = ["--cache", tmp_path, "--modes", *modes.split()]
-    output, count = python("-m", "tools.sweep_models", *types.split(), *options), len(types.split())
-    assert f"{count} of {count} types match" in output
-    assert "with tokens" in output
+def test_models_match_pytorch(python, tmp_path):
+    def sweep(types, mode):
+        options = ["--cache", tmp_path, "--modes", mode]
+        return python("-m", "tools.sweep_models", *types.split(), *options)
+
+    dozen = "bart bert clip gpt2 llama mamba mixtral resnet t5 vit wav2vec2 whisper"
+    output = sweep(dozen, "eager")
+    assert "12 of 12 types match" in output and output.count("with tokens") >= 7
+    assert "2 of 2 types match" in sweep("llama vit", "compiled")
 
 
 def test_the_sweep_notices_differences():
