@@ -92,6 +92,8 @@ GENERAL = {
     "in place": lambda x: x[:, 1:].mul_(x.shape[1]).sum(),
     "assignment": lambda x: (x.__setitem__((0, -1), 5.0), x + 1),
     "rounded": lambda x: x[:, : math.ceil(x.shape[1] * 0.4)] + int(x.shape[1] / 3),
+    "filled": lambda x: x.masked_fill(x > 0, x.shape[1]) + x.clone().fill_(x.shape[1] / 2),
+    "divisor": lambda x: torch.arange(50) % (x.shape[1] - 4),
     "break": lambda x: x + 1 if (x > -5).all() else x - 1,
 }
 # These do something else at each size, or use its value in a way that is not followed.
@@ -213,6 +215,16 @@ def test_a_number_that_changes(number):
         return (x * scale if scale != 14 else x), scale + 1
 
     assert sweep(function, lambda n: (noise(4), number(n))) or number(13) * number(23) < 0
+
+
+@pytest.mark.parametrize("wrap", [int, torch.tensor])
+def test_a_divisor_that_wraps_around_to_zero(wrap):
+    compiled, x = torch.compile(torch.floor_divide), torch.arange(4, dtype=torch.uint8)
+    for divisor in range(249, 256):
+        assert_same(compiled(x, wrap(divisor)), x // divisor)
+    for callee in (compiled, torch.floor_divide):
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            callee(x, wrap(256))
 
 
 def test_zeros_of_both_signs_and_other_types():

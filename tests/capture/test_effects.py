@@ -103,6 +103,17 @@ def test_a_side_effect_is_repeated(make):
     assert assert_steps_agree(prepare, calls=12) >= 5
 
 
+def test_a_counter_under_two_equal_keys():
+    def function(counts):
+        counts[1] += 1
+        counts[np.int64(1)] += 1
+
+    compiled, counts = torch.compile(function), {1: 0}
+    for _ in range(12):
+        compiled(counts)
+    assert counts == {1: 24}
+
+
 def test_no_thread_loses_a_count_or_an_item():
     state = types.SimpleNamespace(count=0, log=[])
 

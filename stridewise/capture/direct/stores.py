@@ -43,6 +43,9 @@ def _of_places(guards: Guards) -> Iterator[Store]:
     for expression, (place, old) in guards.reads.items():
         if not (place.owner.is_open and isinstance(place, Item)):
             _refuse_changed(guards, place, old, is_written=expression in guards.writes)
+    items = [(id(x.owner), x.key) for x in guards.writes.values() if isinstance(x, Item)]
+    if len(set(items)) < len(items):  # As 1 and True are. A counter would be raised twice.
+        raise NotProved("it writes to one item under two keys")
     for expression, place in guards.writes.items():
         is_guarded, new = expression in guards.reads, place.current()
         if is_guarded and place.owner.is_moved_on:  # The store may undo the effect.

@@ -60,7 +60,7 @@ def write(target: Tensor, source: Tensor | Number) -> Tensor:
     """`target[...] = source`, with everything that autograd and capture need to know of it."""
     _refuse_read_only(target)
     if not isinstance(source, Tensor):
-        WRITE.infer((target._spec, type(source)), {})
+        WRITE.infer((target._spec, source.__class__), {})
         check_fits(source, target.dtype)
     WRITE(target, source)
     target._write_counter()[0] += 1

@@ -233,7 +233,10 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 
 def _refuse_zero(xp: Any, specs: Any, position: int, divisor: Any) -> None:
-    if not xp.all(divisor):
+    size = ADD.promoted(specs).itemsize
+    if size < getattr(divisor, "itemsize", 8):  # It will wrap around, perhaps to zero.
+        divisor = divisor % 256**size
+    if xp.any(divisor == 0):
         raise RuntimeError("ZeroDivisionError: integer division or modulo by zero")
 
 

@@ -104,7 +104,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
         value = value.to(input.dtype)
     else:
         dtypes.check_fits(value, input.dtype)
-        if dtypes.NUMBER_KINDS[type(value)] > input.dtype.kind:
+        if dtypes.NUMBER_KINDS[value.__class__] > input.dtype.kind:
             value = dtypes.cast_number(value, input.dtype).item()
     return where(mask, value, input).contiguous()
 
