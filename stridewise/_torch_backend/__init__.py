@@ -5,7 +5,8 @@ PyTorch captures the program, differentiates it, and hands over functional graph
     operators   which of our operators each of those is; PyTorch decomposes those that we lack
     support     whether a node can be ours, found by tracing it alone
     partition   runs of such nodes become regions, and the rest stays with PyTorch
-    regions     a region is traced once for each set of shapes, and compiled
+    regions     a region is traced and compiled, and remembered for each set of shapes
+    dynamic     once its sizes change, a trace with symbols serves the sizes to come
     plans       a compiled region runs machine code on the memory of PyTorch's tensors
 """
 

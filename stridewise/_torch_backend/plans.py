@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from stridewise._torch_backend.fallbacks import Unsupported, eager_parts
+from stridewise._torch_backend.fallbacks import Unsupported
 from stridewise._torch_backend.tensors import array_at, as_pytorch
 from stridewise._torch_backend.tracing import RegionTracer
 from stridewise.capture.compile.traces import Demand
+from stridewise.capture.compile.translate import NUMBER_DTYPES
+from stridewise.capture.dynamic.resizing import Resize, resized
 from stridewise.capture.replay.admission import ValueCheck
 from stridewise.capture.replay.steps import Step, Use, Version
 from stridewise.eager.core.storage import Storage
@@ -22,6 +26,8 @@ from stridewise.eager.runtime.memory import Array, flat_bytes
 
 class CompiledRegion:
     """Memory is known by its address: first that of each argument, and then of each constant."""
+
+    SIZED = ("_code", "_checks", "_specs")  # The attributes that symbols may be in.
 
     def __init__(
         self, tracer: RegionTracer, arguments: Sequence[Tensor], results: Sequence[Tensor]
@@ -36,7 +42,6 @@ class CompiledRegion:
         inputs = tracer.inputs.values()
         writes = tuple(each.version for each in inputs if each.storage.recorder is tracer)
         self._code = Code(tracer, tracer.step, Demand(outputs, writes), places)
-        self.fallbacks = eager_parts(self._code.graph)
         self._checks = [Check(tracer, each, places) for each in tracer.checks]
         self._specs = [result._spec for result in results]
         self._not_empty = [at for at, tensor in enumerate(arguments) if tensor.numel()]
@@ -57,10 +62,12 @@ class CompiledRegion:
 class Code:
     """What meets one demand on a trace."""
 
+    SIZED = ("graph", "_specs", "_starts", "_numbers")
+
     def __init__(
         self, tracer: RegionTracer, end: Step, demand: Demand, places: Mapping[Storage, int]
     ) -> None:
-        trace = tracer.cache.compiled(end, demand, tracer.numbers, ())
+        trace = tracer.compiled(end, demand)
         self.graph, inputs = trace.compiled, list(tracer.inputs.values())
         self._places = [places[inputs[window.number].storage] for window in trace.windows]
         self._specs = [window.spec for window in trace.windows]
@@ -68,7 +75,11 @@ class Code:
             (inputs[window.number].offset + window.start) * window.spec.dtype.itemsize
             for window in trace.windows
         ]
-        self._variables = [np.array(tracer.numbers[at]) for at in trace.variables]
+        self._numbers = [tracer.numbers[at] for at in trace.variables]
+
+    @functools.cached_property
+    def _variables(self) -> list[Array]:
+        return [np.array(each, NUMBER_DTYPES[type(each)].numpy) for each in self._numbers]
 
     def __call__(self, addresses: Sequence[int]) -> list[Array]:
         """No Python runs for an argument whose address has been seen before."""
@@ -79,25 +90,34 @@ class Code:
 class Check:
     """Raises if an index or a divisor is bad. One that is not an argument is computed first."""
 
+    SIZED = ("_check", "_spec", "_offset", "_code")
+
     def __init__(
         self, tracer: RegionTracer, check: ValueCheck, places: Mapping[Storage, int]
     ) -> None:
         use = check.step.operands[check.position]
         assert isinstance(use, Use) and isinstance(use.version, Version)
-        self._check, self._use = check, use
+        self._check, self._spec, self._offset = check.by_itself(), use.spec, use.offset
         self._code: Code | None = None
         if use.version.step.is_input:
             source = list(tracer.inputs.values())[use.version.step.inputs_before]
             self._place = places[source.storage]
-            self._start = (source.offset + use.offset) * use.spec.dtype.itemsize
+            self._offset += source.offset
         else:
             self._code = Code(tracer, use.version.step, Demand((use.version,)), places)
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        _, spec, offset = self._use
+        spec, offset = self._spec, self._offset
         if self._code is None:
-            values = array_at(addresses[self._place] + self._start, spec)
+            values = array_at(addresses[self._place] + offset * spec.dtype.itemsize, spec)
         else:
             (array,) = self._code(addresses)
             values = HOST.view(flat_bytes(array), spec, offset)
         self._check(values)
+
+
+@resized.register(CompiledRegion)
+@resized.register(Code)
+@resized.register(Check)
+def _resized_plan(plan: Any, resize: Resize) -> Any:
+    return resize.fields(plan, plan.SIZED)

@@ -1,4 +1,4 @@
-"""A part of a graph that is all ours. It is traced once for each set of shapes that it meets."""
+"""A part of a graph that is all ours. It keeps a plan for each set of shapes that it meets."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from cachetools import FIFOCache
 from torch import fx
 
 from stridewise._torch_backend import support
-from stridewise._torch_backend.fallbacks import Fallback, Report, Unsupported
+from stridewise._torch_backend.dynamic import Entries
+from stridewise._torch_backend.fallbacks import Fallback, Report, Unsupported, eager_parts
 from stridewise._torch_backend.plans import CompiledRegion
 from stridewise._torch_backend.pools import Pools
 from stridewise._torch_backend.tensors import example_of
@@ -49,6 +50,7 @@ class Region:
         self._cache = TraceCache("a graph from torch.compile")
         # A hit changes nothing in this kind of cache, so it needs no lock.
         self._codes: MutableMapping[object, CompiledRegion | None] = FIFOCache(MOST_SHAPES)
+        self._entries = Entries()
         self._reported: set[Fallback] = set()
         self._pools = Pools()
 
@@ -65,13 +67,18 @@ class Region:
 
     def _compile(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> CompiledRegion | None:
         with jit.LOCK:
+            if (code := self._entries.bind(arguments)) is not None:
+                self._codes[key] = code
+                return code
             try:
-                code = self._trace(arguments)
-                fallbacks = code.fallbacks
+                code = self._trace(tracer := RegionTracer(self._cache), example_of(arguments))
+                fallbacks = eager_parts(tracer.traces[0].compiled)
             except Exception as error:
                 reason = str(error) if isinstance(error, Unsupported) else f"we raised {error!r}"
                 code = None
                 fallbacks = [Fallback("graph", f"PyTorch runs it at these sizes, as {reason}")]
+            else:
+                self._entries.generalise(self._trace, tracer, arguments)
             self._codes[key] = code
             self._cache.end_call()
         for fallback in fallbacks:
@@ -80,9 +87,7 @@ class Region:
                 self._reported.add(fallback)
         return code
 
-    def _trace(self, arguments: Sequence[Any]) -> CompiledRegion:
-        tracer = RegionTracer(self._cache)
-        stand_ins = example_of(arguments)
+    def _trace(self, tracer: RegionTracer, stand_ins: Sequence[Any]) -> CompiledRegion:
         values = dict(zip(self._placeholders, stand_ins))
         copies = self._graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         updates = Updates(tracer, [values[node.args[0]] for node in copies])

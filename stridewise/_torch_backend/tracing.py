@@ -14,9 +14,11 @@ from stridewise._torch_backend.operators import counterpart
 from stridewise._torch_backend.tensors import our_setting, spec_of
 from stridewise._torch_backend.updates import Updates
 from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.compile.traces import CompiledTrace, Demand
 from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
 from stridewise.capture.replay.steps import Step, Version
 from stridewise.capture.replay.tracer import RunsEagerly
+from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core import autocast, layout
 from stridewise.eager.core.primitive import Attrs, Primitive
 from stridewise.eager.core.spec import Spec
@@ -35,6 +37,11 @@ class RegionTracer(AdmittingTracer):
         super().__init__(cache.root)
         self.cache = cache
         self.checks: list[ValueCheck] = []
+        self.traces: list[CompiledTrace] = []
+
+    def compiled(self, end: Step, demand: Demand) -> CompiledTrace:
+        self.traces.append(self.cache.compiled(end, demand, self.numbers, ()))
+        return self.traces[-1]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -84,7 +91,9 @@ def trace_node(
     )
     function = counterpart(node.target)
     if function is None:
-        return node.target(*args, **kwargs)
+        # Our symbols know Python's operators, and PyTorch's own functions do not know them.
+        is_known = kwargs or node.target.__module__ == "_operator"
+        return node.target(*args, **kwargs) if is_known else computed(node.target, *args)
     if node.target is aten.as_strided.default:
         args = (laid_out(args[0], node.args[0]), *args[1:])
     # FX has its own lists.

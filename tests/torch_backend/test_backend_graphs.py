@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from torch.testing import assert_close  # noqa: E402
 
-from stridewise._torch_backend import plans, regions  # noqa: E402
+from stridewise._torch_backend import dynamic, plans, regions  # noqa: E402
 from stridewise.ir.loops import Kernel  # noqa: E402
 from stridewise.ir.symbolic import evaluate  # noqa: E402
 
@@ -24,7 +24,8 @@ def codes(monkeypatch):
 
     def noted(*arguments):
         plan = plans.CompiledRegion(*arguments)
-        made.append(plan._code.graph)
+        if not isinstance(arguments[0], dynamic.SymbolicTracer):
+            made.append(plan._code.graph)
         return plan
 
     monkeypatch.setattr(regions, "CompiledRegion", noted)
@@ -133,7 +134,7 @@ def test_changing_sizes_share_machine_code(compile, codes, fallbacks):
     for rows in range(3, 12):
         x = torch.randn(rows, rows + 20)
         assert_close(compiled(x, rows + 2), function(x, rows + 2))
-    assert len(codes) == 9 and len({code.variant for code in codes}) <= 3
+    assert len(codes) <= 3
     assert not fallbacks
 
 
