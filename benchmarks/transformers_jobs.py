@@ -1,7 +1,7 @@
 """Real models through unmodified `transformers`, with lengths that vary: ours against PyTorch's.
 
-It needs `transformers`, and downloads the weights. Each engine has a process of its own, and empty
-caches. `frozen` is `torch.compile` with constant weights, and with the static cache in `generate`.
+It needs `transformers`, and downloads the weights. Each engine has a process of its own.
+`frozen` is `torch.compile` with constant weights, and with the static cache in `generate`.
 Results are added to a JSON file, so the peers need not be run again.
 """
 
@@ -104,13 +104,20 @@ def launch(stack, name, engine, folder, options):
     return run, run(start, name, engine, options.tiny, launched)
 
 
-def contest(name, options):
+def starts_cold(name, engine):
+    """Inductor's processes share a cache, or each would compile its headers. One comes first."""
+    return engine not in (INDUCTOR, FROZEN) or (name, engine) == (STARTED_JOB, INDUCTOR)
+
+
+def contest(name, options, inductors_folder):
     """What each engine did. One that raises is reported, and the others go on."""
-    engines = [each for each in options.engines if not (each == FROZEN and JOBS[name].trains)]
+    chosen = set(options.engines) - ({FROZEN} if JOBS[name].trains else set())
+    engines = [each for each in ENGINES if each in chosen]
     runs, results = {}, {engine: {"failure": None} for engine in engines}
     with contextlib.ExitStack() as stack:
         for engine, result in results.items():
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            own_folder = stack.enter_context(tempfile.TemporaryDirectory())
+            folder = inductors_folder if engine in (INDUCTOR, FROZEN) else own_folder
             try:
                 with contextlib.ExitStack() as first:
                     run, result["first"] = launch(first, name, engine, folder, options)
@@ -155,6 +162,7 @@ def starts(results):
         [f"{name}, {engine}", *(_start(result.get(which)) for which in ("first", "second"))]
         for name, row in results.items()
         for engine, result in row.items()
+        if starts_cold(name, engine)
     ]
     return report.table(["first round (with loading)", "empty caches", "second process"], lines)
 
@@ -199,11 +207,13 @@ def main():
     path = options.output / f"transformers_jobs{'_tiny' * options.tiny}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(path.read_text())["jobs"] if path.exists() else {}
-    for name in options.jobs if SPEED in options.measures else [STARTED_JOB]:
-        for engine, result in contest(name, options).items():
-            row = results.setdefault(name, {})
-            row[engine] = result if result["failure"] else row.get(engine, {}) | result
-        path.write_text(json.dumps({"machine": report.machine(), "jobs": results}) + "\n")
+    chosen = options.jobs if SPEED in options.measures else [STARTED_JOB]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [each for each in JOBS if each in chosen]:
+            for engine, result in contest(name, options, folder).items():
+                row = results.setdefault(name, {})
+                row[engine] = result if result["failure"] else row.get(engine, {}) | result
+            path.write_text(json.dumps({"machine": report.machine(), "jobs": results}) + "\n")
     print(speeds(results), starts(results), sep="\n\n", end="\n\n")
     found = [f"- FAULT: {fault}" for fault in faults(results)]
     print("\n".join(found) or "The engines' results agree.")
