@@ -94,6 +94,7 @@ GENERAL = {
     "rounded": lambda x: x[:, : math.ceil(x.shape[1] * 0.4)] + int(x.shape[1] / 3),
     "filled": lambda x: x.masked_fill(x > 0, x.shape[1]) + x.clone().fill_(x.shape[1] / 2),
     "divisor": lambda x: torch.arange(50) % (x.shape[1] - 4),
+    "autocast": torch.autocast("cpu", torch.bfloat16)(lambda x: x @ W),
     "break": lambda x: x + 1 if (x > -5).all() else x - 1,
 }
 # These do something else at each size, or use its value in a way that is not followed.

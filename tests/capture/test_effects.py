@@ -332,6 +332,27 @@ def test_a_recurrent_model_whose_state_is_a_result_too():
     assert assert_steps_agree(prepare) == 4
 
 
+def test_an_argument_that_is_made_to_require_grad():
+    def function(x):
+        (slope,) = torch.autograd.grad(x.requires_grad_().pow(3).sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    compiled = torch.compile(function)
+    for n in range(5, 13):
+        x = noise(n)
+        compiled(x).backward()
+        assert x.requires_grad
+        assert_same(x.grad, 36 * noise(n) ** 3)
+    assert torch.stats(compiled).direct_calls == 4
+
+
+def test_the_keys_of_a_dict():
+    table = {"a": 2}
+    compiled, _ = calls_directly(lambda x: x * ("b" in table.keys()), X)  # noqa: SIM118
+    table["b"] = 1
+    assert_same(compiled(X), X)
+
+
 def test_a_loss_that_differentiates_by_a_leaf_of_its_own():
     def prepare():
         torch.manual_seed(0)

@@ -87,9 +87,11 @@ _REFLECTIVE = frozenset({
     "__getstate__", "__dir__", "__hash__", "__repr__", "__str__", "__format__", "__call__",
     "__get__", "__set__", "__delete__", "format", "format_map",
 })  # fmt: skip
+_VIEWS = [*map(operator.methodcaller, ("keys", "values", "items"))]
 _HAVE_PURE_METHODS = frozenset({
     *CONTAINERS, *SCALARS - NUMPY_SCALARS, object, types.SimpleNamespace, types.GeneratorType,
     types.MappingProxyType, itertools.chain, BaseException, Exception,
+    *[type(view(table)) for table in ({}, collections.OrderedDict()) for view in _VIEWS],
 })  # fmt: skip
 
 

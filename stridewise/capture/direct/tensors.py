@@ -45,6 +45,10 @@ class Known:
         self.varying: frozenset[int] = frozenset()  # Which of its sizes and strides are symbols.
         self.was_shared = self.storage.sharing is not None and self.storage.sharing.is_live()
 
+    @property
+    def has_become_a_variable(self) -> bool:
+        return self.standing == PLAIN and standing(self.tensor) == VARIABLE
+
     def offset_of(self, offset: int, script: Script) -> str:
         """An offset in the same storage, as an expression that follows this tensor's."""
         return f"{self.name}._offset + {script.sized(offset - self.offset)}"
@@ -58,7 +62,7 @@ def _metadata(tensor: Tensor) -> tuple[Any, ...]:
     """All that a direct call could not change."""
     history = tensor._history
     place = tensor._storage, tensor._spec, tensor._offset, id(tensor._base), id(tensor._writes)
-    return *place, history and history.edge, standing(tensor, tensor._storage.recorder)
+    return *place, history.edge if history else None
 
 
 class TensorGuards:
@@ -111,7 +115,9 @@ class TensorGuards:
 
     def finish(self) -> None:
         for known in self.known.values():
-            if _metadata(known.tensor) != known.metadata:
+            stands = standing(known.tensor, known.storage.recorder) == known.standing
+            is_unmoved = _metadata(known.tensor) == known.metadata
+            if not (is_unmoved and (stands or known.has_become_a_variable)):
                 raise NotProved("it changes a tensor's data, shape or place on the tape")
             if gradient_of(known.tensor) is not known.grad and not known.accesses - {Access.READ}:
                 raise NotProved("it changes a gradient in a way that cannot be followed")

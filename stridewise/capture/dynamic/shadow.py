@@ -26,6 +26,7 @@ from stridewise.eager.autograd import history
 from stridewise.eager.autograd.nodes import Node
 from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.interrupts import modes_of, restore_modes
+from stridewise.eager.core import autocast
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
@@ -113,6 +114,7 @@ class Symbols:
         if statement.modes is not None:
             for mode, setting in zip(MODES, statement.modes):
                 setattr(local.state, mode, setting)
+            autocast.switch(local.state.autocast)
             self.recorder.effects = statement.effects_before
         args, kwargs = pytree.map_leaves(self._value, (statement.args, statement.kwargs), nodes)
         result = contents(statement.function(*args, **kwargs))
@@ -157,6 +159,7 @@ class ShadowRecorder(Recorder):
         finally:
             ACTIVE_RECORDERS.discard(self)
             restore_modes(local.state, self._modes)
+            autocast.switch(local.state.autocast)
 
     def _run_the_rest(self) -> None:
         self.run()

@@ -13,7 +13,7 @@ from stridewise.capture.direct.writing.results import Rebuilder
 from stridewise.capture.dynamic.shadow import Symbols
 from stridewise.capture.replay.journal import EagerWrite, Journal, Run
 from stridewise.capture.replay.recorder import Recorder
-from stridewise.eager.autograd.history import history_of
+from stridewise.eager.autograd.history import history_of, make_variable
 from stridewise.eager.capturing.effects import Access
 from stridewise.eager.core.storage import WRITING, Storage
 from stridewise.eager.core.tensor import Tensor
@@ -58,6 +58,9 @@ class EntryWriter:
         for function, args, _ in self.journal.effects:
             names = map(self._effect_argument, args)
             self.launches.effects.append(script.compute(script.call(function, *names)))
+        for known in self.guards.tensors.known.values():
+            if known.has_become_a_variable:
+                script.statements.append(script.call(make_variable, known.name))
         # Before the launch, so that an interrupt cannot leave a write that autograd knows not of.
         written = [x for x in self.guards.tensors.known.values() if x.counter[0] != x.version]
         for known in {id(each.counter): each for each in written}.values():
