@@ -172,6 +172,17 @@ def test_a_list_whose_numbers_are_first_read_together(use):
     assert sweep(lambda x: (x[0], use(x)), lambda n: ([n, n + 1 if n != 14 else 28],))
 
 
+def test_a_default_that_changes_in_a_method_that_c_calls():
+    class Scale:
+        def __call__(self, x, *, by=0):
+            return x * by
+
+    compiled = torch.compile(Scale())
+    for by in range(2, 12):
+        Scale.__call__.__kwdefaults__["by"] = by
+        assert_same(compiled(W), W * by)
+
+
 def test_a_size_that_is_given_to_a_class():
     class Output:
         def __init__(self, length):

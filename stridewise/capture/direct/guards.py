@@ -219,6 +219,7 @@ class Guards:
             if defaults and not (is_ours and natives.is_plain((*natives.contents_of(defaults),))):
                 self.read_field(function, vars(types.FunctionType)[field])
                 self.open(defaults)
+                self.numbers.fix(natives.contents_of(defaults))  # Its frame may have them already.
 
     def require_transparent(self, value: Any) -> None:
         """C code is about to work on this object, or on its attributes."""
