@@ -4,6 +4,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import functools
 import inspect
 import os
 import sys
@@ -344,6 +345,27 @@ def test_an_argument_that_is_made_to_require_grad():
         assert x.requires_grad
         assert_same(x.grad, 36 * noise(n) ** 3)
     assert torch.stats(compiled).direct_calls == 4
+
+
+def test_a_function_that_remembers_its_answers():
+    scales, warned = [2], []
+
+    @functools.cache
+    def table(length, *, start):
+        return torch.arange(start, start + length) * scales[0]
+
+    class Logger:
+        @functools.cache  # noqa: B019
+        def warn_once(self, text):
+            warned.append(text)
+
+    logger = Logger()
+    compiled, _ = calls_directly(lambda x: (logger.warn_once("old"), x * table(3, start=1))[1], X)
+    scales[0] = 5
+    assert_same(compiled(X), X * torch.tensor([2, 4, 6]))
+    table.cache_clear(), Logger.warn_once.cache_clear()
+    assert_same(compiled(X), X * torch.tensor([5, 10, 15]))
+    assert warned == ["old", "old"]
 
 
 def test_the_keys_of_a_dict():

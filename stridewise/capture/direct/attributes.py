@@ -133,7 +133,8 @@ class Attributes:
             return
         self._guards.pin(member, f"`{name}`")
         if look_up(type(member), "__get__") is not ABSENT and not natives.is_plain(member):
-            self._guards.require_transparent(member)
+            if type(member) is not natives.MEMOISED:  # It binds as a function does.
+                self._guards.require_transparent(member)
             if type(member) in (staticmethod, classmethod):
                 self._guards.pin(member.__func__, f"`{name}`")
 

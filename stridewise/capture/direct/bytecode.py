@@ -47,7 +47,7 @@ class Instruction(NamedTuple):
     top: int  # How many of the frame's slots are in use before it: variables, and then the stack.
     effect: int  # How that changes.
     next: int | None  # The offset that follows it.
-    has_keywords: bool  # For a call.
+    keywords: tuple[str, ...]  # Those of a call, where they are not on the stack.
 
 
 class Analysis:
@@ -62,7 +62,8 @@ class Analysis:
         self.instructions: dict[int, Instruction] = {}
         variables = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
         calls = [each for each in self._all.values() if each.opname in ("KW_NAMES", "CALL")]
-        with_keywords = {b.offset for a, b in itertools.pairwise(calls) if a.opname == "KW_NAMES"}
+        pairs = [(a, b) for a, b in itertools.pairwise(calls) if a.opname == "KW_NAMES"]
+        keywords = {call.offset: code.co_consts[names.arg or 0] for names, call in pairs}
         for offset, depth in self._depths(code).items():
             each = self._all[offset]
             while each.opname == "EXTENDED_ARG":  # It may be traced in place of what it extends.
@@ -70,7 +71,7 @@ class Analysis:
             if each.opname not in INERT:
                 meaning = each.argval if each.opcode in dis.hasname else each.argrepr
                 stack = variables + depth, _effect(each, False)
-                around = self._next.get(each.offset), each.offset in with_keywords
+                around = self._next.get(each.offset), keywords.get(each.offset, ())
                 self.instructions[offset] = Instruction(
                     each.opname, each.arg or 0, meaning, *stack, *around
                 )

@@ -9,7 +9,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
@@ -21,7 +21,7 @@ from stridewise.capture.direct.attributes import Attributes
 from stridewise.capture.direct.classes import ABSENT, look_up
 from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made
 from stridewise.capture.direct.guards import Guards
-from stridewise.capture.direct.outside import follow_context_variable
+from stridewise.capture.direct.outside import follow_context_variable, follow_memoised
 from stridewise.capture.direct.script import NotProved
 
 # These take items out of a container, and do not look into them.
@@ -47,18 +47,21 @@ class Calls:
         self.expose = Exposure(guards)
         self.is_in_deepcopy = False  # It only uses addresses to tell objects apart.
 
-    def call(self, callee: Any, args: list[Any]) -> bool:
-        """`args` has the values of keyword arguments too."""
+    def call(self, callee: Any, args: list[Any], keywords: Sequence[str] = ()) -> bool:
+        """The last of `args` are the values of the keywords."""
         kind = type(callee)
         if kind is types.FunctionType:
             self._guards.guard_function(callee)  # If the arguments do not fit, no frame starts.
             return True
         if kind is types.MethodType:
-            return self.call(callee.__func__, [callee.__self__, *args])
+            return self.call(callee.__func__, [callee.__self__, *args], keywords)
         if kind is functools.partial:
-            function, first, keywords = self._guards.read_fields(callee)
-            self._guards.open(keywords)
-            return self.call(function, [*first, *args, *keywords.values()])
+            function, first, given = self._guards.read_fields(callee)
+            self._guards.open(given)
+            return self.call(function, [*first, *args, *given.values()], [*keywords, *given])
+        if kind is natives.MEMOISED:
+            follow_memoised(self._guards, callee, args, keywords)
+            return True
         if kind is types.GenericAlias and callee.__origin__ in natives.CONTAINERS:
             return self.call(callee.__origin__, args)  # As in `dict[str, int]()`.
         if kind is weakref.ref:

@@ -74,6 +74,7 @@ class Guards:
         self.numbers = Numbers(
             self.script, self.tensors, history or History(), has_symbols, self.open
         )
+        self.after_instruction: list[Callable[[], None]] = []  # What has to wait for its result.
         self.context_variables: dict[ContextVar[Any], Any] = {}  # With what each held at first.
         self._guard_modes()
         self.guard_class(Tensor)  # Operators call its methods too.

@@ -190,7 +190,8 @@ def _call(running: Running, instruction: Instruction) -> bool:
     operands = running.operands(instruction, 1 - instruction.effect)
     callee, *args = [each for each in operands if each is not NULL]
     running.calls.is_in_deepcopy = callee is id and _is_deepcopy(running)
-    return running.calls.call(callee, args[:-1] if instruction.name == "CALL_KW" else args)
+    keywords = args.pop() if instruction.name == "CALL_KW" else instruction.keywords
+    return running.calls.call(callee, args, keywords)
 
 
 def _is_deepcopy(running: Running) -> bool:
@@ -211,7 +212,7 @@ def _call_with_stars(running: Running, instruction: Instruction) -> bool:
     running.calls.iterate(args, *kwargs)
     values = [value for each in kwargs for value in dict.values(each)]
     if type(args) in (tuple, list) or type(args) in natives.VALUES:
-        return running.calls.call(callee, [*args, *values])
+        return running.calls.call(callee, [*args, *values], [x for each in kwargs for x in each])
     running.calls.expose([callee, args, *values])  # Only running it would show the arguments.
     return False
 

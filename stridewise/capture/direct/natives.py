@@ -53,6 +53,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
 # What classes may build on.
 TRANSPARENT = frozenset({*CONTAINERS, *FIELDS, int, float, str, typing.Generic})
 
+MEMOISED = type(functools.cache(id))
 METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType, np.ufunc, *METHODS)
 SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)

@@ -1,4 +1,4 @@
-"""State that is reached through no object: modules, context variables and signatures."""
+"""State that is reached through no object: modules, caches, context variables and signatures."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import builtins
 import importlib._bootstrap
 import importlib.util
 import sys
+from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType, MethodType
 from typing import Any
@@ -55,6 +56,35 @@ def follow_signature(guards: Guards, function: Any, *options: Any) -> None:
             guards.read_field(function, vars(FunctionType)[field])
             guards.open(getattr(function, field))
         function = vars(function).get("__wrapped__")
+
+
+def follow_memoised(
+    guards: Guards, function: Any, args: list[Any], keywords: Sequence[str]
+) -> None:
+    """A call that `functools.lru_cache` answers is a question, which a guard can ask too."""
+    if id(function) not in guards.sources or not all(map(guards.is_key, args)):
+        raise guards.opaque(function, "a cache")
+    # With the same key and nothing added or cleared, asking runs none of the function's code.
+    for each in (function, *args):
+        guards.pin(each, "a cache")
+    guards.read_answer(_misses_of, [function], misses := _misses_of(function))
+    question = [function, tuple(keywords), *args]
+
+    def guard_the_answer() -> None:
+        if _misses_of(function) != misses:
+            raise NotProved(f"it adds to the cache of `{function.__name__}`")
+        guards.read_answer(_ask, question, _ask(*question))
+
+    guards.after_instruction.append(guard_the_answer)
+
+
+def _misses_of(function: Any) -> int:
+    return int(type(function).cache_info(function).misses)
+
+
+def _ask(function: Any, keywords: tuple[str, ...], *args: Any) -> Any:
+    count = len(args) - len(keywords)
+    return function(*args[:count], **dict(zip(keywords, args[count:])))
 
 
 def follow_context_variable(guards: Guards, variable: ContextVar[Any], *others: Any) -> None:

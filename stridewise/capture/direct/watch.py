@@ -268,6 +268,8 @@ class Watcher:
         # Another thread that runs the same code can make CPython leave reports out.
         if not (isinstance(top, Watched) and top.frame is frame and top.can_come_to(offset, event)):
             raise NotProved("a part of the call was not seen")
+        while self.guards.after_instruction:
+            self.guards.after_instruction.pop()()
         if event == "return":
             self._leave(frame, argument)
             return

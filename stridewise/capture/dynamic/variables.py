@@ -96,7 +96,7 @@ class Variables:
             self._compute(UNARY[name], operands(1))
         elif name in bytecode.TESTS and id(value := operands(1)[0]) in self.program.variables:
             self._compute(bool, [value])
-        elif name == "CALL" and not instruction.has_keywords:
+        elif name == "CALL" and not instruction.keywords:
             self._call(*[x for x in operands(1 - instruction.effect) if x is not cpython.NULL])
         elif name == "IS_OP" and self._may_be_one_object(*operands(2)):
             for at, each in enumerate(operands(2), instruction.top - 2):
