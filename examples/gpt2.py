@@ -177,7 +177,7 @@ def main(argv: list[str] | None = None) -> None:
 
     try:
         model = load_model(args.model)
-        tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(fetch(args.model, "tokenizer.json")))
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load the model {args.model}: {error}")
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
