@@ -82,4 +82,5 @@ from stridewise.distributions.von_mises import VonMises as VonMises
 if not _TYPE_CHECKING:
     # No modules, as in PyTorch: a star import must not hide a program's `utils` or `transforms`.
     __all__ = _namespace.offered(globals())
+    __dir__ = __all__.copy  # An import by name does not pass through `_namespace`.
 _moved.attach(__name__)

@@ -13,3 +13,4 @@ from stridewise.utils._downloads import (
 from stridewise.utils._progress import tqdm as tqdm
 
 __all__ = ["download_url_to_file", "get_dir", "load_state_dict_from_url", "set_dir"]
+__dir__ = __all__.copy  # An import by name does not pass through `_namespace`.

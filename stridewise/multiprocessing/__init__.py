@@ -26,3 +26,4 @@ __all__ = [
     "set_forkserver_preload", "set_sharing_strategy", "set_start_method", "spawn",
     "start_processes",
 ]  # fmt: skip
+__dir__ = __all__.copy  # An import by name does not pass through `_namespace`.

@@ -16,6 +16,7 @@ __all__ = [
     "bartlett", "blackman", "cosine", "exponential", "gaussian", "general_cosine",
     "general_hamming", "hamming", "hann", "kaiser", "nuttall",
 ]  # fmt: skip
+__dir__ = __all__.copy  # An import by name does not pass through `_namespace`.
 
 
 def _window(profile: tapers.Profile, M: int, sym: bool, options: dict[str, Any]) -> Tensor:
