@@ -129,6 +129,14 @@ class Shapes(set):
     pass
 
 
+class Length:
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
 def extended(x):
     sizes = []
     sizes.extend(map(math.prod, (each.shape for each in [x])))
@@ -155,6 +163,7 @@ HIDDEN = {
     "factory": kept_by_a_factory,
     "tensor as an index": lambda x: [5, len(x) % 2][torch.tensor(1)],
     "keyword": lambda x: collections.OrderedDict({14: 1}).pop(default=0, key=len(x)),
+    "negative length": lambda x: len(Length(len(x) - 7)),
     "one shape": lambda x: x.shape is x.shape,
     "compensated sum": lambda x: sum([len(x) * 0.1, 1e16, -1e16]),
 }

@@ -294,7 +294,7 @@ class Watcher:
             if isinstance(caller, Watched) and not (is_direct and caller.is_unexamined):
                 self._calls.expose([result], Viewer.C if is_direct else Viewer.TRANSFORM)
             elif isinstance(caller, Watched) and self._variables is not None:
-                self._variables.expect(result, is_copied=frame.f_code.co_name == "__len__")
+                self._variables.expect_from(frame.f_code.co_name, result)
         self._stack.pop()
         if frame.f_code.co_flags & inspect.CO_GENERATOR:  # It may outlive the call.
             _release(frame)

@@ -170,6 +170,13 @@ class Variables:
         if has_numbers and (statement is not None or id(value) in self.program.variables):
             self._awaited = Awaited(value, statement, is_copied)
 
+    def expect_from(self, function: str, value: Any) -> None:
+        """A watched function has returned it. C copies a length, and refuses a negative one."""
+        is_length = function == "__len__"
+        if is_length and id(value) in self.program.variables:
+            self.program.add(operator.ge, [value, 0], {}, self.line).result = value >= 0
+        self.expect(value, is_copied=is_length)
+
     def lose_result(self) -> None:
         """A statement's result stays what it must be. Any other is fixed."""
         awaited, self._awaited = self._awaited, None
