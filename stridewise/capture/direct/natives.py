@@ -92,7 +92,7 @@ _VIEWS = [*map(operator.methodcaller, ("keys", "values", "items"))]
 _HAVE_PURE_METHODS = frozenset({
     *CONTAINERS, *SCALARS - NUMPY_SCALARS, object, types.SimpleNamespace, types.GeneratorType,
     types.MappingProxyType, itertools.chain, BaseException, Exception,
-    *[type(view(table)) for table in ({}, collections.OrderedDict()) for view in _VIEWS],
+    *[type(view(kind())) for kind in MAPPINGS for view in _VIEWS],
 })  # fmt: skip
 
 
