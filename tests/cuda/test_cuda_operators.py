@@ -22,6 +22,8 @@ if not opinfo.QUICK:
 LEFT_OUT = {
     "to": "its samples name devices",
     "cpu": "its samples name devices",
+    "svd_lowrank": "its samples are two factors of the matrix",
+    "pca_lowrank": "its samples are two factors of the matrix",
     "normal.in_place": "its samples are for a method of another name",
     "nn.functional.batch_norm.without_cudnn": "it has no samples for a CPU",
     "nn.functional.silu.complex": "we have no complex silu",

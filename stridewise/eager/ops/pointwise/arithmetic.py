@@ -236,7 +236,7 @@ def _refuse_zero(xp: Any, specs: Any, position: int, divisor: Any) -> None:
     size = ADD.promoted(specs).itemsize
     if size < getattr(divisor, "itemsize", 8):  # It will wrap around, perhaps to zero.
         divisor = divisor % 256**size
-    if xp.any(divisor == 0):
+    if (xp.asarray(divisor) == 0).any():
         raise RuntimeError("ZeroDivisionError: integer division or modulo by zero")
 
 
