@@ -111,7 +111,9 @@ class Observer:
 
 def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     kind = type(value)
-    for name in FIELDS.get(kind, ()):
+    # What the library's functions close over is its own affair.
+    is_foreign = kind is types.FunctionType and value.__globals__.get("__name__") != PROGRAM
+    for name in () if is_foreign else FIELDS.get(kind, ()):
         if (field := getattr(value, name)) is not None:
             yield f"{path}.{name}", field
     if kind is types.ModuleType and value.__spec__ is None:
