@@ -1,5 +1,5 @@
-"""Comparisons with PyTorch and JAX.
+"""Comparisons with PyTorch, JAX and the inference engines.
 
 `python -m benchmarks` runs the kernel and model suites. `kernels`, `models`, `training`, `matmul`,
-`scaling`, `torch_backend`, `capture` and `eager` also run alone, with `python -m`.
+`inference`, `scaling`, `torch_backend`, `capture` and `eager` also run alone, with `python -m`.
 """

@@ -3,12 +3,19 @@
 import functools
 import importlib
 import importlib.util
+from typing import ClassVar
 
 import numpy as np
+
+from benchmarks.bandwidth import CORES
+from benchmarks.harness import onnx_files
+from stridewise.codegen.cpu.target import host
 
 
 class Engine:
     """A library with PyTorch's interface, run eagerly."""
+
+    avx2_switches: ClassVar = {}  # The environment that keeps it from any wider instructions.
 
     def __init__(self, name, package):
         self.name, self.package = name, package
@@ -28,10 +35,18 @@ class Engine:
     def bind(self, workload, arrays, options):
         """A call that runs the workload to completion."""
         function, tensors = workload.bind(self.library, arrays, **options)
-        return functools.partial(self.wrap(function), *tensors)
+        return functools.partial(self.in_mode(workload, self.wrap(function)), *tensors)
 
     def wrap(self, function):
         return function
+
+    def in_mode(self, workload, function):
+        no_grad = getattr(workload, "no_grad", False)
+        return self.library.no_grad()(function) if no_grad else function
+
+    def is_held_to_avx2(self):
+        """Whether its switches took effect on the workload that was last bound."""
+        return False
 
     def to_numpy(self, result):
         tensors = result if isinstance(result, (tuple, list)) else [result]
@@ -45,17 +60,35 @@ class Engine:
         """Drop what was compiled for earlier workloads."""
 
 
-class Stridewise(Engine):
+class StridewiseEager(Engine):
+    avx2_switches: ClassVar = {"STRIDEWISE_CPU_CAPABILITY": "avx2"}
+
+
+class Stridewise(StridewiseEager):
+    def is_held_to_avx2(self):
+        return host().vector_bits == 256
+
     def wrap(self, function):
         return self.library.compile(function)
 
     def inspect(self, workload, arrays):
         function, tensors = workload.bind(self.library, arrays)
-        report = self.library.explain(function)(*tensors)
+        report = self.in_mode(workload, self.library.explain(function))(*tensors)
         return {name: len(getattr(report, name)) for name in ("kernels", "breaks", "fallbacks")}
 
 
-class Inductor(Engine):
+class PyTorch(Engine):
+    avx2_switches: ClassVar = {
+        "ATEN_CPU_CAPABILITY": "avx2",  # Inductor follows it.
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    }
+
+    def is_held_to_avx2(self):
+        return self.library.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+class Inductor(PyTorch):
     def wrap(self, function):
         return self.library.compile(function, dynamic=False)
 
@@ -67,9 +100,58 @@ class Inductor(Engine):
 class FrozenInductor(Inductor):
     """Weights become constants, which it may fold and pack. Only for inference."""
 
-    def wrap(self, function):
-        compiled = self.library.compile(function, dynamic=False, options={"freezing": True})
-        return self.library.no_grad()(compiled)
+    def bind(self, workload, arrays, options):
+        options = dict(options)
+        settings = {"freezing": True, "max_autotune": options.pop("max_autotune", False)}
+        function, tensors = workload.bind(self.library, arrays, **options)
+        compiled = self.library.compile(function, dynamic=False, options=settings)
+        return functools.partial(self.library.no_grad()(compiled), *tensors)
+
+
+class OnnxRuntime(Engine):
+    """It has no switch for its instructions."""
+
+    def bind(self, workload, arrays, options):
+        path, inputs = onnx_files.exported(workload, arrays)
+        return self.session(onnx_files.fused(path) if options.get("fused") else path, inputs)
+
+    def session(self, path, inputs):
+        self.library.disable_telemetry_events()
+        settings = self.library.SessionOptions()  # Every optimization is on already.
+        settings.intra_op_num_threads = CORES
+        session = self.library.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        return functools.partial(session.run, None, inputs)
+
+    def to_numpy(self, result):
+        return result
+
+
+class OpenVino(Engine):
+    avx2_switches: ClassVar = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+
+    def bind(self, workload, arrays, options):
+        path, inputs = onnx_files.exported(workload, arrays)
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # Or it may choose bfloat16.
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": CORES,
+        }
+        self._model = self.library.Core().compile_model(path, "CPU", settings)
+        request = self._model.create_infer_request()
+        return functools.partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+
+    def to_numpy(self, result):
+        return list(result.values())
+
+    def is_held_to_avx2(self):
+        """The switch does not reach MLAS, which it picks for some linear layers."""
+        kernels = [
+            facts["primitiveType"].astype(str)
+            for facts in (each.get_rt_info() for each in self._model.get_runtime_model().get_ops())
+            if facts["layerType"].astype(str) in ("Convolution", "FullyConnected")
+        ]
+        # A classifier's last layer is too little of the work to matter.
+        return sum("avx2" not in kernel for kernel in kernels) <= 1
 
 
 class NumPy(Engine):
@@ -78,6 +160,8 @@ class NumPy(Engine):
 
 
 class Jax(Engine):
+    avx2_switches: ClassVar = {"XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
+
     def bind(self, workload, arrays, options):
         from benchmarks.workloads import jax_models, jax_workloads
 
@@ -106,11 +190,13 @@ ENGINES = {
     engine.name: engine
     for engine in (
         Stridewise(OURS, "stridewise"),
-        Engine("eager", "stridewise"),
+        StridewiseEager("eager", "stridewise"),
         NumPy("numpy", "numpy"),
-        Engine("torch", "torch"),
+        PyTorch("torch", "torch"),
         Inductor("torch.compile", "torch"),
         FrozenInductor("frozen", "torch"),
         Jax("jax.jit", "jax"),
+        OnnxRuntime("onnxruntime", "onnxruntime"),
+        OpenVino("openvino", "openvino"),
     )
 }

@@ -15,6 +15,8 @@ from stridewise.codegen.cpu.target import host
 
 TOLERANCE = 1e-4
 BEST_PEER = "the fastest peer"
+BEST_HELD_PEER = "the fastest peer that was held to AVX2"
+PACKAGES = ("numpy", "torch", "jax", "onnxruntime", "openvino")
 
 
 def save(stem, rows):
@@ -33,7 +35,7 @@ def save(stem, rows):
 
 
 def machine():
-    installed = [name for name in ("numpy", "torch", "jax") if importlib.util.find_spec(name)]
+    installed = [name for name in PACKAGES if importlib.util.find_spec(name)]
     return {
         "processor": f"{host().cpu}, {CORES} cores, {host().vector_bits}-bit vectors",
         "python": platform.python_version(),
@@ -42,17 +44,39 @@ def machine():
     }
 
 
-def speedups(rows):
+def speedups(rows, summarise=statistics.geometric_mean):
     """For each rival, the geometric mean of its time over ours. Fixed sizes are left out."""
     ratios = {}
     for row in rows:
         if row["size"] == FIXED:
             continue
-        peers = _peer_ratios(row)
-        best = {BEST_PEER: min(peers.values())} if peers else {}
-        for name, ratio in (_ratios(row) | best).items():
+        for name, ratio in (_ratios(row) | _best_ratios(row)).items():
             ratios.setdefault(name, []).append(ratio)
-    return {name: statistics.geometric_mean(each) for name, each in ratios.items()}
+    return {name: summarise(each) for name, each in ratios.items()}
+
+
+def _best_ratios(row):
+    peers = _peer_ratios(row)
+    groups = {BEST_PEER: list(peers)}
+    if row.get("avx2"):
+        groups[BEST_HELD_PEER] = peers.keys() - _unheld(row)
+    return {group: min(map(peers.get, names)) for group, names in groups.items() if names}
+
+
+def _unheld(row):
+    """The engines that were to be held to AVX2, and are not known to have been."""
+    return {
+        name for name, each in row["engines"].items() if row.get("avx2") and not each["is_avx2"]
+    }
+
+
+def floor(row):
+    """The seconds that the arithmetic or the bytes take at the ceiling, whichever is longer.
+
+    The count is of the direct algorithm, so Winograd's convolution can come in below it.
+    """
+    demands = (row["flops"], row["flops_ceiling"]), (row["least_bytes"], row["ceiling"])
+    return max((amount / rate for amount, rate in demands if rate), default=None)
 
 
 def _ratios(row):
@@ -96,11 +120,16 @@ def table(header, lines):
 
 def _sections(rows):
     yield "; ".join(f"{name} {value}" for name, value in machine().items())
+    if any(row.get("avx2") for row in rows):
+        yield "\n".join(
+            ["Every engine was held to AVX2, unless it is listed here.", *_not_held(rows)]
+        )
     yield "Median time of a call (and how many times ours that is):"
     yield _by_engine(
         rows,
         _time,
         fastest=_margin,
+        floor=lambda row: floor(row) and duration(floor(row)),
         kernels=lambda row: row["engines"].get(OURS, {}).get("kernels"),
     )
     if multiplying := [row for row in rows if row["flops"]]:
@@ -119,17 +148,24 @@ def _sections(rows):
             ceiling=lambda row: f"{row['ceiling'] / 1e9:.1f}",
             MB=lambda row: f"{row['least_bytes'] / 1e6:.0f}",
         )
-    yield "First call. Caches start empty, and the first row also loads each compiler:"
+    yield "First call. Caches start empty unless kept, and the first row also loads each compiler:"
     yield _by_engine(rows, lambda row, result: duration(result["first_call"]))
     if weighed := [row for row in rows if any(map(_peak, row["engines"].values()))]:
         yield "Peak resident MB above the inputs:"
         yield _by_engine(weighed, lambda row, result: _peak(result))
     if means := speedups(rows):
         yield "Geometric mean of our compiled speed, without the fixed size:"
-        lines = [f"- {ratio:.2f}x {name}" for name, ratio in means.items()]
+        lowest = speedups(rows, min)
+        lines = [f"- {means[name]:.2f}x {name} (lowest {lowest[name]:.2f}x)" for name in means]
         yield "\n".join([*lines, *_verdicts(rows)])
     problems = [f"- FAULT: {fault}" for fault in faults(rows)]
     yield "\n".join(problems) or f"Every result is within {TOLERANCE} of the float64 reference."
+
+
+def _not_held(rows):
+    for name in _engines(rows):
+        if labels := [_label(row) for row in rows if name in _unheld(row)]:
+            yield f"- NOT HELD: {name}, on {', '.join(labels)}"
 
 
 def _by_engine(rows, cell, **further_columns):

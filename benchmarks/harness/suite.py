@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import arithmetic, bandwidth
 from benchmarks.harness import processes, report, worker
-from benchmarks.harness.engines import ENGINES, USUAL_ENGINES
+from benchmarks.harness.engines import ENGINES, OURS, USUAL_ENGINES
 from stridewise.bench.measures import ROUNDS, alternate
 from stridewise.bench.workloads import cases
 
@@ -21,17 +21,26 @@ ON_REQUEST = ("tiny", "odd")  # Sizes that a plain run leaves out.
 STREAMING_BYTES = 2**20  # A workload that moves less is not bound by memory.
 
 
-def main(name, workloads, description, peak_memory=False, arguments=None, engines=USUAL_ENGINES):
+def main(
+    name,
+    workloads,
+    description,
+    peak_memory=False,
+    arguments=None,
+    engines=USUAL_ENGINES,
+    rounds=ROUNDS,
+):
     parser = _parser(workloads, description, engines)
+    parser.set_defaults(rounds=rounds)
     options = parser.parse_args(arguments)
     chosen = _chosen_cases(parser, options, workloads)
     rows = []
     with contextlib.ExitStack() as stack:
-        contest = Contest(stack, options.engines, options.rounds, peak_memory)
+        contest = Contest(stack, options, peak_memory)
         for number, case in enumerate(chosen, 1):
             print(f"[{number}/{len(chosen)}] {case.workload.name}, {case.size}", file=sys.stderr)
             rows.append(contest.run(*case))
-    print(report.save(options.output / name, rows))
+    print(report.save(options.output / (f"{name}_avx2" if options.avx2 else name), rows))
     if report.faults(rows):
         sys.exit(1)
 
@@ -47,7 +56,9 @@ def _parser(workloads, description, engines):
     parser.add_argument("--dimensions", nargs="+", type=positive, help="a size of your own")
     usual_engines = [name for name in engines if name in installed]
     parser.add_argument("--engines", nargs="+", choices=installed, default=usual_engines)
-    parser.add_argument("--rounds", type=positive, default=ROUNDS)
+    parser.add_argument("--rounds", type=positive)
+    parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps what the peers compile")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results")
     return parser
 
@@ -83,18 +94,28 @@ def _precision(arrays):
     return np.float64 if any(each.dtype == np.float64 for each in arrays) else np.float32
 
 
-class Contest:
-    """One process for each engine. Their caches start empty."""
+def _environment(name, folder, options):
+    engine = ENGINES[name]
+    if options.cache and engine.package != "stridewise":
+        folder = options.cache.resolve() / ("avx2" if options.avx2 else "native")
+        folder.mkdir(parents=True, exist_ok=True)
+    return processes.caches_in(folder) | (engine.avx2_switches if options.avx2 else {})
 
-    def __init__(self, stack, engines, rounds, peak_memory):
+
+class Contest:
+    """One process for each engine. Their caches start empty, unless the peers' are kept."""
+
+    def __init__(self, stack, options, peak_memory):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.rounds, self.peak_memory = rounds, peak_memory
+        self.rounds, self.avx2, self.peak_memory = options.rounds, options.avx2, peak_memory
         self.inputs_path, self.expected_path = folder / "inputs.npz", folder / "expected.npz"
-        self.caches = processes.caches_in(folder)
+        self.environments = {name: _environment(name, folder, options) for name in options.engines}
         self.processes = {
-            name: stack.enter_context(processes.spawned(processes.KEEP_MEMORY | self.caches))
-            for name in engines
+            name: stack.enter_context(processes.spawned(processes.KEEP_MEMORY | environment))
+            for name, environment in self.environments.items()
         }
+        # The ceilings are of our own kernels, and so are held to the same instructions.
+        self.gauge = stack.enter_context(processes.spawned(_environment(OURS, folder, options)))
 
     def run(self, workload, size):
         """One row of results. An engine that raises is reported, and the others go on."""
@@ -117,9 +138,10 @@ class Contest:
             "size": size,
             "dimensions": workload.dimensions[size],
             "least_bytes": nbytes,
-            "ceiling": bandwidth.ceiling(nbytes) if nbytes >= STREAMING_BYTES else None,
+            "ceiling": self.gauge(bandwidth.ceiling, nbytes) if nbytes >= STREAMING_BYTES else None,
             "flops": flops,
-            "flops_ceiling": arithmetic.ceiling(precision) if flops else None,
+            "flops_ceiling": self.gauge(arithmetic.ceiling, precision) if flops else None,
+            "avx2": self.avx2,
             "engines": results,
             "failures": failures,
         }
@@ -134,5 +156,5 @@ class Contest:
         return workload.least_bytes(inputs, expected), flops, _precision(inputs)
 
     def _peak_bytes(self, name, workload, options):
-        with processes.spawned(processes.RETURN_MEMORY | self.caches) as run:
+        with processes.spawned(processes.RETURN_MEMORY | self.environments[name]) as run:
             return run(worker.peak_bytes, name, workload, self.inputs_path, options)

@@ -39,7 +39,7 @@ def prepare(name, workload, inputs_path, expected_path):
     seconds = median_seconds(calls, rounds=3) if len(calls) > 1 else {0: 0}
     fastest = min(seconds, key=seconds.get)
     _prepared = calls[fastest]
-    inspected = engine.inspect(workload, inputs)
+    inspected = engine.inspect(workload, inputs) | {"is_avx2": engine.is_held_to_avx2()}
     gc.collect()
     # Later variants find some of their code compiled already.
     return facts[fastest] | {"first_call": facts[0]["first_call"]} | inspected

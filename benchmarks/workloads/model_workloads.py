@@ -8,6 +8,7 @@ import numpy as np
 
 import stridewise
 from benchmarks.workloads import networks
+from stridewise import nn
 from stridewise.bench.workloads import Random, Workload
 
 TINY, USUAL, ODD = "tiny", "usual", "odd"
@@ -71,9 +72,10 @@ class Model(Workload):
         counts = []
 
         def count(module, arguments, result):
-            if isinstance(module, (stridewise.nn.Linear, stridewise.nn.Conv2d)):
-                gradients = arguments[0].requires_grad + module.weight.requires_grad
-                counts.append((1 + gradients) * result.numel() * module.weight[0].numel())
+            if isinstance(module, (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)):
+                gradients = arguments[0].requires_grad + result.requires_grad
+                places = arguments[0] if isinstance(module, nn.ConvTranspose2d) else result
+                counts.append((1 + gradients) * places.numel() * module.weight[0].numel())
             elif hasattr(module, "multiply_adds"):
                 counts.append((1 + 2 * result.requires_grad) * module.multiply_adds(*arguments))
 
@@ -213,7 +215,7 @@ def _token_and_caches(random, batch, length, width, heads, depth, words, positio
     return [token, position, *_caches(random, batch, length, width, heads, depth)]
 
 
-def _images(random, batch, side, *_):
+def images(random, batch, side, *_):
     return [random.normal(batch, 3, side, side)]
 
 
@@ -221,7 +223,7 @@ def _steps_and_state(random, batch, length, features, width):
     return [random.normal(length, batch, features), *random.normal(2, batch, width)]
 
 
-def _sized(tiny, usual, odd):
+def three_sizes(tiny, usual, odd):
     return {TINY: tiny, USUAL: usual, ODD: odd}
 
 
@@ -237,62 +239,62 @@ MODELS = (
     Training(
         mlp_training,
         _examples,
-        _sized((5, 1, 19, 21, 2, 3), (128, 1, 784, 512, 2, 10), (75, 1, 301, 437, 3, 13)),
+        three_sizes((5, 1, 19, 21, 2, 3), (128, 1, 784, 512, 2, 10), (75, 1, 301, 437, 3, 13)),
         networks.mlp,
         variants=OPTIMIZERS,
     ),
     Model(
         block_inference,
         _sequences,
-        _sized((2, 7, 20, 2), (4, 256, 384, 6), (3, 197, 360, 5)),
+        three_sizes((2, 7, 20, 2), (4, 256, 384, 6), (3, 197, 360, 5)),
         networks.block,
     ),
     Model(
         block_token,
         _activation_and_cache,
-        _sized((2, 7, 20, 2), (1, 512, 384, 6), (3, 333, 360, 5)),
+        three_sizes((2, 7, 20, 2), (1, 512, 384, 6), (3, 333, 360, 5)),
         networks.block,
     ),
     Training(
         block_training,
         _sequences_and_targets,
-        _sized((2, 7, 20, 2), (4, 256, 384, 6), (3, 197, 360, 5)),
+        three_sizes((2, 7, 20, 2), (4, 256, 384, 6), (3, 197, 360, 5)),
         networks.block,
         variants=OPTIMIZERS,
         moments=2,
     ),
     Model(
         small_cnn,
-        _images,
-        _sized((2, 7, 5, 2, 1, 3, 3), (16, 32, 32, 3, 1, 10, 3), (7, 37, 20, 3, 1, 13, 3)),
+        images,
+        three_sizes((2, 7, 5, 2, 1, 3, 3), (16, 32, 32, 3, 1, 10, 3), (7, 37, 20, 3, 1, 13, 3)),
         networks.resnet,
         variants=LAYOUTS,
     ),
     Model(
         unrolled_lstm,
         _steps_and_state,
-        _sized((3, 4, 7, 9), (16, 32, 128, 256), (5, 27, 101, 203)),
+        three_sizes((3, 4, 7, 9), (16, 32, 128, 256), (5, 27, 101, 203)),
         networks.lstm,
         variants={"jax.jit": ({"unroll": True},)},
     ),
     Model(
         gpt2_prefill,
         _prompt,
-        _sized((2, 7, *TINY_GPT2), (1, 128, *DISTILGPT2), (2, 37, *DISTILGPT2)),
+        three_sizes((2, 7, *TINY_GPT2), (1, 128, *DISTILGPT2), (2, 37, *DISTILGPT2)),
         networks.gpt2,
         "distilbert/distilgpt2",
     ),
     Model(
         gpt2_decode,
         _token_and_caches,
-        _sized((2, 7, *TINY_GPT2), (1, 256, *DISTILGPT2), (3, 101, *DISTILGPT2)),
+        three_sizes((2, 7, *TINY_GPT2), (1, 256, *DISTILGPT2), (3, 101, *DISTILGPT2)),
         networks.gpt2,
         "distilbert/distilgpt2",
     ),
     Model(
         resnet18,
-        _images,
-        _sized((2, 19, 3, 2, 2, 5, 7), (1, 224, *RESNET18), (3, 157, *RESNET18)),
+        images,
+        three_sizes((2, 19, 3, 2, 2, 5, 7), (1, 224, *RESNET18), (3, 157, *RESNET18)),
         networks.resnet,
         "timm/resnet18.a1_in1k",
         LAYOUTS,

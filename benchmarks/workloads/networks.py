@@ -125,7 +125,12 @@ def residual_block(torch, inputs, outputs):
 
 
 def resnet(torch, width, stages, blocks, classes, stem):
-    """A stem wider than 3 also shrinks the image, as ImageNet's networks do."""
+    widths = [[width * 2**stage] * blocks for stage in range(stages)]
+    return residual_network(torch, residual_block, width, widths, classes, stem)
+
+
+def residual_network(torch, block, width, stages, classes, stem):
+    """A stage lists its blocks' widths. A stem wider than 3 also shrinks the image."""
     nn, shrinks = torch.nn, stem > 3
     layers = collections.OrderedDict(
         conv1=nn.Conv2d(3, width, stem, 2 if shrinks else 1, stem // 2, bias=False),
@@ -134,10 +139,9 @@ def resnet(torch, width, stages, blocks, classes, stem):
         maxpool=nn.MaxPool2d(3, 2, 1) if shrinks else nn.Identity(),
     )
     channels = width
-    for stage in range(stages):
-        widths = [channels, *[width * 2**stage] * blocks]
-        layers[f"layer{stage + 1}"] = nn.Sequential(
-            *(residual_block(torch, *pair) for pair in itertools.pairwise(widths))
+    for number, widths in enumerate(stages, 1):
+        layers[f"layer{number}"] = nn.Sequential(
+            *(block(torch, *pair) for pair in itertools.pairwise([channels, *widths]))
         )
         channels = widths[-1]
     layers.update(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), fc=nn.Linear(channels, classes))

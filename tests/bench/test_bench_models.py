@@ -7,12 +7,13 @@ import pytest
 from benchmarks import arithmetic
 from benchmarks.harness import report, suite
 from benchmarks.harness.engines import ENGINES, OURS
+from benchmarks.workloads.inference_workloads import INFERENCE
 from benchmarks.workloads.matmul_workloads import PRODUCTS
 from benchmarks.workloads.model_workloads import MODELS
 from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_WRITES
 from stridewise.bench.measures import relative_error
 
-BY_NAME = {workload.name: workload for workload in (*MODELS, *ATTENTION, *CACHE_WRITES)}
+BY_NAME = {workload.name: workload for workload in (*MODELS, *INFERENCE, *ATTENTION, *CACHE_WRITES)}
 
 
 @pytest.mark.parametrize("workload", BY_NAME.values(), ids=BY_NAME)
@@ -44,7 +45,9 @@ def test_a_missed_step_would_show(name):
     assert min(map(relative_error, before, after)) > 2 * report.TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["mlp_training", "small_cnn", "unrolled_lstm"])
+@pytest.mark.parametrize(
+    "name", ["mlp_training", "small_cnn", "unrolled_lstm", "mobilenet_v2", "unet"]
+)
 def test_flops_are_counted_as_pytorch_counts_them(name):
     counter = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False)
     workload = BY_NAME[name]
