@@ -47,7 +47,9 @@ def compile(
     fullgraph: make a graph break an error.
     dynamic: None shares code between sizes once they have changed, True from the start, and
         False never.
-    mode, options: PyTorch's hints, which change nothing here.
+    mode: PyTorch's hint, which changes nothing here.
+    options: `{"freezing": False}` keeps no packed copies of weights, and `{"winograd": False}`
+        sums every convolution directly. PyTorch's other options change nothing here.
     disable: return `model` as it is.
     verify: check every kernel of every call against the interpreter, which is slow.
     """
@@ -69,7 +71,9 @@ def compile(
         from stridewise.capture.module import compile_module
 
         wrap = compile_module if isinstance(function, Module) else CompiledFunction
-        return cast(F, wrap(function, Settings(fullgraph, dynamic, verify)))
+        return cast(
+            F, wrap(function, Settings(fullgraph, dynamic, verify, options and dict(options)))
+        )
 
     return decorate if model is None else decorate(model)
 

@@ -119,10 +119,9 @@ def print_report() -> None:
 
 
 def _compile(method: Callable[..., Any], name: str) -> CompiledFunction:
-    from stridewise.capture.compile.cache import TraceCache
     from stridewise.capture.function import CompiledFunction, Settings
 
-    cache = TraceCache(name)
+    cache = Settings().new_cache(name)
     cache.log.warned_of |= {"giving up", "idle"}  # The program has not asked for this.
     return CompiledFunction(method, Settings(), cache)
 

@@ -36,6 +36,14 @@ class Settings(NamedTuple):
     fullgraph: bool = False
     dynamic: bool | None = None
     verify: bool = False
+    options: dict[str, Any] | None = None
+
+    def new_cache(self, name: str) -> TraceCache:
+        options = self.options or {}
+        # Verification has bounds on the errors of sums, but not on those of Winograd's transforms.
+        uses_winograd = bool(options.get("winograd", True)) and not self.verify
+        freezes = bool(options.get("freezing", True))
+        return TraceCache(name, self.dynamic, self.verify, None, freezes, uses_winograd)
 
     def reduced(self, original: object) -> tuple[Any, ...]:
         """How to pickle or copy something compiled: compile it again."""
@@ -56,7 +64,7 @@ class CompiledFunction:
         self._uncompiled, self._compile_options = function, settings
         self._is_generator = inspect.isgeneratorfunction(function)
         name = getattr(function, "__qualname__", type(function).__name__)
-        self._trace_cache = cache or TraceCache(name, settings.dynamic, settings.verify)
+        self._trace_cache = cache or settings.new_cache(name)
         self._direct_tier = DirectTier(self._trace_cache)
         functools.update_wrapper(self, function, updated=())
 

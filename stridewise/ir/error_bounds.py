@@ -59,6 +59,8 @@ class Estimator:
             value = self._interpreter.run(node, [each.value for each in inputs])
             if operation.kind is Kind.ELEMENTWISE:
                 bound = self._inherited(node, inputs, value) + _rounding(node, inputs, value)
+            elif operation.kind is Kind.DECODE:
+                bound = UNKNOWN if any(each.bound.any() for each in inputs) else 0.0
             elif inputs:  # It only moves elements, so it moves their bounds.
                 bound = self._in_float64(node, [each.bound for each in inputs])
             else:

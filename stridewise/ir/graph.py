@@ -96,6 +96,11 @@ class Node:
         return node
 
     @property
+    def is_packed(self) -> bool:
+        """Whether its elements are a decoder's, which a copy would hide from a product."""
+        return self.origin.operation.kind is Kind.DECODE
+
+    @property
     def call(self) -> Node | None:
         """The call that it is, or is a result of."""
         if self.operation.kind is not Kind.OPAQUE:

@@ -12,6 +12,7 @@ import numpy as np
 from stridewise.eager.core.dtypes import DType, cast_number, castable
 from stridewise.eager.core.primitive import PRIMITIVES, Primitive
 from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.ops.algebra import packed
 from stridewise.eager.runtime import philox
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
@@ -63,7 +64,7 @@ class Interpreter:
         if method := getattr(self, f"_{node.op}", None):
             result = method(node, *inputs)
         else:
-            options = {**node.attrs, "keepdim": True} if node.operation.combiner else {}
+            options = {**node.attrs, "keepdim": True} if node.operation.combiner else node.attrs
             result = _lowered_to(node.op).kernel(np, *inputs, **options)
         array = np.asarray(result).astype(node.dtype.numpy, copy=False)
         return np.broadcast_to(array, self._shape(node.shape))
@@ -123,6 +124,10 @@ class Interpreter:
         dims = list(range(a.ndim))
         kept = [dim for dim in dims if dim not in node.attrs["dims"]]
         return np.einsum(a, dims, b, dims, kept, optimize=True).reshape(self._shape(node.shape))
+
+    def _unpack(self, node: Node, words: Array, *more: Array) -> Array:
+        scales, rows = more[0] if node.attrs["group"] else None, self._shape(node.shape)[0]
+        return packed.unpack_array(np, words, scales, rows=rows, per_word=node.attrs["per_word"])
 
     def _gather(self, node: Node, source: Array, *indices: Array) -> Array:
         return source[indices]

@@ -26,7 +26,7 @@ from stridewise.ir.loops import (
     iterations,
     lookups_in,
 )
-from stridewise.ir.ops import INSTRUCTIONS, OPERATIONS
+from stridewise.ir.ops import DECODERS, INSTRUCTIONS, OPERATIONS
 from stridewise.ir.printer import buffer_names, step_text
 from stridewise.ir.symbolic import Axis, Index
 from stridewise.ir.verifier import InvalidIR, require, verify_signature
@@ -104,7 +104,7 @@ def _verify_dtypes(stage: Stage) -> None:
         operands = [operand.dtype for operand in expr.operands]
         if expr.op == "guarded":
             require(operands == [expr.dtype] * 2, "operands differ in dtype")
-        elif operands:
+        elif operands and expr.op not in DECODERS:
             require(expr.op in INSTRUCTIONS, "unknown instruction")
             verify_signature(INSTRUCTIONS[expr.op], operands, expr.dtype)
 
@@ -181,7 +181,7 @@ def _loads(stage: Stage) -> Iterator[tuple[Expr, Guards]]:
         if expr.op == "load":
             yield use
         pending += [(lookup.value, guards) for lookup in expr.lookups()]
-        # An expression with both operands and indices is guarded: they are its first's conditions.
+        # A guard's indices are its first operand's conditions. A decoder's are never negative.
         pending += [(operand, guards + expr.indices) for operand in expr.operands[:1]]
         pending += [(operand, guards) for operand in expr.operands[1:]]
 

@@ -57,6 +57,8 @@ class Expr:
     index                         the value
     load                          the address   the buffer, and how often it has been overwritten
     guarded    inside, outside    conditions    `inside` is evaluated only where none is negative
+    unpack     its inputs' starts row, depth    its attributes; only as a factor of a `dot`
+    dequantize its inputs' starts the address   the same
     add, ...   its operands
     """
 

@@ -31,6 +31,7 @@ class Kind(enum.Enum):
     WRITE = enum.auto()  # They are the first input's, with some replaced by the second's.
     REDUCTION = enum.auto()  # Each combines all those along `dims`, which are kept with size 1.
     PRODUCT = enum.auto()  # As a sum's do, from the products of two inputs that broadcast.
+    DECODE = enum.auto()  # Row-major inputs hold them in a packed form, which products can read.
     OPAQUE = enum.auto()  # Only an eager kernel knows.
 
 
@@ -157,6 +158,14 @@ _reduction("amin", "minimum", math.inf)
 # `dot a, b` is `sum(a * b)`: a GEMM, or a convolution.
 _define("dot", Kind.PRODUCT, 2, takes=FLOATS, combiner="add", **_REDUCES)
 
+# `unpack words, scales` is a matrix in panels: see `eager.ops.algebra.packed`. With a `group` of 0
+# it is not quantized. With a `tile` it is 3x3 filters, and the second input has them transformed.
+_PANELS = dict.fromkeys(("per_word", "group", "tile"), Attribute.INTEGER)
+_define("unpack", Kind.DECODE, 1, attrs=_PANELS, is_variadic=True, gives_any=True)
+# `dequantize codes, scales, sums` has a scale for each `group` along its last dimension.
+_GROUPS = dict.fromkeys(("group", "least"), Attribute.INTEGER)
+_define("dequantize", Kind.DECODE, 3, attrs=_GROUPS, gives=dtypes.float32)
+
 # `call a...` runs an eager kernel. That may be a user's, and need not give the same result twice.
 _CALLS = {"kernel": Attribute.KERNEL}
 _define("call", Kind.OPAQUE, 0, attrs=_CALLS, is_variadic=True, is_pure=False, **_GIVEN)
@@ -197,3 +206,4 @@ def of_kind(kind: Kind) -> dict[str, Operation]:
 
 
 INSTRUCTIONS = of_kind(Kind.ELEMENTWISE)
+DECODERS = of_kind(Kind.DECODE)

@@ -13,7 +13,7 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, usual_specs
 from stridewise.ir.index_maps import Order, Shape, shape_text
 from stridewise.ir.loops import Call, Expr, Kernel, Program, Stage
-from stridewise.ir.ops import OPERATIONS, Attribute
+from stridewise.ir.ops import DECODERS, OPERATIONS, Attribute
 from stridewise.ir.symbolic import Axis, Index
 
 LETTERS = "ijklmnpqrstuvw"
@@ -153,6 +153,10 @@ def _expr_text(expr: Expr, names: Names) -> str:
     if expr.op == "guarded":
         conditions = " and ".join(f"{symbolic.text(each, names)} >= 0" for each in expr.indices)
         return f"{operands[0]} if {conditions} else {operands[1]}"
+    if expr.op in DECODERS:
+        buffers = [names[operand.detail[0]] for operand in expr.operands]
+        attrs = [f"{name}={value}" for name, value in expr.detail]
+        return f"{expr.op}({', '.join(buffers + attrs)})[{_listed(expr.indices, names)}]"
     name = expr.dtype.name if OPERATIONS[expr.op].gives_any else expr.op  # A cast or a constant.
     return f"{name}({', '.join(operands) or expr.detail})"
 

@@ -62,7 +62,7 @@ def verify_signature(operation: Operation, inputs: Sequence[DType], result: DTyp
     """The arity and the dtype rule, which hold in loops as they do in graphs."""
     surplus = len(inputs) - operation.arity
     require(surplus == 0 or (surplus > 0 and operation.is_variadic), "wrong number of inputs")
-    if operation.kind is Kind.OPAQUE:
+    if operation.kind in (Kind.OPAQUE, Kind.DECODE):
         return
     start, stop = operation.conditions, operation.indices_from or len(inputs)
     operands = set(inputs[start:stop])

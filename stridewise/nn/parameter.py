@@ -30,6 +30,7 @@ class _Registered(Tensor):
         data = variable_data(data)
         alias = wrap(data._storage, data._spec, data._offset, data._array, cls)
         alias._writes = data._write_counter()
+        alias._storage.mark_as_weight()
         assert isinstance(alias, cls)
         return alias
 

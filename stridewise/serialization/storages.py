@@ -99,7 +99,7 @@ def view_of(
             f"a tensor of sizes {list(shape)}, strides {list(spec.strides)} and offset {offset} "
             f"reaches beyond its data, which has {len(data)} bytes"
         )
-    if data.is_cpu and data._storage.data_ptr() % dtype.to_real().itemsize:
+    if data.is_cpu and data._storage.address() % dtype.to_real().itemsize:
         # Kernels would copy it at each use.
         moving.move(data, moving.new_storage, "a misaligned part of a file is copied")
     return data._alias(spec, offset if spec.numel else 0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from stridewise.capture.collector import without_collecting
 from stridewise.capture.compile import recompiles
 from stridewise.capture.compile.graphs import CompiledGraph, Compiler
-from stridewise.capture.compile.traces import CompiledTrace, Demand
+from stridewise.capture.compile.traces import NO_FREEZING, CompiledTrace, Demand, Freezing
 from stridewise.capture.events import Log, Recompile
 from stridewise.capture.replay.steps import Key, Step, steps_behind
+from stridewise.capture.replay.tracer import Input
 from stridewise.capture.replay.trie import Trie, trie_of
 from stridewise.codegen.cpu import jit
+from stridewise.eager.capturing.source import user_line
 from stridewise.eager.core.tensor import Tensor
 
 # Beyond either of these, the traces are forgotten. Their machine code is not.
@@ -45,9 +48,16 @@ class TraceCache:
     """A function's trie of traces, their code, and the counts that `stats` reports."""
 
     def __init__(
-        self, name: str, dynamic: bool | None = None, verify: bool = False, log: Log | None = None
+        self,
+        name: str,
+        dynamic: bool | None = None,
+        verify: bool = False,
+        log: Log | None = None,
+        freezes: bool = False,
+        uses_winograd: bool = False,
     ) -> None:
         self.name, self.log = name, log or Log()
+        self.freezes, self.uses_winograd = freezes, uses_winograd
         self.compiler = Compiler(dynamic, verify, self.log)
         self._trie = Trie()
         self._traces: dict[Key, CompiledTrace] = {}
@@ -79,20 +89,23 @@ class TraceCache:
         numbers: Sequence[Any],
         varying: Collection[int],
         hurried: bool = False,
+        inputs: Iterable[Input] = (),
     ) -> CompiledTrace:
         """The code that meets a demand on the trace that ends at `step`.
 
-        In a hurry, nothing is compiled: a new trace is interpreted, this once.
+        In a hurry, nothing is compiled: a new trace is interpreted, this once. The weights among
+        the inputs are frozen.
         """
         self._trie.touch(step.branch)
         trace = self._traces.get(_trace_key(step, demand))
-        if trace is not None and not trace.changed(numbers):
+        if trace is not None and not (trace.changed(numbers) or trace.is_wasteful):
             return trace
         if hurried:
             return CompiledTrace(CompiledGraph, demand, numbers, frozenset(), {})
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
-            trace = without_collecting(lambda: self._add_trace(step, demand, numbers, varying))
+            add = functools.partial(self._add_trace, step, demand, numbers, varying, inputs)
+            trace = without_collecting(add)
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)
@@ -136,24 +149,42 @@ class TraceCache:
             )
 
     def _add_trace(
-        self, step: Step, demand: Demand, numbers: Sequence[Any], varying: Collection[int]
+        self,
+        step: Step,
+        demand: Demand,
+        numbers: Sequence[Any],
+        varying: Collection[int],
+        inputs: Iterable[Input],
     ) -> CompiledTrace:
         key = _trace_key(step, demand)
         old = self._traces.get(key)
         changed = old.changed(numbers) if old else []
-        if old is not None and not changed:
+        if old is not None and not (changed or old.is_wasteful):
             return old  # Another thread has compiled it meanwhile.
         varying = frozenset([*varying, *old.varying, *changed] if old else varying)
         self._make_room()
         before, shared = self.compiler.compilations, self._trie.shared
-        trace = CompiledTrace(self.compiler, demand, numbers, varying, shared)
+        freezing = self._freezing(inputs)
+        trace = CompiledTrace(self.compiler, demand, numbers, varying, shared, freezing=freezing)
         if trie_of(step) is self._trie:
             self._traces[tuple([shared.setdefault(part, part) for part in key])] = trace
         if self._replays and 0 < before < self.compiler.compilations:
             self.log.recompiles.append(
-                _scalar_recompile(old, demand, numbers) if old else self._graph_recompile(trace)
+                _recompile(old, demand, numbers) if old else self._graph_recompile(trace)
             )
         return trace
+
+    def _freezing(self, inputs: Iterable[Input]) -> Freezing:
+        if not self.freezes:
+            return NO_FREEZING
+        weights = {
+            at for at, each in enumerate(inputs) if each.is_weight and each.storage.is_watched
+        }
+        return Freezing(frozenset(weights), self.uses_winograd)
+
+    def frozen_bytes(self) -> int:
+        frozen = [trace.frozen for trace in list(self._traces.values()) if trace.frozen]
+        return sum({id(x): x.nbytes for each in frozen for x in each.arrays}.values())
 
     def _graph_recompile(self, trace: CompiledTrace) -> Recompile:
         graph = trace.compiled.graph
@@ -173,7 +204,9 @@ def _trace_key(step: Step, demand: Demand) -> Key:
     return step.branch, step.depth, len(outputs), len(writes), numbers
 
 
-def _scalar_recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
+def _recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
+    if not old.changed(numbers):
+        return Recompile("weights keep changing, so they are no longer frozen", user_line())
     at = old.changed(numbers)[0]
     steps = steps_behind(version for versions in demand for version in versions)
     return recompiles.changed_scalar(steps, at, dict(old.constants)[at], numbers[at])

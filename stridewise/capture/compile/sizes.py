@@ -17,9 +17,11 @@ from stridewise.eager.core.dtypes import DType, cast_number
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node
+from stridewise.ir.ops import Attribute
 from stridewise.ir.symbolic import Index, Symbol
 from stridewise.passes.graph.products import built_in
 
+SETTLED = (Attribute.DIMS, Attribute.INTEGER, Attribute.FLAG)  # These never become parameters.
 LEAST_HINT = 32  # A size that changes is not expected to stay tiny.
 
 
@@ -32,7 +34,7 @@ def structure(graph: Graph) -> tuple[Any, ...]:
         # Sizes 0 and 1 and strides 0 and 1 decide how loops are built, so they are kept.
         shape = tuple([_capped(symbolic.hint(size)) for size in node.shape])
         strides = tuple(map(_capped, attrs.get("strides", ())))
-        details = [attrs.get(name) for name in ("dims", "position", "accumulate")]
+        details = [attrs[name] for name, kind in node.operation.attrs.items() if kind in SETTLED]
         kind = built_in(node) if node.call is node else node.is_undefined
         inputs = tuple([places[each] for each in node.inputs])
         return node.op, inputs, node.dtype, node.order, shape, strides, kind, *details

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stridewise.capture.compile.frozen import FrozenWeights
 from stridewise.capture.compile.graphs import CompiledGraph
 from stridewise.capture.compile.translate import Window, spec_of, translate
 from stridewise.capture.replay.rematerialization import Method, Recipe
@@ -20,9 +21,13 @@ from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import own, wrap
 from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.cgroups import memory_limit
 from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import Graph, Node, number_key
+from stridewise.passes.freezing.rewrite import freeze
 from stridewise.passes.graph import partition
+
+MOST_FROZEN = 0.25  # Of the memory that the process may use, for one graph's prepared weights.
 
 
 class Demand(NamedTuple):
@@ -31,6 +36,14 @@ class Demand(NamedTuple):
     outputs: tuple[Version, ...]
     writes: tuple[Version, ...] = ()  # The last versions of inputs.
     saved: tuple[Version, ...] = ()  # Held only by the tape, so they need not be stored.
+
+
+class Freezing(NamedTuple):
+    weights: frozenset[int] = frozenset()  # The inputs that are expected to stay as they are.
+    uses_winograd: bool = False
+
+
+NO_FREEZING = Freezing()
 
 
 class CompiledTrace:
@@ -44,6 +57,7 @@ class CompiledTrace:
         varying: frozenset[int],
         shared: dict[Any, Any],
         choose_kept: Callable[..., list[Node]] = partition.choose_kept,
+        freezing: Freezing = NO_FREEZING,
     ) -> None:
         """`shared` has one copy of each part that the function's other traces may have too."""
         self.varying: frozenset[int] = shared.setdefault(varying, varying)
@@ -63,7 +77,43 @@ class CompiledTrace:
         self.kept: list[tuple[int, Spec]] = []  # By their place among the inputs and results.
         if demand.saved:
             self._split_off_recipe(graph, demand, choose_kept)
+        self.freezing = freezing
+        self.frozen: FrozenWeights | None = None
+        graph = self._freeze(graph, shared) if self.device is CPU else graph
         self.compiled = compiler(graph, self.device)
+
+    def _freeze(self, graph: Graph, shared: dict[Any, Any]) -> Graph:
+        """Traces that prepare the same share what they have learnt of their weights."""
+        while weights := self.freezing.weights:
+            nodes = [x for x, window in zip(graph.inputs, self.windows) if window.number in weights]
+            result, preparations = freeze(graph, nodes, self.freezing.uses_winograd)
+            nbytes = sum(map(partition.nbytes, result.inputs[len(graph.inputs) :]))
+            if not preparations or nbytes > memory_limit() * MOST_FROZEN:
+                break
+            frozen = FrozenWeights(preparations)
+            frozen = shared.setdefault(frozen.key, frozen)
+            if not frozen.is_wasteful:
+                self.frozen = frozen
+                return result
+            changing = {self.windows[at].number for at in frozen.changing or frozen.positions}
+            self.freezing = self.freezing._replace(weights=weights - changing)
+        return graph
+
+    @property
+    def frozen_windows(self) -> list[Window]:
+        return [self.windows[at] for at in self.frozen.positions] if self.frozen else []
+
+    @property
+    def is_wasteful(self) -> bool:
+        return self.frozen is not None and self.frozen.is_wasteful
+
+    def prepared(self, inputs: Sequence[Input], arguments: list[Array]) -> list[Array]:
+        """What the graph takes after the `arguments`."""
+        if self.frozen is None:
+            return []
+        given = [(inputs[window.number], window.start) for window in self.frozen_windows]
+        offsets = [each.offset + start for each, start in given]
+        return self.frozen([each.storage for each, _ in given], offsets, arguments)
 
     def _split_off_recipe(self, graph: Graph, demand: Demand, choose_kept: Any) -> None:
         versions, nodes = demand.outputs + demand.saved, [node for node, _ in graph.outputs]

@@ -292,6 +292,14 @@ class Translator:
         flipped = tuple([-step if dim in dims else step for dim, step in enumerate(strides)])
         return self._strided(source, spec.shape, flipped, last)
 
+    def _unpack(self, spec: Spec, words: Node, scales: Node, rows: int, per_word: int) -> Node:
+        group = int(spec.shape[1] // hint(scales.shape[1]))
+        attrs: dict[str, Any] = {"per_word": per_word, "group": group, "tile": 0}
+        return self.graph.add("unpack", [words, scales], spec.shape, spec.dtype, **attrs)
+
+    def _dequantize(self, spec: Spec, *operands: Node, **attrs: Any) -> Node:
+        return self.graph.add("dequantize", operands, spec.shape, spec.dtype, **attrs)
+
     def _gather(self, spec: Spec, *operands: Node, bounds: object) -> Node:
         return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))
 

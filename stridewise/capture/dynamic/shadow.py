@@ -189,7 +189,12 @@ class ShadowRecorder(Recorder):
                 raise NeedsConstants(DIFFERS)
             return found
 
-        trace = CompiledTrace(bind, demand, self.numbers, real.varying, {}, _cut_at_sample)
+        trace = CompiledTrace(
+            bind, demand, self.numbers, real.varying, {}, _cut_at_sample, real.freezing
+        )
+        if (trace.frozen and trace.frozen.key) != (real.frozen and real.frozen.key):
+            raise NeedsConstants(DIFFERS)
+        trace.frozen = real.frozen
         assert self.journal is not None and isinstance(trace.compiled, ResizableGraph)
         self.journal.traces.append(trace)
         return trace

@@ -18,6 +18,7 @@ from stridewise.capture.dynamic.history import History
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
 from stridewise.capture.explain.page import page
 from stridewise.capture.explain.stats import cache_of
+from stridewise.capture.function import Settings
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.target import host
@@ -161,14 +162,18 @@ def explain_call(
     function: Callable[..., Any], args: Any, kwargs: Any, target: str | None = None
 ) -> Report:
     name, observer = getattr(function, "__name__", type(function).__name__), Observer()
-    recorder = Recorder(_fresh_cache(name, target), observer=observer)
+    cache, history = _fresh_cache(name, target), cache_of(function)
+    if target in (None, "cpu"):
+        model = history or Settings().new_cache(name)
+        cache.freezes, cache.uses_winograd = model.freezes, model.uses_winograd
+    recorder = Recorder(cache, observer=observer)
     with recording(local.state, None):
         result, found, _ = watch(recorder, function, args, kwargs, History())
     if recorder.is_idle:
         recorder.cache.note_idle_call(args, kwargs, result)
     backward = _explain_backward(name, result, recorder.backward_scope, target)
     report = _report(name, observer, backward, target)
-    if (history := cache_of(function)) is not None:
+    if history is not None:
         report.recompiles, report.replay_reason = [*history.log.recompiles], history.replay_reason
     if isinstance(found, str):
         report.replay_reason = report.replay_reason or found

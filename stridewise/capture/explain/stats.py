@@ -21,6 +21,7 @@ class Stats:
     direct_calls: int  # Those that did not run the function's Python.
     graphs_compiled: int
     kernels_compiled: int  # By LLVM: those found in memory or on disk do not count.
+    frozen_bytes: int = 0  # What it keeps beside the weights: their packed copies, for one.
 
 
 def stats_of(compiled: object) -> Stats:
@@ -28,7 +29,8 @@ def stats_of(compiled: object) -> Stats:
     if cache is None:
         raise TypeError(f"stats expects what compile returned, not {type(compiled).__name__}")
     log = cache.log
-    return Stats(cache.calls, cache.direct_calls, log.graphs_compiled, log.kernels_compiled)
+    counts = cache.calls, cache.direct_calls, log.graphs_compiled, log.kernels_compiled
+    return Stats(*counts, cache.frozen_bytes())
 
 
 def cache_of(compiled: Any) -> TraceCache | None:

@@ -317,7 +317,8 @@ class Recorder(AdmittingTracer):
         return tensor._raw_array()
 
     def _peek(self, run: Run, tensor: Tensor) -> Array:
-        (array,) = self._launch(run.trace, run.trace.arguments(run.inputs, run.numbers), [])
+        arguments = run.trace.arguments(run.inputs, run.numbers)
+        (array,) = self._launch(run.trace, run.inputs, arguments, [])
         return backend_of(tensor.device).view(flat_bytes(array), tensor._spec, tensor._offset)
 
     def _count_runs(self) -> int:
@@ -437,7 +438,8 @@ class Recorder(AdmittingTracer):
         self._execute(trace, inputs, storages, progress)
 
     def _compiled(self, step: Step, demand: Demand, is_hurried: bool = False) -> CompiledTrace:
-        trace = self.cache.compiled(step, demand, self.numbers, self.sources, is_hurried)
+        inputs = self.inputs.values()
+        trace = self.cache.compiled(step, demand, self.numbers, self.sources, is_hurried, inputs)
         if self.journal is not None:
             self.journal.traces.append(trace)
         return trace
@@ -446,7 +448,7 @@ class Recorder(AdmittingTracer):
         self, trace: CompiledTrace, inputs: list[Input], storages: list[Storage], progress: Progress
     ) -> None:
         arguments = trace.arguments(inputs, self.numbers)
-        results = self._launch(trace, arguments, progress.done)
+        results = self._launch(trace, inputs, arguments, progress.done)
         for at, array in zip(trace.stored, results):
             storages[at].memory = array
         if trace.method is not None:
@@ -457,10 +459,12 @@ class Recorder(AdmittingTracer):
     def recipe_recorder(self) -> Callable[[], Recorder]:
         return functools.partial(Recorder, self.cache.backward)
 
-    def _launch(self, trace: CompiledTrace, arguments: list[Array], done: list[Any]) -> list[Array]:
+    def _launch(
+        self, trace: CompiledTrace, inputs: Sequence[Input], arguments: list[Array], done: list[Any]
+    ) -> list[Array]:
         if self.observer is not None:
             self.observer.traces.append(trace)
-        return trace.compiled(arguments, done)
+        return trace.compiled(arguments + trace.prepared(inputs, arguments), done)
 
 
 def _rewrites_untouched(version: Version) -> bool:

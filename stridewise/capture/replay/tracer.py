@@ -18,8 +18,8 @@ from stridewise.eager.capturing.reasons import OTHERWISE, Reason
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.primitive import Attrs, Primitive
 from stridewise.eager.core.spec import Spec
-from stridewise.eager.core.state import CAPTURE
-from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.state import AUTOGRAD, CAPTURE, local
+from stridewise.eager.core.storage import WEIGHT, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.writes import WRITE
 from stridewise.eager.runtime.memory import Array
@@ -35,12 +35,16 @@ class RunsEagerly(Exception):
 class Input:
     """A storage from outside the trace."""
 
-    __slots__ = ("storage", "offset", "array", "version")
+    __slots__ = ("storage", "offset", "array", "version", "is_weight")
 
     def __init__(self, tensor: Tensor, version: Version) -> None:
         self.storage, self.offset = tensor._storage, tensor._offset
         self.array: Array = tensor._array  # Of the tensor that it was first seen through, or None.
         self.version = version
+        # One that is being trained will not stay as it is.
+        self.is_weight = self.storage.role is WEIGHT and not (
+            self.storage.keys & AUTOGRAD & local.state.allowed
+        )
 
 
 class Tracer:

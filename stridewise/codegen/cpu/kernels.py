@@ -14,6 +14,7 @@ from stridewise.codegen.cpu.products import attention
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.schedule import schedule_product
+from stridewise.codegen.cpu.products.winograd import winograd_emitter
 from stridewise.codegen.cpu.schedule import Schedule, schedule_loops
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.threads import get_num_threads
@@ -55,7 +56,8 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
 
     def build() -> MachineKernel:
         if threads:
-            emitter = ProductEmitter(target, schedule_product(kernel, target, aligned, threads))
+            product = schedule_product(kernel, target, aligned, threads)
+            emitter = winograd_emitter(target, product, threads) or ProductEmitter(target, product)
             return _compiled(emitter.emit(), emitter, buffers, target)
         schedule = schedule_loops(kernel, target, aligned)
         return _compiled(Emitter(target, schedule).emit(), schedule, buffers, target)

@@ -33,7 +33,7 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        named = {"half": 16, "float": 32, "double": 64, "ptr": 64}
+        named = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
         return named.get(self.element) or int(self.element[1:])
 
     @property
@@ -172,6 +172,11 @@ class Value:
         """Convert each lane with an instruction such as `sitofp` or `bitcast`."""
         type = element.times(self.type.lanes)
         return self.function.emit(type, f"{instruction} {self} to {type}")
+
+    def reinterpreted(self, element: Type) -> Value:
+        """The same bits, in as many lanes as they fill."""
+        type = element.times(self.type.bits * self.type.lanes // element.bits)
+        return self if type == self.type else self.function.emit(type, f"bitcast {self} to {type}")
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """Call an intrinsic whose operands and result have one type, such as `fma` or `smin`."""

@@ -68,6 +68,16 @@ class Sharing(Protocol):
         """Whether anyone else can still reach the memory."""
 
 
+class Dependent(Protocol):
+    """Something that was computed from a storage's contents, and is kept for later calls."""
+
+    def expire(self) -> None:
+        """The contents have changed, or may."""
+
+
+# A storage's role. That of a weight is only a hint that it seldom changes.
+ORDINARY, WEIGHT, EXPOSED = "ordinary", "weight", "exposed"
+
 ACTIVE_RECORDERS: set[ActiveRecorder] = set()
 
 # Held by whoever reads memory and writes it back where eager mode would lose no other thread's
@@ -81,7 +91,7 @@ class Storage:
 
     __slots__ = (
         "memory", "device", "keys", "recorder", "version", "saves", "readers", "sharing", "_nbytes",
-        "__weakref__",
+        "role", "dependents", "__weakref__",
     )  # fmt: skip
 
     def __init__(self, memory: Array, nbytes: int, device: Device) -> None:
@@ -94,6 +104,8 @@ class Storage:
         self.readers: weakref.WeakSet[Pending] | None = None  # Other than the active recorders.
         self.sharing: Sharing | None = None
         self._nbytes = nbytes
+        self.role = ORDINARY
+        self.dependents: tuple[weakref.ref[Dependent], ...] = ()
 
     def nbytes(self) -> int:
         return self._nbytes
@@ -101,6 +113,13 @@ class Storage:
     size = __len__ = nbytes
 
     def data_ptr(self) -> int:
+        """Whoever has the address can write through it, unseen."""
+        self.role = EXPOSED
+        self.expire_dependents()
+        return self.address()
+
+    def address(self) -> int:
+        """`data_ptr`, for those who will not write."""
         self.settle(needs_memory("data_ptr()"))
         if self.memory is None or not self._nbytes:
             return 0
@@ -122,6 +141,30 @@ class Storage:
     def mark_computed(self) -> None:
         self.keys &= ~CAPTURE
         self.recorder = self.version = None
+        if self.dependents:
+            self.expire_dependents()
+
+    def mark_as_weight(self) -> None:
+        if self.role is ORDINARY:
+            self.role = WEIGHT
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether its dependents would hear of any change."""
+        return self.role is not EXPOSED and not (self.sharing and self.sharing.is_live())
+
+    def add_dependent(self, dependent: Dependent) -> None:
+        self.dependents = (*[each for each in self.dependents if each()], weakref.ref(dependent))
+
+    def expire_dependents(self) -> None:
+        """Before a write, and after it too, since another thread may have read half of it."""
+        while dependents := self.dependents:
+            for reference in dependents:
+                if (dependent := reference()) is not None:
+                    dependent.expire()
+            self.dependents = tuple(
+                [each for each in self.dependents if id(each) not in map(id, dependents)]
+            )
 
     def add_reader(self, reader: Pending) -> None:
         if self.readers is None:
@@ -135,6 +178,7 @@ class Storage:
                 recorder.flush(reason)
         for reader in tuple(self.readers or ()):  # Second, since those flushes may have added some.
             reader.flush(reason)
+        self.expire_dependents()  # Last, for the same reason.
 
     def __repr__(self) -> str:
         return f"<storage of {self._nbytes} bytes on {self.device}>"

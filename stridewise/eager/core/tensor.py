@@ -15,7 +15,7 @@ from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.layout import Layout, MemoryFormat, wrap_dim
 from stridewise.eager.core.spec import Size, Spec
 from stridewise.eager.core.state import TRANSFORM
-from stridewise.eager.core.storage import Storage
+from stridewise.eager.core.storage import WEIGHT, Storage
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, on_host
 
@@ -193,6 +193,8 @@ class Tensor(TensorMethods):
 
     def _point_at(self, other: Tensor) -> Self:
         """Take another tensor's storage and metadata."""
+        if self._storage.role is WEIGHT:
+            other._storage.mark_as_weight()
         self._storage, self._spec = other._storage, other._spec
         self._offset, self._array = other._offset, other._array
         return self

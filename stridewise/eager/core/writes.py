@@ -35,6 +35,8 @@ class Write(Primitive):
             backend = backend_of(target.device)
             kernel = backend.in_place(self, (), self.kernel)
             local.state.quietly(kernel, backend.xp, *arrays_of(operands), target.dtype)
+            if target._storage.dependents:
+                target._storage.expire_dependents()
         return target
 
 
@@ -100,6 +102,8 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
             state.quietly(kernel, backend.xp, *arrays, **attrs)
     else:
         state.quietly(kernel, backend.xp, *arrays, **attrs)
+    if target._storage.dependents:
+        target._storage.expire_dependents()
     target._write_counter()[0] += 1
     return True
 
@@ -171,5 +175,5 @@ def _refuse_read_only(target: Tensor) -> None:
 
 
 def _finish_deferred_uses(target: Tensor) -> None:
-    if ACTIVE_RECORDERS or target._storage.readers:
+    if ACTIVE_RECORDERS or target._storage.readers or target._storage.dependents:
         target._storage.settle_readers(used_elsewhere("a tensor is written outside the graph"))

@@ -78,7 +78,8 @@ class Expansion:
 
     def forward(self, x: Node, weight: Node, shape: Shape) -> Node:
         slides, padding = self._slides(shape[2:]), self.geometry.padding
-        by_pixels = self._goes_by_pixels(shape) and self.geometry.stride[-1] == 1
+        is_dense = self.geometry.stride[-1] == 1 and not weight.is_packed
+        by_pixels = self._goes_by_pixels(shape) and is_dense
         padded = self._padded(x, padding, padding, by_pixels)
         return self._correlate(padded, weight, slides, INPUT, shape[1], by_pixels)
 
@@ -164,7 +165,7 @@ class Expansion:
         is_not_worth_moving = hint(shape[1]) <= FEW and image.order[-1:] != (1,)
         order = _image_order(shape, by_pixels or is_not_worth_moving)
         if shape == image.shape:
-            return laid_out(graph, image, order)
+            return image if image.is_packed else laid_out(graph, image, order)
         # A large image gets zeros only around it. A small one is quicker filled whole first.
         is_framed = hint(symbolic.product(shape)) > SMALL and list(before) == list(after)
         padded = graph.constant(None if is_framed else 0.0, shape, image.dtype, order)

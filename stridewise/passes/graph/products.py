@@ -70,7 +70,8 @@ def _matmul(graph: Graph, a: Node, b: Node, shape: Shape) -> Node:
     *batch, rows, columns = shape
     depth, rank, dtype = a.shape[-1], len(shape), dtypes.computed_in(a.dtype)
     order = tuple(range(rank))
-    if isinstance(columns, int) and 1 < columns <= NARROW < hint(rows) and hint(depth) > NARROW:
+    is_narrow = isinstance(columns, int) and 1 < columns <= NARROW < hint(rows)
+    if is_narrow and hint(depth) > NARROW and not b.is_packed:
         if a.order[-1] == len(a.shape) - 2:  # Vectors had better run down the columns.
             order = (*order[:-2], rank - 1, rank - 2)
         else:  # Or along the sum, for which the small operand must lie that way too.

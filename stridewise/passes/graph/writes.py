@@ -14,7 +14,7 @@ from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
 from stridewise.passes.graph.dead_nodes import remove_dead_nodes
-from stridewise.passes.loops.bufferization import memory_behind
+from stridewise.passes.loops.bufferization import read_by
 
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
 
@@ -49,12 +49,14 @@ def write_in_place(graph: Graph) -> Graph:
     chain_lengths = collections.Counter(first_write.values())
     # What a product reads or writes is in memory anyway, so it may as well go to its place there.
     products = [node for node in graph.nodes if node.operation.kind is Kind.PRODUCT]
-    factors = {memory_behind(factor) for product in products for factor in product.inputs}
+    factors = {factor for product in products for factor in read_by(product)}
     padding = {first_target[node] for node in factors if node in first_target}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         inputs = [rescued.get(each, each) for each in inputs]
+        if node.operation.kind is Kind.DECODE:
+            inputs = [_row_major(new, each) for each in inputs]
         if node.operation.kind is not Kind.WRITE:
             return new.rebuilt(node, inputs)
         old, target = node.inputs[0], inputs[0]
@@ -95,6 +97,13 @@ def _copy(graph: Graph, value: Node, order: Order) -> Node:
             "constant", (), value.shape, value.dtype, order, unique=True, **value.attrs
         )
     return graph.add("convert", [value], value.shape, value.dtype, order, unique=True)
+
+
+def _row_major(graph: Graph, node: Node) -> Node:
+    order = index_maps.natural_order(node.shape)
+    if node.order == order:
+        return node
+    return graph.add("convert", [node], node.shape, node.dtype, order)
 
 
 def _separate_outputs(graph: Graph) -> None:

@@ -10,12 +10,12 @@ import collections
 import functools
 import math
 
-from stridewise.eager.core import dtypes
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
+from stridewise.passes.graph.packed_factors import is_widening, packed_factors
 from stridewise.passes.graph.products import ATTENTION
 from stridewise.passes.graph.reductions import TINY
 
@@ -50,10 +50,16 @@ def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
     return index_maps.as_strides(address, view.shape)
 
 
-def memory_behind(factor: Node) -> Node:
-    """What a product reads for a factor: it follows strides, and widens half types by itself."""
+def read_by(product: Node) -> list[Node]:
+    """What must be in memory for it. That leaves out packed factors, whose inputs always are."""
+    packed = packed_factors(product)
+    return [_memory_behind(factor) for factor in product.inputs if factor not in packed]
+
+
+def _memory_behind(factor: Node) -> Node:
+    """A product follows strides, and widens half types by itself."""
     position = index_maps.coordinates(factor.shape)
-    while factor.operation.is_view or _is_widening(factor):
+    while factor.operation.is_view or is_widening(factor):
         if factor.operation.is_view:
             position = index_maps.apply(factor.attrs["map"], factor.shape, position)
         address = index_maps.address(position, factor.inputs[0].strides)
@@ -63,11 +69,6 @@ def memory_behind(factor: Node) -> Node:
     return factor
 
 
-def _is_widening(node: Node) -> bool:
-    is_to_float = node.op == "convert" and node.dtype is dtypes.float32
-    return is_to_float and node.inputs[0].dtype in dtypes.HALVES
-
-
 def _must_be_stored(graph: Graph) -> set[Node]:
     stored = set(graph.results())
     for node in graph.nodes:
@@ -75,7 +76,9 @@ def _must_be_stored(graph: Graph) -> set[Node]:
         if operation.is_in_memory:
             stored.add(node)
         if operation.kind is Kind.PRODUCT:
-            stored.update(map(memory_behind, node.inputs))
+            stored.update(read_by(node))
+        if operation.kind is Kind.DECODE:
+            stored.update(node.inputs)
         if operation.is_in_place:
             stored.add(node.inputs[0])
         for operand in node.inputs if operation.kind is Kind.OPAQUE else ():

@@ -15,8 +15,10 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position, Shape
 from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
 from stridewise.ir.ops import Kind
-from stridewise.ir.symbolic import Axis
+from stridewise.ir.symbolic import Axis, Index
+from stridewise.passes.graph.packed_factors import Source, packed_factors
 from stridewise.passes.loops.bufferization import choose_stored, strided_layout
+from stridewise.passes.loops.decoding import decoded, flat_position
 from stridewise.passes.loops.dependence import may_collide, splitting
 
 
@@ -57,6 +59,7 @@ class Lowering:
             if node.op == "result":
                 self._results[node.inputs[0]].append(node)
         self._overwrites: collections.Counter[Buffer] = collections.Counter()
+        self._gone: set[Node] = set()
         # These two belong to the stage that is being built.
         self._values: dict[tuple[Node, Position], Expr] = {}
         self._sources: dict[SourceLine | None, None] = {}
@@ -75,8 +78,12 @@ class Lowering:
     def _computation(self, node: Node, buffer: Buffer) -> Stage:
         sources = node.inputs if node.operation.combiner else (node,)
         axes, position = _fresh_axes(index_maps.common_shape(sources[0].shape, sources[-1].shape))
-        values = tuple([self._value(x, index_maps.within(x.shape, position)) for x in sources])
         is_product = node.operation.kind is Kind.PRODUCT
+        packed = packed_factors(node) if is_product else {}
+        values = tuple(
+            self._packed(x, packed[x], at) if x in packed else self._value(x, at)
+            for x, at in [(x, index_maps.within(x.shape, position)) for x in sources]
+        )
         value = Expr("mul", node.dtype, values) if is_product else values[0]
         address = index_maps.address(position, buffer.strides)
         stage = Stage(buffer, address, value, tuple(axes.values()))
@@ -84,6 +91,22 @@ class Lowering:
             return stage
         reduced = tuple([axes[dim] for dim in node.attrs["dims"] if dim in axes])
         return dataclasses.replace(stage, reduced=reduced, reduction=node.op)
+
+    def _packed(self, factor: Node, source: Source, position: Position) -> Expr:
+        """The back end is told which element it is, and works out where that lies."""
+        node, inside = source.node, index_maps.apply(source.position, factor.shape, position)
+        starts = tuple([self._load(self._row_major(each), 0) for each in node.inputs])
+        indices = inside if node.op == "unpack" else (flat_position(node, inside),)
+        return Expr(node.op, factor.dtype, starts, indices, tuple(node.attrs.items()))
+
+    def _row_major(self, node: Node) -> Node:
+        assert node.order == index_maps.natural_order(node.shape), "a decoder's input has moved"
+        assert node not in self._gone, "a decoder's input has been overwritten"
+        return node
+
+    def _load(self, node: Node, address: Index) -> Expr:
+        buffer = self.buffers[node]
+        return Expr("load", node.dtype, (), (address,), (buffer, self._overwrites[buffer]))
 
     def _overwrite(self, node: Node) -> None:
         buffer, stage = self.buffers[node.inputs[0]], self._in_place_stage(node)
@@ -101,6 +124,7 @@ class Lowering:
             )
         self._emit(stage, node)
         self._overwrites[buffer] += 1
+        self._gone.add(node.inputs[0])
         self.buffers[node] = buffer
 
     def _in_place_stage(self, node: Node) -> Stage:
@@ -154,10 +178,10 @@ class Lowering:
 
     def _expand(self, node: Node, position: Position) -> Expr:
         if node in self.buffers:
-            buffer = self.buffers[node]
-            address = index_maps.address(position, buffer.strides)
-            return Expr("load", node.dtype, (), (address,), (buffer, self._overwrites[buffer]))
+            return self._load(node, index_maps.address(position, self.buffers[node].strides))
         self._sources[node.source] = None
+        if node.operation.kind is Kind.DECODE:
+            return decoded(node, position, lambda x, at: self._load(self._row_major(x), at))
         match node.op:
             case "constant":
                 return Expr("constant", node.dtype, detail=_number(node))

@@ -75,7 +75,10 @@ def _stored(graph: Graph, masks: list[Node]) -> tuple[set[Node], set[Node], set[
         for operand in node.inputs if node.op == "call" else ():
             while operand.operation.is_view or _repeats(operand):
                 operand = operand.inputs[0]
-            stored.add(operand)
+            if not operand.is_packed:  # A product must have its decoder in its own piece.
+                stored.add(operand)
+        if node.operation.kind is Kind.DECODE:
+            stored.update(node.inputs)
     # Each piece must see these for itself: to fold them, and to prove that a mask is causal.
     copied = constant.union(graph.behind(known.intersection(masks)) if masks else ())
     return roots, stored, also_stored(graph, stored) - copied

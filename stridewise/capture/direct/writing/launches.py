@@ -43,7 +43,8 @@ class Launches:
         for storage in run.written if isinstance(run, Run) else [run.target.storage]:
             if storage not in made:
                 name = self._known(storage).storage_name
-                others = f"{name}.sharing or {name}.readers or {script.constant(ACTIVE_RECORDERS)}"
+                others = f"{name}.sharing or {name}.readers or {name}.dependents"
+                others += f" or {script.constant(ACTIVE_RECORDERS)}"
                 may_write = script.call(_may_write, name, not isinstance(run, Run))
                 script.require(f"not ({others}) or {may_write}")
 
@@ -123,6 +124,19 @@ class Launches:
             raise NotProved("its graph is interpreted or verified")
         return self.script.constant(compiled.runner)
 
+    def _launched(self, run: Run, arguments: str) -> str:
+        """An expression that runs a graph. Frozen weights are looked up as late as that."""
+        script, trace = self.script, run.trace
+        if trace.frozen is None:
+            return f"{self._runner(trace)}({arguments})"
+        frozen = script.constant(trace.frozen)
+        script.require(f"not {frozen}.is_wasteful")
+        given = [(run.inputs[window.number], window.start) for window in trace.frozen_windows]
+        places = [self._place(each.storage, each.offset + start) for each, start in given]
+        storages, offsets = (f"({listed(each)})" for each in zip(*places))
+        prepared = f"{frozen}({storages}, {offsets}, {arguments})"
+        return f"{self._runner(trace)}({arguments} + {prepared})"
+
     def _key_of(self, trace: CompiledTrace) -> Hashable:
         """Equal for the traces of calls that are alike."""
         compiled: Any = trace.compiled
@@ -140,7 +154,7 @@ class Launches:
             if any(at in check.peek.sources for at in check.peek.used_numbers()):
                 raise NotProved("it indexes or divides by something random")
             trace = check.peek.trace
-            array = f"{self._runner(trace)}({self._arguments(trace, check.peek)})[0]"
+            array = f"{self._launched(check.peek, self._arguments(trace, check.peek))}[0]"
             values = self._view(
                 script.call(flat_bytes, array), check.spec, script.sized(check.offset)
             )
@@ -155,7 +169,10 @@ class Launches:
         if any(at in run.sources for at, _ in trace.constants):
             raise NotProved("a number that changes is still built into its graph")
         arguments = script.compute(self._arguments(trace, run))
-        results = script.compute(f"{self._runner(trace)}({arguments})")
+        results = script.compute(self._launched(run, arguments))
+        for storage in [each for each in run.written if each not in self.rebuilder.fresh]:
+            name = self._known(storage).storage_name
+            script.statements.append(f"{name}.dependents and {name}.expire_dependents()")
         arrays = {at: f"{results}[{place}]" for place, at in enumerate(trace.stored)}
         for at, storage in enumerate(run.storages):
             device = script.constant(storage.device)

@@ -17,6 +17,7 @@ from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.factors import Block, Left, Right
 from stridewise.codegen.cpu.products.frame import Frame
+from stridewise.codegen.cpu.products.panels import Panels
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, Style
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
@@ -52,7 +53,8 @@ class ProductEmitter(Frame):
     def task(self, place: Sequence[Value]) -> None:
         schedule, (*batch, down, across) = self.schedule, place
         self.positions.update(zip(schedule.batch, batch))
-        self.left, self.right = Left(self, schedule, 0, down), Right(self, schedule, 1, across)
+        reader = Panels if schedule.style is Style.PANELS else Right
+        self.left, self.right = Left(self, schedule, 0, down), reader(self, schedule, 1, across)
         if schedule.style is Style.DOTS:
             self._dots()
         else:
@@ -65,17 +67,14 @@ class ProductEmitter(Frame):
         with function.loop(0, self.depth, most_depth) as k:
             block, following = Block(k, self.part(schedule.sizes[2], k, most_depth)), k + most_depth
             right.prepare(block)
-            for row, scalars in left.tiles(block):
+            for row, rows in left.tiles(block):
                 own = sums if self.is_one_block else sums.from_(row, 0)
                 with function.loop(0, right.count, width) as column:
-                    for vectors in right.vectors(column, row // height, block):
-                        shape = height, width // self.lanes
-                        tile = tiles.outer_products(
-                            self.zero, shape, block.length, scalars, vectors
-                        )
+                    for tile in right.products(rows, column, row // height, block):
                         self._add_tile(own.from_(0, column), tile, block)
                 with function.when(following >= self.depth):
-                    self._epilogue(own, row, (left.count - row).at_most(height))
+                    count = (left.count - row).at_most(height)
+                    self.epilogue(own, left.first + row, count, right.first, right.count)
 
     def _add_tile(self, sums: Matrix, tile: list[list[Value]], block: Block) -> None:
         """Each block is summed from zero, which keeps the error of a long sum small."""
@@ -122,17 +121,17 @@ class ProductEmitter(Frame):
                             sums.at(row + at, place).store(vector.lane(lane))
                     else:
                         sums.at(row + at, first).store(vector)
-        self._epilogue(sums, left.count.like(0), left.count)
+        self.epilogue(sums, left.first, left.count, right.first, right.count)
 
-    def _epilogue(self, sums: Matrix, first: Value, count: Value) -> None:
-        """Run the other stages on finished rows, of which `sums` starts with the first."""
+    def epilogue(self, sums: Matrix, top: Value, height: Value, left: Value, width: Value) -> None:
+        """Run the other stages on a finished part of the result, which `sums` holds."""
         schedule, code, lanes = self.schedule, self.code, self.lanes
         extents, is_whole = [axis.extent for axis in schedule.rows], schedule.sizes[1] % lanes == 0
-        with self.function.loop(0, count) as row:
-            place = dict(zip(schedule.rows, self.digits(self.left.first + first + row, extents)))
+        with self.function.loop(0, height) as row:
+            place = dict(zip(schedule.rows, self.digits(top + row, extents)))
             with code.inside({**self.positions, **place}), code.about_to_nest():
-                for column, mask in tiles.whole_and_rest(self.right.count, lanes, is_whole):
-                    at = {schedule.columns: self.right.first + column}
+                for column, mask in tiles.whole_and_rest(width, lanes, is_whole):
+                    at = {schedule.columns: left + column}
                     with code.inside(at, vector=schedule.columns, mask=mask):
                         total = sums.at(row, column).load(self.zero.type)
                         code.store(schedule.product.write, total)

@@ -16,7 +16,7 @@ from stridewise.ir.symbolic import Index, next_power_of_two, rounded_up
 MOST_LISTED = 8192  # Offsets in a table of constants.
 PACKED_ROWS = 48  # Of the left factor at a time, at least.
 
-Scalars = Callable[[int, Value], Value]  # From a row of a tile and a depth in the block.
+Tile = list[list[Value]]  # For each row, its vectors.
 Vectors = Callable[[Value], Sequence[Value]]  # From a depth in the block, a tile's worth.
 
 
@@ -25,6 +25,16 @@ class Block(NamedTuple):
 
     start: Value
     length: Value
+
+
+class Rows(NamedTuple):
+    """A tile's rows of the left factor."""
+
+    address: Callable[[int, Value], Value]  # From a row of the tile, and a depth in the block.
+    load: Callable[[Value], Value]
+
+    def scalar(self, row: int, k: Value) -> Value:
+        return self.load(self.address(row, k))
 
 
 class Reader:
@@ -122,17 +132,17 @@ class Reader:
 
 
 class Left(Reader):
-    def tiles(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
-        """Yields inside a loop over tiles: the first row, and how to read the tile's scalars."""
+    def tiles(self, block: Block) -> Iterator[tuple[Value, Rows]]:
+        """Yields inside a loop over tiles: the first row, and how to read the tile's rows."""
         return self._packed(block) if self.schedule.packs_left else self._in_place(block)
 
-    def _in_place(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+    def _in_place(self, block: Block) -> Iterator[tuple[Value, Rows]]:
         within = self.steps_in(block)
         with self.function.loop(0, self.count, self.tile) as row:
             lines = self.lines_of_tile(row)
-            yield row, lambda at, k: self.scalar(within(lines[at], k))
+            yield row, Rows(lambda at, k: within(lines[at], k), self.scalar)
 
-    def _packed(self, block: Block) -> Iterator[tuple[Value, Scalars]]:
+    def _packed(self, block: Block) -> Iterator[tuple[Value, Rows]]:
         group = rounded_up(PACKED_ROWS, self.tile)
         packed = self.frame.scratch(self.schedule.block[2], rounded_up(group, self.frame.lanes))
         with self.function.loop(0, self.count, group) as first:
@@ -140,7 +150,10 @@ class Left(Reader):
             self.pack(packed, first, count, block)
             with self.function.loop(0, count, self.tile) as row:
                 part = packed.from_(0, row)
-                yield first + row, lambda at, k: part.at(k, at).load(part.element)
+                yield (
+                    first + row,
+                    Rows(lambda at, k: part.at(k, at), lambda x: x.load(part.element)),
+                )
 
 
 class Right(Reader):
@@ -156,11 +169,16 @@ class Right(Reader):
                 count = count.like(self.tile) if self.has_whole_tiles else count
                 self.pack(self._panel(column), column, count, block)
 
-    def vectors(self, column: Value, share: Value, block: Block) -> Iterator[Vectors]:
-        """Yields how to read a tile's vectors: twice, if the last tile needs masks.
+    def products(self, rows: Rows, column: Value, share: Value, block: Block) -> Iterator[Tile]:
+        """Yields a tile's sums over a block: twice, if the last tile needs masks.
 
         `share` counts the tiles that use these columns.
         """
+        shape = self.schedule.tile[0], self.tile // self.frame.lanes
+        for vectors in self._vectors(column, share, block):
+            yield tiles.outer_products(self.frame.zero, shape, block.length, rows.scalar, vectors)
+
+    def _vectors(self, column: Value, share: Value, block: Block) -> Iterator[Vectors]:
         offsets = range(0, self.tile, self.frame.lanes)
         if self.schedule.style is Style.PACKED:
             panel, fetch = self._panel(column), self._fetcher(column, share, block)

@@ -10,13 +10,17 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from stridewise.codegen.cpu.prefetch import LARGE_BYTES
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse
+from stridewise.eager.core import dtypes
+from stridewise.eager.ops.algebra.packed import WORD_BYTES
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage, accesses_of, iterations
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
@@ -71,17 +75,26 @@ class Factor(NamedTuple):
     start: Index
     side: Walk  # Along its rows or columns.
     depth: Walk
+    # Of a packed one: its decoder's attributes, and other inputs. Panels `start` at a column.
+    packing: Mapping[str, int] = MappingProxyType({})
+    extras: tuple[Buffer, ...] = ()
 
     @classmethod
     def of(cls, value: Expr, side: Sequence[Axis], depth: Sequence[Axis]) -> Factor:
-        buffer, address = _load_of(value).access
-        start = symbolic.substitute(address, dict.fromkeys((*side, *depth), 0))
-        return cls(buffer, start, Walk.of(address, side), Walk.of(address, depth))
+        source = _source_of(value)
+        across, along = source.indices[0], source.indices[-1]
+        start = symbolic.substitute(across, dict.fromkeys((*side, *depth), 0))
+        walks = Walk.of(across, side), Walk.of(along, depth)
+        if not source.operands:
+            return cls(source.access.buffer, start, *walks)
+        buffer, *extras = [operand.access.buffer for operand in source.operands]
+        return cls(buffer, start, *walks, dict(source.detail), tuple(extras))
 
 
 class Style(enum.Enum):
     PACKED = enum.auto()  # Blocks of the right factor are copied into panels, one for each tile.
     IN_PLACE = enum.auto()  # Its rows are read where they are.
+    PANELS = enum.auto()  # It is in panels already.
     DOTS = enum.auto()  # Lanes run along the depth, in which both factors are contiguous.
 
 
@@ -99,6 +112,7 @@ class ProductSchedule:
     lanes: int
     style: Style = Style.PACKED
     packs_left: bool = False
+    multiplies_words: bool = False  # With a dot-product instruction, several elements at a time.
     tile: tuple[int, int] = (1, 1)  # Rows and columns.
     block: tuple[int, int, int] = (1, 1, 1)  # Rows, columns and depth.
 
@@ -110,7 +124,17 @@ class ProductSchedule:
     @property
     def prefetches(self) -> bool:
         """Whether the right factor is too large to be in a core's own caches."""
-        return hint(self.sizes[1] * self.sizes[2]) * self.right.buffer.dtype.itemsize > CACHED_BYTES
+        size = hint(self.sizes[1] * self.sizes[2]) * self.right_itemsize
+        return self.style is Style.PANELS or size > CACHED_BYTES
+
+    @property
+    def right_itemsize(self) -> float:
+        packing = self.right.packing
+        return (
+            WORD_BYTES / packing["per_word"]
+            if packing.get("group")
+            else self.right.buffer.dtype.itemsize
+        )
 
     def next_rows(self) -> list[Access]:
         """What the epilogue will touch for the next tile, which it has time to fetch till then."""
@@ -134,9 +158,9 @@ def schedule_product(
     columns = product.innermost
     left, right = sorted(product.value.operands, key=lambda factor: columns in factor.axes)
     outer = _outermost_first([axis for axis in kernel.rows if axis is not columns], product.address)
-    rows = _outermost_first([a for a in outer if a not in right.axes], _load_of(left).indices[0])
+    rows = _outermost_first([a for a in outer if a not in right.axes], _source_of(left).indices[0])
     # The right factor is copied or streamed, so the sum follows its order in memory.
-    depth = _outermost_first(product.reduced, _load_of(right).indices[0])
+    depth = _outermost_first(product.reduced, _source_of(right).indices[-1])
     lanes = target.vector_bits // (8 * product.buffer.dtype.itemsize)
     others = tuple([stage for stage in kernel.stages if stage is not product])
     epilogue = Schedule(outer, (Phase(depth, (product,)), Phase((), others)), lanes, columns)
@@ -144,7 +168,10 @@ def schedule_product(
     batch = tuple([axis for axis in outer if axis not in rows])
     factors = Factor.of(left, rows, depth), Factor.of(right, [columns], depth)
     schedule = ProductSchedule(product, epilogue, batch, rows, columns, *factors, lanes)
-    _choose_tile(schedule, target.registers)
+    if schedule.right.packing:
+        _choose_panel_tile(schedule, target)
+    else:
+        _choose_tile(schedule, target.registers)
     _choose_block(schedule, threads)
     return schedule
 
@@ -153,11 +180,10 @@ def _choose_tile(schedule: ProductSchedule, registers: int) -> None:
     """The style and tile with the fewest cycles, counting those wasted past the edges."""
     (rows, columns, depth), lanes = map(hint, schedule.sizes), schedule.lanes
     left, right, itemsize = schedule.left, schedule.right, schedule.product.buffer.dtype.itemsize
-    # A row that may lie anywhere takes a register for its address.
-    is_regular = left.side.stride is not None and left.depth.stride is not None
-    heights = [n for n in range(1, 13) if n <= 8 or (is_regular and schedule.sizes[0] % n == 0)]
-    shapes = [(h, v) for h in heights for v in range(1, 9) if (h + 1) * v + 1 <= registers]
-    cycles, height, vectors = min((_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes)
+    shapes = [(h, v) for h, v in _shapes(schedule) if (h + 1) * v + 1 <= registers]
+    cycles, height, vectors = min(
+        (microkernel_cycles(rows, columns, h, v, lanes), h, v) for h, v in shapes
+    )
     schedule.tile = height, vectors * lanes
     if right.side.stride == 1:
         row_bytes = hint(right.depth.stride or NEAR_BYTES) * itemsize
@@ -165,13 +191,54 @@ def _choose_tile(schedule: ProductSchedule, registers: int) -> None:
         schedule.style = Style.IN_PLACE if rows <= FEW_ROWS or is_near else Style.PACKED
     elif left.depth.stride == right.depth.stride == 1:
         shapes = [(h, v) for h, v in shapes if h <= 6 and v in (1, 2, 4) and v <= lanes]
-        fewest, height, width = min((_cycles(rows, columns, h, v, 1), h, v) for h, v in shapes)
+        fewest, height, width = min(
+            (microkernel_cycles(rows, columns, h, v, 1), h, v) for h, v in shapes
+        )
         # Both factors come from the second-level cache, and each sum has its lanes added up.
         as_dots = 1.2 * fewest * _ceiling(depth, lanes) + 2 * rows * columns
         stays_cached = min(rows, columns) * depth * itemsize <= CACHED_BYTES
         if stays_cached and as_dots < (cycles + PACKING * _ceiling(columns, lanes)) * depth:
             schedule.style, schedule.tile = Style.DOTS, (height, width)
             return
+    _choose_left_packing(schedule)
+
+
+def _shapes(schedule: ProductSchedule) -> list[tuple[int, int]]:
+    """Rows and vectors. A row that may lie anywhere takes a register for its address."""
+    is_regular = None not in (schedule.left.side.stride, schedule.left.depth.stride)
+    heights = [n for n in range(1, 13) if n <= 8 or (is_regular and schedule.sizes[0] % n == 0)]
+    return list(itertools.product(heights, range(1, 9)))
+
+
+def _choose_panel_tile(schedule: ProductSchedule, target: Target) -> None:
+    (rows, columns, _), lanes, left = map(hint, schedule.sizes), schedule.lanes, schedule.left
+    per_word, (run, step) = schedule.right.packing["per_word"], left.depth.steps[-1]
+    is_paired = left.buffer.dtype is dtypes.bfloat16 and step == 1 and run % 2 == 0
+    has_pairs = per_word == 2 and is_paired and target.multiplies_bfloat16
+    schedule.style, schedule.multiplies_words = Style.PANELS, bool(left.packing) or has_pairs
+    is_decoded = per_word > 1 and not schedule.multiplies_words
+
+    def registers(height: int, vectors: int) -> int:
+        if not left.packing:
+            return (height + 1) * vectors + 1 + is_decoded
+        # Each sum is kept in integers for a group, and in floats across them, if there is room.
+        return (height * (1 + (target.registers > 16)) + 2) * vectors + 2
+
+    def cycles(shape: tuple[int, int]) -> float:
+        decoding = is_decoded * _ceiling(rows, shape[0]) * _ceiling(columns, lanes)
+        return microkernel_cycles(rows, columns, *shape, lanes) + decoding * min(per_word, 3) / 3
+
+    shapes = [shape for shape in _shapes(schedule) if registers(*shape) <= target.registers]
+    height, vectors = min(shapes, key=cycles)
+    schedule.tile = height, vectors * lanes
+    if not schedule.multiplies_words:
+        _choose_left_packing(schedule)
+
+
+def _choose_left_packing(schedule: ProductSchedule) -> None:
+    (rows, columns, _), lanes, left = map(hint, schedule.sizes), schedule.lanes, schedule.left
+    itemsize = schedule.product.buffer.dtype.itemsize
+    is_regular = None not in (left.side.stride, left.depth.stride)
     is_widened = left.buffer.dtype is not schedule.product.buffer.dtype
     is_across = left.side.stride == 1 and columns > schedule.tile[1] and rows >= lanes
     is_far = hint(left.depth.stride or 0) * itemsize >= FAR_BYTES
@@ -180,7 +247,7 @@ def _choose_tile(schedule: ProductSchedule, registers: int) -> None:
     schedule.packs_left = (is_widened and can_pack and is_tall) or (is_across and is_far)
 
 
-def _cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
+def microkernel_cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
     """For one step along the depth, on a core that starts two multiply-adds or loads a cycle."""
     products, loads = height * vectors, height + vectors
     # It takes eight sums to hide their latency. Vectors come from further away than scalars.
@@ -198,6 +265,8 @@ def _choose_block(schedule: ProductSchedule, threads: int) -> None:
     is_streamed &= schedule.right.depth.stride is not None and depth <= LONGEST_STREAMED
     if is_streamed:
         block_depth = STREAMS if rows <= 2 else 2 * STREAMS
+    elif schedule.style is Style.PANELS:
+        block_depth = _panel_depth(schedule)
     elif isinstance(schedule.sizes[2], int):
         block_depth = _share(depth, _ceiling(depth, block_depth), lanes)
     # What a task pays to fetch an element of each factor, in multiply-adds of whole vectors.
@@ -216,10 +285,27 @@ def _choose_block(schedule: ProductSchedule, threads: int) -> None:
         keeps_sums = is_dots or symbolic.greatest(schedule.sizes[2]) > block_depth
         sums = (block[0] if keeps_sums else height) * block[1]
         reused = block[0] * depth if is_dots else block[1] * block_depth
+        if schedule.style is Style.PANELS:
+            # Panels are fetched a block ahead. With few rows, that should not be far.
+            room = CACHED_BYTES // 2 if rows > FEW_ROWS else 0
+            is_near = block[1] == width or reused * schedule.right_itemsize <= room
+            return is_near and (block[0] == height or sums * itemsize <= CACHED_BYTES)
         return block == (height, width) or max(sums, reused) * itemsize <= CACHED_BYTES
 
     blocks = itertools.product(_shares(rows, height), _shares(columns, width))
     schedule.block = (*min(filter(fits, blocks), key=time), block_depth)
+
+
+def _panel_depth(schedule: ProductSchedule) -> int:
+    """Of a block, which has whole words and groups."""
+    packing, depth = schedule.right.packing, schedule.sizes[2]
+    itemsize = 1 if schedule.left.packing else schedule.product.buffer.dtype.itemsize
+    most, unit = DEPTH_BYTES // itemsize, math.lcm(packing["group"] or 1, schedule.lanes, 2)
+    return (
+        _share(depth, _ceiling(depth, most), unit)
+        if isinstance(depth, int)
+        else _share(most, 1, unit)
+    )
 
 
 def _shares(count: int, multiple: int) -> list[int]:
@@ -239,7 +325,8 @@ def _ceiling(count: int, size: int) -> int:
     return max(-(-count // size), 1)
 
 
-def _load_of(factor: Expr) -> Expr:
+def _source_of(factor: Expr) -> Expr:
+    """Its load, or its decoder."""
     return factor.operands[0] if factor.op == "convert" else factor
 
 

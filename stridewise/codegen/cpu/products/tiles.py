@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.llvm import I64, Type, Value, Variable
@@ -46,6 +46,28 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     return b.intrinsic("fma", a, total) if a.function.module.target.has_fma else a * b + total
 
 
+class Sums:
+    """A tile of running sums, in registers."""
+
+    def __init__(self, initial: Sequence[Sequence[Value]]) -> None:
+        self.rows = [list(map(Variable, row)) for row in initial]
+
+    def add(
+        self,
+        scalar: Callable[[int], Value],
+        vectors: Sequence[Any],
+        step: Callable[[Value, Any, Value], Value] = multiply_add,
+    ) -> None:
+        """One outer product."""
+        for row, totals in enumerate(self.rows):
+            factor = scalar(row)
+            for total, vector in zip(totals, vectors):
+                total.set(step(factor, vector, total.get()))
+
+    def values(self) -> list[list[Value]]:
+        return [[total.get() for total in totals] for totals in self.rows]
+
+
 def outer_products(
     zero: Value,
     shape: tuple[int, int],
@@ -57,14 +79,10 @@ def outer_products(
 
     Each vector that is loaded serves every row, and each scalar every vector.
     """
-    sums = [[Variable(zero) for _ in range(shape[1])] for _ in range(shape[0])]
+    sums = Sums([[zero] * shape[1]] * shape[0])
     with zero.function.loop(0, depth) as k:
-        loaded = vectors(k)
-        for row, totals in enumerate(sums):
-            factor = scalar(row, k).splat(zero.type.lanes)
-            for total, vector in zip(totals, loaded):
-                total.set(multiply_add(factor, vector, total.get()))
-    return [[total.get() for total in totals] for totals in sums]
+        sums.add(lambda row: scalar(row, k), vectors(k))
+    return sums.values()
 
 
 def inner_products(

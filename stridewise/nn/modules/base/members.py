@@ -36,6 +36,8 @@ class Table(dict[str, Member]):
     def __setitem__(self, name: str, member: Member) -> None:
         super().__setitem__(name, member)
         self._attributes()[name] = member
+        if isinstance(member, Tensor):
+            member._storage.mark_as_weight()
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)

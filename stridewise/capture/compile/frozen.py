@@ -1,0 +1,130 @@
+"""Keeping what was made of weights for just as long as they do not change.
+
+A storage tells its `Prepared` values of every write, and of every way out of our sight. Where a
+change could go unseen, they are made again for each call. So freezing never changes a result; a
+bad guess at what is a weight only costs time, until the trace is compiled without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import MutableMapping, Sequence
+from typing import ClassVar
+
+from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime.memory import Array
+from stridewise.passes.freezing.preparations import Preparation
+
+WORTHWHILE_CALLS = 16  # Preparing takes about as long as it saves in so many.
+MOST_WASTED = 3  # So many times weights may change sooner than that.
+
+_lock = threading.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Prepared:
+    """One preparation of particular weights. All graphs that need it share it."""
+
+    _known: ClassVar[MutableMapping[object, Prepared]] = weakref.WeakValueDictionary()
+
+    def __init__(self, storages: Sequence[Storage]) -> None:
+        self.array: Array = None
+        self.is_current = True
+        self.users: list[weakref.ref[Arguments]] = []
+        own = weakref.ref(self)
+        self._deaths = [weakref.ref(each, functools.partial(_expire, own)) for each in storages]
+        for storage in storages:
+            storage.add_dependent(self)
+
+    @classmethod
+    def of(
+        cls, preparation: Preparation, storages: list[Storage], places: object, arrays: list[Array]
+    ) -> tuple[Prepared, Array, bool]:
+        """With its array, and whether that had to be made."""
+        key = preparation.key, places
+        known = cls._known.get(key)
+        if known is not None and (array := known.array) is not None and known.is_current:
+            return known, array, False
+        made = cls._known[key] = cls(storages)  # First, so that it hears of a write meanwhile.
+        made.array = array = preparation(arrays)
+        if not (made.is_current and all(storage.is_watched for storage in storages)):
+            made.expire()
+        return made, array, True
+
+    def expire(self) -> None:
+        self.is_current, self.array = False, None
+        for user in self.users:
+            if (arguments := user()) is not None:
+                arguments.arrays = None
+
+
+def _expire(reference: weakref.ref[Prepared], dead: object) -> None:
+    if (prepared := reference()) is not None:
+        prepared.expire()
+
+
+class Arguments:
+    """All that one graph needs of particular weights. It has no arrays once any has expired."""
+
+    __slots__ = ("arrays", "calls", "_parts", "__weakref__")
+
+    def __init__(self, parts: list[Prepared], arrays: list[Array]) -> None:
+        self.arrays: list[Array] | None = arrays
+        self.calls, self._parts = 0, parts
+        for part in parts:
+            part.users = [*[each for each in part.users if each()], weakref.ref(self)]
+        if not all(part.is_current for part in parts):
+            self.arrays = None
+
+
+class FrozenWeights:
+    """The inputs that a trace's graph takes beyond the trace's own."""
+
+    def __init__(self, preparations: list[Preparation]) -> None:
+        self.preparations = preparations
+        self.positions = sorted({at for each in preparations for at in each.takes})
+        self.key = FrozenWeights, *[(each.key, each.takes) for each in preparations]
+        self.changing: set[int] = set()  # The positions of weights that were not worth freezing.
+        self.is_wasteful = False
+        self._wasted = 0
+        self._arguments: dict[tuple[int, ...], Arguments] = {}
+
+    def __call__(
+        self, storages: Sequence[Storage], offsets: Sequence[int], arrays: list[Array]
+    ) -> list[Array]:
+        """The storages and offsets are those at `positions`. The arrays are all the graph's."""
+        known = self._arguments.get(key := (*map(id, storages), *offsets))
+        if known is not None and (prepared := known.arrays) is not None:
+            known.calls += 1
+            return prepared
+        with _lock:
+            places = dict(zip(self.positions, zip(storages, offsets)))
+            return self._prepare(key, places, arrays)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """All that it keeps now."""
+        return [array for each in list(self._arguments.values()) for array in each.arrays or ()]
+
+    def _prepare(
+        self, key: tuple[int, ...], places: dict[int, tuple[Storage, int]], arrays: list[Array]
+    ) -> list[Array]:
+        expired = [each for each in self._arguments.values() if each.arrays is None]
+        was_wasted = any(each.calls < WORTHWHILE_CALLS for each in expired)
+        parts, prepared = [], []
+        for preparation in self.preparations:
+            own = [places[at] for at in preparation.takes]
+            where = tuple([(id(storage), offset) for storage, offset in own])
+            weights = [arrays[at] for at in preparation.takes]
+            part, array, is_new = Prepared.of(preparation, [x for x, _ in own], where, weights)
+            parts.append(part)
+            prepared.append(array)
+            self.changing.update(preparation.takes if is_new and was_wasted else ())
+        self._wasted = self._wasted + 1 if was_wasted else max(self._wasted - bool(expired), 0)
+        self.is_wasteful |= self._wasted >= MOST_WASTED
+        current = {key: each for key, each in self._arguments.items() if each.arrays is not None}
+        self._arguments = current | {key: Arguments(parts, prepared)}
+        return prepared

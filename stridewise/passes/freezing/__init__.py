@@ -1,0 +1,1 @@
+"""Freezing: work that depends only on weights leaves the graph, and is done once."""

@@ -1,0 +1,154 @@
+"""What is made of weights ahead of time. NumPy does it, so that nothing more is compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from stridewise.eager.core import dtypes
+from stridewise.eager.ops.algebra.packed import PANEL
+from stridewise.eager.runtime.memory import Array, new_block
+from stridewise.ir import index_maps, printer, winograd
+from stridewise.ir.graph import Graph, Node
+from stridewise.ir.index_maps import Order
+from stridewise.ir.interpreter import Interpreter, concrete_spec
+from stridewise.passes.pieces.structure import Excerpt
+
+Sizes = tuple[int, ...]
+
+
+class Form(Protocol):
+    """How a value is stored. Equal forms store it alike."""
+
+    def layout(self, shape: Sizes) -> tuple[Sizes, Order]:
+        """The shape and order of what a value of this shape becomes."""
+
+    def fill(self, target: Array, value: Array) -> None:
+        """Store the value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    order: Order
+
+    def layout(self, shape: Sizes) -> tuple[Sizes, Order]:
+        return shape, self.order
+
+    def fill(self, target: Array, value: Array) -> None:
+        target[...] = value
+
+
+@dataclasses.dataclass(frozen=True)
+class Panels:
+    """For `unpack`. The value's dimensions are put in `order`, and all but the first are merged."""
+
+    order: Order
+    per_word: int
+
+    def layout(self, shape: Sizes) -> tuple[Sizes, Order]:
+        rows, *others = [shape[dim] for dim in self.order]
+        return _row_major(
+            -(-rows // PANEL), math.prod(others) // self.per_word, PANEL, self.per_word
+        )
+
+    def fill(self, target: Array, value: Array) -> None:
+        # As integers, which NumPy moves faster than bfloat16, and whole words at a time.
+        rows, word = value.transpose(self.order), f"u{value.itemsize * self.per_word}"
+        for at, panel in enumerate(target.view(word)[..., 0]):
+            part = rows[at * PANEL : (at + 1) * PANEL].view(f"u{value.itemsize}")
+            panel[:, : len(part)] = np.ascontiguousarray(part).reshape(len(part), -1).view(word).T
+            panel[:, len(part) :] = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class WinogradPanels:
+    """3x3 filters as panels of one matrix for each point of a transformed tile, side by side."""
+
+    tile: int
+
+    def layout(self, shape: Sizes) -> tuple[Sizes, Order]:
+        return _row_major(-(-shape[0] // PANEL), (self.tile + 2) ** 2 * shape[1], PANEL, 1)
+
+    def fill(self, target: Array, value: Array) -> None:
+        transform = np.kron(*[winograd.transforms(self.tile).filters] * 2)
+        for at, panel in enumerate(target[..., 0]):
+            part = value[at * PANEL : (at + 1) * PANEL].transpose(2, 3, 1, 0)
+            taps = part.astype(np.float64, order="C").reshape(winograd.TAPS**2, -1)
+            panel[:, : part.shape[-1]] = (transform @ taps).reshape(len(panel), -1)
+            panel[:, part.shape[-1] :] = 0
+
+
+def _row_major(*shape: int) -> tuple[Sizes, Order]:
+    return shape, index_maps.natural_order(shape)
+
+
+class Preparation(NamedTuple):
+    """One more input of a graph, which follows from some of the others."""
+
+    graph: Graph  # From those to the value, which is its last node.
+    takes: tuple[int, ...]  # Their positions.
+    form: Form
+    key: object  # Equal for those that make the same of the same weights, in any graph.
+
+    @classmethod
+    def of(cls, value: Node, form: Form, positions: dict[Node, int]) -> Preparation:
+        nodes = list(_behind(value, {}))
+        inputs = [node for node in nodes if node in positions]
+        computed = [node for node in nodes if node not in positions]
+        graph = Excerpt(inputs, computed, [(value, value.order)], {}).graph()
+        takes = tuple([positions[node] for node in inputs])
+        return cls(graph, takes, form, (printer.graph_text(graph), form))
+
+    def __call__(self, weights: Sequence[Array]) -> Array:
+        """Each weight's bytes must be in its input's layout, whatever the array's shape."""
+        interpreter = _StridedInterpreter({})
+        values = {
+            x: _viewed(array, x.shape, x.strides) for x, array in zip(self.graph.inputs, weights)
+        }
+        with np.errstate(all="ignore"):
+            for node in self.graph.nodes[len(values) :]:
+                values[node] = interpreter.run(node, [values[each] for each in node.inputs])
+            ((result, _),) = self.graph.outputs
+            target = _allocate(*self.form.layout(values[result].shape), result.dtype)
+            self.form.fill(target, values[result])
+        return target
+
+
+def _behind(node: Node, found: dict[Node, None]) -> dict[Node, None]:
+    """A node and all that it depends on, in an order that owes nothing to the graph around them."""
+    pending = [node]
+    while pending:
+        if missing := [each for each in pending[-1].inputs if each not in found]:
+            pending += reversed(missing)
+        else:
+            found[pending.pop()] = None
+    return found
+
+
+def _allocate(shape: Sizes, order: Order, dtype: dtypes.DType) -> Array:
+    """Not from the cache of blocks, which would keep the memory after the weights have gone."""
+    spec = concrete_spec(shape, dtype, index_maps.dense_strides(shape, order), {})
+    block, offset = new_block(spec.span * dtype.itemsize)
+    return np.ndarray(shape, dtype.numpy, block, offset, spec.byte_strides)
+
+
+def _viewed(dense: Array, shape: Sequence[Any], strides: Sequence[Any], offset: int = 0) -> Array:
+    steps = [stride * dense.itemsize for stride in strides]
+    return np.ndarray(
+        shape, dense.dtype, dense.ravel("K").view("u1"), offset * dense.itemsize, steps
+    )
+
+
+class _StridedInterpreter(Interpreter):
+    """Views copy nothing, since a weight may be huge."""
+
+    def _as_strided(self, node: Node, source: Array) -> Array:
+        (model,) = node.inputs
+        steps = zip(source.shape, source.strides, model.strides)
+        if any(size > 1 and step != stride * source.itemsize for size, step, stride in steps):
+            source = self.laid_out(source, model, model.order)
+        return _viewed(source, node.shape, **node.attrs)

@@ -1,0 +1,224 @@
+"""Give a captured graph new inputs, for what it would otherwise make of its weights on each call.
+
+A size that changes must never decide what is frozen. So only views of a whole weight count, and
+all the numbers in a frozen node are plain ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from stridewise.eager.core import dtypes
+from stridewise.eager.ops.algebra.packed import PANEL
+from stridewise.ir import index_maps, winograd
+from stridewise.ir.graph import Graph, Node
+from stridewise.ir.ops import Kind
+from stridewise.ir.symbolic import hint
+from stridewise.passes.freezing.preparations import (
+    Form,
+    Panels,
+    Plain,
+    Preparation,
+    WinogradPanels,
+)
+from stridewise.passes.graph.dead_nodes import remove_dead_nodes
+from stridewise.passes.graph.packed_factors import is_widening
+from stridewise.passes.graph.products import is_generated
+
+MOST_PARTS = 4  # A weight may be several side by side, as those of queries, keys and values are.
+LEAST_COLUMNS, LEAST_DEPTH = 12, 9  # Of a matrix that is worth packing.
+WINOGRAD_CHANNELS = range(16, 1025)  # With fewer the transforms cost more than they save.
+# By the tile's side: the least side of a result, and its fewest pixels in a batch. Transformed
+# filters are larger, and each must be used a dozen times to pay for being read from memory.
+WINOGRAD_SIZES = {4: (7, 160), 2: (4, 48)}
+
+
+class Frozen(NamedTuple):
+    graph: Graph  # Its inputs are the old ones, and then what the preparations make.
+    preparations: list[Preparation]
+
+
+def freeze(graph: Graph, weights: Collection[Node], uses_winograd: bool) -> Frozen:
+    freezer = _Freezer(graph, weights, uses_winograd)
+    for node in graph.nodes[len(graph.inputs) :]:
+        freezer.add(node)
+    new, copies = freezer.new, freezer.copies
+    new.outputs = [(copies[node], order) for node, order in graph.outputs]
+    new.writes = {copies[old]: copies[value] for old, value in graph.writes.items()}
+    new.nodes = [
+        *new.inputs,
+        *[node for node in new.nodes if node.inputs or node not in new.inputs],
+    ]
+    return Frozen(remove_dead_nodes(new), freezer.preparations)
+
+
+class _Freezer:
+    def __init__(self, graph: Graph, weights: Collection[Node], uses_winograd: bool) -> None:
+        self.new, self.preparations = Graph(), list[Preparation]()
+        self.copies = {x: self._copy(x, ()) for x in graph.inputs}
+        self.new.inputs = list(self.copies.values())
+        self._positions = {node: at for at, node in enumerate(graph.inputs)}
+        self._fixed = {x for x in weights if x not in graph.writes and _has_plain_numbers(x)}
+        self._shapes = {node.shape for node in self._fixed}
+        self._spread: set[Node] = set()  # Constants, and broadcasts of what is fixed.
+        self._computed: set[Node] = set()  # Those of both kinds that took any arithmetic.
+        self._prepared: dict[tuple[Node, Form], Node] = {}
+        self._uses_winograd = uses_winograd
+
+    def add(self, node: Node) -> None:
+        self.new.source = node.source
+        if self._joins_frozen(node):
+            inputs = [self.copies[each] for each in node.inputs]
+        elif packed := is_generated(node) and node.op == "call" and self._factor(node):
+            inputs = [self._operand(node.inputs[0]), packed]
+        else:
+            inputs = list(map(self._operand, node.inputs))
+        self.copies[node] = self._copy(node, inputs)
+
+    def _copy(self, node: Node, inputs: Any) -> Node:
+        """Nodes that the translation has kept apart stay so."""
+        self.new.source = node.source
+        return self.new.add(
+            node.op, inputs, node.shape, node.dtype, node.order, unique=True, **node.attrs
+        )
+
+    def _joins_frozen(self, node: Node) -> bool:
+        operation, fixed, spread = node.operation, self._fixed, self._spread
+        if not (all(x in fixed or x in spread for x in node.inputs) and _has_plain_numbers(node)):
+            return False
+        if operation.is_view:
+            source = node.inputs[0]
+            is_whole = source in fixed and node.numel == source.numel and 0 not in _steps(node)
+            if not (is_whole or (node.shape in self._shapes and 0 in _steps(node))):
+                return False
+            (fixed if is_whole else spread).add(node)
+        elif node.op == "constant" or _is_pure(node):
+            (spread if fixed.isdisjoint(node.inputs) else fixed).add(node)
+        else:
+            return False
+        if node in fixed and (not operation.forwards or not self._computed.isdisjoint(node.inputs)):
+            self._computed.add(node)
+        return True
+
+    def _operand(self, node: Node) -> Node:
+        """A frozen value is given to the graph, unless it is as cheap to read from its weight."""
+        if node not in self._computed:
+            return self.copies[node]
+        if node.operation.is_view:
+            return self._copy(node, [self._operand(node.inputs[0])])
+        return self._input(node, Plain(node.order))
+
+    def _input(self, value: Node, form: Form) -> Node:
+        if (value, form) not in self._prepared:
+            shape, order = form.layout(_sizes(value))
+            self._prepared[value, form] = self.new.input(shape, value.dtype, order)
+            self.preparations.append(Preparation.of(value, form, self._positions))
+        return self._prepared[value, form]
+
+    def _factor(self, call: Node) -> Node | None:
+        """The second operand of a product, in the form that the product reads fastest."""
+        weight = call.inputs[1]
+        if not (weight in self._fixed or self._is_part(weight)):
+            return None
+        rule = {"matmul": self._matrix, "convolution": self._filters}.get(call.callee or "")
+        factor = rule(call, _unwidened(weight)) if rule else self._transposed_filters(call, weight)
+        return factor and self.new.convert(factor, weight.dtype)
+
+    def _is_part(self, node: Node) -> bool:
+        node = _unwidened(node)
+        while node.operation.is_view and _has_plain_numbers(node) and 0 not in _steps(node):
+            if (source := _unwidened(node.inputs[0])) in self._fixed:
+                parts, rest = divmod(hint(source.numel), hint(node.numel))
+                return parts <= MOST_PARTS and not rest
+            node = source
+        return False
+
+    def _matrix(self, call: Node, weight: Node) -> Node | None:
+        """One row uses each weight once, and reads it where it is as fast as memory allows."""
+        if len(weight.shape) != 2 or call.inputs[0].shape[-2] == 1:
+            return None
+        return self._in_panels(weight, (1, 0))
+
+    def _filters(self, call: Node, weight: Node) -> Node | None:
+        kernel = call.attrs["kernel"]
+        groups, taps = kernel.attrs["geometry"].groups, range(2, len(weight.shape))
+        if weight.shape[:2] == (groups, 1):
+            return self._in_order(weight, (*taps, 0))
+        if groups > 1 and weight.shape[0] // groups % PANEL:
+            return None
+        tile = self._uses_winograd and _winograd_tile(kernel, weight)
+        return self._in_panels(weight, (0, *taps, 1), tile)
+
+    def _transposed_filters(self, call: Node, weight: Node) -> Node | None:
+        if call.callee != "convolution_input_gradient" or weight.shape[1] == 1:
+            return None
+        return self._in_order(weight, (0, *range(2, len(weight.shape)), 1))
+
+    def _in_order(self, weight: Node, dims: tuple[int, ...]) -> Node | None:
+        order = tuple([dim for dim in dims if weight.shape[dim] != 1])
+        return None if order == weight.order else self._input(weight, Plain(order))
+
+    def _in_panels(self, weight: Node, order: tuple[int, ...], tile: int = 0) -> Node | None:
+        """`order` has the dimension of the outputs, and then those of the sum."""
+        rows, *summed = [_sizes(weight)[dim] for dim in order]
+        if rows < LEAST_COLUMNS or (depth := math.prod(summed)) < LEAST_DEPTH:
+            return None
+        per_word = 2 if weight.dtype is dtypes.bfloat16 and summed[-1] % 2 == 0 else 1
+        inputs = [self._input(weight, Panels(order, per_word))]
+        inputs += [self._input(weight, WinogradPanels(tile))] if tile else []
+        attrs: dict[str, Any] = {"per_word": per_word, "group": 0, "tile": tile}
+        matrix = self.new.add("unpack", inputs, (rows, depth), weight.dtype, **attrs)
+        strides = index_maps.dense_strides(weight.shape, order)
+        strides = tuple([0 if size == 1 else step for size, step in zip(weight.shape, strides)])
+        layout = weight.shape, weight.dtype, index_maps.order_of(weight.shape, strides)
+        return self.new.add("as_strided", [matrix], *layout, strides=strides, offset=0)
+
+
+def _winograd_tile(kernel: Any, weight: Node) -> int:
+    """The side of the tiles, or 0 if the convolution is better done directly."""
+    geometry, (outputs, inputs, *taps) = kernel.attrs["geometry"], _sizes(weight)
+    is_dense = {*geometry.stride, *geometry.dilation, geometry.groups} == {1}
+    has_channels = inputs in WINOGRAD_CHANNELS and outputs >= WINOGRAD_CHANNELS.start
+    if taps != [winograd.TAPS] * 2 or weight.dtype is not dtypes.float32:
+        return 0
+    batch, _, height, width = kernel.results[0].shape
+    for tile, (side, pixels) in WINOGRAD_SIZES.items() if is_dense and has_channels else ():
+        if height >= side and width >= side and batch * height * width >= pixels:
+            return tile
+    return 0
+
+
+def _unwidened(node: Node) -> Node:
+    """A weight in its own half type, which products widen by themselves."""
+    if node.operation.is_view and is_widening(wide := node.inputs[0]):
+        narrow = wide.inputs[0]
+        if narrow.order == wide.order and not narrow.operation.is_view:
+            return Node(
+                node.op, (narrow,), node.shape, narrow.dtype, node.order, node.attrs, node.source
+            )
+    return node.inputs[0] if is_widening(node) else node
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether it gives the same each time, and cannot fail."""
+    operation = node.operation
+    if operation.kind is Kind.OPAQUE:
+        return node.callee == "matmul"
+    is_plain = operation.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.WRITE)
+    return is_plain and not operation.is_random and operation.indices_from is None
+
+
+def _sizes(node: Node) -> tuple[int, ...]:
+    return tuple(map(hint, node.shape))
+
+
+def _steps(view: Node) -> list[Any]:
+    return [step for size, step in zip(view.shape, view.attrs["strides"]) if size != 1]
+
+
+def _has_plain_numbers(node: Node) -> bool:
+    attrs = node.attrs
+    numbers = (*node.shape, *attrs.get("strides", ()), attrs.get("offset"), node.number)
+    return all(type(each) in (int, float, bool, type(None)) for each in numbers)

@@ -1,0 +1,77 @@
+"""Which factors a product can read in their packed form. Any other is decoded into memory first."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.eager.core import dtypes
+from stridewise.eager.ops.algebra.packed import PANEL
+from stridewise.ir import index_maps, symbolic
+from stridewise.ir.graph import Node
+from stridewise.ir.index_maps import Position
+from stridewise.ir.loops import iterations
+from stridewise.ir.symbolic import Axis, Index, axes_of, coefficient
+from stridewise.passes.loops.dependence import digits
+
+
+class Source(NamedTuple):
+    """What a factor is a view of, and where in that each of its elements is."""
+
+    node: Node
+    position: Position
+
+
+def packed_factors(product: Node) -> dict[Node, Source]:
+    """A matrix in panels along the product's vectors, and the other factor if it is quantized."""
+    if not product.order:
+        return {}
+    columns, dims = product.order[-1], product.attrs["dims"]
+    left, right = sorted(product.inputs, key=lambda factor: factor.shape[columns] != 1)
+    if left.shape[columns] != 1 or any(left.shape[dim] != right.shape[dim] for dim in dims):
+        return {}
+    panels, groups = _source_of(right), _source_of(left)
+    summed = [axis for dim, axis in index_maps.dimension_axes(right.shape).items() if dim in dims]
+    column = index_maps.coordinates(right.shape)[columns]
+    if not (panels.node.op == "unpack" and _follows_panels(panels, column, summed)):
+        return {}
+    innermost = next(axis for axis in summed if coefficient(panels.position[1], axis) == 1)
+    if groups.node.op == "dequantize" and _follows_groups(groups, panels.node, innermost):
+        return {left: groups, right: panels}
+    return {right: panels}
+
+
+def is_widening(node: Node) -> bool:
+    is_to_float = node.op == "convert" and node.dtype is dtypes.float32
+    return is_to_float and node.inputs[0].dtype in dtypes.HALVES
+
+
+def _source_of(factor: Node) -> Source:
+    position = index_maps.coordinates(factor.shape)
+    while factor.operation.is_view or is_widening(factor):
+        if factor.operation.is_view:
+            position = index_maps.apply(factor.attrs["map"], factor.shape, position)
+        factor = factor.inputs[0]
+    return Source(factor, position)
+
+
+def _follows_panels(panels: Source, column: Index, summed: list[Axis]) -> bool:
+    """Whether the sum runs along whole rows of the matrix, and each vector down part of a panel."""
+    row, depth = panels.position
+    first, length = row - column, panels.node.shape[1]
+    is_aligned = first % PANEL == 0 and axes_of(first).isdisjoint([*axes_of(column), *summed])
+    is_whole = axes_of(depth) == set(summed) and iterations(summed) == length
+    is_in_order = digits(depth) is not None and symbolic.bounds(depth) == (0, length - 1)
+    return bool(summed) and is_aligned and _is_strided(first) and is_whole and is_in_order
+
+
+def _follows_groups(groups: Source, matrix: Node, innermost: Axis) -> bool:
+    """Whether the sum meets whole groups, at the same places as it meets the matrix's."""
+    *others, last = groups.position
+    group, first = groups.node.attrs["group"], last - innermost.index
+    is_whole = innermost.extent == groups.node.shape[-1] or innermost.extent % group == 0
+    is_apart = all(_is_strided(x) and innermost not in axes_of(x) for x in (*others, first))
+    return group == matrix.attrs["group"] and is_whole and is_apart and first % group == 0
+
+
+def _is_strided(index: Index) -> bool:
+    return all(coefficient(index, axis) is not None for axis in axes_of(index))
