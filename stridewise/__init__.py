@@ -92,6 +92,7 @@ if _TYPE_CHECKING:  # `_namespace` imports these when they are first named.
         func as func,
         hub as hub,
         multiprocessing as multiprocessing,
+        quantization as quantization,
         signal as signal,
     )
     from stridewise.func import vmap as vmap

@@ -8,7 +8,10 @@ from typing import Any
 
 INTERNAL = {"eager", "ir", "passes", "codegen", "capture", "cli", "bench"}
 # Namespaces that are imported when first named.
-LAZY = {"distributed", "distributions", "export", "func", "hub", "multiprocessing", "signal"}
+LAZY = {
+    "distributed", "distributions", "export", "func", "hub", "multiprocessing", "quantization",
+    "signal",
+}  # fmt: skip
 FROM_LAZY = {"vmap": "func"}  # Names that those lend to the top level.
 
 

@@ -20,6 +20,13 @@ OUR_OWN = {
     "stridewise.export.build",
     "stridewise.install_as_torch",
     "stridewise.library.register_backend",
+    "stridewise.quantization.QuantizedConv1d",
+    "stridewise.quantization.QuantizedConv2d",
+    "stridewise.quantization.QuantizedConv3d",
+    "stridewise.quantization.QuantizedEmbedding",
+    "stridewise.quantization.QuantizedLinear",
+    "stridewise.quantization.QuantizedWeight",
+    "stridewise.quantization.quantize_",
     "stridewise.stats",
 }
 

@@ -16,6 +16,7 @@ from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.state import AUTOGRAD, TRANSFORM, local
 from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Any, Callable, Iterable, Tensor
+from stridewise.eager.runtime.derived import refuse_change_of_derived
 
 
 @method
@@ -83,6 +84,7 @@ def data(input: Tensor) -> Tensor:
 def _set_data(input: Tensor, other: Tensor) -> None:
     if not isinstance(other, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(other).__name__}")
+    refuse_change_of_derived(input)
     if local.state.level is not None and input._storage.keys & TRANSFORM:
         raise RuntimeError("cannot assign to .data inside a function transform; use copy_()")
     other = transforms.plain(other, "assigning to .data needs the values of a tensor")

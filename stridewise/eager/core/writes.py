@@ -19,6 +19,7 @@ from stridewise.eager.core.storage import ACTIVE_RECORDERS
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.runtime import profiling
 from stridewise.eager.runtime.backends import backend_of
+from stridewise.eager.runtime.derived import refuse_change_of_derived
 from stridewise.eager.runtime.memory import on_host
 
 
@@ -171,6 +172,7 @@ def _refuse_expanded(target: Spec) -> None:
 def _refuse_read_only(target: Tensor) -> None:
     sharing = target._storage.sharing
     if sharing is not None and sharing.read_only:
+        refuse_change_of_derived(target)
         raise RuntimeError("this tensor shares the memory of a read-only array; clone() it first")
 
 

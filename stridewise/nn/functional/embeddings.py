@@ -34,12 +34,16 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor.unsqueeze(-1) == tensor._new_arange(num_classes)).long().contiguous()
 
 
+def with_limited_norms(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    exact = upcast(rows)
+    norms = vector_norm(exact, norm_type, -1, keepdim=True)
+    return where(norms > max_norm, exact * (max_norm / (norms + 1e-7)), exact).to(rows.dtype)
+
+
 def _limit_norms(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     """Shorten, in the table itself, the rows that are looked up and are too long."""
-    rows = upcast(gathers.embedding(weight, indices))
-    norms = vector_norm(rows, norm_type, -1, keepdim=True)
-    limited = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
-    put(weight, [indices], limited.to(weight.dtype), False, Bounds.INDEX_ERROR, in_place=True)
+    limited = with_limited_norms(gathers.embedding(weight, indices), max_norm, norm_type)
+    put(weight, [indices], limited, False, Bounds.INDEX_ERROR, in_place=True)
 
 
 def _occurrences(indices: Tensor, size: int) -> Tensor:

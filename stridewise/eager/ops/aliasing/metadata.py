@@ -10,6 +10,7 @@ from stridewise.eager.core.state import AUTOGRAD
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Sequence, Tensor
 from stridewise.eager.ops.python.placement import TypedStorage
+from stridewise.eager.runtime.derived import refuse_change_of_derived
 from stridewise.eager.runtime.sharing import elements_of
 
 
@@ -98,6 +99,7 @@ def set_(
     """Share the memory of a tensor or a storage from now on; given neither, become empty."""
     if history.is_tracked(input):
         raise RuntimeError("set_() on a tensor that requires grad must run under no_grad()")
+    refuse_change_of_derived(input)
     if isinstance(source, TypedStorage):
         source = source._elements()
     elif source is None:

@@ -1,0 +1,105 @@
+"""The codes and scales that stand for a layer's weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from stridewise.eager import functions
+from stridewise.eager.core import dtypes
+from stridewise.eager.hints import DType, Tensor
+from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES, pack
+from stridewise.nn.modules.module import Module
+from stridewise.quantization._format import Format
+from stridewise.quantization._functional import Operands
+from stridewise.quantization._rounding import rounded
+
+BLOCK_ELEMENTS = 1 << 17  # So many weights are rounded at a time, in the processor's cache.
+
+
+class QuantizedWeight(Module):
+    """A quantized layer's codes and scales. Layers whose weights are tied share one.
+
+    `bits`, `group_size` and `shape` describe it, and `dtype` is that of the layer's results.
+    """
+
+    words: Tensor
+    scales: Tensor
+    format: Tensor
+
+    def __init__(self, words: Tensor, scales: Tensor, format: Format, dtype: DType) -> None:
+        super().__init__()
+        self.bits, self.group_size, self.shape = format
+        self.dtype = dtype
+        self.register_buffer("words", words)
+        self.register_buffer("scales", scales)
+        # For checkpoints: padding lets different formats have words and scales of the same shapes.
+        numbers = [format.bits, format.group, *format.shape]
+        self.register_buffer("format", words.new_tensor(numbers, dtype=dtypes.int64))
+
+    def _operands(self) -> Operands:
+        return self.words, self.scales, self.dtype, self.bits, self.group_size, self.shape
+
+    def extra_repr(self) -> str:
+        return f"int{self.bits}, group_size={self.group_size}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The buffers follow a move, but no change of dtype or of memory format."""
+        dtype = fn(self.words.new_empty(0, dtype=self.dtype)).dtype
+        if not dtype.is_floating_point:
+            raise TypeError(f"a quantized layer cannot compute in {dtype.name}")
+        self.dtype = dtype
+        return super()._apply(lambda buffer: _moved(buffer, fn), recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if problem := self._mismatch(state_dict, prefix):
+            errors: list[str] = rest[-1]
+            errors.append(f"{prefix[:-1]}: {problem}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _mismatch(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        given = {name: state_dict.get(prefix + name) for name in self._buffers}
+        for name, value in given.items():
+            if isinstance(value, Tensor) and value.dtype is not (
+                dtype := getattr(self, name).dtype
+            ):
+                return f"`{name}` must stay {dtype.name}, but the checkpoint has {value.dtype.name}"
+        numbers = given["format"]
+        if not isinstance(numbers, Tensor) or numbers.is_meta or numbers.numel() < 2:
+            return None
+        bits, group, *shape = numbers.flatten().tolist()
+        theirs = Format(bits, group, tuple(shape))
+        ours = Format(self.bits, self.group_size, self.shape)
+        return None if theirs == ours else f"the checkpoint has {theirs}, and the model has {ours}"
+
+
+def _moved(buffer: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """What `fn` makes of a buffer's bytes, unless it converts even those."""
+    raw = buffer.reshape(-1).view(dtypes.uint8)
+    probe = fn(raw.new_empty(0))
+    if probe.dtype is not dtypes.uint8:
+        return buffer.to(probe.device)
+    moved = fn(raw)
+    return buffer if moved is raw else moved.view(buffer.dtype).view(buffer.shape)
+
+
+def quantize_weight(weight: Tensor, format: Format, name: str) -> QuantizedWeight:
+    """`weight` has the format's shape. One on the meta device gives codes that are there too."""
+    panels, depth = -(-len(weight) // PANEL), format.depth + format.padding
+    steps = depth * format.bits // (8 * WORD_BYTES)
+    words = weight.new_empty((panels, steps, PANEL, WORD_BYTES), dtype=dtypes.uint8)
+    scales = weight.new_empty((panels, depth // format.group, PANEL), dtype=dtypes.bfloat16)
+    count = max(BLOCK_ELEMENTS // (depth * PANEL), 1)
+    for first in () if weight.is_meta else range(0, panels, count):
+        rows = weight[first * PANEL : (first + count) * PANEL]
+        matrix = rows.movedim(1, -1).flatten(1).to("cpu", dtypes.float32, copy=True).numpy()
+        if not np.isfinite(matrix).all():
+            raise ValueError(f"cannot quantize {name}: it has values that are not finite")
+        matrix = np.pad(matrix, [(0, 0), (0, format.padding)])
+        codes, factors = map(functions.from_numpy, rounded(matrix, format.bits, format.group))
+        block = slice(first, first + count)
+        words[block], scales[block] = pack(codes, factors, format.bits)
+    return QuantizedWeight(words, scales, format, weight.dtype)
