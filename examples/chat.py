@@ -1,6 +1,7 @@
-"""Ask a Hugging Face chat model a question, eagerly or compiled. PyTorch is not needed.
+"""Ask a Hugging Face chat model a question, in float32 or quantized. PyTorch is not needed.
 
     python examples/chat.py "What is the capital of France?"
+    python examples/chat.py --weights int8 --compile "Why is the sky blue?"
 
 The first run downloads SmolLM2 (270 MB).
 """
@@ -25,6 +26,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=60, help="the most to generate")
     parser.add_argument("--compile", action="store_true", help="compile the model's forward pass")
     parser.add_argument(
+        "--weights", choices=["int8", "int4"], help="quantize the model, with int8 activations"
+    )
+    parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a name on Hugging Face, or a folder",
@@ -42,6 +46,8 @@ def main() -> None:
         )
     except (OSError, ValueError) as error:
         sys.exit(f"cannot chat with the model {args.model}: {error}")
+    if args.weights:
+        stridewise.quantization.quantize_(model, args.weights, activations="int8")
     if args.compile:
         model.compile()
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

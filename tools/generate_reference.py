@@ -28,7 +28,7 @@ everything else is internal. A name that PyTorch has too takes PyTorch's argumen
 # What a PyTorch user cannot know, or must read about, gets its signature and summary.
 DESCRIBED = (
     "compile", "explain", "stats", "benchmark", "describe", "library.register_backend",
-    "export.build", "install_as_torch",
+    "export.build", "install_as_torch", "quantization.quantize_",
 )  # fmt: skip
 CLASSES = ("Tensor", "nn.Module")  # Whose members are listed.
 

@@ -60,10 +60,10 @@ def _check_arguments(model: object, weights: object, activations: object, group:
 def _skipped_modules(model: Module, skip: Skip) -> set[Module]:
     """A module that has several names is skipped if any of them is."""
     modules = list(model.named_modules(remove_duplicate=False))
-    if callable(skip):
+    if callable(skip) and not isinstance(skip, (type, Module)):
         return {each for name, each in modules if _class_for(each) and skip(name, each)}
     skipped: set[Module] = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
+    for pattern in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]:
         if not isinstance(pattern, str):
             raise TypeError(f"skip must be a function or names of modules, but has {pattern!r}")
         matches = [each for name, each in modules if fnmatch.fnmatchcase(name, pattern)]

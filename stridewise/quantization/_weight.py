@@ -61,13 +61,11 @@ class QuantizedWeight(Module):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _mismatch(self, state_dict: dict[str, Any], prefix: str) -> str | None:
-        given = {name: state_dict.get(prefix + name) for name in self._buffers}
-        for name, value in given.items():
-            if isinstance(value, Tensor) and value.dtype is not (
-                dtype := getattr(self, name).dtype
-            ):
-                return f"`{name}` must stay {dtype.name}, but the checkpoint has {value.dtype.name}"
-        numbers = given["format"]
+        for name, own in self.named_buffers():
+            given = state_dict.get(prefix + name)
+            if isinstance(given, Tensor) and given.dtype is not own.dtype:
+                return f"`{name}` must stay {own.dtype}, but the checkpoint has {given.dtype}"
+        numbers = state_dict.get(f"{prefix}format")
         if not isinstance(numbers, Tensor) or numbers.is_meta or numbers.numel() < 2:
             return None
         bits, group, *shape = numbers.flatten().tolist()

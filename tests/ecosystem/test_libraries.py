@@ -67,15 +67,19 @@ def test_the_example_and_the_pages_chat(standing_in):
         model = tiny_models.build("llama").model
         model.generation_config.eos_token_id = None
         model.save_pretrained("tiny")
-        for more in ([], ["--compile"]):
+        for more in ([], ["--compile"], ["--weights", "int8", "--compile"]):
             sys.argv[1:] = ["w7", "--model", "tiny", "--tokens", "2", *more]
             runpy.run_path({str(ROOT / "examples/chat.py")!r}, run_name="__main__")
         for block in {blocks!r}:
             exec(block)
     """)
-    eager, compiled, *pages = output.splitlines()
-    assert re.fullmatch(r"w\d+ w\d+", eager) and compiled == eager
+    eager, compiled, quantized, *pages = output.splitlines()
+    assert re.fullmatch(r"w\d+ w\d+", eager) and compiled == quantized == eager
     assert len(pages) == len(blocks) > 0 and all(re.match(r" ?w\d+ ", each) for each in pages)
+
+
+def test_quantized_models(python):
+    python("-m", "stridewise", "run", HERE / "quantized_models.py")
 
 
 def test_compiled_models_are_accepted(python):

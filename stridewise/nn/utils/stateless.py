@@ -78,6 +78,8 @@ def _swapped(module: Module, path: str, tensor: Tensor | None, given: State) -> 
         if module._modules.get(parent) is None:
             raise AttributeError(f"{type(module).__name__} has no submodule `{parent}`")
         module = module._modules[parent]
+    if isinstance(getattr(type(module), name, None), property):  # It would hide the tensor.
+        raise TypeError(f"functional_call: `{path}` is computed, so it cannot be replaced")
     tables: list[dict[str, Any]] = [module._parameters, module._buffers]
     table = next((each for each in tables if name in each), vars(module))
     original = table.get(name, ABSENT)
