@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import autocast, dtypes
+from stridewise.eager.core.layout import suggested_format
 from stridewise.eager.hints import DType, Sequence, Tensor
 from stridewise.eager.ops.algebra import packed
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
@@ -96,12 +97,15 @@ def convolution(
     settings = zip(("stride", "padding", "dilation"), window, (1, 0, 1))
     stride, padding, dilation = (per_dimension(name, x, rank, least) for name, x, least in settings)
     is_batch = input.ndim == rank + 2
+    x = input if is_batch else input.unsqueeze(0)
     result = packed.packed_convolution(
-        (input if is_batch else input.unsqueeze(0)).float(),
+        x.float(),
         _matrix(words, scales, format),
         taps,
         Geometry(stride, padding, dilation, groups),
         format.group if rounds else None,
     )
     result = result if bias is None else result + per_channel(bias, result.ndim)
+    # The filters are channels-last, which must not show: model code may `view` the result.
+    result = result.contiguous(memory_format=suggested_format(x.shape, x.stride()))
     return (result if is_batch else result.squeeze(0)).to(dtype)

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from stridewise.eager import functions
 from stridewise.eager.core import dtypes
 from stridewise.eager.hints import DType, Tensor
 from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES, pack
+from stridewise.eager.runtime.memory import Array
+from stridewise.eager.runtime.sharing import borrow
 from stridewise.nn.modules.module import Module
 from stridewise.quantization._format import Format
 from stridewise.quantization._functional import Operands
-from stridewise.quantization._rounding import rounded
+from stridewise.quantization._rounding import LARGEST_WEIGHT, column_importance, rounded
 
-BLOCK_ELEMENTS = 1 << 17  # So many weights are rounded at a time, in the processor's cache.
+BLOCK_ELEMENTS = 1 << 18  # So many weights are rounded at a time, which takes little memory.
 
 
 class QuantizedWeight(Module):
@@ -90,14 +91,22 @@ def quantize_weight(weight: Tensor, format: Format, name: str) -> QuantizedWeigh
     steps = depth * format.bits // (8 * WORD_BYTES)
     words = weight.new_empty((panels, steps, PANEL, WORD_BYTES), dtype=dtypes.uint8)
     scales = weight.new_empty((panels, depth // format.group, PANEL), dtype=dtypes.bfloat16)
-    count = max(BLOCK_ELEMENTS // (depth * PANEL), 1)
-    for first in () if weight.is_meta else range(0, panels, count):
-        rows = weight[first * PANEL : (first + count) * PANEL]
-        matrix = rows.movedim(1, -1).flatten(1).to("cpu", dtypes.float32, copy=True).numpy()
-        if not np.isfinite(matrix).all():
-            raise ValueError(f"cannot quantize {name}: it has values that are not finite")
-        matrix = np.pad(matrix, [(0, 0), (0, format.padding)])
-        codes, factors = map(functions.from_numpy, rounded(matrix, format.bits, format.group))
-        block = slice(first, first + count)
-        words[block], scales[block] = pack(codes, factors, format.bits)
+    if not weight.is_meta:
+        count = max(BLOCK_ELEMENTS // (depth * PANEL), 1)
+        blocks = weight.split(count * PANEL)
+        importance = column_importance(_as_matrix(block, name) for block in blocks)
+        importance = np.pad(importance, (0, format.padding))
+        for block, its_words, its_scales in zip(blocks, words.split(count), scales.split(count)):
+            matrix = np.pad(_as_matrix(block, name), [(0, 0), (0, format.padding)])
+            codes, factors = rounded(matrix, importance, format.bits, format.group)
+            its_words[:], its_scales[:] = pack(borrow(codes), borrow(factors), format.bits)
     return QuantizedWeight(words, scales, format, weight.dtype)
+
+
+def _as_matrix(rows: Tensor, name: str) -> Array:
+    matrix = rows.movedim(1, -1).flatten(1).to("cpu", dtypes.float32, copy=True).numpy()
+    if not abs(matrix).max() <= LARGEST_WEIGHT:
+        raise ValueError(
+            f"cannot quantize {name}: it has values that are not finite, or beyond {LARGEST_WEIGHT}"
+        )
+    return matrix

@@ -127,7 +127,16 @@ def test_rounding_beats_to_nearest(weights, limit):
     assert (ours - weight).square().sum() < 0.85 * (nearest - weight).square().sum()
 
 
-@pytest.mark.parametrize("size", [0.0, 1e-44, 1e-30, 1.0, 1e30, 3.4e38])
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_columns_that_stand_out_are_rounded_more_closely(weights):
+    torch.manual_seed(0)
+    weight = torch.randn(2000, 64)
+    weight[:, 3] = 1 + 0.2 * weight[:, 3]
+    errors = (quantize_(holding(weight), weights).weight - weight).square().mean(0)
+    assert errors[3] < 0.5 * errors[32:].mean()
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-44, 1e-30, 1.0, 1e30, 9e37])
 @pytest.mark.parametrize(("weights", "error"), [("int8", 0.02), ("int4", 0.3)])
 def test_weights_of_any_size(size, weights, error):
     weight = noise(20, 64) * size

@@ -45,6 +45,7 @@ LAYERS = {
     "conv2d": (lambda: nn.Conv2d(32, 8, (3, 2), dilation=2, padding=(1, 2)), noise(2, 32, 7, 6)),
     "conv3d": (lambda: nn.Conv3d(8, 4, 2, bias=False), noise(1, 8, 3, 4, 5)),
     "first conv": (lambda: nn.Conv2d(3, 16, 7, stride=2, padding=3), noise(2, 3, 12, 12)),
+    "channels last": (lambda: nn.Conv2d(8, 4, 3), noise(2, 5, 5, 8).movedim(-1, 1)),
     "unbatched": (lambda: nn.Conv2d(8, 4, 1), noise(8, 5, 5)),
     "grouped": (lambda: nn.Conv2d(32, 12, 3, groups=2), noise(1, 32, 5, 5)),
     "narrow groups": (lambda: nn.Conv2d(16, 12, 3, groups=4), noise(1, 16, 5, 5)),
@@ -241,7 +242,11 @@ def test_the_weight_is_computed_only_for_its_values():
     layer = quantize_(nn.Conv2d(8, 4, (3, 2)))
     with mock.patch.object(packed, "unpacked", wraps=packed.unpacked) as unpack:
         weight = layer.weight
-        assert (weight.shape, weight.dtype, weight.device.type) == ((4, 8, 3, 2), torch.float, "cpu")
+        assert (weight.shape, weight.dtype, weight.device.type) == (
+            (4, 8, 3, 2),
+            torch.float,
+            "cpu",
+        )
         assert not unpack.called
         assert_same(torch.compile(lambda x: x + 0)(weight), weight + 0)
         assert unpack.call_count == 1

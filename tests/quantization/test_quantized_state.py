@@ -142,5 +142,9 @@ def test_the_stored_layout_is_pinned(weights):
     stored = torch.load(Path(__file__).with_name("version1.safetensors"))[weights]
     model = quantize_(Model(), weights)
     model.load_state_dict(stored["state"])
-    assert_same({name: model.get_submodule(name).weight for name in stored["weights"]}, stored["weights"], exact=True)
+    assert_same(
+        {name: model.get_submodule(name).weight for name in stored["weights"]},
+        stored["weights"],
+        exact=True,
+    )
     assert_same(model(IDS).detach(), stored["result"])
