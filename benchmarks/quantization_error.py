@@ -56,12 +56,13 @@ confusing at best, and on a single track it was dangerous. The companies therefo
 time along the whole of their lines, and sent it out each morning by telegraph. Some towns resisted
 for years, and a few public clocks were given two minute hands, but in the end convenience won.
 
-The council met on Tuesday evening to discuss the future of the public library, which has been closed
-since a pipe burst in January. Repairs are expected to cost far more than was first thought. Several
-members argued that the money would be better spent on a new building near the school, where there
-is room for parking. Others replied that older residents would find it hard to get there, since the
-bus runs only twice a day. After nearly three hours of debate, the council voted to ask an engineer
-for a second opinion. In the meantime, books can be borrowed and returned at the post office.
+The council met on Tuesday evening to discuss the future of the public library, which has been
+closed since a pipe burst in January. Repairs are expected to cost far more than was first thought.
+Several members argued that the money would be better spent on a new building near the school, where
+there is room for parking. Others replied that older residents would find it hard to get there,
+since the bus runs only twice a day. After nearly three hours of debate, the council voted to ask an
+engineer for a second opinion. In the meantime, books can be borrowed and returned at the post
+office.
 
 A computer stores a number in a fixed amount of space, so most fractions have to be rounded. The
 error in any one step is tiny, and usually it does no harm. Trouble begins when a program subtracts

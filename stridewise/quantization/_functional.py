@@ -12,13 +12,12 @@ from stridewise.eager.core.layout import suggested_format
 from stridewise.eager.hints import DType, Sequence, Tensor
 from stridewise.eager.ops.algebra import packed
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
-from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.eager.ops.shared.validation import Range, require_indices
 from stridewise.eager.runtime.derived import derived
 from stridewise.nn.functional.arguments import per_channel, per_dimension, require_spatial
 from stridewise.quantization._format import Format
 
-Operands = tuple[Tensor, Tensor, DType, int, int, tuple[int, ...]]
+Operands = tuple[Tensor, Tensor, DType, tuple[int, int, tuple[int, ...]]]
 
 
 def _matrix(words: Tensor, scales: Tensor, format: Format) -> Tensor:
@@ -41,7 +40,7 @@ def _result_dtype(name: str, input: Tensor, dtype: DType) -> DType:
 @trusted
 def dense(operands: Operands, transposed: bool) -> Tensor:
     """The weight as floats, which cannot be written to."""
-    words, scales, dtype, *layout = operands
+    words, scales, dtype, layout = operands
     format = Format(*layout)
 
     def compute() -> Tensor:
@@ -55,7 +54,7 @@ def dense(operands: Operands, transposed: bool) -> Tensor:
 
 @trusted
 def linear(operands: Operands, input: Tensor, bias: Tensor | None, rounds: bool) -> Tensor:
-    words, scales, dtype, bits, group, (outputs, inputs) = operands
+    words, scales, dtype, (bits, group, (outputs, inputs)) = operands
     dtype = _result_dtype("linear", input, dtype)
     if not input.ndim or input.shape[-1] != inputs:
         raise RuntimeError(f"linear: expected {inputs} features, but got shape {list(input.shape)}")
@@ -68,12 +67,13 @@ def linear(operands: Operands, input: Tensor, bias: Tensor | None, rounds: bool)
 
 @trusted
 def embedding(operands: Operands, input: Tensor) -> Tensor:
-    words, scales, dtype, bits, group, (rows, width) = operands
+    words, scales, dtype, (bits, group, (rows, width)) = operands
     require_indices("embedding", input)
     message = f"index {{}} is out of range for an embedding of {rows} rows"
     indices = Range(0, rows - 1, IndexError, message).enforce(input)
-    found = packed.packed_rows(indices.long(), words, scales, bits)
-    return (found[..., :width] if width % group else found).to(dtype).contiguous()
+    found = packed.packed_rows(indices.long().flatten(), words, scales, bits)
+    found = found[:, :width] if width % group else found
+    return found.to(dtype).contiguous().view(*input.shape, width)
 
 
 @trusted
@@ -86,7 +86,7 @@ def convolution(
     rounds: bool,
 ) -> Tensor:
     """`window` is the stride, the padding and the dilation."""
-    words, scales, dtype, *layout = operands
+    words, scales, dtype, layout = operands
     format = Format(*layout)
     channels, taps = format.shape[1] * groups, format.shape[2:]
     rank = len(taps)
@@ -98,12 +98,9 @@ def convolution(
     stride, padding, dilation = (per_dimension(name, x, rank, least) for name, x, least in settings)
     is_batch = input.ndim == rank + 2
     x = input if is_batch else input.unsqueeze(0)
+    matrix, group = _matrix(words, scales, format), format.group if rounds else None
     result = packed.packed_convolution(
-        x.float(),
-        _matrix(words, scales, format),
-        taps,
-        Geometry(stride, padding, dilation, groups),
-        format.group if rounds else None,
+        x.float(), matrix, taps, stride, padding, dilation, groups, group
     )
     result = result if bias is None else result + per_channel(bias, result.ndim)
     # The filters are channels-last, which must not show: model code may `view` the result.

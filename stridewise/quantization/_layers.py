@@ -29,10 +29,11 @@ class Quantized(Module):
     _rounds_inputs: bool
     _is_transposed: ClassVar[bool] = False  # Whether `weight` has the outputs last.
 
-    @property
-    def weight(self) -> Any:
+    def _dense_weight(self) -> Tensor:
         """The weight as floats, for code that reads it. They are computed only if they are used."""
         return _functional.dense(self.quantized_weight._operands(), self._is_transposed)
+
+    weight: Any = property(_dense_weight)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 from collections.abc import Callable, Iterable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from stridewise.eager.hints import Tensor
 from stridewise.nn.modules.module import Module
@@ -63,7 +63,9 @@ def _skipped_modules(model: Module, skip: Skip) -> set[Module]:
     if callable(skip) and not isinstance(skip, (type, Module)):
         return {each for name, each in modules if _class_for(each) and skip(name, each)}
     skipped: set[Module] = set()
-    for pattern in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]:
+    is_many = isinstance(skip, Iterable) and not isinstance(skip, str)
+    patterns: Any = skip if is_many else [skip]
+    for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"skip must be a function or names of modules, but has {pattern!r}")
         matches = [each for name, each in modules if fnmatch.fnmatchcase(name, pattern)]
@@ -74,7 +76,8 @@ def _skipped_modules(model: Module, skip: Skip) -> set[Module]:
 
 
 def _class_for(module: Module) -> type[Quantized] | None:
-    return None if isinstance(module, Quantized) else quantized_class(type(_uncompiled(module)))
+    plain: Any = type(_uncompiled(module))
+    return None if issubclass(plain, Quantized) else quantized_class(plain)
 
 
 @dataclasses.dataclass
@@ -96,7 +99,7 @@ class _Layer:
         return quantize_weight(self.weight, format, self.name)
 
     def adopt(self, weight: QuantizedWeight, rounds_inputs: bool) -> None:
-        module, format = self.module, Format(weight.bits, weight.group_size, weight.shape)
+        module, format = self.module, Format(*weight._layout)
         del module.weight
         module.__class__ = self.new_class
         module.quantized_weight = weight.train(module.training)

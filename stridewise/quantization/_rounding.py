@@ -25,7 +25,7 @@ MOST_IMPORTANCE = 100
 def column_importance(blocks: Iterable[Array]) -> Array:
     """How much an error counts in each column of a matrix that comes a few rows at a time.
 
-    Training tends to answer a large input with weights that are unusually large, or unusually alike.
+    Training tends to give a large input weights that are unusually large, or unusually alike.
     """
     rows, sums, squares = 0, np.zeros(1), np.zeros(1)
     for block in blocks:

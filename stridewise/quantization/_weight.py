@@ -32,7 +32,7 @@ class QuantizedWeight(Module):
 
     def __init__(self, words: Tensor, scales: Tensor, format: Format, dtype: DType) -> None:
         super().__init__()
-        self.bits, self.group_size, self.shape = format
+        self._layout = format.bits, format.group, format.shape  # Plain data, for pickles.
         self.dtype = dtype
         self.register_buffer("words", words)
         self.register_buffer("scales", scales)
@@ -40,8 +40,21 @@ class QuantizedWeight(Module):
         numbers = [format.bits, format.group, *format.shape]
         self.register_buffer("format", words.new_tensor(numbers, dtype=dtypes.int64))
 
+    @property
+    def bits(self) -> int:
+        return self._layout[0]
+
+    @property
+    def group_size(self) -> int:
+        return self._layout[1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's, with the outputs first."""
+        return self._layout[2]
+
     def _operands(self) -> Operands:
-        return self.words, self.scales, self.dtype, self.bits, self.group_size, self.shape
+        return self.words, self.scales, self.dtype, self._layout
 
     def extra_repr(self) -> str:
         return f"int{self.bits}, group_size={self.group_size}"
@@ -70,8 +83,7 @@ class QuantizedWeight(Module):
         if not isinstance(numbers, Tensor) or numbers.is_meta or numbers.numel() < 2:
             return None
         bits, group, *shape = numbers.flatten().tolist()
-        theirs = Format(bits, group, tuple(shape))
-        ours = Format(self.bits, self.group_size, self.shape)
+        theirs, ours = Format(bits, group, tuple(shape)), Format(*self._layout)
         return None if theirs == ours else f"the checkpoint has {theirs}, and the model has {ours}"
 
 

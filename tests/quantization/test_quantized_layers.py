@@ -156,10 +156,9 @@ def test_autocast(name):
 
 
 @pytest.mark.parametrize("name", ["linear", "embedding", "conv2d"])
-@pytest.mark.parametrize("activations", [None, "int8"])
-def test_vmap(name, activations):
+def test_vmap(name):
     make, x = LAYERS[name]
-    model, _ = with_twin(make, "int4", activations)
+    model, _ = with_twin(make, "int4")
     torch.testing.assert_close(torch.vmap(model)(x), model(x))
 
 

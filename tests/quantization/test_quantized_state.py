@@ -138,7 +138,7 @@ def test_share_memory():
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_the_stored_layout_is_pinned(weights):
-    """The file has state dicts, and their models' weights and results. It is never written again."""
+    """The file has state dicts with their weights and results. It is never written again."""
     stored = torch.load(Path(__file__).with_name("version1.safetensors"))[weights]
     model = quantize_(Model(), weights)
     model.load_state_dict(stored["state"])
