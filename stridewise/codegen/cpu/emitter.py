@@ -59,20 +59,24 @@ class Emitter:
         self.prefetched = prefetches(schedule)
 
     def emit(self) -> str:
-        schedule, (_, begin, end) = self.schedule, self.function.parameters
+        _, begin, end = self.function.parameters
         with self.function.loop(begin, end) as task, self.code.inside(self.sizes):
             self._locate(task)
-            if schedule.transposed is not None:
-                self._tile(schedule.transposed)
-            elif schedule.vector is None:
-                for phase in schedule.phases:
-                    self._phase_along(phase)
-            elif schedule.in_strips:
-                for phase in schedule.phases:
-                    self._phase_in_strip(phase, schedule.vector)
-            else:
-                self._vector_loop(schedule.vector, schedule.stages, self._phases_across)
+            self.task()
         return str(self.function.module)
+
+    def task(self) -> None:
+        schedule = self.schedule
+        if schedule.transposed is not None:
+            self._tile(schedule.transposed)
+        elif schedule.vector is None:
+            for phase in schedule.phases:
+                self._phase_along(phase)
+        elif schedule.in_strips:
+            for phase in schedule.phases:
+                self._phase_in_strip(phase, schedule.vector)
+        else:
+            self._vector_loop(schedule.vector, schedule.stages, self._phases_across)
 
     def _locate(self, task: Value) -> None:
         """Find a task's place on each axis from its number."""

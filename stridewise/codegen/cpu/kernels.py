@@ -12,6 +12,7 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.products import attention
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
+from stridewise.codegen.cpu.products.depthwise import DepthwiseEmitter, schedule_depthwise
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.products.winograd import winograd_emitter
@@ -52,13 +53,18 @@ def planned_threads() -> int:
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
-    threads = planned_threads() if kernel.product else 0
+    dot = kernel.product
+    is_depthwise = dot is not None and all(dot.innermost in x.axes for x in dot.value.operands)
+    threads = planned_threads() if dot and not is_depthwise else 0
 
     def build() -> MachineKernel:
         if threads:
             product = schedule_product(kernel, target, aligned, threads)
             emitter = winograd_emitter(target, product, threads) or ProductEmitter(target, product)
             return _compiled(emitter.emit(), emitter, buffers, target)
+        if is_depthwise:
+            schedule = schedule_depthwise(kernel, target, aligned)
+            return _compiled(DepthwiseEmitter(target, schedule).emit(), schedule, buffers, target)
         schedule = schedule_loops(kernel, target, aligned)
         return _compiled(Emitter(target, schedule).emit(), schedule, buffers, target)
 

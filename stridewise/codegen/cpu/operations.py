@@ -108,8 +108,16 @@ def _to_bfloat16(value: Value) -> Value:
 
 
 def _float_extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """NaN wins. The inner choice is one instruction, and already lets a NaN in `b` through."""
-    return lambda a, b: a.ne(a).select(a, beats(a, b).select(a, b))
+    """NaN wins, and of two zeros the second."""
+
+    def extreme(a: Value, b: Value) -> Value:
+        if b.number is None or b.number != b.number:
+            # The inner choice is one instruction, and already lets a NaN in `b` through.
+            return a.ne(a).select(a, beats(a, b).select(a, b))
+        is_beaten = beats(b, a) if b.number else beats(b, a) | a.eq(b)
+        return is_beaten.select(b, a)
+
+    return extreme
 
 
 def _signs_differ(remainder: Value, divisor: Value) -> Value:

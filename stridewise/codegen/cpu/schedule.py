@@ -44,6 +44,8 @@ class Schedule:
     chunk: int = CHUNK
     # Across, with the vector loop inside the phases' loops, so that memory is read in order.
     in_strips: bool = False
+    # Row axes that a task has a block of, whose loops are inside the vector's.
+    inner: Sequence[tuple[Axis, int]] = ()
     transposed: Axis | None = None  # The axis along which `tiled` loads are contiguous.
     tiled: tuple[Expr, ...] = ()
     registers: frozenset[Buffer] = frozenset()
@@ -61,7 +63,7 @@ class Schedule:
     @property
     def blocks(self) -> list[tuple[Axis, int]]:
         """The axes that tasks divide among them, and how much of each one task has."""
-        blocks = [(axis, 1) for axis in self.outer]
+        blocks = [(axis, 1) for axis in self.outer] + [*self.inner]
         blocks += [(self.transposed, TILE[0])] if self.transposed else []
         return blocks + ([(self.vector, self.chunk)] if self.vector else [])
 
@@ -100,7 +102,7 @@ def schedule_loops(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
     ]
     outer = [axis for axis in kernel.rows if axis is not vector and axis not in unrolled[-2:]]
     width = min(lanes, next_power_of_two(longest))
-    schedule = Schedule(_by_stride(outer, kernel.stages), phases, width, vector)
+    schedule = Schedule(outermost_first(outer, kernel.stages), phases, width, vector)
     if vector is not None:
         _choose_blocking(schedule, vector, lanes)
     place_buffers(schedule, kernel.private, aligned)
@@ -170,15 +172,15 @@ def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
 
 
 def _ordered_phase(phase: Phase, lanes: int, along: bool) -> Phase:
-    axes = _by_stride(phase.axes, phase.stages)
+    axes = outermost_first(phase.axes, phase.stages)
     if along and axes:
         vector = min(reversed(axes), key=lambda axis: _cost(phase, axis, lanes))
         axes = (*[axis for axis in axes if axis is not vector], vector)
     return Phase(axes, phase.stages)
 
 
-def _by_stride(axes: Sequence[Axis], stages: Sequence[Stage]) -> tuple[Axis, ...]:
-    """Outermost first, going by the largest buffer."""
+def outermost_first(axes: Sequence[Axis], stages: Sequence[Stage]) -> tuple[Axis, ...]:
+    """Going by the largest buffer."""
     accesses = [access for stage in stages for access in (stage.write, *stage.reads)]
     accesses.sort(key=lambda access: -loops.points(symbolic.axes_of(access.address)))
 

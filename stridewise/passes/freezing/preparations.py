@@ -44,20 +44,20 @@ class Plain:
 
 @dataclasses.dataclass(frozen=True)
 class Panels:
-    """For `unpack`. The value's dimensions are put in `order`, and all but the first are merged."""
+    """For `unpack`. The value's dimensions are put in `order`, and the first become `rows`."""
 
     order: Order
+    rows: int
     per_word: int
 
     def layout(self, shape: Sizes) -> tuple[Sizes, Order]:
-        rows, *others = [shape[dim] for dim in self.order]
-        return _row_major(
-            -(-rows // PANEL), math.prod(others) // self.per_word, PANEL, self.per_word
-        )
+        steps = math.prod(shape) // self.rows // self.per_word
+        return _row_major(-(-self.rows // PANEL), steps, PANEL, self.per_word)
 
     def fill(self, target: Array, value: Array) -> None:
         # As integers, which NumPy moves faster than bfloat16, and whole words at a time.
         rows, word = value.transpose(self.order), f"u{value.itemsize * self.per_word}"
+        rows = rows if len(rows) == self.rows else rows.reshape(self.rows, -1)
         for at, panel in enumerate(target.view(word)[..., 0]):
             part = rows[at * PANEL : (at + 1) * PANEL].view(f"u{value.itemsize}")
             panel[:, : len(part)] = np.ascontiguousarray(part).reshape(len(part), -1).view(word).T

@@ -14,6 +14,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.ops.algebra.packed import PANEL
 from stridewise.ir import index_maps, winograd
 from stridewise.ir.graph import Graph, Node
+from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
 from stridewise.passes.freezing.preparations import (
@@ -23,6 +24,7 @@ from stridewise.passes.freezing.preparations import (
     Preparation,
     WinogradPanels,
 )
+from stridewise.passes.graph.convolutions import is_tiling
 from stridewise.passes.graph.dead_nodes import remove_dead_nodes
 from stridewise.passes.graph.packed_factors import is_widening
 from stridewise.passes.graph.products import is_generated
@@ -122,8 +124,12 @@ class _Freezer:
         weight = call.inputs[1]
         if not (weight in self._fixed or self._is_part(weight)):
             return None
-        rule = {"matmul": self._matrix, "convolution": self._filters}.get(call.callee or "")
-        factor = rule(call, _unwidened(weight)) if rule else self._transposed_filters(call, weight)
+        rule = {
+            "matmul": self._matrix,
+            "convolution": self._filters,
+            "convolution_input_gradient": self._transposed_filters,
+        }.get(call.callee or "")
+        factor = rule(call, _unwidened(weight)) if rule else None
         return factor and self.new.convert(factor, weight.dtype)
 
     def _is_part(self, node: Node) -> bool:
@@ -139,7 +145,7 @@ class _Freezer:
         """One row uses each weight once, and reads it where it is as fast as memory allows."""
         if len(weight.shape) != 2 or call.inputs[0].shape[-2] == 1:
             return None
-        return self._in_panels(weight, (1, 0))
+        return self._in_panels(weight, (1,), (0,))
 
     def _filters(self, call: Node, weight: Node) -> Node | None:
         kernel = call.attrs["kernel"]
@@ -149,24 +155,28 @@ class _Freezer:
         if groups > 1 and weight.shape[0] // groups % PANEL:
             return None
         tile = self._uses_winograd and _winograd_tile(kernel, weight)
-        return self._in_panels(weight, (0, *taps, 1), tile)
+        return self._in_panels(weight, (0,), (*taps, 1), tile)
 
     def _transposed_filters(self, call: Node, weight: Node) -> Node | None:
-        if call.callee != "convolution_input_gradient" or weight.shape[1] == 1:
-            return None
-        return self._in_order(weight, (0, *range(2, len(weight.shape)), 1))
+        kernel, taps = call.attrs["kernel"], range(2, len(weight.shape))
+        images = call.inputs[0].shape, kernel.results[0].shape
+        if weight.shape[1] % PANEL == 0 and is_tiling(
+            kernel.attrs["geometry"], _sizes(weight)[2:], *images
+        ):
+            return self._in_panels(weight, (*taps, 1), (0,))
+        return None if weight.shape[1] == 1 else self._in_order(weight, (0, *taps, 1))
 
     def _in_order(self, weight: Node, dims: tuple[int, ...]) -> Node | None:
         order = tuple([dim for dim in dims if weight.shape[dim] != 1])
         return None if order == weight.order else self._input(weight, Plain(order))
 
-    def _in_panels(self, weight: Node, order: tuple[int, ...], tile: int = 0) -> Node | None:
-        """`order` has the dimension of the outputs, and then those of the sum."""
-        rows, *summed = [_sizes(weight)[dim] for dim in order]
-        if rows < LEAST_COLUMNS or (depth := math.prod(summed)) < LEAST_DEPTH:
+    def _in_panels(self, weight: Node, kept: Order, summed: Order, tile: int = 0) -> Node | None:
+        sizes, order = _sizes(weight), (*kept, *summed)
+        rows, depth = (math.prod(sizes[dim] for dim in dims) for dims in (kept, summed))
+        if rows < LEAST_COLUMNS or depth < LEAST_DEPTH:
             return None
-        per_word = 2 if weight.dtype is dtypes.bfloat16 and summed[-1] % 2 == 0 else 1
-        inputs = [self._input(weight, Panels(order, per_word))]
+        per_word = 2 if weight.dtype is dtypes.bfloat16 and sizes[summed[-1]] % 2 == 0 else 1
+        inputs = [self._input(weight, Panels(order, rows, per_word))]
         inputs += [self._input(weight, WinogradPanels(tile))] if tile else []
         attrs: dict[str, Any] = {"per_word": per_word, "group": 0, "tile": tile}
         matrix = self.new.add("unpack", inputs, (rows, depth), weight.dtype, **attrs)

@@ -62,6 +62,13 @@ def expand_convolutions(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def is_tiling(geometry: Geometry, taps: Sequence[int], small: Shape, large: Shape) -> bool:
+    """Whether the filters cover the larger image just once, as they do to upsample it."""
+    is_plain = {*geometry.dilation, geometry.groups} == {1} and not any(geometry.padding)
+    is_covered = all(a * count == b for a, count, b in zip(small[2:], taps, large[2:]))
+    return is_plain and geometry.stride == tuple(taps) and max(taps) > 1 and is_covered
+
+
 def _image_order(shape: Shape, by_pixels: bool) -> Order:
     """Channels-first if vectors hold neighbouring pixels, and otherwise channels-last."""
     dims = range(len(shape)) if by_pixels else (0, *range(2, len(shape)), 1)
@@ -101,6 +108,8 @@ class Expansion:
     def by_input(self, y: Node, weight: Node, shape: Shape) -> Node:
         """Pixels that lie a stride apart meet the same taps, so each such set is a convolution."""
         graph, geometry, by_pixels = self.graph, self.geometry, self._goes_by_pixels(shape)
+        if is_tiling(geometry, self.taps, y.shape, shape) and not by_pixels:
+            return self._tiled(y, weight, shape)
         # With one position any stride is as good, and a long one leaves each pixel a single tap.
         strides = [
             max(size + margin, stride)
@@ -131,6 +140,22 @@ class Expansion:
             places = [first + p * stride for first, p, stride in zip(phase, at[2:], strides)]
             result = graph.like(result, "update", [result, part], map=(*at[:2], *places))
         return result
+
+    def _tiled(self, y: Node, weight: Node, shape: Shape) -> Node:
+        """Each pixel comes from one tap at one position, so a single product gives them all."""
+        graph, taps = self.graph, [Slide(1, count, 0, 1, 1) for count in self.taps]
+        pixels = [Slide(count, 1, 0, 1, 1) for count in y.shape[2:]]
+        pairs = itertools.chain(*zip(self.position_dims, self.tap_dims))
+        product = sum_of_products(
+            graph,
+            self._patches(laid_out(graph, y, _image_order(y.shape, False)), pixels, OUTPUT),
+            self._filters(weight if weight.is_packed else self._for_vectors(weight, INPUT), taps),
+            [OUTPUT],
+            (SAMPLE, *pairs, INPUT),
+        )
+        sample, channel, *places = index_maps.coordinates(shape)
+        positions, offsets = zip(*map(symbolic.divide, places, self.taps))
+        return view(graph, product, shape, (sample, 0, 0, channel, *positions, *offsets))
 
     def _goes_by_pixels(self, shape: Shape) -> bool:
         """Whether a result has too few channels to fill vectors, which then run along its rows."""

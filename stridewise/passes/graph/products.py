@@ -129,7 +129,7 @@ def laid_out(graph: Graph, node: Node, dims: Sequence[int]) -> Node:
 
 
 def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:
-    """A `dot`, if tiles can use each loaded element many times. Otherwise ordinary loops."""
+    """A `dot`, if each loaded element can be used many times. Otherwise ordinary loops."""
     shape = index_maps.common_shape(a.shape, b.shape)
     dims = [dim for dim in dims if shape[dim] != 1]
     kept = [dim for dim in order if dim not in dims and shape[dim] != 1]
@@ -138,6 +138,8 @@ def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: 
     if kept and 1 in (a.shape[kept[-1]], b.shape[kept[-1]]) and not is_short:
         return graph.dot(a, b, dims, order)
     if isinstance(length, int) and length <= MOST_UNROLLED:
+        if kept and not is_short and a.order[-1] == b.order[-1] == kept[-1]:
+            return graph.dot(a, b, dims, order)  # A depthwise filter.
         return _unrolled(graph, a, b, dims, tuple(kept))
     a, b = broadcast(graph, a, shape), broadcast(graph, b, shape)
     is_along_rows = not kept or a.order[-1] in dims
