@@ -1,5 +1,6 @@
 """Comparisons with PyTorch, JAX and the inference engines.
 
 `python -m benchmarks` runs the kernel and model suites. `kernels`, `models`, `training`, `matmul`,
-`inference`, `scaling`, `torch_backend`, `capture` and `eager` also run alone, with `python -m`.
+`inference`, `quantized`, `language`, `scaling`, `torch_backend`, `capture` and `eager` also run
+alone, with `python -m`.
 """

@@ -21,16 +21,22 @@ def ceiling(nbytes):
     """Bytes per second of the best of a copy and a triad, with plain or streaming stores."""
     with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
         rivals = itertools.product((2, 3), (False, True))
-        return max(_rate(pool, nbytes, arrays, streaming) for arrays, streaming in rivals)
+        return max(_rate(pool, nbytes, rival[0], _library(*rival)) for rival in rivals)
 
 
-def _rate(pool, nbytes, arrays, streaming):
+def reading_ceiling(nbytes):
+    """Bytes per second of only reading, by the best number of streams for each core."""
+    with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+        return max(_rate(pool, nbytes, arrays, _reader(arrays)) for arrays in (1, 2, 4, 8))
+
+
+def _rate(pool, nbytes, arrays, library):
     length = max(nbytes // (4 * arrays * CORES * PAGE), 1) * PAGE
     moved = 4 * arrays * CORES * length
     repeats = max(BYTES_PER_TRIAL // moved, 1)
     blocks = [stridewise.ones(max(arrays * length, 16 * PAGE)) for _ in range(CORES)]
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    kernel = signature(_library(arrays, streaming).address("stream"))
+    kernel = signature(library.address("stream"))
 
     def trial():
         list(pool.map(lambda block: kernel(block.data_ptr(), length, repeats), blocks))
@@ -41,12 +47,29 @@ def _rate(pool, nbytes, arrays, streaming):
 @functools.cache
 def _library(arrays, streaming):
     """`a = b` for two arrays, and `a = b + 3 * c` for three. They lie end to end, aligned."""
+
+    def step(function, vector, a, b, c):
+        value = b.load(vector) if arrays == 2 else b.load(vector) + 3 * c.load(vector)
+        hint = ", !nontemporal !{i32 1}" if streaming else ""
+        function.do(f"store {value}, {a}, align {4 * vector.lanes}{hint}")
+
+    return _sweep(3, step)
+
+
+@functools.cache
+def _reader(arrays):
+    def step(function, vector, *places):
+        for place in places:
+            function.emit(vector, f"load volatile {vector}, {place}, align 4")
+
+    return _sweep(arrays, step)
+
+
+def _sweep(arrays, step):
+    """A kernel that calls `step` with the address of each vector in each array."""
     module, vector = Module(host()), F32.times(host().vector_bits // 32)
     function = module.define("stream", VOID, block=POINTER, length=I64, repeats=I64)
     block, length, repeats = function.parameters
     with function.loop(0, repeats), function.loop(0, length, vector.lanes) as position:
-        a, b, c = (block.offset(position + length * array, F32) for array in range(3))
-        value = b.load(vector) if arrays == 2 else b.load(vector) + 3 * c.load(vector)
-        hint = ", !nontemporal !{i32 1}" if streaming else ""
-        function.do(f"store {value}, {a}, align {4 * vector.lanes}{hint}")
+        step(function, vector, *(block.offset(position + length * n, F32) for n in range(arrays)))
     return jit.Library(jit.object_code(str(module), host()), ["stream"])

@@ -30,7 +30,9 @@ class Engine:
 
     def variants(self, workload):
         """The sets of options to try for a workload. The fastest one counts."""
-        return [{}, *getattr(workload, "variants", {}).get(self.name, ())]
+        always = workload.options(self) if hasattr(workload, "options") else {}
+        further = getattr(workload, "variants", {}).get(self.name, ())
+        return [always | options for options in ({}, *further)]
 
     def bind(self, workload, arrays, options):
         """A call that runs the workload to completion."""
@@ -72,7 +74,7 @@ class Stridewise(StridewiseEager):
         return self.library.compile(function)
 
     def inspect(self, workload, arrays):
-        function, tensors = workload.bind(self.library, arrays)
+        function, tensors = workload.bind(self.library, arrays, **self.variants(workload)[0])
         report = self.in_mode(workload, self.library.explain(function))(*tensors)
         return {name: len(getattr(report, name)) for name in ("kernels", "breaks", "fallbacks")}
 
@@ -113,17 +115,30 @@ class OnnxRuntime(Engine):
 
     def bind(self, workload, arrays, options):
         path, inputs = onnx_files.exported(workload, arrays)
-        return self.session(onnx_files.fused(path) if options.get("fused") else path, inputs)
-
-    def session(self, path, inputs):
         self.library.disable_telemetry_events()
+        path = self.convert(
+            onnx_files.fused(path) if options.get("fused") else path, workload, arrays
+        )
         settings = self.library.SessionOptions()  # Every optimization is on already.
         settings.intra_op_num_threads = CORES
         session = self.library.InferenceSession(path, settings, ["CPUExecutionProvider"])
         return functools.partial(session.run, None, inputs)
 
+    def convert(self, path, workload, arrays):
+        return path
+
     def to_numpy(self, result):
         return result
+
+
+class DynamicInt8(OnnxRuntime):
+    def convert(self, path, workload, arrays):
+        return onnx_files.quantized(path)
+
+
+class StaticInt8(OnnxRuntime):
+    def convert(self, path, workload, arrays):
+        return onnx_files.quantized(path, workload.calibration(arrays))
 
 
 class OpenVino(Engine):
@@ -197,6 +212,8 @@ ENGINES = {
         FrozenInductor("frozen", "torch"),
         Jax("jax.jit", "jax"),
         OnnxRuntime("onnxruntime", "onnxruntime"),
+        DynamicInt8("onnxruntime.dynamic", "onnxruntime"),
+        StaticInt8("onnxruntime.static", "onnxruntime"),
         OpenVino("openvino", "openvino"),
     )
 }

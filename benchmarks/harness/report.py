@@ -97,13 +97,17 @@ def faults(rows):
     for row in rows:
         problems = list(row["failures"].items())
         for name, result in row["engines"].items():
-            if not result["error"] <= TOLERANCE:
+            if not result["error"] <= _tolerance(row):
                 problems.append((name, f"relative error {result['error']:.1e}"))
             for kind in ("breaks", "fallbacks"):
                 if result.get(kind):
                     problems.append((name, f"{result[kind]} {kind}"))
         found += [f"{_label(row)}, {name}: {problem}" for name, problem in problems]
     return found
+
+
+def _tolerance(row):
+    return row.get("tolerance", TOLERANCE)
 
 
 def table(header, lines):
@@ -153,13 +157,17 @@ def _sections(rows):
     if weighed := [row for row in rows if any(map(_peak, row["engines"].values()))]:
         yield "Peak resident MB above the inputs:"
         yield _by_engine(weighed, lambda row, result: _peak(result))
+    if rounded := [row for row in rows if _tolerance(row) > TOLERANCE]:
+        yield "Relative error of the workloads in fewer bits. Their ceiling is still float32's:"
+        yield _by_engine(rounded, lambda row, result: f"{result['error']:.2g}", allowed=_tolerance)
     if means := speedups(rows):
         yield "Geometric mean of our compiled speed, without the fixed size:"
         lowest = speedups(rows, min)
         lines = [f"- {means[name]:.2f}x {name} (lowest {lowest[name]:.2f}x)" for name in means]
         yield "\n".join([*lines, *_verdicts(rows)])
     problems = [f"- FAULT: {fault}" for fault in faults(rows)]
-    yield "\n".join(problems) or f"Every result is within {TOLERANCE} of the float64 reference."
+    allowed = "what is allowed" if rounded else TOLERANCE
+    yield "\n".join(problems) or f"Every result is within {allowed} of the float64 reference."
 
 
 def _not_held(rows):

@@ -17,6 +17,7 @@ from benchmarks.harness.engines import ENGINES, OURS, USUAL_ENGINES
 from stridewise.bench.measures import ROUNDS, alternate
 from stridewise.bench.workloads import cases
 
+RESULTS = Path(__file__).parents[1] / "results"
 ON_REQUEST = ("tiny", "odd")  # Sizes that a plain run leaves out.
 STREAMING_BYTES = 2**20  # A workload that moves less is not bound by memory.
 
@@ -59,7 +60,7 @@ def _parser(workloads, description, engines):
     parser.add_argument("--rounds", type=positive)
     parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2")
     parser.add_argument("--cache", type=Path, help="a folder that keeps what the peers compile")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results")
+    parser.add_argument("--output", type=Path, default=RESULTS)
     return parser
 
 
@@ -122,6 +123,8 @@ class Contest:
         nbytes, flops, precision = self._write_arrays(workload, size)
         results, failures = {}, {}
         for name, run in self.processes.items():
+            if name in getattr(workload, "skipped_engines", ()):
+                continue
             try:
                 paths = self.inputs_path, self.expected_path
                 results[name] = run(worker.prepare, name, workload, *paths)
@@ -141,6 +144,7 @@ class Contest:
             "ceiling": self.gauge(bandwidth.ceiling, nbytes) if nbytes >= STREAMING_BYTES else None,
             "flops": flops,
             "flops_ceiling": self.gauge(arithmetic.ceiling, precision) if flops else None,
+            "tolerance": getattr(workload, "tolerance", report.TOLERANCE),
             "avx2": self.avx2,
             "engines": results,
             "failures": failures,

@@ -32,7 +32,7 @@ def prepare(name, workload, inputs_path, expected_path):
     for variant, options in enumerate(engine.variants(workload)):
         calls[variant] = engine.bind(workload, inputs, options)
         first_call, result = timed(calls[variant])
-        error = _worst_error(engine.to_numpy(result), expected)
+        error = worst_error(workload, engine.to_numpy(result), expected)
         facts[variant] = {"options": options, "first_call": first_call, "error": error}
         for _ in range(2):  # An engine may specialise further on its next calls.
             calls[variant]()
@@ -71,5 +71,6 @@ def _peak_resident_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _worst_error(actual, expected):
-    return max(map(relative_error, actual, expected)) if len(actual) == len(expected) else math.inf
+def worst_error(workload, actual, expected):
+    error = getattr(workload, "error", relative_error)
+    return max(map(error, actual, expected)) if len(actual) == len(expected) else math.inf

@@ -30,7 +30,7 @@ def encoder_layer(torch, width, heads):
         def forward(self, x, mask):
             batch, length, _ = x.shape
             query, key, value = (
-                projection(x).view(batch, length, heads, -1).transpose(1, 2)
+                projection(x).view(batch, length, heads, width // heads).transpose(1, 2)
                 for projection in (self.query, self.key, self.value)
             )
             mixed = functional.scaled_dot_product_attention(query, key, value, mask)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 import stridewise
-from benchmarks.workloads import networks
+from benchmarks.workloads import deployed_networks, networks
 from stridewise import nn
 from stridewise.bench.workloads import Random, Workload
 
@@ -15,6 +16,16 @@ TINY, USUAL, ODD = "tiny", "usual", "odd"
 LEARNING_RATE = 0.1
 # With the usual epsilon, a gradient that is only rounding error would take a whole step.
 ADAMW = {"lr": 1e-3, "eps": 1e-5, "betas": (0.9, 0.999), "weight_decay": 0.01}
+# Where the published weights of GPT-2 and BERT are named otherwise than our layers.
+RENAMED = {
+    r"^embeddings\.LayerNorm": "norm",
+    r"^(transformer|embeddings|encoder)\.|attention\.self\.": "",
+    r"attention\.output\.dense": "mix",
+    r"attention\.output\.LayerNorm": "mix_norm",
+    r"intermediate\.dense": "up",
+    r"output\.dense": "down",
+    r"output\.LayerNorm": "down_norm",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Model(Workload):
     network: Callable
     pretrained: str | None = None  # Its weights serve every size but the tiny one.
     variants: Mapping = dataclasses.field(default_factory=dict)  # Further options, by engine.
+    skipped_engines: tuple[str, ...] = ()
 
     def arrays(self, size):
         dimensions, random = self.dimensions[size], Random()
@@ -103,11 +115,30 @@ class Training(Model):
         return Workload.least_bytes(self, inputs, outputs) + moments
 
 
+class InBfloat16(Model):
+    """Weights and arguments are rounded beforehand, except for the reference."""
+
+    tolerance = 0.05
+
+    def options(self, engine):
+        return {"bfloat16": True}
+
+    def bind(self, torch, arrays, bfloat16=False):
+        network, (x,) = super().bind(torch, arrays)
+        if bfloat16:
+            network, x = network.bfloat16(), x.bfloat16()
+        return lambda x: network(x).float(), [x]
+
+    def least_bytes(self, inputs, outputs):
+        return super().least_bytes(inputs, outputs) // 2
+
+
 def published_weights(repository, blanks):
     from huggingface_hub import hf_hub_download
 
     stored = stridewise.load(hf_hub_download(repository, "model.safetensors"))
-    stored = {name.removeprefix("transformer."): weight for name, weight in stored.items()}
+    for published, ours in RENAMED.items():
+        stored = {re.sub(published, ours, name): weight for name, weight in stored.items()}
     # GPT-2's linear layers are stored as (in, out), and nn.Linear is (out, in).
     return [
         (stored[name].t().contiguous() if ".c_" in name else stored[name]).numpy()
@@ -145,6 +176,15 @@ def mlp_training(torch, network, **options):
 def block_training(torch, network, **options):
     optimizer = torch.optim.AdamW(network.parameters(), **ADAMW, **options)
     return _training_step(network, torch.nn.functional.mse_loss, optimizer)
+
+
+def mobile_block_training(torch, network):
+    optimizer = torch.optim.SGD(network.parameters(), LEARNING_RATE)
+    return _training_step(network, torch.nn.functional.mse_loss, optimizer)
+
+
+def mlp_bfloat16(torch, network):
+    return network
 
 
 def block_inference(torch, network):
@@ -186,6 +226,14 @@ def resnet18(torch, network):
 
 def _examples(random, batch, _, features, width, depth, classes):
     return [random.normal(batch, features), random.generator.integers(classes, size=batch)]
+
+
+def _features(random, batch, _, features, *widths):
+    return [random.normal(batch, features)]
+
+
+def _maps_and_targets(random, batch, side, channels, *_):
+    return list(random.normal(2, batch, channels, side, side))
 
 
 def _sequences(random, batch, length, width, heads):
@@ -298,5 +346,26 @@ MODELS = (
         networks.resnet,
         "timm/resnet18.a1_in1k",
         LAYOUTS,
+    ),
+)
+
+# These have no version in JAX.
+FURTHER_MODELS = (
+    Training(
+        mobile_block_training,
+        _maps_and_targets,
+        three_sizes((2, 7, 3, 3, 2, 1), (16, 28, 32, 32, 6, 1), (7, 37, 20, 20, 5, 1)),
+        deployed_networks.inverted_residual,
+        variants=LAYOUTS,
+        skipped_engines=("jax.jit",),
+    ),
+    InBfloat16(
+        mlp_bfloat16,
+        _features,
+        three_sizes(
+            (5, 1, 19, 21, 2, 3), (256, 1, 1024, 2048, 2, 1024), (75, 1, 301, 1437, 3, 213)
+        ),
+        networks.mlp,
+        skipped_engines=("jax.jit",),
     ),
 )

@@ -9,11 +9,14 @@ from benchmarks.harness import report, suite
 from benchmarks.harness.engines import ENGINES, OURS
 from benchmarks.workloads.inference_workloads import INFERENCE
 from benchmarks.workloads.matmul_workloads import PRODUCTS
-from benchmarks.workloads.model_workloads import MODELS
+from benchmarks.workloads.model_workloads import FURTHER_MODELS, MODELS
 from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_WRITES
 from stridewise.bench.measures import relative_error
 
-BY_NAME = {workload.name: workload for workload in (*MODELS, *INFERENCE, *ATTENTION, *CACHE_WRITES)}
+BY_NAME = {
+    workload.name: workload
+    for workload in (*MODELS, *FURTHER_MODELS, *INFERENCE, *ATTENTION, *CACHE_WRITES)
+}
 
 
 @pytest.mark.parametrize("workload", BY_NAME.values(), ids=BY_NAME)
@@ -25,7 +28,8 @@ def test_engines_compute_the_same(name, workload):
     for options in engine.variants(workload):
         actual = engine.to_numpy(engine.bind(workload, inputs, options)())
         assert len(actual) == len(expected)
-        assert max(map(relative_error, actual, expected)) <= report.TOLERANCE
+        tolerance = getattr(workload, "tolerance", report.TOLERANCE)
+        assert max(map(relative_error, actual, expected)) <= tolerance
 
 
 @pytest.mark.skipif(not ENGINES["jax.jit"].is_installed, reason="needs JAX")
