@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import stridewise
-from benchmarks import bandwidth
-from benchmarks.harness import llama_cpp, processes, report, suite
+from benchmarks.harness import bandwidth, llama_cpp, processes, report, suite
 from benchmarks.workloads import language_workloads as workloads, samples
 from benchmarks.workloads.language_workloads import PROMPT, TOKENS
 from stridewise.bench.measures import ROUNDS, alternate, duration

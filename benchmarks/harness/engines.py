@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from benchmarks.bandwidth import CORES
 from benchmarks.harness import onnx_files
+from benchmarks.harness.bandwidth import CORES
 from stridewise.codegen.cpu.target import host
 
 

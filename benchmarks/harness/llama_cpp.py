@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from benchmarks.bandwidth import CORES
+from benchmarks.harness.bandwidth import CORES
 from benchmarks.harness.processes import KEEP_MEMORY
 
 PROGRAMS = ("llama-bench", "llama-quantize")

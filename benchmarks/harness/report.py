@@ -6,7 +6,7 @@ import json
 import platform
 import statistics
 
-from benchmarks.bandwidth import CORES
+from benchmarks.harness.bandwidth import CORES
 from benchmarks.harness.engines import ENGINES, OURS
 from stridewise import __version__
 from stridewise.bench.measures import duration
@@ -28,7 +28,7 @@ def save(stem, rows):
     stem.with_suffix(".md").write_text(text + "\n")
     ratios = {_label(row): peers for row in rows if (peers := _peer_ratios(row))}
     if ratios and importlib.util.find_spec("matplotlib"):
-        from benchmarks import chart
+        from benchmarks.harness import chart
 
         chart.draw(stem.with_suffix(".png"), ratios, summary["machine"]["processor"])
     return text

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import arithmetic, bandwidth
-from benchmarks.harness import processes, report, worker
+from benchmarks.harness import arithmetic, bandwidth, processes, report, worker
 from benchmarks.harness.engines import ENGINES, OURS, USUAL_ENGINES
 from stridewise.bench.measures import ROUNDS, alternate
 from stridewise.bench.workloads import cases

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import stridewise
-from benchmarks import bandwidth, language
+from benchmarks import language
+from benchmarks.harness import bandwidth
 from benchmarks.harness.llama_cpp import PROGRAMS, LlamaCpp
 from benchmarks.workloads import language_workloads as workloads
 from benchmarks.workloads.language_workloads import DECODING, PROMPT, TOKENS

@@ -4,8 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import arithmetic
-from benchmarks.harness import report, suite
+from benchmarks.harness import arithmetic, report, suite
 from benchmarks.harness.engines import ENGINES, OURS
 from benchmarks.workloads.inference_workloads import INFERENCE
 from benchmarks.workloads.matmul_workloads import PRODUCTS

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from benchmarks.bandwidth import CORES
+from benchmarks.harness.bandwidth import CORES
 from stridewise.bench.measures import timed
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.llvm import F32, F64, I64, POINTER, VOID, Module, Variable
