@@ -81,7 +81,8 @@ class Stridewise(StridewiseEager):
 
 class PyTorch(Engine):
     avx2_switches: ClassVar = {
-        "ATEN_CPU_CAPABILITY": "avx2",  # Inductor follows it.
+        "ATEN_CPU_CAPABILITY": "avx2",  # Inductor's intrinsics follow it.
+        "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",  # Or the C++ compiler widens its plain loops.
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     }
