@@ -64,6 +64,7 @@ from stridewise.eager.ops.python.symbolic import (
     SymFloat as SymFloat,
     SymInt as SymInt,
 )
+from stridewise.eager.ops.quantized import grids as _grids
 from stridewise.eager.runtime.generator import (
     Generator as Generator,
     default_generator as default_generator,
@@ -101,6 +102,7 @@ device = _devices.Device
 dtype = _dtypes.DType
 layout = _layout.Layout
 memory_format = _layout.MemoryFormat
+qscheme = _grids.QScheme
 
 bool = _dtypes.bool_
 short, int, long = int16, int32, int64
@@ -116,6 +118,11 @@ contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format
 channels_last = memory_format.channels_last
 channels_last_3d = memory_format.channels_last_3d
+per_tensor_affine = qscheme.per_tensor_affine
+per_tensor_symmetric = qscheme.per_tensor_symmetric
+per_channel_affine = qscheme.per_channel_affine
+per_channel_symmetric = qscheme.per_channel_symmetric
+per_channel_affine_float_qparams = qscheme.per_channel_affine_float_qparams
 
 _namespace.install(globals())
 _moved.install()

@@ -19,6 +19,8 @@ from stridewise.eager.core.spec import Size, make_spec
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.ops.python.placement import TypedStorage
+from stridewise.eager.ops.quantized.grids import QScheme
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Parameter
@@ -45,6 +47,12 @@ def rebuild_tensor(
         return wrap(storage, spec, offset, cls=subclass or Tensor).requires_grad_(requires_grad)
 
 
+def rebuild_quantized(
+    levels: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None
+) -> Tensor:
+    return assemble(levels, scale, zero_point, axis)
+
+
 def rebuild_storage(contents: bytes | int, device: str) -> Storage:
     """From little-endian bytes, or on the meta device from their number."""
     if isinstance(contents, int):
@@ -63,6 +71,7 @@ _CONSTANTS: dict[str, tuple[type, Any, Any]] = {
     "size": (Size, Size, tuple),
     "layout": (Layout, Layout.__getitem__, lambda layout: layout.name),
     "memory_format": (MemoryFormat, MemoryFormat.__getitem__, lambda order: order.name),
+    "qscheme": (QScheme, QScheme.__getitem__, lambda scheme: scheme.name),
 }
 _KINDS = {entry[0]: kind for kind, entry in _CONSTANTS.items()}
 
@@ -104,6 +113,10 @@ def _reduce_tensor(tensor: Tensor, protocol: int) -> Reduced:
     return rebuild_tensor, arguments, tensor.__getstate__()
 
 
+def _reduce_quantized(tensor: QuantizedTensor, protocol: int) -> Reduced:
+    return rebuild_quantized, (tensor._levels, *tensor._grid), vars(tensor) or None
+
+
 def _state_of(tensor: Tensor) -> Any:
     """What users and subclasses have added, in the form that `pickle` restores by default."""
     attributes, slots = cast(Any, object.__getstate__(tensor))
@@ -131,5 +144,7 @@ for _owner, _name, _method in (
     (Tensor, "__reduce_ex__", _reduce_tensor),
     (Tensor, "__getstate__", _state_of),
     (Tensor, "__deepcopy__", _copy_tensor),
+    (QuantizedTensor, "__reduce_ex__", _reduce_quantized),
+    (QuantizedTensor, "__deepcopy__", None),  # So `copy` goes by way of the parts.
 ):
     setattr(_owner, _name, _method)

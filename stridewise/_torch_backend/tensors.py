@@ -24,8 +24,8 @@ optimization_hint = getattr(symbolic_shapes, "optimization_hint", None) or symbo
 
 DTYPES = {
     getattr(torch, each.name): each
-    for each in vars(dtypes).values()
-    if isinstance(each, dtypes.DType) and not each.is_complex and each not in dtypes.LIMITED
+    for each in dtypes.ALL
+    if not each.is_complex and each not in dtypes.LIMITED
 }
 SETTINGS: dict[Any, Any] = {
     **DTYPES,

@@ -16,6 +16,8 @@ from stridewise.eager.core import dtypes, overrides
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.hints import Device, DType, Layout, MemoryFormat, Size, Tensor
 from stridewise.eager.ops.python.placement import TypedStorage
+from stridewise.eager.ops.quantized.grids import QScheme
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor, unsupported
 from stridewise.eager.runtime.memory import ALIGNMENT, Array
 from stridewise.eager.runtime.sharing import elements_of
 from stridewise.nn.parameter import Buffer, Parameter
@@ -116,7 +118,7 @@ class _Pickler(pickle._Pickler):
         return self.storages.setdefault(storage, entry)
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if type(obj) in (DType, MemoryFormat):
+        if type(obj) in (DType, MemoryFormat, QScheme):
             obj = _name("torch", obj.name)
         elif obj is Tensor:
             obj = _name("torch", "Tensor")
@@ -135,6 +137,8 @@ class _Pickler(pickle._Pickler):
             return _name("torch", "device"), (str(obj),)
         if kind is Layout:
             return _name("torch.serialization", "_get_layout"), (f"torch.{obj.name}",)
+        if kind is QuantizedTensor:
+            return self._reduce_quantized(obj)
         if issubclass(kind, Tensor) and kind.__reduce_ex__ is Tensor.__reduce_ex__:
             with overrides.suspended():
                 return self._reduce_tensor(obj)
@@ -151,6 +155,23 @@ class _Pickler(pickle._Pickler):
         build, arguments = self._reduce_plain(tensor)
         if state or kind not in (Tensor, Buffer):
             return _name("torch._tensor", "_rebuild_from_type_v2"), (build, kind, arguments, state)
+        return build, arguments
+
+    def _reduce_quantized(self, tensor: QuantizedTensor) -> Reduced:
+        if tensor.is_meta:
+            raise unsupported("saving from the meta device in PyTorch's format")
+        levels, (scale, zero_point, axis) = tensor._levels, tensor._grid
+        if axis is None:
+            grid: Reduced = QScheme.per_tensor_affine, scale.item(), zero_point.item()
+        else:  # PyTorch tells the two schemes apart by the zero points.
+            grid = QScheme.per_channel_affine, scale.contiguous(), zero_point.contiguous(), axis
+        storage, offset = TypedStorage(levels._storage, tensor.dtype), levels._offset
+        layout = offset if levels.numel() else 0, levels._spec.shape, levels._spec.strides
+        build = _name("torch._utils", "_rebuild_qtensor")
+        arguments: Reduced = storage, *layout, grid, False, OrderedDict()
+        if state := vars(tensor):
+            typed = build, Tensor, arguments, state
+            return _name("torch._tensor", "_rebuild_from_type_v2"), typed
         return build, arguments
 
     def _reduce_plain(self, tensor: Tensor) -> Reduced:

@@ -19,6 +19,8 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Device, DType, Size, Tensor
+from stridewise.eager.ops.quantized.grids import QScheme
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
 from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Buffer, Parameter
 from stridewise.serialization.container import METADATA, Entry
@@ -32,7 +34,7 @@ from stridewise.serialization.storages import (
     view_of,
 )
 
-VERSION = 1
+VERSION = 2  # It adds what is quantized. A file without any of that is written as version 1.
 VERSION_KEY, TREE_KEY, TENSORS_KEY = "stridewise.version", "stridewise.tree", "stridewise.tensors"
 
 COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": Size}
@@ -46,6 +48,7 @@ ATOMS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "dtype": (DType, lambda dtype: dtype.name, dtypes.named),
     "device": (Device, str, Device),
+    "qscheme": (QScheme, lambda scheme: scheme.name, QScheme.__getitem__),
 }
 TAGS = {kind: tag for tag, kind in (COLLECTIONS | MAPPINGS).items()}
 TAGS |= {atom[0]: tag for tag, atom in ATOMS.items()}
@@ -67,7 +70,8 @@ def flatten(value: object) -> tuple[dict[str, str], dict[str, Array]]:
             "cannot save as safetensors a value that contains itself or is nested so deeply"
         ) from None
     tensors = json.dumps(encoder.store_tensors(), separators=(",", ":"))
-    return {VERSION_KEY: str(VERSION), TREE_KEY: tree, TENSORS_KEY: tensors}, encoder.arrays
+    metadata = {VERSION_KEY: str(encoder.version), TREE_KEY: tree, TENSORS_KEY: tensors}
+    return metadata, encoder.arrays
 
 
 def rebuild(metadata: dict[str, str], entries: dict[str, Entry], map_location: MapLocation) -> Any:
@@ -92,11 +96,14 @@ class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self._tensors: dict[Tensor, tuple[int, Path]] = {}
+        self.version = 1  # The first that has all that was encoded.
 
     def encode(self, value: Any, path: Path) -> Any:
         kind, tag = type(value), TAGS.get(type(value))
         if _is_native(value):
             return value
+        if kind in (QuantizedTensor, QScheme) or (kind is DType and value in dtypes.QUANTIZED):
+            self.version = 2
         if tag in ATOMS:
             return {tag: ATOMS[tag][1](value)}
         if kind is list or tag in COLLECTIONS:
@@ -109,7 +116,9 @@ class _Encoder:
         if kind is defaultdict and value.default_factory in DEFAULTS.values():
             return {"default_dict": [value.default_factory.__name__, self._pairs(value, path)]}
         if kind in (Tensor, Parameter, Buffer):
-            return {"tensor": self._tensors.setdefault(value, (len(self._tensors), path))[0]}
+            return {"tensor": self._position(value, path)}
+        if kind is QuantizedTensor:
+            return {"quantized": self._quantized(value, path)}
         if (kind is np.ndarray or isinstance(value, np.generic)) and is_plain(value.dtype):
             array = np.asarray(value)
             name = array.dtype.name if array.dtype.name in dtypes.EXTENSIONS else array.dtype.str
@@ -118,6 +127,15 @@ class _Encoder:
         if (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
             return {"namespace": self._pairs(vars(value), path)}
         raise _unsupported(value, path)
+
+    def _position(self, tensor: Tensor, path: Path) -> int:
+        return self._tensors.setdefault(tensor, (len(self._tensors), path))[0]
+
+    def _quantized(self, tensor: QuantizedTensor, path: Path) -> list[int | None]:
+        """No entry has the tensor's own name, or other readers would take levels for values."""
+        scale, zero_point, axis = tensor._grid
+        parts = {"int_repr": tensor._levels, "scale": scale, "zero_point": zero_point}
+        return [*[self._position(part, (*path, name)) for name, part in parts.items()], axis]
 
     def _pairs(self, mapping: dict[Any, Any], path: Path) -> list[list[Any]]:
         return [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in mapping.items()]
@@ -160,6 +178,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, tensors: list[Tensor], entries: dict[str, Entry]) -> None:
         self._tensors, self._entries = dict(enumerate(tensors)), entries
+        self._quantized: dict[tuple[Any, ...], Tensor] = {}
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -179,6 +198,10 @@ class _Decoder:
         match tag:
             case "tensor":
                 return self._tensors[body]
+            case "quantized":
+                levels, scale, zero_point = [self._tensors[at] for at in body[:-1]]
+                tensor = assemble(levels, scale, zero_point, axis=body[-1])
+                return self._quantized.setdefault(tuple(body), tensor)
             case "attributed":
                 mapping = OrderedDict(self._pairs(body[0]))
                 vars(mapping).update(self._pairs(body[1]))

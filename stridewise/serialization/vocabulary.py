@@ -19,6 +19,8 @@ from stridewise.eager.core import dtypes, overrides
 from stridewise.eager.core.tensor import wrap
 from stridewise.eager.hints import Device, DType, Layout, MemoryFormat, Sequence, Size, Tensor
 from stridewise.eager.ops.python.placement import TypedStorage
+from stridewise.eager.ops.quantized.grids import QScheme
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
 from stridewise.nn.parameter import Parameter
 from stridewise.serialization.storages import CorruptFile, counts, view_of
 from stridewise.serialization.tree import plain_dtype
@@ -28,6 +30,7 @@ STORAGE_DTYPES = {
     "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32",
     "Long": "int64", "Half": "float16", "BFloat16": "bfloat16", "Float": "float32",
     "Double": "float64", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32",
 }  # fmt: skip
 PLAIN_TENSOR = "Tensor"  # The class itself would let a file allocate as much as it likes.
 # Where to look for what PyTorch has in these modules, or in those inside them.
@@ -71,11 +74,27 @@ def _tensor_of_dtype(storage: LoadedStorage, *fields: Any) -> Tensor:
     return _tensor(storage, *fields[:5], *fields[6:], dtype=fields[5])
 
 
+def _quantized_tensor(
+    storage: LoadedStorage, offset: int, shape: Size, strides: Size, grid: Any, *unused: object
+) -> Tensor:
+    if not (isinstance(storage, LoadedStorage) and storage.dtype in dtypes.QUANTIZED):
+        raise CorruptFile("its pickle builds a quantized tensor on a storage of another kind")
+    levels = _tensor(storage, offset, shape, strides, dtype=dtypes.QUANTIZED[storage.dtype])
+    scheme, scale, zero_point, *rest = tuple.__iter__(grid)
+    if scheme is not QScheme.per_tensor_affine:
+        return assemble(levels, scale, zero_point, *rest)
+    if type(scale) is not float or type(zero_point) is not int or abs(zero_point) > 2**31:
+        raise CorruptFile("a quantized tensor has an impossible scale or zero point")
+    scale = levels.new_full((), scale, dtype=dtypes.float64)
+    return assemble(levels, scale, levels.new_full((), zero_point, dtype=dtypes.int64), None)
+
+
 def _tensor_of_class(build: Any, kind: Any, fields: Any, state: object) -> Tensor:
-    if not any(build is builder for builder in (_tensor, _tensor_of_dtype, _meta_tensor)):
+    builders = _tensor, _tensor_of_dtype, _meta_tensor, _quantized_tensor
+    if not any(build is builder for builder in builders):
         raise CorruptFile("its pickle builds a tensor from something else")
     plain: Tensor = build(*tuple.__iter__(fields))
-    if kind is PLAIN_TENSOR:
+    if kind is PLAIN_TENSOR or (kind is Tensor and plain.is_quantized):
         return _with_state(plain, state)
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         raise CorruptFile("its pickle gives a tensor a class that is no kind of Tensor")
@@ -95,7 +114,8 @@ def _parameter(data: Tensor, requires_grad: bool, hooks: object, state: object =
 
 def _with_state(tensor: Tensor, state: object) -> Tensor:
     if state is not None:
-        restore_state(tensor, state, reserved=dir(Tensor))
+        kind = QuantizedTensor if isinstance(tensor, QuantizedTensor) else Tensor
+        restore_state(tensor, state, reserved=dir(kind))
     return tensor
 
 
@@ -164,7 +184,8 @@ NUMPY: dict[str, Any] = {
 }
 TORCH: dict[str, Any] = {
     **{f"torch.{kind}Storage": dtypes.named(name) for kind, name in STORAGE_DTYPES.items()},
-    **{f"torch.{dtype.name}": dtype for dtype in dtypes.ALL},
+    **{f"torch.{dtype.name}": dtype for dtype in (*dtypes.ALL, *dtypes.QUANTIZED)},
+    **{f"torch.{scheme.name}": scheme for scheme in QScheme},
     **{f"torch.{order.name}": order for order in MemoryFormat},
     "torch.storage.UntypedStorage": dtypes.uint8,
     "torch.Size": lambda sizes: Size(tuple.__iter__(sizes)),
@@ -175,6 +196,7 @@ TORCH: dict[str, Any] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
+    "torch._utils._rebuild_qtensor": _quantized_tensor,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,

@@ -177,6 +177,7 @@ def of_each_dtype(are_for_storing):
         matrix().to(dtype)
         for name, dtype in sorted(vars(torch).items())
         if isinstance(dtype, torch.dtype)
+        and not name.startswith("q")  # No conversion makes a quantized tensor.
         and name.startswith(("float8", "uint16", "uint32", "uint64")) == are_for_storing
     ]
 

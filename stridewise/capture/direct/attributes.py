@@ -79,7 +79,7 @@ class Attributes:
         if id(owner) in self._guards.sources:
             if issubclass(kind, types.ModuleType):  # It cannot be given another.
                 self._guards.pin(table, f"the module {owner.__name__}")
-            elif not (issubclass(kind, Tensor) and id(table) in self._guards.sources):
+            elif not (natives.is_tensor(kind) and id(table) in self._guards.sources):
                 self._guards.read_field(owner, descriptor)
         return table
 

@@ -81,7 +81,7 @@ class Exposure:
             return [] if is_option or is_inert else self._callable(value)
         if _shows_address(kind, viewer):
             guards.guard_address(value)
-        if issubclass(kind, Tensor):
+        if natives.is_tensor(kind):
             return []
         guards.compare(value)
         if viewer is Viewer.OPERATOR and not _suits_operators(kind):
@@ -130,6 +130,9 @@ def _code_of(value: Any) -> frozenset[int]:
     """The code that whoever has the value can run."""
     if type(value) in (types.FunctionType, types.GeneratorType):
         return frozenset({id(getattr(value, "__code__", None) or value.gi_code)})
+    # Of a quantized tensor. Operators run the methods that it inherits on its parts too.
+    if issubclass(type(value), Tensor):
+        return summary_of(type(value)).codes - summary_of(Tensor).codes
     return summary_of(type(value)).codes if natives.is_mutable(type(value)) else frozenset()
 
 

@@ -147,7 +147,7 @@ class Guards:
         self.sources[id(value)] = source = Source(value, name, label)
         kind = type(value)
         self.guard_class(kind)
-        if issubclass(kind, Tensor):
+        if natives.is_tensor(kind):
             self._add_tensor(source)
         elif issubclass(kind, (tuple, frozenset)):  # It may also be a constant of some code.
             self.open(value)

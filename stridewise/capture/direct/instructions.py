@@ -17,7 +17,6 @@ from stridewise.capture.direct.exposure import Viewer
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.outside import follow_import
 from stridewise.capture.direct.script import NotProved
-from stridewise.eager.core.tensor import Tensor
 
 # A rule returns whether what Python code returns meanwhile reaches the stack unexamined.
 Rule = Callable[["Running", Instruction], object]
@@ -284,7 +283,7 @@ def _intrinsic(running: Running, instruction: Instruction) -> None:
 @rule("IS_OP")
 def _is(running: Running, instruction: Instruction) -> None:
     guards, (a, b) = running.guards, running.operands(instruction, 2)
-    if type(a) is not type(b) or issubclass(type(a), Tensor):  # Tensors are always told apart.
+    if type(a) is not type(b) or natives.is_tensor(type(a)):  # Tensors are always told apart.
         return
     if type(a) in (tuple, frozenset) and not (id(a) in guards.sources and id(b) in guards.sources):
         raise NotProved(f"whether two equal {type(a).__name__}s are one object is not guarded")

@@ -21,6 +21,8 @@ from stridewise.capture.compile.traces import is_same_number
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.spec import Size
+from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?efdFD" + np.typecodes["AllInteger"])
 NUMBERS = frozenset({bool, int, float, complex})
@@ -125,6 +127,11 @@ def unbound(function: Any) -> tuple[Any, list[Any]]:
 
 def is_exception(cls: type) -> bool:
     return issubclass(cls, BaseException) and cls.__module__ == "builtins"
+
+
+def is_tensor(cls: type) -> bool:
+    """A quantized tensor is not one here: it is an object that holds tensors, and is watched."""
+    return issubclass(cls, Tensor) and cls is not QuantizedTensor
 
 
 def is_mutable(cls: type) -> bool:

@@ -99,7 +99,7 @@ class Program:
         return self.originals.get(id(value), (None, value))[1]
 
     def name_of(self, value: Any) -> Name | None:
-        if not isinstance(value, Tensor):
+        if not natives.is_tensor(type(value)):
             return self.variables.get(id(value))
         if self._dead:
             self._bury()
@@ -140,7 +140,7 @@ class Program:
     def _result(self, value: Any) -> Any:
         if (name := self.name_of(value)) is not None:
             return name
-        return self._add_tensor(value) if isinstance(value, Tensor) else _constant(value)
+        return self._add_tensor(value) if natives.is_tensor(type(value)) else _constant(value)
 
     def _add_tensor(self, tensor: Tensor) -> Name:
         reference = weakref.ref(tensor, self._dead.append)

@@ -46,7 +46,8 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
-WITH_AXIS = ("fake_quantize_per_channel_affine", "segment_reduce")  # It is their own parameter.
+# It is their own parameter.
+WITH_AXIS = ("fake_quantize_per_channel_affine", "quantize_per_channel", "segment_reduce")
 SPECIAL_KEYWORDS = frozenset({"out", *NUMPY_SPELLINGS})
 SUBTRACTIONS = ("sub", "sub_", "rsub")
 # The operators whose in-place form is a function too, as in `stridewise.abs_(tensor)`.

@@ -15,8 +15,8 @@ from stridewise.eager.core import branding
 __all__ = [
     "bfloat16", "can_cast", "complex64", "complex128", "finfo", "float16", "float32", "float64",
     "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
-    "get_default_dtype", "iinfo", "int8", "int16", "int32", "int64", "promote_types",
-    "set_default_dtype", "uint8", "uint16", "uint32", "uint64",
+    "get_default_dtype", "iinfo", "int8", "int16", "int32", "int64", "promote_types", "qint8",
+    "qint32", "quint8", "set_default_dtype", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 
 Number = bool | int | float | complex
@@ -41,14 +41,19 @@ class DType:
         self.itemsize = itemsize
         self.is_floating_point = kind is Kind.FLOAT
         self.is_complex = kind is Kind.COMPLEX
-        self.is_signed = not name.startswith(("bool", "uint", "float8_e8m0"))
+        self.is_signed = not name.startswith(("bool", "uint", "quint", "float8_e8m0"))
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        refuse_quantized(self)
         return numpy_named(self.name)
 
     def __repr__(self) -> str:
         return f"{branding.package}.{self.name}"
+
+    def __str__(self) -> str:
+        """Quantized ones have PyTorch's spelling, so that a setting saved as text fits both."""
+        return f"torch.{self.name}" if self in QUANTIZED else repr(self)
 
     def to_real(self) -> DType:
         return float32 if self is complex64 else float64 if self is complex128 else self
@@ -77,6 +82,9 @@ float32 = DType("float32", Kind.FLOAT, 4)
 float64 = DType("float64", Kind.FLOAT, 8)
 complex64 = DType("complex64", Kind.COMPLEX, 8)
 complex128 = DType("complex128", Kind.COMPLEX, 16)
+qint8 = DType("qint8", Kind.INTEGER, 1)
+quint8 = DType("quint8", Kind.INTEGER, 1)
+qint32 = DType("qint32", Kind.INTEGER, 4)
 
 INTEGERS = (uint8, int8, int16, int32, int64)
 HALVES = (float16, bfloat16)
@@ -85,6 +93,8 @@ FLOAT8 = (float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e
 NARROW_FLOATS = frozenset({*HALVES, *FLOAT8})  # They are computed in float32.
 LIMITED = (*WIDE_UNSIGNED, *FLOAT8)  # They are for storing data, and mix with few others.
 ALL = (bool_, *INTEGERS, *HALVES, float32, float64, complex64, complex128, *LIMITED)
+# No storage has these, so they are not in `ALL`. Each is kept as the integers beside it.
+QUANTIZED = {qint8: int8, quint8: uint8, qint32: int32}
 NUMBER_KINDS: dict[type, Kind] = {
     bool: Kind.BOOL,
     int: Kind.INTEGER,
@@ -119,7 +129,15 @@ _default = float32
 
 
 def named(name: str) -> DType:
-    return _BY_NAME[name]
+    return _BY_NAME.get(name) or {dtype.name: dtype for dtype in QUANTIZED}[name]
+
+
+def refuse_quantized(dtype: DType) -> None:
+    if dtype in QUANTIZED:
+        raise NotImplementedError(
+            f"a tensor of {dtype.name} needs a scale and a zero point; make it with "
+            "quantize_per_tensor or quantize_per_channel"
+        )
 
 
 def numpy_named(name: str) -> np.dtype[Any]:
@@ -186,6 +204,8 @@ def promote_types(type1: DType, type2: DType) -> DType:
     """The smallest dtype that holds both, where any float holds any integer."""
     low, high = sorted((type1, type2), key=lambda dtype: (dtype.kind, dtype.itemsize))
     may_mix = low in WIDE_UNSIGNED and high.is_floating_point and high not in FLOAT8
+    if (low in QUANTIZED or high in QUANTIZED) and low is not high:
+        raise RuntimeError(f"Promotion of {type1.name} and {type2.name} is not supported")
     if (low in LIMITED or high in LIMITED) and not (low is high or may_mix):
         raise RuntimeError(
             f"Promotion of {type1.name} and {type2.name} is not supported; convert one of them "
@@ -247,6 +267,7 @@ def _to_float8(array: Any, dtype: DType) -> Any:
 def check_fits(value: Number, dtype: DType) -> None:
     """Refuse a number that is to be stored in a dtype too narrow for it."""
     if dtype.kind is Kind.INTEGER:
+        refuse_quantized(dtype)
         limits = _INTEGER_LIMITS[dtype]
         # A negative number wraps into an unsigned type.
         fits = (limits.min or -limits.max) <= value.real <= limits.max

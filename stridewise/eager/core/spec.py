@@ -17,6 +17,7 @@ from stridewise.eager.core.dtypes import (
     default_of,
     get_default_dtype,
     promote_types,
+    refuse_quantized,
 )
 from stridewise.eager.core.layout import MemoryFormat, Shape, Strides
 
@@ -57,6 +58,7 @@ class Spec:
     )  # fmt: skip
 
     def __init__(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> None:
+        refuse_quantized(dtype)
         if any(size < 0 for size in shape):
             raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
         if math.prod([size or 1 for size in shape]) * dtype.itemsize >= 2**63:

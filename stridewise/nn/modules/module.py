@@ -90,7 +90,8 @@ class Module(Stateful, Hooked):
             raise TypeError("Module.to takes only floating-point or complex dtypes")
 
         def convert(tensor: Tensor) -> Tensor:
-            goal = tensor.new_empty(0).to(*targets, **options)
+            plain = dtypes.QUANTIZED.get(tensor.dtype, tensor.dtype)
+            goal = functions.empty(0, dtype=plain, device=tensor.device).to(*targets, **options)
             tensor = tensor.to(goal if tensor.dtype.kind >= Kind.FLOAT else goal.device)
             if memory_format is not None and tensor.ndim in (4, 5):
                 return tensor.to(memory_format=memory_format)

@@ -49,7 +49,7 @@ class Rebuilder:
 
     def build(self, value: Any) -> str:
         name = self.name_of(value)
-        if name is None and isinstance(value, Tensor):
+        if name is None and natives.is_tensor(type(value)):
             name = self._build_tensor(self._twin_of(value), value)
         return name or self.built.setdefault(id(value), self._build_new(value))
 

@@ -55,7 +55,8 @@ def _keep_subclass(
 
 def _converted(result: Any, cls: type[Tensor]) -> Any:
     if isinstance(result, Tensor):
-        return result if isinstance(result, cls) else as_subclass(result, cls)
+        is_done = isinstance(result, cls) or result.is_quantized
+        return result if is_done else as_subclass(result, cls)
     if isinstance(result, Iterator):
         return (_converted(each, cls) for each in result)
     if isinstance(result, (tuple, list)) and any(isinstance(each, Tensor) for each in result):

@@ -165,11 +165,17 @@ def _batch_text(tensor: Tensor) -> str:
 def __repr__(input: Tensor) -> str:
     if transforms.is_batched(input):
         return _batch_text(input)
-    text = "tensor(" if type(input) in PLAIN_TYPES else f"{type(input).__name__}("
+    name = "tensor" if type(input) in PLAIN_TYPES else type(input).__name__
+    return annotated(name, input, _notes(input))
+
+
+def annotated(name: str, input: Tensor, notes: list[str]) -> str:
+    """The elements and then the notes, as the arguments of `name`."""
+    text = f"{name}("
     indent = len(text)
     text += "..." if input.is_meta else Grid(input).text(indent) if input._spec.numel else "[]"
     column = len(text) - text.rfind("\n") + 1
-    for note in _notes(input):
+    for note in notes:
         column += len(note) + 2
         if column > _options.get().linewidth:
             text, column = f"{text},\n{' ' * indent}{note}", indent + len(note)

@@ -1,0 +1,1 @@
+"""Quantized tensors: ordinary tensors of integers and scales, in a wrapper."""
