@@ -8,6 +8,7 @@ from stridewise.eager.core.declare import function
 from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.hints import Operand, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.quantized.grids import multiply_add
 from stridewise.eager.ops.shared.promotion import upcast, widened
 from stridewise.eager.ops.shared.validation import require_floating, within
 
@@ -18,9 +19,13 @@ def _fake_quantize(input: Tensor, scale: Tensor, zero: Tensor, low: int, high: i
     if low > high:
         raise RuntimeError(f"quant_min={low} must not be greater than quant_max={high}")
     x, scale, zero = upcast(input), scale.detach(), within(zero.detach(), low, high, "zero_point")
-    steps = x.detach() * (1 / scale)
-    levels = (steps + zero).round() if zero.is_floating_point() else steps.round() + zero
-    result = (levels.clamp(low, high) - zero) * scale
+    values, inverse = x.detach(), 1 / scale
+    if zero.is_floating_point():
+        levels = multiply_add(values, inverse, zero).round().double()
+    else:
+        levels = (values * inverse).round() + zero
+    offsets = where(levels >= low, levels.clamp(max=high), low) - zero  # NaN becomes the least.
+    result = (offsets if scale.ndim else offsets.float()) * scale  # The precisions are PyTorch's.
     if is_tracked(x):
         result = where((levels >= low) & (levels <= high), result + (x - x.detach()), result)
     return result.to(input.dtype)
