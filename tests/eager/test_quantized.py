@@ -10,7 +10,7 @@ import pytest
 import stridewise as torch
 from stridewise.eager.core.declare import FUNCTIONS
 from stridewise.eager.ops.quantized.tensor import HANDLERS
-from tests.eager.scenarios import as_in_pytorch, assert_as_in_pytorch, outcome
+from tests.eager.scenarios import assert_as_in_pytorch, outcome
 from tests.quantized import examples, parts
 
 INF, NAN = float("inf"), float("nan")
@@ -44,9 +44,7 @@ def test_rounding_is_pytorchs_to_the_bit(dtype, scale):
     assert_as_in_pytorch(scenario)
 
 
-@on_x86
-@as_in_pytorch
-def test_dynamic_quantization(lib):
+def dynamically(lib):
     x = near_ties(lib, 0.01)
     inputs = [x * gain for gain in (1, 0, 1e-3, 1e-5, 1e-42, 1e30)]
     inputs += [each * gain for each in (x.abs(), -x.abs(), x + 1) for gain in (1, 1e-4)]
@@ -59,6 +57,11 @@ def test_dynamic_quantization(lib):
     ]
     bad = x[:0], x / 0, x * NAN, x.double()
     return parts(made), [outcome(quantize, each, lib.qint8, False) for each in bad]
+
+
+@on_x86
+def test_dynamic_quantization():
+    assert_as_in_pytorch(dynamically)
 
 
 @on_x86

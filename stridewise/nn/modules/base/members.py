@@ -36,7 +36,7 @@ class Table(dict[str, Member]):
     def __setitem__(self, name: str, member: Member) -> None:
         super().__setitem__(name, member)
         self._attributes()[name] = member
-        if isinstance(member, Tensor):
+        if isinstance(member, Tensor) and not member.is_quantized:
             member._storage.mark_as_weight()
 
     def __delitem__(self, name: str) -> None:
