@@ -9,9 +9,11 @@ from __future__ import annotations
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import autocast, dtypes
 from stridewise.eager.core.layout import suggested_format
+from stridewise.eager.core.state import local
 from stridewise.eager.hints import DType, Sequence, Tensor
 from stridewise.eager.ops.algebra import packed
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
+from stridewise.eager.ops.index import gathers
 from stridewise.eager.ops.shared.validation import Range, require_indices
 from stridewise.eager.runtime.derived import derived
 from stridewise.nn.functional.arguments import per_channel, per_dimension, require_spatial
@@ -68,12 +70,14 @@ def linear(operands: Operands, input: Tensor, bias: Tensor | None, rounds: bool)
 @trusted
 def embedding(operands: Operands, input: Tensor) -> Tensor:
     words, scales, dtype, (bits, group, (rows, width)) = operands
-    require_indices("embedding", input)
-    message = f"index {{}} is out of range for an embedding of {rows} rows"
-    indices = Range(0, rows - 1, IndexError, message).enforce(input)
-    found = packed.packed_rows(indices.long().flatten(), words, scales, bits)
-    found = found[:, :width] if width % group else found
-    return found.to(dtype).contiguous().view(*input.shape, width)
+    if local.state.recorder is not None:  # Indices that are computed would each need a check.
+        found = gathers.embedding(packed.unpacked(words, scales, rows, bits), input)
+    else:
+        require_indices("embedding", input)
+        message = f"index {{}} is out of bounds for an embedding of {rows} rows"
+        indices = Range(0, rows - 1, IndexError, message).enforce(input)
+        found = packed.packed_rows(indices.long(), words, scales, bits)
+    return (found[..., :width] if width % group else found).to(dtype).contiguous()
 
 
 @trusted

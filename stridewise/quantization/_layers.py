@@ -29,6 +29,9 @@ class Quantized(Module):
     _rounds_inputs: bool
     _is_transposed: ClassVar[bool] = False  # Whether `weight` has the outputs last.
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"make a {type(self).__name__} by giving a float layer to quantize_()")
+
     def _dense_weight(self) -> Tensor:
         """The weight as floats, for code that reads it. They are computed only if they are used."""
         return _functional.dense(self.quantized_weight._operands(), self._is_transposed)

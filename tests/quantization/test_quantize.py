@@ -6,7 +6,7 @@ import pytest
 
 import stridewise as torch
 from stridewise import nn
-from stridewise.quantization import QuantizedWeight, quantize_
+from stridewise.quantization import QuantizedLinear, QuantizedWeight, quantize_
 from tests.compiled import assert_same, noise, repeated
 
 
@@ -183,6 +183,8 @@ def test_bad_models():
         quantize_(nested().state_dict())
     with pytest.raises(ValueError, match="not initialised"):
         quantize_(nn.LazyLinear(3))
+    with pytest.raises(TypeError, match="giving a float layer to quantize_"):
+        QuantizedLinear(3, 4)
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(8, 4), lambda: nn.Sequential(nn.Linear(8, 4))])

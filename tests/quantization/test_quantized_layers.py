@@ -103,6 +103,25 @@ def test_compiled_calls_are_direct_and_as_in_eager(name, options):
     assert torch.stats(compiled).direct_calls
 
 
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda: nn.Linear(1024, 1024), noise(2, 1024)),
+        (lambda: nn.Linear(1021, 1021), noise(2, 1021)),
+        (lambda: nn.Embedding(1024, 1024), IDS),
+        (lambda: nn.Embedding(1021, 1021), IDS),
+        (lambda: nn.Conv2d(256, 1024, 2), noise(1, 256, 3, 3)),
+    ],
+)
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_compiled_code_makes_no_float_copy(make, x, activations):
+    compiled = torch.compile(quantize_(make().requires_grad_(False), "int4", activations))
+    repeated(compiled, x)
+    assert torch.stats(compiled).frozen_bytes < 1 << 20
+    [graph] = torch.explain(compiled)(x).compiled
+    assert graph.runner.arena_bytes < 1 << 20  # A quarter of the weights as floats.
+
+
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_direct_calls_serve_other_sizes(activations):
     model = nn.Sequential(nn.Embedding(37, 40), nn.Linear(40, 20), nn.ReLU(), nn.Linear(20, 3))
