@@ -11,8 +11,9 @@ from unittest import mock
 import numpy as np
 
 from stridewise.codegen.cpu import executable, kernels, prefetch, schedule, stored
-from stridewise.codegen.cpu.target import host
+from stridewise.codegen.cpu.target import BEYOND, host
 from stridewise.eager.runtime import memory
+from stridewise.passes.freezing import preparations
 from stridewise.passes.pieces import cutting
 
 # Vector bits, and the prefixes of the features that are turned off.
@@ -22,6 +23,8 @@ MACHINES = {
     "8 lanes": (256, ()),
     "4 lanes": (128, ()),
     "no AVX-512": (256, ("avx512", "avx10", "evex", "amx")),
+    "no VNNI": (None, ("avx512vnni", "avxvnni", "avx512bf16")),
+    "AVX2 alone": (256, BEYOND["avx2"]),
     "no AVX": (128, ("avx", "evex", "amx", "fma", "f16c", "vaes", "vpclmulqdq", "xop")),
 }
 
@@ -82,6 +85,7 @@ def fenced_memory(at_end):
     with (
         mock.patch.object(memory, "ALIGNED_FROM", 1),
         mock.patch.object(memory._cache, "take", take),
+        mock.patch.object(preparations, "new_block", take),
         mock.patch.object(schedule, "STREAMING_BYTES", 2**80),  # It needs aligned memory.
         _without_stored_graphs(),
     ):

@@ -9,6 +9,8 @@ import sys
 import warnings
 
 import stridewise as torch
+from stridewise.eager.ops.algebra import packed
+from stridewise.nn import Parameter
 from stridewise.nn import functional as F
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
@@ -53,6 +55,46 @@ def convolution(rng):
     )
 
 
+def common_convolution(rng):
+    """The kinds that have schedules of their own."""
+    inputs, outputs, batch = *rng.choices((16, 20, 33, 64, 80), k=2), rng.randint(1, 2)
+    sides, padding, taps = rng.choices(range(4, 20), k=2), rng.randint(0, 2), rng.choice((2, 3, 5))
+    stride = rng.randint(1, 2)
+    operation, weight = rng.choice((
+        (lambda x, w: F.conv2d(x, w, padding=padding), (outputs, inputs, 3, 3)),
+        (lambda x, w: F.conv2d(x, w, None, stride, 2, 1, inputs), (inputs, 1, taps, 3)),
+        (lambda x, w: F.conv_transpose2d(x, w, stride=(taps, 2)), (inputs, outputs, taps, 2)),
+    ))  # fmt: skip
+    return operation, lambda more: [(batch, inputs, sides[0] + more, sides[1] + more), weight]
+
+
+def quantized(rng):
+    """A weight is drawn here. Each group of activations reaches 127, so that rounding is exact."""
+    bits, group, groups = rng.choice((4, 8)), rng.choice((8, 24, 32, 64)), rng.choice((1, 2, 5))
+    taps, rows, outputs = rng.choice(((), (), (1, 1), (3, 2))), *rng.choices(SIZES, k=2)
+    channels, is_rounded = (
+        group * (groups if taps or rng.random() < 0.8 else 50),
+        rng.random() < 0.7,
+    )
+    depth, half = channels * math.prod(taps), 1 << bits - 1
+    scales = torch.randint(-1, 2, (outputs, depth // group)) * 0.5
+    weight = packed.pack(torch.randint(-half, half, (outputs, depth)), scales, bits)
+    geometry = [rng.choices(values, k=2) for values in ((1, 2), (0, 1), (1, 1, 2))]
+
+    def multiply(x):
+        x = x.float().movedim(1, -1)
+        x = torch.where(torch.arange(channels) % group == 1, 127, x).movedim(-1, 1)
+        if taps:
+            matrix, options = packed.unpacked(*weight, outputs, bits), map(tuple, geometry)
+            return packed.packed_convolution(
+                x, matrix, taps, *options, 1, is_rounded * group or None
+            )
+        x = packed.rounded_to_int8(x, group) if is_rounded else x
+        return packed.packed_linear(x, *weight, outputs, bits)
+
+    return multiply, lambda more: [(2, channels, 7, 6 + more) if taps else (rows + more, channels)]
+
+
 def attention(rng):
     queries, keys, width, value_width = *rng.choices(SIZES, k=2), *rng.choices(SIZES[:-3], k=2)
     batch, is_causal, is_masked, by_hand = (rng.random() < 0.5 for _ in range(4))
@@ -78,12 +120,13 @@ def attention(rng):
 def check(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    kind = rng.choice((matmul, convolution, attention))
+    kind = rng.choice((matmul, convolution, common_convolution, quantized, attention))
     (operation, shapes), epilogue = kind(rng), rng.choice(EPILOGUES)
     dtype = rng.choice((torch.float32, torch.float32, torch.float64, torch.bfloat16))
     if kind is attention:  # Its results are not exact, and rounding or a kink would magnify that.
         dtype, epilogue = torch.promote_types(dtype, torch.float32), rng.choice(EPILOGUES[2:6])
     layouts, differentiates = rng.choices([*LAYOUTS.values()], (4, 2, 3, 1, 1, 1), k=4), seed % 2
+    is_frozen = rng.random() < 0.7 and not differentiates
 
     def program(*operands):
         leaves = [each.detach().requires_grad_(bool(differentiates)) for each in operands[:3]]
@@ -97,12 +140,16 @@ def check(seed):
 
     # Whole numbers make products exact, in any order, until a softmax comes between them.
     tolerance = 1e-4 if kind is attention else 0
+    # Or Winograd's transforms.
+    is_transformed = is_frozen and kind in (convolution, common_convolution)
+    slack = 2e-3 if is_transformed and dtype is torch.float32 else tolerance
     compiled = torch.compile(program, dynamic=rng.choice((None, None, True)))
     with compiling_for(rng.choice([*MACHINES][:-1])), fenced_memory(at_end=rng.random() < 0.7):
         for more in (0, 3, 8)[: rng.choice((1, 1, 3))]:
             operands = [layout(make, shape) for layout, shape in zip(layouts, shapes(more))]
+            operands[1:] = [Parameter(x, False) if is_frozen else x for x in operands[1:]]
             got, expected = compiled(*operands), program(*operands)
-            torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(got, expected, rtol=tolerance, atol=slack)
             assert [each.stride() for each in got] == [each.stride() for each in expected]
 
 

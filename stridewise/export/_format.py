@@ -21,7 +21,7 @@ from stridewise.eager.runtime.memory import Array
 from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import Case, Check, Contents, Input, Operation, Weight
 from stridewise.export._verification import LARGEST, Invalid, verify
-from stridewise.export._vocabulary import DTYPES, FORMS
+from stridewise.export._vocabulary import DECODERS, DTYPES, FORMS
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
@@ -29,7 +29,8 @@ from stridewise.serialization import container
 from stridewise.serialization.storages import MOST_DIMENSIONS, CorruptFile, blaming, place, view_of
 
 FORMAT = "stridewise.export"
-VERSIONS = ("1", "2")  # Only a file whose weights share memory needs the second.
+# A file has the first that will do: weights that share memory need 2, and quantized ones 3.
+VERSIONS = ("1", "2", "3")
 WEIGHT_KINDS = ("parameter", "buffer", "constant")
 T = TypeVar("T")
 
@@ -53,7 +54,12 @@ def write(contents: Contents, extra_files: Mapping[str, str], file: IO[bytes]) -
         name: tensors[name].contiguous()._read("save() needs the values of a weight")
         for name in _entry_names(document)
     }
-    metadata = {"format": FORMAT, "version": VERSIONS[bool(views)], "program": text}
+    is_quantized = any(x.op in DECODERS for case in contents.cases for x in case.operations)
+    metadata = {
+        "format": FORMAT,
+        "version": VERSIONS[2 if is_quantized else bool(views)],
+        "program": text,
+    }
     metadata["checksum"] = checksum(text, arrays.values())
     header, parts = container.lay_out(metadata, arrays)
     for part in (header, *parts):
@@ -143,7 +149,7 @@ def read(file: IO[bytes], is_whole_file: bool) -> tuple[Contents, dict[str, str]
     if metadata.get("format") != FORMAT:
         raise CorruptFile("it holds no exported program; stridewise.load reads checkpoints")
     if (version := metadata.get("version")) not in VERSIONS:
-        known = " and ".join(VERSIONS)
+        known = ", ".join(VERSIONS)
         raise CorruptFile(f"its format has version {version}, and this release reads {known}")
     with blaming("its program"):
         document = json.loads(metadata["program"])
@@ -237,7 +243,8 @@ class _Reader:
             self.region[Symbol(dim["name"], example, least, most)] = range(least, most + 1)
         self.symbols = {symbol.name: symbol for symbol in self.region}
         self.attrs: dict[str, Callable[[Any], Any]] = {
-            **dict.fromkeys(("number", "groups"), _count),
+            **dict.fromkeys(("number", "groups", "group", "per_word"), _count),
+            "least": lambda number: _of(int, number),
             **dict.fromkeys(("dims", "stride", "padding", "dilation"), _counts),
             **dict.fromkeys(("size", "offset"), self.size),
             "strides": self.sizes,

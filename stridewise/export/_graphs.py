@@ -83,6 +83,7 @@ def _add(graph: Graph, operation: Operation, inputs: list[Node], resolve: Resolv
         if "strides" in attrs:
             strides = tuple(map(resolve, attrs["strides"]))
             attrs = {"strides": strides, "offset": resolve(attrs["offset"])}
+        attrs = {**attrs, "tile": 0} if op == "unpack" else attrs
         node = add_resized(graph, op, inputs, shape, dtype, order, attrs)
     is_as_stored = (node.dtype, node.order) == (dtype, order)
     return node if is_as_stored else graph.add("convert", [node], shape, dtype, order)

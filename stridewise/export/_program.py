@@ -134,17 +134,19 @@ def build(
     *,
     name: str = "model",
     cpu: str | None = None,
+    options: dict[str, Any] | None = None,
 ) -> None:
     """Write `name.o`, `name.h` and `name.weights` for a C program, which needs no Python.
 
     name: also starts the names of the functions, as in `model_run`.
     cpu: a processor such as "x86-64-v3" or "aarch64"; by default, this machine's.
+    options: those of `compile`, which say how the weights are packed.
     """
     from stridewise.export._native.linking import files
 
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise ValueError(f"name must be an identifier in C, not {name!r}")
-    contents = files(contents_of(program), name, cpu)
+    contents = files(contents_of(program), name, cpu, options or {})
     Path(folder).mkdir(parents=True, exist_ok=True)
     for suffix, data in contents.items():
         with writing(Path(folder, name + suffix)) as file:

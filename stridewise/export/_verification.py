@@ -9,10 +9,18 @@ import functools
 from collections.abc import Sequence
 
 from stridewise.eager.core import dtypes
+from stridewise.eager.ops.algebra.packed import GROUPS, PANEL, WORD_BYTES
 from stridewise.export import _sizes, _trees
 from stridewise.export._contents import ERRORS, Case, Contents, Input, Operation, Weight
 from stridewise.export._sizes import Point, Undecided
-from stridewise.export._vocabulary import CONVOLUTIONS, ELEMENTWISE, FORMS, PRODUCTS, REDUCTIONS
+from stridewise.export._vocabulary import (
+    CONVOLUTIONS,
+    DECODERS,
+    ELEMENTWISE,
+    FORMS,
+    PRODUCTS,
+    REDUCTIONS,
+)
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import INSTRUCTIONS
@@ -150,7 +158,8 @@ class CaseVerifier:
         if op in ELEMENTWISE:
             self._elementwise(operation, inputs)
             return
-        _require(not inputs or operation.dtype is inputs[0].dtype, "it changes the dtype")
+        dtype = dtypes.float32 if op in DECODERS else inputs[0].dtype if inputs else operation.dtype
+        _require(operation.dtype is dtype, "it has the wrong dtype")
         name = "reduction" if op in REDUCTIONS else "convolution" if op in CONVOLUTIONS else op
         getattr(self, f"_{name}")(operation, *inputs)
 
@@ -262,6 +271,28 @@ class CaseVerifier:
             room = x[2 + dim] + 2 * padding[dim] - (weight[2 + dim] - 1) * dilation[dim] - 1
             self._nonnegative(room, "its filters are larger than its input")
             self._equal((y[2 + dim],), (_sizes.quotient(room, stride[dim]) + 1,), "wrong shape")
+
+    def _unpack(self, operation: Operation, words: Operation, scales: Operation) -> None:
+        per_word, group = operation.attrs["per_word"], operation.attrs["group"]
+        _require(len(operation.shape) == 2 and _are_fixed(operation.shape), "needs a fixed matrix")
+        rows, depth = map(symbolic.hint, operation.shape)
+        is_whole = (
+            per_word in (4, 8) and group in GROUPS and not (group % per_word or depth % group)
+        )
+        _require(is_whole, "its words and groups do not divide its rows")
+        panels = -(-rows // PANEL)
+        _require(words.shape == (panels, depth // per_word, PANEL, WORD_BYTES), "wrong words")
+        expected = (panels, depth // group, PANEL), dtypes.bfloat16
+        _require((scales.shape, scales.dtype) == expected, "wrong scales")
+
+    def _dequantize(self, operation: Operation, codes: Operation, *by_group: Operation) -> None:
+        shape, group = operation.shape, operation.attrs["group"]
+        _require(shape and codes.shape == shape and _are_fixed(shape[-1:]), "wrong shape")
+        _require(group in GROUPS and shape[-1] % group == 0, "its groups do not divide its rows")
+        _require(operation.attrs["least"] in (-127, -128), "its least code is no int8's")
+        for each, dtype in zip(by_group, (dtypes.float32, dtypes.int32)):
+            expected = (*shape[:-1], shape[-1] // group), dtype
+            _require((each.shape, each.dtype) == expected, "wrong scales or sums")
 
     def _attention(self, operation: Operation, *inputs: Operation) -> None:
         (query, key, value), masks = [each.shape for each in inputs[:3]], inputs[3:]

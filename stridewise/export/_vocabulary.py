@@ -47,6 +47,11 @@ PRODUCTS = {
     **CONVOLUTIONS,
     "attention": Form(range(3, 5), FLOATS, ("scale", "causal", "fill")),
 }
+# Quantized tensors: see `eager.ops.algebra.packed`. Only files of version 3 have them.
+DECODERS = {
+    **_forms("unpack", 2, (dtypes.uint8,), "per_word", "group"),
+    **_forms("dequantize", 3, (dtypes.int8,), "group", "least"),
+}
 FORMS = {
     **_forms("input", 0, STORED, "number"),
     **_forms("weight", 0, STORED, "name"),
@@ -60,4 +65,5 @@ FORMS = {
     **ELEMENTWISE,
     **REDUCTIONS,
     **PRODUCTS,
+    **DECODERS,
 }

@@ -10,11 +10,13 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable
 from stridewise.codegen.cpu.target import Target
 from stridewise.export import _sizes
-from stridewise.export._contents import Case
+from stridewise.export._contents import Case, Operation
 from stridewise.export._errors import ExportError
 from stridewise.export._graphs import Resolver, Stage, checking_stage, main_stage
+from stridewise.export._native.freezing import FrozenTensors
 from stridewise.export._sizes import Undecided
 from stridewise.ir import symbolic
+from stridewise.ir.loops import Buffer
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
 from stridewise.passes.pipeline import CPU_PASSES, optimise
 
@@ -65,16 +67,25 @@ class NativeStage(NamedTuple):
     stage: Stage
     executable: Executable
 
+    @property
+    def used(self) -> dict[Buffer, Operation]:
+        """What its code takes. A weight may be needed only in its packed form."""
+        executable = self.executable
+        taken = {buffer for step in executable.steps.values() for buffer in step.buffers}
+        pairs = zip(executable.program.inputs, self.stage.takes)
+        return {buffer: operation for buffer, operation in pairs if buffer in taken}
+
 
 class NativeCase:
-    def __init__(self, case: Case, target: Target) -> None:
+    def __init__(self, case: Case, target: Target, weights: FrozenTensors) -> None:
+        self._weights = weights
         self.case, self.symbols, self._target = case, CaseSymbols(case), target
         self.checking = self._compiled(checking_stage) if case.checks else None
         self.main = self._compiled(main_stage)
 
     def _compiled(self, make_stage: Callable[[Case, Resolver], Stage]) -> NativeStage:
         with jit.LOCK:
-            stage = make_stage(self.case, self.symbols.resolve)
+            stage = self._weights.freeze(make_stage(self.case, self.symbols.resolve))
             executable = Executable(optimise(stage.graph, CPU_PASSES), target=self._target)
         for call in executable.placement.calls:
             first = call.operands[0]

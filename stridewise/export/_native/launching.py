@@ -73,7 +73,7 @@ class Launcher:
             buffer: weights.offset(self._offsets[taken.key])
             if taken.is_weight
             else inputs.offset(taken.key, POINTER).load(POINTER)
-            for buffer, taken in zip(program.inputs, stage.takes)
+            for buffer, taken in native.used.items()
         }
         results = {
             buffer: outputs.offset(number, POINTER).load(POINTER)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import llvmlite.binding as binding
 
@@ -16,6 +17,7 @@ from stridewise.export._contents import Contents
 from stridewise.export._errors import ExportError
 from stridewise.export._native import entry, interface, runtime
 from stridewise.export._native.compiling import NativeCase
+from stridewise.export._native.freezing import FrozenTensors
 from stridewise.export._native.launching import Launcher
 from stridewise.export._native.targets import target_named
 from stridewise.export._native.weights import WeightFile
@@ -24,13 +26,16 @@ from stridewise.export._native.weights import WeightFile
 COMPILER_HELPERS = re.compile(rb"__(extend|trunc)[hsdb]f[hsdb]f2|__gnu_[hf]2[hf]_ieee")
 
 
-def files(contents: Contents, name: str, cpu: str | None) -> dict[str, bytes | Array]:
+def files(
+    contents: Contents, name: str, cpu: str | None, options: Mapping[str, Any]
+) -> dict[str, bytes | Array]:
     """The contents of each file, by its suffix."""
     target = target_named(cpu)
-    cases = [NativeCase(case, target) for case in contents.cases]
-    stages = [native.stage for case in cases for native in (case.checking, case.main) if native]
-    taken = {x.key for stage in stages for x in stage.takes}
-    weights = WeightFile({key: x for key, x in contents.tensors.items() if key in taken})
+    frozen = FrozenTensors(contents, options)
+    cases = [NativeCase(case, target, frozen) for case in contents.cases]
+    stages = [native for case in cases for native in (case.checking, case.main) if native]
+    taken = {x.key for stage in stages for x in stage.used.values()}
+    weights = WeightFile({key: x for key, x in frozen.tensors.items() if key in taken})
     module = Module(target)
     launcher = Launcher(module, list(contents.region), weights.offsets)
     runtime.define_runtime(module, name, weights)

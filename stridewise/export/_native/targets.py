@@ -14,10 +14,13 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 # LLVM knows each name's features, but will not tell. These are the ones that our schedules ask for.
 FAMILIES = (
     (X86, "", 128, "x86-64 x86-64-v2"),
-    (X86, AVX2, 256, "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3"),
-    (X86, AVX512, 512, "x86-64-v4 skylake-avx512 cascadelake icelake-server sapphirerapids"),
-    (X86, AVX512, 512, "znver4 znver5"),
-    (ARM, "+neon", 128, "aarch64 cortex-a53 cortex-a72 cortex-a76 neoverse-n1"),
+    (X86, AVX2, 256, "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3"),
+    (X86, f"{AVX2},+avxvnni", 256, "alderlake"),
+    (X86, AVX512, 512, "x86-64-v4 skylake-avx512"),
+    (X86, f"{AVX512},+avx512vnni", 512, "cascadelake icelake-server"),
+    (X86, f"{AVX512},+avx512vnni,+avx512bf16", 512, "sapphirerapids znver4 znver5"),
+    (ARM, "+neon", 128, "aarch64 cortex-a53 cortex-a72"),
+    (ARM, "+neon,+dotprod", 128, "cortex-a76 neoverse-n1"),
 )
 TARGETS = {
     name: Target(triple, "generic" if name == "aarch64" else name, features, bits)

@@ -27,6 +27,7 @@ from stridewise.eager.ops.shared.promotion import upcast
 
 PANEL = 16
 WORD_BYTES = 4
+GROUPS = range(1, 1 << 16)  # The products of a longer one could overflow int32.
 BLOCK_ELEMENTS = 1 << 18  # So many are unpacked at a time in eager mode.
 LEAST_RANGE = 1e-30  # Of a group of activations, so that its reciprocal is finite.
 EXACT_DEPTH = 1024  # So many products of int8 add up exactly in float32.
@@ -66,6 +67,7 @@ def _unpack_rule(words: Spec, scales: Spec, *, rows: int, per_word: int) -> Spec
         and words.numel
         and scales.numel
         and words.shape[1] % scales.shape[1] == 0
+        and words.shape[1] // scales.shape[1] * per_word < GROUPS.stop
     ):
         given = " and ".join(f"{x.dtype.name}{list(x.shape)}" for x in (words, scales))
         raise RuntimeError(f"{given} are not the codes and scales of a matrix of {rows} rows")
