@@ -10,7 +10,6 @@ import warnings
 
 import stridewise as torch
 from stridewise.eager.ops.algebra import packed
-from stridewise.nn import Parameter
 from stridewise.nn import functional as F
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
@@ -147,7 +146,7 @@ def check(seed):
     with compiling_for(rng.choice([*MACHINES][:-1])), fenced_memory(at_end=rng.random() < 0.7):
         for more in (0, 3, 8)[: rng.choice((1, 1, 3))]:
             operands = [layout(make, shape) for layout, shape in zip(layouts, shapes(more))]
-            operands[1:] = [Parameter(x, False) if is_frozen else x for x in operands[1:]]
+            operands[1:] = [torch.nn.Parameter(x, False) if is_frozen else x for x in operands[1:]]
             got, expected = compiled(*operands), program(*operands)
             torch.testing.assert_close(got, expected, rtol=tolerance, atol=slack)
             assert [each.stride() for each in got] == [each.stride() for each in expected]

@@ -236,7 +236,8 @@ def _refuse_zero(xp: Any, specs: Any, position: int, divisor: Any) -> None:
     size = ADD.promoted(specs).itemsize
     if size < getattr(divisor, "itemsize", 8):  # It will wrap around, perhaps to zero.
         divisor = divisor % 256**size
-    if (xp.asarray(divisor) == 0).any():
+    is_zero = divisor == 0  # A number may be symbolic, so it must not become an array.
+    if is_zero.any() if hasattr(is_zero, "any") else is_zero:
         raise RuntimeError("ZeroDivisionError: integer division or modulo by zero")
 
 
