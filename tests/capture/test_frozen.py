@@ -157,7 +157,9 @@ def reloaded(state):
         lambda m: setattr(m[3], "weight", nn.Parameter(m[3].weight * 2)),
         lambda m: m[2].train()(IMAGE * 5 + 1).shape and m.eval(),
         lambda m: setattr(m[2], "eps", 1.0),
-        lambda m: nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(m.parameters()) * 2, m.parameters()),
+        lambda m: nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(m.parameters()) * 2, m.parameters()
+        ),
     ],
 )
 def test_a_changed_module_is_never_stale(change):
@@ -181,7 +183,11 @@ def test_a_weight_that_cannot_be_watched_is_not_frozen(expose, is_early):
     kept = expose(weight)
     address = kept if isinstance(kept, int) else kept.ctypes.data
     for _ in range(8):
-        assert_follows(model, compiled, lambda: np.ctypeslib.as_array((ctypes.c_float * 9).from_address(address)).__iadd__(1))
+        assert_follows(
+            model,
+            compiled,
+            lambda: np.ctypeslib.as_array((ctypes.c_float * 9).from_address(address)).__iadd__(1),
+        )
     assert torch.stats(compiled).frozen_bytes
 
 
@@ -218,7 +224,9 @@ def test_weights_are_prepared_once_for_all_sizes_and_functions(prepared):
     model = nn.Sequential(nn.Linear(20, 40), nn.Tanh(), nn.Linear(40, 30))
     first, second = torch.compile(model), torch.compile(lambda x: model(x) + 1)
     for rows in (5, 6, 7, 9, 12, 15, 20):
-        assert_same([first(noise(rows, 20)), second(noise(rows, 20)) - 1], [model(noise(rows, 20))] * 2)
+        assert_same(
+            [first(noise(rows, 20)), second(noise(rows, 20)) - 1], [model(noise(rows, 20))] * 2
+        )
     assert len(prepared) == 2 and torch.stats(first).direct_calls
     assert torch.stats(first).frozen_bytes == (48 * 20 + 32 * 40) * 4
 

@@ -51,7 +51,9 @@ def test_quantized_products_are_exact(machine, bits, is_rounded):
         x[:, ::64], x[0], x[1] = 127, 127, -127  # These would saturate 16 bits.
 
         def layer(x):
-            return packed.packed_linear(packed.rounded_to_int8(x, 64) if is_rounded else x, *weight, 21, bits)
+            return packed.packed_linear(
+                packed.rounded_to_int8(x, 64) if is_rounded else x, *weight, 21, bits
+            )
 
         assert_same([torch.compile(layer)(x), layer(x)], [x @ matrix.t()] * 2)
         assert ("dequantize" in (loops := loops_of(layer, x))) == is_rounded and "unpack" in loops
@@ -119,8 +121,11 @@ def test_each_processor_uses_its_dot_instruction(cpu, bits, instruction):
         arguments = F.linear, noise(4, 64).bfloat16(), weight_of(noise(32, 64).bfloat16())
     else:
         weight, _ = quantized(32, 64, 32, bits)
-        arguments = lambda x: packed.packed_linear(packed.rounded_to_int8(x, 32), *weight, 32, bits), noise(4, 64)
-    (graph,) = torch.explain(arguments[0])(*arguments[1:]).graphs
+        arguments = (
+            lambda x: packed.packed_linear(packed.rounded_to_int8(x, 32), *weight, 32, bits),
+            noise(4, 64),
+        )
+    (graph,) = torch.explain(arguments[0])(*arguments[1:]).compiled
     target = target_named(cpu)
     *_, product = Executable(graph.executable.program, target=target).kernels.values()
     assert instruction in jit.assembly(product.source, target)
@@ -137,7 +142,9 @@ def test_winograd_is_close_and_spreads_no_nan(machine, shape, tile):
 
     with compiling_for(machine), fenced_memory(at_end=True):
         expected = F.conv2d(x.double(), weight.double(), padding=1).float()
-        torch.testing.assert_close(torch.compile(convolve)(x), expected, atol=6e-5, rtol=0, equal_nan=True)
+        torch.testing.assert_close(
+            torch.compile(convolve)(x), expected, atol=6e-5, rtol=0, equal_nan=True
+        )
         assert f"tile={tile}" in loops_of(convolve, x)
 
 

@@ -110,6 +110,9 @@ class Recorder:
     def note_obstacle(self, reason):
         pass
 
+    def look_at(self, tensor, reason):
+        return tensor._read(reason)
+
     def flush(self, reason):
         self.breaks.append(reason)
 

@@ -9,8 +9,8 @@ import safetensors
 import stridewise as torch
 from stridewise import nn
 from stridewise.export import Dim, _format, export
-from stridewise.export._verification import Invalid, verify
 from stridewise.export._program import contents_of
+from stridewise.export._verification import Invalid, verify
 from stridewise.quantization import quantize_
 from stridewise.testing import assert_close
 from tests.compiled import noise
@@ -23,7 +23,9 @@ needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="linking needs a C 
 
 
 def network(weights=None, activations=None):
-    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Flatten(2), nn.Linear(64, 20))
+    model = nn.Sequential(
+        nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Flatten(2), nn.Linear(64, 20)
+    )
     with torch.no_grad():
         for seed, parameter in enumerate(model.eval().parameters()):
             parameter.copy_(noise(*parameter.shape, seed=seed) / 8)
@@ -63,7 +65,9 @@ def test_the_third_version_still_opens():
         assert file.metadata()["version"] == _format.VERSIONS[2]
     x = noise(2, 32, 8, 8)
     result = torch.export.load(FILE).module()(x)
-    assert_close(result[1, 7, :4], torch.tensor(EXPECTED), atol=2e-3, rtol=0)
+    assert_close(
+        result[1, 7, :4], torch.tensor([-0.0953, 0.0796, -0.1042, -0.154]), atol=2e-3, rtol=0
+    )
     assert_close(result, network()(x), atol=0.05, rtol=0)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from stridewise.capture.replay.steps import Key, Step, Use, Version
 from stridewise.capture.replay.trie import trie_of
+from stridewise.eager.autograd.history import requires_grad
 from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.reasons import OTHERWISE, Reason
 from stridewise.eager.core import dtypes
@@ -43,7 +44,7 @@ class Input:
         self.version = version
         # One that is being trained will not stay as it is.
         self.is_weight = self.storage.role is WEIGHT and not (
-            self.storage.keys & AUTOGRAD & local.state.allowed
+            local.state.allowed & AUTOGRAD and requires_grad(tensor)
         )
 
 
