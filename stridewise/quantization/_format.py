@@ -28,9 +28,13 @@ class Format(NamedTuple):
         return -self.depth % self.group
 
     @property
+    def is_convolution(self) -> bool:
+        return len(self.shape) > 2
+
+    @property
     def can_round_inputs(self) -> bool:
         """A pixel is rounded once for all taps, so no group may reach from one tap to the next."""
-        return len(self.shape) == 2 or self.shape[1] % self.group == 0
+        return not self.is_convolution or self.shape[1] % self.group == 0
 
     def __str__(self) -> str:
         return f"int{self.bits} weights of shape {list(self.shape)} in groups of {self.group}"
@@ -38,8 +42,7 @@ class Format(NamedTuple):
 
 def choose_format(shape: tuple[int, ...], bits: int, largest_group: int | None) -> Format:
     """The smallest format in which inputs can be rounded, or failing that, the smallest."""
-    is_convolution = len(shape) > 2
-    largest_group = largest_group or (128 if is_convolution and bits == 8 else 32)
+    largest_group = largest_group or (128 if len(shape) > 2 and bits == 8 else 32)
     depth = math.prod(shape[1:])
     groups = range(GROUP_STEP, min(largest_group, depth + GROUP_STEP) + 1, GROUP_STEP)
 

@@ -51,6 +51,24 @@ def rounded(matrix: Array, importance: Array, bits: int, group: int) -> tuple[Ar
     return codes.T.reshape(matrix.shape), scales.reshape(len(matrix), -1)
 
 
+def balanced(matrix: Array, codes: Array, scales: Array, bits: int) -> Array:
+    """The codes, with the closest calls rounded the other way until each row keeps its sum.
+
+    Inputs that come from a ReLU are all positive, so they multiply the error of that sum.
+    """
+    steps = np.repeat(scales, matrix.shape[1] // scales.shape[1], 1)
+    errors = codes * steps - matrix
+    excess = errors.sum(1, keepdims=True, dtype=np.float64)
+    others = codes - np.sign(errors) * np.sign(steps)
+    limit = 1 << bits - 1
+    helps = (errors * excess > 0) & (others >= -limit) & (others < limit)
+    order = np.argsort(np.where(helps, abs(steps) - 2 * abs(errors), np.inf), 1)
+    gains = np.take_along_axis(abs(steps) * helps, order, 1)
+    is_needed = np.empty_like(helps)
+    np.put_along_axis(is_needed, order, gains.cumsum(1, np.float64) - gains / 2 < abs(excess), 1)
+    return np.where(helps & is_needed, others, codes).astype(np.int8)
+
+
 def _best_scales(groups: Array, importance: Array, bits: int) -> Array:
     high, low = groups.max(0), groups.min(0)
     peaks = _storable(np.where(high > -low, high, low))

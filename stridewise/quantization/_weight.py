@@ -15,7 +15,7 @@ from stridewise.eager.runtime.sharing import borrow
 from stridewise.nn.modules.module import Module
 from stridewise.quantization._format import Format
 from stridewise.quantization._functional import Operands
-from stridewise.quantization._rounding import LARGEST_WEIGHT, column_importance, rounded
+from stridewise.quantization._rounding import LARGEST_WEIGHT, balanced, column_importance, rounded
 
 BLOCK_ELEMENTS = 1 << 18  # So many weights are rounded at a time, which takes little memory.
 
@@ -111,6 +111,8 @@ def quantize_weight(weight: Tensor, format: Format, name: str) -> QuantizedWeigh
         for block, its_words, its_scales in zip(blocks, words.split(count), scales.split(count)):
             matrix = np.pad(_as_matrix(block, name), [(0, 0), (0, format.padding)])
             codes, factors = rounded(matrix, importance, format.bits, format.group)
+            if format.is_convolution:
+                codes = balanced(matrix, codes, factors, format.bits)
             its_words[:], its_scales[:] = pack(borrow(codes), borrow(factors), format.bits)
     return QuantizedWeight(words, scales, format, weight.dtype)
 

@@ -136,6 +136,19 @@ def test_columns_that_stand_out_are_rounded_more_closely(weights):
     assert errors[3] < 0.5 * errors[32:].mean()
 
 
+@pytest.mark.parametrize(("weights", "limit"), [("int8", 120), ("int4", 6.4)])
+@pytest.mark.parametrize("channels", [3, 64])
+def test_a_filter_keeps_its_sum(weights, limit, channels):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(channels, 40, 7)
+    before = layer.weight.detach().clone()
+    before[:, 0, 0] = layer.weight.data[:, 0, 0] = 0
+    errors, step = quantize_(layer, weights).weight - before, before.abs().max() / limit
+    assert errors.sum((1, 2, 3)).abs().max() < 0.55 * step
+    assert errors.square().mean().sqrt() < 0.3 * step
+    assert not errors[:, 0, 0].any()
+
+
 @pytest.mark.parametrize("size", [0.0, 1e-44, 1e-30, 1.0, 1e30, 9e37])
 @pytest.mark.parametrize(("weights", "error"), [("int8", 0.02), ("int4", 0.3)])
 def test_weights_of_any_size(size, weights, error):
