@@ -36,7 +36,7 @@ EPILOGUES = (
 
 
 def matmul(rng):
-    rows, columns, depth = *rng.choices(SIZES, k=2), rng.choice((*SIZES, 600, 1300))
+    rows, columns, depth = *rng.choices(SIZES, k=2), rng.choice((*SIZES, 600, 1300, 6151))
     batch = rng.choice(((), (), (3,), (2, 3)))
     shapes = (*batch, rows, depth), (*batch[rng.randint(0, 2) :], depth, columns)
     return torch.matmul, lambda more: [(*shapes[0][:-2], rows + more, depth), shapes[1]]

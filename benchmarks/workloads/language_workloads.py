@@ -61,7 +61,9 @@ def prepare(shape, weights_path, number_format, tokens, expected):
         first_call, _ = timed(_prepared[test])
         error = divergence(torch.cat(_prepared[test]()), torch.tensor(logits))
         facts[test] = {"first_call": first_call, "divergence": error}
-    distinct = {tensor.data_ptr(): tensor.nbytes for tensor in network.state_dict().values()}
+    distinct = {
+        id(tensor.untyped_storage()): tensor.nbytes for tensor in network.state_dict().values()
+    }
     return sum(distinct.values()), facts
 
 

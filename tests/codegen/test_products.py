@@ -222,3 +222,10 @@ def test_a_few_rows_by_a_weight_that_is_beyond_the_cache(at_end):
         for rows in (14, 7, 2, 45):
             x = matrix(rng, (rows, 300), "rows", torch.float32)
             assert torch.equal(compiled(x, weight), x @ weight)
+
+
+@pytest.mark.parametrize("depth", [8192, 10_007])
+def test_a_long_sum_with_few_tiles_is_shared_among_threads(depth):
+    a, b = whole(depth, 5).t(), whole(depth, 16, seed=1)
+    assert_compiles(torch.matmul, a, b, exact=True)
+    assert torch.explain(torch.matmul)(a, b).kernels[0].loops.startswith("for i < 4, ")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from stridewise.eager.core import dtypes
@@ -17,6 +18,8 @@ from stridewise.passes.graph.simplify import broadcast, view
 CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
 ATTENTION = ("attention", "attention_gradients")
 NARROW = 8  # So few columns would leave most of a vector empty.
+FEW_RESULTS = 64 * 64  # They make too few tiles for many threads.
+LEAST_PART, MOST_PARTS = 2048, 16  # Of a sum that is split for that reason.
 MOST_UNROLLED = 49  # Terms of a sum that is no matrix product, such as a depthwise filter's.
 
 
@@ -136,7 +139,7 @@ def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: 
     length = symbolic.product([shape[dim] for dim in dims])
     is_short = isinstance(length, int) and length <= TINY
     if kept and 1 in (a.shape[kept[-1]], b.shape[kept[-1]]) and not is_short:
-        return graph.dot(a, b, dims, order)
+        return _in_parts(graph, a, b, dims, order) or graph.dot(a, b, dims, order)
     if isinstance(length, int) and length <= MOST_UNROLLED:
         if kept and not is_short and a.order[-1] == b.order[-1] == kept[-1]:
             return graph.dot(a, b, dims, order)  # A depthwise filter.
@@ -145,6 +148,41 @@ def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: 
     is_along_rows = not kept or a.order[-1] in dims
     order = (*kept, *dims) if is_along_rows else (*dims, *kept)
     return graph.reduce("sum", graph.elementwise("mul", a, b, order=order), dims)
+
+
+def _in_parts(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node | None:
+    """A long sum with a small result, as several that threads can share. The shapes alone decide."""
+    shape = index_maps.common_shape(a.shape, b.shape)
+    depth, results = (
+        math.prod(hint(size) for dim, size in enumerate(shape) if (dim in dims) == is_summed)
+        for is_summed in (True, False)
+    )
+    fixed = [dim for dim in dims if isinstance(shape[dim], int) and a.shape[dim] == b.shape[dim]]
+    count = min(depth // LEAST_PART, MOST_PARTS)
+    if results > FEW_RESULTS or count < 2 or not fixed or a.is_packed or b.is_packed:
+        return None
+    dim = next(
+        (x for x in fixed if hint(shape[x]) >= count), max(fixed, key=lambda x: hint(shape[x]))
+    )
+    count = min(count, size := hint(shape[dim]))
+
+    def summed(parts: int, length: int, start: int) -> Node:
+        def part_of(factor: Node) -> Node:
+            finer = (parts, *factor.shape[:dim], length, *factor.shape[dim + 1 :])
+            part, *at = index_maps.coordinates(finer)
+            at[dim] += start + part * length
+            return view(graph, factor, finer, tuple(at))
+
+        partial = graph.dot(
+            part_of(a), part_of(b), [x + 1 for x in dims], (0, *[x + 1 for x in order])
+        )
+        total = graph.reduce("sum", partial, [0]) if parts > 1 else partial
+        return view(graph, total, total.shape[1:], (0, *index_maps.coordinates(total.shape[1:])))
+
+    count = next((n for n in range(count, count // 2, -1) if size % n == 0), count)
+    length, rest = divmod(size, count)
+    total = summed(count, length, 0)
+    return graph.elementwise("add", total, summed(1, rest, size - rest)) if rest else total
 
 
 def _unrolled(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node:
