@@ -18,7 +18,7 @@ from stridewise.passes.graph.simplify import broadcast, view
 CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
 ATTENTION = ("attention", "attention_gradients")
 NARROW = 8  # So few columns would leave most of a vector empty.
-FEW_RESULTS = 64 * 64  # They make too few tiles for many threads.
+FEW_RESULTS = 128 * 128  # They make too few tiles for many threads.
 LEAST_PART, MOST_PARTS = 2048, 16  # Of a sum that is split for that reason.
 MOST_UNROLLED = 49  # Terms of a sum that is no matrix product, such as a depthwise filter's.
 
@@ -151,7 +151,7 @@ def sum_of_products(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: 
 
 
 def _in_parts(graph: Graph, a: Node, b: Node, dims: Sequence[int], order: Order) -> Node | None:
-    """A long sum with a small result, as several that threads can share. The shapes alone decide."""
+    """A long sum with a small result, as several that threads can share."""
     shape = index_maps.common_shape(a.shape, b.shape)
     depth, results = (
         math.prod(hint(size) for dim, size in enumerate(shape) if (dim in dims) == is_summed)
