@@ -175,9 +175,10 @@ def test_autocast(name):
 
 
 @pytest.mark.parametrize("name", ["linear", "embedding", "conv2d"])
-def test_vmap(name):
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_vmap(name, activations):
     make, x = LAYERS[name]
-    model, _ = with_twin(make, "int4")
+    model, _ = with_twin(make, "int4", activations)
     torch.testing.assert_close(torch.vmap(model)(x), model(x))
 
 

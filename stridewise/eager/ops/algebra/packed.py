@@ -150,6 +150,7 @@ DEQUANTIZE = Primitive(
     rule=lambda codes, scales, sums, **_: make_spec(codes.shape, dtypes.float32, codes.device),
     kernel=dequantize_array,
     lowers_to="dequantize",
+    batching="leading",
 )
 
 
