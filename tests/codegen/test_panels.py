@@ -1,11 +1,13 @@
 """Products from panels: of floats, of quantized codes, and of Winograd's transformed filters."""
 
+import itertools
 import math
 
 import pytest
 
 import stridewise as torch
 from stridewise import nn
+from stridewise.capture.explain.stats import cache_of
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.executable import Executable
 from stridewise.eager.ops.algebra import packed
@@ -155,3 +157,14 @@ def test_winograd_serves_changing_sizes():
         x = noise(2, 16, 16 + step, 20 + 3 * step)
         assert_same(compiled(x), model(x))
     assert torch.stats(compiled).direct_calls and torch.stats(compiled).graphs_compiled <= 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_quantized_model_reads_only_integers_in_every_product(dynamic):
+    layers = nn.Embedding(50, 64), nn.LayerNorm(64), nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 20)
+    model = torch.quantization.quantize_(nn.Sequential(*layers), "int4", "int8").requires_grad_(False)
+    tokens, compiled = torch.arange(21).view(3, 7), torch.compile(model, dynamic=dynamic)
+    torch.testing.assert_close(compiled(tokens), model(tokens), atol=1e-2, rtol=0)
+    ((_, variant),) = itertools.chain(*cache_of(compiled).compiler._seen.values())
+    products = [step.product for step in variant.executable.program.steps if step.product]
+    assert [{x.op for x in each.value.operands} for each in products] == [{"dequantize", "unpack"}] * 2

@@ -66,11 +66,17 @@ def _follows_panels(panels: Source, column: Index, summed: list[Axis]) -> bool:
 
 def _follows_groups(groups: Source, matrix: Node, innermost: Axis) -> bool:
     """Whether the sum meets whole groups, at the same places as it meets the matrix's."""
-    *others, last = groups.position
-    group, first = groups.node.attrs["group"], last - innermost.index
-    is_whole = innermost.extent == groups.node.shape[-1] or innermost.extent % group == 0
-    is_apart = all(_is_strided(x) and innermost not in axes_of(x) for x in (*others, first))
-    return group == matrix.attrs["group"] and is_whole and is_apart and first % group == 0
+    group, length = groups.node.attrs["group"], groups.node.shape[-1]
+    first = flat_position(*groups) - innermost.index
+    is_whole = all(x % group == 0 or x % length == 0 for x in (first, innermost.extent))
+    is_apart = _is_strided(first) and innermost not in axes_of(first)
+    return group == matrix.attrs["group"] and is_whole and is_apart
+
+
+def flat_position(node: Node, position: Position) -> Index:
+    """In row-major order."""
+    strides = index_maps.dense_strides(node.shape, index_maps.natural_order(node.shape))
+    return index_maps.address(position, strides)
 
 
 def _is_strided(index: Index) -> bool:

@@ -50,6 +50,11 @@ def strided_layout(view: Node) -> tuple[tuple[Index, ...], Index] | None:
     return index_maps.as_strides(address, view.shape)
 
 
+def is_packed_lookup(node: Node) -> bool:
+    """Its loop goes a word at a time, which would leave the vectors of any other nearly empty."""
+    return node.op == "gather" and node.inputs[0].is_packed
+
+
 def read_by(product: Node) -> list[Node]:
     """What must be in memory for it. That leaves out packed factors, whose inputs always are."""
     packed = packed_factors(product)
@@ -73,7 +78,7 @@ def _must_be_stored(graph: Graph) -> set[Node]:
     stored = set(graph.results())
     for node in graph.nodes:
         operation = node.operation
-        if operation.is_in_memory:
+        if operation.is_in_memory or is_packed_lookup(node):
             stored.add(node)
         if operation.kind is Kind.PRODUCT:
             stored.update(read_by(node))

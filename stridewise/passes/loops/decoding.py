@@ -6,22 +6,18 @@ from collections.abc import Callable
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES
-from stridewise.ir import index_maps, symbolic
+from stridewise.ir import symbolic
 from stridewise.ir.graph import Node
 from stridewise.ir.index_maps import Position
 from stridewise.ir.loops import Expr
 from stridewise.ir.symbolic import Index
+from stridewise.passes.graph.packed_factors import flat_position
 
 Load = Callable[[Node, Index], Expr]  # Of a stored node, at an address.
 
 
 def decoded(node: Node, position: Position, load: Load) -> Expr:
     return {"unpack": _unpacked, "dequantize": _dequantized}[node.op](node, position, load)
-
-
-def flat_position(node: Node, position: Position) -> Index:
-    strides = index_maps.dense_strides(node.shape, index_maps.natural_order(node.shape))
-    return index_maps.address(position, strides)
 
 
 def _dequantized(node: Node, position: Position, load: Load) -> Expr:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Buffer, Call, Kernel, Phase, Program, Stage
 from stridewise.ir.symbolic import Axis, Index, Substitution
+from stridewise.passes.loops.bufferization import is_packed_lookup
 from stridewise.passes.loops.dependence import digits, iteration_touching, may_collide, splitting
 
 MOST_EXPRESSIONS = 400  # Beyond these, registers spill and compiling slows for no gain.
@@ -121,7 +122,7 @@ def merged(first: Nest, second: Nest) -> Nest | None:
     stages = first.stages + second.stages
     if len(stages) > MOST_STAGES or sum(len(stage.exprs) for stage in stages) > MOST_EXPRESSIONS:
         return None
-    if any(stage.scatters for stage in stages):
+    if any(stage.scatters or (stage.node and is_packed_lookup(stage.node)) for stage in stages):
         return None
     for mine, theirs in itertools.islice(_meeting_points(first, second), 4):
         left, right = _aligned(first, mine, second, theirs)

@@ -16,9 +16,9 @@ from stridewise.ir.index_maps import Position, Shape
 from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis, Index
-from stridewise.passes.graph.packed_factors import Source, packed_factors
+from stridewise.passes.graph.packed_factors import Source, flat_position, packed_factors
 from stridewise.passes.loops.bufferization import choose_stored, strided_layout
-from stridewise.passes.loops.decoding import decoded, flat_position
+from stridewise.passes.loops.decoding import decoded
 from stridewise.passes.loops.dependence import may_collide, splitting
 
 

@@ -20,7 +20,7 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
 from stridewise.passes.graph.reductions import TINY
-from stridewise.passes.loops.bufferization import also_stored, typical_numel
+from stridewise.passes.loops.bufferization import also_stored, is_packed_lookup, typical_numel
 from stridewise.passes.loops.fusion import MOST_STAGES
 from stridewise.passes.loops.recompute import LARGE_BYTES, Recipe, recipe_for
 
@@ -66,7 +66,7 @@ def _stored(graph: Graph, masks: list[Node]) -> tuple[set[Node], set[Node], set[
     roots = {*graph.results(), *graph.versions_of_inputs()}
     stored, constant, known = set(roots), set[Node](), set[Node]()
     for node in graph.nodes:
-        if node.operation.is_in_memory:
+        if node.operation.is_in_memory or is_packed_lookup(node):
             stored.add(node)
         elif known.issuperset(node.inputs):
             known.add(node)
