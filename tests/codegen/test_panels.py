@@ -162,9 +162,13 @@ def test_winograd_serves_changing_sizes():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_quantized_model_reads_only_integers_in_every_product(dynamic):
     layers = nn.Embedding(50, 64), nn.LayerNorm(64), nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 20)
-    model = torch.quantization.quantize_(nn.Sequential(*layers), "int4", "int8").requires_grad_(False)
+    model = torch.quantization.quantize_(nn.Sequential(*layers), "int4", "int8").requires_grad_(
+        False
+    )
     tokens, compiled = torch.arange(21).view(3, 7), torch.compile(model, dynamic=dynamic)
     torch.testing.assert_close(compiled(tokens), model(tokens), atol=1e-2, rtol=0)
     ((_, variant),) = itertools.chain(*cache_of(compiled).compiler._seen.values())
     products = [step.product for step in variant.executable.program.steps if step.product]
-    assert [{x.op for x in each.value.operands} for each in products] == [{"dequantize", "unpack"}] * 2
+    assert [{x.op for x in each.value.operands} for each in products] == [
+        {"dequantize", "unpack"}
+    ] * 2

@@ -69,7 +69,11 @@ def worth_recomputing(program: Program) -> set[Node]:
             )
             is_read_once_by_each = len(set(users)) == len(users)  # Unlike the input of a stencil.
             elsewhere = set(users).difference(kernel.stages)
-            if is_read_once_by_each and recipe.pays(len(elsewhere)):
+            # Its readers would need the product in memory instead, and nothing would be saved.
+            is_epilogue = (
+                kernel.product and kernel.product.buffer in recipe.sources & kernel.private
+            )
+            if is_read_once_by_each and not is_epilogue and recipe.pays(len(elsewhere)):
                 recipes[stage.buffer] = recipe
                 chosen |= recipe.nodes if elsewhere else set()
     return chosen

@@ -76,13 +76,21 @@ def _add_mask(scores: Scores, position: int) -> Value:
     shown = Variable(zero.ne(zero))
 
     def read(key: Value, query: Value, mask: Value | None) -> Value:
-        vector = block.of_query(source, query, key, mask)
+        return as_numbers(block.of_query(source, query, key, mask), mask)
+
+    def as_numbers(vector: Value, mask: Value | None) -> Value:
         shows = vector.ne(0 if is_bool else -math.inf)
         shown.set(shown.get() | (shows if mask is None else shows & mask))
         return shows.select(zero.like(1), 0) if is_bool else vector
 
     target = block.scratch(KEYS, block.width)
-    tiles.copy_transposed(read, target, block.lanes, scores.count, block.index(block.width))
+    if block.call.operands[position].strides[-2] == 0:  # As for padding: the same for each query.
+        with block.function.loop(0, scores.count) as key:
+            numbers = as_numbers(source.at(0, key).load(source.element).splat(block.lanes), None)
+            for offset in block.offsets:
+                target.at(key, offset).store(numbers)
+    else:
+        tiles.copy_transposed(read, target, block.lanes, scores.count, block.index(block.width))
     scores.masks.append((target, is_bool))
     return shown.get().any()
 
