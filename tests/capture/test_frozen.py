@@ -231,6 +231,33 @@ def test_weights_are_prepared_once_for_all_sizes_and_functions(prepared):
     assert torch.stats(first).frozen_bytes == (48 * 20 + 32 * 40) * 4
 
 
+SQUARE, TABLE = nn.Parameter(noise(16, 16)), nn.Parameter(noise(40, 16))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + TABLE[: len(x)] * 2,
+        lambda x: x @ TABLE[: len(x)].t(),
+        lambda x: x @ TABLE[len(x) : len(x) + 16],
+        lambda x: x @ (SQUARE / len(x)),
+        lambda x: x + torch.zeros(len(x), 16) @ SQUARE,
+    ],
+)
+def test_a_changing_length_costs_neither_copies_nor_direct_calls(function, prepared):
+    compiled = torch.compile(function)
+    for length in range(12, 24):
+        assert_same(compiled(noise(length, 16)), function(noise(length, 16)))
+    assert len(prepared) <= 2 and torch.stats(compiled).direct_calls >= 7
+
+
+def test_slices_that_take_the_place_of_a_weight_are_not_kept(prepared):
+    compiled, x = torch.compile(torch.matmul), noise(4, 16)
+    for weight in [SQUARE, *[TABLE[at : at + 16] for at in range(1, 20)]]:
+        assert_same(compiled(x, weight), x @ weight)
+    assert len(prepared) <= 1 + frozen.MOST_WASTED and not torch.stats(compiled).frozen_bytes
+
+
 def test_only_what_has_changed_is_prepared_again(prepared):
     model = Network()
     repeated(compiled := torch.compile(model), IMAGE)

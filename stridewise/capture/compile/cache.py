@@ -178,7 +178,9 @@ class TraceCache:
         if not self.freezes:
             return NO_FREEZING
         weights = {
-            at for at, each in enumerate(inputs) if each.is_weight and each.storage.is_watched
+            (at, each.storage.nbytes())
+            for at, each in enumerate(inputs)
+            if each.is_weight and each.storage.is_watched
         }
         return Freezing(frozenset(weights), self.uses_winograd)
 

@@ -7,12 +7,13 @@ bad guess at what is a weight only costs time, until the trace is compiled witho
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import threading
 import weakref
-from collections.abc import MutableMapping, Sequence
-from typing import ClassVar
+from collections.abc import Collection, MutableMapping, Sequence
+from typing import Any, ClassVar
 
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.runtime.memory import Array
@@ -87,7 +88,7 @@ class FrozenWeights:
         self.preparations = preparations
         self.positions = sorted({at for each in preparations for at in each.takes})
         self.key = FrozenWeights, *[(each.key, each.takes) for each in preparations]
-        self.changing: set[int] = set()  # The positions of weights that were not worth freezing.
+        self._changing: set[int] = set()  # The positions of weights that were not worth freezing.
         self.is_wasteful = False
         self._wasted = 0
         self._arguments: dict[tuple[int, ...], Arguments] = {}
@@ -105,6 +106,11 @@ class FrozenWeights:
             return self._prepare(key, places, arrays)
 
     @property
+    def wasted_positions(self) -> Collection[int]:
+        """Those of the weights that it has given up on."""
+        return (self._changing or self.positions) if self.is_wasteful else ()
+
+    @property
     def arrays(self) -> list[Array]:
         """All that it keeps now."""
         return [array for each in list(self._arguments.values()) for array in each.arrays or ()]
@@ -113,7 +119,8 @@ class FrozenWeights:
         self, key: tuple[int, ...], places: dict[int, tuple[Storage, int]], arrays: list[Array]
     ) -> list[Array]:
         expired = [each for each in self._arguments.values() if each.arrays is None]
-        was_wasted = any(each.calls < WORTHWHILE_CALLS for each in expired)
+        is_slice = any(offset for _, offset in places.values())  # Where a whole weight once was.
+        was_wasted = is_slice or any(each.calls < WORTHWHILE_CALLS for each in expired)
         parts, prepared = [], []
         for preparation in self.preparations:
             own = [places[at] for at in preparation.takes]
@@ -122,9 +129,21 @@ class FrozenWeights:
             part, array, is_new = Prepared.of(preparation, [x for x, _ in own], where, weights)
             parts.append(part)
             prepared.append(array)
-            self.changing.update(preparation.takes if is_new and was_wasted else ())
+            self._changing.update(preparation.takes if is_new and was_wasted else ())
         self._wasted = self._wasted + 1 if was_wasted else max(self._wasted - bool(expired), 0)
         self.is_wasteful |= self._wasted >= MOST_WASTED
         current = {key: each for key, each in self._arguments.items() if each.arrays is not None}
         self._arguments = current | {key: Arguments(parts, prepared)}
         return prepared
+
+
+def mixed_with_changes(preparations: list[Preparation], seen: dict[Any, Any]) -> set[int]:
+    """The positions of weights that an earlier trace put through the same work with other numbers.
+
+    `weight / len(x)` and `zeros(len(x), n) @ weight` would need a copy for every length.
+    """
+    numbers = collections.defaultdict(list)
+    for each in preparations:
+        numbers[each.takes, each.outline].append(each.constants)
+    changed = [key for key, own in numbers.items() if seen.setdefault(key, {*own}) != {*own}]
+    return {at for takes, _ in changed for at in takes}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.capture.compile.frozen import FrozenWeights
+from stridewise.capture.compile.frozen import FrozenWeights, mixed_with_changes
 from stridewise.capture.compile.graphs import CompiledGraph
 from stridewise.capture.compile.translate import Window, spec_of, translate
 from stridewise.capture.replay.rematerialization import Method, Recipe
@@ -24,6 +24,7 @@ from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.cgroups import memory_limit
 from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import Graph, Node, number_key
+from stridewise.ir.symbolic import hint
 from stridewise.passes.freezing.rewrite import freeze
 from stridewise.passes.graph import partition
 
@@ -39,8 +40,16 @@ class Demand(NamedTuple):
 
 
 class Freezing(NamedTuple):
-    weights: frozenset[int] = frozenset()  # The inputs that are expected to stay as they are.
+    # The inputs that are expected to stay as they are, each with the bytes of its storage.
+    weights: frozenset[tuple[int, int]] = frozenset()
     uses_winograd: bool = False
+
+    def covers(self, window: Window) -> bool:
+        """Only a whole weight counts. A slice may move or grow, and each would need a copy."""
+        return (window.number, hint(window.spec.span) * window.spec.dtype.itemsize) in self.weights
+
+    def without(self, numbers: Collection[int]) -> Freezing:
+        return self._replace(weights=frozenset(x for x in self.weights if x[0] not in numbers))
 
 
 NO_FREEZING = Freezing()
@@ -83,20 +92,18 @@ class CompiledTrace:
         self.compiled = compiler(graph, self.device)
 
     def _freeze(self, graph: Graph, shared: dict[Any, Any]) -> Graph:
-        """Traces that prepare the same share what they have learnt of their weights."""
-        while weights := self.freezing.weights:
-            nodes = [x for x, window in zip(graph.inputs, self.windows) if window.number in weights]
-            result, preparations = freeze(graph, nodes, self.freezing.uses_winograd)
+        while weights := [x for x, y in zip(graph.inputs, self.windows) if self.freezing.covers(y)]:
+            result, preparations = freeze(graph, weights, self.freezing.uses_winograd)
             nbytes = sum(map(partition.nbytes, result.inputs[len(graph.inputs) :]))
             if not preparations or nbytes > memory_limit() * MOST_FROZEN:
                 break
             frozen = FrozenWeights(preparations)
-            frozen = shared.setdefault(frozen.key, frozen)
-            if not frozen.is_wasteful:
-                self.frozen = frozen
+            frozen = shared.get(frozen.key, frozen)  # With what other traces have learnt.
+            unsuitable = frozen.wasted_positions or mixed_with_changes(preparations, shared)
+            if not unsuitable:
+                self.frozen = shared[frozen.key] = frozen
                 return result
-            changing = {self.windows[at].number for at in frozen.changing or frozen.positions}
-            self.freezing = self.freezing._replace(weights=weights - changing)
+            self.freezing = self.freezing.without({self.windows[at].number for at in unsuitable})
         return graph
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -102,6 +102,17 @@ class Preparation(NamedTuple):
         graph = Excerpt(inputs, computed, [(value, value.order)], {}).graph()
         takes = tuple([positions[node] for node in inputs])
         return cls(graph, takes, form, (printer.graph_text(graph), form))
+
+    @property
+    def outline(self) -> Hashable:
+        """What it does, and to weights of what shapes, whatever its `constants` are."""
+        steps = [(node.op, node.dtype) for node in self.graph.nodes]
+        return *[node.shape for node in self.graph.inputs], *steps
+
+    @property
+    def constants(self) -> Hashable:
+        computed = self.graph.nodes[len(self.takes) :]
+        return tuple([(node.shape, repr(node.number)) for node in computed if not node.inputs])
 
     def __call__(self, weights: Sequence[Array]) -> Array:
         """Each weight's bytes must be in its input's layout, whatever the array's shape."""
