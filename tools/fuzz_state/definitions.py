@@ -387,6 +387,20 @@ class Residual(nn.Linear):
         return x + super().forward(x)
 
 
+class Wide(nn.Module):
+    """It gets frozen: its weight is large enough to be packed, and its buffer is scaled."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(10, 12, dtype=torch.float64).triu() / 8, False)
+        self.register_buffer("shift", torch.ones(2, dtype=torch.float64))
+        self.last, self.gain = Scale(), 2
+
+    def forward(self, x):
+        wide = torch.cat([x] * 5, -1) @ self.weight
+        return self.last(wide[..., -2:] + self.shift * self.gain)
+
+
 class Descent(optim.Optimizer):
     def __init__(self, params, lr, weight_decay=0):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})

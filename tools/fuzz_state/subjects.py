@@ -69,6 +69,7 @@ WORDS = {
     "layer": """
         4* `Scale|Shifted|Averaging|subclass(Scale)`()
         `nn.Linear|Residual|subclass(nn.Linear)`(2, 2).double()
+        2* Wide()
         0.5* nn.Sequential(Scale(), `nn.ReLU()|nn.Dropout(0.5)|nn.Identity()`)
         ? `Rebinding()|nn.BatchNorm1d(2).double()`
     """,
