@@ -70,6 +70,9 @@ class CompiledStage:
                 copies += [(tensor, array, spec)] * is_written
             arrays.append(array)
         results = self.compiled(arrays)
+        for key, _, is_written in self.takes:
+            if is_written:
+                tensors[key]._storage.expire_dependents()
         for tensor, array, spec in copies:
             tensor.copy_(own(array, spec))
         return results

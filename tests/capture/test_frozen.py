@@ -13,6 +13,7 @@ import pytest
 import stridewise as torch
 from stridewise import nn
 from stridewise.capture.compile import frozen, traces
+from stridewise.export import _module
 from stridewise.passes.freezing.preparations import Preparation
 from tests.compiled import assert_same, noise, repeated
 
@@ -218,6 +219,18 @@ def test_a_write_during_the_preparation_is_heard(monkeypatch):
         patch.setattr(Preparation, "__call__", interrupted)
         repeated(compiled, IMAGE)
     assert_follows(model, compiled, lambda: model[3].weight._raw_array().__imul__(2))
+
+
+def test_a_preparation_during_an_exported_programs_write_is_discarded(monkeypatch):
+    model, prepare_write = Network(), _module._prepare_write
+    compiled = torch.compile(model)
+
+    def interrupted(*args):
+        prepare_write(*args)
+        compiled(IMAGE)  # As another thread might.
+
+    monkeypatch.setattr(_module, "_prepare_write", interrupted)
+    assert_follows(model, compiled, lambda: through_exported_program(model[3].weight))
 
 
 def test_weights_are_prepared_once_for_all_sizes_and_functions(prepared):

@@ -105,7 +105,7 @@ class Storage:
         self.sharing: Sharing | None = None
         self._nbytes = nbytes
         self.role = ORDINARY
-        self.dependents: tuple[weakref.ref[Dependent], ...] = ()
+        self.dependents: set[weakref.ref[Dependent]] | None = None
 
     def nbytes(self) -> int:
         return self._nbytes
@@ -154,17 +154,18 @@ class Storage:
         return self.role is not EXPOSED and not (self.sharing and self.sharing.is_live())
 
     def add_dependent(self, dependent: Dependent) -> None:
-        self.dependents = (*[each for each in self.dependents if each()], weakref.ref(dependent))
+        """The set is never replaced, so no thread can undo what another has added."""
+        if self.dependents is None:
+            self.dependents = set()
+        self.dependents.add(weakref.ref(dependent, self.dependents.discard))
 
     def expire_dependents(self) -> None:
         """Before a write, and after it too, since another thread may have read half of it."""
-        while dependents := self.dependents:
-            for reference in dependents:
+        if dependents := self.dependents:
+            for reference in dependents.copy():
                 if (dependent := reference()) is not None:
                     dependent.expire()
-            self.dependents = tuple(
-                [each for each in self.dependents if id(each) not in map(id, dependents)]
-            )
+                dependents.discard(reference)
 
     def add_reader(self, reader: Pending) -> None:
         if self.readers is None:

@@ -90,4 +90,5 @@ def lend(tensor: Tensor, reason: str) -> Array:
         storage.sharing = SharedMemory()
     window = Window(storage.memory, storage.nbytes(), storage.sharing.read_only)
     storage.sharing.lent.add(window)
+    storage.expire_dependents()  # Another thread may have added one meanwhile.
     return HOST.view(np.asarray(window), tensor._spec, tensor._offset)
