@@ -207,9 +207,9 @@ def _trace_key(step: Step, demand: Demand) -> Key:
 
 
 def _recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
-    if not old.changed(numbers):
+    if not (changed := old.changed(numbers)):
         return Recompile("weights keep changing, so they are no longer frozen", user_line())
-    at = old.changed(numbers)[0]
+    at = changed[0]
     steps = steps_behind(version for versions in demand for version in versions)
     return recompiles.changed_scalar(steps, at, dict(old.constants)[at], numbers[at])
 

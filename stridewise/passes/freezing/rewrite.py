@@ -49,10 +49,7 @@ def freeze(graph: Graph, weights: Collection[Node], uses_winograd: bool) -> Froz
     new, copies = freezer.new, freezer.copies
     new.outputs = [(copies[node], order) for node, order in graph.outputs]
     new.writes = {copies[old]: copies[value] for old, value in graph.writes.items()}
-    new.nodes = [
-        *new.inputs,
-        *[node for node in new.nodes if node.inputs or node not in new.inputs],
-    ]
+    new.nodes = list(dict.fromkeys([*new.inputs, *new.nodes]))  # The new inputs come first too.
     return Frozen(remove_dead_nodes(new), freezer.preparations)
 
 
@@ -62,6 +59,7 @@ class _Freezer:
         self.copies = {x: self._copy(x, ()) for x in graph.inputs}
         self.new.inputs = list(self.copies.values())
         self._positions = {node: at for at, node in enumerate(graph.inputs)}
+        # Weights, and what has been made of them so far.
         self._fixed = {x for x in weights if x not in graph.writes and _has_plain_numbers(x)}
         self._shapes = {node.shape for node in self._fixed}
         self._spread: set[Node] = set()  # Constants, and broadcasts of what is fixed.
@@ -87,6 +85,7 @@ class _Freezer:
         )
 
     def _joins_frozen(self, node: Node) -> bool:
+        """Whether it follows from weights and constants alone. If so, it is noted among them."""
         operation, fixed, spread = node.operation, self._fixed, self._spread
         if not (all(x in fixed or x in spread for x in node.inputs) and _has_plain_numbers(node)):
             return False
@@ -133,6 +132,7 @@ class _Freezer:
         return factor and self.new.convert(factor, weight.dtype)
 
     def _is_part(self, node: Node) -> bool:
+        """Whether it is one of a few equal parts of what is fixed."""
         node = _unwidened(node)
         while node.operation.is_view and _has_plain_numbers(node) and 0 not in _steps(node):
             if (source := _unwidened(node.inputs[0])) in self._fixed:
@@ -154,7 +154,7 @@ class _Freezer:
             return self._in_order(weight, (*taps, 0))
         if groups > 1 and weight.shape[0] // groups % PANEL:
             return None
-        tile = self._uses_winograd and _winograd_tile(kernel, weight)
+        tile = _winograd_tile(kernel, weight) if self._uses_winograd else 0
         return self._in_panels(weight, (0,), (*taps, 1), tile)
 
     def _transposed_filters(self, call: Node, weight: Node) -> Node | None:
@@ -191,10 +191,11 @@ def _winograd_tile(kernel: Any, weight: Node) -> int:
     geometry, (outputs, inputs, *taps) = kernel.attrs["geometry"], _sizes(weight)
     is_dense = {*geometry.stride, *geometry.dilation, geometry.groups} == {1}
     has_channels = inputs in WINOGRAD_CHANNELS and outputs >= WINOGRAD_CHANNELS.start
-    if taps != [winograd.TAPS] * 2 or weight.dtype is not dtypes.float32:
+    is_three_by_three = taps == [winograd.TAPS] * 2
+    if not (is_dense and has_channels and is_three_by_three and weight.dtype is dtypes.float32):
         return 0
     batch, _, height, width = kernel.results[0].shape
-    for tile, (side, pixels) in WINOGRAD_SIZES.items() if is_dense and has_channels else ():
+    for tile, (side, pixels) in WINOGRAD_SIZES.items():
         if height >= side and width >= side and batch * height * width >= pixels:
             return tile
     return 0
