@@ -21,6 +21,7 @@ MISS = object()  # What an entry returns when the call is not one of its own.
 # miss like any other.
 _MISSES = "(LookupError, AttributeError, ValueError, ArithmeticError, TypeError)"
 _NAME = re.compile(r"\b[cv]\d+\b")
+_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 class NotProved(Exception):
@@ -117,7 +118,7 @@ class Script:
         return self.source, tuple(self._names)
 
     def function(self) -> Entry:
-        code = compile(self.source, "<stridewise entry>", "exec")
+        code = compile(_with_few_variables(self.source), "<stridewise entry>", "exec")
         namespace = {**self.constants, "MISS": MISS, "__name__": __name__}
         exec(code, namespace)
         entry: Entry = namespace.pop("entry")
@@ -146,6 +147,23 @@ class Entries:
             return False
         self.in_use = (script.function(), *self.in_use)[:MOST_ENTRIES]
         return True
+
+
+def _with_few_variables(source: str) -> str:
+    """Use a variable again after its last line. Thousands would need longer instructions."""
+    lines = source.splitlines()
+    last_line = {name: at for at, line in enumerate(lines) for name in _VARIABLE.findall(line)}
+    renamed, free, numbers = dict[str, str](), list[str](), itertools.count()
+
+    def rename(found: re.Match[str]) -> str:
+        if found[0] not in renamed:
+            renamed[found[0]] = free.pop() if free else f"r{next(numbers)}"
+        return renamed[found[0]]
+
+    for at, line in enumerate(lines):
+        lines[at] = _VARIABLE.sub(rename, line)
+        free += [renamed[x] for x in dict.fromkeys(_VARIABLE.findall(line)) if last_line[x] == at]
+    return "\n".join(lines)
 
 
 def _indented(lines: list[str]) -> list[str]:

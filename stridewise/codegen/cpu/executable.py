@@ -14,9 +14,12 @@ from stridewise.codegen.buffers import Placement, Plan, results_of
 from stridewise.codegen.cpu.kernels import (
     MachineKernel,
     compile_call,
+    compile_chain,
     compile_kernel,
     is_compilable,
+    planned_threads,
 )
+from stridewise.codegen.cpu.products.chains.finding import Chain, with_chains
 from stridewise.codegen.cpu.running.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
@@ -106,7 +109,11 @@ class Executable(Code):
     """The code of one program."""
 
     def __init__(
-        self, program: Program, eager: Collection[EagerKernel] = (), target: Target | None = None
+        self,
+        program: Program,
+        eager: Collection[EagerKernel] = (),
+        target: Target | None = None,
+        has_chains: bool = True,
     ) -> None:
         """The kernels in `eager` are called even if there is generated code for them."""
         self._program, self.target = program, target or default_target()
@@ -117,7 +124,7 @@ class Executable(Code):
             step: Invocation(None, step.buffers, [])
             if step in called
             else self._code(step, foreign)
-            for step in program.steps
+            for step in (with_chains(program, planned_threads()) if has_chains else program.steps)
         }
         super().__init__(program.inputs, program.outputs, steps)
 
@@ -129,6 +136,8 @@ class Executable(Code):
         buffers, starts = step.buffers, dict[Buffer, int]()
         if isinstance(step, Call):
             machine = compile_call(step, self.target)
+        elif isinstance(step, Chain):
+            machine = compile_chain(step, self.target)
         else:
             shared = set(buffers) - step.private
             kernel, starts = rebased(step, {b for b in shared if not is_worth_streaming(b)})

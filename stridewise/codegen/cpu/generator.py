@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stridewise.codegen.cpu.executable import Code, Executable
 from stridewise.codegen.cpu.linking import loops_of
+from stridewise.codegen.cpu.products.chains.finding import Chain
 from stridewise.codegen.cpu.running.launch import Launch
 from stridewise.codegen.cpu.stored import code_for
 from stridewise.codegen.launch import Callee
@@ -24,11 +25,15 @@ class CpuGenerator:
         if not verify:
             return code_for(graph)
         # Verification has bounds on the errors of loops, but not on those of attention.
-        return Executable(loops_of(graph), eager=kernels_in(graph.nodes))
+        return Executable(loops_of(graph), eager=kernels_in(graph.nodes), has_chains=False)
 
     def sources(self, code: Code, sizes: Sizes) -> dict[Kernel | Call, str]:
         whole = code if isinstance(code, Executable) else Executable(code.program)
-        return {step: machine.source for step, machine in whole.kernels.items()}
+        return {
+            each: machine.source
+            for step, machine in whole.kernels.items()
+            for each in (step.replaces if isinstance(step, Chain) else [step])
+        }
 
     def callee(self, kernel: EagerKernel) -> Callee:
         return kernel

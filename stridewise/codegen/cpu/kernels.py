@@ -12,7 +12,13 @@ from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.products import attention
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
-from stridewise.codegen.cpu.products.depthwise import DepthwiseEmitter, schedule_depthwise
+from stridewise.codegen.cpu.products.chains.emitter import ChainEmitter
+from stridewise.codegen.cpu.products.chains.finding import Chain
+from stridewise.codegen.cpu.products.depthwise import (
+    DepthwiseEmitter,
+    is_depthwise,
+    schedule_depthwise,
+)
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.products.winograd import winograd_emitter
@@ -53,22 +59,33 @@ def planned_threads() -> int:
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
-    dot = kernel.product
-    is_depthwise = dot is not None and all(dot.innermost in x.axes for x in dot.value.operands)
-    threads = planned_threads() if dot and not is_depthwise else 0
+    threads = planned_threads() if kernel.product and not is_depthwise(kernel) else 0
 
     def build() -> MachineKernel:
         if threads:
             product = schedule_product(kernel, target, aligned, threads)
             emitter = winograd_emitter(target, product, threads) or ProductEmitter(target, product)
             return _compiled(emitter.emit(), emitter, buffers, target)
-        if is_depthwise:
+        if kernel.product:
             schedule = schedule_depthwise(kernel, target, aligned)
             return _compiled(DepthwiseEmitter(target, schedule).emit(), schedule, buffers, target)
         schedule = schedule_loops(kernel, target, aligned)
         return _compiled(Emitter(target, schedule).emit(), schedule, buffers, target)
 
     return _cached((kernel_text(kernel), traits, frozenset(kernel.symbols), target, threads), build)
+
+
+def compile_chain(chain: Chain, target: Target) -> MachineKernel:
+    buffers = chain.buffers
+
+    def build() -> MachineKernel:
+        emitter = ChainEmitter(target, chain)
+        return _compiled(emitter.emit(), emitter, buffers, target)
+
+    names = {buffer: f"b{at}" for at, buffer in enumerate(buffers)}
+    texts = [kernel_text(kernel, names) for kernel in chain.replaces]
+    traits = [(buffer.dtype, buffer.shape, buffer in chain.private) for buffer in buffers]
+    return _cached((*texts, *traits, chain.band, target), build)
 
 
 def is_compilable(call: Call) -> bool:
@@ -90,7 +107,10 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
 
 
 def _compiled(
-    source: str, code: Schedule | ProductEmitter | QueryBlock, buffers: list[Buffer], target: Target
+    source: str,
+    code: Schedule | ProductEmitter | QueryBlock | ChainEmitter,
+    buffers: list[Buffer],
+    target: Target,
 ) -> MachineKernel:
     library = jit.Library.of(source, target, [KERNEL]) if target.is_loaded else None
     taken, symbols = tuple(map(buffers.index, code.buffers)), tuple(code.symbols)

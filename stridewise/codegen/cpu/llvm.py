@@ -434,6 +434,13 @@ class Module:
         self.functions[name] = Function(self, name, result, parameters)
         return self.functions[name]
 
+    def adopt(self, function: Function, name: str) -> None:
+        """Take over another module's only function."""
+        assert self._tables.keys().isdisjoint(function.module._tables)
+        function.name, self.functions[name] = name, function
+        self._declarations |= function.module._declarations
+        self._tables |= function.module._tables
+
     def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
         self._declarations[name] = f"declare {result} @{name}({', '.join(map(str, parameters))})"
 

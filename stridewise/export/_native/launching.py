@@ -83,10 +83,10 @@ class Launcher:
         copied = [buffer for buffer in results if is_worth_streaming(buffer)]
         places |= {buffer: place for buffer, place in results.items() if buffer not in copied}
         arena = self._take_arena(function, executable.placement.slots(copied), sizes, places)
-        machines = [executable.kernels[step] for step in program.steps]
+        machines = executable.kernels.values()
         room = max([len(x.buffers) + len(x.symbols) for x in machines], default=0)
         arguments = function.stack(I64, room)
-        for machine, step in zip(machines, program.steps):
+        for step, machine in executable.kernels.items():
             values = [places[buffer].offset(byte) for buffer, byte in executable.arguments_of(step)]
             values += [sizes(symbol.index) for symbol in machine.symbols]
             for at, value in enumerate(values):

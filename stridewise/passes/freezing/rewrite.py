@@ -17,6 +17,7 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
+from stridewise.passes.freezing.folding import CHANNELS, Fold, along, find_folds
 from stridewise.passes.freezing.preparations import (
     Form,
     Panels,
@@ -66,16 +67,36 @@ class _Freezer:
         self._computed: set[Node] = set()  # Those of both kinds that took any arithmetic.
         self._prepared: dict[tuple[Node, Form], Node] = {}
         self._uses_winograd = uses_winograd
+        self._frozen = {
+            node for node in graph.nodes if node.op != "input" and self._joins_frozen(node)
+        }
+        folds = find_folds(graph, self._fixed)
+        self._folds = {node: fold for fold in folds for node in (fold.call, *fold.steps)}
+        for new in (self._fixed, self._computed):
+            new.update(fold.filters for fold in folds)
 
     def add(self, node: Node) -> None:
-        self.new.source = node.source
-        if self._joins_frozen(node):
+        self.new.source, fold = node.source, self._folds.get(node)
+        if fold and node is not fold.call:
+            self.copies[node] = self._after_folding(node, fold)
+            return
+        if node in self._frozen:
             inputs = [self.copies[each] for each in node.inputs]
-        elif packed := is_generated(node) and node.op == "call" and self._factor(node):
-            inputs = [self._operand(node.inputs[0]), packed]
+        elif node.call is node and is_generated(node):
+            weight = fold.filters if fold else node.inputs[1]
+            factor = self._factor(node, weight) or self._operand(weight)
+            inputs = [self._operand(node.inputs[0]), factor]
         else:
             inputs = list(map(self._operand, node.inputs))
         self.copies[node] = self._copy(node, inputs)
+
+    def _after_folding(self, step: Node, fold: Fold) -> Node:
+        """Only the last step is left, to add the new bias."""
+        product = self.copies[step.inputs[0]]
+        if step is not fold.steps[-1]:
+            return product
+        bias = self._input(fold.bias, Plain(fold.bias.order))
+        return self.new.like(step, "add", [product, along(self.new, bias, step, CHANNELS)])
 
     def _copy(self, node: Node, inputs: Any) -> Node:
         """Nodes that the translation has kept apart stay so."""
@@ -118,9 +139,8 @@ class _Freezer:
             self.preparations.append(Preparation.of(value, form, self._positions))
         return self._prepared[value, form]
 
-    def _factor(self, call: Node) -> Node | None:
+    def _factor(self, call: Node, weight: Node) -> Node | None:
         """The second operand of a product, in the form that the product reads fastest."""
-        weight = call.inputs[1]
         if not (weight in self._fixed or self._is_part(weight)):
             return None
         rule = {

@@ -20,6 +20,11 @@ from stridewise.ir.symbolic import hint
 RUN = 16  # Pixels. The rows of the image that they read stay in the first-level cache.
 
 
+def is_depthwise(kernel: Kernel) -> bool:
+    dot = kernel.product
+    return dot is not None and all(dot.innermost in factor.axes for factor in dot.value.operands)
+
+
 def schedule_depthwise(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
     kernel = collapse(kernel)
     product = kernel.product
