@@ -100,4 +100,4 @@ def stats(compiled: Callable[..., Any]) -> Stats:
 
 
 upcalls.compile = compile
-upcalls.is_module = lambda value: isinstance(value, Module)
+upcalls.is_module = lambda value: issubclass(type(value), Module)

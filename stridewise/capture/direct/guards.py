@@ -31,6 +31,7 @@ from stridewise.capture.direct.tensors import TensorGuards
 from stridewise.capture.dynamic.history import History
 from stridewise.capture.dynamic.numbers import MOST_VARIABLES, Numbers
 from stridewise.capture.dynamic.variables import FOLLOWED
+from stridewise.eager import upcalls
 from stridewise.eager.autograd import anomaly
 from stridewise.eager.capturing.effects import Access
 from stridewise.eager.capturing.source import PACKAGE
@@ -492,6 +493,9 @@ class Guards:
         if any(x.get(NotImplemented) is not old for x, old in self.context_variables.items()):
             raise NotProved("it leaves a context variable changed")
         self.tensors.finish()
+        sources = self.sources.values()
+        self.script.modules = {each.name for each in sources if upcalls.is_module(each.value)}
+        self.script.written = {each.name for each in sources if each.is_written}
         groups = collections.defaultdict(list)
         for source in self.sources.values():
             if type(source.value) in self._compared and not source.is_told_apart:

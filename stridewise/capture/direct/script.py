@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from collections.abc import Callable, Hashable
@@ -21,7 +22,6 @@ MISS = object()  # What an entry returns when the call is not one of its own.
 # miss like any other.
 _MISSES = "(LookupError, AttributeError, ValueError, ArithmeticError, TypeError)"
 _NAME = re.compile(r"\b[cv]\d+\b")
-_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 class NotProved(Exception):
@@ -39,6 +39,8 @@ class Script:
         self.statements: list[str] = []
         self.constants: dict[str, Any] = {}
         self.lock: Any = None  # If there is one, it is held from the first guard to the end.
+        self.modules: set[str] = set()  # The variables that hold one.
+        self.written: set[str] = set()  # And those whose objects the statements change.
         self._names: dict[Hashable, str] = {}
         self._conditions: set[str] = set()
         self._numbers = itertools.count()
@@ -46,6 +48,11 @@ class Script:
         self._paths: dict[str, int] = {}
         self.reason_for_constants: str | None = None  # Why it serves only some sizes.
         self.resizer: Callable[[Any, Hashable], str] | None = None  # If it has symbols.
+
+    def with_guards(self, guards: list[str]) -> Script:
+        other = copy.copy(self)
+        other.guards, other.constants, other._names = guards, {**self.constants}, {**self._names}
+        return other
 
     def constant(self, value: Any, key: Hashable = None) -> str:
         """`key` says what matters of a value that each call makes anew."""
@@ -118,7 +125,7 @@ class Script:
         return self.source, tuple(self._names)
 
     def function(self) -> Entry:
-        code = compile(_with_few_variables(self.source), "<stridewise entry>", "exec")
+        code = compile(self.source, "<stridewise entry>", "exec")
         namespace = {**self.constants, "MISS": MISS, "__name__": __name__}
         exec(code, namespace)
         entry: Entry = namespace.pop("entry")
@@ -138,32 +145,15 @@ class Entries:
         self.in_use: tuple[Entry, ...] = ()  # Replaced whole, since other threads may be in it.
         self._predictions: dict[Hashable, object] = {}  # With the constants that they name.
 
-    def offer(self, script: Script) -> bool:
+    def offer(self, script: Script, finish: Callable[[Script], Script] = lambda same: same) -> bool:
         """Returns whether it is now in use."""
         fingerprint = script.fingerprint()
         if self._predictions.pop(fingerprint, None) is None:
             latest = [*self._predictions.items(), (fingerprint, script.constants)]
             self._predictions = dict(latest[-MOST_PREDICTIONS:])
             return False
-        self.in_use = (script.function(), *self.in_use)[:MOST_ENTRIES]
+        self.in_use = (finish(script).function(), *self.in_use)[:MOST_ENTRIES]
         return True
-
-
-def _with_few_variables(source: str) -> str:
-    """Use a variable again after its last line. Thousands would need longer instructions."""
-    lines = source.splitlines()
-    last_line = {name: at for at, line in enumerate(lines) for name in _VARIABLE.findall(line)}
-    renamed, free, numbers = dict[str, str](), list[str](), itertools.count()
-
-    def rename(found: re.Match[str]) -> str:
-        if found[0] not in renamed:
-            renamed[found[0]] = free.pop() if free else f"r{next(numbers)}"
-        return renamed[found[0]]
-
-    for at, line in enumerate(lines):
-        lines[at] = _VARIABLE.sub(rename, line)
-        free += [renamed[x] for x in dict.fromkeys(_VARIABLE.findall(line)) if last_line[x] == at]
-    return "\n".join(lines)
 
 
 def _indented(lines: list[str]) -> list[str]:

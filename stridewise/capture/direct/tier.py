@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.compile.cache import TraceCache
+from stridewise.capture.direct.memo import with_memos
 from stridewise.capture.direct.script import MOST_ENTRIES, Entries, NotProved, Script
 from stridewise.capture.direct.watch import Watcher, reason_of, why_not_watchable
 from stridewise.capture.direct.writing.tape import write_entry
@@ -44,7 +45,10 @@ class DirectTier:
             self._attempts += 1  # It is likely to be refused again.
             self._is_confirming = False
         else:
-            is_full, is_in_use = len(self.entries.in_use) == MOST_ENTRIES, self.entries.offer(found)
+            is_full, is_in_use = (
+                len(self.entries.in_use) == MOST_ENTRIES,
+                self.entries.offer(found, with_memos),
+            )
             self._unconfirmed = 0 if is_in_use else self._unconfirmed + 1
             reason = self._history.obstacle or found.reason_for_constants or NEVER_ALIKE
             self._cache.replay_reason = reason if self._unconfirmed > 3 else None

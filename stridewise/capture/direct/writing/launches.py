@@ -161,8 +161,11 @@ class Launches:
         passes = script.call(_passes, script.sized(check.check, check.check), values)
         if check.runs_before:
             speculation = script.constant(self.recorder.cache.speculation)
-            passes += f" or {speculation}.lose({check.runs_before})"
-        script.guards.append(script.miss_unless(passes))
+            script.guards.append(
+                script.miss_unless(f"{passes} or {speculation}.lose({check.runs_before})")
+            )
+        else:
+            script.require(passes)  # Every layer checks the same positions.
 
     def _launch(self, run: Run) -> None:
         script, trace = self.script, run.trace

@@ -14,7 +14,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value, Variable
@@ -55,14 +55,19 @@ def _start() -> Runtime:
     _define_drive(module)
     library = jit.Library.of(str(module), host(), ["drive", "worker"])
     pool = Pool(library.address("worker"))
-    # As a builtin, the driver is entered ten times faster than through ctypes.
-    definition = MethodDefinition(b"drive", library.address("drive"), METH_FASTCALL, None)
+    # Workers outlive the interpreter, so nothing that they use may ever be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
+    return Runtime(as_builtin(library, "drive"), pool)
+
+
+def as_builtin(library: jit.Library, name: str) -> Callable[..., Any]:
+    """It is entered ten times faster than through ctypes. The library stays loaded for good."""
+    definition = MethodDefinition(name.encode(), library.address(name), METH_FASTCALL, None)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    builtin = new_builtin(ctypes.byref(definition), None, None)
-    # Workers outlive the interpreter, so nothing that they use may ever be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, pool, definition)))
-    return Runtime(builtin, pool)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, definition)))
+    builtin: Callable[..., Any] = new_builtin(ctypes.byref(definition), None, None)
+    return builtin
 
 
 def _define_drive(module: Module) -> None:

@@ -1,0 +1,190 @@
+"""Skipping the guards on a model while none of its objects has changed.
+
+A model has thousands of guards, and each call has pushed them out of the caches. Those that only
+read dicts, sequences and tensors below one module are taken out of the entry. Once they have
+passed, a `Snapshot` of those objects stands for them. A line of any other form stays where it is.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.capture.direct import words
+from stridewise.capture.direct.script import MISS, Script, listed
+from stridewise.capture.direct.tensors import standing
+
+LEAST_LINES = 100
+MOST_SNAPSHOTS = 64  # Of different models that one entry serves.
+WORTHWHILE_CALLS = 8  # A snapshot takes about as long to make as the guards take so many times.
+LONGEST_WAIT = 4096
+
+VARIABLE = re.compile(r"\bv\d+\b")
+_CONDITION = re.compile(r"if not \((.*)\): return MISS")
+_DICTS = (dict, collections.OrderedDict)
+_SEQUENCES = (tuple, list)
+_DICT_READERS = (dict.get, dict.keys, dict.values, dict.__len__, dict.__contains__)
+
+
+def _form(text: str) -> re.Pattern[str]:
+    """X is the object that is looked into, F a function, and V and C any variable and constant."""
+    names = {"X": r"(?P<x>v\d+)", "F": r"(?P<f>c\d+)", "V": r"v\d+", "C": r"c\d+", "N": r"-?\d+"}
+    return re.compile(re.sub(r"\b[XFVCN]\b", lambda letter: names[letter[0]], text))
+
+
+_TYPE = re.compile(r"type\((v\d+)\) is (c\d+)")
+_IDENTITY = _form(r"V is (V|C)|type\(V\) is (int|float|str) and V == C")
+_CONTENTS = [
+    _form(each)
+    for each in (
+        r"V = X\[(C|N)\]",
+        r"X\[(C|N)\] is (V|C)",
+        "(not )?C in X",
+        "not X",
+        r"len\(X\) == N",
+        r"\((V, )*\) = X",
+    )
+]
+_CALLS = [
+    _form(each)
+    for each in (
+        r"V = F\(X(, C)*\)",
+        r"(not )?F\(X(, C)*\)( is V| is C| == N)?",
+        r"\(\*F\(X\),\) == C",
+        r"\((V, )*\) = F\(X\)",
+        r"not V\.keys or F\(X\) == N",
+    )
+]
+_OF_TENSORS = [_form(each) for each in (r"V = X\._storage", r"not X\.__dict__")]
+_WHOLE_TENSOR = _form(r"X\._spec is C and V\._base is None")
+
+
+def with_memos(script: Script) -> Script:
+    """A script that does the same, and asks a `Memo` in place of each large group of guards."""
+    if len(script.guards) < LEAST_LINES or not words.is_available():
+        return script
+    found = list(map(Grouping(script).group_of, script.guards))
+    groups = [each if each and len(each.lines) >= LEAST_LINES else None for each in found]
+    others = [line for line, group in zip(script.guards, groups) if group is None]
+    needed = set(VARIABLE.findall("\n".join(others + script.statements)))
+    result, asked = script.with_guards([]), set[Group]()
+    for line, group in zip(script.guards, groups):
+        if group is None:
+            result.guards.append(line)
+        elif group not in asked:
+            asked.add(group)
+            names = [name for name in group.variables if name in needed]
+            memo = Memo(script, group, names)
+            result.guards.append(f"({listed(names)}) = {result.call(memo, group.variables[0])}")
+    return result
+
+
+class Memo:
+    """Given a group's module, it returns the values of some of its variables, or raises."""
+
+    def __init__(self, script: Script, group: Group, results: list[str]) -> None:
+        slow = script.with_guards([f"{group.variables[0]} = args", *group.lines])
+        slow.statements, slow.lock = [f"return ({listed(group.variables)})"], None
+        places = {name: at for at, name in enumerate(group.variables)}
+        self._guards, self._results = slow.function(), [places[name] for name in results]
+        self._owners = {places[name] for name in group.owners}
+        self._snapshots: dict[int, words.Snapshot] = {}
+        self._hits, self._wait, self._patience = WORTHWHILE_CALLS, 0, 0
+
+    def __call__(self, module: object) -> Sequence[Any]:
+        snapshot = self._snapshots.get(id(module))
+        if snapshot is not None and (results := snapshot.recall()) is not False:
+            self._hits += 1
+            return results
+        values = self._guards(module, None)
+        if values is MISS:
+            raise LookupError("a guard has failed")
+        results = [values[at] for at in self._results]
+        if self._is_time_to_try():
+            with contextlib.suppress(words.Unsteady):
+                self._remember(module, values, results)
+        return results
+
+    def _remember(self, module: object, values: Sequence[Any], results: list[Any]) -> None:
+        """Another thread may have changed something meanwhile, so the guards must pass once more."""
+        snapshot = words.Snapshot(values, self._owners, results)
+        again = self._guards(module, None)
+        is_same = again is not MISS and all(map(operator.is_, values, again))
+        if is_same and snapshot.recall() is not False:
+            kept = self._snapshots if len(self._snapshots) < MOST_SNAPSHOTS else {}
+            self._snapshots = kept | {id(module): snapshot}
+
+    def _is_time_to_try(self) -> bool:
+        """Attempts thin out while the snapshots do not last."""
+        self._wait -= 1
+        if self._wait >= 0:
+            return False
+        has_paid = self._hits >= WORTHWHILE_CALLS
+        self._patience = 0 if has_paid else min(2 * self._patience + 1, LONGEST_WAIT)
+        self._hits, self._wait = 0, self._patience
+        return True
+
+
+class Group:
+    """The guards below one module, which is its first variable."""
+
+    def __init__(self, root: str) -> None:
+        self.variables, self.lines = [root], list[str]()
+        self.owners: set[str] = set()  # Those whose attributes are read.
+
+
+class Grouping:
+    def __init__(self, script: Script) -> None:
+        self._constants, self._modules = script.constants, script.modules
+        self._written = script.written
+        self._groups: dict[str, Group] = {}  # By their variables.
+        self._kinds: dict[str, type] = {}
+        self._whole_tensors: set[str] = set()
+
+    def group_of(self, line: str) -> Group | None:
+        """Add a line to the group that it can join."""
+        text = found[1] if (found := _CONDITION.fullmatch(line)) else line
+        defined, _, read = text.rpartition(" = ")
+        used = VARIABLE.findall(read)
+        if (typed := _TYPE.fullmatch(text)) and typed[1] in self._modules:
+            self._groups.setdefault(typed[1], Group(typed[1]))
+        group = self._groups.get(used[0]) if used else None
+        if group is None or any(self._groups.get(name) is not group for name in used):
+            return None
+        if typed:
+            self._kinds[typed[1]] = self._constants[typed[2]]
+        elif not (_IDENTITY.fullmatch(text) or self._reads_only_words(text, group)):
+            return None
+        group.lines.append(line)
+        for name in VARIABLE.findall(defined):
+            group.variables.append(name)
+            self._groups[name] = group
+        return group
+
+    def _reads_only_words(self, text: str, group: Group) -> bool:
+        if found := _WHOLE_TENSOR.fullmatch(text):
+            self._whole_tensors.add(found["x"])
+            return True
+        if found := _first_match(_OF_TENSORS, text):
+            return found["x"] in self._whole_tensors
+        found = _first_match(_CONTENTS, text) or _first_match(_CALLS, text)
+        if found is None or (name := found["x"]) in self._written:
+            return False
+        kind = self._kinds.get(name, object)
+        if "f" not in found.groupdict():
+            return kind in _SEQUENCES or (kind in _DICTS and not text.startswith("("))
+        function = self._constants[found["f"]]
+        if getattr(getattr(function, "__self__", None), "__name__", None) == "__dict__":
+            group.owners.add(name)
+            return True
+        if function is standing:
+            return name in self._whole_tensors
+        return function in _DICT_READERS and issubclass(kind, dict)
+
+
+def _first_match(forms: Sequence[re.Pattern[str]], text: str) -> re.Match[str] | None:
+    return next(filter(None, (form.fullmatch(text) for form in forms)), None)
