@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from stridewise.capture.direct import words
 from stridewise.capture.direct.script import MISS, Script, listed
 from stridewise.capture.direct.tensors import standing
+from stridewise.capture.direct.words import Addresses
 
 LEAST_LINES = 100
 MOST_SNAPSHOTS = 64  # Of different models that one entry serves.
@@ -36,6 +36,7 @@ def _form(text: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\b[XFVCN]\b", lambda letter: names[letter[0]], text))
 
 
+_DISTINCT = _form(r"if not \(len\(\{(\*map\(id, \()?(V, )+(\)\))?\}\) == N\): return MISS")
 _TYPE = re.compile(r"type\((v\d+)\) is (c\d+)")
 _IDENTITY = _form(r"V is (V|C)|type\(V\) is (int|float|str) and V == C")
 _CONTENTS = [
@@ -67,12 +68,13 @@ def with_memos(script: Script) -> Script:
     """A script that does the same, and asks a `Memo` in place of each large group of guards."""
     if len(script.guards) < LEAST_LINES or not words.is_available():
         return script
-    found = list(map(Grouping(script).group_of, script.guards))
+    grouping = Grouping(script)
+    lines, found = zip(*[x for line in script.guards for x in grouping.sorted_out(line)])
     groups = [each if each and len(each.lines) >= LEAST_LINES else None for each in found]
-    others = [line for line, group in zip(script.guards, groups) if group is None]
+    others = [line for line, group in zip(lines, groups) if group is None]
     needed = set(VARIABLE.findall("\n".join(others + script.statements)))
     result, asked = script.with_guards([]), set[Group]()
-    for line, group in zip(script.guards, groups):
+    for line, group in zip(lines, groups):
         if group is None:
             result.guards.append(line)
         elif group not in asked:
@@ -113,7 +115,7 @@ class Memo:
         """Another thread may have changed something meanwhile, so the guards must pass once more."""
         snapshot = words.Snapshot(values, self._owners, results)
         again = self._guards(module, None)
-        is_same = again is not MISS and all(map(operator.is_, values, again))
+        is_same = again is not MISS and all(map(_is_same, values, again))
         if is_same and snapshot.recall() is not False:
             kept = self._snapshots if len(self._snapshots) < MOST_SNAPSHOTS else {}
             self._snapshots = kept | {id(module): snapshot}
@@ -136,17 +138,37 @@ class Group:
         self.variables, self.lines = [root], list[str]()
         self.owners: set[str] = set()  # Those whose attributes are read.
 
+    def add(self, line: str, defined: list[str]) -> None:
+        self.lines.append(line)
+        self.variables += defined
+
 
 class Grouping:
     def __init__(self, script: Script) -> None:
         self._constants, self._modules = script.constants, script.modules
-        self._written = script.written
+        self._script, self._written = script, script.written
         self._groups: dict[str, Group] = {}  # By their variables.
         self._kinds: dict[str, type] = {}
         self._whole_tensors: set[str] = set()
 
-    def group_of(self, line: str) -> Group | None:
-        """Add a line to the group that it can join."""
+    def sorted_out(self, line: str) -> list[tuple[str, Group | None]]:
+        """Lines that do the same as this one, each with the group that it has joined."""
+        if not (_DISTINCT.fullmatch(line) and len(names := VARIABLE.findall(line)) >= LEAST_LINES):
+            return [(line, self._join(line))]
+        # The addresses of a group's objects are collected once, along with its guards.
+        parts: dict[Group | None, list[str]] = collections.defaultdict(list)
+        for name in names:
+            parts[self._groups.get(name)].append(name)
+        addresses = self._script.constant(Addresses)
+        lines, sets = [], [self._script.variable() for _ in parts]
+        for own, (group, members) in zip(sets, parts.items()):
+            lines.append((f"{own} = {addresses}(map(id, ({listed(members)})))", group))
+            if group is not None:
+                group.add(lines[-1][0], [own])
+        total = f"len({sets[0]}.union({listed(sets[1:])})) == {len(names)}"
+        return [*lines, (self._script.miss_unless(total), None)]
+
+    def _join(self, line: str) -> Group | None:
         text = found[1] if (found := _CONDITION.fullmatch(line)) else line
         defined, _, read = text.rpartition(" = ")
         used = VARIABLE.findall(read)
@@ -159,10 +181,8 @@ class Grouping:
             self._kinds[typed[1]] = self._constants[typed[2]]
         elif not (_IDENTITY.fullmatch(text) or self._reads_only_words(text, group)):
             return None
-        group.lines.append(line)
-        for name in VARIABLE.findall(defined):
-            group.variables.append(name)
-            self._groups[name] = group
+        group.add(line, names := VARIABLE.findall(defined))
+        self._groups |= dict.fromkeys(names, group)
         return group
 
     def _reads_only_words(self, text: str, group: Group) -> bool:
@@ -184,6 +204,10 @@ class Grouping:
         if function is standing:
             return name in self._whole_tensors
         return function in _DICT_READERS and issubclass(kind, dict)
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) is Addresses and a == b)
 
 
 def _first_match(forms: Sequence[re.Pattern[str]], text: str) -> re.Match[str] | None:

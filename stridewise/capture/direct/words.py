@@ -42,6 +42,10 @@ class Unsteady(Exception):
     """Some of an object's state is beyond the words that are compared."""
 
 
+class Addresses(frozenset[int]):
+    """Those of some objects in a snapshot. Nothing holds it, so the snapshot does."""
+
+
 class Snapshot:
     """Some objects' words. Each object must be the first, or be held by an earlier one."""
 
@@ -57,7 +61,7 @@ class Snapshot:
         self.recall: Callable[[], Any] = functools.partial(_comparer(), self._table)
 
     def _add(self, value: Any, has_attributes: bool) -> None:
-        if natives.is_plain(value):
+        if natives.is_plain(value) or type(value) is Addresses:
             self._pinned.append(value)
             return
         self._expect(id(value) + TYPE, id(kind := type(value)))

@@ -20,7 +20,7 @@ from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse
 from stridewise.eager.core import dtypes
-from stridewise.eager.ops.algebra.packed import WORD_BYTES
+from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage, accesses_of, iterations
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
@@ -230,6 +230,8 @@ def _choose_panel_tile(schedule: ProductSchedule, target: Target) -> None:
 
     shapes = [shape for shape in _shapes(schedule) if registers(*shape) <= target.registers]
     height, vectors = min(shapes, key=cycles)
+    if left.packing and rows <= 2:  # Memory sets the pace, and is quickest with a single stream.
+        height, vectors = rows, PANEL // lanes
     schedule.tile = height, vectors * lanes
     if not schedule.multiplies_words:
         _choose_left_packing(schedule)
