@@ -134,7 +134,7 @@ def test_each_processor_uses_its_dot_instruction(cpu, bits, instruction):
 
 
 @pytest.mark.parametrize("machine", ["host", "AVX2 alone", "no AVX"])
-@pytest.mark.parametrize(("shape", "tile"), [((2, 19, 9, 14), 4), ((1, 64, 7, 9), 2)])
+@pytest.mark.parametrize(("shape", "tile"), [((2, 19, 9, 14), 4), ((1, 64, 11, 9), 2)])
 def test_winograd_is_close_and_spreads_no_nan(machine, shape, tile):
     weight, x = weight_of(noise(37, shape[1], 3, 3)), noise(*shape, seed=1)
     x[0, 3, 4, 4], x[-1, 0, -1, -1], x[0, 1, 0, 6] = math.nan, math.inf, -math.inf

@@ -35,7 +35,7 @@ LEAST_COLUMNS, LEAST_DEPTH = 12, 9  # Of a matrix that is worth packing.
 WINOGRAD_CHANNELS = range(16, 1025)  # With fewer the transforms cost more than they save.
 # By the tile's side: the least side of a result, and its fewest pixels in a batch. Transformed
 # filters are larger, and each must be used a dozen times to pay for being read from memory.
-WINOGRAD_SIZES = {4: (7, 160), 2: (4, 48)}
+WINOGRAD_SIZES = {4: (7, 160), 2: (4, 96)}
 
 
 class Frozen(NamedTuple):
