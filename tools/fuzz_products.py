@@ -67,6 +67,31 @@ def common_convolution(rng):
     return operation, lambda more: [(batch, inputs, sides[0] + more, sides[1] + more), weight]
 
 
+def separable(rng):
+    """A product and a depthwise filter, and perhaps another product, on an image that is wide."""
+    (inputs, channels, outputs), batch = rng.choices((16, 20, 35), k=3), rng.randint(1, 3)
+    taps, stride, padding = rng.choice((2, 3, 5)), rng.randint(1, 3), rng.randint(0, 2)
+    sides, ending, first = (
+        (rng.randint(9, 33), rng.randint(40, 90)),
+        rng.randrange(3),
+        rng.choice((1, 3)),
+    )
+    shapes = (channels, 1, taps, 3), (outputs, channels, 1, 1)
+    filters, project = (torch.nn.Parameter(torch.randint(-1, 2, x) * 1.0, False) for x in shapes)
+
+    def block(x, expand):
+        y = F.conv2d(x, expand, stride=first // 2 + 1).clamp(-4, 6)
+        y = F.conv2d(y, filters.to(y.dtype), None, stride, padding, 1, channels).clamp(0, 6)
+        z = F.conv2d(y, project.to(y.dtype)) if ending else y
+        return z + y[:, :1] if ending == 2 else z
+
+    sides = [side * (first // 2 + 1) for side in sides]
+    return block, lambda more: [
+        (batch + more // 2, inputs, *sides),
+        (channels, inputs, first, first),
+    ]
+
+
 def quantized(rng):
     """A weight is drawn here. Each group of activations reaches 127, so that rounding is exact."""
     bits, group, groups = rng.choice((4, 8)), rng.choice((8, 24, 32, 64)), rng.choice((1, 2, 5))
@@ -119,7 +144,7 @@ def attention(rng):
 def check(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    kind = rng.choice((matmul, convolution, common_convolution, quantized, attention))
+    kind = rng.choice((matmul, convolution, common_convolution, separable, quantized, attention))
     (operation, shapes), epilogue = kind(rng), rng.choice(EPILOGUES)
     dtype = rng.choice((torch.float32, torch.float32, torch.float64, torch.bfloat16))
     if kind is attention:  # Its results are not exact, and rounding or a kink would magnify that.

@@ -42,7 +42,7 @@ class Format(NamedTuple):
 
 def choose_format(shape: tuple[int, ...], bits: int, largest_group: int | None) -> Format:
     """The smallest format in which inputs can be rounded, or failing that, the smallest."""
-    largest_group = largest_group or (128 if len(shape) > 2 and bits == 8 else 32)
+    largest_group = largest_group or (256 if len(shape) > 2 and bits == 8 else 32)
     depth = math.prod(shape[1:])
     groups = range(GROUP_STEP, min(largest_group, depth + GROUP_STEP) + 1, GROUP_STEP)
 

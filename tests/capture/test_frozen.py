@@ -361,3 +361,19 @@ def test_a_model_that_would_crowd_the_memory_is_not_frozen(monkeypatch, prepared
     monkeypatch.setattr(traces, "memory_limit", lambda: 1000)
     assert_same(torch.compile(Network())(IMAGE), Network()(IMAGE))
     assert not prepared
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_batch_norm_is_folded_unless_its_input_is_needed_too(groups, is_shared):
+    convolve, norm = nn.Conv2d(16, 16, 3, 2, groups=groups), nn.BatchNorm2d(16).eval()
+    for seed, each in enumerate((norm.weight, norm.bias, norm.running_mean, norm.running_var)):
+        each.copy_(noise(16, seed=seed) + (seed == 3) * 2)
+
+    def function(x):
+        y = convolve(x)
+        return norm(y) + y if is_shared else norm(y)
+
+    assert_same(torch.compile(function)(IMAGE), function(IMAGE))
+    loops = "".join(kernel.loops for kernel in torch.explain(function)(IMAGE).kernels)
+    assert ("sub(" in loops) == is_shared

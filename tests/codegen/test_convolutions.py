@@ -3,6 +3,7 @@ import pytest
 
 import stridewise as torch
 from stridewise import nn
+from stridewise.codegen.cpu.products.chains.finding import Chain
 from stridewise.nn import functional as F
 from tests.compiled import assert_compiles, assert_same, compilations, noise, whole
 from tools.fuzz_machines import MACHINES, compiling_for, fenced_memory
@@ -115,3 +116,39 @@ def test_verification_checks_generated_convolutions():
         return F.conv2d(x, weight, padding=1).relu().flatten(2) @ x.new_ones(72, 9)
 
     assert_compiles(convolve, noise(2, 5, 9, 8), noise(20, 5, 3, 3, seed=1), verify=True)
+
+
+def inverted_residual(stride, taps, weights):
+    def block(x):
+        y = F.conv2d(x, weights[0]).clamp(-6, 6)
+        y = F.conv2d(y, weights[1], None, stride, taps // 2, 1, 24).relu()
+        return F.conv2d(y, weights[2]) + x[..., ::stride, ::stride]
+
+    return block
+
+
+@pytest.mark.parametrize("machine", ["host", "AVX2 alone"])
+@pytest.mark.parametrize(("stride", "taps", "batch"), [(1, 3, 1), (2, 3, 3), (2, 5, 1), (1, 5, 2)])
+def test_a_depthwise_block_is_one_kernel(machine, stride, taps, batch):
+    shapes = (24, 16, 1, 1), (24, 1, taps, taps), (16, 24, 1, 1)
+    weights = [torch.nn.Parameter(whole(*shape), requires_grad=False) for shape in shapes]
+    block, x = inverted_residual(stride, taps, weights), whole(batch, 16, 45, 301)
+    with compiling_for(machine), fenced_memory(at_end=True):
+        assert_compiles(block, x, exact=True)
+        (graph,) = torch.explain(block)(x).compiled
+    assert [len(step.parts) for step in graph.executable.steps if isinstance(step, Chain)] == [3]
+
+
+@pytest.mark.parametrize("twist", ["kept", "cleared", "in place"])
+def test_a_chain_is_not_made_where_it_would_change_a_result(twist):
+    shapes = (16, 16, 1, 1), (16, 1, 3, 3), (16, 16, 1, 1)
+    first, second, third = (torch.nn.Parameter(whole(*x), requires_grad=False) for x in shapes)
+
+    def block(x):
+        y = F.conv2d(x, first).relu()
+        if twist == "cleared":
+            y[:, :, 3:5] = 0
+        z = F.conv2d(F.conv2d(y, second, None, 1, int(twist != "cleared"), 1, 16), third)
+        return x.add_(z) if twist == "in place" else (z, y * 2) if twist == "kept" else z
+
+    assert_compiles(block, whole(1, 16, 40, 44).contiguous(memory_format=torch.channels_last))

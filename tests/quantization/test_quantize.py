@@ -98,9 +98,9 @@ def test_layers_that_stay_in_float():
         (lambda: nn.Linear(1000, 4), {"weights": "int4"}, 32),
         (lambda: nn.Linear(512, 4), {"group_size": 128}, 128),
         (lambda: nn.Linear(3, 4), {"group_size": 1 << 40}, 8),
-        (lambda: nn.Conv2d(256, 4, 3), {}, 128),
+        (lambda: nn.Conv2d(512, 4, 3), {}, 256),
         (lambda: nn.Conv2d(256, 4, 3), {"weights": "int4"}, 32),
-        (lambda: nn.Conv2d(144, 4, 3), {}, 72),
+        (lambda: nn.Conv2d(288, 4, 3), {}, 144),
         (lambda: nn.Conv2d(64, 4, 3, groups=4), {}, 16),
     ],
 )

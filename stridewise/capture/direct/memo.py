@@ -11,19 +11,20 @@ import collections
 import contextlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from stridewise.capture.direct import words
 from stridewise.capture.direct.script import MISS, Script, listed
-from stridewise.capture.direct.tensors import standing
+from stridewise.capture.direct.tensors import PLAIN, standing
 from stridewise.capture.direct.words import Addresses
+from stridewise.eager.autograd.modes import is_grad_enabled
 
 LEAST_LINES = 100
 MOST_SNAPSHOTS = 64  # Of different models that one entry serves.
 WORTHWHILE_CALLS = 8  # A snapshot takes about as long to make as the guards take so many times.
 LONGEST_WAIT = 4096
 
-VARIABLE = re.compile(r"\bv\d+\b")
+VARIABLE, CONSTANT = re.compile(r"\bv\d+\b"), re.compile(r"\bc\d+\b")
 _CONDITION = re.compile(r"if not \((.*)\): return MISS")
 _DICTS = (dict, collections.OrderedDict)
 _SEQUENCES = (tuple, list)
@@ -68,6 +69,7 @@ def with_memos(script: Script) -> Script:
     """A script that does the same, and asks a `Memo` in place of each large group of guards."""
     if len(script.guards) < LEAST_LINES or not words.is_available():
         return script
+    script = _with_variables_for_modules(script)
     grouping = Grouping(script)
     lines, found = zip(*[x for line in script.guards for x in grouping.sorted_out(line)])
     groups = [each if each and len(each.lines) >= LEAST_LINES else None for each in found]
@@ -85,6 +87,15 @@ def with_memos(script: Script) -> Script:
     return result
 
 
+def _with_variables_for_modules(script: Script) -> Script:
+    """A group starts from a variable, but a compiled module is a constant of its entries."""
+    names = {name: script.variable() for name in sorted(script.modules & script.constants.keys())}
+    guards = [CONSTANT.sub(lambda x: names.get(x[0], x[0]), line) for line in script.guards]
+    result = script.with_guards([*[f"{new} = {old}" for old, new in names.items()], *guards])
+    result.modules = script.modules | {*names.values()}
+    return result
+
+
 class Memo:
     """Given a group's module, it returns the values of some of its variables, or raises."""
 
@@ -94,6 +105,7 @@ class Memo:
         places = {name: at for at, name in enumerate(group.variables)}
         self._guards, self._results = slow.function(), [places[name] for name in results]
         self._owners = {places[name] for name in group.owners}
+        self._taped = {places[name] for name in group.taped}
         self._snapshots: dict[int, words.Snapshot] = {}
         self._hits, self._wait, self._patience = WORTHWHILE_CALLS, 0, 0
 
@@ -101,7 +113,7 @@ class Memo:
         snapshot = self._snapshots.get(id(module))
         if snapshot is not None and (results := snapshot.recall()) is not False:
             self._hits += 1
-            return results
+            return cast("Sequence[Any]", results)
         values = self._guards(module, None)
         if values is MISS:
             raise LookupError("a guard has failed")
@@ -112,8 +124,8 @@ class Memo:
         return results
 
     def _remember(self, module: object, values: Sequence[Any], results: list[Any]) -> None:
-        """Another thread may have changed something meanwhile, so the guards must pass once more."""
-        snapshot = words.Snapshot(values, self._owners, results)
+        """Another thread may have changed something meanwhile, so the guards must pass again."""
+        snapshot = words.Snapshot(values, self._owners, self._taped, results)
         again = self._guards(module, None)
         is_same = again is not MISS and all(map(_is_same, values, again))
         if is_same and snapshot.recall() is not False:
@@ -137,6 +149,7 @@ class Group:
     def __init__(self, root: str) -> None:
         self.variables, self.lines = [root], list[str]()
         self.owners: set[str] = set()  # Those whose attributes are read.
+        self.taped: set[str] = set()  # The tensors whose standing is.
 
     def add(self, line: str, defined: list[str]) -> None:
         self.lines.append(line)
@@ -202,7 +215,12 @@ class Grouping:
             group.owners.add(name)
             return True
         if function is standing:
-            return name in self._whole_tensors
+            # In training, each call's tape leaves its mark on the parameters.
+            is_trained = is_grad_enabled() and not text.endswith(f"== {PLAIN}")
+            if is_trained or name not in self._whole_tensors:
+                return False
+            group.taped.add(name)
+            return True
         return function in _DICT_READERS and issubclass(kind, dict)
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from stridewise.eager.runtime.memory import Array
 TYPE, LENGTH, VERSION = WORD, 2 * WORD, 3 * WORD  # In bytes from the start of an object.
 # All that the guards on a tensor read, and `standing` too. See `tensors`.
 SLOTS = {
-    Tensor: ("_spec", "_base", "_storage", "_history"),
+    Tensor: ("_spec", "_base", "_storage"),
     Storage: ("keys", "recorder"),
     History: ("edge", "restriction", "is_variable", "leaf", "hooks", "after_accumulation"),
 }
@@ -49,12 +49,20 @@ class Addresses(frozenset[int]):
 class Snapshot:
     """Some objects' words. Each object must be the first, or be held by an earlier one."""
 
-    def __init__(self, objects: Sequence[Any], owners: set[int], results: Sequence[Any]) -> None:
-        """`owners` has the positions of those whose attributes matter."""
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        owners: Container[int],
+        taped: Container[int],
+        results: Sequence[Any],
+    ) -> None:
+        """`owners` has the positions of those whose attributes matter; `taped`, whose history."""
         self._words: list[int] = []  # An address, and then what is there.
         self._pinned: list[Any] = []  # These hold nothing, and their addresses must not be reused.
         for at, value in enumerate(objects):
             self._add(value, at in owners)
+            if at in taped:
+                self._add_history(value)
         counts = len(self._words) // 2, len(results)
         self._table = np.array([*counts, *self._words, *map(id, results)], np.uint64)
         self._words.clear()
@@ -85,16 +93,20 @@ class Snapshot:
         for at, item in enumerate(items):
             self._expect(start + at * WORD, id(item))
 
+    def _add_history(self, tensor: Tensor) -> None:
+        self._expect(id(tensor) + _offset_of(Tensor, "_history"), id(history := tensor._history))
+        if history is None:
+            return
+        self._add_slots(history, History)
+        is_on_a_tape = history.leaf is not None and history.leaf() is not None
+        if is_on_a_tape or history.hooks is not None or history.after_accumulation is not None:
+            raise Unsteady
+
     def _add_slots(self, value: Any, kind: type) -> None:
         held = {name: vars(kind)[name].__get__(value) for name in SLOTS[kind]}
         for name, item in held.items():
             self._expect(id(value) + _offset_of(kind, name), id(item))
         self._pinned += [held.get(name) for name in ("_spec", "keys", "leaf")]
-        if (history := held.get("_history")) is not None:
-            self._add_slots(history, History)
-        leaf, hooks = held.get("leaf"), (held.get("hooks"), held.get("after_accumulation"))
-        if (leaf and leaf() is not None) or hooks != (None, None):
-            raise Unsteady
 
     def _expect(self, address: int, word: int) -> None:
         self._words += address, word
@@ -110,7 +122,8 @@ def _word_at(address: int) -> int:
 
 @functools.cache
 def _offset_of(kind: type, slot: str) -> int:
-    probe, mark = object.__new__(kind), object()
+    probe: object = object.__new__(kind)
+    mark = object()
     setattr(probe, slot, mark)
     return next(
         at for at in range(0, kind.__basicsize__, WORD) if _word_at(id(probe) + at) == id(mark)
@@ -127,8 +140,8 @@ def is_available() -> bool:
     """From Python 3.13 on, an attribute can change while its dict's version does not."""
     if cpython.LAYOUT is None or sys.version_info >= (3, 13):
         return False
-    probe, versions = type("Probe", (), {})(), set()
-    table = vars(probe)
+    probe: Any = type("Probe", (), {})()
+    table, versions = vars(probe), set()
     for count in range(200):  # The interpreter rewrites an instruction that runs often.
         probe.value = count
         versions.add(_word_at(id(table) + VERSION))
@@ -137,7 +150,7 @@ def is_available() -> bool:
 
 @functools.cache
 def _comparer() -> Callable[[Array], Any]:
-    """Given a snapshot's table, it returns the results if every word is as it was, or else False."""
+    """Given a snapshot's table, it returns the results if no word has changed, or else False."""
     module = Module(host())
     function = module.define("recall", POINTER, self=POINTER, arguments=POINTER, count=I64)
     table = function.parameters[1].load(POINTER).offset(ARRAY_DATA).load(POINTER)

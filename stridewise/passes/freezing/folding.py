@@ -35,8 +35,9 @@ def find_folds(graph: Graph, fixed: Container[Node]) -> list[Fold]:
             filters = node.inputs[0].inputs[1]
             if filters in fixed and filters.origin.dtype is node.dtype is dtypes.float32:
                 runs[node] = [node]
-        elif node.op in AFFINE and (earlier := node.inputs[0]) in runs and uses[earlier] == 1:
-            if _is_per_channel(node.inputs[1], fixed) and node.order == earlier.order:
+        elif node.op in AFFINE and (earlier := node.inputs[0]) in runs:
+            is_alone = uses[earlier] == 1 and node.order == earlier.order
+            if is_alone and _is_per_channel(node.inputs[1], fixed):
                 runs[node] = [*runs.pop(earlier), node]
     return [_folded(*run) for run in runs.values() if "mul" in [node.op for node in run]]
 

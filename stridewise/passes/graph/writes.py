@@ -50,6 +50,9 @@ def write_in_place(graph: Graph) -> Graph:
     # What a product reads or writes is in memory anyway, so it may as well go to its place there.
     products = [node for node in graph.nodes if node.operation.kind is Kind.PRODUCT]
     factors = {factor for product in products for factor in read_by(product)}
+    factors |= {
+        x for node in graph.nodes if node.operation.kind is Kind.DECODE for x in node.inputs
+    }
     padding = {first_target[node] for node in factors if node in first_target}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 

@@ -161,14 +161,32 @@ def rounded_to_int8(x: Tensor, group: int) -> Tensor:
     Compiled products of it and a packed matrix of the same group use integer instructions. The
     gradient passes straight through.
     """
+    return _rounded(x, group, ())
+
+
+def _rounded(x: Tensor, group: int, margins: Shape) -> Tensor:
+    """With so many zeros around the dimensions before the last."""
     exact = upcast(x)
     groups = exact.detach().unflatten(-1, (x.shape[-1] // group, group))
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_RANGE)
     # A group that is not finite has the scale to show for it, and any codes.
     codes = (groups * (127 / largest)).round().to(dtypes.int32)
     scales, sums = largest.squeeze(-1) * (1 / 127), -codes.sum(-1, dtype=dtypes.int32)
-    rounded = DEQUANTIZE(codes.to(dtypes.int8).flatten(-2), scales, sums, group=group, least=-127)
-    return rounded + (exact - exact.detach()) if is_tracked(exact) else rounded
+    parts = [_framed(each, margins) for each in (codes.to(dtypes.int8).flatten(-2), scales, sums)]
+    rounded = DEQUANTIZE(*parts, group=group, least=-127)
+    return rounded + _framed(exact - exact.detach(), margins) if is_tracked(exact) else rounded
+
+
+def _framed(x: Tensor, margins: Shape) -> Tensor:
+    if not any(margins):
+        return x
+    sizes = x.shape[1:-1]
+    whole = x.new_zeros((x.shape[0], *[n + 2 * m for n, m in zip(sizes, margins)], x.shape[-1]))
+    inside = whole
+    for dim, (size, margin) in enumerate(zip(sizes, margins), 1):
+        inside = inside.narrow(dim, margin, size)
+    inside.copy_(x)
+    return whole
 
 
 @namespaced
@@ -189,11 +207,9 @@ def packed_convolution(
     filters = matrix.unflatten(1, (*taps, -1)).movedim(-1, 1)
     if group is None:
         return CONVOLUTION(upcast(x), filters, geometry=Geometry(stride, padding, dilation, groups))
-    margins = [margin for size in reversed(padding) for margin in (size, size)]
-    pixels = x.movedim(1, -1)
-    pixels = constant_pad_nd(pixels, [0, 0, *margins]) if any(margins) else pixels
+    pixels = _rounded(x.movedim(1, -1), group, padding)
     unpadded = Geometry(stride, (0,) * len(taps), dilation, groups)
-    return CONVOLUTION(rounded_to_int8(pixels, group).movedim(-1, 1), filters, geometry=unpadded)
+    return CONVOLUTION(pixels.movedim(-1, 1), filters, geometry=unpadded)
 
 
 def _integer_product_rule(a: Spec, b: Spec) -> Spec:

@@ -17,11 +17,12 @@ from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
 
 WINDOW_BYTES = 3 << 16
 WEIGHT_BYTES = 1 << 18  # Every row reads them, so they must stay in the second-level cache.
-LEAST_WIDTH = 40
-HALO_SHARE = 7  # A band has so many rows for each one that its neighbour computes too.
+LEAST_WIDTH = 40  # A smaller image stays there anyway.
+HALO_SHARE = 4  # A band has at least so many rows for each that its neighbour computes too.
 HEIGHT = 2  # The dimension of an image.
 
 Step = Kernel | Call
+Users = dict[Buffer, list[Any]]  # The steps that touch each, and None for the program's caller.
 
 
 class RowKernel(NamedTuple):
@@ -82,7 +83,7 @@ class Chain(Kernel):
 
 def with_chains(program: Program, threads: int) -> list[Step]:
     """The program's steps, with each chain in the place of its last kernel."""
-    steps, users = list(program.steps), collections.defaultdict[Buffer, list[Step | None]](list)
+    steps, users = list(program.steps), collections.defaultdict[Buffer, list[Any]](list)
     filters = [step for step in steps if isinstance(step, Kernel) and is_depthwise(step)]
     for step in steps if filters else ():
         for buffer in dict.fromkeys(step.buffers):
@@ -97,51 +98,62 @@ def with_chains(program: Program, threads: int) -> list[Step]:
     return steps
 
 
-def _around(depthwise: Kernel, users: dict[Buffer, list[Any]], threads: int) -> Chain | None:
+def _around(depthwise: Kernel, users: Users, threads: int) -> Chain | None:
     assert depthwise.product is not None
     padded, address = max(depthwise.product.reads, key=lambda read: len(axes_of(read.address)))
     *writers, last = users[padded]
-    products = [step for step in writers if not _only_clears(step, padded)]
-    if not (_is_image(padded) and last is depthwise and len(products) == 1):
+    if not (_is_image(padded) and last is depthwise and (expand := _producer(writers, padded))):
         return None
-    (expand,), size = products, hint(padded.strides[HEIGHT])
     steps = {hint(coefficient(address, axis) or 0) for axis in depthwise.rows}
-    stride = max(steps - {hint(padded.strides[0])}) // size
-    if not (stride and _is_light_product(expand) and _written(expand) == [padded]):
-        return None
+    stride = max(steps - {hint(padded.strides[0])}) // hint(padded.strides[HEIGHT])
     first, second = RowKernel.of(expand, padded), RowKernel.of(depthwise, padded, stride)
-    later = writers[writers.index(expand) + 1 :]
-    if not (first and second and _fits_window(first, second, padded, stride)):
-        return None
-    if any(_overlaps(stage, expand, padded) for step in later for stage in step.stages):
+    if not (stride and first and second and _fits_window(first, second, padded, stride)):
         return None
     kernels, parts, between = [*writers, depthwise], [first, second], [padded]
-    filtered, *others = _written(depthwise)
-    readers = [step for step in users[filtered] if step is not depthwise]
-    if not others and _is_image(filtered) and len(readers) == 1 and _is_light_product(readers[0]):
-        third = RowKernel.of(readers[0], filtered)
-        is_aligned = (
-            third and third.steps[filtered] == second.steps[filtered] and third.rows == second.rows
-        )
-        if third and is_aligned and third.span(filtered) == second.span(filtered) == range(1):
-            kernels, parts, between = [*kernels, *readers], [*parts, third], [padded, filtered]
-    shortest = max(HALO_SHARE * (len(second.span(padded)) - stride) // stride // 2, 1)
-    bands = min(second.rows // shortest, -(-2 * threads // hint(padded.shape[0])))
-    if bands * hint(padded.shape[0]) < threads:
+    if found := _consumer(depthwise, second, users):
+        kernels, parts, between = [*kernels, found[0]], [*parts, found[1]], [padded, found[2]]
+    halo = (len(second.span(padded)) - stride) / stride
+    if not (band := _band(second.rows, halo, hint(padded.shape[0]), threads)):
         return None
-    bands = bands if bands < threads else bands // threads * threads
     phases = tuple([phase for kernel in kernels for phase in kernel.phases])
     private = frozenset(between).union(*[kernel.private for kernel in kernels])
-    return Chain(
-        (),
-        phases,
-        private,
-        tuple(kernels),
-        tuple(parts),
-        tuple(between),
-        stride,
-        -(-second.rows // bands),
-    )
+    return Chain((), phases, private, tuple(kernels), tuple(parts), tuple(between), stride, band)
+
+
+def _producer(writers: list[Any], padded: Buffer) -> Kernel | None:
+    """The product that fills the image, if all else only puts zeros around that."""
+    products = [step for step in writers if not _only_clears(step, padded)]
+    if len(products) != 1 or not _is_light_product(product := products[0]):
+        return None
+    later = [stage for step in writers[writers.index(product) + 1 :] for stage in step.stages]
+    is_alone = _written(product) == [padded]
+    return product if is_alone and not any(_overlaps(x, product, padded) for x in later) else None
+
+
+def _consumer(
+    depthwise: Kernel, own: RowKernel, users: Users
+) -> tuple[Kernel, RowKernel, Buffer] | None:
+    """The product that alone reads the filtered image, row by row."""
+    filtered, *others = _written(depthwise)
+    first, *readers = users[filtered]
+    is_alone = not others and first is depthwise and len(readers) == 1
+    if not (is_alone and _is_image(filtered) and _is_light_product(product := readers[0])):
+        return None
+    part = RowKernel.of(product, filtered)
+    if part is None or filtered in _written(product):
+        return None
+    is_in_step = (part.steps[filtered], part.rows) == (own.steps[filtered], own.rows)
+    is_one_row = part.span(filtered) == own.span(filtered) == range(1)
+    return (product, part, filtered) if is_in_step and is_one_row else None
+
+
+def _band(rows: int, halo: float, images: int, threads: int) -> int:
+    """The rows of a task, or 0 if there are too few for the threads to share."""
+    shortest = max(int(halo * HALO_SHARE), 1)
+    count = min(rows // shortest, -(-2 * threads // images))
+    if count * images < threads:
+        return 0
+    return -(-rows // (count // threads * threads or count))
 
 
 def _is_image(buffer: Buffer) -> bool:
