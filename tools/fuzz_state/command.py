@@ -1,8 +1,11 @@
 """From a seed to a verdict, and the command line."""
 
 import argparse
+import contextlib
 import textwrap
+from unittest import mock
 
+from stridewise.capture.direct import memo
 from tools import fuzz_state
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
 from tools.fuzz_state.comparison import Mismatch, compare
@@ -36,6 +39,13 @@ def see():
 
 
 def check(seed: int, shrinks: bool = True) -> Verdict:
+    """For odd seeds, even a small module's guards are left to a snapshot, taken at once."""
+    hasty_memos = mock.patch.multiple(memo, LEAST_LINES=2, WORTHWHILE_CALLS=0)
+    with hasty_memos if seed % 2 else contextlib.nullcontext():
+        return _check(seed, shrinks)
+
+
+def _check(seed: int, shrinks: bool) -> Verdict:
     source = write_program(seed)
     mismatch, direct_calls, has_served_new_size = compare(source)
     reached = (DIRECT,) * bool(direct_calls) + (NEW_SIZE,) * has_served_new_size
