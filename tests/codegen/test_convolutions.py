@@ -139,6 +139,15 @@ def test_a_depthwise_block_is_one_kernel(machine, stride, taps, batch):
     assert [len(step.parts) for step in graph.executable.steps if isinstance(step, Chain)] == [3]
 
 
+def test_rows_that_would_overflow_a_small_stack_are_not_chained():
+    shapes = (24, 16, 1, 1), (24, 1, 3, 3), (16, 24, 1, 1)
+    weights = [torch.nn.Parameter(whole(*shape), requires_grad=False) for shape in shapes]
+    block, x = inverted_residual(2, 3, weights), whole(1, 16, 45, 1300)
+    assert_compiles(block, x, exact=True)
+    (graph,) = torch.explain(block)(x).compiled
+    assert not any(isinstance(step, Chain) for step in graph.executable.steps)
+
+
 @pytest.mark.parametrize("twist", ["kept", "cleared", "in place"])
 def test_a_chain_is_not_made_where_it_would_change_a_result(twist):
     shapes = (16, 16, 1, 1), (16, 1, 3, 3), (16, 16, 1, 1)

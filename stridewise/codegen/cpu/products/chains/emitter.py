@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Value, Variable
-from stridewise.codegen.cpu.products.chains.finding import HEIGHT, WINDOW_BYTES, Chain, RowKernel
+from stridewise.codegen.cpu.products.chains.finding import HEIGHT, Chain, RowKernel
 from stridewise.codegen.cpu.products.depthwise import DepthwiseEmitter, schedule_depthwise
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.frame import Frame
@@ -26,8 +26,7 @@ class ChainEmitter(Frame):
         self.chain, self.padded = chain, chain.between[0]
         self.codes = [self._define(target, at, part) for at, part in enumerate(chain.parts)]
         self.row_size = hint(self.padded.strides[HEIGHT])
-        self.taps = len(chain.parts[1].span(self.padded))
-        self.capacity = max(WINDOW_BYTES // (4 * self.row_size), self.taps + chain.stride)
+        self.row_bytes = self.row_size * self.padded.dtype.itemsize
 
     def _define(self, target: Target, number: int, part: RowKernel) -> Schedule | ProductEmitter:
         emitter: DepthwiseEmitter | ProductEmitter
@@ -51,23 +50,20 @@ class ChainEmitter(Frame):
     def task(self, place: Sequence[Value]) -> None:
         chain, function, (self.image, band) = self.chain, self.function, place
         first = band * chain.band
-        self.window = self.scratch(self.capacity, self.row_size)
+        self.window = self.scratch(chain.capacity, self.row_size)
         for filtered in chain.between[1:]:
             self.pointers[filtered] = function.stack(self.element, hint(filtered.strides[HEIGHT]))
-        self._clear(first.like(0), self.capacity)  # The margins stay so.
+        self._clear(first.like(0), chain.capacity)  # The margins stay so.
         oldest, ready = Variable(first * chain.stride), Variable(first * chain.stride)
         with function.loop(first, first + self.part(chain.parts[1].rows, first, chain.band)) as row:
             top = row * chain.stride
-            with function.when(top + self.taps - oldest.get() > self.capacity):
-                kept = (
-                    self.window.at(top - oldest.get(), 0),
-                    (ready.get() - top) * (4 * self.row_size),
-                )
-                function.call(POINTER, "memmove", self.window.start, *kept)
+            with function.when(top + chain.taps - oldest.get() > chain.capacity):
+                kept, rows = self.window.at(top - oldest.get(), 0), ready.get() - top
+                function.call(POINTER, "memmove", self.window.start, kept, rows * self.row_bytes)
                 oldest.set(top)
-            with function.loop(ready.get(), top + self.taps) as missing:
+            with function.loop(ready.get(), top + chain.taps) as missing:
                 self._expand(missing, missing - oldest.get())
-            ready.set(top + self.taps)
+            ready.set(top + chain.taps)
             self.pointers[self.padded] = self.window.at(top - oldest.get(), 0)
             for number in range(1, len(chain.parts)):
                 self._run(number, row)
@@ -83,7 +79,7 @@ class ChainEmitter(Frame):
                 self._clear(slot, 1)
 
     def _clear(self, slot: Value, rows: int) -> None:
-        zero, nbytes = self.function.constant(I32, 0), slot.like(4 * rows * self.row_size)
+        zero, nbytes = self.function.constant(I32, 0), slot.like(rows * self.row_bytes)
         self.function.call(POINTER, "memset", self.window.at(slot, 0), zero, nbytes)
 
     def _run(self, number: int, row: Value) -> None:

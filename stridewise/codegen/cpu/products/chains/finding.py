@@ -16,6 +16,7 @@ from stridewise.ir.loops import Buffer, Call, Kernel, Program, Stage, accesses_o
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
 
 WINDOW_BYTES = 3 << 16
+STACK_BYTES = 3 << 17  # For all of a task's rows. It may run on the caller's thread.
 WEIGHT_BYTES = 1 << 18  # Every row reads them, so they must stay in the second-level cache.
 LEAST_WIDTH = 40  # A smaller image stays there anyway.
 HALO_SHARE = 4  # A band has at least so many rows for each that its neighbour computes too.
@@ -80,22 +81,43 @@ class Chain(Kernel):
     def images(self) -> Index:
         return self.between[0].shape[0]
 
+    @property
+    def taps(self) -> int:
+        """The rows of the padded image that make one of the result."""
+        return len(self.parts[1].span(self.between[0]))
+
+    @property
+    def capacity(self) -> int:
+        """The rows of the window."""
+        return max(WINDOW_BYTES // _row_bytes(self.between[0]), self.taps + self.stride)
+
+    @property
+    def stack_bytes(self) -> int:
+        padded, *filtered = map(_row_bytes, self.between)
+        return self.capacity * padded + sum(filtered)
+
 
 def with_chains(program: Program, threads: int) -> list[Step]:
     """The program's steps, with each chain in the place of its last kernel."""
-    steps, users = list(program.steps), collections.defaultdict[Buffer, list[Any]](list)
+    steps = list(program.steps)
     filters = [step for step in steps if isinstance(step, Kernel) and is_depthwise(step)]
-    for step in steps if filters else ():
-        for buffer in dict.fromkeys(step.buffers):
-            users[buffer].append(step)
-    for buffer in program.inputs + program.outputs if filters else ():
-        users[buffer].append(None)
+    users = _users(program) if filters else {}
     for depthwise in filters:
         chain = _around(depthwise, users, threads)
         if chain and _can_wait(chain, steps):
             steps[max(map(steps.index, chain.replaces))] = chain
             steps = [step for step in steps if step not in chain.replaces]
     return steps
+
+
+def _users(program: Program) -> Users:
+    users: Users = collections.defaultdict(list)
+    for step in program.steps:
+        for buffer in dict.fromkeys(step.buffers):
+            users[buffer].append(step)
+    for buffer in program.inputs + program.outputs:
+        users[buffer].append(None)
+    return users
 
 
 def _around(depthwise: Kernel, users: Users, threads: int) -> Chain | None:
@@ -117,7 +139,8 @@ def _around(depthwise: Kernel, users: Users, threads: int) -> Chain | None:
         return None
     phases = tuple([phase for kernel in kernels for phase in kernel.phases])
     private = frozenset(between).union(*[kernel.private for kernel in kernels])
-    return Chain((), phases, private, tuple(kernels), tuple(parts), tuple(between), stride, band)
+    chain = Chain((), phases, private, tuple(kernels), tuple(parts), tuple(between), stride, band)
+    return chain if chain.stack_bytes <= STACK_BYTES else None
 
 
 def _producer(writers: list[Any], padded: Buffer) -> Kernel | None:
@@ -169,6 +192,10 @@ def _is_image(buffer: Buffer) -> bool:
     )
 
 
+def _row_bytes(image: Buffer) -> int:
+    return hint(image.strides[HEIGHT]) * image.dtype.itemsize
+
+
 def _is_light_product(step: Step | None) -> bool:
     if not isinstance(step, Kernel) or step.product is None or is_depthwise(step):
         return False
@@ -192,19 +219,12 @@ def _only_clears(step: Step | None, image: Buffer) -> bool:
 
 
 def _fits_window(first: RowKernel, second: RowKernel, padded: Buffer, stride: int) -> bool:
-    """Whether each row is written whole by itself, and a few of them are enough."""
+    """Whether each row is written whole by itself, and only the filter reads it."""
     taps, stages = second.span(padded), first.kernel.stages
     is_read = any(read.buffer is padded for stage in stages for read in stage.reads)
-    is_small = len(taps) * hint(padded.strides[HEIGHT]) * padded.dtype.itemsize <= 2 * WINDOW_BYTES
     is_only_read = padded not in _written(second.kernel)
-    return (
-        len(first.span(padded)) == 1
-        and taps.start == 0
-        and stride <= len(taps)
-        and is_small
-        and is_only_read
-        and not is_read
-    )
+    uses_every_row = taps.start == 0 and stride <= len(taps)
+    return len(first.span(padded)) == 1 and uses_every_row and is_only_read and not is_read
 
 
 def _overlaps(clearing: Stage, product: Kernel, image: Buffer) -> bool:
