@@ -87,6 +87,7 @@ class Operation:
     is_in_memory: bool = False  # It cannot be inlined into its users, so it always has a buffer.
     is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
     is_random: bool = False
+    is_in_panels: bool = False  # A decoder of a matrix that is packed for products.
     combiner: str = ""  # The instruction with which a reduction joins two values.
     neutral: float = 0  # What changes nothing when it is joined, if the dtype reaches so far.
     accuracy: Accuracy = Accuracy.EXACT
@@ -161,7 +162,9 @@ _define("dot", Kind.PRODUCT, 2, takes=FLOATS, combiner="add", **_REDUCES)
 # `unpack words, scales` is a matrix in panels: see `eager.ops.algebra.packed`. With a `group` of 0
 # it is not quantized. With a `tile` it is 3x3 filters, and the second input has them transformed.
 _PANELS = dict.fromkeys(("per_word", "group", "tile"), Attribute.INTEGER)
-_define("unpack", Kind.DECODE, 1, attrs=_PANELS, is_variadic=True, gives_any=True)
+_define(
+    "unpack", Kind.DECODE, 1, attrs=_PANELS, is_variadic=True, is_in_panels=True, gives_any=True
+)
 # `dequantize codes, scales, sums` has a scale for each `group` along its last dimension.
 _GROUPS = dict.fromkeys(("group", "least"), Attribute.INTEGER)
 _define("dequantize", Kind.DECODE, 3, attrs=_GROUPS, gives=dtypes.float32)

@@ -18,6 +18,7 @@ from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import HANDLERS, PRIMITIVES
 from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
+from stridewise.eager.ops.algebra import packed
 from stridewise.func import vmap
 from stridewise.func._levels import as_tuple
 from stridewise.testing import assert_close
@@ -53,6 +54,15 @@ def views():
         x.as_subclass(torch.Tensor),
     )
     yield *x.split([1, 3], 2), *x.unbind(3)
+
+
+def quantized_products():
+    codes = (ints(255, 20, 16) - 128).to(torch.int8)
+    weight, x = packed.pack(codes, torch.rand(20, 2), 8), real(3, 16).float()
+    yield (
+        packed.packed_linear(packed.rounded_to_int8(x, 8), *weight, 20, 8),
+        torch._int_mm(codes, codes.t()),
+    )
 
 
 def copies():
@@ -132,7 +142,7 @@ def matrices():
 
 PROGRAMS = (
     views, copies, reductions, products, convolutions, attention, images, losses, indexing, spectra,
-    matrices,
+    matrices, quantized_products,
 )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from stridewise.eager.core import dtypes
 from stridewise.ir.graph import Graph, Node
 
 CHANNELS = 1  # The dimension of an image.
-AFFINE = ("add", "sub", "mul")
+AFFINE = {"add": False, "sub": False, "mul": True}  # With whether each scales the filters too.
 
 
 class Fold(NamedTuple):
@@ -39,7 +39,7 @@ def find_folds(graph: Graph, fixed: Container[Node]) -> list[Fold]:
             is_alone = uses[earlier] == 1 and node.order == earlier.order
             if is_alone and _is_per_channel(node.inputs[1], fixed):
                 runs[node] = [*runs.pop(earlier), node]
-    return [_folded(*run) for run in runs.values() if "mul" in [node.op for node in run]]
+    return [_folded(*run) for run in runs.values() if any(AFFINE.get(x.op) for x in run)]
 
 
 def along(graph: Graph, vector: Node, model: Node, dim: int) -> Node:
@@ -63,6 +63,6 @@ def _folded(result: Node, *steps: Node) -> Fold:
     for step in steps:
         vector = along(graph, step.inputs[1].inputs[0], bias, 0)
         bias = graph.elementwise(step.op, bias, vector)
-        if step.op == "mul":
+        if AFFINE[step.op]:
             filters = graph.elementwise(step.op, filters, along(graph, vector, filters, 0))
     return Fold(call, list(steps), filters, bias)

@@ -67,9 +67,7 @@ class _Freezer:
         self._computed: set[Node] = set()  # Those of both kinds that took any arithmetic.
         self._prepared: dict[tuple[Node, Form], Node] = {}
         self._uses_winograd = uses_winograd
-        self._frozen = {
-            node for node in graph.nodes if node.op != "input" and self._joins_frozen(node)
-        }
+        self._frozen = {*filter(self._joins_frozen, graph.nodes[len(graph.inputs) :])}
         folds = find_folds(graph, self._fixed)
         self._folds = {node: fold for fold in folds for node in (fold.call, *fold.steps)}
         for new in (self._fixed, self._computed):
@@ -116,7 +114,7 @@ class _Freezer:
             if not (is_whole or (node.shape in self._shapes and 0 in _steps(node))):
                 return False
             (fixed if is_whole else spread).add(node)
-        elif node.op == "constant" or _is_pure(node):
+        elif node.number is not None or node.is_undefined or _is_pure(node):
             (spread if fixed.isdisjoint(node.inputs) else fixed).add(node)
         else:
             return False

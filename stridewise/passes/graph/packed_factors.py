@@ -10,6 +10,7 @@ from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Node
 from stridewise.ir.index_maps import Position
 from stridewise.ir.loops import iterations
+from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis, Index, axes_of, coefficient
 from stridewise.passes.loops.dependence import digits
 
@@ -32,10 +33,13 @@ def packed_factors(product: Node) -> dict[Node, Source]:
     panels, groups = _source_of(right), _source_of(left)
     summed = [axis for dim, axis in index_maps.dimension_axes(right.shape).items() if dim in dims]
     column = index_maps.coordinates(right.shape)[columns]
-    if not (panels.node.op == "unpack" and _follows_panels(panels, column, summed)):
+    if not (panels.node.operation.is_in_panels and _follows_panels(panels, column, summed)):
         return {}
     innermost = next(axis for axis in summed if coefficient(panels.position[1], axis) == 1)
-    if groups.node.op == "dequantize" and _follows_groups(groups, panels.node, innermost):
+    is_in_groups = (
+        groups.node.operation.kind is Kind.DECODE and not groups.node.operation.is_in_panels
+    )
+    if is_in_groups and _follows_groups(groups, panels.node, innermost):
         return {left: groups, right: panels}
     return {right: panels}
 

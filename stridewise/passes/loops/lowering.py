@@ -96,7 +96,7 @@ class Lowering:
         """The back end is told which element it is, and works out where that lies."""
         node, inside = source.node, index_maps.apply(source.position, factor.shape, position)
         starts = tuple([self._load(self._row_major(each), 0) for each in node.inputs])
-        indices = inside if node.op == "unpack" else (flat_position(node, inside),)
+        indices = inside if node.operation.is_in_panels else (flat_position(node, inside),)
         return Expr(node.op, factor.dtype, starts, indices, tuple(node.attrs.items()))
 
     def _row_major(self, node: Node) -> Node:

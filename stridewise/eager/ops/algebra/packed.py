@@ -76,7 +76,12 @@ def _unpack_rule(words: Spec, scales: Spec, *, rows: int, per_word: int) -> Spec
 
 
 UNPACK = Primitive(
-    "unpack", "words, scales", rule=_unpack_rule, kernel=unpack_array, lowers_to="unpack"
+    "unpack",
+    "words, scales",
+    rule=_unpack_rule,
+    kernel=unpack_array,
+    lowers_to="unpack",
+    batching="loop",
 )
 
 
@@ -239,6 +244,7 @@ INTEGER_PRODUCT = Primitive(
     rule=_integer_product_rule,
     kernel=lambda xp, a, b: xp.matmul(a.astype("float64"), b.astype("float64")).astype("int64"),
     decomposition=_integer_product,
+    batching="loop",
 )
 
 

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.base.global_hooks import on_registration
 from stridewise.nn.parameter import Buffer, Parameter
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 
 Member = TypeVar("Member")
 TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@trusted
+def _note_weight(member: object) -> None:
+    """It is only a hint to the compiler, so a direct call may leave it out."""
+    if isinstance(member, Tensor) and not member.is_quantized:
+        member._storage.mark_as_weight()
 
 
 class Table(dict[str, Member]):
@@ -36,8 +44,7 @@ class Table(dict[str, Member]):
     def __setitem__(self, name: str, member: Member) -> None:
         super().__setitem__(name, member)
         self._attributes()[name] = member
-        if isinstance(member, Tensor) and not member.is_quantized:
-            member._storage.mark_as_weight()
+        _note_weight(member)
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
