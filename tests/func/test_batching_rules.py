@@ -58,7 +58,7 @@ def views():
 
 def quantized_products():
     codes = (ints(255, 20, 16) - 128).to(torch.int8)
-    weight, x = packed.pack(codes, torch.rand(20, 2), 8), real(3, 16).float()
+    weight, x = packed.pack(codes, torch.rand(20, 2) / 128, 8), real(3, 16).float()
     yield (
         packed.packed_linear(packed.rounded_to_int8(x, 8), *weight, 20, 8),
         torch._int_mm(codes, codes.t()),
