@@ -277,7 +277,7 @@ class Emitter:
     def _transposed_block(self, load: Expr, axis: Axis, vector: Axis) -> Value:
         lanes, function = self.lanes, self.function
         element, place = operations.memory_type(load.dtype), load.access
-        tile = function.stack(element, TILE[0] * TILE[1])
+        tile = function.stack(element, self.schedule.tile_rows * TILE[1])
         rows, columns = self._span(axis), self._span(vector)
         next_tile = (symbolic.coefficient(place.address, vector) or 0) * TILE[1]
         with (

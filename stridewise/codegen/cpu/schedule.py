@@ -20,6 +20,7 @@ from stridewise.passes.graph.reductions import COLUMN_BLOCK, TINY
 CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
 TILE = (32, 64)  # A transposed block: so many rows, of so many elements of the vector axis.
+LARGE_TRANSPOSITION = 1 << 21  # Elements.
 MOST_TILES = 16  # Unrolling multiplies them, and they are on the stack.
 SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
 STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
@@ -61,10 +62,15 @@ class Schedule:
         return [stage for phase in self.phases for stage in phase.stages]
 
     @property
+    def tile_rows(self) -> int:
+        """Memory beyond the caches is read faster in longer runs."""
+        return TILE[0] * (2 if self.stages[0].points >= LARGE_TRANSPOSITION else 1)
+
+    @property
     def blocks(self) -> list[tuple[Axis, int]]:
         """The axes that tasks divide among them, and how much of each one task has."""
         blocks = [(axis, 1) for axis in self.outer] + [*self.inner]
-        blocks += [(self.transposed, TILE[0])] if self.transposed else []
+        blocks += [(self.transposed, self.tile_rows)] if self.transposed else []
         return blocks + ([(self.vector, self.chunk)] if self.vector else [])
 
     @property
