@@ -1,7 +1,7 @@
 """Real models through unmodified `transformers`, with lengths that vary: ours against PyTorch's.
 
 It needs `transformers`, and downloads the weights. Each engine has a process of its own.
-`frozen` is `torch.compile` with constant weights, and with the static cache in `generate`.
+`frozen` is `torch.compile` with constant weights or, in `generate`, with the static cache.
 Results are added to a JSON file, so the peers need not be run again.
 """
 
@@ -55,7 +55,8 @@ class Worker:
         elif self.engine == FROZEN:
             import torch._inductor.config
 
-            torch._inductor.config.freezing = True
+            # With both, Inductor's kernels index past the end of the cache.
+            torch._inductor.config.freezing = not job.generates
             job.use_static_cache() if job.generates else job.compile(dynamic=True)
 
     def round(self):
