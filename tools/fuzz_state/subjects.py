@@ -582,7 +582,7 @@ COUNTER = CHANGING._replace(
 LENGTHS = Subject(
     1.5,
     "[4, 9]",
-    "`$it.append(7)|$it.reverse()`\n$twin = $it",
+    "`$it[3:] = [7]|$it.reverse()`\n$twin = $it",  # It is a shape, so it stops growing at four.
     numbers="""
         `$it[0] + max($it)|$it[-1] * sum($it)|math.prod($it)|$size in $it|$it.count(7)`
         `$it == [$size, 7]|$it < $twin|torch.Size($it).numel()|([len(x)] + $it)[2]`
