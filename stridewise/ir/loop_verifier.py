@@ -121,7 +121,7 @@ def _verify_order(phase: Phase, written: set[Buffer]) -> None:
                 require(read.buffer in written, "a buffer is read before it is written")
         if stage.buffer not in written:
             count = iterations(axis for axis in stage.axes if axis not in stage.reduced)
-            is_whole = count == stage.buffer.numel and not (stage.scatters or stage.accumulates)
+            is_whole = count == stage.buffer.numel and not stage.scatters
             require(is_whole, "the first write to a buffer does not fill it")
             filling[stage.buffer] = stage
     written.update(filling)

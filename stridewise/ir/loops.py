@@ -6,6 +6,7 @@ It says nothing of vectors, threads or the order of loops. Each back end schedul
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -16,7 +17,7 @@ from stridewise.eager.core.dtypes import DType
 from stridewise.ir import symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape
-from stridewise.ir.ops import INSTRUCTIONS
+from stridewise.ir.ops import INSTRUCTIONS, OPERATIONS
 from stridewise.ir.symbolic import (
     Atom,
     Axis,
@@ -178,21 +179,45 @@ class Access(NamedTuple):
     address: Index
 
 
+class StageKind(enum.Enum):
+    """What becomes of a stage's value at each point."""
+
+    MAP = enum.auto()  # It is stored, in an element of its own.
+    REDUCE = enum.auto()  # Those along `reduced` are combined, and the total is stored.
+    SCAN = enum.auto()  # They are combined in order along `reduced`, and each total is stored.
+    SCATTER = enum.auto()  # The address is data: points may collide, so their order matters.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage:
-    """`buffer[address] = value` at every point of `axes`, or its reduction over `reduced`."""
+    """A value for `buffer[address]` at every point of `axes`."""
 
     buffer: Buffer
     address: Index
     value: Expr
     axes: tuple[Axis, ...]
+    kind: StageKind = StageKind.MAP
+    # The operation that combines values. A "dot" is a sum whose value is a product of two loads.
+    # A scatter has a reduction, which takes in what the buffer held; with none, it overwrites.
+    op: str | None = None
     reduced: tuple[Axis, ...] = ()
-    reduction: str | None = None  # A "dot" is a sum whose value is a product of two loads.
-    scatters: bool = False  # The address is data: points may collide, so their order matters.
-    accumulates: bool = False  # `+=` instead of `=`.
     is_optional: bool = False  # Its readers could compute its value for themselves.
     sources: tuple[SourceLine, ...] = ()
     node: Node | None = None  # What the buffer holds afterwards.
+
+    @property
+    def reduction(self) -> str | None:
+        """Its operation, if it reduces."""
+        return self.op if self.kind is StageKind.REDUCE else None
+
+    @property
+    def scatters(self) -> bool:
+        return self.kind is StageKind.SCATTER
+
+    @property
+    def combiner(self) -> str:
+        """The instruction that joins two values; empty if none are joined."""
+        return OPERATIONS[self.op].combiner if self.op else ""
 
     @functools.cached_property
     def exprs(self) -> list[Expr]:

@@ -6,7 +6,7 @@ import pytest
 
 from stridewise import float16, float32, float64, int32
 from stridewise.ir.loop_verifier import verify_loops
-from stridewise.ir.loops import Expr, Kernel, Lookup, Phase, guarded
+from stridewise.ir.loops import Expr, Kernel, Lookup, Phase, StageKind, guarded
 from stridewise.ir.parser import parse_graph
 from stridewise.ir.symbolic import Axis
 from stridewise.ir.verifier import InvalidIR
@@ -73,7 +73,10 @@ class Negation:
 FAULTS = [
     ("an axis is out of scope", lambda n: n.kernel(value=n.load(Axis(5).index))),
     ("not in the loops of its axes", lambda n: n.kernel(axes=n.stage.axes[:1])),
-    ("must span its phase", lambda n: n.kernel(reduction="sum", reduced=n.stage.axes[1:])),
+    (
+        "must span its phase",
+        lambda n: n.kernel(kind=StageKind.REDUCE, op="sum", reduced=n.stage.axes[1:]),
+    ),
     ("a value has another dtype", lambda n: n.kernel(value=Expr("constant", float64, detail=1))),
     ("a load has another", lambda n: n.kernel(value=Expr("convert", float32, (n.load(0, int32),)))),
     ("operands differ in dtype", lambda n: n.kernel(value=n.applied("add", float32, float64))),
@@ -93,7 +96,7 @@ FAULTS = [
         "read before it is written",
         lambda n: n.kernel(value=Expr("load", float32, (), (0,), (n.y, 0))),
     ),
-    ("does not fill it", lambda n: n.kernel(accumulates=True)),
+    ("does not fill it", lambda n: n.kernel(kind=StageKind.SCATTER, op="sum")),
     ("reads what another writes", lambda n: n.kernel(buffer=n.x, value=n.shifted(-1, n.j - 1))),
     ("an output is never written", lambda n: n.kernel(buffer=n.x)),
 ]
@@ -115,7 +118,7 @@ def test_an_index_that_leaves_its_buffer_at_every_size(shift):
 def test_a_guarded_index_and_a_colliding_scatter_are_sound():
     n = Negation()
     guarded_read = n.kernel(value=n.shifted(-1, n.j - 1))
-    scatter = n.kernel(address=n.j, scatters=True, accumulates=True)
+    scatter = n.kernel(address=n.j, kind=StageKind.SCATTER, op="sum")
     verify_loops(replace(n.program, steps=[guarded_read, scatter]))
 
 

@@ -304,10 +304,10 @@ class Emitter:
 def run_stage(code: Evaluator, stage: Stage) -> None:
     """One iteration of a stage that is no reduction."""
     value, dtype = code.value(stage.value), stage.buffer.dtype
-    if stage.accumulates:
+    if stage.combiner:
         wide = dtypes.computed_in(dtype)
         terms = [operations.convert(each, dtype, wide) for each in (code.load(stage.write), value)]
-        value = operations.convert(operations.apply("add", wide, *terms), wide, dtype)
+        value = operations.convert(operations.apply(stage.combiner, wide, *terms), wide, dtype)
     code.store(stage.write, value)
 
 

@@ -161,9 +161,9 @@ class Emitter:
 
     def stage(self, stage: Stage, packed: Mapping[Access, str]) -> None:
         code, value = self.code, self.code.value(stage.value)
-        if stage.accumulates:
+        if stage.combiner:
             place = f"&{code.element(stage.write)}"
-            code.line(language.atomic("add", stage.buffer.dtype, place, value))
+            code.line(language.atomic(stage.combiner, stage.buffer.dtype, place, value))
         elif stage.write in packed:
             code.line(f"{packed[stage.write]} = {value};")
         elif stage.buffer in code.pointers:

@@ -13,7 +13,18 @@ from stridewise.eager.capturing.source import SourceLine
 from stridewise.ir import index_maps, loops, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Position, Shape
-from stridewise.ir.loops import Buffer, Call, Expr, Kernel, Lookup, Operand, Phase, Program, Stage
+from stridewise.ir.loops import (
+    Buffer,
+    Call,
+    Expr,
+    Kernel,
+    Lookup,
+    Operand,
+    Phase,
+    Program,
+    Stage,
+    StageKind,
+)
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Axis, Index
 from stridewise.passes.graph.packed_factors import Source, flat_position, packed_factors
@@ -90,7 +101,7 @@ class Lowering:
         if sources[0] is node:
             return stage
         reduced = tuple([axes[dim] for dim in node.attrs["dims"] if dim in axes])
-        return dataclasses.replace(stage, reduced=reduced, reduction=node.op)
+        return dataclasses.replace(stage, kind=StageKind.REDUCE, op=node.op, reduced=reduced)
 
     def _packed(self, factor: Node, source: Source, position: Position) -> Expr:
         """The back end is told which element it is, and works out where that lies."""
@@ -138,8 +149,8 @@ class Lowering:
             index_maps.address(index_maps.apply(node.attrs["map"], shape, viewed), buffer.strides),
             self._value(value, position),
             tuple(axes.values()),
-            scatters=bool(indices),
-            accumulates=node.attrs.get("accumulate", False),
+            StageKind.SCATTER if indices else StageKind.MAP,
+            "sum" if node.attrs.get("accumulate") else None,
         )
 
     def _emit(self, stage: Stage, node: Node) -> None:

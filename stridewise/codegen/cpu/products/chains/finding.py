@@ -213,7 +213,7 @@ def _only_clears(step: Step | None, image: Buffer) -> bool:
         stage.buffer is image
         and stage.value.op == "constant"
         and repr(stage.value.detail) == "0.0"
-        and not (stage.scatters or stage.accumulates)
+        and not stage.scatters
         for stage in step.stages
     )
 
