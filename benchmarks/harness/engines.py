@@ -58,6 +58,10 @@ class Engine:
         """What the compiler says that it did."""
         return {}
 
+    def observe(self, call):
+        """What shows in further calls of the workload that was last bound."""
+        return {}
+
     def forget(self):
         """Drop what was compiled for earlier workloads."""
 
@@ -71,7 +75,14 @@ class Stridewise(StridewiseEager):
         return host().vector_bits == 256
 
     def wrap(self, function):
-        return self.library.compile(function)
+        self._compiled = self.library.compile(function)
+        return self._compiled
+
+    def observe(self, call):
+        call()  # An entry may need one more call than the others to be confirmed.
+        before = self.library.stats(self._compiled).direct_calls
+        call()
+        return {"is_direct": self.library.stats(self._compiled).direct_calls > before}
 
     def inspect(self, workload, arrays):
         function, tensors = workload.bind(self.library, arrays, **self.variants(workload)[0])

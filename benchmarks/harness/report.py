@@ -100,7 +100,7 @@ def faults(rows):
             if not result["error"] <= _tolerance(row):
                 problems.append((name, f"relative error {result['error']:.1e}"))
             for kind in ("breaks", "fallbacks"):
-                if result.get(kind):
+                if result.get(kind) and not row.get("may_break"):
                     problems.append((name, f"{result[kind]} {kind}"))
         found += [f"{_label(row)}, {name}: {problem}" for name, problem in problems]
     return found
@@ -153,21 +153,59 @@ def _sections(rows):
             MB=lambda row: f"{row['least_bytes'] / 1e6:.0f}",
         )
     yield "First call. Caches start empty unless kept, and the first row also loads each compiler:"
-    yield _by_engine(rows, lambda row, result: duration(result["first_call"]))
+    yield _first_calls(rows)
     if weighed := [row for row in rows if any(map(_peak, row["engines"].values()))]:
         yield "Peak resident MB above the inputs:"
         yield _by_engine(weighed, lambda row, result: _peak(result))
     if rounded := [row for row in rows if _tolerance(row) > TOLERANCE]:
-        yield "Relative error of the workloads in fewer bits. Their ceiling is still float32's:"
+        yield "Relative error of the workloads that round more. Any ceiling is still float32's:"
         yield _by_engine(rounded, lambda row, result: f"{result['error']:.2g}", allowed=_tolerance)
     if means := speedups(rows):
         yield "Geometric mean of our compiled speed, without the fixed size:"
         lowest = speedups(rows, min)
         lines = [f"- {means[name]:.2f}x {name} (lowest {lowest[name]:.2f}x)" for name in means]
         yield "\n".join([*lines, *_verdicts(rows)])
+    if ratios := eager_speeds(rows):
+        yield f"Our eager mode: {eager_summary(ratios)}"
     problems = [f"- FAULT: {fault}" for fault in faults(rows)]
     allowed = "what is allowed" if rounded else TOLERANCE
     yield "\n".join(problems) or f"Every result is within {allowed} of the float64 reference."
+
+
+def eager_speeds(rows):
+    """For each workload, PyTorch's eager time over ours. Fixed sizes are left out."""
+    return {
+        _label(row): results["torch"]["seconds"] / results["eager"]["seconds"]
+        for row in rows
+        if row["size"] != FIXED and {"eager", "torch"} <= (results := row["engines"]).keys()
+    }
+
+
+def eager_summary(ratios):
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+    return f"{mean:.2f}x PyTorch eager (lowest {ratios[worst]:.2f}x, on {worst})"
+
+
+def _first_calls(rows):
+    """Where graphs may break, also how each workload was compiled."""
+    timed = [
+        {name: duration(result["first_call"]) for name, result in row["engines"].items()}
+        | {name: f"over {limit} s" for name, limit in row.get("over_the_limit", {}).items()}
+        for row in rows
+    ]
+    names = [name for name in ENGINES if any(name in each for each in timed)]
+    facts = {}
+    if OURS in names and any(row.get("may_break") for row in rows):
+        facts = {"breaks": "breaks", "fallbacks": "fallbacks", "direct": "is_direct"}
+    lines = [
+        [
+            _label(row),
+            *(times.get(name, "-") for name in names),
+            *(str(row["engines"].get(OURS, {}).get(key, "-")) for key in facts.values()),
+        ]
+        for row, times in zip(rows, timed)
+    ]
+    return table(["workload", *names, *facts], lines)
 
 
 def _not_held(rows):

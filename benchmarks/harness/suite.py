@@ -19,6 +19,7 @@ from stridewise.bench.workloads import cases
 RESULTS = Path(__file__).parents[1] / "results"
 ON_REQUEST = ("tiny", "odd")  # Sizes that a plain run leaves out.
 STREAMING_BYTES = 2**20  # A workload that moves less is not bound by memory.
+WIDER = {np.float32: np.float64, np.complex64: np.complex128}
 
 
 def main(
@@ -29,9 +30,10 @@ def main(
     arguments=None,
     engines=USUAL_ENGINES,
     rounds=ROUNDS,
+    first_call_limit=None,
 ):
     parser = _parser(workloads, description, engines)
-    parser.set_defaults(rounds=rounds)
+    parser.set_defaults(rounds=rounds, first_call_limit=first_call_limit)
     options = parser.parse_args(arguments)
     chosen = _chosen_cases(parser, options, workloads)
     rows = []
@@ -57,6 +59,7 @@ def _parser(workloads, description, engines):
     usual_engines = [name for name in engines if name in installed]
     parser.add_argument("--engines", nargs="+", choices=installed, default=usual_engines)
     parser.add_argument("--rounds", type=positive)
+    parser.add_argument("--first-call-limit", type=positive, help="seconds, for the peers")
     parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2")
     parser.add_argument("--cache", type=Path, help="a folder that keeps what the peers compile")
     parser.add_argument("--output", type=Path, default=RESULTS)
@@ -85,7 +88,7 @@ def positive(text):
 def reference(workload, inputs):
     """The results of our eager mode in float64. The peers are held to it too, which checks it."""
     eager = ENGINES["eager"]
-    wide = [each.astype(np.float64) if each.dtype == np.float32 else each for each in inputs]
+    wide = [each.astype(WIDER.get(each.dtype.type, each.dtype), copy=False) for each in inputs]
     results = eager.to_numpy(eager.bind(workload, wide, {})())
     return [each.astype(_precision(inputs)) for each in results]
 
@@ -108,6 +111,7 @@ class Contest:
     def __init__(self, stack, options, peak_memory):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.rounds, self.avx2, self.peak_memory = options.rounds, options.avx2, peak_memory
+        self.first_call_limit = options.first_call_limit
         self.inputs_path, self.expected_path = folder / "inputs.npz", folder / "expected.npz"
         self.environments = {name: _environment(name, folder, options) for name in options.engines}
         self.processes = {
@@ -120,13 +124,16 @@ class Contest:
     def run(self, workload, size):
         """One row of results. An engine that raises is reported, and the others go on."""
         nbytes, flops, precision = self._write_arrays(workload, size)
-        results, failures = {}, {}
+        results, failures, over_the_limit = {}, {}, {}
         for name, run in self.processes.items():
             if name in getattr(workload, "skipped_engines", ()):
                 continue
+            limit = None if ENGINES[name].package == "stridewise" else self.first_call_limit
             try:
                 paths = self.inputs_path, self.expected_path
-                results[name] = run(worker.prepare, name, workload, *paths)
+                results[name] = run(worker.prepare, name, workload, *paths, limit)
+            except worker.OverTheLimit:
+                over_the_limit[name] = limit
             except Exception as error:
                 failures[name] = f"{type(error).__name__}: {error}"
         timers = {name: functools.partial(self.processes[name], worker.measure) for name in results}
@@ -147,6 +154,8 @@ class Contest:
             "avx2": self.avx2,
             "engines": results,
             "failures": failures,
+            "over_the_limit": over_the_limit,
+            "may_break": getattr(workload, "may_break", False),
         }
 
     def _write_arrays(self, workload, size):

@@ -1,8 +1,11 @@
 """What runs in an engine's own process. Arrays arrive in files, as they may be large."""
 
+import contextlib
 import gc
+import itertools
 import math
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,26 @@ from benchmarks.harness.engines import ENGINES
 from stridewise.bench.measures import median_seconds, relative_error, seconds_per_call, timed
 
 _prepared = None
+
+
+class OverTheLimit(BaseException):
+    """Not an `Exception`, which a compiler would take for a failure of its own, and go on."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds):
+    """Raises `OverTheLimit` in a body that runs for longer. None is no limit."""
+
+    def stop(*_):
+        raise OverTheLimit
+
+    previous = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds or 0, 1)  # Again, if a finalizer swallows it.
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 def save(path, arrays):
@@ -22,7 +45,7 @@ def load(path):
         return list(archive.values())
 
 
-def prepare(name, workload, inputs_path, expected_path):
+def prepare(name, workload, inputs_path, expected_path, first_call_limit=None):
     """Compile and check a workload, and keep its fastest variant for `measure`."""
     global _prepared
     _prepared = None
@@ -31,7 +54,8 @@ def prepare(name, workload, inputs_path, expected_path):
     calls, facts = {}, {}
     for variant, options in enumerate(engine.variants(workload)):
         calls[variant] = engine.bind(workload, inputs, options)
-        first_call, result = timed(calls[variant])
+        with time_limit(first_call_limit):
+            first_call, result = timed(calls[variant])
         error = worst_error(workload, engine.to_numpy(result), expected)
         facts[variant] = {"options": options, "first_call": first_call, "error": error}
         for _ in range(2):  # An engine may specialise further on its next calls.
@@ -39,7 +63,8 @@ def prepare(name, workload, inputs_path, expected_path):
     seconds = median_seconds(calls, rounds=3) if len(calls) > 1 else {0: 0}
     fastest = min(seconds, key=seconds.get)
     _prepared = calls[fastest]
-    inspected = engine.inspect(workload, inputs) | {"is_avx2": engine.is_held_to_avx2()}
+    inspected = engine.observe(_prepared) | engine.inspect(workload, inputs)
+    inspected["is_avx2"] = engine.is_held_to_avx2()
     gc.collect()
     # Later variants find some of their code compiled already.
     return facts[fastest] | {"first_call": facts[0]["first_call"]} | inspected
@@ -72,5 +97,8 @@ def _peak_resident_bytes():
 
 
 def worst_error(workload, actual, expected):
-    error = getattr(workload, "error", relative_error)
-    return max(map(error, actual, expected)) if len(actual) == len(expected) else math.inf
+    if len(actual) != len(expected):
+        return math.inf
+    usual = itertools.repeat(getattr(workload, "error", relative_error))
+    measures = itertools.chain(getattr(workload, "measures", ()), usual)
+    return max(measure(*pair) for measure, *pair in zip(measures, actual, expected))
