@@ -130,6 +130,7 @@ def trigonometry(dtype, pick):
         "half_pi": in_parts(mp.pi / 2, [pick(24, 53)] * 3),
         "sin": fit(of_square(mp.sinc), 0, reach**2, pick(3, 6), dtype, [1]),
         "cos": fit(of_square(mp.cos), 0, reach**2, pick(4, 7), dtype, [1]),
+        "atan": fit(of_square(over_x(mp.atan)), 0, 1, pick(8, 20), dtype, [1]),
     }
 
 
@@ -137,7 +138,6 @@ def tangent_and_arcs(dtype):
     reach = mp.pi / 4 * 1.01
     return {
         "x_cot": fit(of_square(lambda x: x * mp.cot(x)), 0, reach**2, 4, dtype, [1]),
-        "atan": fit(of_square(over_x(mp.atan)), 0, 1, 8, dtype, [1]),
         "asin": fit(of_square(over_x(mp.asin)), 0, 0.25, 5, dtype, [1]),
     }
 

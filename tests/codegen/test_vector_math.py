@@ -14,10 +14,10 @@ from stridewise.codegen.cpu.vector_math import FUNCTIONS
 
 UNARY = [
     *("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log10", "log1p", "sin", "cos"),
-    *("sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh", "atan"),
 ]
-UNARY_FOR_FLOATS = ["tan", "asin", "acos", "atan"]
-BINARY_FOR_FLOATS = ["atan2", "hypot"]
+UNARY_FOR_FLOATS = ["tan", "asin", "acos"]
+BINARY = ["atan2", "hypot"]
 DTYPES = [np.float32, np.float64]
 FROM_LIBM = {"erfc": scipy.special.erfc, "lgamma": scipy.special.gammaln}
 
@@ -125,14 +125,15 @@ def test_accuracy_whatever_the_lanes(name, dtype, target):
 @pytest.mark.parametrize(
     ("target", "lanes"), [("host", 16), ("host", 1), ("avx2", 8), ("no fma", 4)]
 )
-@pytest.mark.parametrize("name", BINARY_FOR_FLOATS)
-def test_functions_of_a_point(name, target, lanes):
-    special_a, special_b = np.meshgrid(specials(np.float32), specials(np.float32))
-    anywhere, random = sweep(np.float32), np.random.default_rng(3)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", BINARY)
+def test_functions_of_a_point(name, dtype, target, lanes):
+    special_a, special_b = np.meshgrid(specials(dtype), specials(dtype))
+    anywhere, random = sweep(dtype), np.random.default_rng(3)
     comparable = exactly(np.multiply, anywhere, random.uniform(-1, 1, anywhere.size))
-    a = np.concatenate([special_a.ravel(), anywhere, anywhere, comparable], dtype=np.float32)
+    a = np.concatenate([special_a.ravel(), anywhere, anywhere, comparable], dtype=dtype)
     b = np.concatenate(
-        [special_b.ravel(), random.permutation(anywhere), comparable, anywhere], dtype=np.float32
+        [special_b.ravel(), random.permutation(anywhere), comparable, anywhere], dtype=dtype
     )
     actual = evaluate(name, a, b, lanes=lanes, target=target)
     assert_within_4_ulp(actual, exactly(in_numpy(name), a, b))
@@ -191,8 +192,5 @@ def test_functions_of_the_c_library(dtype, lanes):
     with np.errstate(invalid="ignore"):
         for name, function in (FROM_LIBM | {n: in_numpy(n) for n in UNARY_FOR_FLOATS}).items():
             np.testing.assert_allclose(evaluate(name, x, lanes=lanes), function(x), tolerance)
-    for name in BINARY_FOR_FLOATS:
-        expected = in_numpy(name)(x, y)
-        np.testing.assert_allclose(evaluate(name, x, y, lanes=lanes), expected, tolerance)
     for name, function in {"nextafter": np.nextafter, "fmod": np.fmod}.items():
         np.testing.assert_array_equal(evaluate(name, x, y, lanes=lanes), function(x, y))

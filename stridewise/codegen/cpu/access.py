@@ -15,11 +15,71 @@ def load(start: Value, type: Type, stride: int, mask: Value | None) -> Value:
     if stride == -1:
         lowest = start.offset(1 - lanes, type)
         return _reversed(load(lowest, type, 1, None if mask is None else _reversed(mask)))
-    if mask is None:
-        whole = start.load(type.times((lanes - 1) * stride + 1))
-    else:
-        whole = _masked("load", start, type.times(lanes * stride), _spread(mask, stride))
-    return whole.shuffle(range(0, lanes * stride, stride))
+    return load_fields(start, type, stride, 0, mask)[0]
+
+
+def load_fields(
+    start: Value, type: Type, length: int, last: int, mask: Value | None
+) -> list[Value]:
+    """A vector for each field of some records. Those behind the `last` may hold anything."""
+    lanes = type.lanes
+    end, vectors = (lanes - 1) * length + last + 1, []  # Memory may end there too.
+    for at in range(0, lanes * length, lanes):
+        if mask is not None:
+            wanted = _of_records(mask, at, length, last)
+            vectors.append(_masked("load", start.offset(at, type), type, wanted))
+        elif (excess := at + lanes - end) > 0:
+            earlier = start.offset(at - excess, type).load(type)
+            vectors.append(earlier.shuffle([min(x + excess, lanes - 1) for x in range(lanes)]))
+        else:
+            vectors.append(start.offset(at, type).load(type))
+    return deinterleaved(vectors)
+
+
+def store_fields(start: Value, fields: Sequence[Value], mask: Value | None) -> None:
+    """Whole records, from a vector for each field."""
+    type, length = fields[0].type, len(fields)
+    for number, vector in enumerate(interleaved(fields)):
+        at = number * type.lanes
+        wanted = None if mask is None else _of_records(mask, at, length, length - 1)
+        store(start.offset(at, type), vector, 1, wanted, False)
+
+
+def deinterleaved(vectors: Sequence[Value]) -> list[Value]:
+    """From consecutive records, which have as many fields as there are vectors, to the fields."""
+    count, lanes = len(vectors), vectors[0].type.lanes
+    if count % 2 or count == 2:
+        return [_picked(vectors, range(field, count * lanes, count)) for field in range(count)]
+    halves = zip(*[deinterleaved(vectors[at : at + 2]) for at in range(0, count, 2)])
+    return [field for pair in zip(*map(deinterleaved, halves)) for field in pair]
+
+
+def interleaved(fields: Sequence[Value]) -> list[Value]:
+    """The inverse of `deinterleaved`."""
+    count, lanes = len(fields), fields[0].type.lanes
+    if count % 2 or count == 2:
+        places = [at % count * lanes + at // count for at in range(count * lanes)]
+        return [_picked(fields, places[at : at + lanes]) for at in range(0, len(places), lanes)]
+    halves = zip(interleaved(fields[::2]), interleaved(fields[1::2]))
+    return [vector for pair in halves for vector in interleaved(pair)]
+
+
+def _picked(vectors: Sequence[Value], places: Sequence[int]) -> Value:
+    """Lanes from anywhere in several vectors. One shuffle takes in each further vector."""
+    lanes = len(places)
+    first, *others = dict.fromkeys(place // lanes for place in places)
+    result, picks = vectors[first], [place % lanes for place in places]
+    for other in others:
+        picks = [lanes + x % lanes if x // lanes == other else y for x, y in zip(places, picks)]
+        result, picks = result.shuffle(picks, vectors[other]), list(range(lanes))
+    return result if picks == list(range(lanes)) else result.shuffle(picks)
+
+
+def _of_records(mask: Value, start: int, length: int, last: int) -> Value:
+    """From a mask of records, that of a vector of their memory, with the fields up to `last`."""
+    lanes = mask.type.lanes
+    places = [divmod(at, length) for at in range(start, start + lanes)]
+    return mask.shuffle([x if field <= last else lanes for x, field in places], mask.like(False))
 
 
 def store(start: Value, value: Value, stride: int, mask: Value | None, streaming: bool) -> None:

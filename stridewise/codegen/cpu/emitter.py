@@ -19,6 +19,7 @@ from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Function, Module, Value
 from stridewise.codegen.cpu.prefetch import prefetches
+from stridewise.codegen.cpu.records import Records
 from stridewise.codegen.cpu.schedule import TILE, Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
@@ -179,10 +180,12 @@ class Emitter:
         """One iteration of a phase."""
         for place in self.prefetched.get(phase, ()):
             self.code.pointer(place).prefetch(level=2 if self.schedule.transposed else 1)
+        records = Records(self.code, phase.stages)
         for stage in phase.stages:
+            records.load(stage)
             if stage.reduction:
                 accumulate(stage, self.code.value(stage.value))
-            else:
+            elif not records.store(stage):
                 run_stage(self.code, stage)
 
     def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:

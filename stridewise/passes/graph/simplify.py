@@ -130,6 +130,15 @@ def _by_reciprocal(graph: Graph, node: Node, dividend: Node, divisor: Node) -> N
     return graph.like(node, "mul", [dividend, factor])
 
 
+def _chosen(graph: Graph, node: Node, condition: Node, *sides: Node) -> Node | None:
+    if condition.number is None:
+        return None
+    side = sides[not condition.number]
+    if side.number is not None:
+        return graph.constant(side.number, node.shape, node.dtype, node.order)
+    return _snapshot(graph, side, node)
+
+
 def _as_index(combine: Callable[..., Any], graph: Graph, node: Node, *inputs: Node) -> Node | None:
     """Keep `2 * arange(n) + 1` an index, so that gathering with it becomes a plain load."""
     a, b = (each.attrs.get("index", each.number) for each in inputs)
@@ -148,4 +157,5 @@ ALGEBRA: dict[str, Callable[..., Node | None]] = {
     "sub": functools.partial(_as_index, operator.sub),
     "mul": functools.partial(_as_index, _linear_product),
     "div": _by_reciprocal,
+    "where": _chosen,
 }

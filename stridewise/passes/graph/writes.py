@@ -17,6 +17,7 @@ from stridewise.passes.graph.dead_nodes import remove_dead_nodes
 from stridewise.passes.loops.bufferization import read_by
 
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
+MOST_FIELDS = 16  # A last dimension up to this size is a record, such as a complex number.
 
 
 def drop_overwritten(graph: Graph) -> Graph:
@@ -54,6 +55,7 @@ def write_in_place(graph: Graph) -> Graph:
         x for node in graph.nodes if node.operation.kind is Kind.DECODE for x in node.inputs
     }
     padding = {first_target[node] for node in factors if node in first_target}
+    records = {first_write[node] for node in _in_memory(graph) if _fills_a_record(node)}
     rescued: dict[Node, Node] = {}  # Overwritten values, and the copies that stand in for them.
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
@@ -74,6 +76,7 @@ def write_in_place(graph: Graph) -> Graph:
             is_long = chain_lengths[first_write[node]] > MOST_FUSED_WRITES
             is_by_product = old in padding or node.inputs[1].origin.operation.kind is Kind.PRODUCT
             is_in_memory |= is_by_product and old.op == "constant"
+            is_in_memory |= first_write[node] in records
             if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)
             if not is_free:
@@ -85,6 +88,25 @@ def write_in_place(graph: Graph) -> Graph:
     result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
     _separate_outputs(result)
     return remove_dead_nodes(result)
+
+
+def _in_memory(graph: Graph) -> set[Node]:
+    """What results and the operands of calls are views or copies of."""
+    found = {node for node, _ in graph.outputs}
+    for node in reversed(graph.nodes):
+        if node.op == "call" or (node in found and (node.operation.is_view or node.is_copy)):
+            found.update(node.inputs)
+    return found
+
+
+def _fills_a_record(node: Node) -> bool:
+    """Whether it is made a field at a time. As stores, those share a loop with their values."""
+    fields = node.shape[node.order[-1]] if node.op == "update" and node.order else None
+    if not isinstance(fields, int) or fields > MOST_FIELDS:
+        return False
+    while node.op == "update" and isinstance(node.attrs["map"][node.order[-1]], int):
+        node = node.inputs[0]
+    return node.is_undefined
 
 
 def _is_box(write: Node) -> bool:

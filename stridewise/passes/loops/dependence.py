@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from stridewise.ir import symbolic
@@ -13,8 +14,17 @@ def may_collide(first: Access, second: Access) -> bool:
     """False if the two can be shown never to touch the same element."""
     if first.buffer is not second.buffer:
         return False
+    if _are_other_fields(first.address, second.address):
+        return False
     (low, high), (other_low, other_high) = map(symbolic.bounds, (first.address, second.address))
     return not any(map(symbolic.is_nonnegative, (other_low - high - 1, low - other_high - 1)))
+
+
+def _are_other_fields(first: Index, second: Index) -> bool:
+    """As `2*i` and `2*j + 1` are: no steps can make up for the difference of their starts."""
+    terms = symbolic.terms_of(first), symbolic.terms_of(second)
+    step = math.gcd(*[factor for each in terms for term, factor in each.items() if term])
+    return step > 1 and (terms[0].get((), 0) - terms[1].get((), 0)) % step != 0
 
 
 def digits(address: Index) -> tuple[list[tuple[Axis, Index]], Index] | None:

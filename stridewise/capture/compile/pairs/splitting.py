@@ -51,7 +51,9 @@ class Splitter:
         if primitive.name in DECOMPOSED:
             assert primitive.decomposition is not None
             # Interleaved anew, they show their planes to the steps inside.
-            pairs = [interleaved(self.graph, split(self.graph, x), x.order[:-1]) for x in self.operands]
+            pairs = [
+                interleaved(self.graph, split(self.graph, x), x.order[:-1]) for x in self.operands
+            ]
             return self._on_tensors(functools.partial(primitive.decomposition, **attrs), pairs)
         planes = self._on_planes(self._formula, self.operands, self.are_complex, self.spec)
         if not self.spec.dtype.is_complex:
@@ -66,7 +68,9 @@ class Splitter:
         if is_alike and not (planes_of(source) or planes_of(memory)):
             return written(graph, memory, graph.convert(source, memory.dtype), strides, offset)
         convert = functools.partial(_converted, dtype=view.dtype)
-        for part, plane in enumerate(self._on_planes(convert, [source], self.are_complex[1:], view)):
+        for part, plane in enumerate(
+            self._on_planes(convert, [source], self.are_complex[1:], view)
+        ):
             memory = written(graph, memory, plane, strides[: view.ndim], offset + part)
         return memory
 

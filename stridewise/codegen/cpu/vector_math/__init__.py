@@ -18,7 +18,7 @@ from stridewise.codegen.cpu.vector_math.powers import power
 from stridewise.codegen.cpu.vector_math.trigonometry import cos, sin, tan
 
 _FROM_LIBM = ("erfc", "lgamma", "nextafter", "fmod")
-_FOR_FLOATS_ONLY = (tan, asin, acos, atan, atan2, hypot)
+_FOR_FLOATS_ONLY = (tan, asin, acos)
 _FOR_BOTH_PRECISIONS = (
     *(exp, exp2, expm1, erf, log, log2, log10, log1p, sin, cos),
     *(sinh, cosh, tanh, asinh, acosh, atanh),
@@ -42,5 +42,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
         function.__name__: functools.partial(avx512.in_whole_registers, function)
         for function in _FOR_BOTH_PRECISIONS
     },
+    **{function.__name__: function for function in (atan, atan2, hypot)},
     "pow": power,
 }

@@ -1,4 +1,4 @@
-"""The inverse trigonometric functions and the hypotenuse, for floats only.
+"""The inverse trigonometric functions and the hypotenuse. `asin` and `acos` are for floats only.
 
 Each angle is found near zero, where a polynomial serves, and is then reflected into place.
 """
@@ -7,8 +7,14 @@ from __future__ import annotations
 
 import math
 
-from stridewise.codegen.cpu.llvm import F32, F64, Value
-from stridewise.codegen.cpu.vector_math.floats import bits_of, fitted, fma, odd_polynomial
+from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.vector_math.floats import (
+    bits_of,
+    by_precision,
+    fitted,
+    fma,
+    odd_polynomial,
+)
 
 
 def atan(x: Value) -> Value:
@@ -41,11 +47,16 @@ def acos(x: Value) -> Value:
 
 
 def hypot(x: Value, y: Value) -> Value:
-    # As doubles, the squares are exact and can neither overflow nor underflow.
-    a, b = x.cast("fpext", F64), y.cast("fpext", F64)
-    length = fma(a, a, b * b).intrinsic("sqrt").cast("fptrunc", F32)
-    is_infinite = x.intrinsic("fabs").eq(math.inf) | y.intrinsic("fabs").eq(math.inf)
-    return is_infinite.select(math.inf, length)  # Even if the other side is NaN.
+    a, b = x.intrinsic("fabs"), y.intrinsic("fabs")
+    # A power of two brings the longer side to where its square neither overflows nor underflows.
+    limit, factor = by_precision(x, 2.0**50, 2.0**450), by_precision(x, 2.0**90, 2.0**700)
+    longer = (a > b).select(a, b)
+    is_huge, is_tiny = longer > limit, longer < 1 / limit
+    scale = is_huge.select(1 / factor, is_tiny.select(longer.like(factor), 1))
+    back = is_huge.select(factor, is_tiny.select(longer.like(1 / factor), 1))
+    u, v = a * scale, b * scale
+    length = fma(u, u, v * v).intrinsic("sqrt") * back
+    return (a.eq(math.inf) | b.eq(math.inf)).select(math.inf, length)  # Even beside NaN.
 
 
 def _first_quadrant(slope: Value, is_steep: Value) -> Value:
