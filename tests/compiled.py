@@ -59,7 +59,7 @@ def assert_same(got, expected, exact=False, path="result"):
 def _assert_same_tensor(got, expected, exact, path):
     for fact in (lambda x: (x.dtype, x.shape, x.requires_grad), torch.Tensor.stride):
         assert fact(got) == fact(expected), path
-    tolerance = 0 if exact else TOLERANCES.get(expected.dtype, 0)
+    tolerance = 0 if exact else TOLERANCES.get(expected.dtype.to_real(), 0)
     got, expected = as_array(got), as_array(expected)
     if tolerance:
         np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=path)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from stridewise.capture.compile.translate import is_fusible
+from stridewise.capture.compile.translate import is_called
 from stridewise.capture.events import Break
 from stridewise.capture.replay import admission
 from stridewise.capture.replay.admission import AdmittingTracer, ValueCheck
+from stridewise.capture.replay.reals import has_complex
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import RunsEagerly
 from stridewise.eager.capturing.source import user_line
@@ -21,6 +22,7 @@ from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import WITHIN, Range
 from stridewise.eager.runtime.profiling import operator_calls
+from stridewise.export._contents import ERRORS
 from stridewise.export._errors import ExportError
 from stridewise.export._vocabulary import PRODUCTS
 
@@ -65,7 +67,10 @@ class StrictRecorder(AdmittingTracer):
             use = Use(storage.version, tensor._spec, tensor._offset)
         else:
             use = Use(*self.use_input(tensor))
-        if use.version is not None and use.version.spec.dtype is not use.spec.dtype:
+        if (
+            use.version is not None
+            and use.version.spec.dtype.to_real() is not use.spec.dtype.to_real()
+        ):
             self.refuse("a result reads the bytes of one dtype as another")
         return use
 
@@ -94,7 +99,7 @@ class StrictRecorder(AdmittingTracer):
         if step.device is not CPU or admission.crosses_devices(step):
             raise RunsEagerly("only CPU tensors can be exported")
         assert step.primitive is not None
-        if not (is_fusible(step.primitive) or step.primitive.name in PRODUCTS):
+        if is_called(step) and (has_complex(step) or step.primitive.name not in PRODUCTS):
             raise RunsEagerly("there is no generated code for it")
 
     def _refuse_eager(self, primitive: Primitive, reason: str) -> NoReturn:
@@ -114,7 +119,10 @@ class StrictRecorder(AdmittingTracer):
             values = values.to(dtypes.float64 if values.is_floating_point() else dtypes.int64)
             failed, culprit = bad.any(), where(bad, values, values.amin()).amax()
             text = f"{message} (at {user_line()})"
-            found = RecordedCheck(self.use_of(failed), self.use_of(culprit), error.__name__, text)
+            name = next(
+                each.__name__ for each in (*error.__mro__, RuntimeError) if each in ERRORS.values()
+            )
+            found = RecordedCheck(self.use_of(failed), self.use_of(culprit), name, text)
             self.checks.append(found)
 
     def flush(self, reason: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.translate import Translator, order_of
+from stridewise.capture.replay.reals import in_reals
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core.dtypes import cast_number
@@ -230,7 +231,7 @@ class _Translation:
 
     def _enter_weights(self, recorder: StrictRecorder, uses: list[Use]) -> None:
         extents: dict[Step | None, tuple[int, int]] = {}
-        for version, spec, offset in uses:
+        for version, spec, offset in map(in_reals, uses):
             if isinstance(version, Version) and spec.numel:
                 start, end = extents.get(version.origin, (offset, offset))
                 extents[version.origin] = min(start, offset), max(end, offset + spec.span)

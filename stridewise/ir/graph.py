@@ -11,7 +11,7 @@ from stridewise.eager.capturing.symbols import Symbolic
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.core.spec import OperandSpec, Spec, make_spec
+from stridewise.eager.core.spec import OperandSpec, Spec, is_complex, make_spec
 from stridewise.eager.core.state import local
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
@@ -25,7 +25,7 @@ IMPURE = {name for name, operation in OPERATIONS.items() if not operation.is_pur
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EagerKernel:
-    """What a `call` node runs."""
+    """What a `call` node runs. The graph has each complex number as a pair of reals."""
 
     primitive: Primitive
     specs: tuple[OperandSpec, ...]  # A Python number is given as a 0-d tensor, and has its type.
@@ -33,13 +33,33 @@ class EagerKernel:
     results: tuple[Spec, ...]
     several: bool  # The primitive returns a tuple.
 
+    @property
+    def name(self) -> str:
+        """What passes and back ends know it by. None may take pairs for plain reals."""
+        has_pairs = any(map(is_complex, self.specs))
+        return f"complex_{self.primitive.name}" if has_pairs else self.primitive.name
+
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        operands = [x if type(spec) is Spec else x.item() for x, spec in zip(arrays, self.specs)]
+        given = zip(map(from_pairs, arrays, self.specs), self.specs)
+        operands = [x if type(spec) is Spec else x.item() for x, spec in given]
         result = self.results if self.several else self.results[0]
         computed = local.state.quietly(
             self.primitive.run, HOST, self.specs, operands, self.attrs, result
         )
-        return list(computed) if self.several else [computed]
+        return list(map(as_pairs, computed)) if self.several else [as_pairs(computed)]
+
+
+def from_pairs(array: Array, spec: OperandSpec) -> Array:
+    """An operand as its kernel takes it."""
+    if not is_complex(spec):
+        return array
+    array = array if array.strides[-1] == array.itemsize else array.copy(order="C")
+    return array.view(f"c{2 * array.itemsize}")[..., 0]
+
+
+def as_pairs(array: Array) -> Array:
+    """A kernel's result as the graph takes it."""
+    return array[..., None].view(f"f{array.itemsize // 2}") if array.dtype.kind == "c" else array
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -111,7 +131,7 @@ class Node:
     def callee(self) -> str | None:
         """For a call or one of its results, the name of the primitive."""
         call = self.call
-        return call.attrs["kernel"].primitive.name if call else None
+        return call.attrs["kernel"].name if call else None
 
 
 def number_key(number: Any) -> object:

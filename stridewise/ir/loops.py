@@ -382,7 +382,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return self.kernel.primitive.name
+        return self.kernel.name
 
     @property
     def sources(self) -> tuple[SourceLine, ...]:

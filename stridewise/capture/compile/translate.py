@@ -6,19 +6,25 @@ computing half types in float32.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from stridewise.capture.compile.pairs.splitting import SPLIT, Splitter
+from stridewise.capture.compile.small_matrices import UNROLLED, is_small_algebra
+from stridewise.capture.compile.strided import interleaved, strided, written
+from stridewise.capture.replay.reals import has_complex, in_reals, real_spec
 from stridewise.capture.replay.rematerialization import RECALL
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import Tracer
-from stridewise.eager.capturing.symbols import computed, is_evidently
+from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core import autocast, dtypes, layout
 from stridewise.eager.core.dtypes import DType, cast_number, computed_in
 from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.layout import Shape, Strides
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.core.spec import Spec, is_complex, make_spec
 from stridewise.eager.core.state import local, recording
 from stridewise.eager.core.tensor import own
 from stridewise.eager.core.writes import WRITE
@@ -53,6 +59,14 @@ def is_fusible(primitive: Primitive) -> bool:
     return bool(primitive.lowers_to or primitive.decomposition) or primitive is RECALL
 
 
+def is_called(step: Step) -> bool:
+    """Whether a step becomes a `call`, and not simpler nodes."""
+    assert step.primitive is not None
+    if has_complex(step) and step.primitive is not RECALL:
+        return step.primitive.name not in SPLIT
+    return not (is_fusible(step.primitive) or is_small_algebra(step))
+
+
 def translate(
     outputs: Sequence[Version],
     writes: Sequence[Version],
@@ -72,7 +86,7 @@ def translate(
     for step in steps:
         graph.source = step.source
         translator.add(step)
-    graph.outputs = [(translator.values[version], order_of(version.spec)) for version in outputs]
+    graph.outputs = [(translator.values[x], order_of(real_spec(x.spec))) for x in outputs]
     for version in writes:
         assert version.origin is not None
         graph.writes[translator.values[version.origin.results[0]]] = translator.values[version]
@@ -88,7 +102,7 @@ def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
     uses: dict[Step, list[Use]] = {step: [] for step in steps if step.is_input}
     for use in (each for step in steps for each in step.operands if isinstance(each, Use)):
         if use.version and use.version.origin:
-            uses[use.version.origin].append(use)
+            uses[use.version.origin].append(in_reals(use))
     windows = {}
     for step, seen in uses.items():
         start = min(use.offset for use in seen)
@@ -117,17 +131,22 @@ class Translator:
         primitive = step.primitive
         if primitive is None:
             return
-        specs = [version.spec for version in step.results]
+        specs = [real_spec(version.spec) for version in step.results]
         operands = self._operands(step)
         if primitive is WRITE:
-            self.values[step.results[0]] = self._write(step, operands[1])
+            self.values[step.results[0]] = self._write(step, operands)
             return
         if not any(spec.numel for spec in specs):
             results = [self._filled(None, spec) for spec in specs]
         elif primitive is RECALL:
             results = self._recall(step.attrs["method"].graph, operands)
-        elif not is_fusible(primitive):
+        elif is_called(step):
             results = self._call(step, primitive, operands)
+        elif has_complex(step):
+            results = [Splitter(self.graph, self._traced, step, operands).result()]
+        elif is_small_algebra(step):
+            unrolled = functools.partial(UNROLLED[primitive.name], **step.attrs)
+            results = self._traced(unrolled, operands)
         elif isinstance(primitive, Elementwise):
             results = [self._elementwise(step, primitive, operands)]
         elif primitive.lowers_to is None:
@@ -136,15 +155,19 @@ class Translator:
             results = [self._reduction(operation, operands[0], specs[0], step.attrs["dims"])]
         else:
             results = [getattr(self, f"_{operation.name}")(specs[0], *operands, **step.attrs)]
-        for version, node in zip(step.results, results, strict=True):
-            self.values[version] = self._as(node, version.spec)
+        for version, node, spec in zip(step.results, results, specs, strict=True):
+            self.values[version] = self._as(node, spec)
 
     def _operands(self, step: Step) -> list[Node]:
-        positions = iter(range(step.numbers_before, step.numbers_before + len(step.operands)))
-        return [
-            self.read(each) if isinstance(each, Use) else self._number(next(positions))
-            for each in step.operands
-        ]
+        positions = itertools.count(step.numbers_before)
+        return [self._operand(each, positions) for each in step.operands]
+
+    def _operand(self, operand: Use | type, positions: Iterator[int]) -> Node:
+        if isinstance(operand, Use):
+            return self.read(operand)
+        if operand is complex:
+            return interleaved(self.graph, [self._number(next(positions)) for _ in range(2)], ())
+        return self._number(next(positions))
 
     def _number(self, position: int) -> Node:
         value = self.numbers[position]
@@ -154,19 +177,14 @@ class Translator:
         )
 
     def read(self, use: Use) -> Node:
+        use = in_reals(use)
         if use.version is None or not use.spec.numel:
             return self._filled(None, use.spec)
         offset = use.offset - self.starts[use.version.origin]
         return self._strided(self.values[use.version], use.spec.shape, use.spec.strides, offset)
 
     def _strided(self, source: Node, shape: Shape, strides: Strides, offset: int = 0) -> Node:
-        strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
-        if is_evidently((offset, *strides, *shape), (0, *source.strides, *source.shape)):
-            return source
-        order = index_maps.order_of(shape, [abs(stride) for stride in strides])
-        return self.graph.add(
-            "as_strided", [source], shape, source.dtype, order, strides=strides, offset=offset
-        )
+        return strided(self.graph, source, shape, strides, offset)
 
     def _broadcast(self, node: Node, shape: Shape) -> Node:
         spec = spec_of(node)
@@ -209,13 +227,16 @@ class Translator:
     def _decomposed(
         self, primitive: Primitive, operands: list[Node], attrs: dict[str, Any]
     ) -> list[Node]:
-        """Trace the decomposition on stand-ins, and add its steps."""
         assert primitive.decomposition is not None
+        return self._traced(functools.partial(primitive.decomposition, **attrs), operands)
+
+    def _traced(self, function: Callable[..., Any], operands: Sequence[Node]) -> list[Node]:
+        """Run tensor code on stand-ins for some nodes, and add its steps."""
         tracer = Tracer(Step())
         stand_ins = [own(None, spec_of(operand)) for operand in operands]
         uses = [Use(*tracer.use_input(stand_in)) for stand_in in stand_ins]
         with recording(local.state, tracer), autocast.setting(None):
-            returned = primitive.decomposition(*stand_ins, **attrs)
+            returned = function(*stand_ins)
         results = [
             Use(x._storage.version, x._spec, x._offset)
             if x._storage.version
@@ -238,7 +259,7 @@ class Translator:
             self.graph.add(
                 "result", [call], spec.shape, spec.dtype, order_of(spec), position=position
             )
-            for position, spec in enumerate(specs)
+            for position, spec in enumerate(map(real_spec, specs))
         ]
 
     def _recall(self, recipe: Graph, kept: list[Node]) -> list[Node]:
@@ -246,16 +267,16 @@ class Translator:
         self.graph.include(recipe.nodes, copies)
         return [copies[node] for node, _ in recipe.outputs]
 
-    def _write(self, step: Step, source: Node) -> Node:
-        use = step.operands[0]
-        assert isinstance(use, Use) and use.version is not None
-        value = self._broadcast(self._converted(source, use.spec.dtype), use.spec.shape)
-        offset = use.offset - self.starts[use.version.origin]
-        return self._written(self.values[use.version], value, use.spec.strides, offset)
-
-    def _written(self, target: Node, value: Node, strides: Sequence[int], offset: int) -> Node:
-        strides = tuple([0 if size == 1 else stride for size, stride in zip(value.shape, strides)])
-        return self.graph.like(target, "write", [target, value], strides=strides, offset=offset)
+    def _write(self, step: Step, operands: list[Node]) -> Node:
+        target = step.operands[0]
+        assert isinstance(target, Use) and target.version is not None
+        _, spec, offset = in_reals(target)
+        memory, offset = self.values[target.version], offset - self.starts[target.version.origin]
+        if any(map(is_complex, step.specs)):
+            splitter = Splitter(self.graph, self._traced, step, operands)
+            return splitter.write(memory, target.spec, spec.strides, offset)
+        value = self._broadcast(self._converted(operands[1], spec.dtype), spec.shape)
+        return written(self.graph, memory, value, spec.strides, offset)
 
     def _convert(self, spec: Spec, source: Node, like: Spec | None = None) -> Node:
         return self.graph.add("convert", [source], spec.shape, spec.dtype, order_of(spec))
@@ -281,7 +302,7 @@ class Translator:
         whole, start = self._filled(None, spec), 0
         for part in parts:
             if part.numel:
-                whole = self._written(whole, part, spec.strides, start * spec.strides[dim])
+                whole = written(self.graph, whole, part, spec.strides, start * spec.strides[dim])
                 start += hint(part.shape[dim])
         return whole
 

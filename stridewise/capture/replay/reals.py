@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from stridewise.eager.core.spec import OperandSpec, Spec, make_spec
+from stridewise.capture.replay.steps import Step, Use
+from stridewise.eager.core.spec import Spec, is_complex, make_spec
 from stridewise.eager.core.tensor import Tensor
 
 
-def is_complex(spec: OperandSpec) -> bool:
-    return spec.dtype.is_complex if isinstance(spec, Spec) else spec is complex
+def has_complex(step: Step) -> bool:
+    return any(map(is_complex, [*step.specs, *[version.spec for version in step.results]]))
 
 
 def real_spec(spec: Spec) -> Spec:
@@ -16,6 +17,14 @@ def real_spec(spec: Spec) -> Spec:
         return spec
     strides = (*[2 * stride for stride in spec.strides], 1)
     return make_spec((*spec.shape, 2), spec.dtype.to_real(), spec.device, strides)
+
+
+def in_reals(use: Use) -> Use:
+    """An offset into an outside storage counts reals already: it may be seen both ways."""
+    version, spec, offset = use
+    if not spec.dtype.is_complex:
+        return use
+    return Use(version, real_spec(spec), offset if version and version.origin else 2 * offset)
 
 
 def to_reals(offset: int, spec: Spec) -> int:

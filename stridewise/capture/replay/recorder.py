@@ -31,6 +31,7 @@ from stridewise.capture.replay.journal import (
     Run,
     Unchanged,
 )
+from stridewise.capture.replay.reals import real_offset
 from stridewise.capture.replay.rematerialization import RECALL, Recipe
 from stridewise.capture.replay.snapshots import Snapshots
 from stridewise.capture.replay.steps import Step, Version
@@ -42,6 +43,7 @@ from stridewise.eager.capturing.source import user_line
 from stridewise.eager.capturing.trust import internal
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.primitive import Attrs, Primitive
+from stridewise.eager.core.spec import is_complex
 from stridewise.eager.core.state import CAPTURE, TRANSFORM, local, recording
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
@@ -240,7 +242,7 @@ class Recorder(AdmittingTracer):
         self._snapshots = self._snapshots or Snapshots()
         copy = self._snapshots.of(tensor)
         if self.journal is not None:
-            self.journal.snapshots[copy._storage] = (tensor._storage, tensor._offset)
+            self.journal.snapshots[copy._storage] = (tensor._storage, real_offset(tensor))
         return copy
 
     def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
@@ -278,6 +280,7 @@ class Recorder(AdmittingTracer):
             self._split(f"a graph has one device, and the next operation is on {step.device}")
             raise StartAgain
         has_more_to_do = step.to_check or step.several or step.primitive is WRITE
+        has_more_to_do = has_more_to_do or any(map(is_complex, step.specs))
         step.is_routine = not has_more_to_do and step.depth < LONGEST_TRACE
         self.cache.steps += 1
 

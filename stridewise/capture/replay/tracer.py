@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from stridewise.capture.replay.reals import real_offset, real_spec
 from stridewise.capture.replay.steps import Key, Step, Use, Version
 from stridewise.capture.replay.trie import trie_of
 from stridewise.eager.autograd.history import requires_grad
@@ -34,13 +35,14 @@ class RunsEagerly(Exception):
 
 
 class Input:
-    """A storage from outside the trace."""
+    """A storage from outside the trace. It is taken as real, and its offset counts reals."""
 
     __slots__ = ("storage", "offset", "array", "version", "is_weight")
 
     def __init__(self, tensor: Tensor, version: Version) -> None:
-        self.storage, self.offset = tensor._storage, tensor._offset
-        self.array: Array = tensor._array  # Of the tensor that it was first seen through, or None.
+        self.storage, self.offset = tensor._storage, real_offset(tensor)
+        # Of the tensor that it was first seen through, or None.
+        self.array: Array = None if tensor._spec.dtype.is_complex else tensor._array
         self.version = version
         # One that is being trained will not stay as it is.
         self.is_weight = self.storage.role is WEIGHT and not (
@@ -77,7 +79,7 @@ class Tracer:
                 if type(operand) is int and not -(2**63) <= operand < 2**63:
                     raise RunsEagerly("an integer does not fit in 64 bits", "pass it as a float")
                 uses.append(operand.__class__)
-                numbers.append(operand)
+                numbers += (operand.real, operand.imag) if type(operand) is complex else (operand,)
                 continue
             storage = operand._storage
             if storage.recorder is self and storage.version is not None:
@@ -128,11 +130,12 @@ class Tracer:
             return None, spec, 0
         known = self.inputs.get(tensor._storage)
         if known is None:
-            step = self.step.children.get((spec,)) or self._unpacked((spec,))
-            step = step or self._remembered(Step.input(self.step, spec))
+            key = (real_spec(spec),)
+            step = self.step.children.get(key) or self._unpacked(key)
+            step = step or self._remembered(Step.input(self.step, *key))
             known = self.inputs[tensor._storage] = Input(tensor, step.results[0])
             self.step = step  # With no call since the input was added, where Ctrl-C could strike.
-        return known.version, spec, tensor._offset - known.offset
+        return known.version, spec, real_offset(tensor) - known.offset
 
     def pending(self, version: Version) -> Tensor:
         spec = version.spec

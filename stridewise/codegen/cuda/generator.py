@@ -13,7 +13,7 @@ from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
-from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
+from stridewise.ir.graph import EagerKernel, Graph, Node, as_pairs, from_pairs, rewrite
 from stridewise.ir.interpreter import Sizes, interpret
 from stridewise.ir.loops import Call, Kernel
 from stridewise.passes.pipeline import CUDA_PASSES, optimise
@@ -71,9 +71,10 @@ class DeviceCall:
         result = results if kernel.several else results[0]
         run = kernel.primitive.run
         computed = local.state.quietly(run, backend, specs, operands, kernel.attrs, result)
-        return list(computed) if kernel.several else [computed]
+        return list(map(as_pairs, computed)) if kernel.several else [as_pairs(computed)]
 
     def _operand(self, array: Array, spec: OperandSpec) -> Any:
+        array = from_pairs(array, spec)
         if not isinstance(spec, Spec):
             return array.item()
         return backend_of(spec.device).upload(array)

@@ -129,6 +129,10 @@ def make_spec(
     return _interned.get(key) or _interned.setdefault(key, Spec(*key))
 
 
+def is_complex(spec: OperandSpec) -> bool:
+    return spec.dtype.is_complex if isinstance(spec, Spec) else spec is complex
+
+
 def common_dtype(operands: Sequence[OperandSpec]) -> DType:
     """Within a kind, tensors outrank 0-d tensors, which outrank Python numbers."""
     return _common_dtype(get_default_dtype(), *operands)

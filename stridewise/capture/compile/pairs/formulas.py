@@ -107,7 +107,7 @@ def _sqrt(z: Complex) -> Complex:
     is_tiny = large < limits.tiny / limits.eps
     scale = where(large > 1, quarter, where(is_tiny, limits.eps**-2, quarter * 4))
     back = where(large > 1, quarter * 8, where(is_tiny, limits.eps, quarter * 4))
-    x_scaled = x * scale
+    x_scaled = where(y == math.inf, y, x * scale)
     major = ((x_scaled + x_scaled.hypot(y * scale)) * 0.5).sqrt() * back
     minor = where(y == math.inf, y, where(major == 0, major, y / (2 * major)))
     root = choose(z.real < 0, Complex(minor, major), Complex(major, minor))

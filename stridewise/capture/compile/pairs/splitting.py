@@ -8,12 +8,11 @@ from typing import Any
 
 from stridewise.capture.compile.pairs.formulas import FORMULAS, Complex
 from stridewise.capture.compile.strided import interleaved, planes_of, split, written
-from stridewise.capture.replay.reals import is_complex
 from stridewise.capture.replay.steps import Step
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.elementwise import Elementwise
-from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.spec import Spec, is_complex
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.aliasing.complex_numbers import COMPLEX, _view_as_complex, view_as_real
 from stridewise.eager.ops.copying.joins import cat, stack

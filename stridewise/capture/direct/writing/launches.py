@@ -16,6 +16,7 @@ from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import Known
 from stridewise.capture.direct.writing.results import Rebuilder
 from stridewise.capture.replay.journal import Checked, EagerWrite, Place, Run
+from stridewise.capture.replay.reals import to_reals
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.capturing.symbols import Symbolic, is_evidently
 from stridewise.eager.core.spec import Spec
@@ -54,7 +55,8 @@ class Launches:
         def operand(each: Any) -> str:
             if not isinstance(each, Place):
                 return script.sized(each)
-            storage, offset = self._place(each.storage, each.offset)
+            storage, offset = self._place(each.storage, to_reals(each.offset, each.spec))
+            offset = f"({offset}) // 2" if each.spec.dtype.is_complex else offset
             return script.call(wrap, storage, script.sized(each.spec), offset)
 
         script.compute(f"{script.constant(WRITE)}.execute(({listed(map(operand, write))}), {{}})")
@@ -65,24 +67,26 @@ class Launches:
         return self.guards.tensors.by_storage[storage][0]
 
     def _place(self, storage: Storage, offset: int) -> tuple[str, str]:
-        """Expressions for a storage and an offset in it, as they will be in later calls."""
+        """Expressions for a storage and an offset in its reals, as they will be in later calls."""
         storage, start = self.journal.snapshots.get(storage, (storage, 0))
         if storage in self.rebuilder.fresh:
             return self.rebuilder.fresh[storage], self.script.sized(offset + start)
         if storage not in self.guards.tensors.by_storage:
             return self.rebuilder.constant(storage), self.script.sized(offset + start)
         known = self._known(storage)
-        return known.storage_name, known.offset_of(offset + start, self.script)
+        return known.storage_name, self.rebuilder.real_offset(known, offset + start)
 
     def _array(self, storage: Storage, offset: int, spec: Spec, any_shape: bool) -> str:
         original, start = self.journal.snapshots.get(storage, (storage, 0))
         relatives = self.guards.tensors.by_storage.get(original, [])
-        if any(known.tensor.dtype is not spec.dtype for known in relatives):
+        seen_as = {known.tensor.dtype for known in relatives}
+        if len(seen_as) > 1 or any(dtype.to_real() is not spec.dtype for dtype in seen_as):
             raise NotProved("it reads the bytes of one dtype as another")
         for known in relatives:
             own = known.tensor._spec
             is_alike = any_shape and own.is_dense and is_evidently(own.span, spec.span)
-            if known.offset == offset + start and (own is spec or is_alike):
+            is_whole = own is spec or (is_alike and own.dtype is spec.dtype)
+            if known.offset == offset + start and is_whole:
                 array = f"{known.name}._array"
                 return f"{array} if {array} is not None else {known.name}._raw_array()"
         name, place = self._place(storage, offset)

@@ -16,6 +16,7 @@ from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.places import field_of
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import Known, gradient_of
+from stridewise.capture.replay.reals import real_offset
 from stridewise.eager.autograd.history import requires_grad
 from stridewise.eager.capturing.symbols import Symbolic
 from stridewise.eager.core.devices import CPU, Device
@@ -166,6 +167,15 @@ class Rebuilder:
         relatives = self.guards.tensors.by_storage.get(tensor._storage, [])
         return max(relatives, key=lambda known: known.counter is tensor._writes, default=None)
 
+    def real_offset(self, known: Known, offset: int) -> str:
+        """An offset in reals, as an expression that follows a guarded tensor's."""
+        relatives = self.guards.tensors.by_storage[known.storage]
+        if len({each.tensor.dtype.is_complex for each in relatives}) > 1:
+            raise NotProved("it is given the same memory as complex numbers and as reals")
+        if not known.tensor.dtype.is_complex:
+            return known.offset_of(offset, self.script)
+        return f"2 * {known.name}._offset + {self.script.sized(offset - 2 * known.offset)}"
+
     def held(self, tensor: Tensor) -> str:
         """An alias for the tape. Unlike a result, it may be a constant that all calls share."""
         is_constant = tensor._storage not in self.fresh and self.relative_of(tensor) is None
@@ -186,6 +196,9 @@ class Rebuilder:
             storage, offset = self.fresh[tensor._storage], script.sized(tensor._offset)
         elif known is not None and known.tensor.dtype is tensor.dtype:
             storage, offset = known.storage_name, known.offset_of(tensor._offset, script)
+        elif known is not None and known.tensor.dtype.to_real() is tensor.dtype.to_real():
+            storage, offset = known.storage_name, self.real_offset(known, real_offset(tensor))
+            offset = f"({offset}) // 2" if tensor.dtype.is_complex else offset
         elif known is None and self._is_constant(tensor._storage):
             storage, offset = self._copy_of(tensor._storage), script.sized(tensor._offset)
         else:

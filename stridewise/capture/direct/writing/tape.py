@@ -23,6 +23,7 @@ from stridewise.capture.dynamic.backward import SymbolicBackward
 from stridewise.capture.dynamic.resizing import Resize, resized
 from stridewise.capture.dynamic.shadow import Symbols
 from stridewise.capture.replay.journal import Journal
+from stridewise.capture.replay.reals import from_reals, real_offset
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.capture.replay.rematerialization import Recipe
 from stridewise.eager.autograd import anomaly, history, segments
@@ -44,7 +45,7 @@ class Saved(NamedTuple):
 
     holder: int
     spec: Spec
-    offset: int
+    offset: int  # From the holder, in reals.
     age: int  # How often the memory was written between saving and the end of the call.
     original: int | None  # Which of the call's originals it follows through `.data =`.
 
@@ -102,7 +103,7 @@ class TapeTemplate:
         holder = self._holders.setdefault((alias._storage, id(alias._writes)), len(self.held))
         if holder == len(self.held):
             self.held.append(alias)
-        offset = alias._offset - self.held[holder]._offset
+        offset = real_offset(alias) - real_offset(self.held[holder])
         followed = None if name is None else self.originals.index(name)
         return Saved(holder, alias._spec, offset, alias._version - saved.version, followed)
 
@@ -111,7 +112,8 @@ class TapeTemplate:
             if call.held is None:
                 return None
             holder = call.held[place.holder]
-            saved = SavedTensor(holder._alias(place.spec, holder._offset + place.offset))
+            offset = from_reals(real_offset(holder) + place.offset, place.spec)
+            saved = SavedTensor(holder._alias(place.spec, offset))
             saved.version = call.versions[place.holder] - place.age
             saved.original = None if place.original is None else call.originals[place.original]
             return saved

@@ -1,0 +1,93 @@
+"""Linear algebra under `compile`: small matrices are generated, and fail as in eager mode."""
+
+import math
+
+import pytest
+
+import stridewise as torch
+from stridewise import linalg
+from tests.compiled import assert_compiles, assert_same, assert_steps_agree, noise
+
+SIZES = [1, 2, 3, 4]
+
+
+def regular(*batch, size, dtype=torch.float64):
+    """Well conditioned, but in need of pivoting."""
+    order = noise(*batch, size, seed=1).argsort(-1)
+    return noise(*batch, size, size, dtype=dtype) + 2 * size * torch.eye(size, dtype=dtype)[order]
+
+
+def definite(a):
+    return a @ a.mT / a.shape[-1] ** 2
+
+
+PROGRAMS = {
+    "det": lambda a, b: (linalg.det(a / a.shape[-1]), *linalg.slogdet(a)),
+    "inv": lambda a, b: linalg.inv(a),
+    "solve": lambda a, b: (linalg.solve(a, b[..., 0]), linalg.solve(a[0], b)),
+    "cholesky": lambda a, b: torch.cholesky_solve(b[..., :2], linalg.cholesky(definite(a))),
+    "triangular": lambda a, b: (
+        linalg.solve_triangular(definite(a), b[0], upper=True),
+        linalg.solve_triangular(a / 40, b[..., :1], upper=False, unitriangular=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_batches_are_generated(name, size):
+    dtype = torch.float32 if size % 2 else torch.float64
+    given = regular(21, size=size, dtype=dtype), noise(21, size, 6, dtype=dtype)
+    assert_compiles(PROGRAMS[name], *given, fullgraph=True)
+    assert not torch.explain(PROGRAMS[name])(*given).fallbacks
+
+
+@pytest.mark.parametrize("size", [3])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradients(name, size):
+    def prepare():
+        leaves = regular(21, size=size), noise(21, size, 6, dtype=torch.float64)
+        leaves = [each.requires_grad_() for each in leaves]
+
+        def loss(*leaves):
+            results = PROGRAMS[name](*leaves)
+            return sum(x.square().sum() for x in (results if name == "det" else [*results][:2]))
+
+        return loss, lambda loss: torch.autograd.grad(loss(*leaves), leaves, allow_unused=True)
+
+    assert assert_steps_agree(prepare, calls=4)
+
+
+@pytest.mark.parametrize("size", [3])
+def test_singular_and_indefinite_matrices(size):
+    a = regular(21, size=size)
+    a[1], a[2, :, 1], a[3, :, -1], a[4, 0, 0] = 0, 0, 0, math.nan
+    indefinite = definite(a)
+    indefinite[5, 1, 1] = -1
+
+    def function(a, indefinite):
+        factor, info = linalg.cholesky_ex(indefinite)
+        scaled = a / size
+        return linalg.det(scaled), linalg.slogdet(a)[1], linalg.inv_ex(a).info[:4], info, factor[6:]
+
+    assert_compiles(function, a, indefinite)
+
+
+def test_a_singular_matrix_has_a_gradient_of_its_determinant():
+    a = torch.tensor([[1.0, 2], [2, 4]]).repeat(20, 1, 1).requires_grad_()
+    torch.compile(linalg.det)(a).sum().backward()
+    assert_same(a.grad[0], torch.tensor([[4.0, -2], [-2, 1]]))
+
+
+@pytest.mark.parametrize("size", [3])
+@pytest.mark.parametrize(
+    ("function", "message"), [(linalg.inv, "singular"), (linalg.cholesky, "not positive-definite")]
+)
+def test_direct_calls_raise_too(function, message, size):
+    compiled, a = torch.compile(lambda a: function(a) + 1), definite(regular(21, size=size))
+    for _ in range(4):
+        compiled(a)
+    assert torch.stats(compiled).direct_calls
+    a[7] = 0
+    with pytest.raises(linalg.LinAlgError, match=message):
+        compiled(a)
