@@ -82,7 +82,7 @@ class SymbolicTracer(RegionTracer):
                 raise NeedsConstants(DIFFERS)
             return found
 
-        return CompiledTrace(bind, demand, self.numbers, sample.varying, {})
+        return CompiledTrace(bind, demand, self.numbers, sample.varying, {}, rolls=sample.rolls)
 
 
 def _symbolic_entry(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -137,6 +138,13 @@ class Node:
 def number_key(number: Any) -> object:
     """0.0 and -0.0 are equal but not the same, and NaN is the same but not equal."""
     return id(number) if isinstance(number, Symbolic) else repr(number)
+
+
+def is_same_number(a: Any, b: Any) -> bool:
+    """Equality, except that zeros of different signs differ and NaN is itself."""
+    if a == b:
+        return bool(a) or math.copysign(1, a) == math.copysign(1, b)
+    return bool(a != a and b != b)
 
 
 def usual_specs(inputs: Sequence[Node]) -> tuple[Spec, ...]:

@@ -19,6 +19,7 @@ from stridewise.eager.runtime.memory import Array
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.repeats import Loop, Trip, loop_of
 from stridewise.ir.symbolic import Index, Symbol, evaluate
 
 Sizes = Mapping[Symbol, int]
@@ -60,7 +61,7 @@ class Interpreter:
 
     def run(self, node: Node, inputs: list[Any]) -> Any:
         if node.op == "call":
-            return node.attrs["kernel"](inputs)
+            return self._call(node, inputs)
         if method := getattr(self, f"_{node.op}", None):
             result = method(node, *inputs)
         else:
@@ -141,6 +142,25 @@ class Interpreter:
         else:
             copy[positions] = values
         return copy.reshape(target.shape)
+
+    def _call(self, node: Node, operands: list[Array]) -> list[Array]:
+        if loop := loop_of(node):
+            return self._repeat(loop, operands)
+        if node.callee == "matmul" and any(isinstance(each, Trip) for each in self.sizes):
+            return [np.matmul(*operands)]  # Its kernel knows only the sizes of one trip.
+        results: list[Array] = node.attrs["kernel"](operands)
+        return results
+
+    def _repeat(self, loop: Loop, operands: list[Array]) -> list[Array]:
+        (carried, fed, invariant), (finals, kept) = loop.operands(operands), loop.results()
+        values, results = list(map(np.array, carried)), dict[int, Array]()
+        for trip in range(loop.count):
+            given = [*values, *[each[trip] for each in fed], *invariant]
+            outputs = interpret(loop.body, given, {**self.sizes, loop.trip: trip})
+            values = [x if at is None else outputs[at] for x, at in zip(values, loop.carried)]
+            results |= {at[trip]: output for at, output in zip(kept, outputs) if trip in at}
+        results |= {position: values[at] for at, position in finals.items()}
+        return [results[position] for position in sorted(results)]
 
     def _result(self, node: Node, results: list[Array]) -> Array:
         return results[node.attrs["position"]]

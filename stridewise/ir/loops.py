@@ -359,6 +359,18 @@ class Kernel:
         extents = [axis.extent for stage in self.stages for axis in stage.axes]
         return symbolic.symbols_in([*[i for stage in self.stages for i in stage.indices], *extents])
 
+    def with_buffers(self, others: Mapping[Buffer, Buffer]) -> Kernel:
+        """The same kernel, with other buffers in the place of some."""
+        mapping: Substitution = dict(others)
+
+        def moved(stage: Stage) -> Stage:
+            address, value = substitute(stage.address, mapping), stage.value.substituted(mapping)
+            buffer = others.get(stage.buffer, stage.buffer)
+            return dataclasses.replace(stage, buffer=buffer, address=address, value=value)
+
+        phases = [Phase(axes, tuple(map(moved, stages))) for axes, stages in self.phases]
+        return dataclasses.replace(self, phases=tuple(phases))
+
 
 class Operand(NamedTuple):
     """What an eager kernel is given: a strided view of a buffer, or with no buffer, a constant."""
@@ -399,9 +411,11 @@ class Call:
         return symbolic.symbols_in([*sizes, *[i for x in self.results.values() for i in x.strides]])
 
     def with_buffers(self, others: Mapping[Buffer, Buffer]) -> Call:
-        """The same call, with another buffer in the place of each."""
-        operands = [x._replace(buffer=x.buffer and others[x.buffer]) for x in self.operands]
-        results = {position: others[buffer] for position, buffer in self.results.items()}
+        """The same call, with other buffers in the place of some."""
+        operands = [
+            x._replace(buffer=x.buffer and others.get(x.buffer, x.buffer)) for x in self.operands
+        ]
+        results = {position: others.get(x, x) for position, x in self.results.items()}
         return Call(self.kernel, tuple(operands), results, self.source)
 
 

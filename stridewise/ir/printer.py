@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import textwrap
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from stridewise.ir.graph import EagerKernel, Graph, Node, usual_specs
 from stridewise.ir.index_maps import Order, Shape, shape_text
 from stridewise.ir.loops import Call, Expr, Kernel, Program, Stage
 from stridewise.ir.ops import DECODERS, OPERATIONS, Attribute
+from stridewise.ir.repeats import loop_in, loop_of
+from stridewise.ir.routines import Jump, Label, Let, Pick, Point, Routine, Run, Step, flattened
 from stridewise.ir.symbolic import Axis, Index
 
 LETTERS = "ijklmnpqrstuvw"
@@ -48,6 +51,8 @@ def graph_text(graph: Graph, sources: bool = False) -> str:
         details = [attribute_text(node, name, symbols) for name in node.attrs]
         comment = f"  # {node.source}" if sources and node.source else ""
         lines.append(" ".join([f"{names[node]}{kind} = {operation}", *details]) + comment)
+        if loop := loop_of(node):
+            lines.append(textwrap.indent(graph_text(loop.body, sources), "  "))
     lines += [f"{names[target]} <- {names[value]}" for target, value in graph.writes.items()]
     outputs = [names[node] + _order_text(order, node.order) for node, order in graph.outputs]
     return "\n".join([*lines, f"return {', '.join(outputs)}".strip()])
@@ -84,6 +89,9 @@ def attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
 
 
 def _call_text(kernel: EagerKernel, inputs: Sequence[Node]) -> str:
+    if loop := loop_in(kernel):
+        keeps = [len(trips) for trips in loop.kept]
+        return f"repeat {loop.count} times: carried={loop.carried} fed={loop.fed} kept={keeps}"
     specs = ", ".join(map(_value_text, kernel.specs))
     name = kernel.primitive.name + ("" if kernel.specs == usual_specs(inputs) else f"({specs})")
     attrs = [f"{key}={_value_text(value)}" for key, value in kernel.attrs.items()]
@@ -174,6 +182,49 @@ def step_text(step: Kernel | Call, names: Names) -> str:
     operands = [names[each.buffer] if each.buffer else str(each.value) for each in step.operands]
     results = ", ".join(names[buffer] for buffer in step.results.values())
     return f"{results} = call {step.name}({', '.join(operands)})"
+
+
+def routine_text(routine: Routine, given: Names) -> str:
+    """Of one that has been lowered. `given` has names for some of its buffers."""
+    names = _Numbered(given)
+    steps = [step for step in flattened(routine.steps) if not isinstance(step, Run)]
+    texts = [(step, _control_text(step, names)) for step in steps]
+    return "\n".join(x if type(step) is Label else textwrap.indent(x, "  ") for step, x in texts)
+
+
+class _Numbered(dict[Any, str]):
+    """Labels and buffers get their names as they are met."""
+
+    def __missing__(self, key: object) -> str:
+        prefix = "L" if isinstance(key, Label) else "w"
+        self[key] = prefix + str(sum(name.startswith(prefix) for name in self.values()))
+        return self[key]
+
+
+def _control_text(step: Step, names: Names) -> str:
+    match step:
+        case Label():
+            return f"{names[step]}:"
+        case Jump(target, condition):
+            return f"goto {names[target]}" + (
+                f" if {_nested(condition, names)}" if condition else ""
+            )
+        case Let(symbol, value):
+            return (
+                f"{symbol.name} = {_nested(value, names) if type(value) is Expr else names[value]}"
+            )
+        case Point(alias, target):
+            return f"{names[alias]} -> {names[target]}"
+        case Pick(alias, choices, at):
+            count = sum(each is not None for each in choices)
+            return f"{names[alias]} -> one of {count} by {symbolic.text(at, {})}"
+    assert isinstance(step, (Kernel, Call))
+    return step_text(step, {buffer: names[buffer] for buffer in step.buffers})
+
+
+def _nested(expr: Expr, names: Names) -> str:
+    operands = {each: _nested(each, names) for each in expr.operands}
+    return _expr_text(expr, operands or names)
 
 
 def program_text(program: Program) -> str:

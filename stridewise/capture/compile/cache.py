@@ -66,6 +66,7 @@ class TraceCache:
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
         self.speculation = Speculation()
         self.gave_up = False
+        self.rolls = not verify  # Whether loops are rolled. Verification goes kernel by kernel.
         self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0
         self._backward: TraceCache | None = None
@@ -79,7 +80,7 @@ class TraceCache:
         if self._backward is None:
             options = self.compiler.dynamic, self.compiler.verify
             self._backward = TraceCache(f"the backward pass of {self.name}", *options, self.log)
-            self._backward.takes_meta = self.takes_meta
+            self._backward.takes_meta, self._backward.rolls = self.takes_meta, self.rolls
         return self._backward
 
     def compiled(
@@ -165,7 +166,9 @@ class TraceCache:
         self._make_room()
         before, shared = self.compiler.compilations, self._trie.shared
         freezing = self._freezing(inputs)
-        trace = CompiledTrace(self.compiler, demand, numbers, varying, shared, freezing=freezing)
+        trace = CompiledTrace(
+            self.compiler, demand, numbers, varying, shared, freezing=freezing, rolls=self.rolls
+        )
         if trie_of(step) is self._trie:
             self._traces[tuple([shared.setdefault(part, part) for part in key])] = trace
         if self._replays and 0 < before < self.compiler.compilations:

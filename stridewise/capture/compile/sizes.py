@@ -7,6 +7,8 @@ code only if the polynomials give every one of its numbers.
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,9 @@ from stridewise.eager.core.dtypes import DType, cast_number
 from stridewise.ir import symbolic
 from stridewise.ir.fitting import Fit, Samples, add_resized, integers_of, sizes_of
 from stridewise.ir.graph import Graph, Node
+from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import Attribute
+from stridewise.ir.repeats import by_trips, nested, open_loop
 from stridewise.ir.symbolic import Index, Symbol
 from stridewise.passes.graph.products import built_in
 
@@ -33,9 +37,13 @@ def structure(graph: Graph) -> tuple[Any, ...]:
         attrs = node.attrs
         # Sizes 0 and 1 and strides 0 and 1 decide how loops are built, so they are kept.
         shape = tuple([_capped(symbolic.hint(size)) for size in node.shape])
-        strides = tuple(map(_capped, attrs.get("strides", ())))
+        strides = tuple([_capped(symbolic.hint(each)) for each in attrs.get("strides", ())])
         details = [attrs[name] for name, kind in node.operation.attrs.items() if kind in SETTLED]
-        kind = built_in(node) if node.call is node else node.is_undefined
+        kind = _kind_of_call(node) if node.call is node else node.is_undefined
+        if isinstance(offset := attrs.get("offset"), symbolic.Polynomial):
+            details += [
+                (trips, _capped(symbolic.hint(x))) for trips, x in by_trips(offset).items() if trips
+            ]
         inputs = tuple([places[each] for each in node.inputs])
         return node.op, inputs, node.dtype, node.order, shape, strides, kind, *details
 
@@ -43,12 +51,25 @@ def structure(graph: Graph) -> tuple[Any, ...]:
     return *map(skeleton, graph.nodes), *results, *[order for _, order in graph.outputs]
 
 
+def _kind_of_call(call: Node) -> object:
+    loop = open_loop(call)
+    return (loop.wiring, structure(loop.body)) if loop else built_in(call)
+
+
+def _integers(shape: Shape, attrs: dict[str, Any]) -> tuple[Index, ...]:
+    """An offset that moves with each trip is where it starts, and how far it moves."""
+    integers = integers_of(shape, attrs)
+    if isinstance(attrs.get("offset"), symbolic.Polynomial):
+        return *integers[:-1], *by_trips(integers[-1]).values()
+    return integers
+
+
 def _capped(number: int) -> int:
     return 2 if number >= 2 else -2 if number <= -2 else int(number)
 
 
 def literals(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.op == "constant"]
+    return [node for node in nested(graph.nodes) if node.op == "constant"]
 
 
 class Match(NamedTuple):
@@ -63,26 +84,37 @@ class Template:
     """A graph with symbols, fitted to graphs of one structure. The last is the most typical."""
 
     def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool = False) -> None:
-        model, fit = graphs[-1], OpenFit(graphs, all_sizes_vary)
-        self._symbols, self.graph = fit.symbols, Graph()
-        self._integers = [x for node in model.nodes for x in integers_of(*fit.nodes[node])]
+        model, self._fit = graphs[-1], OpenFit(graphs, all_sizes_vary)
+        self._symbols, fitted = self._fit.symbols, self._fit.nodes
+        self._integers = [x for node in nested(model.nodes) for x in _integers(*fitted[node])]
         # As text, which tells 0.0 from -0.0.
         texts = zip(*[[repr(node.number) for node in literals(graph)] for graph in graphs])
         self._constants = [each[0] if len(set(each)) == 1 else None for each in texts]
-        copies = {x: self.graph.input(fit.nodes[x][0], x.dtype, x.order) for x in model.inputs}
-        given = {x: self.graph.input((), x.dtype) for x in self._varying(literals(model))}
+        self.graph = self._with_symbols(model, set(self._varying(literals(model))))
+        del self._fit
+
+    def _with_symbols(self, model: Graph, varying: set[Node]) -> Graph:
+        """Each of the `varying` constants in it, or in a body in it, becomes one more input."""
+        graph, fitted = Graph(), self._fit.nodes
+        copies = {x: graph.input(fitted[x][0], x.dtype, x.order) for x in model.inputs}
+        given = {x: graph.input((), x.dtype) for x in literals(model) if x in varying}
         for node in [each for each in model.nodes if each not in copies]:
-            self.graph.source, inputs = node.source, [copies[each] for each in node.inputs]
-            op, (shape, attrs) = node.op, fit.nodes[node]
+            graph.source, inputs = node.source, [copies[each] for each in node.inputs]
+            op, (shape, attrs) = node.op, fitted[node]
             if node in given:
-                op, inputs, attrs = "convert", [self.graph.view(given[node], shape, ())], {}
-            copies[node] = add_resized(self.graph, op, inputs, shape, node.dtype, node.order, attrs)
-        self.graph.outputs = [(copies[node], order) for node, order in model.outputs]
-        self.graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+                op, inputs, attrs = "convert", [graph.view(given[node], shape, ())], {}
+            elif loop := open_loop(node):
+                inputs += [given[each] for each in literals(loop.body) if each in varying]
+                loop = dataclasses.replace(loop, body=self._with_symbols(loop.body, varying))
+                attrs = {"kernel": dataclasses.replace(attrs["kernel"], attrs={"loop": loop})}
+            copies[node] = add_resized(graph, op, inputs, shape, node.dtype, node.order, attrs)
+        graph.outputs = [(copies[node], order) for node, order in model.outputs]
+        graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+        return graph
 
     def match(self, graph: Graph) -> Match | None:
         """What makes this template into a graph of its structure; None if nothing does."""
-        integers = [each for node in graph.nodes for each in integers_of(node.shape, node.attrs)]
+        integers = [x for node in nested(graph.nodes) for x in _integers(node.shape, node.attrs)]
         wanted: dict[tuple[Index, Any], None] = dict.fromkeys(zip(self._integers, integers))
         sizes = {symbol: value for index, value in wanted if (symbol := self._symbols.get(index))}
         if not all(symbol.least <= value <= symbol.most for symbol, value in sizes.items()):
@@ -109,7 +141,7 @@ class OpenFit(Fit):
     def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool) -> None:
         super().__init__()
         self.symbols: dict[Index, Symbol] = {}
-        twins = dict(zip(graphs[-1].nodes, zip(*[graph.nodes for graph in graphs])))
+        twins = {nodes[-1]: nodes for nodes in zip(*[nested(graph.nodes) for graph in graphs])}
         given = {each for node in graphs[-1].inputs for each in sizes_of(twins[node])}
         # Smaller sizes first, since larger ones may be their products.
         for samples in sorted({each for nodes in twins.values() for each in sizes_of(nodes)}):
@@ -121,6 +153,17 @@ class OpenFit(Fit):
             node: self.node(nodes, twins[node.inputs[0]] if node.inputs else ())
             for node, nodes in twins.items()
         }
+
+    def _offset(self, samples: Samples, dense: list[tuple[Samples, Index]]) -> Index:
+        if not isinstance(samples[-1], symbolic.Polynomial):
+            return super()._offset(samples, dense)
+        starts, *moves = zip(*[by_trips(each).values() for each in samples])
+        trips = [
+            symbolic.product([x.index for x in each]) for each in by_trips(samples[-1]) if each
+        ]
+        return super()._offset(starts, dense) + symbolic.total(
+            map(operator.mul, trips, map(self._stride, moves))
+        )
 
     def _unexplained(self, samples: Samples, is_size: bool = True) -> Index:
         """Only a whole size or offset can be read off a later graph."""

@@ -22,7 +22,7 @@ def strided(graph: Graph, source: Node, shape: Shape, strides: Sequence[int], of
     strides = _used(shape, strides)
     if is_evidently((offset, *strides, *shape), (0, *source.strides, *source.shape)):
         return source
-    if (planes := planes_of(source)) and _are_even(strides):
+    if (planes := planes_of(source)) and _are_even(strides) and _has_parity(offset):
         return strided(graph, planes[offset % 2], shape, _halved(strides), offset // 2)
     order = index_maps.order_of(shape, [abs(stride) for stride in strides])
     attrs = {"strides": strides, "offset": offset}
@@ -32,7 +32,7 @@ def strided(graph: Graph, source: Node, shape: Shape, strides: Sequence[int], of
 def written(graph: Graph, target: Node, value: Node, strides: Sequence[int], offset: int) -> Node:
     """A node with a view of it replaced."""
     strides = _used(_sizes(value.shape), strides)
-    if (planes := planes_of(target)) and _are_even(strides):
+    if (planes := planes_of(target)) and _are_even(strides) and _has_parity(offset):
         part = offset % 2
         planes[part] = written(graph, planes[part], value, _halved(strides), offset // 2)
         return interleaved(graph, planes, target.order[:-1])
@@ -86,6 +86,11 @@ def _used(shape: Shape, strides: Sequence[int]) -> tuple[int, ...]:
 
 def _are_even(strides: Sequence[int]) -> bool:
     return all(stride % 2 == 0 for stride in strides)
+
+
+def _has_parity(offset: int) -> bool:
+    """In the body of a loop, an offset may be odd in every other trip."""
+    return isinstance(offset % 2, int)
 
 
 def _halved(strides: Sequence[int]) -> list[int]:

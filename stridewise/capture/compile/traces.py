@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import numpy as np
 
 from stridewise.capture.compile.frozen import FrozenWeights, mixed_with_changes
 from stridewise.capture.compile.graphs import CompiledGraph
-from stridewise.capture.compile.translate import Window, spec_of, translate
+from stridewise.capture.compile.rolling.translation import add_rolled
+from stridewise.capture.compile.translate import Window, add_each, spec_of, translate
 from stridewise.capture.replay.rematerialization import Method, Recipe
 from stridewise.capture.replay.snapshots import snapshot
 from stridewise.capture.replay.steps import Version
@@ -23,7 +23,7 @@ from stridewise.eager.core.tensor import own, wrap
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.cgroups import memory_limit
 from stridewise.eager.runtime.memory import Array
-from stridewise.ir.graph import Graph, Node, number_key
+from stridewise.ir.graph import Graph, Node, is_same_number, number_key
 from stridewise.ir.symbolic import hint
 from stridewise.passes.freezing.rewrite import freeze
 from stridewise.passes.graph import partition
@@ -67,12 +67,16 @@ class CompiledTrace:
         shared: dict[Any, Any],
         choose_kept: Callable[..., list[Node]] = partition.choose_kept,
         freezing: Freezing = NO_FREEZING,
+        rolls: bool = False,
     ) -> None:
         """`shared` has one copy of each part that the function's other traces may have too."""
         self.varying: frozenset[int] = shared.setdefault(varying, varying)
         self.device = next(version.spec.device for versions in demand for version in versions)
-        translation = translate(demand.outputs + demand.saved, demand.writes, numbers, varying)
-        graph, windows, variables, constants = translation
+        self.rolls, outputs = rolls, demand.outputs + demand.saved
+        add = add_rolled if rolls and self.device is CPU else add_each
+        graph, windows, variables, constants = translate(
+            outputs, demand.writes, numbers, varying, add
+        )
         self.windows: list[Window] = [shared.setdefault(each, each) for each in windows]
         self.variables: list[int] = [shared.setdefault(at, at) for at in variables]
         self.constants: list[tuple[int, Any]] = [
@@ -198,10 +202,3 @@ class CompiledTrace:
     def kept_windows(self, inputs: Sequence[Input]) -> list[tuple[Storage, int]]:
         windows = [self.windows[at] for at, _ in self.kept if at < len(self.windows)]
         return [(inputs[w.number].storage, inputs[w.number].offset + w.start) for w in windows]
-
-
-def is_same_number(a: Any, b: Any) -> bool:
-    """Equality, except that zeros of different signs differ and NaN is itself."""
-    if a == b:
-        return bool(a) or math.copysign(1, a) == math.copysign(1, b)
-    return bool(a != a and b != b)

@@ -36,6 +36,9 @@ from stridewise.ir.symbolic import hint
 
 NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 
+# Translates steps, of whose results at least the given ones are wanted.
+AddSteps = Callable[["Translator", Sequence[Step], Collection[Version]], None]
+
 
 class Window(NamedTuple):
     """The part of an input's storage that a trace touches."""
@@ -67,11 +70,18 @@ def is_called(step: Step) -> bool:
     return not (is_fusible(step.primitive) or is_small_algebra(step))
 
 
+def add_each(translator: Translator, steps: Sequence[Step], wanted: Collection[Version]) -> None:
+    for step in steps:
+        translator.graph.source = step.source
+        translator.add(step)
+
+
 def translate(
     outputs: Sequence[Version],
     writes: Sequence[Version],
     numbers: Sequence[Any],
     varying: Collection[int],
+    add: AddSteps = add_each,
 ) -> Translation:
     steps, graph = steps_behind([*outputs, *writes]), Graph()
     translator = Translator(graph, numbers)
@@ -80,18 +90,16 @@ def translate(
         graph.source = step.source
         translator.enter(step, graph.input(spec.shape, spec.dtype, order_of(spec)), start)
     used = [step.numbers_before + at for step in steps for at in range(step.count_numbers())]
-    variables = [at for at in used if at in varying]
-    for at in variables:
+    for at in filter(varying.__contains__, used):
         translator.variables[at] = graph.input((), NUMBER_DTYPES[numbers[at].__class__])
-    for step in steps:
-        graph.source = step.source
-        translator.add(step)
+    add(translator, [step for step in steps if not step.is_input], {*outputs, *writes})
+    graph.nodes = list(dict.fromkeys(graph.inputs + graph.nodes))  # A loop may have added inputs.
     graph.outputs = [(translator.values[x], order_of(real_spec(x.spec))) for x in outputs]
     for version in writes:
         assert version.origin is not None
         graph.writes[translator.values[version.origin.results[0]]] = translator.values[version]
-    constants = [at for at in used if at not in varying]
-    return Translation(graph, list(windows.values()), variables, constants)
+    constants = [at for at in used if at not in translator.variables]
+    return Translation(graph, list(windows.values()), list(translator.variables), constants)
 
 
 def order_of(spec: Spec) -> Order:
@@ -122,6 +130,7 @@ class Translator:
         self.values: dict[Version, Node] = {}
         self.starts: dict[Step | None, int] = {None: 0}
         self.variables: dict[int, Node] = {}
+        self.depth = 0  # How many rolled loops its graph is inside.
 
     def enter(self, step: Step, node: Node, start: int) -> None:
         """Let a node stand for an input's storage, from an element on."""

@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.compile.traces import is_same_number
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.quantized.tensor import QuantizedTensor
+from stridewise.ir.graph import is_same_number
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?efdFD" + np.typecodes["AllInteger"])
 NUMBERS = frozenset({bool, int, float, complex})

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.capture.compile.traces import is_same_number
 from stridewise.eager.core.spec import Spec
+from stridewise.ir.graph import is_same_number
 
 MOST_PLACES = 100_000
 MOST_FAILURES = 3

@@ -190,7 +190,7 @@ class ShadowRecorder(Recorder):
             return found
 
         trace = CompiledTrace(
-            bind, demand, self.numbers, real.varying, {}, _cut_at_sample, real.freezing
+            bind, demand, self.numbers, real.varying, {}, _cut_at_sample, real.freezing, real.rolls
         )
         if (trace.frozen and trace.frozen.key) != (real.frozen and real.frozen.key):
             raise NeedsConstants(DIFFERS)

@@ -21,6 +21,7 @@ from stridewise.capture.explain.stats import cache_of
 from stridewise.capture.function import Settings
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu.routines.compiling import routine_of
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.autograd.history import producer
 from stridewise.eager.autograd.modes import GradMode
@@ -34,6 +35,7 @@ from stridewise.eager.cuda import nvrtc
 from stridewise.eager.custom.templates import tensors_in
 from stridewise.ir import printer
 from stridewise.ir.loops import Call, Kernel
+from stridewise.ir.repeats import loop_in, nested
 from stridewise.passes.graph.products import is_generated
 from stridewise.passes.pipeline import IR, optimise
 
@@ -111,7 +113,7 @@ class Report:
     def products(self) -> list[SourceLine | None]:
         """The line of each matrix product that runs as generated code."""
         graphs = [each.graph for each in self.compiled if each.executable and each.device is CPU]
-        calls = [node for graph in graphs for node in graph.nodes if node.op == "call"]
+        calls = [node for graph in graphs for node in nested(graph.nodes) if node.op == "call"]
         return [call.source for call in calls if call.callee == "matmul" and is_generated(call)]
 
     @property
@@ -182,7 +184,7 @@ def explain_call(
 
 def _fresh_cache(name: str, target: str | None) -> TraceCache:
     cache = TraceCache(name, dynamic=False)
-    cache.takes_meta = target is not None
+    cache.takes_meta, cache.rolls = target is not None, target != "cuda"
     return cache
 
 
@@ -252,9 +254,11 @@ def _describe(
             fallbacks.append(Fallback(step.kernel.primitive.name, reason, step.source))
         elif step in sources:
             name, loops = f"kernel {len(kernels)} ({step.name})", printer.step_text(step, names)
-            kernels.append(
-                KernelReport(name, sources[step], loops, step, compiled.generator.target)
-            )
+            source = sources[step]
+            if isinstance(step, Call) and loop_in(step.kernel):
+                with jit.LOCK:
+                    loops = printer.routine_text(routine_of(step), names)
+            kernels.append(KernelReport(name, source, loops, step, compiled.generator.target))
 
 
 def _after_each_pass(compiled: CompiledGraph) -> Iterator[tuple[str, str]]:

@@ -52,7 +52,7 @@ from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
 from stridewise.eager.runtime.ownership import has_only_holders
 
-LONGEST_TRACE = 6000
+LONGEST_TRACE = 60_000
 # A direct call stands for at most so many graphs, and checks values of at most so many elements.
 MOST_RUNS, MOST_READ = 256, 64
 

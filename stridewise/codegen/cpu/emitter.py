@@ -39,10 +39,11 @@ class Span(NamedTuple):
     stop: Value
 
 
-def define_kernel(
-    target: Target, buffers: Sequence[Buffer], symbols: Sequence[Symbol]
-) -> tuple[Function, dict[Buffer, Value], dict[Any, Value]]:
-    """The function, in a module of its own, and its arguments: the pointers and the sizes."""
+Place = tuple[Function, dict[Buffer, Value], dict[Any, Value]]  # With its pointers and sizes.
+
+
+def define_kernel(target: Target, buffers: Sequence[Buffer], symbols: Sequence[Symbol]) -> Place:
+    """The function, in a module of its own, and its arguments."""
     function = Module(target).define(KERNEL, VOID, arguments=POINTER, begin=I64, end=I64)
     slots = (function.parameters[0].offset(at, I64) for at in itertools.count())
     pointers = {buffer: next(slots).load(POINTER) for buffer in buffers}
@@ -50,8 +51,10 @@ def define_kernel(
 
 
 class Emitter:
-    def __init__(self, target: Target, schedule: Schedule) -> None:
-        function, pointers, self.sizes = define_kernel(target, schedule.buffers, schedule.symbols)
+    def __init__(self, target: Target, schedule: Schedule, place: Place | None = None) -> None:
+        """With a place, its `tasks` become part of another function."""
+        place = place or define_kernel(target, schedule.buffers, schedule.symbols)
+        function, pointers, self.sizes = place
         self.schedule, self.function, self.lanes = schedule, function, schedule.lanes
         for buffer, scratch in schedule.scratch.items():
             pointers[buffer] = function.stack(operations.memory_type(buffer.dtype), scratch.length)
@@ -60,11 +63,13 @@ class Emitter:
         self.prefetched = prefetches(schedule)
 
     def emit(self) -> str:
-        _, begin, end = self.function.parameters
+        self.tasks(*self.function.parameters[1:])
+        return str(self.function.module)
+
+    def tasks(self, begin: Value, end: Value) -> None:
         with self.function.loop(begin, end) as task, self.code.inside(self.sizes):
             self._locate(task)
             self.task()
-        return str(self.function.module)
 
     def task(self) -> None:
         schedule = self.schedule

@@ -6,44 +6,40 @@ import abc
 import itertools
 import weakref
 from collections.abc import Collection, Mapping, MutableMapping
-from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.codegen.buffers import Placement, Plan, results_of
-from stridewise.codegen.cpu.kernels import (
-    MachineKernel,
-    compile_call,
-    compile_chain,
-    compile_kernel,
-    is_compilable,
-    planned_threads,
+from stridewise.codegen.cpu.emitter import KERNEL
+from stridewise.codegen.cpu.invocations import (
+    CLAIMED_WORK,
+    PARALLEL_WORK,
+    Invocation,
+    invocation_of,
 )
-from stridewise.codegen.cpu.products.chains.finding import Chain, with_chains
+from stridewise.codegen.cpu.kernels import MachineKernel, has_code, planned_threads
+from stridewise.codegen.cpu.products.chains.finding import with_chains
+from stridewise.codegen.cpu.routines.compiling import compile_repeat
 from stridewise.codegen.cpu.running.driver import NO_ARRAY, runtime
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target, host
-from stridewise.codegen.cpu.transforms import rebased
 from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import EagerKernel
 from stridewise.ir.interpreter import Sizes
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
+from stridewise.ir.repeats import loop_in
 from stridewise.ir.symbolic import evaluate
-
-PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thread does not pay.
-CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
 def default_target() -> Target:
     return host()
 
 
-class Invocation(NamedTuple):
-    """How one step runs."""
-
-    machine: MachineKernel | None  # None for an eager kernel.
-    buffers: list[Buffer]  # Those that must be in memory.
-    starts: list[int]  # How many bytes into each one the address is that the code takes.
+def addresses_for(machine: MachineKernel) -> list[int]:
+    """What a routine takes between its buffers and its sizes."""
+    if machine.callees is None:
+        return []
+    return [runtime().pool.address, runtime().run, *[x.address(KERNEL) for x in machine.callees]]
 
 
 class Code(abc.ABC):
@@ -60,11 +56,15 @@ class Code(abc.ABC):
         self.placement = Placement(inputs, outputs, uses, calls)
         # Code that was scheduled for huge sizes relies on alignment at small ones too.
         self.streams = any(map(is_worth_streaming, set(itertools.chain(*uses.values()))))
-        # The driver's numbers are the tasks and the grain of each of these, and then the sizes.
+        # The driver's numbers are the tasks and the grain of each of these, then the sizes,
+        # and then the addresses that routines take.
         machines = dict.fromkeys(self.kernels.values())
         self._machines = {machine: 2 * at for at, machine in enumerate(machines)}
         symbols = dict.fromkeys(symbol for machine in machines for symbol in machine.symbols)
         self._symbols = {symbol: at for at, symbol in enumerate(symbols, 2 * len(machines))}
+        addresses = dict.fromkeys(x for machine in machines for x in addresses_for(machine))
+        first = 2 * len(machines) + len(symbols)
+        self._addresses = {address: at for at, address in enumerate(addresses, first)}
         self._tables: MutableMapping[Plan, dict[object, Array]] = weakref.WeakKeyDictionary()
 
     @property
@@ -83,9 +83,10 @@ class Code(abc.ABC):
             tasks, work = evaluate(machine.tasks, sizes), evaluate(machine.work, sizes)
             work //= machine.lanes
             grain = max(1, tasks * CLAIMED_WORK // work if work >= PARALLEL_WORK else tasks)
-            is_parallel |= grain < tasks
+            is_parallel |= grain < tasks or bool(machine.callees)
             numbers += tasks, grain
-        return np.array([*numbers, *map(sizes.__getitem__, self._symbols)], np.int64), is_parallel
+        numbers += *map(sizes.__getitem__, self._symbols), *self._addresses
+        return np.array(numbers, np.int64), is_parallel
 
     def table(self, steps: list[Kernel | Call], plan: Plan) -> Array:
         """The driver's table for some consecutive steps."""
@@ -100,6 +101,8 @@ class Code(abc.ABC):
         for buffer, start in self.arguments_of(step):
             array, byte = plan.places[buffer]
             arguments += array, byte + start
+        for address in addresses_for(machine):
+            arguments += NO_ARRAY, self._addresses[address]
         for symbol in machine.symbols:
             arguments += NO_ARRAY, self._symbols[symbol]
         return [machine.address, self._machines[machine], len(arguments) // 2, *arguments]
@@ -118,7 +121,7 @@ class Executable(Code):
         """The kernels in `eager` are called even if there is generated code for them."""
         self._program, self.target = program, target or default_target()
         calls = [step for step in program.steps if isinstance(step, Call)]
-        called = {call for call in calls if not is_compilable(call) or call.kernel in eager}
+        called = {call for call in calls if not has_code(call.kernel) or call.kernel in eager}
         foreign = {*program.inputs, *results_of(called)}
         steps = {
             step: Invocation(None, step.buffers, [])
@@ -133,14 +136,6 @@ class Executable(Code):
         return self._program
 
     def _code(self, step: Kernel | Call, foreign: set[Buffer]) -> Invocation:
-        buffers, starts = step.buffers, dict[Buffer, int]()
-        if isinstance(step, Call):
-            machine = compile_call(step, self.target)
-        elif isinstance(step, Chain):
-            machine = compile_chain(step, self.target)
-        else:
-            shared = set(buffers) - step.private
-            kernel, starts = rebased(step, {b for b in shared if not is_worth_streaming(b)})
-            machine = compile_kernel(kernel, self.target, shared - foreign)
-        taken = [buffers[at] for at in machine.buffers]
-        return Invocation(machine, taken, [starts.get(b, 0) * b.dtype.itemsize for b in taken])
+        if isinstance(step, Call) and loop_in(step.kernel):
+            return Invocation.of(compile_repeat(step, self.target), step.buffers, {})
+        return invocation_of(step, self.target, foreign)

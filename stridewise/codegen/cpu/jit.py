@@ -29,6 +29,7 @@ LOCK = threading.RLock()
 # A child must not inherit the lock from a thread that it does not have.
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 LIBRARIES_PER_LINKER = 128
+OPTIMISE = "; Scalar loops, for LLVM to optimise.\n"  # A module may start with this line.
 _library_numbers = itertools.count()
 
 
@@ -36,6 +37,12 @@ def _optimised(source: str, target: Target) -> Any:
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     module.verify()
+    if source.startswith(OPTIMISE):
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        options.loop_unrolling = options.slp_vectorization = False  # They cost more than they give.
+        builder = binding.create_pass_builder(_machine(target), options)
+        builder.getModulePassManager().run(module, builder)
+        return module
     # The emitter has already vectorised, hoisted and shared subexpressions. LLVM's full
     # pipeline would double the time to compile, and find little more.
     passes = binding.create_new_module_pass_manager()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 import cachetools
 
@@ -25,11 +26,17 @@ from stridewise.codegen.cpu.products.winograd import winograd_emitter
 from stridewise.codegen.cpu.schedule import Schedule, schedule_loops
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.threads import get_num_threads
+from stridewise.ir.graph import EagerKernel
 from stridewise.ir.loops import Buffer, Call, Kernel
 from stridewise.ir.printer import kernel_text
+from stridewise.ir.repeats import REPEAT
 from stridewise.ir.symbolic import Index, Symbol
 
 MOST_KERNELS = 2048  # Those that a graph still uses stay loaded beyond this.
+
+
+class Callee(Protocol):
+    def address(self, name: str) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +48,8 @@ class MachineKernel:
     tasks: Index
     work: Index  # Roughly its instructions, times `lanes`.
     lanes: int
+    workspace: Index = 0  # The bytes of one more buffer, which it takes after the others.
+    callees: tuple[Callee, ...] | None = None  # What it calls, if it is a routine.
 
     @functools.cached_property
     def address(self) -> int:
@@ -88,9 +97,9 @@ def compile_chain(chain: Chain, target: Target) -> MachineKernel:
     return _cached((*texts, *traits, chain.band, target), build)
 
 
-def is_compilable(call: Call) -> bool:
+def has_code(kernel: EagerKernel) -> bool:
     """Whether there is generated code for what would otherwise be an eager kernel."""
-    return call.name in attention.EMITTERS
+    return kernel.name in attention.EMITTERS or kernel.primitive is REPEAT
 
 
 def compile_call(call: Call, target: Target) -> MachineKernel:

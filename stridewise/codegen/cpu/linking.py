@@ -7,7 +7,8 @@ import functools
 from collections.abc import Mapping
 
 from stridewise.codegen.cpu import jit
-from stridewise.codegen.cpu.executable import Code, Executable, Invocation
+from stridewise.codegen.cpu.executable import Code, Executable
+from stridewise.codegen.cpu.invocations import Invocation
 from stridewise.ir.graph import EagerKernel, Graph
 from stridewise.ir.loops import Buffer, Call, Kernel, Program
 from stridewise.passes.pieces.cutting import Cut, cut
@@ -78,7 +79,8 @@ def _call(
     step: Kernel | Call, buffers: Mapping[Buffer, Buffer], kernels: dict[EagerKernel, EagerKernel]
 ) -> Call:
     assert isinstance(step, Call)
-    return dataclasses.replace(step.with_buffers(buffers), kernel=kernels[step.kernel])
+    moved = step.with_buffers({each: buffers[each] for each in step.buffers})
+    return dataclasses.replace(moved, kernel=kernels[step.kernel])
 
 
 class _Copies(dict[Buffer, Buffer]):

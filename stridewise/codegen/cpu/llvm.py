@@ -271,13 +271,18 @@ class Function:
     ) -> None:
         self.module, self.name, self.result = module, name, result
         self.parameters = [Value(self, type, f"%{name}") for name, type in parameters.items()]
+        self.has_unaliased_pointers = False  # What one parameter reaches, nothing else does.
         self._numbers = itertools.count()
         self._body: Lines = []
         self._cursor = self._body
         self._entry = self.mark()
 
     def __str__(self) -> str:
-        header = f"define {self.result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        parameters = ", ".join(map(str, self.parameters))
+        signature = f"{self.name}({parameters})"
+        if self.has_unaliased_pointers:
+            signature = signature.replace("ptr ", "ptr noalias ") + " noinline"
+        header = f"define {self.result} @{signature} #0 {{"
         ending = "  ret void" if self.result == VOID else "  unreachable"
         return "\n".join([header, *_flattened(self._body), ending, "}"])
 

@@ -7,6 +7,7 @@ kernel's own entry, and has no eager kernel: those are taken from the graph at h
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import io
@@ -101,9 +102,10 @@ class _Writer(pickle.Pickler):
         if isinstance(value, Division):
             return _division, (type(value), value.dividend, value.divisor)
         if isinstance(value, MachineKernel):
-            assert value.library is not None
-            shape = value.buffers, value.symbols, value.tasks, value.work, value.lanes
-            return _machine, (value.library.key, *shape)
+            fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            return MachineKernel, ("", *fields[1:])
+        if isinstance(value, jit.Library):
+            return _library, (value.key,)
         return (type(None), ()) if isinstance(value, Node) else NotImplemented
 
 
@@ -132,7 +134,7 @@ def _division(kind: type[Division], dividend: Index, divisor: Index) -> Atom:
     return atom
 
 
-def _machine(key: str, *shape: Any) -> MachineKernel:
+def _library(key: str) -> jit.Library:
     if (library := jit.Library.find(key, [KERNEL])) is None:
         raise KernelGone(key)
-    return MachineKernel("", library, *shape)
+    return library

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from stridewise.codegen.cpu.executable import CLAIMED_WORK, PARALLEL_WORK
+from stridewise.codegen.cpu.invocations import grain_for
 from stridewise.codegen.cpu.kernels import MachineKernel
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value
 from stridewise.codegen.cpu.schedule import is_worth_streaming
@@ -123,7 +123,6 @@ class Launcher:
         name = self.kernels.setdefault(machine.source, f"kernel.{len(self.kernels)}")
         self._module.declare(name, VOID, [POINTER, I64, I64])
         tasks, work = sizes(machine.tasks), sizes(machine.work) // machine.lanes
-        share = tasks * CLAIMED_WORK // work.intrinsic("smax", 1)
-        grain = (work >= PARALLEL_WORK).select(share, tasks).intrinsic("smax", 1)
+        grain = grain_for(tasks, work)
         pool, kernel = address_of(function, POOL), address_of(function, name)
         function.call(VOID, "run", pool, kernel, arguments, tasks, grain)

@@ -49,14 +49,6 @@ def _initial_state(hx: Any, shapes: Sequence[tuple[int, ...]], input: Tensor) ->
     return state
 
 
-def _split_steps(rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """`rows.split(sizes)` by halves, since the gradient of a slice is as large as its source."""
-    if len(sizes) == 1:
-        return [rows]
-    first, second = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
-    return _split_steps(rows[: sum(first)], first) + _split_steps(rows[sum(first) :], second)
-
-
 class _Recurrent(Layer):
     input_size: int
     hidden_size: int
@@ -217,7 +209,7 @@ class RNNBase(_Recurrent):
     ) -> tuple[Tensor, State]:
         """One direction of one layer. Sequences too short for a step keep their state."""
         weight_ih, weight_hh, bias_ih, bias_hh, projection = weights
-        steps, outputs = _split_steps(F.linear(rows, weight_ih, bias_ih), sizes), []
+        steps, outputs = F.linear(rows, weight_ih, bias_ih).split(sizes), []
         for from_input in steps[::-1] if backwards else steps:
             active, is_ragged = len(from_input), len(from_input) < sizes[0]
             old = tuple([part[:active] for part in state]) if is_ragged else state

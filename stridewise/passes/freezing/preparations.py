@@ -16,6 +16,7 @@ from stridewise.ir import index_maps, printer, winograd
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order
 from stridewise.ir.interpreter import Interpreter, concrete_spec
+from stridewise.ir.symbolic import hint
 from stridewise.passes.pieces.structure import Excerpt
 
 Sizes = tuple[int, ...]
@@ -30,6 +31,9 @@ class Form(Protocol):
     def fill(self, target: Array, value: Array) -> None:
         """Store the value."""
 
+    def arranged(self, graph: Graph, value: Node) -> Node:
+        """What `fill` would store, as a node. A rolled loop prepares its factors so."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Plain:
@@ -40,6 +44,9 @@ class Plain:
 
     def fill(self, target: Array, value: Array) -> None:
         target[...] = value
+
+    def arranged(self, graph: Graph, value: Node) -> Node:
+        return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +70,19 @@ class Panels:
             panel[:, : len(part)] = np.ascontiguousarray(part).reshape(len(part), -1).view(word).T
             panel[:, len(part) :] = 0
 
+    def arranged(self, graph: Graph, value: Node) -> Node:
+        permuted = tuple([value.shape[dim] for dim in self.order])
+        at = dict(zip(self.order, index_maps.coordinates(permuted)))
+        rows = graph.view(value, permuted, tuple([at[dim] for dim in sorted(at)]))
+        matrix = graph.reshape(rows, (self.rows, value.numel // self.rows))
+        shape, _ = self.layout(tuple(map(hint, value.shape)))
+        zeros = graph.constant(0.0, (shape[0] * PANEL, matrix.shape[1]), value.dtype)
+        whole = graph.like(
+            zeros, "update", [zeros, matrix], map=index_maps.coordinates(matrix.shape)
+        )
+        panel, step, row, part = index_maps.coordinates(shape)
+        return graph.view(whole, shape, (panel * PANEL + row, step * self.per_word + part))
+
 
 @dataclasses.dataclass(frozen=True)
 class WinogradPanels:
@@ -80,6 +100,9 @@ class WinogradPanels:
             taps = part.astype(np.float64, order="C").reshape(winograd.TAPS**2, -1)
             panel[:, : part.shape[-1]] = (transform @ taps).reshape(len(panel), -1)
             panel[:, part.shape[-1] :] = 0
+
+    def arranged(self, graph: Graph, value: Node) -> Node:
+        raise NotImplementedError("only NumPy transforms filters")
 
 
 def _row_major(*shape: int) -> tuple[Sizes, Order]:

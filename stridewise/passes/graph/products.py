@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.spec import Spec
-from stridewise.ir import index_maps, symbolic
+from stridewise.ir import index_maps, printer, symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Position, Shape
+from stridewise.ir.repeats import loop_of
 from stridewise.ir.symbolic import Quotient, hint
 from stridewise.passes.graph.reductions import TINY
 from stridewise.passes.graph.simplify import broadcast, view
@@ -38,6 +39,8 @@ def is_generated(node: Node) -> bool:
 def built_in(call: Node) -> tuple[object, ...]:
     """What generated code takes from a call's eager kernel. Graphs that share code share this."""
     kernel = call.attrs["kernel"]
+    if loop := loop_of(call):
+        return kernel.primitive, loop.wiring, printer.graph_text(loop.body)
     if call.callee in CONVOLUTIONS:
         return kernel.primitive, kernel.attrs["geometry"], filter_shape(call)
     if call.callee in ATTENTION:

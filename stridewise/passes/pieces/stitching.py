@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from stridewise.ir.graph import Graph, Node
-from stridewise.ir.loops import Buffer, Call, Kernel, Phase, Program, Stage
-from stridewise.ir.symbolic import Substitution, substitute
+from stridewise.ir.loops import Buffer, Call, Kernel, Program
 from stridewise.passes.pieces.cutting import Cut
 from stridewise.passes.pipeline import Pipeline, optimise
 
@@ -19,7 +16,7 @@ def stitched(graph: Graph, cut: Cut, passes: Pipeline) -> Program:
     for piece in cut.pieces:
         program = optimise(piece.excerpt.graph(), passes)
         mapping = {own: buffers[at] for own, at in zip(program.inputs, piece.takes)}
-        steps += [_with_buffers(step, mapping) for step in program.steps]
+        steps += [step.with_buffers(mapping) for step in program.steps]
         for node, at in zip(program.graph.inputs, piece.takes):
             _make_a_view(node, held[at])
             held[at] = program.graph.writes.get(node, held[at])
@@ -32,16 +29,3 @@ def _make_a_view(node: Node, source: Node) -> None:
     """Turn a piece's input into the bytes of a node from before it."""
     node.op, node.inputs = "as_strided", (source,)
     node.attrs = {"strides": node.strides, "offset": 0}
-
-
-def _with_buffers(step: Kernel | Call, mapping: Substitution) -> Kernel | Call:
-    if isinstance(step, Call):
-        return step.with_buffers({each: mapping.get(each, each) for each in step.buffers})
-
-    def moved(stage: Stage) -> Stage:
-        address, value = substitute(stage.address, mapping), stage.value.substituted(mapping)
-        buffer = mapping.get(stage.buffer, stage.buffer)
-        return dataclasses.replace(stage, buffer=buffer, address=address, value=value)
-
-    phases = [Phase(axes, tuple(map(moved, stages))) for axes, stages in step.phases]
-    return dataclasses.replace(step, phases=tuple(phases))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stridewise.ir import printer
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order, shape_text
+from stridewise.ir.repeats import Trip, nested
 from stridewise.ir.symbolic import Symbol, symbols_in
 from stridewise.passes.graph.products import built_in
 
@@ -64,7 +65,8 @@ class Structures:
 
     def symbols(self) -> list[Symbol]:
         """Those of all the nodes that it has met, by name."""
-        return sorted(symbols_in(printer.all_indices(self._examples)), key=lambda each: each.name)
+        symbols = symbols_in(printer.all_indices(nested(self._examples)))
+        return sorted([x for x in symbols if not isinstance(x, Trip)], key=lambda each: each.name)
 
     def digest(self, structure: Hashable) -> str | None:
         """The same in every process; None if names do not tell the symbols apart."""

@@ -32,6 +32,7 @@ LIST_ITEMS = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 class Runtime(NamedTuple):
     drive: Callable[[Array, Array, list[Array]], object]  # Takes the table, numbers and arrays.
     pool: Pool
+    run: int  # The address of the pool's function for one kernel.
 
 
 class MethodDefinition(ctypes.Structure):
@@ -53,11 +54,11 @@ def _start() -> Runtime:
     module = Module(host())
     define_pool(module)
     _define_drive(module)
-    library = jit.Library.of(str(module), host(), ["drive", "worker"])
+    library = jit.Library.of(str(module), host(), ["drive", "worker", "run"])
     pool = Pool(library.address("worker"))
     # Workers outlive the interpreter, so nothing that they use may ever be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
-    return Runtime(as_builtin(library, "drive"), pool)
+    return Runtime(as_builtin(library, "drive"), pool, library.address("run"))
 
 
 def as_builtin(library: jit.Library, name: str) -> Callable[..., Any]:

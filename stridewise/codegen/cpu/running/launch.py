@@ -23,7 +23,7 @@ class Launch(Resumable):
     """The native driver runs all the generated kernels between two eager ones, from a table."""
 
     def __init__(self, code: Code, binding: Binding, callees: Callees, one_by_one: bool) -> None:
-        self._code, (self._drive, self._pool) = code, runtime()
+        self._code, (self._drive, self._pool, _) = code, runtime()
         self._numbers, self._is_parallel = code.numbers(binding.sizes)
         super().__init__(code.placement, CPU, binding, callees, one_by_one)
         placement, aligned = code.placement, code.streams
