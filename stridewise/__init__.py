@@ -58,6 +58,7 @@ from stridewise.eager.core.spec import Size as Size
 from stridewise.eager.core.tensor import Tensor as Tensor
 from stridewise.eager.cuda.memory import OutOfMemoryError as OutOfMemoryError
 from stridewise.eager.functions import *
+from stridewise.eager.generated.table import use_generated_kernels as use_generated_kernels
 from stridewise.eager.ops.creation.legacy import *
 from stridewise.eager.ops.python.symbolic import (
     SymBool as SymBool,

@@ -11,6 +11,7 @@ from stridewise.nn.modules.module import Module
 if TYPE_CHECKING:
     from stridewise.capture.explain.report import Report
     from stridewise.capture.explain.stats import Stats
+    from stridewise.eager.generated.table import Kernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -99,5 +100,12 @@ def stats(compiled: Callable[..., Any]) -> Stats:
     return stats_of(compiled)
 
 
+def _generate(*operation: Any) -> Kernel | None:
+    from stridewise.capture.operations.kernels import generate
+
+    return generate(*operation)
+
+
 upcalls.compile = compile
+upcalls.generate = _generate
 upcalls.is_module = lambda value: issubclass(type(value), Module)

@@ -1,13 +1,18 @@
-"""In every test, each pass must leave valid IR, and the compiler must not give up."""
+"""In every test, each pass must leave valid IR, and the compiler must not give up.
+
+Eager mode is the compiler's oracle, so it keeps to NumPy unless a test says otherwise.
+"""
 
 import pytest
 
+import stridewise
 from stridewise.passes import pipeline
 
 pytest.register_assert_rewrite("tests.compiled")
 
 
 def pytest_configure(config):
+    stridewise.use_generated_kernels(False)
     config.addinivalue_line("filterwarnings", "error::stridewise.capture.events.CompilerWarning")
 
 

@@ -20,6 +20,7 @@ OUR_OWN = {
     "stridewise.export.build",
     "stridewise.install_as_torch",
     "stridewise.library.register_backend",
+    "stridewise.use_generated_kernels",
     "stridewise.quantization.QuantizedConv1d",
     "stridewise.quantization.QuantizedConv2d",
     "stridewise.quantization.QuantizedConv3d",

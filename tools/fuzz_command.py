@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
+import stridewise
+
 SEEDS_PER_TASK = 8
 
 
@@ -58,7 +60,8 @@ def _verdicts(check: Check, options: argparse.Namespace) -> Iterator[Verdict]:
 def _announce_and_check(check: Check, options: argparse.Namespace, seed: int) -> Verdict:
     if sys.stderr.isatty():
         print(f"seed {seed}", end="\r", file=sys.stderr)  # In case the process dies.
-    return check(options, seed)
+    with stridewise.use_generated_kernels(False):  # Eager mode is the oracle.
+        return check(options, seed)
 
 
 def _positive(text: str) -> int:

@@ -86,10 +86,11 @@ def positive(text):
 
 
 def reference(workload, inputs):
-    """The results of our eager mode in float64. The peers are held to it too, which checks it."""
+    """What our NumPy kernels give in float64. The peers are held to it too, which checks it."""
     eager = ENGINES["eager"]
     wide = [each.astype(WIDER.get(each.dtype.type, each.dtype), copy=False) for each in inputs]
-    results = eager.to_numpy(eager.bind(workload, wide, {})())
+    with eager.library.use_generated_kernels(False):
+        results = eager.to_numpy(eager.bind(workload, wide, {})())
     return [each.astype(_precision(inputs)) for each in results]
 
 

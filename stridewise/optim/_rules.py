@@ -22,6 +22,7 @@ from stridewise.eager.constructors import extract_parameters
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
+from stridewise.eager.generated.composites import Operands, may_fuse, run_fused
 from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
 
 Factors = tuple[Any, ...]
@@ -101,7 +102,17 @@ class UpdateRule(Optimizer):
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
             state = {k: view_as_real(v) if isinstance(v, Tensor) else v for k, v in state.items()}
-        self._update(param, grad, state, group, *factors)
+        if not (may_fuse(param) and self._update_fused(param, grad, state, group, factors)):
+            self._update(param, grad, state, group, *factors)
+
+    def _update_fused(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, factors: Sequence[Any]
+    ) -> bool:
+        """Run `_update` as one kernel if that is possible. It is given nothing that changes."""
+        tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
+        settings = {name: group[name] for name in self.defaults if name != "lr" and name in group}
+        arguments = type(self), param, grad, tensors, settings, Operands(factors)
+        return run_fused(_update_by, arguments, {}) is not NotImplemented
 
     def _next_factors(self, group: Group, state: State, options: Factors) -> Sequence[Any]:
         """Move the state's `_numbers` on by a step."""
@@ -123,6 +134,12 @@ class UpdateRule(Optimizer):
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
     ) -> None:
         raise NotImplementedError
+
+
+def _update_by(rule: type[UpdateRule], *arguments: Any) -> None:
+    """`_update`, by an instance without attributes, since no kernel would see them change."""
+    *others, factors = arguments
+    rule._update(object.__new__(rule), *others, *factors)
 
 
 Rule = TypeVar("Rule", bound=UpdateRule)
@@ -202,16 +219,25 @@ class SGD(UpdateRule):
         super()._set_up(params, defaults)
 
     def _step_one(self, param: Tensor, grad: Tensor, group: Group, options: Factors) -> None:
+        state = self.state[param] if group["momentum"] else {}
+        factors = effects.perform(_rate, group)
+        is_ready = not group["momentum"] or state.get("momentum_buffer") is not None
+        may = is_ready and may_fuse(param)
+        if not (may and self._update_fused(param, grad, state, group, factors)):
+            self._update(param, grad, state, group, *factors)
+
+    def _update(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
+    ) -> None:
         momentum, dampening = group["momentum"], group["dampening"]
         if momentum:
-            velocity = self.state[param].get("momentum_buffer")
+            velocity = state.get("momentum_buffer")
             if velocity is None:
-                velocity = self.state[param]["momentum_buffer"] = grad.clone()
+                velocity = state["momentum_buffer"] = grad.clone()
             else:
                 velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
             grad = grad + velocity * momentum if group["nesterov"] else velocity
-        (lr,) = effects.perform(_rate, group)
-        param.sub_(grad * lr)
+        param.sub_(grad * factors[0])
 
 
 class WithBetas(UpdateRule):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,37 +80,39 @@ class Match(NamedTuple):
         return Binding(self.sizes, [np.array(cast_number(*each)) for each in self.numbers])
 
 
+def with_symbols(
+    model: Graph, fitted: Mapping[Node, tuple[Shape, dict[str, Any]]], varying: set[Node]
+) -> Graph:
+    """Each of the `varying` constants in it, or in a body in it, becomes one more input."""
+    graph = Graph()
+    copies = {x: graph.input(fitted[x][0], x.dtype, x.order) for x in model.inputs}
+    given = {x: graph.input((), x.dtype) for x in literals(model) if x in varying}
+    for node in [each for each in model.nodes if each not in copies]:
+        graph.source, inputs = node.source, [copies[each] for each in node.inputs]
+        op, (shape, attrs) = node.op, fitted[node]
+        if node in given:
+            op, inputs, attrs = "convert", [graph.view(given[node], shape, ())], {}
+        elif loop := open_loop(node):
+            inputs += [given[each] for each in literals(loop.body) if each in varying]
+            loop = dataclasses.replace(loop, body=with_symbols(loop.body, fitted, varying))
+            attrs = {"kernel": dataclasses.replace(attrs["kernel"], attrs={"loop": loop})}
+        copies[node] = add_resized(graph, op, inputs, shape, node.dtype, node.order, attrs)
+    graph.outputs = [(copies[node], order) for node, order in model.outputs]
+    graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+    return graph
+
+
 class Template:
     """A graph with symbols, fitted to graphs of one structure. The last is the most typical."""
 
     def __init__(self, graphs: Sequence[Graph], all_sizes_vary: bool = False) -> None:
-        model, self._fit = graphs[-1], OpenFit(graphs, all_sizes_vary)
-        self._symbols, fitted = self._fit.symbols, self._fit.nodes
+        model, fit = graphs[-1], OpenFit(graphs, all_sizes_vary)
+        self._symbols, fitted = fit.symbols, fit.nodes
         self._integers = [x for node in nested(model.nodes) for x in _integers(*fitted[node])]
         # As text, which tells 0.0 from -0.0.
         texts = zip(*[[repr(node.number) for node in literals(graph)] for graph in graphs])
         self._constants = [each[0] if len(set(each)) == 1 else None for each in texts]
-        self.graph = self._with_symbols(model, set(self._varying(literals(model))))
-        del self._fit
-
-    def _with_symbols(self, model: Graph, varying: set[Node]) -> Graph:
-        """Each of the `varying` constants in it, or in a body in it, becomes one more input."""
-        graph, fitted = Graph(), self._fit.nodes
-        copies = {x: graph.input(fitted[x][0], x.dtype, x.order) for x in model.inputs}
-        given = {x: graph.input((), x.dtype) for x in literals(model) if x in varying}
-        for node in [each for each in model.nodes if each not in copies]:
-            graph.source, inputs = node.source, [copies[each] for each in node.inputs]
-            op, (shape, attrs) = node.op, fitted[node]
-            if node in given:
-                op, inputs, attrs = "convert", [graph.view(given[node], shape, ())], {}
-            elif loop := open_loop(node):
-                inputs += [given[each] for each in literals(loop.body) if each in varying]
-                loop = dataclasses.replace(loop, body=self._with_symbols(loop.body, varying))
-                attrs = {"kernel": dataclasses.replace(attrs["kernel"], attrs={"loop": loop})}
-            copies[node] = add_resized(graph, op, inputs, shape, node.dtype, node.order, attrs)
-        graph.outputs = [(copies[node], order) for node, order in model.outputs]
-        graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
-        return graph
+        self.graph = with_symbols(model, fitted, set(self._varying(literals(model))))
 
     def match(self, graph: Graph) -> Match | None:
         """What makes this template into a graph of its structure; None if nothing does."""

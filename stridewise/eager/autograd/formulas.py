@@ -22,7 +22,7 @@ from stridewise.eager.autograd import history
 from stridewise.eager.autograd.history import gradient_edge, set_producer
 from stridewise.eager.autograd.nodes import Edge, Gradients, Node, Sums
 from stridewise.eager.autograd.saved import SavedTensor, freed_error, save
-from stridewise.eager.autograd.sums import GradientSum, gradient_layout
+from stridewise.eager.autograd.sums import GradientSum, conform, gradient_layout
 from stridewise.eager.core import layout
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.primitive import HANDLERS, Attrs, Formula, Primitive, View, specs_of
@@ -30,6 +30,8 @@ from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import AUTOGRAD
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import WRITE
+from stridewise.eager.generated import composites
+from stridewise.eager.generated.primitives import has_generated_code
 
 
 class Rule(NamedTuple):
@@ -61,6 +63,24 @@ class Derivation:
         self.without_formula = [
             at for at, is_tracked in enumerate(tracked) if is_tracked and at not in differentiable
         ]
+        self.is_fusible = has_generated_code(primitive)
+
+    def answers(self, needed: Sequence[bool], arguments: dict[str, Any]) -> list[Tensor | None]:
+        answers: list[Tensor | None] = [None] * len(needed)
+        for formula, parameters, served, is_joint in self.rules:
+            wanted = [position for position in served if needed[position]]
+            if not wanted:
+                continue
+            given = {name: arguments[name] for name in parameters if name != "position"}
+            if is_joint:
+                for position, answer in zip(served, formula(**given)):
+                    answers[position] = answer
+                continue
+            for position in wanted:
+                if "position" in parameters:
+                    given["position"] = position - served[0]
+                answers[position] = formula(**given)
+        return answers
 
     def _positions(self, names: Iterable[str], count: int) -> list[int]:
         places = [self.places[name] for name in names if name in self.places]
@@ -69,6 +89,14 @@ class Derivation:
 
 
 derivation_of = functools.lru_cache(maxsize=1024)(Derivation)
+
+
+def _conformed_answers(
+    derivation: Derivation, needed: Sequence[bool], given: dict[str, Any], specs: Sequence[Any]
+) -> Gradients:
+    """With the sums over what was broadcast, which would each be one more pass."""
+    answers = zip(derivation.answers(needed, given), needed, specs)
+    return [conform(x, spec) if wanted and x is not None else None for x, wanted, spec in answers]
 
 
 class PrimitiveBackward(Node):
@@ -116,23 +144,30 @@ class PrimitiveBackward(Node):
     def apply(self, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         if self.operands is None:
             raise freed_error(self)
-        answers: list[Tensor | None] = [None] * len(self.edges)
-        for formula, parameters, served, is_joint in self.derivation.rules:
-            wanted = [position for position in served if needed[position]]
-            if not wanted:
-                continue
-            given = {
-                name: self._argument(name, gradients) for name in parameters if name != "position"
-            }
-            if is_joint:
-                for position, answer in zip(served, formula(**given)):
-                    answers[position] = answer
-                continue
-            for position in wanted:
-                if "position" in parameters:
-                    given["position"] = position - served[0]
-                answers[position] = formula(**given)
-        return answers
+        given = self._arguments(gradients, needed)
+        if self.derivation.is_fusible and self._may_fuse(gradients):
+            arguments = self.derivation, tuple(needed), given, self.specs
+            fused: Gradients = composites.run_fused(_conformed_answers, arguments, {})
+            if fused is not NotImplemented:
+                return fused
+        return self.derivation.answers(needed, given)
+
+    def _may_fuse(self, gradients: Gradients) -> bool:
+        assert self.operands is not None
+        if not composites.may_fuse(*gradients, *self.specs):
+            return False
+        # The number in `x * t` may differ at each call, and each value would be traced anew.
+        saves_numbers = any(isinstance(self.specs[at], type) for at in self.operands)
+        return not (saves_numbers and self.primitive.lowers_to)
+
+    def _arguments(self, gradients: Gradients, needed: Sequence[bool]) -> dict[str, Any]:
+        given = {}
+        for _, parameters, served, _ in self.derivation.rules:
+            if any(map(needed.__getitem__, served)):
+                for name in parameters:
+                    if name not in given and name != "position":
+                        given[name] = self._argument(name, gradients)
+        return given
 
     def _argument(self, name: str, gradients: Gradients) -> Any:
         derivation = self.derivation

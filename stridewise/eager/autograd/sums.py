@@ -31,7 +31,7 @@ class GradientSum:
 
     def add(self, gradient: Tensor) -> None:
         if gradient._spec is not self.spec:
-            gradient = _conform(gradient, self.spec)
+            gradient = conform(gradient, self.spec)
         if self.value is None:
             self.value = gradient
         elif _is_plain_eager() and self.spec.numel >= IN_PLACE_ELEMENTS and self._reclaim():
@@ -99,7 +99,7 @@ def _is_plain_eager() -> bool:
     return not local.state.allowed & AUTOGRAD and local.state.recorder is None
 
 
-def _conform(gradient: Tensor, spec: Spec) -> Tensor:
+def conform(gradient: Tensor, spec: Spec) -> Tensor:
     """Undo the broadcasting and promotion that the forward operation did."""
     if gradient._spec.shape != spec.shape:
         gradient = gradient.sum_to_size(spec.shape)

@@ -41,6 +41,7 @@ from stridewise.eager.core.writes import (
     update_directly,
     write,
 )
+from stridewise.eager.generated import composites
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -152,6 +153,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
     as_number = _as_difference_term if name in SUBTRACTIONS else _as_plain_number
     spellings = {} if name in WITH_AXIS else NUMPY_SPELLINGS
+    is_fusible = name in composites.OPERATORS
 
     @functools.wraps(body)
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -165,6 +167,10 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
                 ):
                     break
             else:
+                if is_fusible and composites.may_fuse(*args):
+                    result = composites.run_fused(body, args, kwargs)
+                    if result is not NotImplemented:
+                        return result
                 if not kwargs:
                     return body(*args)
                 if SPECIAL_KEYWORDS.isdisjoint(kwargs):

@@ -128,7 +128,6 @@ class Elementwise(Primitive):
         return self.kernel(xp, *prepared, **attrs)
 
     def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
-        """A kernel that writes into its first operand, if one exists for these operands."""
         if self._plain_result(tuple(specs)):
             return lambda xp, target, *rest: self._ufunc(target, *rest, out=target)
         if not (isinstance(self.kernel, Ufunc) and self._needs_no_conversion(specs)):
@@ -182,13 +181,14 @@ class Elementwise(Primitive):
             return self._ready[specs]
         except KeyError:
             pass
-        result: Spec = self.infer(specs, {})
+        result, is_large = self.plan(specs, {})
         tensors = [spec for spec in specs if isinstance(spec, Spec)]
         is_plain = (
             isinstance(self._ufunc, np.ufunc)
             and self._needs_no_conversion(specs)
             and result.is_contiguous
             and result.device is CPU
+            and not is_large
             and result.numel < 1 << 28  # The long way reports a failed allocation properly.
             and not self.positions_to_check(specs)
             and tensors

@@ -18,7 +18,8 @@ from stridewise.eager.core.dtypes import NUMBER_KINDS
 from stridewise.eager.core.spec import OperandSpec, Spec, common_device, make_spec
 from stridewise.eager.core.state import AUTOGRAD, CAPTURE, TRANSFORM, local
 from stridewise.eager.core.tensor import Tensor, own
-from stridewise.eager.runtime.backends import Backend, backend_of
+from stridewise.eager.generated import primitives as generated
+from stridewise.eager.runtime.backends import HOST, Backend, backend_of
 from stridewise.eager.runtime.limits import check_dtypes
 from stridewise.eager.runtime.memory import Array
 
@@ -88,6 +89,7 @@ class Primitive:
         self.lowers_to, self.batching = lowers_to, batching
         self.check, self.checked, self.may_fail, self.bounds = check, checked, may_fail, bounds
         self._results: dict[tuple[Any, ...], Any] = {}
+        self._plans: dict[tuple[Any, ...], tuple[Any, bool]] = {}
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
@@ -135,16 +137,31 @@ class Primitive:
             self._results[key] = result
         return result
 
+    def plan(self, specs: Sequence[OperandSpec], attrs: Attrs) -> tuple[Any, bool]:
+        """What `infer` says, and whether the call is large enough for a generated kernel."""
+        key = (dtypes._default, *specs, *attrs.items())
+        plan = self._plans.get(key)
+        if plan is None:
+            result = self.infer(specs, attrs)
+            if len(self._plans) >= CACHED_RULES:
+                self._plans.clear()
+            plan = self._plans[key] = result, generated.is_large(self, specs, result)
+        return plan
+
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Any:
         """Run the kernel on the backend of the result's device."""
         specs = specs_of(operands)
         if self.rule is None:
             return self._execute_without_rule(specs, operands, attrs)
-        result = self.infer(specs, attrs)
+        result, is_large = self.plan(specs, attrs)
         device = result.device if type(result) is Spec else result[0].device
         if device is META:
             return map_results(lambda spec: own(None, spec), result)
         arrays = arrays_of(operands)
+        if is_large and (kernel := generated.kernel_for(as_it_is, self, specs, attrs, arrays)):
+            if self.check is not None:
+                local.state.quietly(self.check_values, HOST, specs, arrays, attrs)
+            return kernel.returned(kernel(arrays), operands)
         computed = local.state.quietly(self.run, backend_of(device), specs, arrays, attrs, result)
         return own(computed, result) if type(result) is Spec else tuple(map(own, computed, result))
 
@@ -174,6 +191,10 @@ class Primitive:
     ) -> Any:
         """Call the kernel. Subclasses prepare its arguments."""
         return self.kernel(xp, *arrays, **attrs)
+
+    def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
+        """A kernel that writes into its first operand, if one exists for these operands."""
+        return self.update
 
     def check_values(
         self, backend: Backend, specs: Sequence[OperandSpec], arrays: Sequence[Array], attrs: Attrs
@@ -258,6 +279,10 @@ class View(Primitive):
 
     def _check_result(self, result: Any) -> None:
         """A view of any size costs nothing."""
+
+
+def as_it_is(primitive: Primitive, attrs: Attrs, *operands: Any) -> Any:
+    return primitive(*operands, **attrs)
 
 
 def specs_of(operands: Sequence[Any]) -> list[OperandSpec]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.eager.autograd.history import inherit_producer
@@ -11,12 +11,12 @@ from stridewise.eager.capturing.reasons import Reason, used_elsewhere
 from stridewise.eager.core import layout
 from stridewise.eager.core.devices import META
 from stridewise.eager.core.dtypes import Number, cast_number, castable, check_fits
-from stridewise.eager.core.elementwise import Elementwise
-from stridewise.eager.core.primitive import Attrs, Primitive, arrays_of, specs_of
+from stridewise.eager.core.primitive import Attrs, Primitive, arrays_of, as_it_is, specs_of
 from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.core.state import PROFILE, local, recording
 from stridewise.eager.core.storage import ACTIVE_RECORDERS
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.generated import primitives as generated
 from stridewise.eager.runtime import profiling
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.derived import refuse_change_of_derived
@@ -30,14 +30,21 @@ class Write(Primitive):
 
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
         target: Tensor = operands[0]
-        self.infer(specs_of(operands), attrs)
-        if target._spec.device is not META:
-            _finish_deferred_uses(target)
+        specs = specs_of(operands)
+        _, is_large = self.plan(specs, attrs)
+        if target._spec.device is META:
+            return target
+        begin_write(target)
+        arrays = arrays_of(operands)
+        is_large = is_large and target._spec.is_dense and type(specs[1]) is Spec
+        if is_large and (launch := generated.kernel_for(as_it_is, self, specs, attrs, arrays)):
+            launch(arrays)
+        else:
             backend = backend_of(target.device)
             kernel = backend.in_place(self, (), self.kernel)
-            local.state.quietly(kernel, backend.xp, *arrays_of(operands), target.dtype)
-            if target._storage.dependents:
-                target._storage.expire_dependents()
+            local.state.quietly(kernel, backend.xp, *arrays, target.dtype)
+        if target._storage.dependents:
+            target._storage.expire_dependents()
         return target
 
 
@@ -83,18 +90,19 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
     if keys & state.allowed & ~PROFILE or target._spec.device is META:
         return False
     specs = specs_of(operands)
-    result = primitive.infer(specs, attrs)
-    kernel = (
-        primitive.update_kernel(specs) if isinstance(primitive, Elementwise) else primitive.update
-    )
-    if kernel is None or (result.shape, result.dtype) != (target._spec.shape, target.dtype):
+    spec, (result, is_large) = target._spec, primitive.plan(specs, attrs)
+    if result.shape != spec.shape or result.dtype is not spec.dtype:
         return False
-    backend = backend_of(target.device)
-    if (kernel := backend.in_place(primitive, specs, kernel)) is None:
-        return False
+    backend = backend_of(spec.device)
+    kernel = _generated_update(primitive, operands, attrs) if is_large and spec.is_dense else None
+    if kernel is None:
+        kernel = primitive.update_kernel(specs)
+        if kernel is None or (kernel := backend.in_place(primitive, specs, kernel)) is None:
+            return False
     _refuse_read_only(target)
-    WRITE.infer((target._spec, result), {})
-    _finish_deferred_uses(target)
+    if not spec.is_dense:
+        WRITE.infer((spec, result), {})
+    begin_write(target)
     arrays = arrays_of(operands)
     if primitive.check is not None:
         primitive.check_values(backend, specs, arrays, attrs)
@@ -103,10 +111,21 @@ def update_directly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs)
             state.quietly(kernel, backend.xp, *arrays, **attrs)
     else:
         state.quietly(kernel, backend.xp, *arrays, **attrs)
-    if target._storage.dependents:
-        target._storage.expire_dependents()
-    target._write_counter()[0] += 1
+    end_write(target, 1)
     return True
+
+
+def _generated_update(
+    primitive: Primitive, operands: Sequence[Any], attrs: Attrs
+) -> Callable[..., Any] | None:
+    """A generated kernel, in the form of a primitive's `update`."""
+    specs, arrays = specs_of(operands), arrays_of(operands)
+    launch = generated.kernel_for(_in_place, primitive, specs, attrs, arrays)
+    return launch and (lambda xp, *arrays, **attrs: launch(arrays))
+
+
+def _in_place(primitive: Primitive, attrs: Attrs, *operands: Any) -> Tensor:
+    return WRITE(operands[0], primitive(*operands, **attrs))
 
 
 def update(primitive: Primitive, target: Tensor, *operands: Any, **attrs: Any) -> Tensor:
@@ -169,13 +188,25 @@ def _refuse_expanded(target: Spec) -> None:
         )
 
 
-def _refuse_read_only(target: Tensor) -> None:
+def is_read_only(target: Tensor) -> bool:
     sharing = target._storage.sharing
-    if sharing is not None and sharing.read_only:
+    return sharing is not None and sharing.read_only
+
+
+def _refuse_read_only(target: Tensor) -> None:
+    if is_read_only(target):
         refuse_change_of_derived(target)
         raise RuntimeError("this tensor shares the memory of a read-only array; clone() it first")
 
 
-def _finish_deferred_uses(target: Tensor) -> None:
+def begin_write(target: Tensor) -> None:
+    """Finish the deferred uses of the old values."""
     if ACTIVE_RECORDERS or target._storage.readers or target._storage.dependents:
         target._storage.settle_readers(used_elsewhere("a tensor is written outside the graph"))
+
+
+def end_write(target: Tensor, count: int) -> None:
+    """A kernel has done what counts as so many writes."""
+    if target._storage.dependents:
+        target._storage.expire_dependents()
+    target._write_counter()[0] += count

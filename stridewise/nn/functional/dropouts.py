@@ -7,7 +7,7 @@ import warnings
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.hints import Sequence, Tensor
-from stridewise.eager.ops.creation.random import random_bits
+from stridewise.eager.ops.creation.random import bits_reach
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from stridewise.nn.functional.arguments import apply, require_spatial
@@ -34,7 +34,7 @@ def _drop(
         return apply(lambda x: x * x.new_zeros(()), input, inplace)
     if input.dtype.kind < Kind.FLOAT:
         raise RuntimeError(f"dropout needs a floating-point input, but got {input.dtype.name}")
-    kept = random_bits(input._spec.new(shape), None) >= round(p * 2**32)
+    kept = bits_reach(round(p * 2**32), input._spec.new(shape), None)
 
     def formula(x: Tensor) -> Tensor:
         if not alpha:

@@ -14,6 +14,7 @@ from stridewise.eager.core.layout import integers
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.writes import write
+from stridewise.eager.generated.composites import fused
 from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
 from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.ops.creation.factories import (
@@ -51,6 +52,13 @@ def random_bits(spec: Spec, generator: Generator | None) -> Tensor:
     return RANDOM_BITS(*position, like=like)
 
 
+@fused
+def bits_reach(least: int, spec: Spec, generator: Generator | None) -> Tensor:
+    """Whether each element's random bits, as a number, are at least so much."""
+    return random_bits(spec, generator) >= least
+
+
+@fused
 def _wide_bits(spec: Spec, generator: Generator | None, count: int) -> Tensor:
     """More than 32 random bits for each element."""
     high, low = random_bits(spec, generator), random_bits(spec, generator)
@@ -71,6 +79,7 @@ def _complex_from(sampler: Sampler, spec: Spec, generator: Generator | None) -> 
     return sampler(spec.new((*spec.shape, 2), spec.dtype.to_real()), generator)._view_as_complex()
 
 
+@fused
 def unit_uniform(spec: Spec, generator: Generator | None) -> Tensor:
     """Uniform in [0, 1): as many random bits as the dtype holds, so that none rounds up to 1."""
     if spec.dtype.is_complex:
@@ -83,11 +92,13 @@ def unit_uniform(spec: Spec, generator: Generator | None) -> Tensor:
     return (random_bits(spec, generator) >> (32 - digits)).int().to(spec.dtype) * 2.0**-digits
 
 
+@fused
 def open_uniform(spec: Spec, generator: Generator | None) -> Tensor:
     """Uniform in (0, 1), as float64: safe to take the logarithm of."""
     return (random_bits(spec, generator).double() + 0.5) * 2.0**-32
 
 
+@fused
 def unit_normal(spec: Spec, generator: Generator | None) -> Tensor:
     """Box and Muller's transform, in float64 so that eager and compiled code round alike."""
     if spec.dtype.is_complex:
@@ -99,6 +110,7 @@ def unit_normal(spec: Spec, generator: Generator | None) -> Tensor:
     return (radius * angle.sin()).to(spec.dtype)
 
 
+@fused
 def _integers_between(low: int, high: int, spec: Spec, generator: Generator | None) -> Tensor:
     low, high = as_index(low), as_index(high)
     least, greatest = _limits(spec.dtype)

@@ -1,0 +1,1 @@
+"""Single operations as generated kernels, for eager mode. See `eager.generated`."""
