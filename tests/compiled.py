@@ -23,6 +23,11 @@ def leaf(*shape, seed=0):
     return noise(*shape, seed=seed, dtype=torch.float64).requires_grad_()
 
 
+def via_eager_kernel(x):
+    """The same floats, by way of a kernel that graphs have to call."""
+    return torch.ldexp(*x.frexp())
+
+
 def repeated(function, *args, **kwargs):
     """Enough equal calls for the last to take the quickest way that there is."""
     return [function(*args, **kwargs) for _ in range(4)]

@@ -21,7 +21,7 @@ from stridewise.eager.runtime.memory import Array
 from stridewise.export import _sharing, _sizes, _trees
 from stridewise.export._contents import Case, Check, Contents, Input, Operation, Weight
 from stridewise.export._verification import LARGEST, Invalid, verify
-from stridewise.export._vocabulary import DECODERS, DTYPES, FORMS
+from stridewise.export._vocabulary import DTYPES, FORMS, SINCE
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Order, Shape
 from stridewise.ir.symbolic import Atom, Index, Quotient, Symbol
@@ -29,8 +29,8 @@ from stridewise.serialization import container
 from stridewise.serialization.storages import MOST_DIMENSIONS, CorruptFile, blaming, place, view_of
 
 FORMAT = "stridewise.export"
-# A file has the first that will do: weights that share memory need 2, and quantized ones 3.
-VERSIONS = ("1", "2", "3")
+# A file has the first that will do: weights that share memory need 2, and see `SINCE`.
+VERSIONS = ("1", "2", "3", "4")
 WEIGHT_KINDS = ("parameter", "buffer", "constant")
 T = TypeVar("T")
 
@@ -54,10 +54,10 @@ def write(contents: Contents, extra_files: Mapping[str, str], file: IO[bytes]) -
         name: tensors[name].contiguous()._read("save() needs the values of a weight")
         for name in _entry_names(document)
     }
-    is_quantized = any(x.op in DECODERS for case in contents.cases for x in case.operations)
+    needed = [SINCE.get(x.op, 1) for case in contents.cases for x in case.operations]
     metadata = {
         "format": FORMAT,
-        "version": VERSIONS[2 if is_quantized else bool(views)],
+        "version": str(max([2 if views else 1, *needed])),
         "program": text,
     }
     metadata["checksum"] = checksum(text, arrays.values())
@@ -243,13 +243,13 @@ class _Reader:
             self.region[Symbol(dim["name"], example, least, most)] = range(least, most + 1)
         self.symbols = {symbol.name: symbol for symbol in self.region}
         self.attrs: dict[str, Callable[[Any], Any]] = {
-            **dict.fromkeys(("number", "groups", "group", "per_word"), _count),
+            **dict.fromkeys(("number", "dim", "groups", "group", "per_word"), _count),
             "least": lambda number: _of(int, number),
             **dict.fromkeys(("dims", "stride", "padding", "dilation"), _counts),
             **dict.fromkeys(("size", "offset"), self.size),
             "strides": self.sizes,
             "name": lambda name: _of(str, name),
-            **dict.fromkeys(("accumulate", "causal"), lambda flag: _of(bool, flag)),
+            **dict.fromkeys(("accumulate", "causal", "descending"), lambda flag: _of(bool, flag)),
             **dict.fromkeys(("scale", "fill"), lambda number: _of(float, number)),
             "value": lambda value: value,
         }

@@ -11,13 +11,15 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.primitive import PRIMITIVES
 from stridewise.eager.ops.neural.convolution import Geometry
 from stridewise.export._contents import Case, Operation
-from stridewise.export._vocabulary import CONVOLUTIONS, FORMS, PRODUCTS
+from stridewise.export._vocabulary import CALLS, CONVOLUTIONS, FORMS
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.fitting import add_resized
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.symbolic import Index
 
 Resolver = Callable[[Index], Index]  # From a stored size to a number, or to other symbols.
+# These attributes are not stored, since the shape tells them.
+POSITION_COUNTS = {"ranked": "count", "true_positions": "size"}
 
 
 def operation_of(node: Node, places: dict[Node, int]) -> Operation:
@@ -77,8 +79,8 @@ def _add(graph: Graph, operation: Operation, inputs: list[Node], resolve: Resolv
         return graph.add(op, (), shape, dtype, order, unique=True, **attrs)
     if op == "size":
         node = _filled_with_size(graph, resolve(attrs["size"]), shape)
-    elif op in PRODUCTS:
-        node = _product(graph, operation, inputs, shape)
+    elif op in CALLS:
+        node = _call(graph, operation, inputs, shape)
     else:
         if "strides" in attrs:
             strides = tuple(map(resolve, attrs["strides"]))
@@ -95,9 +97,7 @@ def _filled_with_size(graph: Graph, size: Index, shape: tuple[Index, ...]) -> No
     return graph.add("iota", (), shape, dtypes.int64, index=size)
 
 
-def _product(
-    graph: Graph, operation: Operation, inputs: list[Node], shape: tuple[Index, ...]
-) -> Node:
+def _call(graph: Graph, operation: Operation, inputs: list[Node], shape: tuple[Index, ...]) -> Node:
     """The result has the layout that today's rule gives it, which need not be the stored one."""
     primitive, specs = PRIMITIVES[operation.op], tuple(map(spec_of, inputs))
     attrs: dict[str, Any] = operation.attrs
@@ -105,6 +105,8 @@ def _product(
         attrs = {"geometry": Geometry(**attrs)}
         if operation.op != "convolution":
             attrs["shape"] = tuple(map(symbolic.hint, shape))
+    elif count := POSITION_COUNTS.get(operation.op):
+        attrs = {**attrs, count: symbolic.hint(shape[attrs.get("dim", 0)])}
     inferred = primitive.infer(specs, attrs)
     several = isinstance(inferred, tuple)
     spec, *others = inferred if several else (inferred,)

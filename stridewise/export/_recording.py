@@ -24,7 +24,7 @@ from stridewise.eager.ops.shared.validation import WITHIN, Range
 from stridewise.eager.runtime.profiling import operator_calls
 from stridewise.export._contents import ERRORS
 from stridewise.export._errors import ExportError
-from stridewise.export._vocabulary import PRODUCTS
+from stridewise.export._vocabulary import CALLS
 
 
 class RecordedCheck(NamedTuple):
@@ -99,7 +99,7 @@ class StrictRecorder(AdmittingTracer):
         if step.device is not CPU or admission.crosses_devices(step):
             raise RunsEagerly("only CPU tensors can be exported")
         assert step.primitive is not None
-        if is_called(step) and (has_complex(step) or step.primitive.name not in PRODUCTS):
+        if is_called(step) and (has_complex(step) or step.primitive.name not in CALLS):
             raise RunsEagerly("there is no generated code for it")
 
     def _refuse_eager(self, primitive: Primitive, reason: str) -> NoReturn:

@@ -18,8 +18,11 @@ from stridewise.export._vocabulary import (
     DECODERS,
     ELEMENTWISE,
     FORMS,
+    POSITIONS,
     PRODUCTS,
     REDUCTIONS,
+    SCANS,
+    SCATTERS,
 )
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.index_maps import Shape
@@ -27,6 +30,12 @@ from stridewise.ir.ops import INSTRUCTIONS
 from stridewise.ir.symbolic import Index, Symbol
 
 LARGEST = 1 << 52  # No size, stride or count of elements exceeds this, so no address overflows.
+FAMILIES = {
+    "reduction": REDUCTIONS,
+    "scan": SCANS,
+    "scatter": SCATTERS,
+    "convolution": CONVOLUTIONS,
+}
 
 
 class Invalid(Exception):
@@ -159,8 +168,9 @@ class CaseVerifier:
             self._elementwise(operation, inputs)
             return
         dtype = dtypes.float32 if op in DECODERS else inputs[0].dtype if inputs else operation.dtype
+        dtype = dtypes.int64 if op in POSITIONS else dtype
         _require(operation.dtype is dtype, "it has the wrong dtype")
-        name = "reduction" if op in REDUCTIONS else "convolution" if op in CONVOLUTIONS else op
+        name = next((name for name, members in FAMILIES.items() if op in members), op)
         getattr(self, f"_{name}")(operation, *inputs)
 
     def _input(self, operation: Operation) -> None:
@@ -206,6 +216,24 @@ class CaseVerifier:
         _require(len(set(dims) & set(range(len(source.shape)))) == len(dims), "bad dims")
         kept = tuple([1 if dim in dims else size for dim, size in enumerate(source.shape)])
         _require(operation.shape == kept, "wrong shape")
+
+    def _scan(self, operation: Operation, *inputs: Operation) -> None:
+        _require(operation.attrs["dim"] in operation.order, "bad dim")
+        types = {(each.shape, each.dtype) for each in (operation, *inputs)}
+        _require(len(types) == 1, "its shapes or dtypes differ")
+
+    def _ranked(self, operation: Operation, source: Operation, start: Operation) -> None:
+        """The first rank is data, which kernels clamp."""
+        dim, shape = operation.attrs["dim"], operation.shape
+        _require(dim < len(shape) == len(source.shape), "bad dim")
+        _require(
+            (*shape[:dim], source.shape[dim], *shape[dim + 1 :]) == source.shape, "wrong shape"
+        )
+        self._nonnegative(source.shape[dim] - shape[dim], "it ranks more elements than there are")
+        _require((start.shape, start.dtype) == ((), dtypes.int64), "its first rank is no int64")
+
+    def _true_positions(self, operation: Operation, mask: Operation) -> None:
+        _require(len(operation.shape) == len(mask.shape) == 1, "it needs vectors")
 
     def _as_strided(self, operation: Operation, source: Operation) -> None:
         self._inside(operation, operation.shape, source)

@@ -41,17 +41,31 @@ GEOMETRY = ("stride", "padding", "dilation", "groups")
 CONVOLUTIONS = _forms(
     "convolution convolution_input_gradient convolution_weight_gradient", 2, NUMBERS, *GEOMETRY
 )
-# These are calls in the IR.
 PRODUCTS = {
     **_forms("matmul", 2, NUMBERS),
     **CONVOLUTIONS,
     "attention": Form(range(3, 5), FLOATS, ("scale", "causal", "fill")),
 }
-# Quantized tensors: see `eager.ops.algebra.packed`. Only files of version 3 have them.
+# Quantized tensors: see `eager.ops.algebra.packed`.
 DECODERS = {
     **_forms("unpack", 2, (dtypes.uint8,), "per_word", "group"),
     **_forms("dequantize", 3, (dtypes.int8,), "group", "least"),
 }
+SCANS = {
+    **_forms("cumsum cumprod cummax cummin", 1, COMPUTED, "dim"),
+    **_forms("recurrence", 2, FLOATS, "dim"),
+}
+SCATTERS = dict.fromkeys(
+    ("scatter_prod", "scatter_amax", "scatter_amin"),
+    Form(range(3, 67), BOOLS + NUMBERS, ("accumulate",)),
+)
+POSITIONS = {
+    **_forms("ranked", 2, BOOLS + NUMBERS, "dim", "descending"),
+    **_forms("true_positions", 1, BOOLS),
+}
+CALLS = {**PRODUCTS, **POSITIONS}  # These are calls in the IR.
+# The version of the format that first has each operation, if that is not 1.
+SINCE = {**dict.fromkeys(DECODERS, 3), **dict.fromkeys([*SCANS, *SCATTERS, *POSITIONS], 4)}
 FORMS = {
     **_forms("input", 0, STORED, "number"),
     **_forms("weight", 0, STORED, "name"),
@@ -64,6 +78,8 @@ FORMS = {
     "scatter": Form(range(3, 67), STORED, ("accumulate",)),
     **ELEMENTWISE,
     **REDUCTIONS,
-    **PRODUCTS,
+    **SCANS,
+    **SCATTERS,
+    **CALLS,
     **DECODERS,
 }

@@ -44,7 +44,9 @@ class Call:
     def repeated(self) -> list[Tensor]:
         """The operands, with each that has no batch repeated to look like one."""
         return [
-            operand if has_batch else operand.expand(self.size, *operand.shape)
+            operand.expand(self.size, *operand.shape)
+            if isinstance(operand, Tensor) and not has_batch
+            else operand
             for operand, has_batch in zip(self.operands, self.batched)
         ]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,8 @@ class Estimator:
         with np.errstate(all="ignore"):
             if operation.kind is Kind.REDUCTION:
                 return self._reduction(node, inputs[0])
+            if operation.kind is Kind.SCAN:
+                return self._scan(node, inputs)
             if operation.kind is Kind.PRODUCT:
                 return self.product(node, *inputs)
             if (count := operation.indices_from) is not None:
@@ -119,8 +122,7 @@ class Estimator:
         def reduced(op: str, array: Array) -> Array:
             return self._in_float64(dataclasses.replace(node, op=op), [array])
 
-        only_chooses = OPERATIONS[node.operation.combiner].accuracy is Accuracy.EXACT
-        if only_chooses or not node.dtype.is_floating_point:
+        if not _rounds(node, node.operation.combiner):
             value = self._interpreter.run(node, [source.value])
             return _estimate(value, reduced("amax", source.bound))
         exact = reduced(node.op, source.value.astype(np.float64))
@@ -137,17 +139,52 @@ class Estimator:
             may_leave_range = reduced("sum", exponents) > -math.log(limits.tiny)
         return _estimate(exact.astype(node.dtype.numpy), np.where(may_leave_range, UNKNOWN, bound))
 
+    def _scan(self, node: Node, inputs: list[Estimate]) -> Estimate:
+        def scanned(op: str, *arrays: Array) -> Array:
+            return self._in_float64(dataclasses.replace(node, op=op), list(arrays))
+
+        if not _rounds(node, node.operation.combiner):
+            value = self._interpreter.run(node, [each.value for each in inputs])
+            return _estimate(value, scanned("cummax", inputs[0].bound))
+        exact = scanned(node.op, *[each.value.astype(np.float64) for each in inputs])
+        size = scanned(node.op, *[_magnitude(each.value) for each in inputs])
+        most = scanned(node.op, *[_magnitude(each.value) + each.bound for each in inputs])
+        limits, steps = dtypes.finfo(node.dtype), 4 * exact.shape[node.attrs["dim"]]
+        error = 2 * limits.eps + steps * dtypes.finfo(dtypes.float64).eps  # It runs in float64.
+        bound = np.where(most > limits.max, UNKNOWN, most - size + error * (most + limits.tiny))
+        return _estimate(exact.astype(node.dtype.numpy), bound)
+
     def _indexed(self, node: Node, data: list[Estimate], positions: list[Estimate]) -> Estimate:
         indices = [each.value for each in positions]
         if any(each.bound.any() for each in positions):
             return self.unknown(node)
         value = self._interpreter.run(node, [*[each.value for each in data], *indices])
-        bound = self._in_float64(node, [*[each.bound for each in data], *indices])
-        if node.attrs.get("accumulate") and node.dtype.is_floating_point:
-            terms = self._in_float64(node, [*[np.ones(x.value.shape) for x in data], *indices])
-            total = self._in_float64(node, [*[_magnitude(x.value) for x in data], *indices])
-            bound = bound + (terms - 1) * dtypes.finfo(node.dtype).eps * total
+
+        def moved(op: str, measure: Callable[[Estimate], Array]) -> Array:
+            operands = [*map(measure, data), *indices]
+            return self._in_float64(dataclasses.replace(node, op=op), operands)
+
+        if not node.attrs.get("accumulate"):
+            return _estimate(value, moved(node.op, lambda x: x.bound))
+        bound = moved("scatter", lambda x: x.bound)
+        if _rounds(node, OPERATIONS[node.operation.reduction].combiner):
+            limits, terms = (
+                dtypes.finfo(node.dtype),
+                moved("scatter", lambda x: np.ones(x.value.shape)),
+            )
+            total = moved(node.op, lambda x: _magnitude(x.value))
+            if node.operation.reduction == "prod":
+                bound = moved(node.op, lambda x: _magnitude(x.value) + x.bound) - total
+                spread = moved(
+                    "scatter", lambda x: abs(np.log(_magnitude(x.value) + (x.value == 0)))
+                )
+                bound = np.where(spread > -math.log(limits.tiny), UNKNOWN, bound)
+            bound = bound + (terms - 1) * limits.eps * total
         return _estimate(value, bound)
+
+
+def _rounds(node: Node, combiner: str) -> bool:
+    return node.dtype.is_floating_point and OPERATIONS[combiner].accuracy is not Accuracy.EXACT
 
 
 def _estimate(value: Array, bound: Array) -> Estimate:

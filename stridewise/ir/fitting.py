@@ -17,6 +17,7 @@ from stridewise.eager.core.dtypes import DType
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order, Shape
+from stridewise.ir.ops import SCATTERS
 from stridewise.ir.symbolic import Index, Quotient
 
 Samples = tuple[int, ...]  # One integer, in each of the graphs.
@@ -42,8 +43,8 @@ def add_resized(
     """Add a recorded operation at other sizes. Any index maps that it has follow from its shape."""
     if op == "iota":
         return graph.iota(shape)
-    if op == "scatter":
-        return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"])
+    if op in SCATTERS:
+        return graph.scatter(inputs[0], inputs[1:], order, attrs["accumulate"], op)
     return graph.add(op, inputs, shape, dtype, order, **attrs)
 
 

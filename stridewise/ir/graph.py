@@ -218,7 +218,12 @@ class Graph:
         return self.add("iota", (), shape, dtypes.int64, index=index_maps.row_major(shape))
 
     def scatter(
-        self, target: Node, operands: Sequence[Node], order: Order, accumulate: bool
+        self,
+        target: Node,
+        operands: Sequence[Node],
+        order: Order,
+        accumulate: bool,
+        op: str = "scatter",
     ) -> Node:
         shape = target.shape
         attrs: dict[str, Any] = {
@@ -226,7 +231,7 @@ class Graph:
             "viewed": shape,
             "accumulate": accumulate,
         }
-        return self.add("scatter", [target, *operands], shape, target.dtype, order, **attrs)
+        return self.add(op, [target, *operands], shape, target.dtype, order, **attrs)
 
     def reshape(self, source: Node, shape: Shape) -> Node:
         flat = index_maps.row_major(shape)

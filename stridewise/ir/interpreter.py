@@ -24,6 +24,13 @@ from stridewise.ir.symbolic import Index, Symbol, evaluate
 
 Sizes = Mapping[Symbol, int]
 
+UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "amax": np.maximum,
+    "amin": np.minimum,
+}
+
 
 def interpret(graph: Graph, arrays: Sequence[Array], sizes: Sizes | None = None) -> list[Array]:
     """Return the graph's outputs, and write to its inputs."""
@@ -65,7 +72,7 @@ class Interpreter:
         if method := getattr(self, f"_{node.op}", None):
             result = method(node, *inputs)
         else:
-            options = {**node.attrs, "keepdim": True} if node.operation.combiner else node.attrs
+            options = {**node.attrs, "keepdim": True} if "dims" in node.attrs else node.attrs
             result = _lowered_to(node.op).kernel(np, *inputs, **options)
         array = np.asarray(result).astype(node.dtype.numpy, copy=False)
         return np.broadcast_to(array, self._shape(node.shape))
@@ -138,10 +145,12 @@ class Interpreter:
         viewed = self._positions(node.attrs["map"] or (0,), node.attrs["viewed"])
         positions = tuple(each[indices] for each in viewed)
         if node.attrs["accumulate"]:
-            np.add.at(copy, positions, values)
+            UFUNCS[node.operation.reduction].at(copy, positions, values)
         else:
             copy[positions] = values
         return copy.reshape(target.shape)
+
+    _scatter_prod = _scatter_amax = _scatter_amin = _scatter
 
     def _call(self, node: Node, operands: list[Array]) -> list[Array]:
         if loop := loop_of(node):

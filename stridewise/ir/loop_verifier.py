@@ -23,6 +23,7 @@ from stridewise.ir.loops import (
     Phase,
     Program,
     Stage,
+    StageKind,
     iterations,
     lookups_in,
 )
@@ -83,6 +84,9 @@ def _verify_axes(stage: Stage, rows: tuple[Axis, ...], inner: tuple[Axis, ...]) 
     scope, reduced = {*rows, *inner}, set(stage.reduced)
     require(sorted(stage.axes) == sorted(rows + inner), "a stage is not in the loops of its axes")
     require(all(symbolic.axes_of(x) <= scope for x in stage.indices), "an axis is out of scope")
+    if stage.kind is StageKind.SCAN:
+        require(reduced == set(inner) and reduced, "a scan must span its phase")
+        reduced = set()  # It stores at each point, as a map does.
     require(reduced == set(inner if stage.reduction else ()), "a reduction must span its phase")
     varying = symbolic.axes_of(stage.address)
     require(reduced.isdisjoint(varying), "a reduction's address varies as it runs")
@@ -93,9 +97,10 @@ def _verify_axes(stage: Stage, rows: tuple[Axis, ...], inner: tuple[Axis, ...]) 
 
 def _verify_dtypes(stage: Stage) -> None:
     require(stage.value.dtype is stage.buffer.dtype, "a value has another dtype than its buffer")
-    if stage.reduction:
-        takes = OPERATIONS[stage.reduction].takes
-        require(stage.value.dtype in takes, f"{stage.reduction} does not take this dtype")
+    if stage.op and not stage.scatters:
+        require(
+            stage.value.dtype in OPERATIONS[stage.op].takes, f"{stage.op} does not take this dtype"
+        )
     lookups = lookups_in(*stage.indices)
     require(all(x.value.dtype is dtypes.int64 for x in lookups), "indices must be int64")
     for load, _ in _loads(stage):
@@ -104,6 +109,8 @@ def _verify_dtypes(stage: Stage) -> None:
         operands = [operand.dtype for operand in expr.operands]
         if expr.op == "guarded":
             require(operands == [expr.dtype] * 2, "operands differ in dtype")
+        elif expr is stage.value and stage.op and expr not in stage.operands:
+            verify_signature(OPERATIONS[stage.op], operands, expr.dtype)
         elif operands and expr.op not in DECODERS:
             require(expr.op in INSTRUCTIONS, "unknown instruction")
             verify_signature(INSTRUCTIONS[expr.op], operands, expr.dtype)
@@ -120,7 +127,9 @@ def _verify_order(phase: Phase, written: set[Buffer]) -> None:
             else:
                 require(read.buffer in written, "a buffer is read before it is written")
         if stage.buffer not in written:
-            count = iterations(axis for axis in stage.axes if axis not in stage.reduced)
+            count = iterations(
+                x for x in stage.axes if not (stage.reduction and x in stage.reduced)
+            )
             is_whole = count == stage.buffer.numel and not stage.scatters
             require(is_whole, "the first write to a buffer does not fill it")
             filling[stage.buffer] = stage

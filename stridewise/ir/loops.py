@@ -215,6 +215,12 @@ class Stage:
         return self.kind is StageKind.SCATTER
 
     @property
+    def operands(self) -> tuple[Expr, ...]:
+        """Its value, or for a scan of several operands, those that the value holds."""
+        has_several = self.kind is StageKind.SCAN and self.op and OPERATIONS[self.op].arity > 1
+        return self.value.operands if has_several else (self.value,)
+
+    @property
     def combiner(self) -> str:
         """The instruction that joins two values; empty if none are joined."""
         return OPERATIONS[self.op].combiner if self.op else ""
@@ -332,7 +338,7 @@ class Kernel:
         for stage in self.stages:
             exprs = () if stage.reduction == "dot" else stage.exprs
             costs.update({expr.op: expr.cost for expr in exprs if expr.cost})
-            costs.update({stage.reduction: 1000} if stage.reduction else {})
+            costs.update({stage.op: 1000} if stage.op and not stage.scatters else {})
         chosen = sorted(costs, key=lambda op: -costs[op])[:4]
         return "_".join(op for op in costs if op in chosen) or "copy"
 
@@ -408,7 +414,8 @@ class Call:
     @property
     def symbols(self) -> list[Symbol]:
         sizes = [i for each in self.operands for i in (*each.shape, *each.strides, each.offset)]
-        return symbolic.symbols_in([*sizes, *[i for x in self.results.values() for i in x.strides]])
+        sizes += [i for each in self.results.values() for i in (*each.shape, *each.strides)]
+        return symbolic.symbols_in(sizes)
 
     def with_buffers(self, others: Mapping[Buffer, Buffer]) -> Call:
         """The same call, with other buffers in the place of some."""

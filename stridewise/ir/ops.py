@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     READ = enum.auto()  # They are the first input's, from other positions.
     WRITE = enum.auto()  # They are the first input's, with some replaced by the second's.
     REDUCTION = enum.auto()  # Each combines all those along `dims`, which are kept with size 1.
+    SCAN = enum.auto()  # Each combines those along `dim` up to its own position, in order.
     PRODUCT = enum.auto()  # As a sum's do, from the products of two inputs that broadcast.
     DECODE = enum.auto()  # Row-major inputs hold them in a packed form, which products can read.
     OPAQUE = enum.auto()  # Only an eager kernel knows.
@@ -88,7 +89,8 @@ class Operation:
     is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
     is_random: bool = False
     is_in_panels: bool = False  # A decoder of a matrix that is packed for products.
-    combiner: str = ""  # The instruction with which a reduction joins two values.
+    combiner: str = ""  # The instruction with which a reduction or a scan joins two values.
+    reduction: str = ""  # How a scatter that accumulates combines the values for one element.
     neutral: float = 0  # What changes nothing when it is joined, if the dtype reaches so far.
     accuracy: Accuracy = Accuracy.EXACT
 
@@ -98,7 +100,7 @@ class Operation:
         return not (self.is_in_memory or self.is_view or self.kind is Kind.WRITE)
 
     def identity(self, dtype: DType) -> Number:
-        """The value that a reduction starts from."""
+        """The value that a reduction or a scan starts from."""
         if dtype.is_floating_point or math.isfinite(self.neutral):
             return self.neutral
         if dtype is dtypes.bool_:
@@ -123,6 +125,15 @@ def _reduction(name: str, combiner: str, neutral: float) -> None:
     _define(name, Kind.REDUCTION, 1, takes=COMPUTED, combiner=combiner, neutral=neutral, **_REDUCES)
 
 
+def _scan(name: str, combiner: str, neutral: float) -> None:
+    _define(name, Kind.SCAN, 1, takes=COMPUTED, combiner=combiner, neutral=neutral, **_SCANS)
+
+
+def _scatter(name: str, reduction: str) -> None:
+    indexed: dict[str, Any] = {"attrs": _SCATTERED, "is_variadic": True, "indices_from": 2}
+    _define(name, Kind.WRITE, 3, reduction=reduction, **indexed, **_IN_PLACE)
+
+
 _STRIDED = {"strides": Attribute.SIZES, "offset": Attribute.SIZE}
 _MAPPED = {"map": Attribute.MAP}
 _SCATTERED = {**_MAPPED, "viewed": Attribute.SIZES, "accumulate": Attribute.FLAG}
@@ -130,6 +141,7 @@ _GIVEN: dict[str, Any] = {"gives_any": True, "is_in_memory": True}
 _VIEW: dict[str, Any] = {"is_view": True, "forwards": True, "is_borrowed": True}
 _IN_PLACE: dict[str, Any] = {"is_in_place": True, "is_in_memory": True}
 _REDUCES: dict[str, Any] = {"attrs": {"dims": Attribute.DIMS}, "is_in_memory": True}
+_SCANS: dict[str, Any] = {"attrs": {"dim": Attribute.INTEGER}, "is_in_memory": True}
 
 # A tensor that is given with each call.
 _define("input", Kind.SOURCE, 0, is_pure=False, is_borrowed=True, **_GIVEN)
@@ -150,7 +162,10 @@ _define("write", Kind.WRITE, 2, attrs=_STRIDED)
 _define("update", Kind.WRITE, 2, attrs=_MAPPED, cost=1)
 _define("store", Kind.WRITE, 2, attrs=_MAPPED, **_IN_PLACE)
 # `scatter x, v, i...` is `x` after `view(x)[i...] = v`, or after `+=`.
-_define("scatter", Kind.WRITE, 3, attrs=_SCATTERED, is_variadic=True, indices_from=2, **_IN_PLACE)
+_scatter("scatter", "sum")
+_scatter("scatter_prod", "prod")
+_scatter("scatter_amax", "amax")
+_scatter("scatter_amin", "amin")
 
 _reduction("sum", "add", 0)
 _reduction("prod", "mul", 1)
@@ -158,6 +173,13 @@ _reduction("amax", "maximum", -math.inf)
 _reduction("amin", "minimum", math.inf)
 # `dot a, b` is `sum(a * b)`: a GEMM, or a convolution.
 _define("dot", Kind.PRODUCT, 2, takes=FLOATS, combiner="add", **_REDUCES)
+
+_scan("cumsum", "add", -0.0)
+_scan("cumprod", "mul", 1)
+_scan("cummax", "maximum", -math.inf)
+_scan("cummin", "minimum", math.inf)
+# `recurrence a, b` is `s[0] = b[0]`, and then `s[i] = a[i] * s[i - 1] + b[i]`.
+_define("recurrence", Kind.SCAN, 2, takes=FLOATS, combiner="add", neutral=-0.0, **_SCANS)
 
 # `unpack words, scales` is a matrix in panels: see `eager.ops.algebra.packed`. With a `group` of 0
 # it is not quantized. With a `tile` it is 3x3 filters, and the second input has them transformed.
@@ -210,3 +232,5 @@ def of_kind(kind: Kind) -> dict[str, Operation]:
 
 INSTRUCTIONS = of_kind(Kind.ELEMENTWISE)
 DECODERS = of_kind(Kind.DECODE)
+SCANS = of_kind(Kind.SCAN)
+SCATTERS = {name: each for name, each in OPERATIONS.items() if each.reduction}

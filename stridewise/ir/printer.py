@@ -147,7 +147,7 @@ def _stage_lines(stage: Stage, names: Names, numbers: Iterator[int]) -> Iterator
         else:
             names[expr] = f"v{next(numbers)}"
             yield f"{names[expr]} = {_expr_text(expr, names)}"
-    sign = "+=" if stage.scatters and stage.op == "sum" else f"{stage.op or ''}="
+    sign = "+=" if stage.scatters and stage.combiner == "add" else f"{stage.op or ''}="
     address = symbolic.text(stage.address, names)
     yield f"{names[stage.buffer]}[{address}] {sign} {names[stage.value]}"
 

@@ -85,6 +85,9 @@ def _verify_node(node: Node) -> None:
             require(all(x.shape == node.shape for x in node.inputs), "operands differ in shape")
         case Kind.REDUCTION | Kind.PRODUCT:
             _verify_reduction(node)
+        case Kind.SCAN:
+            require(all(x.shape == node.shape for x in node.inputs), "operands differ in shape")
+            require(node.attrs["dim"] in node.order, "a scan needs a dimension to run along")
         case Kind.READ:
             _verify_indexing(node, node.shape)
         case Kind.WRITE:

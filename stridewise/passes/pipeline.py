@@ -18,6 +18,7 @@ from stridewise.passes.graph.reductions import (
     reshape_reductions,
     split_among_blocks,
 )
+from stridewise.passes.graph.scatters import has_crowded_scatters, privatise_scatters
 from stridewise.passes.graph.simplify import simplify
 from stridewise.passes.graph.views import map_views
 from stridewise.passes.graph.writes import drop_overwritten, write_in_place
@@ -64,6 +65,7 @@ CPU_PASSES: Pipeline = (
             expand_matmuls,  # After convolutions: they change the layouts that it goes by.
         ],
     ),
+    When(has_crowded_scatters, [*CANONICALISE, privatise_scatters]),
     *COMMON_PASSES,
 )
 CUDA_PASSES: Pipeline = (

@@ -85,7 +85,7 @@ class Tags(html.parser.HTMLParser):
 
 def test_the_page_draws_groups_and_escapes_the_users_text(tmp_path):
     names = {}
-    exec(compile("f = lambda x: (x.exp() * x).sort().values.sum()", "<blink>.py", "exec"), names)
+    exec(compile("f = lambda x: (x.exp() * x).frexp()[0].sum()", "<blink>.py", "exec"), names)
     names["f"].__name__ = "<marquee>"
     report = torch.explain(names["f"])(torch.ones(6, requires_grad=True))
     report.save_html(tmp_path / "report.html")

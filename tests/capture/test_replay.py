@@ -256,11 +256,11 @@ def test_generators(compile):
 def test_explain_lists_breaks_and_fallbacks_with_their_lines():
     def body(x):
         scale = x.sum().item()
-        return (x * scale).cumsum(0) + 1
+        return torch.special.airy_ai(x * scale) + 1
 
     report, first = torch.explain(body)(whole(9)), body.__code__.co_firstlineno
     assert [each.source.line for each in report.breaks] == [first + 1]
-    assert [(each.op, each.source.line) for each in report.fallbacks] == [("cumsum", first + 2)]
+    assert [(each.op, each.source.line) for each in report.fallbacks] == [("airy_ai", first + 2)]
     assert len(report.kernels) == 3
     assert all("define void" in kernel.source for kernel in report.kernels)
     assert f"test_replay.py:{first + 1}" in str(report)

@@ -20,6 +20,7 @@ from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS
 from stridewise.ir import index_maps, symbolic
 from stridewise.passes import pipeline
+from tests.compiled import via_eager_kernel
 
 
 def run_script(text):
@@ -136,10 +137,10 @@ def interrupted(moment, function):
 def training_step(a, b, weight, made):
     a.add_(1)
     made.append(((a + 0) * weight).tanh())
-    b.add_(a.sort().values)
+    b.add_(via_eager_kernel(a))
     made.append(b * 2)
     if made[0].sum() > 0:
-        a.add_(b.sort().values)
+        a.add_(via_eager_kernel(b))
         made.append(a + 0)
 
 
@@ -185,8 +186,8 @@ def test_an_interrupted_backward_pass_is_over():
 def test_an_interrupted_direct_call_makes_all_its_writes_or_none():
     @torch.compile
     def function(a, b):
-        b.add_(a.add_(1).cumsum(0))
-        return a.add_(b.cumsum(0)) * 2
+        b.add_(via_eager_kernel(a.add_(1).cumsum(0)))
+        return a.add_(via_eager_kernel(b.cumsum(0))) * 2
 
     for _ in range(4):
         function(torch.zeros(2), torch.zeros(2))

@@ -171,15 +171,15 @@ def graphs(folder, monkeypatch):
     return compiled
 
 
-def sorted_halves(x, descending=False):
-    return (x[: len(x) // 2] * 2).sort(descending=descending).values + 1
+def sorted_halves(x, order=1):
+    return (x[: len(x) // 2] + 2).polygamma(order).sort().values + 1
 
 
 def test_a_stored_graph_has_the_sizes_and_eager_kernels_of_the_one_at_hand(graphs):
-    for descending in (False, True):
+    for order in (1, 2):
         compiled = torch.compile(sorted_halves)
         for x in (noise(length, 5) for length in (6, 10, 14)):
-            assert torch.equal(compiled(x, descending), sorted_halves(x, descending))
+            assert torch.equal(compiled(x, order), sorted_halves(x, order))
         assert len(graphs) == torch.stats(compiled).graphs_compiled == 2
 
 

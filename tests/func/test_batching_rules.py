@@ -19,6 +19,7 @@ from stridewise.eager.core.primitive import HANDLERS, PRIMITIVES
 from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
 from stridewise.eager.ops.algebra import packed
+from stridewise.eager.ops.reduction.scans import CUMMAX, CUMMIN
 from stridewise.func import vmap
 from stridewise.func._levels import as_tuple
 from stridewise.testing import assert_close
@@ -84,6 +85,7 @@ def reductions():
     )
     yield *x.max(1), *x.min(2, True), x.cumsum(1), x.cumprod(0), x.logcumsumexp(2), *x.sort(1)
     yield *x.cummax(1), *x.cummin(0), x.softmax(1), x.log_softmax(0), *x.topk(2, 1)
+    yield CUMMAX(x, dim=1), CUMMIN(x, dim=0), (x > 0.5).nonzero_static(size=4)
     yield F.layer_norm(x, (2,), real(2), real(2)), F.group_norm(x, 2)
     yield x.detach().histc(4), *x.detach().histogram(3)
 

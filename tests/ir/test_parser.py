@@ -173,14 +173,20 @@ def test_the_graphs_of_a_workload_round_trip(case):
     assert assert_all_round_trip(run)
 
 
-ROWS = torch.tensor([0, 0, 2, 1])
 CALLS = {
     "sort": lambda x: x.t().sort(0, descending=True),
     "qr": lambda x: torch.linalg.qr(x, mode="complete"),
     "number": lambda x: torch.special.zeta(x + 2, 1.5),
     "scalar": lambda x: torch.special.zeta(x + 2, x.sum()),
-    "index_reduce": lambda x: x.index_reduce(0, ROWS, x, "amax"),
+    "positions": lambda x: x.nonzero_static(size=3),
 }
+
+
+def test_scans_and_scatters_round_trip():
+    def function(x):
+        return x.logcumsumexp(0).cumprod(1).index_reduce(0, torch.arange(4) // 2, x, "amax")
+
+    assert_round_trips(graphs_of(function, noise(4, 5))[-1], {})
 
 
 @pytest.mark.parametrize("name", CALLS)

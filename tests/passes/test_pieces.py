@@ -118,7 +118,7 @@ def fills_a_result(x, weight):
 
 def differs_only_in_eager_kernels(x, weight):
     for step in range(4):
-        x = (x @ weight).sort(descending=step % 2 == 1).values
+        x = ((x @ weight).abs() + 1).polygamma(step % 2 + 1)
     return x
 
 

@@ -20,6 +20,7 @@ from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
 from stridewise.capture.replay.tracer import Tracer
 from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core import autocast, dtypes, layout
+from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.core.dtypes import DType, cast_number, computed_in
 from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.layout import Shape, Strides
@@ -31,7 +32,7 @@ from stridewise.eager.core.writes import WRITE
 from stridewise.ir import index_maps
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order
-from stridewise.ir.ops import OPERATIONS, Operation
+from stridewise.ir.ops import OPERATIONS, SCANS, Operation
 from stridewise.ir.symbolic import hint
 
 NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
@@ -125,8 +126,9 @@ def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
 class Translator:
     """Adds steps to a graph. The last methods are named after what a primitive `lowers_to`."""
 
-    def __init__(self, graph: Graph, numbers: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, numbers: Sequence[Any], device: Device = CPU) -> None:
         self.graph, self.numbers = graph, numbers
+        self.device = device  # Of the latest step that names another than the CPU.
         self.values: dict[Version, Node] = {}
         self.starts: dict[Step | None, int] = {None: 0}
         self.variables: dict[int, Node] = {}
@@ -142,6 +144,7 @@ class Translator:
             return
         specs = [real_spec(version.spec) for version in step.results]
         operands = self._operands(step)
+        self.device = self.device if step.device in (None, CPU) else step.device
         if primitive is WRITE:
             self.values[step.results[0]] = self._write(step, operands)
             return
@@ -149,7 +152,7 @@ class Translator:
             results = [self._filled(None, spec) for spec in specs]
         elif primitive is RECALL:
             results = self._recall(step.attrs["method"].graph, operands)
-        elif is_called(step):
+        elif is_called(step) or (primitive.lowers_to in SCANS and self.device is not CPU):
             results = self._call(step, primitive, operands)
         elif has_complex(step):
             results = [Splitter(self.graph, self._traced, step, operands).result()]
@@ -160,6 +163,8 @@ class Translator:
             results = [self._elementwise(step, primitive, operands)]
         elif primitive.lowers_to is None:
             results = self._decomposed(primitive, operands, step.attrs)
+        elif primitive.lowers_to in SCANS:
+            results = [self._scan(primitive.lowers_to, specs[0], operands, step.attrs["dim"])]
         elif (operation := OPERATIONS[primitive.lowers_to]).combiner:
             results = [self._reduction(operation, operands[0], specs[0], step.attrs["dims"])]
         else:
@@ -233,6 +238,12 @@ class Translator:
         reduced = self.graph.reduce(op.name, self._converted(source, computed_in(spec.dtype)), dims)
         return self._strided(reduced, spec.shape, spec.strides)
 
+    def _scan(self, op: str, spec: Spec, operands: list[Node], dim: int) -> Node:
+        if spec.shape[dim] == 1:
+            return self._convert(spec, operands[-1])
+        operands = [self._converted(each, computed_in(spec.dtype)) for each in operands]
+        return self.graph.add(op, operands, spec.shape, operands[0].dtype, order_of(spec), dim=dim)
+
     def _decomposed(
         self, primitive: Primitive, operands: list[Node], attrs: dict[str, Any]
     ) -> list[Node]:
@@ -252,7 +263,7 @@ class Translator:
             else Use(*tracer.use_input(x))
             for x in (returned if isinstance(returned, tuple) else (returned,))
         ]
-        inner = Translator(self.graph, tracer.numbers)
+        inner = Translator(self.graph, tracer.numbers, self.device)
         for use, operand in zip(uses, operands):
             if use.version is not None:
                 inner.values[use.version], inner.starts[use.version.origin] = operand, 0
@@ -334,11 +345,18 @@ class Translator:
         return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))
 
     def _scatter(
-        self, spec: Spec, target: Node, *operands: Node, accumulate: bool, bounds: object
+        self,
+        spec: Spec,
+        target: Node,
+        *operands: Node,
+        bounds: object,
+        accumulate: bool = True,
+        reduce: str = "",
     ) -> Node:
         if not operands[0].numel:
             return self._convert(spec, target)
-        return self.graph.scatter(target, operands, order_of(spec), accumulate)
+        op = f"scatter_{reduce}" if reduce else "scatter"
+        return self.graph.scatter(target, operands, order_of(spec), accumulate, op)
 
 
 def _rounded(number: Any, dtype: DType) -> Any:

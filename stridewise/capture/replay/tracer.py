@@ -7,10 +7,11 @@ all the functionalization that is needed.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from stridewise.capture.replay.ranges import DEEPEST, UNKNOWN, Range, Ranges
 from stridewise.capture.replay.reals import real_offset, real_spec
 from stridewise.capture.replay.steps import Key, Step, Use, Version
 from stridewise.capture.replay.trie import trie_of
@@ -55,6 +56,7 @@ class Tracer:
 
     backward_scope: Callable[[], AbstractContextManager[object]] | None = None
     writing: AbstractContextManager[object] = nullcontext()
+    followed: Container[str] = ()  # The operations that a proof of a range may go through.
 
     def __init__(self, root: Step) -> None:
         self.start(root)
@@ -162,6 +164,13 @@ class Tracer:
 
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         return tensor._read(reason)
+
+    def range_of(self, tensor: Tensor) -> Range:
+        storage = tensor._storage
+        version = storage.version if storage.recorder is self else None
+        if version is None or version.spec.dtype is not tensor.dtype:
+            return UNKNOWN
+        return Ranges(self.numbers, self.sources, self.followed).of(version, DEEPEST)
 
     def uses(self, storage: Storage) -> bool:
         return storage.recorder is self or storage in self.inputs

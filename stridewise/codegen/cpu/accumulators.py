@@ -63,28 +63,31 @@ class InRegisters(Reducer):
 
 
 class InStrip(Reducer):
-    """One element for each row of a strip, on the stack."""
-
     def __init__(self, function: Function, stage: Stage, lanes: int, length: int) -> None:
         super().__init__(function, stage, lanes)
-        self._lanes = lanes
-        self._memory = function.stack(self.identity.type, length // lanes)
-        with function.loop(0, length, lanes) as row:
-            self._set(row, self.identity)
+        self.totals = Strip(self.identity, length)
 
     def add(self, value: Value, row: Value) -> None:
-        self._set(row, self.combine(self.get(row), value))
+        self.totals.set(row, self.combine(self.totals.get(row), value))
+
+
+class Strip:
+    """One element for each row of a strip, on the stack."""
+
+    def __init__(self, initial: Value, length: int) -> None:
+        function, self._type = initial.function, initial.type
+        self._memory = function.stack(self._type, length // self._type.lanes)
+        with function.loop(0, length, self._type.lanes) as row:
+            self.set(row, initial)
 
     def get(self, row: Value) -> Value:
-        return row.function.emit(
-            self.identity.type, f"load {self.identity.type}, {self._slot(row)}"
-        )
+        return row.function.emit(self._type, f"load {self._type}, {self._slot(row)}")
 
-    def _set(self, row: Value, value: Value) -> None:
+    def set(self, row: Value, value: Value) -> None:
         row.function.do(f"store {value}, {self._slot(row)}")
 
     def _slot(self, row: Value) -> Value:
-        number = row.binary("udiv exact", self._lanes)
+        number = row.binary("udiv exact", self._type.lanes)
         return row.function.emit(
-            self._memory.type, f"getelementptr {self.identity.type}, {self._memory}, {number}"
+            self._memory.type, f"getelementptr {self._type}, {self._memory}, {number}"
         )

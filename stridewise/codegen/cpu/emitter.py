@@ -15,21 +15,25 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip
+from stridewise.codegen.cpu.accumulators import BLOCK, InRegisters, InStrip, Strip
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Function, Module, Value
+from stridewise.codegen.cpu.irregular.scans import Scanner
+from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Function, Module, Value, Variable
 from stridewise.codegen.cpu.prefetch import prefetches
 from stridewise.codegen.cpu.records import Records
-from stridewise.codegen.cpu.schedule import TILE, Schedule
+from stridewise.codegen.cpu.schedule import TILE, Schedule, scans_in
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Buffer, Expr, Phase, Stage
+from stridewise.ir.loops import Buffer, Expr, Phase, Stage, StageKind
 from stridewise.ir.symbolic import Axis, Index, Symbol, ceiling, rounded_up
 
 KERNEL = "kernel"
 MOST_SEGMENTS = 5
 LINE = 16  # Floats in a cache line, and lanes in the widest vector.
+
+# Is given a scan's operands, and whether they are its first. Returns what is to be stored.
+Scan = Callable[[Stage, Sequence[Value], Value], Value]
 
 
 class Span(NamedTuple):
@@ -181,7 +185,7 @@ class Emitter:
         own = self.spans[axis]
         return Span(own.start.intrinsic("smax", first), own.stop.at_most(last))
 
-    def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None]) -> None:
+    def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None], scan: Scan) -> None:
         """One iteration of a phase."""
         for place in self.prefetched.get(phase, ()):
             self.code.pointer(place).prefetch(level=2 if self.schedule.transposed else 1)
@@ -190,8 +194,40 @@ class Emitter:
             records.load(stage)
             if stage.reduction:
                 accumulate(stage, self.code.value(stage.value))
+            elif stage.kind is StageKind.SCAN:
+                is_first = self.code.index(symbolic.total(x.index for x in stage.reduced)).eq(0)
+                values = [self.code.value(each) for each in stage.operands]
+                self.code.store(stage.write, scan(stage, values, is_first))
             elif not records.store(stage):
                 run_stage(self.code, stage)
+
+    def _scans(self, phase: Phase) -> Scan:
+        """What advances each of a phase's scans, whose totals are in registers."""
+        is_along = self.schedule.vector is None
+        scanners = {stage: Scanner(self.function, stage, self.lanes) for stage in scans_in(phase)}
+        totals = {stage: Variable(each.start(is_along)) for stage, each in scanners.items()}
+
+        def scan(stage: Stage, values: Sequence[Value], is_first: Value) -> Value:
+            scanner, total = scanners[stage], totals[stage].get()
+            if is_along:
+                total, stored = scanner.along(total, values, is_first, self.code.scope.mask)
+            else:
+                total, stored = scanner.across(total, values, is_first)
+            totals[stage].set(total)
+            return stored
+
+        return scan
+
+    def _scans_in_strip(self, phase: Phase, length: int, row: Callable[[], Value]) -> Scan:
+        scanners = {stage: Scanner(self.function, stage, self.lanes) for stage in scans_in(phase)}
+        totals = {stage: Strip(each.start(False), length) for stage, each in scanners.items()}
+
+        def scan(stage: Stage, values: Sequence[Value], is_first: Value) -> Value:
+            total, stored = scanners[stage].across(totals[stage].get(row()), values, is_first)
+            totals[stage].set(row(), total)
+            return stored
+
+        return scan
 
     def _accumulators(self, phase: Phase, copies: int, steps: int) -> dict[Stage, InRegisters]:
         is_long = steps > 2 * BLOCK or not all(isinstance(axis.extent, int) for axis in phase.axes)
@@ -204,12 +240,11 @@ class Emitter:
     def _phase_along(self, phase: Phase) -> None:
         copies = _copies(phase, self.lanes)
         steps = loops.points(phase.axes) // (self.lanes * copies)
-        totals = self._accumulators(phase, copies, steps)
+        totals, scan = self._accumulators(phase, copies, steps), self._scans(phase)
 
         def body(copy: int) -> None:
-            self._step(
-                phase, lambda stage, value: totals[stage].add(value, self.code.scope.mask, copy)
-            )
+            mask = self.code.scope.mask
+            self._step(phase, lambda stage, value: totals[stage].add(value, mask, copy), scan)
 
         with self._loops(phase.axes[:-1]):
             if phase.axes:
@@ -221,9 +256,12 @@ class Emitter:
 
     def _phases_across(self, copy: int) -> None:
         for phase in self.schedule.phases:
-            totals = self._accumulators(phase, 1, loops.points(phase.axes))
+            totals, scan = (
+                self._accumulators(phase, 1, loops.points(phase.axes)),
+                self._scans(phase),
+            )
             with self._loops(phase.axes):
-                self._step(phase, lambda stage, value: totals[stage].add(value, None, 0))  # noqa: B023
+                self._step(phase, lambda stage, value: totals[stage].add(value, None, 0), scan)  # noqa: B023
             for stage, total in totals.items():
                 self.code.store(stage.write, total.result(over_lanes=False))
 
@@ -236,12 +274,14 @@ class Emitter:
         def row() -> Value:
             return self.code.index(vector.index) - start
 
+        scan = self._scans_in_strip(phase, length, row)
+
         def body(copy: int) -> None:
-            self._step(phase, lambda stage, value: totals[stage].add(value, row()))
+            self._step(phase, lambda stage, value: totals[stage].add(value, row()), scan)
 
         def finish(copy: int) -> None:
             for stage, total in totals.items():
-                self.code.store(stage.write, total.get(row()))
+                self.code.store(stage.write, total.totals.get(row()))
 
         with self._loops(phase.axes):
             self._unswitched(
@@ -310,13 +350,15 @@ class Emitter:
 
 
 def run_stage(code: Evaluator, stage: Stage) -> None:
-    """One iteration of a stage that is no reduction."""
-    value, dtype = code.value(stage.value), stage.buffer.dtype
-    if stage.combiner:
-        wide = dtypes.computed_in(dtype)
-        terms = [operations.convert(each, dtype, wide) for each in (code.load(stage.write), value)]
-        value = operations.convert(operations.apply(stage.combiner, wide, *terms), wide, dtype)
-    code.store(stage.write, value)
+    """One iteration of a map, or of a scatter whose lanes do not collide."""
+    value = code.value(stage.value)
+    code.store(stage.write, combined(stage, code.load(stage.write), value) if stage.op else value)
+
+
+def combined(scatter: Stage, old: Value, value: Value) -> Value:
+    dtype, wide = scatter.buffer.dtype, dtypes.computed_in(scatter.buffer.dtype)
+    terms = [operations.convert(each, dtype, wide) for each in (old, value)]
+    return operations.convert(operations.apply(scatter.combiner, wide, *terms), wide, dtype)
 
 
 def _copies(phase: Phase, lanes: int) -> int:

@@ -11,6 +11,8 @@ import cachetools
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
+from stridewise.codegen.cpu.irregular import calls as irregular
+from stridewise.codegen.cpu.irregular.scatters import ScatterEmitter, schedule_scatter
 from stridewise.codegen.cpu.products import attention
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.chains.emitter import ChainEmitter
@@ -61,16 +63,20 @@ _cache = cachetools.LRUCache[object, MachineKernel](MOST_KERNELS)
 
 
 def planned_threads() -> int:
-    """A product is cut into tasks to suit so many, which changes no sum."""
+    """A product or a scatter is cut into tasks to suit so many, which changes no sum."""
     return max(get_num_threads(), 2)
 
 
 def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> MachineKernel:
     buffers = kernel.buffers
     traits = tuple([(b.dtype, b.numel, b in kernel.private, b in aligned) for b in buffers])
-    threads = planned_threads() if kernel.product and not is_depthwise(kernel) else 0
+    scatters = kernel.stages[0].scatters
+    threads = planned_threads() if scatters or (kernel.product and not is_depthwise(kernel)) else 0
 
     def build() -> MachineKernel:
+        if scatters:
+            scatter = schedule_scatter(kernel, target, threads)
+            return _compiled(ScatterEmitter(target, scatter).emit(), scatter, buffers, target)
         if threads:
             product = schedule_product(kernel, target, aligned, threads)
             emitter = winograd_emitter(target, product, threads) or ProductEmitter(target, product)
@@ -99,25 +105,35 @@ def compile_chain(chain: Chain, target: Target) -> MachineKernel:
 
 def has_code(kernel: EagerKernel) -> bool:
     """Whether there is generated code for what would otherwise be an eager kernel."""
-    return kernel.name in attention.EMITTERS or kernel.primitive is REPEAT
+    return (
+        kernel.name in attention.EMITTERS
+        or kernel.primitive is REPEAT
+        or irregular.has_code(kernel)
+    )
 
 
 def compile_call(call: Call, target: Target) -> MachineKernel:
-    buffers = call.buffers
+    buffers, threads = call.buffers, planned_threads()
 
     def build() -> MachineKernel:
-        emitter = attention.EMITTERS[call.name](target, call)
-        return _compiled(emitter.emit(), emitter, buffers, target)
+        if call.name in attention.EMITTERS:
+            block = attention.EMITTERS[call.name](target, call)
+            return _compiled(block.emit(), block, buffers, target)
+        emitter = irregular.emitter_for(call, target, threads)
+        machine = _compiled(emitter.emit(), emitter, buffers, target)
+        return dataclasses.replace(machine, workspace=emitter.workspace_bytes)
 
     operands = [each._replace(buffer=None) for each in call.operands]
-    results = [(position, buffer.strides) for position, buffer in call.results.items()]
+    results = [
+        (position, buffer.shape, buffer.strides) for position, buffer in call.results.items()
+    ]
     sharing = tuple(map(buffers.index, buffers))
-    return _cached((str(call.kernel), *operands, *results, sharing, target), build)
+    return _cached((str(call.kernel), *operands, *results, sharing, target, threads), build)
 
 
 def _compiled(
     source: str,
-    code: Schedule | ProductEmitter | QueryBlock | ChainEmitter,
+    code: Schedule | ProductEmitter | QueryBlock | ChainEmitter | irregular.IrregularEmitter,
     buffers: list[Buffer],
     target: Target,
 ) -> MachineKernel:

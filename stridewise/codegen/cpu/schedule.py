@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse, unroll
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage
+from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage, StageKind
 from stridewise.ir.symbolic import Axis, Index, Symbol, ceiling, hint, next_power_of_two, rounded_up
 from stridewise.passes.graph.reductions import COLUMN_BLOCK, TINY
 
@@ -21,6 +21,8 @@ CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
 TILE = (32, 64)  # A transposed block: so many rows, of so many elements of the vector axis.
 LARGE_TRANSPOSITION = 1 << 21  # Elements.
+SCAN_COST = 16  # Instructions, for the running totals of a vector's lanes.
+SCAN_TASKS = 4
 MOST_TILES = 16  # Unrolling multiplies them, and they are on the stack.
 SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
 STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
@@ -96,8 +98,6 @@ class Schedule:
 def schedule_loops(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:
     """`aligned` holds the buffers that start on a cache line."""
     lanes = target.vector_bits // 32
-    if kernel.stages[0].scatters:
-        return _scatter_schedule(kernel, lanes)
     kernel = collapse(kernel)
     vector = _best_vector(kernel, lanes)
     phases = tuple(_ordered_phase(phase, lanes, along=vector is None) for phase in kernel.phases)
@@ -118,11 +118,8 @@ def schedule_loops(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
     return schedule
 
 
-def _scatter_schedule(kernel: Kernel, lanes: int) -> Schedule:
-    """One task, in the program's order, since a later write to an element must win."""
-    (stage,) = kernel.stages
-    in_order = bool(stage.axes) and symbolic.coefficient(stage.address, stage.axes[-1]) == 1
-    return Schedule((), (Phase(stage.axes, (stage,)),), lanes if in_order else 1)
+def scans_in(phase: Phase) -> list[Stage]:
+    return [stage for stage in phase.stages if stage.kind is StageKind.SCAN]
 
 
 def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
@@ -132,7 +129,9 @@ def _best_vector(kernel: Kernel, lanes: int) -> Axis | None:
     along = 0.0
     for phase in kernel.phases:
         if phase.axes:
-            along += min(_cost(phase, axis, lanes) for axis in phase.axes)
+            last = [scan.reduced[-1] for scan in scans_in(phase)]
+            along += min(_cost(phase, axis, lanes) for axis in last or phase.axes)
+            along += sum(SCAN_COST * scan.points for scan in scans_in(phase))
             # Combining a vector's lanes takes a dozen dependent instructions.
             combining = sum(12 * lanes for stage in phase.stages if stage.reduction)
             along += combining * loops.points(kernel.rows)
@@ -178,6 +177,8 @@ def _contiguous_axis(address: Index, lanes: int) -> Axis | None:
 
 
 def _ordered_phase(phase: Phase, lanes: int, along: bool) -> Phase:
+    if scans := scans_in(phase):
+        return Phase(scans[0].reduced, phase.stages)
     axes = outermost_first(phase.axes, phase.stages)
     if along and axes:
         vector = min(reversed(axes), key=lambda axis: _cost(phase, axis, lanes))
@@ -219,12 +220,23 @@ def _choose_blocking(schedule: Schedule, vector: Axis, lanes: int) -> None:
         is_wide = hint(vector.extent) > 2 * lanes
         schedule.in_strips = streams and is_wide and TINY < longest <= 2 * COLUMN_BLOCK
         schedule.chunk = STRIP if schedule.in_strips else schedule.lanes
+        if streams and is_wide and longest > TINY and any(map(scans_in, looping)):
+            _cut_scan(schedule, vector, lanes)
     elif schedule.lanes == lanes:
         for axis in schedule.outer:
             if 0 < len(_tiled_loads(schedule.stages, vector, axis, lanes)) <= 4:
                 schedule.outer = tuple([each for each in schedule.outer if each is not axis])
                 schedule.transposed, schedule.chunk = axis, TILE[1]
                 return
+
+
+def _cut_scan(schedule: Schedule, vector: Axis, lanes: int) -> None:
+    """A scan cannot be split along its length as a reduction is, so its strips are narrower."""
+    sums = [x for x in schedule.stages if x.reduction == "sum" and x.buffer.dtype.is_floating_point]
+    if schedule.in_strips or not sums:  # A strip has no way to keep a long sum accurate.
+        strips = ceiling(SCAN_TASKS, loops.points(schedule.outer))
+        width = rounded_up(hint(ceiling(vector.extent, hint(strips))), lanes)
+        schedule.in_strips, schedule.chunk = True, min(max(width, 2 * lanes), STRIP)
 
 
 def _tiled_loads(

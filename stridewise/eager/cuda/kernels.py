@@ -40,7 +40,7 @@ PORTABLE = _names("""
     iota flip complex nonzero amax amin argmax argmin softmax log_softmax variance_around rescale
     pick_class cross_entropy cross_entropy_gradient windows overlap_add resample fft rfft irfft
     convolution convolution_input_gradient convolution_weight_gradient
-    attention attention_gradients searchsorted
+    attention attention_gradients searchsorted recurrence true_positions
 """)
 # With complex operands, only these stay on the GPU.
 COMPLEX = _names("""
@@ -205,7 +205,7 @@ def _record_positions(op: str) -> Kernel:
     return kernel
 
 
-def _ranked(xp: Any, x: Array, *, dim: int, start: int, count: int, descending: bool) -> Array:
+def _ranked(xp: Any, x: Array, start: int, *, dim: int, count: int, descending: bool) -> Array:
     """CuPy's sort is stable, and puts NaN last."""
     rows, last = without_halves(x).swapaxes(dim, -1), x.shape[dim] - 1
     order = last - rows[..., ::-1].argsort()[..., ::-1] if descending else rows.argsort()
@@ -234,6 +234,8 @@ KERNELS: dict[str, Kernel] = {
     "cumsum": _scan("cumsum"),
     "cumprod": _scan("cumprod"),
     "logcumsumexp": lambda xp, x, dim: handwritten.accumulate(xp, "logaddexp", _widened(x), dim),
+    "cummax": lambda xp, x, dim: handwritten.accumulate(xp, "maximum", without_halves(x), dim),
+    "cummin": lambda xp, x, dim: handwritten.accumulate(xp, "minimum", without_halves(x), dim),
     "argcummax": _record_positions("maximum"),
     "argcummin": _record_positions("minimum"),
     "ranked": _ranked,

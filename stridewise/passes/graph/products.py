@@ -18,6 +18,7 @@ from stridewise.passes.graph.simplify import broadcast, view
 
 CONVOLUTIONS = ("convolution", "convolution_input_gradient", "convolution_weight_gradient")
 ATTENTION = ("attention", "attention_gradients")
+IRREGULAR = ("ranked", "true_positions")  # Like attention, these stay calls, with generated code.
 NARROW = 8  # So few columns would leave most of a vector empty.
 FEW_RESULTS = 128 * 128  # They make too few tiles for many threads.
 LEAST_PART, MOST_PARTS = 2048, 16  # Of a sum that is split for that reason.
@@ -45,6 +46,8 @@ def built_in(call: Node) -> tuple[object, ...]:
         return kernel.primitive, kernel.attrs["geometry"], filter_shape(call)
     if call.callee in ATTENTION:
         return kernel.primitive, repr(kernel.attrs), head_widths(kernel)
+    if call.callee == "ranked":
+        return kernel.primitive, kernel.attrs["dim"], kernel.attrs["descending"]
     return (kernel.primitive,)
 
 

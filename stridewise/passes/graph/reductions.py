@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.eager.core.dtypes import Number
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.ops import OPERATIONS, Kind, of_kind
-from stridewise.ir.symbolic import hint
+from stridewise.ir.symbolic import Index, hint
 from stridewise.passes.graph.simplify import simplify_view, view
 
 TINY = 4  # A dimension up to this size is unrolled, not looped over.
@@ -50,7 +51,7 @@ def _reduce(graph: Graph, op: str, source: Node, dims: tuple[int, ...], few_rows
     while inner * hint(source.shape[dims[cut]]) <= block:
         inner, cut = inner * hint(source.shape[dims[cut]]), cut - 1
     dim = dims[cut]
-    pieces = _in_pieces(graph, op, source, dim, block // inner)
+    pieces = _in_pieces_of(graph, op, source, dim, block // inner)
     within = [dim + 1] + [each + (each > dim) for each in dims[cut + 1 :]]
     partial = graph.reduce(op, pieces, sorted(within))
     merged = graph.reshape(partial, partial.shape[: dim + 1] + partial.shape[dim + 2 :])
@@ -81,16 +82,22 @@ def _unrolled(graph: Graph, op: str, source: Node, dims: tuple[int, ...]) -> Nod
     return graph.add("convert", [source], source.shape, source.dtype)
 
 
-def _in_pieces(graph: Graph, op: str, source: Node, dim: int, about: int) -> Node:
+def _in_pieces_of(graph: Graph, op: str, source: Node, dim: int, about: int) -> Node:
     """View a dimension as (pieces, length), padding it if no good length divides it."""
     size = source.shape[dim]
     divisors = (n for n in range(about, about // 2, -1) if isinstance(size, int) and size % n == 0)
     length = next(divisors, about)
-    count = symbolic.ceiling(size, length)
-    if count * length != size:
+    identity = OPERATIONS[op].identity(source.dtype)
+    return in_pieces(graph, source, dim, symbolic.ceiling(size, length), length, identity)
+
+
+def in_pieces(
+    graph: Graph, source: Node, dim: int, count: Index, length: Index, fill: Number
+) -> Node:
+    """View a dimension as (count, length). What that has beyond its end is `fill`."""
+    if count * length != source.shape[dim]:
         shape = (*source.shape[:dim], count * length, *source.shape[dim + 1 :])
-        identity = OPERATIONS[op].identity(source.dtype)
-        padding = graph.constant(identity, shape, source.dtype, source.order)
+        padding = graph.constant(fill, shape, source.dtype, source.order)
         source = graph.like(
             padding, "update", [padding, source], map=index_maps.coordinates(source.shape)
         )

@@ -78,9 +78,9 @@ VIEWS_OF = {"constant": _of_constant, "iota": _of_iota, "view": _of_view, "updat
 
 def _update(graph: Graph, node: Node, target: Node, value: Node, is_input: bool) -> Node:
     index_map = node.attrs["map"]
-    if value.op == "scatter" and _scatters_into(value, target, index_map):
+    if value.operation.reduction and _scatters_into(value, target, index_map):
         attrs = {**value.attrs, "map": index_map}
-        return graph.like(node, "scatter", [target, *value.inputs[1:]], **attrs)
+        return graph.like(node, value.op, [target, *value.inputs[1:]], **attrs)
     found = index_maps.invert(index_map, value.shape, index_maps.coordinates(node.shape))
     if found is not None and not found[0] and not is_input:  # Nothing is left of the target.
         return _snapshot(graph, view(graph, value, node.shape, found[1]), node)

@@ -16,7 +16,7 @@ from stridewise.ir.index_maps import Shape
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import Index, axes_of, coefficient, hint
 from stridewise.passes.graph.packed_factors import is_widening, packed_factors
-from stridewise.passes.graph.products import ATTENTION
+from stridewise.passes.graph.products import ATTENTION, IRREGULAR
 from stridewise.passes.graph.reductions import TINY
 
 LOAD = 2  # What reading a stored tensor costs; a broadcast one stays in the cache and costs 1.
@@ -89,9 +89,14 @@ def _must_be_stored(graph: Graph) -> set[Node]:
         for operand in node.inputs if operation.kind is Kind.OPAQUE else ():
             if operand.operation.is_view and strided_layout(operand):
                 stored.add(operand.inputs[0])
-            elif operand.op != "constant" or node.callee in ATTENTION:
+            elif operand.op != "constant" or _reads_memory(node, operand):
                 stored.add(operand)
     return stored
+
+
+def _reads_memory(call: Node, operand: Node) -> bool:
+    """Whether a call's generated code needs even a constant to be in memory."""
+    return call.callee in ATTENTION or (call.callee in IRREGULAR and operand is call.inputs[0])
 
 
 def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:

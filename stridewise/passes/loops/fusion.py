@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Access, Buffer, Call, Kernel, Phase, Program, Stage
+from stridewise.ir.loops import Access, Buffer, Call, Kernel, Phase, Program, Stage, StageKind
 from stridewise.ir.symbolic import Axis, Index, Substitution
 from stridewise.passes.loops.bufferization import is_packed_lookup
 from stridewise.passes.loops.dependence import digits, iteration_touching, may_collide, splitting
@@ -24,6 +24,7 @@ MOST_STAGES = 48
 SMALL = 4096  # Work of so many points stays on one thread and in the cache, however it is fused.
 SIMILAR = 4  # Loops within this factor of each other count as the same size.
 WIDEST_TILE = 64  # A product whose rows are cut into multiples of this still has whole tiles.
+LONG_SCAN, CHEAP_BESIDE_SCAN = 1 << 16, 40  # In points, and in instructions for each.
 SIBLINGS = 4  # How many earlier readers of a buffer a new reader tries to join.
 
 
@@ -39,7 +40,8 @@ class Nest(NamedTuple):
 
     @property
     def reduces(self) -> bool:
-        return any(stage.reduction for stage in self.stages)
+        """Whether it has a reduction or a scan."""
+        return any(stage.op for stage in self.stages)
 
     def substituted(self, mapping: Substitution) -> Nest:
         rows = loops.axes_replacing(self.rows, mapping)
@@ -191,8 +193,19 @@ def _is_profitable(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:
     small, large = sorted((first, second), key=lambda nest: nest.points)
     if not (first.reduces or second.reduces):
         return len(rows) == len(first.rows) == len(second.rows)
+    if _would_be_serial(first, second, rows) or _would_be_serial(second, first, rows):
+        return False
     is_once_a_row = large.reduces and small.points == loops.points(rows)
     return is_once_a_row or large.points <= max(SMALL, small.points * SIMILAR)
+
+
+def _would_be_serial(scan: Nest, other: Nest, rows: tuple[Axis, ...]) -> bool:
+    """Whether costly work that threads could share would join a scan of a single row."""
+    if rows or not other.rows or all(x.kind is not StageKind.SCAN for x in scan.stages):
+        return False
+    return (
+        other.points > LONG_SCAN and sum(stage.cost for stage in other.stages) > CHEAP_BESIDE_SCAN
+    )
 
 
 def _is_product_with_epilogue(stages: Sequence[Stage], rows: tuple[Axis, ...]) -> bool:
@@ -211,8 +224,8 @@ def _is_product_with_epilogue(stages: Sequence[Stage], rows: tuple[Axis, ...]) -
 
 def _is_legal(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:
     for stage in first.stages + second.stages:
-        if stage.reduction and len(stage.axes) - len(stage.reduced) != len(rows):
-            return False  # A reduction yields one value for each row.
+        if stage.op and len(stage.axes) - len(stage.reduced) != len(rows):
+            return False  # A reduction or a scan has one total for each row.
     for writer, access in _conflicts(first.stages, second.stages):
         iteration = iteration_touching(writer.address, access.address) or {}
         if any(iteration.get(axis) != axis.index for axis in rows):
@@ -244,7 +257,8 @@ def _phases(nest: Nest) -> tuple[Phase, ...]:
         for at in reversed(range(len(phases))):
             conflicts = list(_conflicts(phases[at].stages, [stage]))
             is_pointwise = all(w.address == a.address and not w.reduction for w, a in conflicts)
-            if is_pointwise and set(phases[at].axes) == set(axes):
+            orders = {x.reduced for x in (*phases[at].stages, stage) if x.kind is StageKind.SCAN}
+            if is_pointwise and set(phases[at].axes) == set(axes) and len(orders) < 2:
                 place = at
             if conflicts:
                 break

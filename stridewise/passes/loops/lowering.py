@@ -95,11 +95,16 @@ class Lowering:
             self._packed(x, packed[x], at) if x in packed else self._value(x, at)
             for x, at in [(x, index_maps.within(x.shape, position)) for x in sources]
         )
-        value = Expr("mul", node.dtype, values) if is_product else values[0]
+        value = (
+            Expr("mul" if is_product else node.op, node.dtype, values) if values[1:] else values[0]
+        )
         address = index_maps.address(position, buffer.strides)
         stage = Stage(buffer, address, value, tuple(axes.values()))
         if sources[0] is node:
             return stage
+        if node.operation.kind is Kind.SCAN:
+            along = (axes[node.attrs["dim"]],)
+            return dataclasses.replace(stage, kind=StageKind.SCAN, op=node.op, reduced=along)
         reduced = tuple([axes[dim] for dim in node.attrs["dims"] if dim in axes])
         return dataclasses.replace(stage, kind=StageKind.REDUCE, op=node.op, reduced=reduced)
 
@@ -150,7 +155,7 @@ class Lowering:
             self._value(value, position),
             tuple(axes.values()),
             StageKind.SCATTER if indices else StageKind.MAP,
-            "sum" if node.attrs.get("accumulate") else None,
+            node.operation.reduction if node.attrs.get("accumulate") else None,
         )
 
     def _emit(self, stage: Stage, node: Node) -> None:

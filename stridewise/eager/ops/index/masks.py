@@ -7,12 +7,12 @@ from typing import overload
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.hints import Any, Literal, Tensor
+from stridewise.eager.hints import Any, Literal, Sequence, Tensor
 from stridewise.eager.ops.aliasing.reshaping import broadcast_tensors
 from stridewise.eager.ops.copying.joins import cat, stack
-from stridewise.eager.ops.index.gathers import pick, unravel_index
-from stridewise.eager.ops.index.searching import searchsorted
+from stridewise.eager.ops.index.gathers import pick
 from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
 from stridewise.eager.ops.shared.validation import require, require_same_dtype
 
 
@@ -33,6 +33,41 @@ def _nonzero_kernel(xp: Any, x: Any) -> Any:
 NONZERO = Primitive("nonzero", "x", rule=None, kernel=_nonzero_kernel)
 
 
+def _true_positions_kernel(xp: Any, mask: Any, *, size: int) -> Any:
+    found, positions = xp.flatnonzero(mask)[:size], xp.zeros(size, "int64")
+    positions[: len(found)] = found
+    return positions
+
+
+# The first `size` positions at which a boolean vector holds. If they are too few, zeros follow.
+TRUE_POSITIONS = Primitive(
+    "true_positions",
+    "mask",
+    rule=lambda mask, size: mask.new((size,), dtypes.int64),
+    kernel=_true_positions_kernel,
+    bounds=lambda mask, size: (0, mask.shape[0] - 1),
+    batching="loop",
+)
+
+
+def _flat_mask(input: Tensor) -> Tensor:
+    return (input if input.dtype is dtypes.bool_ else input != 0).reshape(-1)
+
+
+def _coordinates(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    coordinates = []
+    for size in reversed(shape[1:]):
+        coordinates.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(coordinates)]
+
+
+def _counted_coordinates(input: Tensor) -> list[Tensor]:
+    mask = _flat_mask(input)
+    count = deciding_values(mask.sum(), "nonzero")
+    return _coordinates(TRUE_POSITIONS(mask, size=count), input.shape)
+
+
 @overload
 def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 @overload
@@ -40,6 +75,9 @@ def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ..
 @operator()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """The coordinates of the elements that are not zero: a row each, or a vector a dimension."""
+    if input.ndim and is_counted_first(input):
+        coordinates = _counted_coordinates(input)
+        return tuple(coordinates) if as_tuple else stack(coordinates).t()
     if as_tuple:
         return NONZERO(input if input.ndim else input.view(1)).unbind()
     return NONZERO(input).t()
@@ -57,10 +95,9 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
         raise RuntimeError("nonzero_static: 'size' must be a non-negative integer")
     if not (input.ndim and input.numel()):
         return input.new_full((size, input.ndim), fill_value, dtype=dtypes.int64)
-    seen = (input != 0).reshape(-1).cumsum(0)
-    flat = searchsorted(seen, input._new_arange(size) + 1)
-    found = stack(unravel_index(flat, input.shape), 1)
-    return where((flat < len(seen)).unsqueeze(1), found, fill_value)
+    mask = _flat_mask(input)
+    found = stack(_coordinates(TRUE_POSITIONS(mask, size=size), input.shape), 1)
+    return where((input._new_arange(size) < mask.sum()).unsqueeze(1), found, fill_value)
 
 
 def _broadcast_with_mask(name: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:

@@ -82,6 +82,7 @@ INDEX_REDUCE: Primitive = Primitive(
     check=INDEX_PUT.check,
     checked=INDEX_PUT.checked,
     derivatives={"x, values": _reduce_derivatives},
+    lowers_to="scatter",
     batching="scatter",
 )
 

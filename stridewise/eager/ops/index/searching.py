@@ -10,9 +10,13 @@ from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Operand, Tensor
+from stridewise.eager.ops.index.gathers import pick
+from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import dtype_of, widened
 from stridewise.eager.ops.shared.validation import require_real
+
+PIVOTS = 32  # Comparing with so many costs a few gathers.
 
 
 def _search_rule(edges: Spec, values: Spec, *, right: bool) -> Spec:
@@ -35,7 +39,31 @@ def _search_kernel(xp: Any, edges: Any, values: Any, *, right: bool) -> Any:
     for bit in reversed(range(size.bit_length())):
         trial = xp.minimum(found + (1 << bit), size)
         edge = xp.take_along_axis(edges, trial - 1, -1)
-        found = xp.where(edge > values if right else edge >= values, found, trial)
+        found = xp.where(_precedes(edge, values, right), trial, found)
+    return found
+
+
+def _precedes(edge: Any, value: Any, right: bool) -> Any:
+    """For arrays or tensors. NaN comes after every number, as it does when they are sorted."""
+    return (edge <= value) | (value != value) if right else ~(edge >= value) & (edge == edge)
+
+
+def _search_decomposition(edges: Tensor, values: Tensor, right: bool) -> Tensor:
+    """Every value is compared with a few pivots. Only the steps after that need gathers."""
+    size, stride = edges.shape[-1], 1
+    if not size:
+        return values.new_zeros(values.shape, dtype=dtypes.int64)
+    while size > PIVOTS * stride:
+        stride *= 2
+    pivots = edges[..., stride - 1 :: stride]
+    passed = _precedes(
+        pivots if edges.ndim == 1 else pivots.unsqueeze(-2), values[..., None], right
+    )
+    found: Tensor = passed.sum(-1, dtype=dtypes.int32).long() * stride
+    while stride := stride // 2:
+        trial = (found + stride).clamp(max=size)
+        edge = pick(edges, [trial - 1]) if edges.ndim == 1 else edges.gather(-1, trial - 1)
+        found = where(_precedes(edge, values, right), trial, found)
     return found
 
 
@@ -44,6 +72,7 @@ SEARCHSORTED = Primitive(
     "edges, values",
     rule=_search_rule,
     kernel=_search_kernel,
+    decomposition=_search_decomposition,
     bounds=lambda edges, values, right: (0, edges.shape[-1]),
     batching="search",
 )
@@ -88,11 +117,23 @@ def bucketize(
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
+def _isin_decomposition(x: Tensor, members: Tensor, invert: bool) -> Tensor:
+    members = members.reshape(-1)
+    if members.shape[0] <= 2 * PIVOTS:
+        is_member = (x[..., None] == members).any(-1)
+    else:
+        members = members.sort().values
+        places = SEARCHSORTED(members, x, right=False).clamp(max=members.shape[0] - 1)
+        is_member = pick(members, [places]) == x
+    return ~is_member if invert else is_member
+
+
 ISIN = Primitive(
     "isin",
     "x, members",
     rule=lambda x, members, invert: x.new(dtype=dtypes.bool_),
     kernel=lambda xp, x, members, invert: xp.isin(x, members, invert=invert),
+    decomposition=_isin_decomposition,
     batching="membership",
 )
 

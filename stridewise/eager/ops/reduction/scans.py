@@ -4,47 +4,70 @@ from __future__ import annotations
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import method, operator
-from stridewise.eager.core.layout import wrap_dim
+from stridewise.eager.core.layout import with_size, wrap_dim
 from stridewise.eager.core.primitive import Primitive, Samplewise
-from stridewise.eager.hints import Any, Callable, DType, Tensor
+from stridewise.eager.hints import Any, DType, Tensor
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.joins import cat
-from stridewise.eager.ops.index.gathers import at_least_vector
+from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.calculus import neighbours
 from stridewise.eager.ops.reduction.extremes import ValuesAndIndices
-from stridewise.eager.ops.reduction.reductions import accumulated, without_halves
+from stridewise.eager.ops.reduction.reductions import accumulated, positions_along, without_halves
 from stridewise.eager.ops.shared.validation import require_floating, require_real
 
 
-def _scan(name: str, ufunc: str, derivative: Callable[..., Tensor]) -> Primitive:
+def _scan(name: str, ufunc: str, **parts: Any) -> Primitive:
     def kernel(xp: Any, x: Any, *, dim: int) -> Any:
         # Rounding errors pile up along a scan, so single precision runs in double.
         wide = {"f": "float64", "F": "complex128"}.get(x.dtype.char)
         terms = x.astype(wide) if wide else without_halves(x)
         return getattr(xp, ufunc).accumulate(terms, dim, terms.dtype, None if terms is x else terms)
 
-    return Samplewise(name, rule=lambda x, dim: x.new(), kernel=kernel, derivative=derivative)
+    return Samplewise(name, rule=lambda x, dim: x.new(), kernel=kernel, **parts)
+
+
+def _recurrence_kernel(xp: Any, factors: Any, terms: Any, *, dim: int) -> Any:
+    """Each step doubles how far back every element reaches."""
+    links, totals = (without_halves(x).swapaxes(dim, 0).copy(order="K") for x in (factors, terms))
+    for reach in (1 << level for level in range((len(totals) - 1).bit_length())):
+        totals[reach:] += links[reach:] * totals[:-reach]
+        links[2 * reach :] = links[2 * reach :] * links[reach:-reach]
+    return totals.swapaxes(dim, 0)
+
+
+def _recurrence_derivatives(
+    grad: Tensor, factors: Tensor, out: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    carried = _carry_back(grad, neighbours(factors, dim)[1].conj(), dim)
+    return _behind(0, neighbours(carried, dim)[1] * neighbours(out, dim)[0].conj(), dim), carried
+
+
+# `s[0] = terms[0]`, and then `s[i] = factors[i] * s[i - 1] + terms[i]`.
+RECURRENCE = Primitive(
+    "recurrence",
+    "factors, terms",
+    rule=lambda factors, terms, dim: terms.new(),
+    kernel=_recurrence_kernel,
+    derivatives={"factors, terms": _recurrence_derivatives},
+    lowers_to="recurrence",
+    batching="leading",
+)
+
+
+def _behind(first: float, rest: Tensor, dim: int) -> Tensor:
+    return cat([rest.new_full(with_size(rest.shape, dim, 1), first), rest], dim)
 
 
 def _carry_back(terms: Tensor, links: Tensor, dim: int) -> Tensor:
-    """Solve `s[i] = terms[i] + links[i] * s[i + 1]`, doubling the reach in each step.
+    """Solve `s[i] = terms[i] + links[i] * s[i + 1]`.
 
     It never divides, so that derivatives of any order are right where a link is zero.
     """
-    size, reach = terms.shape[dim], 1
-    while reach < size:
-        rest = size - reach
-        near = terms.narrow(dim, 0, rest) + links * terms.narrow(dim, reach, rest)
-        terms = cat([near, terms.narrow(dim, rest, reach)], dim)
-        if reach < rest:
-            links = links.narrow(dim, 0, rest - reach) * links.narrow(dim, reach, rest - reach)
-        reach *= 2
-    return terms
+    return RECURRENCE(_behind(1, links.flip(dim), dim), terms.flip(dim), dim=dim).flip(dim)
 
 
 def _cumprod_derivative(grad: Tensor, x: Tensor, out: Tensor, dim: int) -> Tensor:
-    first = out.narrow(dim, 0, 1)
-    before = cat([first.new_ones(first.shape), neighbours(out, dim)[0]], dim)
+    before = _behind(1, neighbours(out, dim)[0], dim)
     return before.conj() * _carry_back(grad, neighbours(x, dim)[1].conj(), dim)
 
 
@@ -53,9 +76,30 @@ def _logcumsumexp_derivative(grad: Tensor, x: Tensor, out: Tensor, dim: int) -> 
     return (x - out).exp() * _carry_back(grad, (earlier - later).exp(), dim)
 
 
-CUMSUM = _scan("cumsum", "add", lambda grad, dim: grad.flip(dim).cumsum(dim).flip(dim))
-CUMPROD = _scan("cumprod", "multiply", _cumprod_derivative)
-LOGCUMSUMEXP = _scan("logcumsumexp", "logaddexp", _logcumsumexp_derivative)
+def _logcumsumexp_decomposition(x: Tensor, dim: int) -> Tensor:
+    """The sum counts in units of the greatest term so far, so it shrinks whenever that grows."""
+    peaks = CUMMAX(x, dim=dim).double()
+    shifts = where(peaks.isinf(), 0, peaks)
+    factors = (_behind(0, neighbours(peaks, dim)[0], dim) - shifts).exp()
+    totals = RECURRENCE(factors, (x.double() - shifts).exp(), dim=dim)
+    return where(peaks.isinf() | (totals == 1), peaks, peaks + totals.log()).to(x.dtype)
+
+
+CUMSUM = _scan(
+    "cumsum",
+    "add",
+    derivative=lambda grad, dim: grad.flip(dim).cumsum(dim).flip(dim),
+    lowers_to="cumsum",
+)
+CUMPROD = _scan("cumprod", "multiply", derivative=_cumprod_derivative, lowers_to="cumprod")
+CUMMAX = _scan("cummax", "maximum", lowers_to="cummax")
+CUMMIN = _scan("cummin", "minimum", lowers_to="cummin")
+LOGCUMSUMEXP = _scan(
+    "logcumsumexp",
+    "logaddexp",
+    derivative=_logcumsumexp_derivative,
+    decomposition=_logcumsumexp_decomposition,
+)
 
 
 def _along(scan: Primitive, input: Tensor, dim: int) -> Tensor:
@@ -96,7 +140,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return _along(LOGCUMSUMEXP, input, dim)
 
 
-def _record_positions(name: str, ufunc: str) -> Primitive:
+def _record_positions(extreme: Primitive, ufunc: str) -> Primitive:
     """Where the extreme so far was last seen. NaN counts as the most extreme."""
 
     def kernel(xp: Any, x: Any, *, dim: int) -> Any:
@@ -105,31 +149,55 @@ def _record_positions(name: str, ufunc: str) -> Primitive:
         positions = xp.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - 1 - dim))
         return xp.maximum.accumulate(is_record * positions, dim)
 
+    def decomposition(x: Tensor, dim: int) -> Tensor:
+        is_record = (x == extreme(x, dim=dim)) | (x != x)
+        narrow = dtypes.int32 if x.shape[dim] < 2**31 else dtypes.int64
+        return CUMMAX(where(is_record, positions_along(x, dim).to(narrow), 0), dim=dim).long()
+
     return Samplewise(
-        name,
+        f"arg{extreme.name}",
+        decomposition=decomposition,
         rule=lambda x, dim: x.new(dtype=dtypes.int64),
         kernel=kernel,
         bounds=lambda x, dim: (0, x.shape[dim] - 1),
     )
 
 
-ARGCUMMAX = _record_positions("argcummax", "maximum")
-ARGCUMMIN = _record_positions("argcummin", "minimum")
+def _record_values(extreme: Primitive) -> Primitive:
+    """Eagerly they are looked up. Compiled, they are scanned, so unused positions cost nothing."""
+
+    def derivative(grad: Tensor, found: Tensor, dim: int) -> Tensor:
+        return grad.new_zeros(grad.shape).scatter_add(dim, found, grad)
+
+    return Primitive(
+        f"located_{extreme.name}",
+        "x, found",
+        rule=lambda x, found, dim: x.new(),
+        kernel=lambda xp, x, found, dim: xp.take_along_axis(x, found, dim),
+        decomposition=lambda x, found, dim: extreme(x, dim=dim),
+        derivatives={"x": derivative},
+        batching="leading",
+    )
 
 
-def _records(locate: Primitive, input: Tensor, dim: int) -> ValuesAndIndices:
+GREATEST = _record_positions(CUMMAX, "maximum"), _record_values(CUMMAX)
+LEAST = _record_positions(CUMMIN, "minimum"), _record_values(CUMMIN)
+
+
+def _records(locate: Primitive, located: Primitive, input: Tensor, dim: int) -> ValuesAndIndices:
     require_real("a running extreme", input)
     dim = wrap_dim(dim, input.ndim)
-    positions = locate(at_least_vector(input), dim=dim)
-    positions = positions if input.ndim else positions.view(())
-    return ValuesAndIndices(input.gather(dim, positions), positions)
+    if not (input.ndim and input.numel()):
+        return ValuesAndIndices(input.clone(), input.new_zeros(input.shape, dtype=dtypes.int64))
+    positions = locate(input, dim=dim)
+    return ValuesAndIndices(located(input, positions, dim=dim), positions)
 
 
 @operator()
 def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _records(ARGCUMMAX, input, dim)
+    return _records(*GREATEST, input, dim)
 
 
 @operator()
 def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _records(ARGCUMMIN, input, dim)
+    return _records(*LEAST, input, dim)

@@ -6,7 +6,7 @@ from stridewise.eager.capturing.symbols import as_index
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import with_size, wrap_dim
-from stridewise.eager.core.primitive import Samplewise
+from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.copying.copies import COPY
@@ -60,12 +60,22 @@ def _partial_order(xp: Any, rows: Any, start: int, count: int, descending: bool)
     first = size - start - count if descending else start
     edges = {first} if first + count == size else {first or count - 1, first + count - 1}
     chosen = xp.sort(xp.argpartition(rows, sorted(edges))[..., first : first + count])
-    order = _stable_order(xp, xp.take_along_axis(rows, chosen, -1), descending)
-    return xp.take_along_axis(chosen, order, -1)
+    values = xp.take_along_axis(rows, chosen, -1)
+    order = xp.take_along_axis(chosen, _stable_order(xp, values, descending), -1)
+    # Of the elements that tie with the last or the first, a partition may have taken any.
+    is_in_doubt = xp.zeros(rows.shape[:-1], "bool")
+    for end in {-1, 0} if start and count > 1 else {-1}:
+        edge = xp.take_along_axis(rows, order[..., end, None], -1)
+        ties = [xp.count_nonzero(each == edge, -1) for each in (rows, values)]
+        is_in_doubt |= (ties[0] != ties[1]) | (edge != edge)[..., 0]
+    if is_in_doubt.any():
+        redone = _stable_order(xp, rows[is_in_doubt], descending)
+        order[is_in_doubt] = redone[..., start : start + count]
+    return order
 
 
-def _ranked_kernel(xp: Any, x: Any, *, dim: int, start: int, count: int, descending: bool) -> Any:
-    rows, size = without_halves(x).swapaxes(dim, -1), x.shape[dim]
+def _ranked_kernel(xp: Any, x: Any, start: int, *, dim: int, count: int, descending: bool) -> Any:
+    rows, size, start = without_halves(x).swapaxes(dim, -1), x.shape[dim], int(start)
     if size > SHORT_ROW and 0 < 2 * count < size:
         order = _partial_order(xp, rows, start, count, descending)
     else:
@@ -74,18 +84,21 @@ def _ranked_kernel(xp: Any, x: Any, *, dim: int, start: int, count: int, descend
     return order.swapaxes(dim, -1)
 
 
-def _ranked_rule(x: Spec, *, dim: int, start: int, count: int, descending: bool) -> Spec:
+def _ranked_rule(x: Spec, start: object, *, dim: int, count: int, descending: bool) -> Spec:
     if x.dtype.is_complex:
         raise RuntimeError("complex numbers have no order to sort by")
     return x.new(with_size(x.shape, dim, count), dtypes.int64)
 
 
 # The positions along `dim` of the elements that sorting would put at `start`, `start + 1`, ...
-RANKED = Samplewise(
+# Equal elements keep their order. `start` is an operand, so that it can change without compiling.
+RANKED = Primitive(
     "ranked",
+    "x, start",
     rule=_ranked_rule,
     kernel=_ranked_kernel,
-    bounds=lambda x, dim, **ranks: (0, x.shape[dim] - 1),
+    bounds=lambda x, start, dim, **ranks: (0, x.shape[dim] - 1),
+    batching="leading",
 )
 
 
@@ -97,7 +110,7 @@ def length_along(input: Tensor, dim: int) -> int:
 
 def ranked(input: Tensor, dim: int, start: int, count: int, descending: bool = False) -> Tensor:
     dim, rows = wrap_dim(dim, input.ndim), at_least_vector(input)
-    positions = RANKED(rows, dim=dim, start=start, count=count, descending=bool(descending))
+    positions = RANKED(rows, start, dim=dim, count=count, descending=bool(descending))
     return positions if input.ndim or not count else positions.view(())
 
 
@@ -142,7 +155,7 @@ def msort(input: Tensor) -> Tensor:
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:
-    """The `k` greatest or least elements along a dimension, the most extreme first."""
+    """The `k` greatest or least elements along a dimension, the most extreme and earliest first."""
     k, size = as_index(k), length_along(input, dim)
     if not 0 <= k <= size:
         raise RuntimeError(f"selected index k out of range: {k} of {size} elements")

@@ -1,0 +1,1 @@
+"""Kernels whose elements are not independent: scans, sorts, compaction and scatters."""

@@ -1,0 +1,269 @@
+"""Sorting a long row, or only those of its elements that can have the wanted ranks.
+
+A few passes over the keys find two that enclose those ranks. The elements between them are packed,
+each key above its position, so that a plain sort of integers is stable and yields the positions.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.irregular.compaction import GROUP, PositionList
+from stridewise.codegen.cpu.irregular.keys import GREATEST, Ranking, dimensions_of, widened
+from stridewise.codegen.cpu.irregular.merging import PADDING, merge_sort
+from stridewise.codegen.cpu.llvm import I1, I64, Value, Variable
+from stridewise.codegen.cpu.products import tiles
+from stridewise.codegen.cpu.target import Target
+from stridewise.eager.core import dtypes
+from stridewise.ir import symbolic
+from stridewise.ir.loops import Buffer, Call
+from stridewise.ir.symbolic import Index, ceiling, hint
+
+AREAS = 3  # Two for the merge sort, and one for the candidates.
+TASKS_PER_THREAD = 4
+FOLDED = 4  # So many vectors of keys share a test.
+FEW = 32  # So few candidates are quicker to sort than to narrow down.
+
+# Yields inside loops over some elements: a number among them, and vectors of keys and positions.
+Elements = Callable[[], Iterator[tuple[Value, Value, Value, Value | None]]]
+
+
+class Bracket(NamedTuple):
+    """The keys from `low` to `high`, and how many of a row's are below those."""
+
+    low: Value
+    high: Value
+    below: Value
+
+
+def _workspace_for(call: Call, threads: int) -> Buffer:
+    """Some areas for each task, each with room for a row."""
+    batch, along = dimensions_of(call)
+    tasks = min(math.prod([hint(each.size) for each in batch]), TASKS_PER_THREAD * threads)
+    room = (ceiling(along.size, PADDING) + 2) * PADDING
+    return Buffer((tasks, AREAS, room), dtypes.int64, (AREAS * room, room, 1))
+
+
+class RowByRow(Ranking):
+    def __init__(self, target: Target, call: Call, threads: int) -> None:
+        workspace = _workspace_for(call, threads)
+        super().__init__(target, call, [workspace])
+        self.rows = symbolic.product([each.size for each in self.batch])
+        self.workspace, self.parts, self.room = (
+            workspace,
+            hint(workspace.shape[0]),
+            workspace.shape[2],
+        )
+        self.width = max(target.vector_bits // self.key_type.bits, GROUP)  # Of a vector of keys.
+        self.greatest = self.function.constant(self.key_type, GREATEST >> 64 - self.key_type.bits)
+        self.is_whole = self.count == self.along.size
+
+    @property
+    def grid(self) -> Sequence[Index]:
+        return [self.parts]
+
+    def task(self, place: Sequence[Value]) -> None:
+        # The tasks of one call run in turn, so they share the first one's memory, in the cache.
+        first, room = self.function.parameters[1] * AREAS, self.index(self.room)
+        areas = [
+            self.pointers[self.workspace].offset((first + x) * room, I64) for x in range(AREAS)
+        ]
+        self.words, self.spare, self.candidates = areas
+        self.size = self.index(self.along.size)
+        ends = [(place[0] + step) * self.index(self.rows) // self.parts for step in (0, 1)]
+        with self.function.loop(ends[0], ends[1]) as row:
+            self.row, result = self.row_at(self.digits(row, [each.size for each in self.batch]))
+            self._rank(result)
+
+    def _rank(self, result: Value) -> None:
+        if self.is_whole:
+            self._write(result, self._sorted(self._every_element, self.size))
+            return
+        start = self.start()
+        is_single = self.count == 1 and start.number != 0
+        bracket = self._by_bisection(start) if is_single else self._by_groups(start)
+        skipped = start - bracket.below
+        count = self._filter(bracket, skipped + self.index(self.count))
+        words = self._sorted(functools.partial(self._every_candidate, count), count)
+        self._write(result, words.offset(skipped, I64))
+
+    def _keys_at(self, at: Value, mask: Value | None = None) -> Value:
+        stride, type = self.stride(self.along.reads), self.stored.times(self.width)
+        return self.keys(tiles.load(self.row.offset(at * stride, type), type, stride, mask))
+
+    def _every_element(self) -> Iterator[tuple[Value, Value, Value, Value | None]]:
+        for at, mask in tiles.whole_and_rest(self.size, self.width):
+            yield (
+                at,
+                self._keys_at(at, mask),
+                at + self.function.vector(I64, range(self.width)),
+                mask,
+            )
+
+    def _every_candidate(self, count: Value) -> Iterator[tuple[Value, Value, Value, Value | None]]:
+        with self.function.loop(0, count, GROUP) as at:
+            mask = access.lanes_below(count - at, GROUP)
+            positions = self.candidates.offset(at, I64).load(I64.times(GROUP))
+            yield at, self._keys_of(positions, mask), positions, mask
+
+    def _keys_of(self, positions: Value, mask: Value | None = None) -> Value:
+        places = self.row.offset(positions * self.index(self.along.reads), self.stored)
+        if positions.type.lanes == 1:
+            return self.keys(places.load(self.stored))
+        return self.keys(access.gather(places, self.stored.times(positions.type.lanes), mask))
+
+    def _extremes(self, elements: Elements, lanes: int) -> tuple[Value, Value]:
+        low, high = Variable(self.greatest.splat(lanes)), Variable((~self.greatest).splat(lanes))
+        for _, keys, _, mask in elements():
+            for variable, name in ((low, "smin"), (high, "smax")):
+                extreme = variable.get().intrinsic(name, keys)
+                variable.set(extreme if mask is None else mask.select(extreme, variable.get()))
+        return low.get().folded(_lesser), high.get().folded(lambda a, b: a.intrinsic("smax", b))
+
+    def _by_groups(self, start: Value) -> Bracket:
+        """If the least keys of k groups are at most some key, then so are the row's least k."""
+        function, width, wanted = self.function, self.width, start + self.index(self.count)
+        groups, high = (2 * wanted + (FEW - 1)) & -FEW, Variable(self.greatest)
+        type = self.key_type.times(width)
+        with function.when(groups * FOLDED <= self.size):
+            with function.loop(0, groups, width) as at:
+                self.spare.offset(at, type).store(self.greatest.splat(width))
+            group = Variable(self.index(0))
+            with function.loop(0, self.size & -(FOLDED * width), FOLDED * width) as at:
+                least, following = self.spare.offset(group.get(), type), group.get() + width
+                keys = [self._keys_at(at + number * width) for number in range(FOLDED)]
+                least.store(functools.reduce(_lesser, [*keys, least.load(type)]))
+                group.set(following.eq(groups).select(0, following))
+            with function.loop(0, groups, width) as at:
+                self.words.offset(at, I64).store(widened(self.spare.offset(at, type).load(type)))
+            ranked = merge_sort(self.words, self.spare, groups)
+            high.set(self._narrowed(ranked.offset(wanted - 1, I64).load(I64)))
+        least_key = self.greatest.like(-1 << self.key_type.bits - 1)
+        return Bracket(least_key, high.get(), self.index(0))
+
+    def _by_bisection(self, rank: Value) -> Bracket:
+        """Halve the range of keys until few are in it. Each step only counts."""
+        function, type = self.function, self.key_type.times(self.width)
+
+        def kept() -> Iterator[tuple[Value, Value, Value, Value | None]]:
+            for at, keys, positions, mask in self._every_element():
+                self.spare.offset(at, type).store(keys)
+                yield at, keys, positions, mask
+
+        low, high = map(Variable, self._extremes(kept, self.width))
+        self.spare.offset(self.size, type).store(self.greatest.splat(FOLDED * self.width))
+        below, up_to = Variable(self.index(0)), Variable(self.size)
+        with function.forever() as done:
+            function.require((up_to.get() - below.get() > FEW) & (low.get() < high.get()), done)
+            middle = low.get() + (high.get() - low.get()).binary("lshr", 1)
+            count = self._count_up_to(middle)
+            for is_lower in function.either(count > rank):
+                (high if is_lower else low).set(middle if is_lower else middle + 1)
+                (up_to if is_lower else below).set(count)
+        return Bracket(low.get(), high.get(), below.get())
+
+    def _count_up_to(self, key: Value) -> Value:
+        type = self.key_type.times(FOLDED * self.width)
+        counts = Variable(self.function.constant(type, 0))
+        with self.function.loop(0, self.size, type.lanes) as at:
+            is_counted = self.spare.offset(at, type).load(type) <= key
+            counts.set(is_counted.select(counts.get() + 1, counts.get()))
+        return widened(counts.get().folded(operator.add))
+
+    def _filter(self, bracket: Bracket, needed: Value) -> Value:
+        """List the positions of the keys in a bracket, and return how many they are."""
+        function, width, found = self.function, self.width, PositionList(self.candidates)
+        high, whole = Variable(bracket.high), self.size & -(FOLDED * width)
+
+        def inside(keys: Value) -> Value:
+            return (keys >= bracket.low) & (keys <= high.get())
+
+        with function.loop(0, whole, FOLDED * width) as at:
+            starts = [at + number * width for number in range(FOLDED)]
+            chosen = [inside(self._keys_at(start)) for start in starts]
+            with function.when(functools.reduce(operator.or_, chosen).any()):
+                for condition, start in zip(chosen, starts):
+                    found.extend(condition, start)
+                # Once there are enough, one that ties with the greatest comes too late.
+                high.set((found.count >= needed).select(bracket.high - 1, bracket.high))
+        with function.loop(whole, self.size, width) as at:
+            mask = access.lanes_below(self.size - at, width)
+            found.extend(inside(self._keys_at(at, mask)) & mask, at)
+        return found.count
+
+    def _sorted(self, elements: Elements, count: Value) -> Value:
+        """Words in the order of the elements, with their positions in the lowest bits."""
+        if self.key_type != I64:
+            for at, keys, positions, _ in elements():
+                self.words.offset(at, I64).store(widened(keys) << 32 | positions)
+            return merge_sort(self.words, self.spare, count)
+        # Wide keys count from the least. If even so they do not fit, their last bits must wait.
+        low, high = self._extremes(elements, self.width if self.is_whole else GROUP)
+        bits = self._position_bits()
+        dropped = (_bit_length(high - low) + bits - 63).intrinsic("smax", 0)
+        for at, keys, positions, _ in elements():
+            self.words.offset(at, I64).store(
+                (keys - low).binary("lshr", dropped) << bits | positions
+            )
+        words = merge_sort(self.words, self.spare, count)
+        with self.function.when(dropped > 0):
+            self._settle_runs(
+                words, count, lambda keys: (keys - low) & (low.like(1) << dropped) - 1
+            )
+        return words
+
+    def _settle_runs(self, words: Value, count: Value, last_bits: Callable[[Value], Value]) -> None:
+        """Sort each run of words that differ only in their positions, by the rest of their keys."""
+        function, bits, first = self.function, self._position_bits(), Variable(self.index(0))
+        free = words.eq(self.words).select(self.spare, self.words)
+
+        def word(memory: Value, at: Value) -> Value:
+            return memory.offset(at, I64).load(I64)
+
+        with function.loop(1, count + 1) as end:
+            differs = ((word(words, end) ^ word(words, end - 1)) >> bits).ne(0)
+            with function.when(differs | end.eq(count)):
+                run, length = words.offset(first.get(), I64), end - first.get()
+                first.set(end)
+                with function.when(length > 1, rarely=True):
+                    with function.loop(0, length) as at:
+                        position = self._position_in(word(run, at))
+                        key = last_bits(self._keys_of(position))
+                        free.offset(at, I64).store(key << bits | position)
+                    settled = merge_sort(free, self.candidates, length)
+                    with function.loop(0, length) as at:
+                        run.offset(at, I64).store(word(settled, at))
+
+    def _write(self, result: Value, words: Value) -> None:
+        count, stride = self.index(self.count), self.along.writes
+        if stride == 1:
+            for at, mask in tiles.whole_and_rest(count, self.lanes):
+                positions = self._position_in(words.offset(at, I64).load(self.zero.type))
+                access.store(result.offset(at, I64), positions, 1, mask, False)
+            return
+        with self.function.loop(0, count) as at:
+            position = self._position_in(words.offset(at, I64).load(I64))
+            result.offset(at * self.index(stride), I64).store(position)
+
+    def _position_bits(self) -> Value:
+        return _bit_length(self.size) if self.key_type == I64 else self.index(32)
+
+    def _position_in(self, words: Value) -> Value:
+        return words & (self.index(1) << self._position_bits()) - 1
+
+    def _narrowed(self, key: Value) -> Value:
+        return key if self.key_type == I64 else key.cast("trunc", self.key_type)
+
+
+def _lesser(a: Value, b: Value) -> Value:
+    return a.at_most(b)
+
+
+def _bit_length(number: Value) -> Value:
+    function = number.function
+    return 64 - function.call(I64, "llvm.ctlz.i64", number, function.constant(I1, False))

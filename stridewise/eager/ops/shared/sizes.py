@@ -1,0 +1,32 @@
+"""Sizes that depend on values. Compiled code finds the size first, and then fills that shape."""
+
+from __future__ import annotations
+
+from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.state import local
+from stridewise.eager.hints import Any, Tensor
+
+REMEDY = "keep the shape fixed, with a mask and torch.where"
+
+
+def is_counted_first(input: Tensor) -> bool:
+    """Whether operations on it are being recorded for the CPU's generated code."""
+    state = local.state
+    is_plain = input._spec.device is CPU and input._spec.numel > 0 and not input.dtype.is_complex
+    return state.recorder is not None and not state.level and is_plain
+
+
+def deciding_values(values: Tensor, name: str) -> Any:
+    """As `tolist`, for what decides the shape of an operator's result. It breaks the graph."""
+    recorder = local.state.recorder
+    assert recorder is not None
+    reason = Reason(f"the shape of the result of {name} depends on values", REMEDY)
+    return recorder.look_at(values, reason).tolist()
+
+
+def is_evidently_below(indices: Tensor, size: int) -> bool:
+    """Whether the operations that made them prove that they are all in `range(size)`."""
+    recorder = local.state.recorder
+    low, high = recorder.range_of(indices) if recorder else (None, None)
+    return low is not None and high is not None and low >= 0 and high < size

@@ -1,0 +1,134 @@
+"""Generated scatters and histograms, and results whose sizes depend on values."""
+
+import numpy as np
+import pytest
+
+import stridewise as torch
+from tests.codegen.irregular import assert_generated, awkward
+from tests.compiled import assert_same, compilations, noise, outcome, whole
+
+
+def indices(limit, *shape, seed=0):
+    return torch.tensor(np.random.default_rng(seed).integers(0, limit, shape))
+
+
+def on_threads(count, function, *args):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return torch.compile(function)(*args)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("width", [(), (3,), (4,), (40,), (4, 8)])
+def test_updates_keep_the_order_of_eager_mode(width):
+    def scatters(x, at, values):
+        return x.index_add(0, at, values.sin() * 0 + values), x.index_copy(0, at, values)
+
+    assert_generated(scatters, noise(150, *width), indices(150, 700), noise(700, *width, seed=1))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax", "amin"])
+def test_reductions(reduce, dim):
+    def scatter(x, at, values):
+        return x.scatter_reduce(dim, at, values, reduce, include_self=False)
+
+    assert_generated(scatter, whole(21, 23), indices(9, 20, 19), awkward(20, 19) + 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16])
+def test_other_dtypes_in_place(dtype):
+    def scatter(x, at, values):
+        x = x.clone()
+        x[1:].scatter_reduce_(0, at, values, "amax")
+        return x.scatter_(0, at[:5], values[:5])
+
+    assert_generated(
+        scatter, whole(12, dtype=dtype), indices(9, 50), whole(50, seed=1, dtype=dtype)
+    )
+
+
+@pytest.mark.parametrize(("bins", "count", "width"), [(7, 70_001, ()), (900, 3000, (32,))])
+def test_no_result_depends_on_the_number_of_threads(bins, count, width):
+    def sums(at, values):
+        return values.new_zeros(bins, *width).index_add_(0, at, values)
+
+    operands = indices(bins, count), noise(count, *width)
+    first, *others = [on_threads(threads, sums, *operands) for threads in (1, 2, 7)]
+    assert_same(others, [first, first], exact=True)
+    torch.testing.assert_close(first, sums(*operands), atol=1e-3, rtol=1e-4)
+
+
+def test_a_crowded_target_is_copied_for_the_threads():
+    def crowd(x, at, values):
+        x = x.clone()
+        x[2:].index_add_(0, at, values)
+        return x, x.scatter_reduce(0, at, values, "amin")
+
+    report = assert_generated(crowd, -torch.zeros(12), indices(8, 40_003), whole(40_003))
+    assert any(kernel.loops.startswith("for i < 2, j < 20002") for kernel in report.kernels)
+
+
+def test_histograms():
+    def histograms(x, edges):
+        buckets = torch.bucketize(x, edges)
+        counts = buckets.bincount(minlength=10), buckets.bincount(x.nan_to_num(0, 0, 0), 12)
+        return *counts, x.histc(7, -3, 4), *x.histogram(5, range=(-2, 5))
+
+    assert_generated(histograms, awkward(500), torch.arange(-4.0, 5))
+    assert_generated(lambda x: (x.histc(9), *x.histogram(4)), noise(500))
+
+
+def test_a_bad_histogram_raises_as_it_does_eagerly():
+    for function, x in [(torch.bincount, torch.tensor([1, -1])), (torch.histc, awkward(500))]:
+        assert outcome(torch.compile(function), x) is outcome(function, x) is RuntimeError
+
+
+def test_bincount_is_called_directly_while_minlength_suffices():
+    compiled = torch.compile(lambda x: x.bincount(minlength=20) * 2)
+    for seed, limit in enumerate([20, 5, 9, 12, 30]):
+        x = indices(limit, 100, seed=seed)
+        assert_same(compiled(x), x.bincount(minlength=20) * 2)
+    assert torch.stats(compiled).direct_calls == 2
+
+
+@pytest.mark.parametrize("threshold", [-9, 0, 5, 99])
+def test_masks(threshold):
+    def chosen(x):
+        mask = x.nan_to_num(0, 0, 0) > threshold
+        written = x.clone()
+        written[mask] = x[mask] * 2
+        return (
+            written,
+            mask.nonzero(),
+            *torch.where(mask.t()),
+            x.masked_select(mask[0]),
+            x[mask[:, 0]],
+        )
+
+    x = awkward(13, 11)
+    assert_same(torch.compile(chosen)(x), chosen(x), exact=True)
+    assert not torch.explain(chosen)(x).fallbacks
+
+
+@pytest.mark.parametrize("size", [3, 500])
+def test_nonzero_static(size):
+    assert_generated(lambda x: x.nonzero_static(size=size), whole(9, 20))
+
+
+def test_a_size_that_depends_on_values_is_not_compiled_each_time():
+    def routed(x, weights):
+        chosen, out = x[:, :3].argmax(1), torch.zeros_like(x)
+        for expert, weight in enumerate(weights):
+            (tokens,) = torch.where(chosen == expert)
+            out.index_add_(0, tokens, x[tokens] @ weight)
+        return out
+
+    compiled, weights, counts = torch.compile(routed), whole(3, 8, 8), []
+    for seed in range(30):
+        x = whole(90, 8, seed=seed)
+        assert_same(compiled(x, weights), routed(x, weights))
+        counts.append(compilations(compiled))
+    assert counts[-1] == counts[15] <= 8
