@@ -496,7 +496,7 @@ def tensor_split(input: Tensor, indices_or_sections: Dims | Tensor | None = ...,
 def tensordot(a: Tensor, b: Tensor, dims: Any = ..., *, out: Any = ...) -> Tensor: 'Contract the last `dims` dimensions of `a` with the first of `b`, or two lists of them.'
 def tile(input: Tensor, *counts: Any, dims: Sequence[builtins.int] | None = ...) -> Tensor: 'As `repeat`, but leading dimensions need no count.'
 def to_dlpack(tensor: Tensor) -> Any: "A DLPack capsule that shares the tensor's memory. It can be consumed once."
-def topk(input: Tensor, k: builtins.int, dim: builtins.int = ..., largest: builtins.bool = ..., sorted: builtins.bool = ..., *, out: Any = ...) -> ValuesAndIndices: 'The `k` greatest or least elements along a dimension, the most extreme first.'
+def topk(input: Tensor, k: builtins.int, dim: builtins.int = ..., largest: builtins.bool = ..., sorted: builtins.bool = ..., *, out: Any = ...) -> ValuesAndIndices: 'The `k` greatest or least elements along a dimension, the most extreme and earliest first.'
 def trace(input: Tensor) -> Tensor: ...
 def transpose(input: Tensor, dim0: builtins.int, dim1: builtins.int) -> Tensor: ...
 def transpose_copy(input: Tensor, *args: Any, out: Any = ..., **kwargs: Any) -> Any: 'The view of that name, as a contiguous copy.'
