@@ -11,7 +11,7 @@ from stridewise.nn.modules.module import Module
 if TYPE_CHECKING:
     from stridewise.capture.explain.report import Report
     from stridewise.capture.explain.stats import Stats
-    from stridewise.eager.generated.table import Kernel
+    from stridewise.eager.generated.table import Kernel, Operation
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,10 +100,10 @@ def stats(compiled: Callable[..., Any]) -> Stats:
     return stats_of(compiled)
 
 
-def _generate(*operation: Any) -> Kernel | None:
-    from stridewise.capture.operations.kernels import generate
+def _generate(operation: Operation) -> Kernel | None:
+    from stridewise.capture.operations.generating import generate
 
-    return generate(*operation)
+    return generate(operation)
 
 
 upcalls.compile = compile

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from stridewise.eager.core.devices import Device
     from stridewise.eager.core.spec import Spec
     from stridewise.eager.core.tensor import Tensor
-    from stridewise.eager.generated.table import Kernel
+    from stridewise.eager.generated.table import Kernel, Operation
     from stridewise.eager.runtime.backends import Backend
 
 zeros: Callable[[Spec], Tensor]  # `ops.factories`: a tensor with the layout of a dense spec.
 cuda_backend: Callable[[Device], Backend]  # `cuda._devices`: a new back end for a device.
 vmap: Callable[[Any], Any]  # `autograd`, for batches of gradients.
 compile: Callable[..., Any]  # `_compile`, for `Module.compile` and for copies of what it made.
-generate: Callable[..., Kernel | None]  # `_compile`, for the large operations of eager mode.
+generate: Callable[[Operation], Kernel | None]  # `_compile`, for eager mode's large operations.
 is_module: Callable[[object], bool]  # `_compile`, since the compiler knows nothing of `nn`.

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile import sizes
-from stridewise.codegen.launch import Binding
+from stridewise.capture.compile.sizes import Match
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.fitting import integers_of
 from stridewise.ir.graph import Graph, Node
@@ -41,7 +41,7 @@ class Tie(NamedTuple):
     margin: int
 
 
-class Bucket:
+class Bucket(sizes.Template):
     """The graphs that share code with one. `given` has the sizes of the operation's operands."""
 
     def __init__(self, graph: Graph, given: Collection[int]) -> None:
@@ -54,19 +54,31 @@ class Bucket:
         for size in sorted({*given, *[hint(size) for node in graph.nodes for size in node.shape]}):
             self._size(size)
         self._nodes = {node: self._resized(node) for node in graph.nodes}
-        self._numbers = [x for x in sizes.literals(graph) if x.number not in BUILT_IN]
+        self._symbols = {symbol.index: symbol for symbol in self._values}
+        self._integers = [each for parts in self._nodes.values() for each in integers_of(*parts)]
+        numbers = sizes.literals(graph)
+        self._constants = [repr(x.number) if x.number in BUILT_IN else None for x in numbers]
+        self._structure = sizes.structure(graph)
+        self.key = self._structure, *self._integers, *self._constants
+        self.own_match = Match(self._values, [(x.number, x.dtype) for x in self._varying(numbers)])
 
-    @property
-    def key(self) -> tuple[Any, ...]:
-        integers = [each for parts in self._nodes.values() for each in integers_of(*parts)]
-        numbers = [x.number in BUILT_IN and repr(x.number) for x in sizes.literals(self._model)]
-        return sizes.structure(self._model), *integers, *numbers
+    def with_symbols(self) -> Graph:
+        varying = set(self._varying(sizes.literals(self._model)))
+        return sizes.with_symbols(self._model, self._nodes, varying)
 
-    def graph(self) -> Graph:
-        return sizes.with_symbols(self._model, self._nodes, set(self._numbers))
-
-    def binding(self) -> Binding:
-        return sizes.Match(self._values, [(x.number, x.dtype) for x in self._numbers]).binding()
+    def match(self, graph: Graph) -> Match | None:
+        """It does not take sizes that have come to be equal or round: those get other code."""
+        is_readable = self._symbols.keys() <= set(self._integers)
+        if not is_readable or sizes.structure(graph) != self._structure:
+            return None
+        if (match := super().match(graph)) is None:
+            return None
+        values = [symbolic.evaluate(each, match.sizes) for each in self._known.values()]
+        pairs = list(itertools.combinations(values, 2))
+        for symbol, size in match.sizes.items() if self._keeps_round else ():
+            step = symbol.most >> (ROUND_BITS + 2)
+            pairs += [(size, x) for x in range(step, symbol.most + 1, step) if is_round(x)]
+        return match if all(a != b for a, b in pairs) else None
 
     def _size(self, size: int) -> Index:
         """Equal sizes get one expression, so shapes stay equal."""
@@ -86,10 +98,9 @@ class Bucket:
                 self._learn(part, expression - margin)
 
     def _free(self, size: int) -> Index:
-        if size <= TINY or (self._keeps_round and size // (size & -size) < 1 << ROUND_BITS):
+        if size <= TINY or (self._keeps_round and is_round(size)):
             return size
-        typical = symbolic.next_power_of_two(max(size, sizes.LEAST_HINT))
-        symbol = _symbol(len(self._values), typical)
+        symbol = symbol_for(len(self._values), size)
         self._values[symbol] = size
         return symbol.index
 
@@ -119,10 +130,19 @@ class Bucket:
         return self._shape(node), {"strides": strides, "offset": distance(node.attrs["offset"])}
 
 
+def is_round(size: int) -> bool:
+    return size // (size & -size) < 1 << ROUND_BITS
+
+
+def symbol_for(number: int, size: int) -> Symbol:
+    return _symbol(number, symbolic.next_power_of_two(max(size, sizes.LEAST_HINT)))
+
+
 @functools.cache
 def _symbol(number: int, typical: int) -> Symbol:
     """They are shared, so that the sizes of graphs in one bucket are equal."""
-    return Symbol(f"s{number}", typical, TINY + 1, typical)
+    below = typical // 2 if typical > sizes.LEAST_HINT else TINY
+    return Symbol(f"s{number}", typical, below + 1, typical)
 
 
 def _counts(elements: int, source: Node) -> dict[int, int]:

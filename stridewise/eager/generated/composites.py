@@ -7,19 +7,20 @@ of other values, so a number that changes from call to call has to come in `Oper
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.overrides import PLAIN_TYPES
-from stridewise.eager.core.primitive import arrays_of, specs_of
+from stridewise.eager.core.primitive import arrays_of
 from stridewise.eager.core.spec import Size, Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import begin_write, end_write, is_read_only
 from stridewise.eager.generated import primitives, table
+from stridewise.eager.generated.table import Operation, Slot, map_arguments
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.generator import Generator
 
@@ -76,17 +77,13 @@ def run_fused(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     """The function's result, or `NotImplemented` if nothing was done. Ask `may_fuse` first."""
     key: list[Any] = [function, dtypes._default, *kwargs]
     operands: list[Any] = []
-    arguments = (*args, *kwargs.values())
     try:
-        _describe(arguments, key, operands, local.state.allowed)
+        _describe((*args, *kwargs.values()), key, operands, local.state.allowed)
     except _Unsuitable:
         return NotImplemented
-
-    def on_stand_ins(*stand_ins: Any) -> Any:
-        given = _with_operands(arguments, iter(stand_ins))
-        return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
-
-    kernel = table.kernel_for(tuple(key), lambda: (on_stand_ins, specs_of(operands)), False)
+    kernel = table.kernel_for(
+        tuple(key), lambda: Operation(function, *map_arguments(_as_slots, (args, kwargs)))
+    )
     return NotImplemented if kernel is None else _launch(kernel, operands)
 
 
@@ -143,13 +140,11 @@ def _describe(values: Any, key: list[Any], operands: list[Any], allowed_keys: in
             key.append((kind, value))
 
 
-def _with_operands(value: Any, operands: Iterator[Any], is_operand: bool = False) -> Any:
-    """The value, with others in place of the operands that `_describe` finds."""
-    kind = type(value)
-    if isinstance(value, Tensor) or kind is Generator or (is_operand and kind in (int, float)):
-        return next(operands)
-    if kind is dict:
-        return {name: _with_operands(each, operands) for name, each in value.items()}
-    if kind in (tuple, list, Operands):
-        return kind([_with_operands(each, operands, kind is Operands) for each in value])
-    return value
+def _as_slots(value: Any) -> Any:
+    """The value, with a slot for each operand that `_describe` finds."""
+    if type(value) is Operands:
+        numbers = [Slot(type(each)) if type(each) in (int, float) else each for each in value]
+        return map_arguments(_as_slots, tuple(numbers))
+    if isinstance(value, Tensor):
+        return Slot(value._spec)
+    return Slot(Generator) if type(value) is Generator else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.generated import table
+from stridewise.eager.generated.table import Operation, Slot
 from stridewise.eager.runtime.backends import HOST
 
 if TYPE_CHECKING:
@@ -126,5 +126,7 @@ def kernel_for(
     if not table.is_enabled or primitive.name in HOST.kernels:
         return None
     key = (form, primitive, dtypes._default, *specs, *attrs.items())
-    kernel = table.kernel_for(key, lambda: (functools.partial(form, primitive, attrs), specs), True)
+    kernel = table.kernel_for(
+        key, lambda: Operation(form, (primitive, attrs, *map(Slot, specs)), {}, is_primitive=True)
+    )
     return kernel if kernel is not None and kernel.suits(values) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,6 +14,33 @@ from stridewise.eager.runtime.memory import Array
 
 VARIABLE = "STRIDEWISE_GENERATED_KERNELS"
 MOST_KERNELS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where an operand goes: a tensor with this spec, or a number or generator of this type."""
+
+    spec: OperandSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A call with slots among its arguments, at any depth. The operands are in their order."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    is_primitive: bool = False
+
+
+def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+    """Only plain containers are opened: a `Size` is a leaf."""
+    kind = type(value)
+    if kind is dict:
+        return {name: map_arguments(function, each) for name, each in value.items()}
+    if kind in (tuple, list):
+        return kind([map_arguments(function, each) for each in value])
+    return function(value)
 
 
 class Kernel(Protocol):
@@ -63,17 +91,13 @@ class use_generated_kernels:
         is_enabled = self._before
 
 
-def kernel_for(
-    key: tuple[Any, ...],
-    describe: Callable[[], tuple[Callable[..., Any], Sequence[OperandSpec]]],
-    is_primitive: bool,
-) -> Kernel | None:
+def kernel_for(key: tuple[Any, ...], describe: Callable[[], Operation]) -> Kernel | None:
     """The kernel with a key, or None if there can be none. `describe` says what a new one does."""
     try:
         return _kernels[key]
     except KeyError:
         pass
-    kernel = upcalls.generate(*describe(), is_primitive)
+    kernel = upcalls.generate(describe())
     if len(_kernels) >= MOST_KERNELS:
         _kernels.clear()  # Their code is kept elsewhere, so those in use are soon back.
     return _kernels.setdefault(key, kernel)

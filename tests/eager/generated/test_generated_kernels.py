@@ -12,7 +12,7 @@ import stridewise as torch
 import stridewise.nn.functional as F
 from stridewise.bench.measures import relative_error
 from stridewise.capture.events import CompilerWarning
-from stridewise.capture.operations import kernels
+from stridewise.capture.operations import generating, kernels
 from stridewise.eager.core.declare import DECLARATIONS
 from stridewise.eager.generated import composites, table
 
@@ -214,17 +214,53 @@ def test_nearby_sizes_share_code():
         return F.layer_norm(x.exp() @ x[:200], [200]).sum(0), torch.cat([x, x[:1]], 0).t() * 2
 
     work(301)
-    before = len(kernels._codes)
+    before = len(generating._codes)
     for rows in (303, 355, 411, 499):
         compare(work, rows)
-    assert len(kernels._codes) == before
+    assert len(generating._codes) == before
+
+
+RESIZED = {
+    name: MATRICES[name]
+    for name in ("glu", "std", "softmax", "rms_norm", "dropout", "linear", "cat", "roll", "tril")
+} | {
+    "index": lambda x: x[ROW_INDEX[: len(x) // 2]],
+    "columns": lambda x: F.layer_norm(x.t(), x.shape[:1]),
+    "pool": lambda x: F.max_pool2d(x[None], 3, 2, 1),
+    "conv": lambda x: F.conv2d(x[None], FILTERS[:2, :1], stride=2),
+}
+
+
+@each_of(RESIZED)
+def test_new_sizes_give_what_tracing_them_would(function, monkeypatch):
+    def outcome(rows):
+        torch.manual_seed(0)
+        return with_gradients(function)(normal(rows, COLUMNS))
+
+    heights = [301, 305, 309, 310, 311, 333]
+    *_, even, _, odd = map(outcome, heights)
+    monkeypatch.setattr(table, "_kernels", {})
+    monkeypatch.setattr(generating, "_shortcuts", {})
+    monkeypatch.setattr(generating, "MOST_FAMILIES", 0)
+    for actual, expected in zip((*even, *odd), (*outcome(310), *outcome(333))):
+        assert facts(actual) == facts(expected)
+        assert torch.equal(actual, expected)
+
+
+def test_new_sizes_are_not_traced(monkeypatch):
+    step = with_gradients(lambda x: F.dropout(F.layer_norm(x @ x[:200], [200])).softmax(1))
+    for rows in (301, 302):
+        step(normal(rows, 200))
+    monkeypatch.setattr(generating, "trace", None)
+    compare(step, normal(411, 200))
 
 
 def test_sums_do_not_depend_on_earlier_sizes_or_on_threads(monkeypatch):
     x, threads = normal(), torch.get_num_threads()
     expected = x.sum(), x.sum(0), x @ x.t()
     monkeypatch.setattr(table, "_kernels", {})
-    monkeypatch.setattr(kernels, "_codes", {})
+    monkeypatch.setattr(generating, "_codes", {})
+    monkeypatch.setattr(generating, "_shortcuts", {})
     other = normal(300, 500)
     other.sum(), other.sum(0), other @ other.t()
     torch.set_num_threads(3)
@@ -321,8 +357,9 @@ def test_forked_workers():
 
 def test_a_failure_of_the_compiler_leaves_numpy(monkeypatch):
     monkeypatch.setattr(table, "_kernels", {})
-    monkeypatch.setattr(kernels, "_codes", {})
-    monkeypatch.setattr(kernels, "code_for", lambda graph: 1 / 0)
+    monkeypatch.setattr(generating, "_codes", {})
+    monkeypatch.setattr(generating, "_shortcuts", {})
+    monkeypatch.setattr(generating, "code_for", lambda graph: 1 / 0)
     with pytest.warns(CompilerWarning, match="ZeroDivisionError"):
         compare(torch.sigmoid, normal(), exact=True)
 
