@@ -8,7 +8,7 @@ import stridewise as torch
 from stridewise import linalg
 from tests.compiled import assert_compiles, assert_same, assert_steps_agree, noise
 
-SIZES = [1, 2, 3, 4]
+SIZES = [1, 2, 3, 4, 5, 12]
 
 
 def regular(*batch, size, dtype=torch.float64):
@@ -42,7 +42,7 @@ def test_batches_are_generated(name, size):
     assert not torch.explain(PROGRAMS[name])(*given).fallbacks
 
 
-@pytest.mark.parametrize("size", [3])
+@pytest.mark.parametrize("size", [3, 6])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_gradients(name, size):
     def prepare():
@@ -58,12 +58,12 @@ def test_gradients(name, size):
     assert assert_steps_agree(prepare, calls=4)
 
 
-@pytest.mark.parametrize("size", [3])
+@pytest.mark.parametrize("size", [3, 6])
 def test_singular_and_indefinite_matrices(size):
     a = regular(21, size=size)
     a[1], a[2, :, 1], a[3, :, -1], a[4, 0, 0] = 0, 0, 0, math.nan
-    indefinite = definite(a)
-    indefinite[5, 1, 1] = -1
+    indefinite = definite(regular(21, size=size))
+    indefinite[3], indefinite[4, 2, 0], indefinite[5, 1, 1] = 0, math.nan, -1
 
     def function(a, indefinite):
         factor, info = linalg.cholesky_ex(indefinite)
@@ -79,7 +79,7 @@ def test_a_singular_matrix_has_a_gradient_of_its_determinant():
     assert_same(a.grad[0], torch.tensor([[4.0, -2], [-2, 1]]))
 
 
-@pytest.mark.parametrize("size", [3])
+@pytest.mark.parametrize("size", [3, 6])
 @pytest.mark.parametrize(
     ("function", "message"), [(linalg.inv, "singular"), (linalg.cholesky, "not positive-definite")]
 )

@@ -42,6 +42,8 @@ def written(graph: Graph, target: Node, value: Node, strides: Sequence[int], off
 def interleaved(graph: Graph, planes: Sequence[Node], order: Order) -> Node:
     """The pairs of two planes. The order is that of the complex numbers."""
     shape, dtype = planes[0].shape, planes[0].dtype
+    if (source := _source_of_both(*planes)) and source.order == (*order, len(shape)):
+        return source
     pairs = graph.constant(None, (*shape, 2), dtype, (*order, len(shape)))
     strides = pairs.strides[:-1]
     for part, plane in enumerate(planes):
@@ -49,6 +51,16 @@ def interleaved(graph: Graph, planes: Sequence[Node], order: Order) -> Node:
             plane = graph.add("convert", [plane], shape, dtype, order)
         pairs = graph.like(pairs, "write", [pairs, plane], strides=strides, offset=part)
     return pairs
+
+
+def _source_of_both(real: Node, imag: Node) -> Node | None:
+    """The pairs that two planes are the whole of, if there are any."""
+    if real.op != "as_strided" or imag.op != "as_strided" or real.inputs != imag.inputs:
+        return None
+    (source,) = real.inputs
+    found = [((*x.shape, 2), (*x.attrs["strides"], 1), x.attrs["offset"]) for x in (real, imag)]
+    whole = [(source.shape, source.strides, part) for part in range(2)]
+    return source if is_evidently(tuple(found), tuple(whole)) else None
 
 
 def planes_of(node: Node) -> list[Node] | None:

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from stridewise.capture.compile.fourier import is_generated_transform
 from stridewise.capture.compile.pairs.splitting import SPLIT, Splitter
 from stridewise.capture.compile.small_matrices import UNROLLED, is_small_algebra
 from stridewise.capture.compile.strided import interleaved, strided, written
@@ -152,6 +153,8 @@ class Translator:
             results = [self._filled(None, spec) for spec in specs]
         elif primitive is RECALL:
             results = self._recall(step.attrs["method"].graph, operands)
+        elif is_generated_transform(step):
+            results = [Splitter(self.graph, self._traced, step, operands).result()]
         elif is_called(step) or (primitive.lowers_to in SCANS and self.device is not CPU):
             results = self._call(step, primitive, operands)
         elif has_complex(step):

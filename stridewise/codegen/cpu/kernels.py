@@ -9,7 +9,7 @@ from typing import Protocol
 
 import cachetools
 
-from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu import batched, jit
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.irregular import calls as irregular
 from stridewise.codegen.cpu.irregular.scatters import ScatterEmitter, schedule_scatter
@@ -33,6 +33,7 @@ from stridewise.ir.loops import Buffer, Call, Kernel
 from stridewise.ir.printer import kernel_text
 from stridewise.ir.repeats import REPEAT
 from stridewise.ir.symbolic import Index, Symbol
+from stridewise.passes.graph.batched import is_batched
 
 MOST_KERNELS = 2048  # Those that a graph still uses stay loaded beyond this.
 
@@ -109,6 +110,7 @@ def has_code(kernel: EagerKernel) -> bool:
         kernel.name in attention.EMITTERS
         or kernel.primitive is REPEAT
         or irregular.has_code(kernel)
+        or is_batched(kernel)
     )
 
 
@@ -119,6 +121,9 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
         if call.name in attention.EMITTERS:
             block = attention.EMITTERS[call.name](target, call)
             return _compiled(block.emit(), block, buffers, target)
+        if is_batched(call.kernel):
+            batch = batched.emitter_for(call, target)
+            return _compiled(batch.emit(), batch, buffers, target)
         emitter = irregular.emitter_for(call, target, threads)
         machine = _compiled(emitter.emit(), emitter, buffers, target)
         return dataclasses.replace(machine, workspace=emitter.workspace_bytes)
@@ -133,7 +138,12 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
 
 def _compiled(
     source: str,
-    code: Schedule | ProductEmitter | QueryBlock | ChainEmitter | irregular.IrregularEmitter,
+    code: Schedule
+    | ProductEmitter
+    | QueryBlock
+    | ChainEmitter
+    | irregular.IrregularEmitter
+    | batched.BatchedEmitter,
     buffers: list[Buffer],
     target: Target,
 ) -> MachineKernel:

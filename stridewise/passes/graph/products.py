@@ -13,6 +13,7 @@ from stridewise.ir.graph import EagerKernel, Graph, Node, rewrite
 from stridewise.ir.index_maps import Order, Position, Shape
 from stridewise.ir.repeats import loop_of
 from stridewise.ir.symbolic import Quotient, hint
+from stridewise.passes.graph.batched import fixed_in_code, is_batched
 from stridewise.passes.graph.reductions import TINY
 from stridewise.passes.graph.simplify import broadcast, view
 
@@ -46,6 +47,8 @@ def built_in(call: Node) -> tuple[object, ...]:
         return kernel.primitive, kernel.attrs["geometry"], filter_shape(call)
     if call.callee in ATTENTION:
         return kernel.primitive, repr(kernel.attrs), head_widths(kernel)
+    if is_batched(kernel):
+        return kernel.primitive, *fixed_in_code(kernel)
     if call.callee == "ranked":
         return kernel.primitive, kernel.attrs["dim"], kernel.attrs["descending"]
     return (kernel.primitive,)

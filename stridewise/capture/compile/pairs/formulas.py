@@ -51,6 +51,9 @@ class Complex:
     def scaled(self, factor: Tensor | float) -> Complex:
         return Complex(self.real * factor, self.imag * factor)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> Complex:
+        return Complex(function(self.real), function(self.imag))
+
     def swapped(self) -> Complex:
         return Complex(self.imag, self.real)
 

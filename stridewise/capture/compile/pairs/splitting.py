@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stridewise.capture.compile.fourier import TRANSFORMS
 from stridewise.capture.compile.pairs.formulas import FORMULAS, Complex
 from stridewise.capture.compile.strided import interleaved, planes_of, split, written
 from stridewise.capture.replay.steps import Step
@@ -33,7 +34,7 @@ SPLIT = {*FORMULAS, *LINEAR, *DECOMPOSED, *OTHERS}  # Any other primitive is cal
 
 
 class Splitter:
-    """Translates one step, whose primitive is among `SPLIT`."""
+    """Translates one step, whose primitive is among `SPLIT`, or is a generated transform."""
 
     def __init__(self, graph: Graph, trace: Trace, step: Step, operands: list[Node]) -> None:
         assert step.primitive is not None
@@ -83,6 +84,8 @@ class Splitter:
         if primitive.name in LINEAR:
             planes = zip(*[_parts(x) if isinstance(x, Complex) else (x, x) for x in operands])
             return Complex(*[primitive(*plane, **self.step.attrs) for plane in planes])
+        if primitive.name in TRANSFORMS:
+            return TRANSFORMS[primitive.name](*operands, **self.step.attrs)
         if primitive is EMPTY:
             return Complex(*[EMPTY(like=self.spec.new(dtype=dtype.to_real()))] * 2)
         return Complex(*operands) if primitive.name == "complex" else _converted(operands[0], dtype)

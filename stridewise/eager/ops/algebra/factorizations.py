@@ -12,8 +12,11 @@ from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.algebra.matrices import (
     Tensors,
     by_columns,
+    copy_by_columns,
     diagonal_of,
     each_matrix,
+    in_each_matrix,
+    is_large,
     require_factorable,
     require_success,
     routine,
@@ -54,9 +57,13 @@ class CheckedLU(NamedTuple):
 
 def _cholesky_kernel(xp: Any, a: Any) -> tuple[Any, Any]:
     try:
-        factor, info = xp.linalg.cholesky(a), xp.zeros(a.shape[:-2], "int32")
-    except xp.linalg.LinAlgError:
-        factor, info = each_matrix(lambda each: routine("potrf", a)(each, lower=True), a)
+        factor = None if is_large(a) else xp.linalg.cholesky(a)
+    except xp.linalg.LinAlgError:  # NumPy refuses a whole batch, and does not say for which.
+        factor, a = None, a.astype(xp.promote_types(a.dtype, "float64"))
+    info = xp.zeros(a.shape[:-2], "int32")
+    if factor is None:
+        factor, potrf = copy_by_columns(a), routine("potrf", a)
+        info = in_each_matrix(lambda each: potrf(each, lower=True, overwrite_a=True)[1], factor)
     # Not every LAPACK counts NaN as a failure. Once on the diagonal, it stays to the end.
     spoiled = xp.isnan(xp.diagonal(factor, 0, -2, -1)).sum(-1)
     return factor, xp.where((info == 0) & (spoiled > 0), a.shape[-1] - spoiled + 1, info)
@@ -101,12 +108,20 @@ def cholesky(input: Tensor, upper: bool = False) -> Tensor:
 
 def _cholesky_solve_kernel(xp: Any, lower: Any, b: Any) -> Any:
     half_done = substitute(xp, lower, b, upper=False, unit=False)
-    return substitute(xp, lower.conj().mT, half_done, upper=True, unit=False)
+    return substitute(
+        xp,
+        (lower.conj() if lower.dtype.kind == "c" else lower).mT,
+        half_done,
+        upper=True,
+        unit=False,
+    )
 
 
 def _cholesky_solve_derivatives(grad: Tensor, lower: Tensor, out: Tensor) -> Tensors:
     """As in PyTorch, the triangle that is not read gets the gradient that it would have."""
     by_b = CHOLESKY_SOLVE(lower, grad)
+    if 2 * out.shape[-1] < out.shape[-2]:  # With few columns, no two squares need be multiplied.
+        return -(by_b @ (out.mH @ lower) + out @ (by_b.mH @ lower)), by_b
     by_product = by_b @ out.mH
     return -(by_product + by_product.mH) @ lower, by_b
 

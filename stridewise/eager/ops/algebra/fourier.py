@@ -13,6 +13,9 @@ from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.creation.ranges import arange
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import positions_along
+from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.memory import is_on_gpu
+from stridewise.eager.runtime.threads import get_num_threads
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "hfft2", "hfftn", "ifft", "ifft2",
@@ -23,6 +26,15 @@ __all__ = [
 # Each primitive works along one dimension, and `norm` says how NumPy is to scale it. The adjoint
 # of a transform goes in the other direction with the same factor, which has the other name.
 OPPOSITE = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+LEAST_FOR_SCIPY, LEAST_FOR_THREADS = 1 << 12, 1 << 16  # Elements.
+
+
+def _transformed(xp: Any, name: str, x: Any, size: int | None, dim: int, norm: str) -> Any:
+    """SciPy's transforms are slow to import, but are vectorised, and keep single precision."""
+    if is_on_gpu(x) or x.size < LEAST_FOR_SCIPY:
+        return getattr(xp.fft, name)(x, size, dim, norm)
+    workers = get_num_threads() if x.size >= LEAST_FOR_THREADS else 1
+    return getattr(scipy_module("fft"), name)(x, size, dim, norm, workers=workers)
 
 
 def _resized(x: Tensor, dim: int, size: int) -> Tensor:
@@ -51,8 +63,8 @@ def _real_signal_derivative(grad: Tensor, dim: int, size: int, norm: str) -> Ten
 FFT: Primitive = Samplewise(
     "fft",
     rule=lambda x, dim, norm, inverse: x.new(dtype=x.dtype.to_complex()),
-    kernel=lambda xp, x, dim, norm, inverse: (xp.fft.ifft if inverse else xp.fft.fft)(
-        x, None, dim, norm
+    kernel=lambda xp, x, dim, norm, inverse: _transformed(
+        xp, "ifft" if inverse else "fft", x, None, dim, norm
     ),
     derivative=lambda grad, dim, norm, inverse: FFT(
         grad, dim=dim, norm=OPPOSITE[norm], inverse=not inverse
@@ -61,13 +73,13 @@ FFT: Primitive = Samplewise(
 RFFT = Samplewise(
     "rfft",
     rule=lambda x, dim, norm: _with_size(x, dim, x.shape[dim] // 2 + 1, x.dtype.to_complex()),
-    kernel=lambda xp, x, dim, norm: xp.fft.rfft(x, None, dim, norm),
+    kernel=lambda xp, x, dim, norm: _transformed(xp, "rfft", x, None, dim, norm),
     derivative=_half_spectrum_derivative,
 )
 IRFFT = Samplewise(
     "irfft",
     rule=lambda x, dim, size, norm: _with_size(x, dim, size, x.dtype.to_real()),
-    kernel=lambda xp, x, dim, size, norm: xp.fft.irfft(x, size, dim, norm),
+    kernel=lambda xp, x, dim, size, norm: _transformed(xp, "irfft", x, size, dim, norm),
     derivative=_real_signal_derivative,
 )
 

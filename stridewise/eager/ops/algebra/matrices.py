@@ -6,11 +6,15 @@ import numpy as np
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import Kind
-from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Callable, DType, Sequence, Tensor
 from stridewise.eager.ops.shared.validation import require
+from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.memory import allocate
 
 Tensors = tuple[Tensor, ...]
+
+LARGEST_SMALL = 32  # Matrices up to this size are factored a batch at a time, in double precision.
 
 
 class LinAlgError(RuntimeError):
@@ -48,9 +52,20 @@ def status_spec(matrices: Spec) -> Spec:
 
 def routine(name: str, matrices: Any) -> Any:
     """The LAPACK routine for an array's dtype."""
-    from scipy.linalg import lapack
+    return scipy_module("linalg.lapack").get_lapack_funcs(name, (matrices,))
 
-    return lapack.get_lapack_funcs(name, (matrices,))
+
+def is_large(matrices: Any) -> bool:
+    """Whether each is worth a call of LAPACK to itself, in its own precision."""
+    return bool(matrices.shape[-1] > LARGEST_SMALL and matrices.size)
+
+
+def copy_by_columns(matrices: Any) -> Any:
+    """A copy in which LAPACK can work in place, and which is then laid out as a result is."""
+    like = make_spec(matrices.shape, dtypes.from_numpy(matrices.dtype))
+    copy = allocate(by_columns(like, like.shape))
+    copy[...] = matrices
+    return copy
 
 
 def each_matrix(function: Callable[..., Any], *batches: Any) -> tuple[Any, ...]:
@@ -58,6 +73,13 @@ def each_matrix(function: Callable[..., Any], *batches: Any) -> tuple[Any, ...]:
     batch = batches[0].shape[:-2]
     results = [function(*[each[at] for each in batches]) for at in np.ndindex(batch)]
     return tuple(np.reshape(parts, batch + np.shape(parts[0])) for parts in zip(*results))
+
+
+def in_each_matrix(function: Callable[..., int | None], *batches: Any) -> Any:
+    """Apply a function that works in place to each matrix. Returns the `info` that it gives."""
+    batch = batches[0].shape[:-2]
+    infos = [function(*[each[at] for each in batches]) or 0 for at in np.ndindex(batch)]
+    return np.array(infos, np.int32).reshape(batch)
 
 
 def diagonal_of(matrices: Tensor) -> Tensor:

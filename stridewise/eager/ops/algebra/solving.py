@@ -13,7 +13,10 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.algebra.matrices import (
     Tensors,
     by_columns,
+    copy_by_columns,
     each_matrix,
+    in_each_matrix,
+    is_large,
     require_factorable,
     require_success,
     routine,
@@ -23,6 +26,7 @@ from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require_same_dtype
+from stridewise.eager.runtime.lapack import scipy_module
 
 
 class Solution(NamedTuple):
@@ -58,14 +62,33 @@ def _broadcast_batches(xp: Any, a: Any, b: Any) -> list[Any]:
 
 
 def _solve_kernel(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    if is_large(a) and b.size:
+        return _solve_large(xp, a, b)
     try:
         return xp.linalg.solve(a, b), xp.zeros(a.shape[:-2], "int32")
     except xp.linalg.LinAlgError:
         # NumPy refuses a whole batch for one singular matrix, and does not say which.
+        a, b = (each.astype(xp.promote_types(each.dtype, "float64")) for each in (a, b))
         factor, finish = routine("getrf", a), routine("getrs", a)
         pairs = _broadcast_batches(xp, a, b)
         solutions = each_matrix(lambda a, b: finish(*factor(a)[:2], b), *pairs)[0]
         return solutions, each_matrix(factor, a)[2]
+
+
+def _solve_large(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """A matrix is factored once, however many right-hand sides it is broadcast to."""
+    factor, finish, factors = routine("getrf", a), routine("getrs", a), copy_by_columns(a)
+    pivots = xp.empty((*a.shape[:-1], 1), "int32")
+
+    def factor_in_place(matrix: Any, own_pivots: Any) -> int:
+        _, own_pivots[:, 0], info = factor(matrix, overwrite_a=True)
+        return int(info)
+
+    info, x = in_each_matrix(factor_in_place, factors, pivots), _broadcast_batches(xp, a, b)[1]
+    given = [_broadcast_batches(xp, each, x)[0] for each in (factors, pivots)]
+    x = copy_by_columns(x)
+    in_each_matrix(lambda lu, at, b: finish(lu, at[:, 0].copy(), b, overwrite_b=True)[1], *given, x)
+    return x, info
 
 
 def _solve_derivatives(grad: Tensors, a: Tensor, out: Tensors) -> tuple[Tensor, Tensor]:
@@ -87,10 +110,15 @@ def substitute(xp: Any, a: Any, b: Any, *, upper: bool, unit: bool) -> Any:
     """Solve triangular systems, as arrays."""
     (a, b), size = _broadcast_batches(xp, a, b), a.shape[-1]
     if b.size and math.prod(b.shape[:-2]) <= size:
-        from scipy.linalg import blas
+        trsm, x = scipy_module("linalg.blas").get_blas_funcs("trsm", (a,)), copy_by_columns(b)
+        by_rows = a.strides[-1] < a.strides[-2]  # Then BLAS can read its transpose as it lies.
+        how = {"lower": upper == by_rows, "trans_a": by_rows, "diag": unit, "overwrite_b": True}
 
-        solve = blas.get_blas_funcs("trsm", (a,))
-        return each_matrix(lambda a, b: [solve(1, a, b, lower=not upper, diag=unit)], a, b)[0]
+        def solve(matrix: Any, columns: Any) -> None:
+            trsm(1, matrix.T if by_rows else matrix, columns, **how)
+
+        in_each_matrix(solve, a, x)
+        return x
     # With many small systems, it is quicker to go through the rows of all of them together.
     x = b.copy()
     for row in reversed(range(size)) if upper else range(size):
@@ -209,8 +237,39 @@ def tensorsolve(input: Tensor, other: Tensor, dims: Sequence[int] | None = None)
     return solve(moved.reshape(other.numel(), other.numel()), other.reshape(-1)).view(shape)
 
 
+def _slogdet_kernel(xp: Any, x: Any) -> tuple[Any, Any]:
+    if not is_large(x):
+        return tuple(xp.linalg.slogdet(x))
+    packed, pivots, info = each_matrix(routine("getrf", x), x)
+    diagonal = xp.diagonal(packed, 0, -2, -1).astype(xp.promote_types(x.dtype, "float64"))
+    signs = xp.where(pivots == xp.arange(x.shape[-1]), 1, -1) * xp.sign(diagonal)
+    logarithm = xp.log(abs(diagonal)).sum(-1)
+    return xp.where(info, 0, signs.prod(-1)), xp.where(info, -xp.inf, logarithm)
+
+
+def _det_kernel(xp: Any, x: Any) -> Any:
+    if not is_large(x):
+        return xp.linalg.det(x)
+    sign, logarithm = _slogdet_kernel(xp, x)
+    return sign * xp.exp(logarithm)
+
+
 def _adjugate_kernel(xp: Any, x: Any) -> Any:
-    """`det(x) * inv(x)`, by way of singular values so that it exists for singular matrices too."""
+    """`det(x) * inv(x)`. The errors of the two cancel, so only their range is in doubt."""
+    wide = x.astype(xp.promote_types(x.dtype, "float64"))
+    det = _det_kernel(xp, wide)
+    is_sound = xp.isfinite(det) & (abs(det) > xp.finfo(wide.dtype).tiny)
+    identity = xp.eye(x.shape[-1], dtype=wide.dtype)
+    regular = xp.where(is_sound[..., None, None], wide, identity)
+    result = det[..., None, None] * _solve_kernel(xp, regular, identity)[0]
+    is_doubtful = ~(is_sound & xp.isfinite(result).all((-2, -1)))
+    if is_doubtful.any():
+        result[is_doubtful] = _adjugate_of_any(xp, wide[is_doubtful])
+    return result
+
+
+def _adjugate_of_any(xp: Any, x: Any) -> Any:
+    """By way of singular values, so that it exists for singular matrices too."""
     finite = xp.isfinite(x).all((-2, -1), keepdims=True)
     u, s, vh = xp.linalg.svd(xp.where(finite, x, 0))
     others = xp.where(xp.eye(x.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
@@ -236,13 +295,13 @@ ADJUGATE = Samplewise(
 DET = Samplewise(
     "det",
     rule=lambda x: x.new(x.shape[:-2]),
-    kernel=lambda xp, x: xp.linalg.det(x),
+    kernel=_det_kernel,
     derivative=lambda grad, x: grad[..., None, None] * ADJUGATE(x).mH,
 )
 SLOGDET = Samplewise(
     "slogdet",
     rule=lambda x: (x.new(x.shape[:-2]), x.new(x.shape[:-2], x.dtype.to_real())),
-    kernel=lambda xp, x: tuple(xp.linalg.slogdet(x)),
+    kernel=_slogdet_kernel,
     derivative=_slogdet_derivative,
 )
 
