@@ -1,0 +1,85 @@
+"""Indices that are valid whatever the data need no check, and all others get one."""
+
+import math
+
+import pytest
+
+import stridewise as torch
+from tests.compiled import assert_same, noise, outcome
+
+TABLE = noise(256)
+
+
+def in_place(i, x):
+    i = i * 3
+    i.clamp_(0, 255)
+    return i
+
+
+def flat_position(i, x):
+    row = (x * 20).floor()
+    inside = (row >= 0) & (row < 16) & (i >= 0) & (i <= 15)
+    return torch.where(inside, row.long() * 16 + i, 0)
+
+
+def overwritten_mask(i, x):
+    inside = (i >= 0) & (i < 256)
+    inside[:] = True
+    return torch.where(inside, i, 0)
+
+
+def overwritten_index(i, x):
+    i = i + 0
+    inside = (i >= 0) & (i < 256)
+    i += 300
+    return torch.where(inside, i, 0)
+
+
+def partly_clamped(i, x):
+    i = i * 1
+    i[:2].clamp_(0, 255)
+    return i
+
+
+PROVED = {
+    "where": lambda i, x: torch.where((i >= 0) & (i < 256), i, 0),
+    "masked_fill": lambda i, x: i.masked_fill((i < 0) | (i > 255), 0),
+    "negated": lambda i, x: torch.where(~((i >= -256) & (i < 256)), -1, i),
+    "times a mask": lambda i, x: (i - 1) * ((i > 0) & (i <= 256)),
+    "floats": lambda i, x: torch.where((x >= 0) & (x < 256), x.long(), 0),
+    "flat position": flat_position,
+    "in place": in_place,
+    "bits": lambda i, x: (i * 2654435761 & 1023) >> 2,
+    "bytes": lambda i, x: i.to(torch.uint8).long(),
+    "count": lambda i, x: (x[:, None] > TABLE[:255]).sum(1),
+}
+DOUBTFUL = {
+    "one too many": lambda i, x: torch.where((i >= 0) & (i <= 256), i, 0),
+    "one end": lambda i, x: torch.where(i < 256, i, 0),
+    "either": lambda i, x: torch.where((i >= 0) | (i < 256), i, 0),
+    "other side": lambda i, x: torch.where((i >= 0) & (i < 256), 0, i),
+    "other positions": lambda i, x: torch.where((i >= 0) & (i < 256), i.roll(-1), 0),
+    "other dimension": lambda i, x: torch.where((i >= 0) & (i < 256), i[:, None], 0),
+    "shifted mask": lambda i, x: torch.where(((i >= 0) & (i < 256))[:-1], i[1:], 0),
+    "NaN is not outside": lambda i, x: x.long().masked_fill((x < 0) | (x > 255), 0),
+    "NaN is not clamped": lambda i, x: x.clamp(0, 255).long(),
+    "a float over the floor": lambda i, x: torch.where((x > 0) & (x <= 256), x.long(), 0),
+    "negative bits": lambda i, x: i & -2,
+    "overwritten mask": overwritten_mask,
+    "overwritten index": overwritten_index,
+    "partly clamped": partly_clamped,
+}
+
+
+@pytest.mark.parametrize("name", [*PROVED, *DOUBTFUL])
+def test_indices(name):
+    def look_up(i, x):
+        return TABLE[(PROVED | DOUBTFUL)[name](i, x)]
+
+    i = torch.tensor([0, 255, 256, -1, -257, 2**40, 7, 15])
+    x = torch.tensor([0, 255.9, 256, -0.5, math.nan, math.inf, 0.79, 0.1])
+    expected = outcome(look_up, i, x)
+    assert (expected is IndexError) == (name in DOUBTFUL)
+    assert_same(outcome(torch.compile(look_up), i, x), expected)
+    if name in PROVED:
+        assert not torch.explain(look_up)(i, x).splits
