@@ -55,7 +55,7 @@ def interleaved(graph: Graph, planes: Sequence[Node], order: Order) -> Node:
 
 def _source_of_both(real: Node, imag: Node) -> Node | None:
     """The pairs that two planes are the whole of, if there are any."""
-    if real.op != "as_strided" or imag.op != "as_strided" or real.inputs != imag.inputs:
+    if not (real.operation.is_view and imag.operation.is_view and real.inputs == imag.inputs):
         return None
     (source,) = real.inputs
     found = [((*x.shape, 2), (*x.attrs["strides"], 1), x.attrs["offset"]) for x in (real, imag)]
@@ -81,7 +81,7 @@ def planes_of(node: Node) -> list[Node] | None:
 def split(graph: Graph, pairs: Node) -> list[Node]:
     """The two planes of any node whose last dimension has a size of 2."""
     source, strides, offset = pairs, pairs.strides, 0
-    if pairs.op == "as_strided":
+    if pairs.operation.is_view:
         source, strides, offset = pairs.inputs[0], pairs.attrs["strides"], pairs.attrs["offset"]
     *steps, between = _sizes(strides)
     shape = _sizes(pairs.shape[:-1])

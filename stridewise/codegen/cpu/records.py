@@ -119,9 +119,9 @@ class Records:
 def _unguarded_loads(stage: Stage) -> list[Expr]:
     if not stage.guards:
         return stage.loads
-    reached = {stage.value}
+    reached, guards = {stage.value}, set(stage.guards)
     for expr in reversed(stage.exprs):
-        if expr in reached and expr.op != "guarded":
+        if expr in reached and expr not in guards:
             reached.update(expr.operands)
     return [load for load in stage.loads if load in reached]
 

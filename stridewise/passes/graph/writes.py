@@ -94,19 +94,23 @@ def _in_memory(graph: Graph) -> set[Node]:
     """What results and the operands of calls are views or copies of."""
     found = {node for node, _ in graph.outputs}
     for node in reversed(graph.nodes):
-        if node.op == "call" or (node in found and (node.operation.is_view or node.is_copy)):
+        if node.call is node or (node in found and (node.operation.is_view or node.is_copy)):
             found.update(node.inputs)
     return found
 
 
 def _fills_a_record(node: Node) -> bool:
     """Whether it is made a field at a time. As stores, those share a loop with their values."""
-    fields = node.shape[node.order[-1]] if node.op == "update" and node.order else None
+    fields = node.shape[node.order[-1]] if _is_update(node) and node.order else None
     if not isinstance(fields, int) or fields > MOST_FIELDS:
         return False
-    while node.op == "update" and isinstance(node.attrs["map"][node.order[-1]], int):
+    while _is_update(node) and isinstance(node.attrs["map"][node.order[-1]], int):
         node = node.inputs[0]
     return node.is_undefined
+
+
+def _is_update(node: Node) -> bool:
+    return node.operation.kind is Kind.WRITE and not node.operation.is_in_place
 
 
 def _is_box(write: Node) -> bool:
