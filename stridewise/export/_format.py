@@ -249,7 +249,9 @@ class _Reader:
             **dict.fromkeys(("size", "offset"), self.size),
             "strides": self.sizes,
             "name": lambda name: _of(str, name),
-            **dict.fromkeys(("accumulate", "causal", "descending"), lambda flag: _of(bool, flag)),
+            **dict.fromkeys(
+                ("accumulate", "causal", "descending", "finds_nan"), lambda flag: _of(bool, flag)
+            ),
             **dict.fromkeys(("scale", "fill"), lambda number: _of(float, number)),
             "value": lambda value: value,
         }

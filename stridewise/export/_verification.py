@@ -231,6 +231,8 @@ class CaseVerifier:
         )
         self._nonnegative(source.shape[dim] - shape[dim], "it ranks more elements than there are")
         _require((start.shape, start.dtype) == ((), dtypes.int64), "its first rank is no int64")
+        is_median = shape[dim] == 1 and not operation.attrs["descending"]
+        _require(is_median or not operation.attrs["finds_nan"], "only one rank can give way to NaN")
 
     def _true_positions(self, operation: Operation, mask: Operation) -> None:
         _require(len(operation.shape) == len(mask.shape) == 1, "it needs vectors")

@@ -60,7 +60,7 @@ SCATTERS = dict.fromkeys(
     Form(range(3, 67), BOOLS + NUMBERS, ("accumulate",)),
 )
 POSITIONS = {
-    **_forms("ranked", 2, BOOLS + NUMBERS, "dim", "descending"),
+    **_forms("ranked", 2, BOOLS + NUMBERS, "dim", "descending", "finds_nan"),
     **_forms("true_positions", 1, BOOLS),
 }
 CALLS = {**PRODUCTS, **POSITIONS}  # These are calls in the IR.

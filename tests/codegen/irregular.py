@@ -25,3 +25,16 @@ def assert_generated(function, *args, exact=True):
     report = torch.explain(compiled)(*args)
     assert not report.fallbacks
     return report
+
+
+def indices(limit, *shape, seed=0):
+    return torch.tensor(np.random.default_rng(seed).integers(0, limit, shape))
+
+
+def on_threads(count, function, *args):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return torch.compile(function)(*args)
+    finally:
+        torch.set_num_threads(before)

@@ -1,24 +1,10 @@
 """Generated scatters and histograms, and results whose sizes depend on values."""
 
-import numpy as np
 import pytest
 
 import stridewise as torch
-from tests.codegen.irregular import assert_generated, awkward
+from tests.codegen.irregular import assert_generated, awkward, indices, on_threads
 from tests.compiled import assert_same, compilations, noise, outcome, whole
-
-
-def indices(limit, *shape, seed=0):
-    return torch.tensor(np.random.default_rng(seed).integers(0, limit, shape))
-
-
-def on_threads(count, function, *args):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        return torch.compile(function)(*args)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("width", [(), (3,), (4,), (40,), (4, 8)])
@@ -132,3 +118,25 @@ def test_a_size_that_depends_on_values_is_not_compiled_each_time():
         assert_same(compiled(x, weights), routed(x, weights))
         counts.append(compilations(compiled))
     assert counts[-1] == counts[15] <= 8
+
+
+@pytest.mark.parametrize("name", ["unique", "unique_consecutive"])
+@pytest.mark.parametrize("dim", [None, 0])
+def test_distinct_elements(name, dim):
+    def distinct(x):
+        find = getattr(x, name)
+        return find(dim=dim), *find(dim=dim, return_inverse=True, return_counts=True)
+
+    x = awkward(60, 2, spread=1)
+    assert_same(torch.compile(distinct)(x), distinct(x), exact=True)
+    assert not torch.explain(distinct)(x).fallbacks
+
+
+def test_repeats_that_are_data():
+    def repeat(x, counts, total=None):
+        return x.repeat_interleave(counts, 0, output_size=total)
+
+    x, counts = noise(30, 2), indices(4, 30)
+    assert_generated(repeat, x, counts.int(), int(counts.sum()))
+    for arguments in [(counts,), (counts * 0,), (counts - 1,), (counts, 5)]:
+        assert_same(outcome(torch.compile(repeat), x, *arguments), outcome(repeat, x, *arguments))

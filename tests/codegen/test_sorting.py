@@ -5,7 +5,7 @@ import pytest
 
 import stridewise as torch
 from stridewise.codegen.cpu.irregular.networks import comparators
-from tests.codegen.irregular import assert_generated, awkward
+from tests.codegen.irregular import assert_generated, awkward, indices, on_threads
 from tests.compiled import assert_same, compilations, noise
 
 WIDTHS = [torch.float32, torch.float64]
@@ -109,3 +109,36 @@ def test_sampling_draws_what_eager_mode_does():
         return function(noise(6, 200))
 
     assert_same(seeded(torch.compile(sample)), seeded(sample))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spread"),
+    [
+        (torch.int64, 0),
+        (torch.int64, 900),
+        (torch.int32, 10**6),
+        (torch.float64, 10**4),
+        (torch.float32, 50),
+    ],
+)
+def test_threads_share_one_long_row(dtype, spread):
+    x = awkward(70_001, dtype=dtype, spread=spread)
+    x = x / 3 if dtype.is_floating_point else x
+    for threads in (1, 3):
+        assert_same(on_threads(threads, torch.argsort, x), x.argsort())
+
+
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_a_median_is_the_first_nan(dtype):
+    assert_generated(
+        lambda x: (*x.median(0), *x.median(1), x.median()), awkward(9, 50, dtype=dtype)
+    )
+
+
+@pytest.mark.parametrize("length", [3, 32, 70, 256])
+def test_short_tables(length):
+    def look_up(table, at):
+        odd = table[1:, 1::2][0, at % (length // 2)]
+        return table[0][at], table.int().gather(1, at.abs() % length), odd
+
+    assert_generated(look_up, 99 * noise(3, length), indices(2 * length, 3, 53) - length)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.llvm import I8, I32, I64, Function, Lines, Value, Variable
+from stridewise.codegen.cpu.irregular import tables
+from stridewise.codegen.cpu.llvm import I8, I32, I64, Function, Lines, Type, Value, Variable
 from stridewise.codegen.cpu.schedule import SHUFFLED_STRIDES, Schedule
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
@@ -104,6 +105,12 @@ class Evaluator:
         elif stride in (1, -1) or stride in SHUFFLED_STRIDES:
             assert isinstance(stride, int)
             value = access.load(self.pointer(place), vector, stride, self.scope.mask)
+        elif table := self._short_table(place, vector):
+            start, length = table
+            places = self.index(place.address - start, every_lane=True)
+            value = tables.looked_up(
+                self.pointer(Access(place.buffer, start)), length, places, vector
+            )
         else:
             value = access.gather(self.pointer(place, every_lane=True), vector, self.scope.mask)
         return value.ne(0) if place.buffer.dtype is dtypes.bool_ else value
@@ -114,6 +121,18 @@ class Evaluator:
             address = address - self.schedule.scratch[buffer].origin
         element = operations.memory_type(buffer.dtype)
         return self.pointers[buffer].offset(self.index(address, every_lane), element)
+
+    def _short_table(self, place: Access, type: Type) -> tuple[Index, int] | None:
+        """The start and length of the few elements that data picks from in this vector, if so."""
+        buffer, address = place
+        terms = symbolic.terms_of(address).items()
+        varying = {x: c for x, c in terms if any(self.scope.vector in atom.axes for atom in x)}
+        low, high = symbolic.bounds(within := symbolic.Polynomial(varying))
+        longest = tables.longest_table(self.function.module.target, type)
+        if low != 0 or not isinstance(high, int) or high >= longest or buffer in self._writes:
+            return None
+        is_table = any(loops.lookups_in(within)) and symbolic.is_within(address, buffer.numel)
+        return (address - within, high + 1) if is_table else None
 
     def _stride(self, address: Index) -> Index | None:
         return symbolic.coefficient(address, self.scope.vector) if self.scope.vector else 0

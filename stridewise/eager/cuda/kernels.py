@@ -23,6 +23,7 @@ from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.cuda import handwritten, interchange
 from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.ops.reduction.reductions import without_halves
+from stridewise.eager.ops.sorting.ordering import or_first_nan
 from stridewise.eager.runtime.memory import Array, is_on_gpu
 
 Kernel = Callable[..., Any]
@@ -205,11 +206,14 @@ def _record_positions(op: str) -> Kernel:
     return kernel
 
 
-def _ranked(xp: Any, x: Array, start: int, *, dim: int, count: int, descending: bool) -> Array:
+def _ranked(
+    xp: Any, x: Array, start: int, *, dim: int, count: int, descending: bool, finds_nan: bool
+) -> Array:
     """CuPy's sort is stable, and puts NaN last."""
     rows, last = without_halves(x).swapaxes(dim, -1), x.shape[dim] - 1
     order = last - rows[..., ::-1].argsort()[..., ::-1] if descending else rows.argsort()
-    return order[..., start : start + count].copy().swapaxes(dim, -1)
+    order = order[..., start : start + count].copy()
+    return (or_first_nan(xp, rows, order) if finds_nan else order).swapaxes(dim, -1)
 
 
 UPDATES: dict[str, Kernel] = {"index_put": _index_put, "index_reduce": _index_reduce}

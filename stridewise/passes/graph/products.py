@@ -50,7 +50,7 @@ def built_in(call: Node) -> tuple[object, ...]:
     if is_batched(kernel):
         return kernel.primitive, *fixed_in_code(kernel)
     if call.callee == "ranked":
-        return kernel.primitive, kernel.attrs["dim"], kernel.attrs["descending"]
+        return kernel.primitive, *[kernel.attrs[x] for x in ("dim", "descending", "finds_nan")]
     return (kernel.primitive,)
 
 

@@ -16,7 +16,7 @@ from stridewise.ir.loops import Buffer, Call
 from stridewise.ir.symbolic import Index, hint
 
 GREATEST = 2**63 - 1
-ABOVE_INFINITY = {32: 0x7F800001, 64: 0x7FF0000000000001}  # The key of every NaN.
+NAN_KEYS = {32: 0x7F800001, 64: 0x7FF0000000000001}  # Just above infinity.
 
 
 class Dimension(NamedTuple):
@@ -51,6 +51,7 @@ class Ranking(Frame):
         self.batch, self.along = dimensions_of(call)
         self.count = self.result.shape[call.kernel.attrs["dim"]]
         self._is_descending = call.kernel.attrs["descending"]
+        self.finds_nan = call.kernel.attrs["finds_nan"] and self.source.dtype.is_floating_point
         self.stored = operations.memory_type(self.source.dtype)
         self.key_type = I64 if self.source.dtype.itemsize == 8 else I32
 
@@ -88,7 +89,7 @@ class Ranking(Frame):
         if dtype.is_floating_point:
             values = operations.convert(values, dtype, dtypes.computed_in(dtype))
             bits = values.intrinsic("fabs").cast("bitcast", type)
-            magnitude = bits.at_most(ABOVE_INFINITY[type.bits])
+            magnitude = bits.at_most(NAN_KEYS[type.bits])
             keys = (values < 0).select(-magnitude, magnitude)
         elif values.type.bits < type.bits:
             keys = values.cast("sext" if dtype.is_signed else "zext", type)

@@ -6,7 +6,13 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from stridewise.codegen.cpu import access
-from stridewise.codegen.cpu.irregular.keys import GREATEST, Ranking, dimensions_of, widened
+from stridewise.codegen.cpu.irregular.keys import (
+    GREATEST,
+    NAN_KEYS,
+    Ranking,
+    dimensions_of,
+    widened,
+)
 from stridewise.codegen.cpu.llvm import I64, Value, Variable
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.target import Target
@@ -29,7 +35,8 @@ def suits_networks(call: Call) -> bool:
     if not isinstance(count, int) or all(hint(each.size) < FEWEST_ROWS for each in batch):
         return False
     is_cheap = hint(along.size) * (count + 4) <= INSERTIONS or along.reads != 1
-    return _is_short(along.size) or (start.value == 0 and count <= MOST_KEPT and is_cheap)
+    is_top = start.value == 0 and not call.kernel.attrs["finds_nan"]
+    return _is_short(along.size) or (is_top and count <= MOST_KEPT and is_cheap)
 
 
 def _is_short(size: Index) -> bool:
@@ -72,13 +79,20 @@ class AcrossRows(Ranking):
         self._write(result, [item[-1] if item[1:] else item[0] & 0xFFFFFFFF for item in items])
 
     def _sorted(self, source: Value) -> list[Item]:
-        size, count, start = hint(self.along.size), hint(self.count), self.start()
-        found: dict[int, Item] = {}
+        size, found = hint(self.along.size), dict[int, Item]()
         for first, width in self._squares(size):
             found = dict(enumerate(self._items(source, self.index(first), width), first)) | found
         items = [found[at] for at in range(size)]
         for low, high in comparators(size):
             items[low], items[high] = _in_order(items[low], items[high])
+        wanted = self._wanted(items)
+        for item in [found[at] for at in reversed(range(size)) if self.finds_nan]:
+            is_nan = (item[0] if item[1:] else item[0] >> 32).eq(NAN_KEYS[self.key_type.bits])
+            wanted = [tuple(map(is_nan.select, item, wanted[0]))]
+        return wanted
+
+    def _wanted(self, items: list[Item]) -> list[Item]:
+        count, start = hint(self.count), self.start()
         if start.number is not None:
             return items[int(start.number) :][:count]
 
@@ -86,7 +100,7 @@ class AcrossRows(Ranking):
             select = start.eq(rank).select
             return [tuple(map(select, new, old)) for new, old in zip(items[rank:], chosen)]
 
-        return functools.reduce(later, range(1, size - count + 1), items[:count])
+        return functools.reduce(later, range(1, len(items) - count + 1), items[:count])
 
     def _best(self, source: Value) -> list[Item]:
         """Each element sinks through the best so far."""

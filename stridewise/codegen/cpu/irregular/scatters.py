@@ -9,10 +9,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.emitter import Emitter, Span, combined, run_stage
 from stridewise.codegen.cpu.irregular.compaction import GROUP, PositionList
-from stridewise.codegen.cpu.llvm import I8, I64, Type
+from stridewise.codegen.cpu.llvm import I8, I64, Type, Value
 from stridewise.codegen.cpu.schedule import Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse, unroll
@@ -141,22 +140,28 @@ class ScatterEmitter(Emitter):
 
     def _lane_by_lane(self, stage: Stage) -> None:
         """Addresses and values are computed as vectors. Only the updates must take turns."""
-        code, function, lanes = self.code, self.function, self.lanes
-        is_bool, mask = stage.buffer.dtype is dtypes.bool_, code.scope.mask
-        element, value = operations.memory_type(stage.buffer.dtype), code.value(stage.value)
-        addresses, values = function.stack(I64, lanes), function.stack(element, lanes)
-        addresses.store(code.index(stage.address, every_lane=True).splat(lanes))
-        values.store((value.cast("zext", I8) if is_bool else value).splat(lanes))
-        count = function.constant(I64, lanes)
-        if mask is not None:
-            count = mask.reinterpreted(Type(f"i{lanes}")).cast("zext", I64).intrinsic("ctpop")
+        code, function, lanes, mask = self.code, self.function, self.lanes, self.code.scope.mask
+        addresses = code.index(stage.address, every_lane=True).splat(lanes)
+        values = code.value(stage.value).splat(lanes)
+        values = values.cast("zext", I8) if stage.buffer.dtype is dtypes.bool_ else values
+        if mask is None:
+            for lane in map(function.integer, range(lanes)):
+                self._update(stage, _lane(addresses, lane), _lane(values, lane))
+            return
+        count = mask.reinterpreted(Type(f"i{lanes}")).cast("zext", I64).intrinsic("ctpop")
         with function.loop(0, count) as lane:
-            place = code.pointers[stage.buffer].offset(
-                addresses.offset(lane, I64).load(I64), element
-            )
-            new = values.offset(lane, element).load(element)
-            if stage.combiner and is_bool:
-                new = combined(stage, place.load(element).ne(0), new.ne(0)).cast("zext", I8)
-            elif stage.combiner:
-                new = combined(stage, place.load(element), new)
-            place.store(new)
+            self._update(stage, _lane(addresses, lane), _lane(values, lane))
+
+    def _update(self, stage: Stage, address: Value, value: Value) -> None:
+        place = self.code.pointers[stage.buffer].offset(address, value.type)
+        if stage.combiner and stage.buffer.dtype is dtypes.bool_:
+            value = combined(stage, place.load(I8).ne(0), value.ne(0)).cast("zext", I8)
+        elif stage.combiner:
+            value = combined(stage, place.load(value.type), value)
+        place.store(value)
+
+
+def _lane(vector: Value, at: Value) -> Value:
+    if vector.type.lanes == 1:
+        return vector
+    return vector.function.emit(vector.type.times(1), f"extractelement {vector}, {at}")

@@ -7,15 +7,15 @@ each key above its position, so that a plain sort of integers is stable and yiel
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.irregular.compaction import GROUP, PositionList
-from stridewise.codegen.cpu.irregular.keys import GREATEST, Ranking, dimensions_of, widened
+from stridewise.codegen.cpu.irregular.keys import NAN_KEYS, Ranking, dimensions_of, widened
 from stridewise.codegen.cpu.irregular.merging import PADDING, merge_sort
+from stridewise.codegen.cpu.irregular.radix import LEVELS_PER_PASS, passes_for, radix_sort
 from stridewise.codegen.cpu.llvm import I1, I64, Value, Variable
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.target import Target
@@ -28,6 +28,9 @@ AREAS = 3  # Two for the merge sort, and one for the candidates.
 TASKS_PER_THREAD = 4
 FOLDED = 4  # So many vectors of keys share a test.
 FEW = 32  # So few candidates are quicker to sort than to narrow down.
+LONG = 2048  # From so many on, a radix sort may be the quicker.
+LEAST_SHARE, MOST_SHARES = 8192, 8  # Each task reads the whole row, and has room for it.
+SAMPLES = 1024
 
 # Yields inside loops over some elements: a number among them, and vectors of keys and positions.
 Elements = Callable[[], Iterator[tuple[Value, Value, Value, Value | None]]]
@@ -41,27 +44,22 @@ class Bracket(NamedTuple):
     below: Value
 
 
-def _workspace_for(call: Call, threads: int) -> Buffer:
-    """Some areas for each task, each with room for a row."""
-    batch, along = dimensions_of(call)
-    tasks = min(math.prod([hint(each.size) for each in batch]), TASKS_PER_THREAD * threads)
-    room = (ceiling(along.size, PADDING) + 2) * PADDING
-    return Buffer((tasks, AREAS, room), dtypes.int64, (AREAS * room, room, 1))
-
-
 class RowByRow(Ranking):
+    """Where rows are too few for the threads, each task sorts a *share* of a row's keys."""
+
     def __init__(self, target: Target, call: Call, threads: int) -> None:
-        workspace = _workspace_for(call, threads)
-        super().__init__(target, call, [workspace])
-        self.rows = symbolic.product([each.size for each in self.batch])
-        self.workspace, self.parts, self.room = (
-            workspace,
-            hint(workspace.shape[0]),
-            workspace.shape[2],
-        )
+        (batch, along), dim = dimensions_of(call), call.kernel.attrs["dim"]
+        rows = symbolic.product([each.size for each in batch])
+        self.is_whole = call.results[0].shape[dim] == along.size
+        most_shares = min(hint(along.size) // LEAST_SHARE, MOST_SHARES) if self.is_whole else 1
+        self.shares = max(min(threads // hint(rows), most_shares), 1)
+        self.jobs, self.room = rows * self.shares, (ceiling(along.size, PADDING) + 2) * PADDING
+        self.parts = min(hint(self.jobs), TASKS_PER_THREAD * threads)
+        self.workspace = Buffer((self.parts * AREAS * self.room,), dtypes.int64, (1,))
+        super().__init__(target, call, [self.workspace])
         self.width = max(target.vector_bits // self.key_type.bits, GROUP)  # Of a vector of keys.
-        self.greatest = self.function.constant(self.key_type, GREATEST >> 64 - self.key_type.bits)
-        self.is_whole = self.count == self.along.size
+        self.greatest = self.function.constant(self.key_type, 2 ** (self.key_type.bits - 1) - 1)
+        self.least = self.greatest.like(-(2 ** (self.key_type.bits - 1)))
 
     @property
     def grid(self) -> Sequence[Index]:
@@ -70,27 +68,52 @@ class RowByRow(Ranking):
     def task(self, place: Sequence[Value]) -> None:
         # The tasks of one call run in turn, so they share the first one's memory, in the cache.
         first, room = self.function.parameters[1] * AREAS, self.index(self.room)
-        areas = [
-            self.pointers[self.workspace].offset((first + x) * room, I64) for x in range(AREAS)
+        self.words, self.spare, self.candidates = [
+            self.pointers[self.workspace].offset((first + at) * room, I64) for at in range(AREAS)
         ]
-        self.words, self.spare, self.candidates = areas
         self.size = self.index(self.along.size)
-        ends = [(place[0] + step) * self.index(self.rows) // self.parts for step in (0, 1)]
-        with self.function.loop(ends[0], ends[1]) as row:
-            self.row, result = self.row_at(self.digits(row, [each.size for each in self.batch]))
-            self._rank(result)
+        ends = [(place[0] + step) * self.index(self.jobs) // self.parts for step in (0, 1)]
+        with self.function.loop(ends[0], ends[1]) as job:
+            *row, share = self.digits(job, [*[each.size for each in self.batch], self.shares])
+            self.row, result = self.row_at(row)
+            if self.shares > 1:
+                self._sort_share(result, share)
+            elif self.is_whole:
+                self._write(result, self._sorted(self._every_element, self.size), self.size)
+            else:
+                self._select(result)
 
-    def _rank(self, result: Value) -> None:
-        if self.is_whole:
-            self._write(result, self._sorted(self._every_element, self.size))
-            return
-        start = self.start()
-        is_single = self.count == 1 and start.number != 0
+    def _select(self, result: Value) -> None:
+        start, wanted = self.start(), self.index(self.count)
+        is_single = self.finds_nan or (self.count == 1 and start.number != 0)
         bracket = self._by_bisection(start) if is_single else self._by_groups(start)
         skipped = start - bracket.below
-        count = self._filter(bracket, skipped + self.index(self.count))
+        count = self._filter(bracket, skipped + wanted)
         words = self._sorted(functools.partial(self._every_candidate, count), count)
-        self._write(result, words.offset(skipped, I64))
+        self._write(result, words.offset(skipped, I64), wanted)
+
+    def _sort_share(self, result: Value, share: Value) -> None:
+        """Every task takes the same sample of the row, so their shares meet."""
+        function, samples = self.function, self.size.at_most(SAMPLES)
+        with function.loop(0, samples) as at:
+            self.words.offset(at, I64).store(widened(self._keys_of(at * (self.size // samples))))
+        ranked = merge_sort(self.words, self.spare, samples)
+        low, end = [
+            self._narrowed(ranked.offset((share + x) * samples // self.shares, I64).load(I64))
+            for x in (0, 1)
+        ]
+        low, is_last = share.eq(0).select(self.least, low), share.eq(self.shares - 1)
+        with function.when(is_last | (low < end)):
+            below = Variable(function.constant(I64.times(self.width), 0))
+            for _, keys, _, mask in self._every_element():
+                is_below = keys < low if mask is None else (keys < low) & mask
+                below.set(is_below.select(below.get() + 1, below.get()))
+            high = is_last.select(self.greatest, end - 1)
+            bracket = Bracket(low, high, below.get().folded(operator.add))
+            count = self._filter(bracket, self.size + 1)
+            words = self._sorted(functools.partial(self._every_candidate, count), count)
+            first = result.offset(bracket.below * self.index(self.along.writes), I64)
+            self._write(first, words, count)
 
     def _keys_at(self, at: Value, mask: Value | None = None) -> Value:
         stride, type = self.stride(self.along.reads), self.stored.times(self.width)
@@ -143,8 +166,7 @@ class RowByRow(Ranking):
                 self.words.offset(at, I64).store(widened(self.spare.offset(at, type).load(type)))
             ranked = merge_sort(self.words, self.spare, groups)
             high.set(self._narrowed(ranked.offset(wanted - 1, I64).load(I64)))
-        least_key = self.greatest.like(-1 << self.key_type.bits - 1)
-        return Bracket(least_key, high.get(), self.index(0))
+        return Bracket(self.least, high.get(), self.index(0))
 
     def _by_bisection(self, rank: Value) -> Bracket:
         """Halve the range of keys until few are in it. Each step only counts."""
@@ -158,6 +180,10 @@ class RowByRow(Ranking):
         low, high = map(Variable, self._extremes(kept, self.width))
         self.spare.offset(self.size, type).store(self.greatest.splat(FOLDED * self.width))
         below, up_to = Variable(self.index(0)), Variable(self.size)
+        if self.finds_nan:  # Then the first of the greatest keys is taken to have the rank.
+            with function.when(high.get().eq(NAN_KEYS[self.key_type.bits])):
+                low.set(high.get())
+                below.set(rank)
         with function.forever() as done:
             function.require((up_to.get() - below.get() > FEW) & (low.get() < high.get()), done)
             middle = low.get() + (high.get() - low.get()).binary("lshr", 1)
@@ -198,24 +224,37 @@ class RowByRow(Ranking):
 
     def _sorted(self, elements: Elements, count: Value) -> Value:
         """Words in the order of the elements, with their positions in the lowest bits."""
-        if self.key_type != I64:
+        bits, is_long = self._position_bits(), hint(self.count) >= LONG
+        if self.key_type != I64 and not is_long:
             for at, keys, positions, _ in elements():
-                self.words.offset(at, I64).store(widened(keys) << 32 | positions)
+                self.words.offset(at, I64).store(widened(keys) << bits | positions)
             return merge_sort(self.words, self.spare, count)
-        # Wide keys count from the least. If even so they do not fit, their last bits must wait.
-        low, high = self._extremes(elements, self.width if self.is_whole else GROUP)
-        bits = self._position_bits()
-        dropped = (_bit_length(high - low) + bits - 63).intrinsic("smax", 0)
+        # Keys count from the least. If even so they do not fit, their last bits must wait.
+        is_listed = self.shares > 1 or not self.is_whole
+        low, high = map(widened, self._extremes(elements, GROUP if is_listed else self.width))
+        key_bits = _bit_length(high - low)
+        dropped = (key_bits + bits - 63).intrinsic("smax", 0)
         for at, keys, positions, _ in elements():
-            self.words.offset(at, I64).store(
-                (keys - low).binary("lshr", dropped) << bits | positions
-            )
-        words = merge_sort(self.words, self.spare, count)
-        with self.function.when(dropped > 0):
-            self._settle_runs(
-                words, count, lambda keys: (keys - low) & (low.like(1) << dropped) - 1
-            )
+            kept = (widened(keys) - low).binary("lshr", dropped)
+            self.words.offset(at, I64).store(kept << bits | positions)
+        words = self._sorted_words(count, key_bits - dropped if is_long else None)
+        if self.key_type == I64:
+            last_bits = (dropped.like(1) << dropped) - 1
+            with self.function.when(dropped > 0):
+                self._settle_runs(words, count, lambda keys: (keys - low) & last_bits)
         return words
+
+    def _sorted_words(self, count: Value, key_bits: Value | None) -> Value:
+        areas = self.words, self.spare
+        if key_bits is None:
+            return merge_sort(*areas, count)
+        words, levels = Variable(self.words), _bit_length(count) - 4
+        for by_digits in self.function.either(passes_for(key_bits) * LEVELS_PER_PASS <= levels):
+            if by_digits:
+                words.set(radix_sort(*areas, count, self._position_bits(), key_bits))
+            else:
+                words.set(merge_sort(*areas, count))
+        return words.get()
 
     def _settle_runs(self, words: Value, count: Value, last_bits: Callable[[Value], Value]) -> None:
         """Sort each run of words that differ only in their positions, by the rest of their keys."""
@@ -239,8 +278,8 @@ class RowByRow(Ranking):
                     with function.loop(0, length) as at:
                         run.offset(at, I64).store(word(settled, at))
 
-    def _write(self, result: Value, words: Value) -> None:
-        count, stride = self.index(self.count), self.along.writes
+    def _write(self, result: Value, words: Value, count: Value) -> None:
+        stride = self.along.writes
         if stride == 1:
             for at, mask in tiles.whole_and_rest(count, self.lanes):
                 positions = self._position_in(words.offset(at, I64).load(self.zero.type))
@@ -251,7 +290,7 @@ class RowByRow(Ranking):
             result.offset(at * self.index(stride), I64).store(position)
 
     def _position_bits(self) -> Value:
-        return _bit_length(self.size) if self.key_type == I64 else self.index(32)
+        return _bit_length(self.size) if self.key_type == I64 else self.index(31)
 
     def _position_in(self, words: Value) -> Value:
         return words & (self.index(1) << self._position_bits()) - 1

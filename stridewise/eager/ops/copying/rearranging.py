@@ -13,6 +13,8 @@ from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import CAT
 from stridewise.eager.ops.creation.factories import refuse_absurd_size
+from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
+from stridewise.eager.ops.shared.validation import Range, require
 
 Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes before and after.
 
@@ -134,6 +136,19 @@ REPEATED_POSITIONS = Primitive(
 )
 
 
+def _counted_positions(counts: Tensor, total: int | None) -> Tensor:
+    """The same in operations that compile: a position is how many runs have ended before it."""
+    require(counts.amin() >= 0, "repeats can not be negative")
+    if total is None:
+        total = deciding_values(counts.sum(), "repeat_interleave")
+    else:
+        message = f"output_size is {total}, but the repeats add up to {{}}"
+        Range(total, total, RuntimeError, message).enforce(counts.sum())
+    ends = counts.cumsum(0).clamp(0, total)  # Clamped indices need no check.
+    ended = counts.new_zeros(total + 1).index_add(0, ends, counts.new_ones(counts.shape))
+    return ended[:total].cumsum(0, dtype=counts.dtype).clamp(0, counts.shape[0] - 1)
+
+
 @operator(out=False)
 def repeat_interleave(
     input: Tensor,
@@ -148,6 +163,8 @@ def repeat_interleave(
             raise RuntimeError("repeat_interleave needs a vector of repeats")
         if input.dtype not in (dtypes.int64, dtypes.int32):
             raise NotImplementedError(f"repeats must be int64 or int32, not {input.dtype.name}")
+        if is_counted_first(input):
+            return _counted_positions(input, output_size)
         return REPEATED_POSITIONS(input, total=output_size)
     input, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim(dim, input.ndim))
     size = input.size(dim)

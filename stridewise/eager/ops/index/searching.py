@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import function, operator
 from stridewise.eager.core.layout import wrap_dim
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec, common_device
 from stridewise.eager.hints import Any, Operand, Tensor
-from stridewise.eager.ops.index.gathers import pick
+from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.index.gathers import pick, put
+from stridewise.eager.ops.index.masks import TRUE_POSITIONS
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import dtype_of, widened
+from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
 from stridewise.eager.ops.shared.validation import require_real
+from stridewise.eager.ops.sorting.ordering import stable_order
 
-PIVOTS = 32  # Comparing with so many costs a few gathers.
+PIVOTS = 16  # Comparing with so many costs a few gathers.
+MOST_COLUMNS = 16  # Of slices that compiled code sorts, which takes a sort for each.
 
 
 def _search_rule(edges: Spec, values: Spec, *, right: bool) -> Spec:
@@ -119,7 +125,7 @@ def bucketize(
 
 def _isin_decomposition(x: Tensor, members: Tensor, invert: bool) -> Tensor:
     members = members.reshape(-1)
-    if members.shape[0] <= 2 * PIVOTS:
+    if members.shape[0] <= 4 * PIVOTS:
         is_member = (x[..., None] == members).any(-1)
     else:
         members = members.sort().values
@@ -159,9 +165,11 @@ def _unique_kernel(xp: Any, x: Any, *, consecutive: bool, locate: bool) -> Any:
     if x.ndim > 1:
         keys = keys.reshape(len(x), math.prod(x.shape[1:]))
     if not consecutive and x.ndim == 1 and not locate:
-        keys = xp.sort(keys)
+        unsorted, keys = keys, xp.sort(keys)
+        if keys.dtype.kind == "f" and (is_zero := keys == 0).any():  # The first gives the sign.
+            keys[is_zero] = unsorted[xp.argmax(unsorted == 0)]
     elif not consecutive and x.size:
-        order = xp.lexsort(keys.T[::-1]) if x.ndim > 1 else xp.argsort(keys)
+        order = xp.lexsort(keys.T[::-1]) if x.ndim > 1 else stable_order(xp, keys, False)
         keys = keys[order]
     starts = _run_starts(xp, keys)
     distinct = keys[starts].astype(x.dtype, copy=False)
@@ -175,6 +183,22 @@ def _unique_kernel(xp: Any, x: Any, *, consecutive: bool, locate: bool) -> Any:
 UNIQUE = Primitive("unique", "x", rule=None, kernel=_unique_kernel)
 
 
+def _counted_unique(slices: Tensor, consecutive: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The same as `UNIQUE`, in operations that compile."""
+    size = slices.shape[0]
+    rows, order = slices.reshape(size, -1), slices._new_arange(size)
+    for number, column in enumerate([] if consecutive else reversed(rows.unbind(1))):
+        order = order[column[order].argsort()] if number else column.argsort()
+    keys = rows if consecutive else rows[order]
+    starts = cat([rows.new_ones(1, dtype=dtypes.bool_), (keys[1:] != keys[:-1]).any(1).bool()])
+    first = TRUE_POSITIONS(starts, size=deciding_values(starts.sum(), "unique"))
+    runs = starts.cumsum(0) - 1
+    places = order.clamp(0, size - 1)  # Its range was forgotten at the break. This spares a check.
+    inverse = runs if consecutive else put(runs.new_empty(size), [places], runs, False)
+    counts = cat([first[1:], first.new_full((1,), size)]) - first
+    return keys[first].view(-1, *slices.shape[1:]), inverse, counts
+
+
 def _unique(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, counts: bool) -> Any:
     require_real("unique", input)
     if dim is None:
@@ -184,7 +208,13 @@ def _unique(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, co
     else:
         dim = wrap_dim(dim, input.ndim)
         slices = input.movedim(dim, 0)
-    values, places, tallies = UNIQUE.several(slices, consecutive=consecutive, locate=bool(inverse))
+    is_narrow = consecutive or math.prod(slices.shape[1:]) <= MOST_COLUMNS
+    if is_counted_first(slices) and is_narrow and not is_tracked(slices):
+        values, places, tallies = _counted_unique(slices, consecutive)
+    else:
+        values, places, tallies = UNIQUE.several(
+            slices, consecutive=consecutive, locate=bool(inverse)
+        )
     results = [values if dim is None else values.movedim(0, dim)]
     if inverse:
         results.append(places.view(input.shape) if dim is None else places)

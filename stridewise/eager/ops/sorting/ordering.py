@@ -34,7 +34,7 @@ def _sorted_positions(keys: Any, positions: Any, descending: bool) -> Any:
     return packed
 
 
-def _stable_order(xp: Any, rows: Any, descending: bool) -> Any:
+def stable_order(xp: Any, rows: Any, descending: bool) -> Any:
     size = rows.shape[-1]
     if rows.itemsize < 4 or not (rows.size and SHORT_ROW < size < 2**31):
         if descending:
@@ -61,7 +61,7 @@ def _partial_order(xp: Any, rows: Any, start: int, count: int, descending: bool)
     edges = {first} if first + count == size else {first or count - 1, first + count - 1}
     chosen = xp.sort(xp.argpartition(rows, sorted(edges))[..., first : first + count])
     values = xp.take_along_axis(rows, chosen, -1)
-    order = xp.take_along_axis(chosen, _stable_order(xp, values, descending), -1)
+    order = xp.take_along_axis(chosen, stable_order(xp, values, descending), -1)
     # Of the elements that tie with the last or the first, a partition may have taken any.
     is_in_doubt = xp.zeros(rows.shape[:-1], "bool")
     for end in {-1, 0} if start and count > 1 else {-1}:
@@ -69,22 +69,30 @@ def _partial_order(xp: Any, rows: Any, start: int, count: int, descending: bool)
         ties = [xp.count_nonzero(each == edge, -1) for each in (rows, values)]
         is_in_doubt |= (ties[0] != ties[1]) | (edge != edge)[..., 0]
     if is_in_doubt.any():
-        redone = _stable_order(xp, rows[is_in_doubt], descending)
+        redone = stable_order(xp, rows[is_in_doubt], descending)
         order[is_in_doubt] = redone[..., start : start + count]
     return order
 
 
-def _ranked_kernel(xp: Any, x: Any, start: int, *, dim: int, count: int, descending: bool) -> Any:
+def or_first_nan(xp: Any, rows: Any, order: Any) -> Any:
+    """For each row that has NaN, the position of the first in the place of its one rank's."""
+    is_nan = rows != rows
+    return xp.where(is_nan.any(-1, keepdims=True), is_nan.argmax(-1)[..., None], order)
+
+
+def _ranked_kernel(
+    xp: Any, x: Any, start: int, *, dim: int, count: int, descending: bool, finds_nan: bool
+) -> Any:
     rows, size, start = without_halves(x).swapaxes(dim, -1), x.shape[dim], int(start)
     if size > SHORT_ROW and 0 < 2 * count < size:
         order = _partial_order(xp, rows, start, count, descending)
     else:
-        order = _stable_order(xp, rows, descending)
+        order = stable_order(xp, rows, descending)
         order = order if count == size else order[..., start : start + count].copy()
-    return order.swapaxes(dim, -1)
+    return (or_first_nan(xp, rows, order) if finds_nan else order).swapaxes(dim, -1)
 
 
-def _ranked_rule(x: Spec, start: object, *, dim: int, count: int, descending: bool) -> Spec:
+def _ranked_rule(x: Spec, start: object, *, dim: int, count: int, **how: bool) -> Spec:
     if x.dtype.is_complex:
         raise RuntimeError("complex numbers have no order to sort by")
     return x.new(with_size(x.shape, dim, count), dtypes.int64)
@@ -108,9 +116,18 @@ def length_along(input: Tensor, dim: int) -> int:
     return input.shape[dim] if input.ndim else 1
 
 
-def ranked(input: Tensor, dim: int, start: int, count: int, descending: bool = False) -> Tensor:
+def ranked(
+    input: Tensor,
+    dim: int,
+    start: int,
+    count: int,
+    descending: bool = False,
+    finds_nan: bool = False,
+) -> Tensor:
     dim, rows = wrap_dim(dim, input.ndim), at_least_vector(input)
-    positions = RANKED(rows, start, dim=dim, count=count, descending=bool(descending))
+    positions = RANKED(
+        rows, start, dim=dim, count=count, descending=bool(descending), finds_nan=finds_nan
+    )
     return positions if input.ndim or not count else positions.view(())
 
 

@@ -20,11 +20,8 @@ from stridewise.eager.ops.sorting.ordering import argsort, chosen, nonempty_leng
 
 def _median_positions(input: Tensor, dim: int) -> Tensor:
     """The lower middle of each row, or its first NaN."""
-    middle = ranked(input, dim, (nonempty_length("median", input, dim) - 1) // 2, 1)
-    if not input.dtype.is_floating_point:
-        return middle
-    has_nan, first_nan = input.isnan().max(dim, keepdim=True)
-    return where(has_nan, first_nan, middle)
+    middle = (nonempty_length("median", input, dim) - 1) // 2
+    return ranked(input, dim, middle, 1, finds_nan=input.dtype.is_floating_point)
 
 
 def _nanmedian_positions(input: Tensor, dim: int) -> Tensor:
