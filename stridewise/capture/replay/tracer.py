@@ -170,7 +170,8 @@ class Tracer:
         version = storage.version if storage.recorder is self else None
         if version is None or version.spec.dtype is not tensor.dtype:
             return UNKNOWN
-        return Ranges(self.numbers, self.sources, self.followed).of(version, DEEPEST)
+        use = Use(version, tensor._spec, tensor._offset)
+        return Ranges(self.numbers, self.sources, self.followed).of(use, DEEPEST)
 
     def uses(self, storage: Storage) -> bool:
         return storage.recorder is self or storage in self.inputs
