@@ -86,6 +86,7 @@ def reductions():
     yield *x.max(1), *x.min(2, True), x.cumsum(1), x.cumprod(0), x.logcumsumexp(2), *x.sort(1)
     yield *x.cummax(1), *x.cummin(0), x.softmax(1), x.log_softmax(0), *x.topk(2, 1)
     yield CUMMAX(x, dim=1), CUMMIN(x, dim=0), (x > 0.5).nonzero_static(size=4)
+    yield (F.ctc_loss(real(4, 2, 3), 1 + ints(2, 2, 2), (4, 3), (2, 1)),)
     yield F.layer_norm(x, (2,), real(2), real(2)), F.group_norm(x, 2)
     yield x.detach().histc(4), *x.detach().histogram(3)
 

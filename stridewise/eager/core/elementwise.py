@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ from stridewise.eager.core.state import CAPTURE, local
 from stridewise.eager.core.tensor import Tensor, own
 from stridewise.eager.runtime.memory import Array
 
+Plain = tuple[Callable[..., Any], Spec]  # What to call with the arrays, and the result's spec.
 Kinds = frozenset[Kind]
 ANY_KIND: Kinds = frozenset(Kind)
 NUMERIC: Kinds = ANY_KIND - {Kind.BOOL}
@@ -88,7 +90,7 @@ class Elementwise(Primitive):
         self.promotion, self.accepts, self.conditions = promotion, accepts, conditions
         self._promoted: dict[tuple[Any, ...], DType] = {}
         self._ufunc: Any = getattr(np, self.kernel.name) if type(self.kernel) is Ufunc else None
-        self._ready: dict[tuple[Any, ...], Spec | None] = {}  # What `_plain_result` has said.
+        self._ready: dict[tuple[Any, ...], Plain | None] = {}  # What `_plain_call` has said.
 
     def promoted(self, specs: Sequence[OperandSpec]) -> DType:
         """The dtype that the operands are converted to."""
@@ -128,7 +130,7 @@ class Elementwise(Primitive):
         return self.kernel(xp, *prepared, **attrs)
 
     def update_kernel(self, specs: Sequence[OperandSpec]) -> Callable[..., Any] | None:
-        if self._plain_result(tuple(specs)):
+        if self._plain_call(tuple(specs)):
             return lambda xp, target, *rest: self._ufunc(target, *rest, out=target)
         if not (isinstance(self.kernel, Ufunc) and self._needs_no_conversion(specs)):
             return None
@@ -145,20 +147,19 @@ class Elementwise(Primitive):
 
         Small operations are all overhead, and most of a program's operations are binary.
         """
-        ready, ufunc = self._ready, self._ufunc
+        ready = self._ready
 
         def call(a: Any, b: Any) -> Tensor:
             state = local.state
             if type(a) is Tensor and not (state.included | a._storage.keys) & state.allowed:
                 if type(b) is Tensor:
-                    spec = (
-                        None if b._storage.keys & state.allowed else ready.get((a._spec, b._spec))
-                    )
-                    right = b._array
-                else:
-                    spec, right = ready.get((a._spec, type(b))), b
-                if spec is not None and a._array is not None and right is not None:
-                    return own(np.asarray(state.quietly(ufunc, a._array, right)), spec)
+                    if not b._storage.keys & state.allowed and (
+                        plain := ready.get((a._spec, b._spec))
+                    ):
+                        result = state.quietly(plain[0], a._raw_array(), b._raw_array())
+                        return own(np.asarray(result), plain[1])
+                elif plain := ready.get((a._spec, type(b))):
+                    return own(np.asarray(state.quietly(plain[0], a._raw_array(), b)), plain[1])
             elif state.recorder is not None and type(a) is Tensor:
                 keys = state.included | a._storage.keys
                 keys |= b._storage.keys if isinstance(b, Tensor) else 0
@@ -170,13 +171,13 @@ class Elementwise(Primitive):
         return call
 
     def execute(self, operands: Sequence[Any], attrs: Attrs) -> Tensor:
-        if self._ufunc and (spec := self._plain_result(tuple(specs_of(operands)))):
-            return own(np.asarray(local.state.quietly(self._ufunc, *arrays_of(operands))), spec)
+        if self._ufunc and (plain := self._plain_call(tuple(specs_of(operands)))):
+            return own(np.asarray(local.state.quietly(plain[0], *arrays_of(operands))), plain[1])
         result: Tensor = super().execute(operands, attrs)
         return result
 
-    def _plain_result(self, specs: tuple[OperandSpec, ...]) -> Spec | None:
-        """The result's spec, if what NumPy makes of the operands as they are is surely right."""
+    def _plain_call(self, specs: tuple[OperandSpec, ...]) -> Plain | None:
+        """None unless what NumPy makes of the operands as they are is surely right."""
         try:
             return self._ready[specs]
         except KeyError:
@@ -192,11 +193,14 @@ class Elementwise(Primitive):
             and result.numel < 1 << 28  # The long way reports a failed allocation properly.
             and not self.positions_to_check(specs)
             and tensors
-            and all(spec.is_contiguous for spec in tensors)
             # NumPy refuses to wrap an integer that does not fit.
             and (len(tensors) == len(specs) or self.promoted(specs).is_floating_point)
         )
-        return self._ready.setdefault(specs, result if is_plain else None)
+        if not is_plain:
+            return self._ready.setdefault(specs, None)
+        is_in_order = all(spec.is_contiguous for spec in tensors)
+        ufunc = self._ufunc if is_in_order else functools.partial(self._ufunc, order="C")
+        return self._ready.setdefault(specs, (ufunc, result))
 
     def _needs_no_conversion(self, specs: Sequence[OperandSpec]) -> bool:
         dtype = self.promoted(specs)

@@ -60,6 +60,7 @@ CALLS: dict[str, Callable[[Sequence[Any], Spec], int]] = {
     "convolution_weight_gradient": lambda specs, result: _convolution_work(specs[1], result),
     "attention": _attention_work,
     "attention_gradients": _attention_work,
+    "ranked": lambda specs, result: specs[0].numel,
     **dict.fromkeys(
         ("adjugate", "cholesky", "cholesky_solve", "det", "slogdet", "solve", "solve_triangular"),
         _small_matrix_work,

@@ -118,6 +118,16 @@ def test_ctc_loss(agree, reduction, targets):
     agree(function, (6, 3, 4), targets, order=1, meta=len(targets) == 3)
 
 
+def test_ctc_loss_in_one_kernel_has_the_derivatives_of_its_loop():
+    def loss(x):
+        targets = stridewise.tensor([[1, 1, 2], [3, 2, 0]])
+        return stridewise.nn.functional.ctc_loss(x, targets, (6, 4), (3, 2))
+
+    x = stridewise.arange(48.0).double().sin().view(6, 2, 4)
+    expected = stridewise.func.jacrev(stridewise.func.grad(loss))(x)  # Transforms run the loop.
+    stridewise.testing.assert_close(stridewise.autograd.functional.hessian(loss, x), expected)
+
+
 @pytest.mark.parametrize("zeroed", [False, True])
 def test_ctc_loss_of_a_target_that_cannot_fit(agree, zeroed):
     def function(F, x, t):

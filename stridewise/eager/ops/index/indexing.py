@@ -38,6 +38,9 @@ from stridewise.eager.ops.pointwise.comparison import where
 MASKS = (dtypes.bool_, dtypes.uint8)
 KEY_PARTS = (Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType)
 LONGEST_KEY = 32
+BOUNDS = frozenset({int, NoneType})
+
+_views: dict[tuple[Any, ...], tuple[Spec, int]] = {}  # Each with how far its offset moves.
 
 
 @method
@@ -45,6 +48,9 @@ def __getitem__(input: Tensor, key: Any) -> Tensor:
     shape = input._spec.shape
     if type(key) is int and shape:
         return select_position(input, 0, key)
+    is_unwatched = not (local.state.included or input._storage.keys)
+    if is_unwatched and (parts := _plain_parts(key)) is not None:
+        return _remembered_view(input, key, parts)
     view, indices = _apply_basic(input, key)
     if not indices:
         return EXPAND(input, shape=shape) if view is input else view
@@ -52,6 +58,34 @@ def __getitem__(input: Tensor, key: Any) -> Tensor:
     picked = pick_behind(first, moved, tensors, Bounds.WRAP)
     spec = _result_spec(picked._spec, first, moved._spec, *[tensor._spec for tensor in tensors])
     return picked if spec is picked._spec else COPY(picked, like=spec)
+
+
+def _plain_parts(key: Any) -> tuple[Any, ...] | None:
+    """A key as something hashable, if it has nothing but ints, their slices, None and `...`."""
+    parts = []
+    for item in key if type(key) is tuple else (key,):
+        if type(item) is slice:
+            item = start, stop, step = item.start, item.stop, item.step
+            if not (type(start) in BOUNDS and type(stop) in BOUNDS and type(step) in BOUNDS):
+                return None
+        elif not (type(item) in BOUNDS or item is Ellipsis):
+            return None
+        parts.append(item)
+    return tuple(parts)
+
+
+def _remembered_view(input: Tensor, key: Any, parts: tuple[Any, ...]) -> Tensor:
+    """Stencils slice the same way again and again, and no dispatch key needs to see the steps."""
+    known = _views.get((input._spec, parts))
+    if known is None:
+        view, _ = _apply_basic(input, key)
+        view = EXPAND(input, shape=input._spec.shape) if view is input else view
+        if len(_views) >= CACHED_RULES:
+            _views.clear()
+        known = _views[input._spec, parts] = view._spec, view._offset - input._offset
+    view = input._alias(known[0], input._offset + known[1])
+    view._base = input if input._base is None else input._base
+    return view
 
 
 @functools.lru_cache(CACHED_RULES)

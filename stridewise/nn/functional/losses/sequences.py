@@ -6,17 +6,17 @@ import math
 
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced
+from stridewise.eager.core.state import local
 from stridewise.eager.hints import Dims, Tensor
 from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.copying.rearranging import constant_pad_nd
+from stridewise.eager.ops.neural.alignment import IMPOSSIBLE, PATH_TOTALS, arrivals, shifted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_floating, within
 from stridewise.nn.functional.arguments import reduced, reduction_of
 
 __all__ = ["ctc_loss"]
-
-IMPOSSIBLE = -1e30  # Stands for the logarithm of zero, which would make gradients NaN.
 
 
 def _lengths(name: str, lengths: Tensor | Dims, log_probs: Tensor, limit: int) -> Tensor:
@@ -39,22 +39,19 @@ def _padded_targets(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     return where(is_label, targets.long(), blank)
 
 
-def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
-    return constant_pad_nd(x, (by, 0), fill).narrow(1, 0, x.shape[1])
-
-
 def _path_totals(log_probs: Tensor, targets: Tensor, is_live: Tensor, blank: int) -> Tensor:
     """The log-probability of ending in each state. The states are the labels, between blanks."""
     pairs = stack([targets, targets.new_full(targets.shape, blank)], 2)
     states = constant_pad_nd(pairs.flatten(1), (1, 0), blank)
-    may_skip_blank = states != _shifted(states, 2, blank)
+    may_skip_blank = states != shifted(states, 2, blank)
     emissions = log_probs.gather(2, states.expand(len(log_probs), *states.shape))
     start = where(states._new_arange(states.shape[1]) == 0, log_probs.new_zeros(()), IMPOSSIBLE)
-    totals = start.expand(states.shape)
-    for emission, live in zip(emissions.clamp(min=IMPOSSIBLE).unbind(), is_live.unbind()):
-        skipping = where(may_skip_blank, _shifted(totals, 2, IMPOSSIBLE), IMPOSSIBLE)
-        arriving = stack([totals, _shifted(totals, 1, IMPOSSIBLE), skipping]).logsumexp(0)
-        totals = where(live, arriving + emission, totals)
+    totals, emissions = start.expand(states.shape), emissions.clamp(min=IMPOSSIBLE)
+    is_plain_eager = not (local.state.recorder or local.state.level)
+    if is_plain_eager and emissions.is_cpu and emissions.numel():
+        return PATH_TOTALS(emissions, totals, may_skip_blank, is_live)[-1]
+    for emission, live in zip(emissions.unbind(), is_live.unbind()):  # A graph rolls this loop.
+        totals = where(live, arrivals(totals, may_skip_blank).logsumexp(0) + emission, totals)
     return totals
 
 
