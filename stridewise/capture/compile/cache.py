@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -27,6 +28,8 @@ MOST_STEPS = 1_000_000
 MOST_TRACES = 1024
 PATIENCE = 32  # After so many calls that had to compile, most calls must stop needing to.
 FREE_MISSES = 64  # So many graphs may run for nothing, beyond as many as have paid.
+# Preparing more bytes than this takes longer than compiling, and so waits for a second call.
+MOST_FROZEN_AT_FIRST = 1 << 28
 
 _NUMBER = operator.attrgetter("number")
 
@@ -99,7 +102,7 @@ class TraceCache:
         """
         self._trie.touch(step.branch)
         trace = self._traces.get(_trace_key(step, demand))
-        if trace is not None and not (trace.changed(numbers) or trace.is_wasteful):
+        if trace is not None and not (trace.changed(numbers) or self._is_stale(trace)):
             return trace
         if hurried:
             return CompiledTrace(CompiledGraph, demand, numbers, frozenset(), {})
@@ -160,7 +163,7 @@ class TraceCache:
         key = _trace_key(step, demand)
         old = self._traces.get(key)
         changed = old.changed(numbers) if old else []
-        if old is not None and not (changed or old.is_wasteful):
+        if old is not None and not (changed or self._is_stale(old)):
             return old  # Another thread has compiled it meanwhile.
         varying = frozenset([*varying, *old.varying, *changed] if old else varying)
         self._make_room()
@@ -185,7 +188,12 @@ class TraceCache:
             for at, each in enumerate(inputs)
             if each.is_weight and each.storage.is_watched
         }
-        return Freezing(frozenset(weights), self.uses_winograd)
+        is_early = self.calls == 1  # Only a compiled function counts its calls.
+        most = MOST_FROZEN_AT_FIRST if is_early else math.inf
+        return Freezing(frozenset(weights), self.uses_winograd, most)
+
+    def _is_stale(self, trace: CompiledTrace) -> bool:
+        return trace.is_wasteful or (trace.is_put_off and self.calls > 1)
 
     def frozen_bytes(self) -> int:
         frozen = [trace.frozen for trace in list(self._traces.values()) if trace.frozen]
@@ -211,7 +219,9 @@ def _trace_key(step: Step, demand: Demand) -> Key:
 
 def _recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
     if not (changed := old.changed(numbers)):
-        return Recompile("weights keep changing, so they are no longer frozen", user_line())
+        late = "its weights are large, so they are frozen from the second call on"
+        wasteful = "weights keep changing, so they are no longer frozen"
+        return Recompile(late if old.is_put_off else wasteful, user_line())
     at = changed[0]
     steps = steps_behind(version for versions in demand for version in versions)
     return recompiles.changed_scalar(steps, at, dict(old.constants)[at], numbers[at])

@@ -43,6 +43,7 @@ class Freezing(NamedTuple):
     # The inputs that are expected to stay as they are, each with the bytes of its storage.
     weights: frozenset[tuple[int, int]] = frozenset()
     uses_winograd: bool = False
+    most_for_now: float = math.inf  # In bytes. With more to prepare, that is put off.
 
     def covers(self, window: Window) -> bool:
         """Only a whole weight counts. A slice may move or grow, and each would need a copy."""
@@ -92,6 +93,7 @@ class CompiledTrace:
             self._split_off_recipe(graph, demand, choose_kept)
         self.freezing = freezing
         self.frozen: FrozenWeights | None = None
+        self.is_put_off = False
         graph = self._freeze(graph, shared) if self.device is CPU else graph
         self.compiled = compiler(graph, self.device)
 
@@ -100,6 +102,9 @@ class CompiledTrace:
             result, preparations = freeze(graph, weights, self.freezing.uses_winograd)
             nbytes = sum(map(partition.nbytes, result.inputs[len(graph.inputs) :]))
             if not preparations or nbytes > memory_limit() * MOST_FROZEN:
+                break
+            if nbytes > self.freezing.most_for_now:
+                self.freezing, self.is_put_off = NO_FREEZING, True
                 break
             frozen = FrozenWeights(preparations)
             frozen = shared.get(frozen.key, frozen)  # With what other traces have learnt.

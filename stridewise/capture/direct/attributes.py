@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
-from typing import Any
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.classes import ABSENT, look_up
@@ -13,10 +13,20 @@ from stridewise.capture.direct.script import NotProved
 from stridewise.capture.direct.stores import CHANGES_OBJECTS
 from stridewise.eager.core.tensor import Tensor
 
+if TYPE_CHECKING:
+    from stridewise.capture.direct.calls import Calls
+
 # What a class shows of itself. The others lead past the guards, as `__dict__` does.
 CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__mro__", "__bases__")
 HARMLESS_FIELDS = ("__class__", "__name__", "__qualname__", "__doc__", "args", "value")
 _TYPE_EXPRESSIONS = (types.UnionType, types.GenericAlias)
+
+
+class Member(NamedTuple):
+    """What a class has under a name."""
+
+    value: Any
+    is_data_descriptor: bool
 
 
 class Attributes:
@@ -25,21 +35,31 @@ class Attributes:
     Those that a class has in Python are watched as they run, and end up here.
     """
 
-    def __init__(self, guards: Guards, call: Callable[[Any, list[Any]], object]) -> None:
-        self._guards, self._call = guards, call
+    def __init__(self, guards: Guards, calls: Calls) -> None:
+        self._guards, self._calls = guards, weakref.proxy(calls)  # A cycle would keep tensors.
+        # A call that changes a class is refused, and no entry outlives a change by anyone else.
+        self._members: dict[tuple[int, str], Member] = {}
+        self._found: set[tuple[int, str, int]] = set()
+
+    def member_of(self, cls: type, name: str) -> Member:
+        if (member := self._members.get((id(cls), name))) is None:
+            self._guards.guard_class(cls)  # First, so that its version is no newer than this.
+            value = look_up(cls, name)
+            member = self._members[id(cls), name] = Member(value, _is_data_descriptor(value))
+        return member
 
     def load(self, owner: Any, name: str) -> None:
         guards, kind = self._guards, type(owner)
         if kind is super:
             return self._load_from_super(owner, name)
-        member = look_up(kind, name)
-        if _is_data_descriptor(member):
+        member, is_data_descriptor = self.member_of(kind, name)
+        if is_data_descriptor:
             return self._use_descriptor(member, owner, name, "fget")
         if issubclass(kind, type):
             guards.guard_class(owner)
             self._find(owner, look_up(owner, name), name)
         elif kind is types.MethodType and member is ABSENT:
-            self._call(getattr, [owner.__func__, name])
+            self._calls.call(getattr, [owner.__func__, name])
         elif (table := self.table_of(owner)) is not None:
             guards.read_item(table, name)
             if dict.__contains__(table, name):
@@ -47,7 +67,7 @@ class Attributes:
             if issubclass(kind, types.ModuleType):
                 guards.read_item(table, "__getattr__")
                 if "__getattr__" in table:
-                    self._call(table["__getattr__"], [name])
+                    self._calls.call(table["__getattr__"], [name])
         self._find(kind, member, name)
 
     def store(self, owner: Any, name: str, *value: Any) -> None:
@@ -72,14 +92,14 @@ class Attributes:
         kind = type(owner)
         if not kind.__dictoffset__:
             return None
-        descriptor = look_up(kind, "__dict__")
+        descriptor = self.member_of(kind, "__dict__").value
         if not isinstance(descriptor, natives.SLOTS):
             raise self._guards.opaque(owner, f"a {kind.__name__} whose `__dict__` is computed")
         table: dict[str, Any] = descriptor.__get__(owner)
         if id(owner) in self._guards.sources:
             if issubclass(kind, types.ModuleType):  # It cannot be given another.
                 self._guards.pin(table, f"the module {owner.__name__}")
-            elif not (natives.is_tensor(kind) and id(table) in self._guards.sources):
+            elif not (id(table) in self._guards.sources and natives.is_tensor(kind)):
                 self._guards.read_field(owner, descriptor)
         return table
 
@@ -88,7 +108,7 @@ class Attributes:
         if type(member) is property:
             if (accessor := getattr(member, role)) is not None:
                 self._pin(accessor, name)
-                self._call(accessor, [owner, *value])
+                self._calls.call(accessor, [owner, *value])
         elif not isinstance(member, natives.SLOTS):
             self._pin(member, name)
         elif name == "__dict__" and not issubclass(kind, type):
@@ -119,11 +139,14 @@ class Attributes:
 
     def _find(self, cls: type, member: Any, name: str) -> None:
         """Data is read from its class each time, so that no entry keeps what a class once held."""
+        if (key := (id(cls), name, id(member))) in self._found:
+            return
+        self._found.add(key)
         is_data = member is not ABSENT and look_up(type(member), "__get__") is ABSENT
         if is_data and not natives.is_plain(member):
             home = next(base for base in cls.__mro__ if vars(base).get(name, ABSENT) is member)
-            table, key = map(self._guards.script.constant, (home, name))
-            self._guards.find(f"vars({table})[{key}]", member, f"`{name}`")
+            table, item = map(self._guards.script.constant, (home, name))
+            self._guards.find(f"vars({table})[{item}]", member, f"`{name}`")
         else:
             self._pin(member, name)
 
@@ -132,6 +155,8 @@ class Attributes:
         if member is ABSENT or type(member) is natives.NAMED_FIELD:
             return
         self._guards.pin(member, f"`{name}`")
+        if type(member) is types.FunctionType:
+            return
         if look_up(type(member), "__get__") is not ABSENT and not natives.is_plain(member):
             if type(member) is not natives.MEMOISED:  # It binds as a function does.
                 self._guards.require_transparent(member)

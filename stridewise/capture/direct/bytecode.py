@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import itertools
 import sys
@@ -11,6 +10,9 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from stridewise.capture.direct.script import NotProved
+from stridewise.eager.capturing.source import PACKAGE, SourceLine
+
+MOST_ANALYSES = 4096
 
 # These only move references about, make containers, or look at a type, which is always guarded.
 _INERT = """
@@ -48,6 +50,7 @@ class Instruction(NamedTuple):
     effect: int  # How that changes.
     next: int | None  # The offset that follows it.
     keywords: tuple[str, ...]  # Those of a call, where they are not on the stack.
+    line: SourceLine | None  # Unless the code is ours.
 
 
 class Analysis:
@@ -58,7 +61,8 @@ class Analysis:
         self._all = {each.offset: each for each in bytecode}
         self._next = dict(zip(self._all, list(self._all)[1:]))
         self._handlers = bytecode.exception_entries  # type: ignore[attr-defined]
-        self._following: dict[int, set[int]] = {}
+        self.code, self.is_ours = code, code.co_filename.startswith(PACKAGE)
+        self.following: dict[int, set[int]] = {}  # What `can_follow` has worked out so far.
         self.instructions: dict[int, Instruction] = {}
         variables = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
         calls = [each for each in self._all.values() if each.opname in ("KW_NAMES", "CALL")]
@@ -72,13 +76,15 @@ class Analysis:
                 meaning = each.argval if each.opcode in dis.hasname else each.argrepr
                 stack = variables + depth, _effect(each, False)
                 around = self._next.get(each.offset), keywords.get(each.offset, ())
+                number = (each.positions and each.positions.lineno) or code.co_firstlineno
+                line = None if self.is_ours else SourceLine(code.co_filename, number)
                 self.instructions[offset] = Instruction(
-                    each.opname, each.arg or 0, meaning, *stack, *around
+                    each.opname, each.arg or 0, meaning, *stack, *around, line
                 )
 
     def can_follow(self, earlier: int, later: int) -> bool:
         """Whether nothing but inert instructions need lie between the two."""
-        if earlier not in self._following:
+        if earlier not in self.following:
             found, start = set[int](), earlier
             while self._all[start].opname == "EXTENDED_ARG":
                 found.add(start := self._next[start])
@@ -88,8 +94,8 @@ class Analysis:
                 if offset not in found and self._all[offset].opname in INERT:
                     waiting += self._successors(offset)
                 found.add(offset)
-            self._following[earlier] = found
-        return later in self._following[earlier]
+            self.following[earlier] = found
+        return later in self.following[earlier]
 
     def can_raise_from(self, instruction: int, offset: int) -> bool:
         """An exception leaves from the end of a call, or from where it was first raised."""
@@ -132,7 +138,15 @@ def _effect(instruction: dis.Instruction, jump: bool) -> int:
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
-analysis_of = functools.lru_cache(maxsize=1024)(Analysis)
+_analyses: dict[int, Analysis] = {}  # By the identity of the code, which is slow to hash.
+
+
+def analysis_of(code: CodeType) -> Analysis:
+    if (analysis := _analyses.get(id(code))) is None:
+        if len(_analyses) >= MOST_ANALYSES:
+            _analyses.clear()
+        analysis = _analyses[id(code)] = Analysis(code)
+    return analysis
 
 
 def count_parameters(code: CodeType) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 
 from stridewise.capture.direct import natives
 from stridewise.capture.direct.attributes import Attributes
-from stridewise.capture.direct.classes import ABSENT, look_up
+from stridewise.capture.direct.classes import ABSENT
 from stridewise.capture.direct.exposure import Exposure, Viewer, can_be_made
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.outside import follow_context_variable, follow_memoised
@@ -38,13 +38,17 @@ LOOKED_AT = {
     "append": 1, "appendleft": 1, "__call__": 1, "get": 2, "__setitem__": 2, "__setattr__": 2,
 }  # fmt: skip
 
+_GETTERS = ("__getattribute__", "__getattr__")
+
 
 class Calls:
     """Each public method returns whether Python's answers reach the instruction unexamined."""
 
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
-        self.expose = Exposure(guards)
+        self.expose, self._attributes = Exposure(guards), Attributes(guards, self)
+        # The classes whose attributes C finds by Python's usual rules, and nothing else.
+        self._ordinary: set[int] = set()
         self.is_in_deepcopy = False  # It only uses addresses to tell objects apart.
 
     def call(self, callee: Any, args: list[Any], keywords: Sequence[str] = ()) -> bool:
@@ -76,7 +80,7 @@ class Calls:
     def special(self, name: str, owner: Any, *args: Any) -> bool:
         """Call a special method, as C does: it is looked up in the class alone."""
         self._guards.require_transparent(owner)
-        method = look_up(type(owner), name)
+        method = self._attributes.member_of(type(owner), name).value
         if type(method) is types.FunctionType:
             return True
         if isinstance(method, natives.METHODS):
@@ -85,11 +89,19 @@ class Calls:
         return False
 
     def load_attribute(self, owner: Any, name: str) -> bool:
-        self._guards.numbers.fix(_numbers([owner]))
-        if type(owner) not in natives.VALUES:
+        kind = type(owner)
+        if id(kind) in self._ordinary and type(name) is str:
+            self._attributes.load(owner, name)
+        elif kind in natives.VALUES:
+            self._guards.numbers.fix(_numbers([owner]))
+        else:
             self.special("__getattribute__", owner, name)
-            if isinstance(look_up(type(owner), "__getattr__"), natives.METHODS):
+            first, last = (self._attributes.member_of(kind, x).value for x in _GETTERS)
+            if isinstance(last, natives.METHODS):
                 self.special("__getattr__", owner, name)  # As in `__getattr__ = dict.get`.
+            elif isinstance(first, natives.METHODS) and first.__name__ == _GETTERS[0]:
+                if self._guards.guard_class(kind) and not issubclass(kind, BaseException):
+                    self._ordinary.add(id(kind))
         return True
 
     def test(self, value: Any) -> bool:
@@ -97,7 +109,11 @@ class Calls:
         if type(value) not in natives.VALUES:
             self._guards.require_transparent(value)
             for name in ("__bool__", "__len__"):
-                if look_up(type(value), name) is not ABSENT:
+                method = self._attributes.member_of(type(value), name).value
+                if method is dict.__len__:  # Each call of a module tests four tables of hooks.
+                    self._guards.read_length(value)
+                    return False
+                if method is not ABSENT:
                     return self.special(name, value)
         return True
 
@@ -150,7 +166,7 @@ class Calls:
             self._guards.require_transparent(owner)
             if type(rest[0]) is not str:
                 raise NotProved("it names an attribute by something other than a plain string")
-            attributes = Attributes(self._guards, self.call)
+            attributes = self._attributes
             (attributes.load if name == "__getattribute__" else attributes.store)(*args)
         elif name == "__call__" and home is type:
             self._construct(owner, rest)
@@ -242,7 +258,7 @@ class Calls:
         if not (is_plain and own and vars(kind).get("__slotnames__") == []):
             raise guards.opaque(value, f"a copy of a {kind.__name__}")
         guards.pin(copyreg.__newobj__, "`copy`")  # type: ignore[attr-defined]
-        guards.open(Attributes(guards, self.call).table_of(value))
+        guards.open(self._attributes.table_of(value))
 
     def _context_variable(self, *args: Any) -> None:
         follow_context_variable(self._guards, *args)

@@ -21,7 +21,9 @@ TAG_BITS = 3  # Python 3.14 marks borrowed references in these.
 
 NULL = object()  # A slot that holds nothing.
 
-_Words = ctypes.POINTER(ctypes.c_size_t)
+# Every word of memory, by its address over `WORD`. Making a pointer costs as much as ten reads.
+_MEMORY: Any = (ctypes.c_size_t * (sys.maxsize // WORD)).from_address(0)
+_FRAME_DATA = object.__basicsize__ // WORD + 1  # After its header and the link to its caller.
 _object_at = _ctypes.PyObj_FromPtr
 
 
@@ -34,28 +36,34 @@ class Layout(NamedTuple):
 class Slots:
     """A running frame's variables and, after them, its stack. Valid until it returns or yields."""
 
-    __slots__ = ("_words", "_layout")
+    __slots__ = ("_function", "_start")
 
     def __init__(self, frame: FrameType) -> None:
         assert LAYOUT is not None
-        self._words, self._layout = _data_of(frame), LAYOUT
+        data = _data_of(frame)
+        self._function, self._start = data + LAYOUT.function, data + LAYOUT.variables
 
     def function(self) -> FunctionType:
-        function: FunctionType = _object_at(self._words[self._layout.function] & ~TAG_BITS)
+        function: FunctionType = _object_at(_MEMORY[self._function] & ~TAG_BITS)
         return function
 
     def read(self, start: int, count: int) -> list[Any]:
         """They must all be in use: what lies above the top of the stack may have been freed."""
-        start += self._layout.variables
-        words = self._words[start : start + count]
+        start += self._start
+        words = _MEMORY[start : start + count]
         return [_object_at(word & ~TAG_BITS) if word > TAG_BITS else NULL for word in words]
+
+    def at(self, slot: int) -> Any:
+        """`read`, for just one."""
+        word = _MEMORY[self._start + slot]
+        return _object_at(word & ~TAG_BITS) if word > TAG_BITS else NULL
 
     def write(self, at: int, value: object) -> None:
         """Replace what a slot that is in use holds."""
-        at += self._layout.variables
-        old = self._words[at]
+        at += self._start
+        old = _MEMORY[at]
         _ctypes.Py_INCREF(value)
-        self._words[at] = id(value)
+        _MEMORY[at] = id(value)
         if not old & TAG_BITS:
             _ctypes.Py_DECREF(_object_at(old))
 
@@ -89,14 +97,15 @@ def _assign_version(cls: type) -> None:
     type.__getattribute__(cls, "__eq__")
 
 
-def _data_of(frame: FrameType) -> Any:
-    """A frame object has its header, a link to its caller, and then a pointer to its data."""
-    pointer = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + WORD)
-    return ctypes.cast(pointer.value, _Words)
+def _data_of(frame: FrameType) -> int:
+    """Where in `_MEMORY` it is."""
+    address: int = _MEMORY[id(frame) // WORD + _FRAME_DATA]
+    return address // WORD
 
 
 def _probe_frame(first: object, second: object) -> tuple[int, int]:
-    words = [word & ~TAG_BITS for word in _data_of(sys._getframe())[:HEADER_WORDS]]
+    data = _data_of(sys._getframe())
+    words = [word & ~TAG_BITS for word in _MEMORY[data : data + HEADER_WORDS]]
     variables = words.index(id(first))
     if words[variables + 1] != id(second):
         raise ValueError("variables are not side by side")

@@ -48,6 +48,8 @@ class Exposure:
         # An operator's arguments go into the program, variables and all.
         fix = (lambda values: None) if viewer is Viewer.OPERATOR else self._guards.numbers.fix
         fix(values := list(values))
+        if shut.issuperset(map(type, values)):
+            return
         waiting = [each for each in values if type(each) not in shut]
         seen = set()
         for value in waiting:  # It grows on the way.

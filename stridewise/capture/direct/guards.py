@@ -69,6 +69,7 @@ class Guards:
         self._scalars: dict[int, tuple[Any, list[str]]] = {}  # With the variables that have each.
         self.outer_exception = sys.exception()
         self._queries: set[str] = set()
+        self._pinned: set[int] = set()
         self._is_transparent: dict[int, tuple[type, bool]] = {}
         self._compared: set[type] = set()  # Where it matters which instances are one object.
         self._modes = modes()
@@ -130,8 +131,9 @@ class Guards:
 
     def pin(self, value: Any, label: str) -> None:
         """A guard that exists already implies that a later call meets this very object."""
-        if natives.is_plain(value):
+        if id(value) in self._pinned or natives.is_plain(value):
             return
+        self._pinned.add(id(value))
         if source := self.sources.get(id(value)):
             self._require_identity(source.name, value)
             return
@@ -180,9 +182,12 @@ class Guards:
 
     def guard_class(self, cls: type) -> bool:
         """Hold a class and its bases as they are. Returns whether its instances can be followed."""
+        if (known := self._is_transparent.get(id(cls))) is not None:
+            return known[1]
         if not natives.is_mutable(cls):
-            return cls in natives.TRANSPARENT or cls in natives.FIXED or cls is type
-        if id(cls) not in self._is_transparent:
+            is_known = cls in natives.TRANSPARENT or cls in natives.FIXED or cls is type
+            self._is_transparent[id(cls)] = cls, is_known
+        else:
             version = cpython.version_of(cls)
             if not version.value:
                 raise NotProved(f"the class {cls.__name__} has been changed too often")
@@ -198,9 +203,9 @@ class Guards:
 
     def guard_function(self, function: types.FunctionType) -> None:
         """It is about to run. A later call may meet another, with the same code and like cells."""
-        script, source = self.script, self.sources.get(id(function))
-        if source is None or id(function) in self._functions:
+        if id(function) in self._functions or (source := self.sources.get(id(function))) is None:
             return
+        script = self.script
         self._functions.add(id(function))
         name, code = source.name, function.__code__
         is_pinned = name in script.constants
@@ -273,16 +278,22 @@ class Guards:
 
     def read_item(self, table: dict[Any, Any], key: Any, only_presence: bool = False) -> None:
         if source := self.sources.get(id(table)):
+            if type(key) is str and not only_presence:
+                if key in source.covered:
+                    return
+                source.covered.add(key)
             item, source.is_told_apart = self._item(source, key), False
             if item is None:
                 self.open(table)
             elif not source.is_open:
-                if type(table) is dict and not only_presence and self._is_unread(item):
+                may_vary = type(table) is dict and type(table.get(key)) in FOLLOWED
+                if may_vary and not only_presence and self._is_unread(item):
                     self.numbers.vary_item(source, key, item.expression)
                 self._read(item, f"`{key}`" if type(key) is str else source.label, only_presence)
 
     def read_field(self, owner: Any, descriptor: Any) -> None:
-        if source := self.sources.get(id(owner)):
+        if (source := self.sources.get(id(owner))) and descriptor not in source.covered:
+            source.covered.add(descriptor)
             name = descriptor.__name__
             label = (
                 source.label if name.startswith("__") or name == "cell_contents" else f"`{name}`"
@@ -414,6 +425,8 @@ class Guards:
         return (is_by_identity or hashes is Tensor.__hash__) and id(key) in self.sources
 
     def _item(self, source: Source, key: Any) -> Item | None:
+        if type(key) is str:
+            return Item(self.script, source, key, self.script.constant(key))
         if not self.is_key(key):
             return None
         self.compare(key)

@@ -46,12 +46,14 @@ class Running:
         """The top of the stack, with the very top last."""
         return self.slots.read(instruction.top - count, count)
 
-    def follow(self, instruction: Instruction) -> bool:
-        """Guard what the instruction is about to read."""
-        if instruction.name not in RULES:
-            what = UNKNOWN.get(instruction.name, f"the instruction {instruction.name}")
-            raise NotProved(f"{what} cannot be followed")
-        return bool(RULES[instruction.name](self, instruction))
+    def operand(self, instruction: Instruction) -> Any:
+        return self.slots.at(instruction.top - 1)
+
+
+def unknown(running: Running, instruction: Instruction) -> None:
+    """The rule of an instruction that has none."""
+    what = UNKNOWN.get(instruction.name, f"the instruction {instruction.name}")
+    raise NotProved(f"{what} cannot be followed")
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
@@ -81,14 +83,12 @@ def _store_global(running: Running, instruction: Instruction) -> None:
 
 @rule("LOAD_DEREF")
 def _load_cell(running: Running, instruction: Instruction) -> None:
-    (cell,) = running.slots.read(instruction.argument, 1)
-    running.guards.read_field(cell, CELL_CONTENTS)
+    running.guards.read_field(running.slots.at(instruction.argument), CELL_CONTENTS)
 
 
 @rule("STORE_DEREF DELETE_DEREF")
 def _store_cell(running: Running, instruction: Instruction) -> None:
-    (cell,) = running.slots.read(instruction.argument, 1)
-    running.guards.write_field(cell, CELL_CONTENTS)
+    running.guards.write_field(running.slots.at(instruction.argument), CELL_CONTENTS)
 
 
 @rule("MAKE_FUNCTION")
@@ -117,8 +117,7 @@ def _import_from(running: Running, instruction: Instruction) -> None:
 
 @rule("LOAD_ATTR LOAD_METHOD")
 def _load_attribute(running: Running, instruction: Instruction) -> bool:
-    (owner,) = running.operands(instruction, 1)
-    return running.calls.load_attribute(owner, str(instruction.meaning))
+    return running.calls.load_attribute(running.operand(instruction), str(instruction.meaning))
 
 
 @rule("LOAD_SUPER_ATTR")
@@ -263,8 +262,8 @@ def _raise(running: Running, instruction: Instruction) -> None:
 
 @rule("BUILD_MAP MAP_ADD")
 def _expose_keys(running: Running, instruction: Instruction) -> None:
-    pairs = instruction.argument if instruction.name == "BUILD_MAP" else 1
-    running.calls.expose(running.operands(instruction, 2 * pairs)[::2])
+    if pairs := instruction.argument if instruction.name == "BUILD_MAP" else 1:
+        running.calls.expose(running.operands(instruction, 2 * pairs)[::2])
 
 
 @rule("FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE")
@@ -295,7 +294,7 @@ def _is(running: Running, instruction: Instruction) -> None:
 
 @rule(" ".join(TESTS))
 def _test(running: Running, instruction: Instruction) -> bool:
-    return running.calls.test(*running.operands(instruction, 1))
+    return running.calls.test(running.operand(instruction))
 
 
 # Iteration.
@@ -303,7 +302,7 @@ def _test(running: Running, instruction: Instruction) -> bool:
 
 @rule("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_MERGE DICT_UPDATE")
 def _iterate(running: Running, instruction: Instruction) -> bool:
-    return running.calls.iterate(*running.operands(instruction, 1))
+    return running.calls.iterate(running.operand(instruction))
 
 
 @rule("FOR_ITER SEND")

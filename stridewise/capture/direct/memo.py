@@ -101,9 +101,9 @@ class Memo:
 
     def __init__(self, script: Script, group: Group, results: list[str]) -> None:
         slow = script.with_guards([f"{group.variables[0]} = args", *group.lines])
-        slow.statements, slow.lock = [f"return ({listed(group.variables)})"], None
+        slow.statements = [f"return ({listed(group.variables)})"]
         places = {name: at for at, name in enumerate(group.variables)}
-        self._guards, self._results = slow.function(), [places[name] for name in results]
+        self._guards, self._results = slow.bare_function(), [places[name] for name in results]
         self._owners = {places[name] for name in group.owners}
         self._taped = {places[name] for name in group.taped}
         self._snapshots: dict[int, words.Snapshot] = {}

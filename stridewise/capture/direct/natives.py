@@ -55,6 +55,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
 # What classes may build on.
 TRANSPARENT = frozenset({*CONTAINERS, *FIELDS, int, float, str, typing.Generic})
 
+_ON_HEAP, _SEALED = 1 << 9, 1 << 8  # Among the flags of a class.
+
 MEMOISED = type(functools.cache(id))
 METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType, np.ufunc, *METHODS)
@@ -136,8 +138,7 @@ def is_tensor(cls: type) -> bool:
 
 def is_mutable(cls: type) -> bool:
     """Whether attributes can be set on the class."""
-    is_on_heap, is_sealed = cls.__flags__ & (1 << 9), cls.__flags__ & (1 << 8)
-    return bool(is_on_heap and not is_sealed)
+    return cls.__flags__ & (_ON_HEAP | _SEALED) == _ON_HEAP
 
 
 def is_written_in_python(cls: type) -> bool:
@@ -155,7 +156,7 @@ def container_of(value: object) -> Any:
     kind = type(value)
     if not issubclass(kind, CONTAINERS):
         return None
-    return next(base for base in CONTAINERS if issubclass(kind, base))
+    return kind if kind in CONTAINERS else next(x for x in CONTAINERS if issubclass(kind, x))
 
 
 def contents_of(container: Any) -> list[Any]:

@@ -27,6 +27,8 @@ class Source:
     length: int = 0  # and how many it had before.
     is_moved_on: bool = False  # An effect has changed it, as a direct call's will.
     is_told_apart: bool = False  # From all others of its type, by the guards on tensors.
+    # The names and the descriptors by which it has been read, so that doing so again adds nothing.
+    covered: set[Any] = dataclasses.field(default_factory=set)
 
 
 class Item:

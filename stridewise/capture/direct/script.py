@@ -21,6 +21,7 @@ MISS = object()  # What an entry returns when the call is not one of its own.
 # Something that has gone or has another length, or a number that cannot be computed with, is a
 # miss like any other.
 _MISSES = "(LookupError, AttributeError, ValueError, ArithmeticError, TypeError)"
+_HEADING = "def entry(args, kwargs):"
 _NAME = re.compile(r"\b[cv]\d+\b")
 
 
@@ -118,14 +119,18 @@ class Script:
         body = ["try:", *_indented(self.guards), *handler, *self.statements]
         if self.lock is not None:
             body = [f"with {self.constant(self.lock)}:", *_indented(body)]
-        return "\n".join(["def entry(args, kwargs):", *_indented(body)])
+        return "\n".join([_HEADING, *_indented(body)])
+
+    def bare_function(self) -> Entry:
+        """For an entry to call among its guards. Without a handler, it compiles twice as fast."""
+        return self.function("\n    ".join([_HEADING, *self.guards, *self.statements]))
 
     def fingerprint(self) -> Hashable:
         """Equal for scripts that do just the same, so long as the first's constants live."""
         return self.source, tuple(self._names)
 
-    def function(self) -> Entry:
-        code = compile(self.source, "<stridewise entry>", "exec")
+    def function(self, source: str | None = None) -> Entry:
+        code = compile(source or self.source, "<stridewise entry>", "exec")
         namespace = {**self.constants, "MISS": MISS, "__name__": __name__}
         exec(code, namespace)
         entry: Entry = namespace.pop("entry")

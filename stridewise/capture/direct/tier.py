@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from stridewise.capture.collector import Pause
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct.memo import with_memos
 from stridewise.capture.direct.script import MOST_ENTRIES, Entries, NotProved, Script
@@ -38,7 +39,14 @@ class DirectTier:
         if not self._is_time_to_try():
             with recorder:
                 return function(*args, **kwargs)
-        result, found, cost = watch(recorder, function, args, kwargs, self._history)
+        # Nearly all that watching makes lasts until the entry is written, and is in no cycle.
+        pause = Pause()
+        return pause.during(lambda: self._try(recorder, function, args, kwargs, pause))
+
+    def _try(
+        self, recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, pause: Pause
+    ) -> Any:
+        result, found, cost = watch(recorder, function, args, kwargs, self._history, pause)
         self._attempts += cost // INSTRUCTIONS_PER_ATTEMPT
         if isinstance(found, str):
             self._cache.replay_reason = found
@@ -72,17 +80,19 @@ class DirectTier:
 
 
 def watch(
-    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, history: History
+    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, history: History, pause: Pause | None = None
 ) -> tuple[Any, Script | str, int]:
     """Replay a call. Beside its result comes the script that repeats it, or why there is none.
 
     The number is that of the instructions that were watched.
     """
+    pause = pause or Pause()
     if (reason := why_not_watchable()) is not None:
+        pause.end()
         with recorder:
             return function(*args, **kwargs), reason, 0
     recorder.journal = Journal()
-    watcher = Watcher(function, args, kwargs, history)
+    watcher = Watcher(function, args, kwargs, history, pause)
     with recorder:
         result = watcher.run()
     if watcher.refusal is not None:

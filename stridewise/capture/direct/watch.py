@@ -14,11 +14,12 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from stridewise.capture.collector import Pause
 from stridewise.capture.direct import bytecode, cpython
 from stridewise.capture.direct.calls import Calls
 from stridewise.capture.direct.exposure import Viewer
 from stridewise.capture.direct.guards import Guards, modes
-from stridewise.capture.direct.instructions import Running
+from stridewise.capture.direct.instructions import RULES, Running, unknown
 from stridewise.capture.direct.outside import follow_signature
 from stridewise.capture.direct.script import NotProved
 from stridewise.capture.dynamic.history import History
@@ -39,6 +40,7 @@ LIBRARIES = frozenset({
 _GENERATED = ("namedtuple_", "stridewise")  # Where named tuples and dataclasses put their code.
 # They follow from the classes and from `abc.get_cache_token`, which `isinstance` guards.
 _ABC_CHECKS = (abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__)
+UNSEEN = "a part of the call was not seen"
 _SIGNATURE = inspect.signature.__code__
 
 # For code that has run below an operator: the code itself, to keep its identity, and its hazards.
@@ -48,10 +50,10 @@ _below_operators: dict[int, tuple[CodeType, dict[int, str]]] = {}
 class Watched(Running):
     __slots__ = ("analysis", "offset", "instruction", "is_unexamined")
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self.analysis = bytecode.analysis_of(self.frame.f_code)
-        self.offset = self.frame.f_lasti  # Of the last instruction that was reported.
+    def __init__(self, frame: FrameType, *parts: Any) -> None:
+        super().__init__(frame, *parts)
+        self.analysis = bytecode.analysis_of(frame.f_code)
+        self.offset = frame.f_lasti  # Of the last instruction that was reported.
         self.instruction: bytecode.Instruction | None = None  # That one, unless it is inert.
         self.is_unexamined = True  # What the last instruction does with the results of calls.
 
@@ -72,9 +74,10 @@ class Watcher:
     """Runs one call, and leaves either its guards or the reason why there can be none."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, history: History
+        self, function: Callable[..., Any], args: Any, kwargs: Any, history: History, pause: Pause
     ) -> None:
-        self._call, self._history = (function, args, kwargs), history
+        """The pause ends with a refusal, since the call may then run for any length of time."""
+        self._call, self._history, self._pause = (function, args, kwargs), history, pause
         self.refusal: str | None = None
         self._variables: Variables | None = None
         self._operator: tuple[FrameType, Statement] | None = None  # With symbols, while one runs.
@@ -93,6 +96,7 @@ class Watcher:
 
     def run(self) -> Any:
         if self.refusal is not None:
+            self._pause.end()
             return call_user(*self._call)
         state = local.state
         # Python 3.12 reports no instructions unless some frame has asked beforehand. That one must
@@ -135,6 +139,7 @@ class Watcher:
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
         local.state.watcher = None
+        self._pause.end()
         frames = [each.frame if isinstance(each, Watched) else each for each in self._stack]
         for frame in frames:
             _release(frame)
@@ -148,15 +153,18 @@ class Watcher:
         try:
             return action(*args)
         except Exception as error:
-            self.refuse(reason_of(error))
-            if isinstance(error, NeedsConstants):
-                self._history.obstacle = self.refusal
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.refuse(reason_of(error))
+        if isinstance(error, NeedsConstants):
+            self._history.obstacle = self.refusal
 
     # The trace hook.
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code, top = frame.f_code, self._stack[-1] if self._stack else None
-        if not isinstance(top, Watched):
+        if type(top) is not Watched:
             return self._attempt(self._watch, frame) if code is call_user.__code__ else None
         is_direct = frame.f_back is top.frame
         if not is_direct and id(code) not in self.guards.handed_over:
@@ -171,7 +179,7 @@ class Watcher:
         if code is _SIGNATURE and is_direct:
             follow_signature(guards, *cpython.Slots(frame).read(0, bytecode.count_parameters(code)))
             trust = Trust.INTERNAL
-        if trust is Trust.INTERNAL or code in _ABC_CHECKS or _is_housekeeping(frame):
+        if trust is Trust.INTERNAL or (trust is None and _is_housekeeping(frame)):
             self._stack.append(frame)
             frame.f_trace_lines = False
             return self._on_internal
@@ -244,8 +252,8 @@ class Watcher:
             self._refuse_symbols(f"`{self._operator[0].f_code.co_name}`, which calls Python code")
         if id(function) in guards.methods:
             guards.pin(function, f"`{code.co_name}`")
-        is_made = id(code) in guards.made or code.co_filename.startswith(PACKAGE)
-        if not (id(function) in guards.sources or is_made):
+        is_found = id(function) in guards.sources or id(code) in guards.made
+        if not (is_found or code.co_filename.startswith(PACKAGE)):
             raise NotProved(f"{code.co_qualname} ran, but no guard leads to it")
         if type(frame.f_globals) is not dict or type(frame.f_builtins) is not dict:
             raise NotProved(f"the globals of {code.co_qualname} are not a plain dict")
@@ -260,20 +268,26 @@ class Watcher:
         if event == "exception" and self._variables is not None:
             self._attempt(self._variables.lose_result)
         elif self._stack and event in ("opcode", "return"):
-            self._attempt(self._follow, frame, event, argument)
-        return self._on_instruction if self._stack and event != "return" else None
+            try:  # As `_attempt` does, which would be a tenth of the work.
+                self._follow(frame, event, argument)
+            except Exception as error:
+                self._fail(error)
+        return frame.f_trace if self._stack and event != "return" else None
 
     def _follow(self, frame: FrameType, event: str, argument: Any) -> None:
-        top, offset = self._stack[-1], frame.f_lasti
+        top, offset, variables = self._stack[-1], frame.f_lasti, self._variables
         # Another thread that runs the same code can make CPython leave reports out.
-        if not (isinstance(top, Watched) and top.frame is frame and top.can_come_to(offset, event)):
-            raise NotProved("a part of the call was not seen")
-        while self.guards.after_instruction:
-            self.guards.after_instruction.pop()()
+        if type(top) is not Watched or top.frame is not frame:
+            raise NotProved(UNSEEN)
+        if not (
+            offset in top.analysis.following.get(top.offset, ()) or top.can_come_to(offset, event)
+        ):
+            raise NotProved(UNSEEN)
+        while top.guards.after_instruction:
+            top.guards.after_instruction.pop()()
         if event == "return":
-            self._leave(frame, argument)
-            return
-        if (variables := self._variables) is not None:
+            return self._leave(frame, argument)
+        if variables is not None and variables.awaited is not None:
             variables.receive(top.slots, top.instruction, offset)
         top.offset, self.count = offset, self.count + 1
         if self.count > MOST_INSTRUCTIONS:
@@ -281,11 +295,10 @@ class Watcher:
         top.instruction = instruction = top.analysis.instructions.get(offset)
         if instruction is not None:
             if variables is not None:
-                variables.examine(frame, top.slots, instruction)
-            top.is_unexamined = top.follow(instruction)
-            if variables is not None:
-                top.is_unexamined |= variables.is_accounted_for
-                variables.is_accounted_for = False
+                variables.examine(top.slots, instruction)
+            top.is_unexamined = bool(RULES.get(instruction.name, unknown)(top, instruction))
+            if variables is not None and variables.is_accounted_for:
+                top.is_unexamined, variables.is_accounted_for = True, False
 
     def _leave(self, frame: FrameType, result: Any) -> None:
         if len(self._stack) > 1:
@@ -331,10 +344,12 @@ def _located(reason: str, frames: list[FrameType]) -> str:
 
 
 def _is_housekeeping(frame: FrameType) -> bool:
-    """Whether the garbage collector runs it, as it may in the middle of any code."""
+    """Whether it checks an ABC, or the garbage collector runs it, as it may at any moment."""
     code, module = frame.f_code, frame.f_globals.get("__name__")
+    if code in _ABC_CHECKS:
+        return True
     if code.co_name == "__del__":
         return code.co_filename.startswith(PACKAGE)
     if module in ("weakref", "_weakrefset"):
         return code.co_qualname.endswith((">.remove", ">._remove", "finalize.__call__"))
-    return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+    return id(code) in [id(getattr(each, "__code__", None)) for each in gc.callbacks]

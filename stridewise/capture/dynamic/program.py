@@ -53,6 +53,7 @@ _SLICE = pytree.TUPLE._replace(
     children=lambda x: (x.start, x.stop, x.step), unflatten=lambda items, _: slice(*items)
 )
 _NODES = {list: pytree.LIST, tuple: pytree.TUPLE, dict: pytree.DICT, Size: _SIZE, slice: _SLICE}
+_LEAVES = frozenset({Name, Tensor, int, float, bool, str, type(None)})
 _TUPLE_ITERATOR = type(iter(()))
 _CONSTANTS = (enum.Enum, type, FunctionType, Varying, Generator)
 
@@ -62,6 +63,23 @@ def nodes(value: Any) -> pytree.Node | None:
     kind = type(value)
     is_named_tuple = kind not in _NODES and issubclass(kind, tuple) and hasattr(kind, "_fields")
     return pytree.NAMED_TUPLE if is_named_tuple else _NODES.get(kind)
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`pytree.map_leaves`, with the trees that nearly all statements have done in place."""
+    kind = type(tree)
+    if kind in _LEAVES:
+        return function(tree)
+    if kind is tuple or kind is Size:
+        return kind([function(x) if type(x) in _LEAVES else mapped(function, x) for x in tree])
+    return pytree.map_leaves(function, tree, nodes)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """`pytree.flatten`, likewise."""
+    if type(tree) is tuple or type(tree) is Size:
+        return [y for x in tree for y in ([x] if type(x) in _LEAVES else leaves_of(x))]
+    return [tree] if type(tree) in _LEAVES else pytree.flatten(tree, nodes)
 
 
 def contents(result: Any) -> Any:
@@ -112,14 +130,15 @@ class Program:
     ) -> Statement:
         if len(self.statements) > MOST_STATEMENTS:
             raise NeedsConstants("it is too long to be followed with symbols")
-        args, kwargs = pytree.map_leaves(self._argument, (tuple(args), kwargs), nodes)
+        args = mapped(self._argument, tuple(args))
+        kwargs = kwargs and mapped(self._argument, kwargs)
         self.statements.append(
             Statement(function, args, kwargs, line, dropped_before=self.dropped())
         )
         return self.statements[-1]
 
     def set_result(self, statement: Statement, result: Any) -> None:
-        statement.result = pytree.map_leaves(self._result, contents(result), nodes)
+        statement.result = mapped(self._result, contents(result))
 
     def dropped(self) -> list[Name]:
         """The tensors that have gone since the last statement."""
@@ -128,7 +147,7 @@ class Program:
         return dropped
 
     def variables_in(self, value: Any) -> Iterator[Any]:
-        return (each for each in pytree.flatten(value, nodes) if id(each) in self.variables)
+        return (each for each in leaves_of(value) if id(each) in self.variables)
 
     def _argument(self, value: Any) -> Any:
         if (name := self.name_of(value)) is not None:

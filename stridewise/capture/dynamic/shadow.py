@@ -12,7 +12,7 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import MODES, Guards
 from stridewise.capture.direct.places import Source
 from stridewise.capture.direct.tensors import COMPUTED, VARIABLE, Known
-from stridewise.capture.dynamic.program import Name, NeedsConstants, contents, nodes
+from stridewise.capture.dynamic.program import Name, NeedsConstants, contents, leaves_of, mapped
 from stridewise.capture.dynamic.resizing import Resize, Resizer, resized_with_nodes
 from stridewise.capture.dynamic.symints import Assumptions, Solved, SymNumber, value_of
 from stridewise.capture.dynamic.variables import nothing
@@ -21,7 +21,6 @@ from stridewise.capture.replay.recorder import Progress, Recorder
 from stridewise.capture.replay.rematerialization import Recipe
 from stridewise.capture.replay.steps import Step
 from stridewise.capture.replay.tracer import Input
-from stridewise.eager import pytree
 from stridewise.eager.autograd import history
 from stridewise.eager.autograd.nodes import Node
 from stridewise.eager.capturing.effects import Varying
@@ -116,9 +115,10 @@ class Symbols:
                 setattr(local.state, mode, setting)
             autocast.switch(local.state.autocast)
             self.recorder.effects = statement.effects_before
-        args, kwargs = pytree.map_leaves(self._value, (statement.args, statement.kwargs), nodes)
+        args = mapped(self._value, statement.args)
+        kwargs = statement.kwargs and mapped(self._value, statement.kwargs)
         result = contents(statement.function(*args, **kwargs))
-        expected, found = (pytree.flatten(each, nodes) for each in (statement.result, result))
+        expected, found = leaves_of(statement.result), leaves_of(result)
         if len(expected) != len(found):
             raise NeedsConstants(DIFFERS)
         for want, got in zip(expected, found):

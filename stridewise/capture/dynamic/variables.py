@@ -22,10 +22,10 @@ from stridewise.capture.dynamic.program import (
     Program,
     Statement,
     Unknown,
-    nodes,
+    leaves_of,
+    mapped,
 )
-from stridewise.eager import pytree
-from stridewise.eager.capturing.source import PACKAGE, SourceLine
+from stridewise.eager.capturing.source import SourceLine
 from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor
@@ -55,6 +55,8 @@ DELIVERING = (
 FOLLOWED = (int, float)
 LONGEST_SEQUENCE = 64
 _SEQUENCES = (tuple, list, Size)
+_OPERATORS = frozenset({"BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "IS_OP", *UNARY})
+_CALLEES = frozenset(map(id, (slice, *TRANSPARENT, *OPAQUE)))
 
 
 class Awaited(NamedTuple):
@@ -71,15 +73,25 @@ class Variables:
         self.line: SourceLine | None = None
         self.is_accounted_for = False  # Whether this instruction's use of variables is.
         self.ignores_results = False  # As `hasattr` does.
-        self._awaited: Awaited | None = None
+        self.awaited: Awaited | None = None
 
     # Instructions.
 
-    def examine(self, frame: FrameType, slots: cpython.Slots, instruction: Instruction) -> None:
+    def examine(self, slots: cpython.Slots, instruction: Instruction) -> None:
         """Before the instruction's rule, which fixes the variables that it shows to C."""
         name, self.is_accounted_for, self.ignores_results = instruction.name, False, False
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            self.line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        self.line = instruction.line or self.line
+        if name == "CALL":
+            if not instruction.keywords:
+                self._call(slots, instruction.top + instruction.effect - 1, instruction.top)
+        elif name in bytecode.TESTS:
+            if id(value := slots.at(instruction.top - 1)) in self.program.variables:
+                self._compute(bool, [value])
+        elif name in _OPERATORS:
+            self._examine_operator(slots, instruction)
+
+    def _examine_operator(self, slots: cpython.Slots, instruction: Instruction) -> None:
+        name = instruction.name
 
         def operands(count: int) -> list[Any]:
             return slots.read(instruction.top - count, count)
@@ -94,10 +106,6 @@ class Variables:
             self._compute(operator.contains, operands(2)[::-1])
         elif name in UNARY:
             self._compute(UNARY[name], operands(1))
-        elif name in bytecode.TESTS and id(value := operands(1)[0]) in self.program.variables:
-            self._compute(bool, [value])
-        elif name == "CALL" and not instruction.keywords:
-            self._call(*[x for x in operands(1 - instruction.effect) if x is not cpython.NULL])
         elif name == "IS_OP" and self._may_be_one_object(*operands(2)):
             for at, each in enumerate(operands(2), instruction.top - 2):
                 slots.write(at, self.program.original_of(each))
@@ -119,12 +127,16 @@ class Variables:
         elif not (function and {*kinds} <= {*FOLLOWED, bool} and self._compute(function, [a, b])):
             self.fix([a, b])
 
-    def _call(self, callee: Any, *args: Any) -> None:
+    def _call(self, slots: cpython.Slots, start: int, top: int) -> None:
+        callee = slots.at(start + (slots.at(start) is cpython.NULL))
+        if id(callee) not in _CALLEES:
+            return
+        args = [each for each in slots.read(start, top - start) if each is not cpython.NULL][1:]
         if callee is slice:
             self.is_accounted_for = True
-        elif any(callee is each for each in TRANSPARENT):
+        elif callee in TRANSPARENT:
             self._compute(callee, args)
-        elif any(callee is each for each in OPAQUE) and all(type(x) in FOLLOWED for x in args):
+        elif all(type(x) in FOLLOWED for x in args):
             self._compute(computed, [callee, *args])
 
     def _compute(self, function: Callable[..., Any], args: Sequence[Any]) -> bool:
@@ -168,7 +180,7 @@ class Variables:
             type(value) in (tuple, Size) and value and all(type(x) in FOLLOWED for x in value)
         )
         if has_numbers and (statement is not None or id(value) in self.program.variables):
-            self._awaited = Awaited(value, statement, is_copied)
+            self.awaited = Awaited(value, statement, is_copied)
 
     def expect_from(self, function: str, value: Any) -> None:
         """A watched function has returned it. C copies a length, and refuses a negative one."""
@@ -179,24 +191,23 @@ class Variables:
 
     def lose_result(self) -> None:
         """A statement's result stays what it must be. Any other is fixed."""
-        awaited, self._awaited = self._awaited, None
+        awaited, self.awaited = self.awaited, None
         if awaited is not None and awaited.statement is None:
             self.fix([awaited.value])
 
     def receive(self, slots: cpython.Slots, instruction: Instruction | None, offset: int) -> None:
         """The instruction is over, and the frame has come to `offset`."""
-        if self._awaited is None:
-            return
-        value, statement, is_copied = self._awaited
+        assert self.awaited is not None
+        value, statement, is_copied = self.awaited
         if instruction is None or instruction.name not in DELIVERING or offset != instruction.next:
             return self.lose_result()
         slot = instruction.top + instruction.effect - 1
-        (found,) = slots.read(slot, 1)
+        found = slots.at(slot)
         if not (natives.is_same_plain(found, value) if is_copied else found is value):
             return self.lose_result()
-        self._awaited = None
+        self.awaited = None
         if statement is not None:
-            value = pytree.map_leaves(self._as_variable, value, nodes)
+            value = mapped(self._as_variable, value)
             self.program.set_result(statement, value)
             self.program.originals[id(value)] = value, self.program.original_of(found)
         slots.write(slot, value)
@@ -218,7 +229,7 @@ class Variables:
     ) -> None:
         function = statement.function
         self.program.set_result(statement, result)
-        leaves = pytree.flatten((statement.args, statement.kwargs, statement.result), nodes)
+        leaves = leaves_of((*statement.args, *statement.kwargs.values(), statement.result))
         kinds = [each.kind for each in leaves if type(each) is Unknown]
         unknown = kinds[0] if kinds else None
         may_hide_variables = any(issubclass(kind, Iterable) for kind in kinds)
@@ -256,10 +267,12 @@ def _arguments(frame: FrameType, slots: cpython.Slots) -> tuple[list[Any], dict[
     """Those of a frame that has just started."""
     code = frame.f_code
     names = code.co_varnames[: bytecode.count_parameters(code)]
-    values = [
-        each.cell_contents if name in code.co_cellvars and type(each) is CellType else each
-        for name, each in zip(names, slots.read(0, len(names)))
-    ]
+    values = slots.read(0, len(names))
+    if code.co_cellvars:
+        values = [
+            each.cell_contents if name in code.co_cellvars and type(each) is CellType else each
+            for name, each in zip(names, values)
+        ]
     named = code.co_argcount + code.co_kwonlyargcount
     args, kwargs = values[: code.co_argcount], dict([*zip(names, values)][code.co_argcount : named])
     if code.co_flags & inspect.CO_VARARGS:

@@ -74,7 +74,7 @@ class AdmittingTracer(Tracer):
                 raise RunsEagerly("its result has gaps", "use a contiguous tensor")
         own_weight = 1 if is_fusible(primitive) else CHEAP_TO_PEEK + 1
         step.weight = min(
-            own_weight + sum(each.step.weight for each in set(step.reads)), CHEAP_TO_PEEK + 1
+            own_weight + sum([each.step.weight for each in set(step.reads)]), CHEAP_TO_PEEK + 1
         )
         if primitive.check is not None and step.device is not META:
             step.to_check = tuple(primitive.positions_to_check(step.specs))
@@ -135,6 +135,5 @@ def _refuse_spec(spec: Spec, takes_meta: bool) -> None:
 
 def crosses_devices(step: Step) -> bool:
     """Whether it needs a copy between devices. A 0-d CPU tensor goes anywhere, like a number."""
-    specs = [spec for spec in step.specs if isinstance(spec, Spec)]
-    is_foreign = (x.device is not step.device and (x.ndim or x.device is not CPU) for x in specs)
-    return step.primitive is not RECALL and any(is_foreign)
+    foreign = [x for x in step.specs if isinstance(x, Spec) and x.device is not step.device]
+    return step.primitive is not RECALL and any([x.ndim or x.device is not CPU for x in foreign])

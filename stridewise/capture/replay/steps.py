@@ -136,7 +136,7 @@ class Step:
         return [each.version for each in self.operands if isinstance(each, Use) and each.version]
 
     def count_numbers(self) -> int:
-        return sum(isinstance(each, type) for each in self.operands)
+        return len(self.operands) - [*map(type, self.operands)].count(Use)
 
 
 def steps_behind(versions: Iterable[Version]) -> list[Step]:

@@ -32,6 +32,6 @@ def is_ours(frame: FrameType) -> bool:
 def user_line() -> SourceLine:
     """The nearest caller outside this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_ours(frame):
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return UNKNOWN_LINE if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
