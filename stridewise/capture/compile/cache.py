@@ -19,6 +19,7 @@ from stridewise.capture.events import Log, Recompile
 from stridewise.capture.replay.steps import Key, Step, steps_behind
 from stridewise.capture.replay.tracer import Input
 from stridewise.capture.replay.trie import Trie, trie_of
+from stridewise.capture.unwatched import unwatched
 from stridewise.codegen.cpu import jit
 from stridewise.eager.capturing.source import user_line
 from stridewise.eager.core.tensor import Tensor
@@ -109,7 +110,7 @@ class TraceCache:
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
             add = functools.partial(self._add_trace, step, demand, numbers, varying, inputs)
-            trace = without_collecting(add)
+            trace = unwatched(without_collecting, add)
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)

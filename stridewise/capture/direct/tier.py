@@ -80,7 +80,12 @@ class DirectTier:
 
 
 def watch(
-    recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any, history: History, pause: Pause | None = None
+    recorder: Recorder,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    history: History,
+    pause: Pause | None = None,
 ) -> tuple[Any, Script | str, int]:
     """Replay a call. Beside its result comes the script that repeats it, or why there is none.
 

@@ -45,6 +45,8 @@ class Frozen(NamedTuple):
 
 def freeze(graph: Graph, weights: Collection[Node], uses_winograd: bool) -> Frozen:
     freezer = _Freezer(graph, weights, uses_winograd)
+    if not freezer.may_prepare(graph):
+        return Frozen(graph, [])
     for node in graph.nodes[len(graph.inputs) :]:
         freezer.add(node)
     new, copies = freezer.new, freezer.copies
@@ -72,6 +74,17 @@ class _Freezer:
         self._folds = {node: fold for fold in folds for node in (fold.call, *fold.steps)}
         for new in (self._fixed, self._computed):
             new.update(fold.filters for fold in folds)
+
+    def may_prepare(self, graph: Graph) -> bool:
+        """If not, as in decoding, the graph need not be copied."""
+        products = (x for x in graph.nodes if x.call is x and is_generated(x))
+        return bool(self._computed) or any(self._is_packable(x, x.inputs[1]) for x in products)
+
+    def _is_packable(self, call: Node, weight: Node) -> bool:
+        """One row uses each weight once, and reads it where it is as fast as memory allows."""
+        if not (weight in self._fixed or self._is_part(weight)):
+            return False
+        return call.callee != "matmul" or (len(weight.shape) == 2 and call.inputs[0].shape[-2] != 1)
 
     def add(self, node: Node) -> None:
         self.new.source, fold = node.source, self._folds.get(node)
@@ -139,7 +152,7 @@ class _Freezer:
 
     def _factor(self, call: Node, weight: Node) -> Node | None:
         """The second operand of a product, in the form that the product reads fastest."""
-        if not (weight in self._fixed or self._is_part(weight)):
+        if not self._is_packable(call, weight):
             return None
         rule = {
             "matmul": self._matrix,
@@ -160,9 +173,6 @@ class _Freezer:
         return False
 
     def _matrix(self, call: Node, weight: Node) -> Node | None:
-        """One row uses each weight once, and reads it where it is as fast as memory allows."""
-        if len(weight.shape) != 2 or call.inputs[0].shape[-2] == 1:
-            return None
         return self._in_panels(weight, (1,), (0,))
 
     def _filters(self, call: Node, weight: Node) -> Node | None:
