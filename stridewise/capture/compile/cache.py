@@ -13,6 +13,7 @@ import numpy as np
 
 from stridewise.capture.collector import without_collecting
 from stridewise.capture.compile import recompiles
+from stridewise.capture.compile.frozen import seems_narrow
 from stridewise.capture.compile.graphs import CompiledGraph, Compiler
 from stridewise.capture.compile.traces import NO_FREEZING, CompiledTrace, Demand, Freezing
 from stridewise.capture.events import Log, Recompile
@@ -74,6 +75,7 @@ class TraceCache:
         self.takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
         self._replays = self._replays_that_compiled = self._compilations = 0
         self._backward: TraceCache | None = None
+        self._narrows = True  # Until weights that seemed narrow turn out not to be.
 
     @property
     def root(self) -> Step:
@@ -94,7 +96,7 @@ class TraceCache:
         numbers: Sequence[Any],
         varying: Collection[int],
         hurried: bool = False,
-        inputs: Iterable[Input] = (),
+        inputs: Collection[Input] = (),
     ) -> CompiledTrace:
         """The code that meets a demand on the trace that ends at `step`.
 
@@ -104,7 +106,9 @@ class TraceCache:
         self._trie.touch(step.branch)
         trace = self._traces.get(_trace_key(step, demand))
         if trace is not None and not (trace.changed(numbers) or self._is_stale(trace)):
-            return trace
+            if trace.admits(inputs, numbers):
+                return trace
+            self._narrows = False
         if hurried:
             return CompiledTrace(CompiledGraph, demand, numbers, frozenset(), {})
         with jit.LOCK:
@@ -114,7 +118,10 @@ class TraceCache:
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)
-        return trace
+        if trace.admits(inputs, numbers):
+            return trace
+        self._narrows = False
+        return self.compiled(step, demand, numbers, varying, hurried, inputs)
 
     def count_call(self) -> None:
         """Note a recorded call. Give up on a function that does something new on most."""
@@ -184,17 +191,19 @@ class TraceCache:
     def _freezing(self, inputs: Iterable[Input]) -> Freezing:
         if not self.freezes:
             return NO_FREEZING
-        weights = {
-            (at, each.storage.nbytes())
-            for at, each in enumerate(inputs)
-            if each.is_weight and each.storage.is_watched
+        given = {
+            at: x.storage for at, x in enumerate(inputs) if x.is_weight and x.storage.is_watched
         }
+        weights = frozenset([(at, storage.nbytes()) for at, storage in given.items()])
+        narrow = [at for at, storage in given.items() if self._narrows and seems_narrow(storage)]
         is_early = self.calls == 1  # Only a compiled function counts its calls.
         most = MOST_FROZEN_AT_FIRST if is_early else math.inf
-        return Freezing(frozenset(weights), self.uses_winograd, most)
+        return Freezing(weights, self.uses_winograd, most, frozenset(narrow))
 
     def _is_stale(self, trace: CompiledTrace) -> bool:
-        return trace.is_wasteful or (trace.is_put_off and self.calls > 1)
+        if trace.frozen is None:
+            return trace.is_put_off and self.calls > 1
+        return trace.frozen.is_wasteful or (trace.frozen.narrows and not self._narrows)
 
     def frozen_bytes(self) -> int:
         frozen = [trace.frozen for trace in list(self._traces.values()) if trace.frozen]
@@ -220,12 +229,18 @@ def _trace_key(step: Step, demand: Demand) -> Key:
 
 def _recompile(old: CompiledTrace, demand: Demand, numbers: Sequence[Any]) -> Recompile:
     if not (changed := old.changed(numbers)):
-        late = "its weights are large, so they are frozen from the second call on"
-        wasteful = "weights keep changing, so they are no longer frozen"
-        return Recompile(late if old.is_put_off else wasteful, user_line())
+        return Recompile(_why_stale(old), user_line())
     at = changed[0]
     steps = steps_behind(version for versions in demand for version in versions)
     return recompiles.changed_scalar(steps, at, dict(old.constants)[at], numbers[at])
+
+
+def _why_stale(trace: CompiledTrace) -> str:
+    if trace.frozen is None:
+        return "its weights are large, so they are frozen from the second call on"
+    if trace.frozen.is_wasteful:
+        return "weights keep changing, so they are no longer frozen"
+    return "its weights can no longer be kept as bfloat16"
 
 
 def _some_leaves(value: Any, depth: int = 3) -> Iterator[Any]:

@@ -3,11 +3,15 @@
 A storage tells its `Prepared` values of every write, and of every way out of our sight. Where a
 change could go unseen, they are made again for each call. So freezing never changes a result; a
 bad guess at what is a weight only costs time, until the trace is compiled without it.
+
+A narrowed copy can be made only of some values. So a graph that reads one is chosen only once the
+copy is at hand.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -15,12 +19,16 @@ import weakref
 from collections.abc import Collection, MutableMapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.runtime.memory import Array
-from stridewise.passes.freezing.preparations import Preparation
+from stridewise.passes.freezing.preparations import Inexact, Narrowed, Preparation, are_narrow
+from stridewise.passes.freezing.rewrite import LEAST_NARROWED
 
 WORTHWHILE_CALLS = 16  # Preparing takes about as long as it saves in so many.
 MOST_WASTED = 3  # So many times weights may change sooner than that.
+SAMPLED = 32  # Elements of a weight, to guess whether it is narrow.
 
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -90,6 +98,8 @@ class FrozenWeights:
         self.key = FrozenWeights, *[(each.key, each.takes) for each in preparations]
         self._changing: set[int] = set()  # The positions of weights that were not worth freezing.
         self.is_wasteful = False
+        self.narrows = any(isinstance(each.form, Narrowed) for each in preparations)
+        self._reserved = threading.local()
         self._wasted = 0
         self._arguments: dict[tuple[int, ...], Arguments] = {}
 
@@ -97,13 +107,31 @@ class FrozenWeights:
         self, storages: Sequence[Storage], offsets: Sequence[int], arrays: list[Array]
     ) -> list[Array]:
         """The storages and offsets are those at `positions`. The arrays are all the graph's."""
-        known = self._arguments.get(key := (*map(id, storages), *offsets))
-        if known is not None and (prepared := known.arrays) is not None:
-            known.calls += 1
+        if self.narrows and (reserved := vars(self._reserved).pop("arrays", None)):
+            return reserved
+        if (prepared := self.at_hand(storages, offsets)) is not None:
             return prepared
         with _lock:
             places = dict(zip(self.positions, zip(storages, offsets)))
-            return self._prepare(key, places, arrays)
+            return self._prepare((*map(id, storages), *offsets), places, arrays)
+
+    def at_hand(self, storages: Sequence[Storage], offsets: Sequence[int]) -> list[Array] | None:
+        """The same, if nothing has to be made."""
+        known = self._arguments.get((*map(id, storages), *offsets))
+        if known is None or (prepared := known.arrays) is None:
+            return None
+        known.calls += 1
+        return prepared
+
+    def reserve(
+        self, storages: Sequence[Storage], offsets: Sequence[int], arrays: list[Array]
+    ) -> bool:
+        """Whether these weights can be narrowed. If so, that is what this thread is given next."""
+        self._reserved.arrays = None
+        with contextlib.suppress(Inexact):
+            if all(storage.is_watched for storage in storages):
+                self._reserved.arrays = self(storages, offsets, arrays)
+        return self._reserved.arrays is not None
 
     @property
     def wasted_positions(self) -> Collection[int]:
@@ -135,6 +163,15 @@ class FrozenWeights:
         current = {key: each for key, each in self._arguments.items() if each.arrays is not None}
         self._arguments = current | {key: Arguments(parts, prepared)}
         return prepared
+
+
+def seems_narrow(storage: Storage) -> bool:
+    """Whether some of its words are bfloat16 numbers if read as float32, and not just zeros."""
+    count, rest = divmod(storage.nbytes(), 4)
+    if rest or count < LEAST_NARROWED or not isinstance(storage.memory, np.ndarray):
+        return False
+    sample = storage.bytes().view(np.uint32)[:: count // SAMPLED + 1]
+    return are_narrow(sample) and bool(sample.any())
 
 
 def mixed_with_changes(preparations: list[Preparation], seen: dict[Any, Any]) -> set[int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Freezing(NamedTuple):
     weights: frozenset[tuple[int, int]] = frozenset()
     uses_winograd: bool = False
     most_for_now: float = math.inf  # In bytes. With more to prepare, that is put off.
+    narrow: frozenset[int] = frozenset()  # Those that seem to hold only bfloat16 numbers.
 
     def covers(self, window: Window) -> bool:
         """Only a whole weight counts. A slice may move or grow, and each would need a copy."""
@@ -98,8 +100,13 @@ class CompiledTrace:
         self.compiled = compiler(graph, self.device)
 
     def _freeze(self, graph: Graph, shared: dict[Any, Any]) -> Graph:
+        numbers = {node: window.number for node, window in zip(graph.inputs, self.windows)}
+
+        def seems_narrow(weight: Node) -> bool:
+            return numbers[weight] in self.freezing.narrow
+
         while weights := [x for x, y in zip(graph.inputs, self.windows) if self.freezing.covers(y)]:
-            result, preparations = freeze(graph, weights, self.freezing.uses_winograd)
+            result, preparations = freeze(graph, weights, self.freezing.uses_winograd, seems_narrow)
             nbytes = sum(map(partition.nbytes, result.inputs[len(graph.inputs) :]))
             if not preparations or nbytes > memory_limit() * MOST_FROZEN:
                 break
@@ -119,17 +126,20 @@ class CompiledTrace:
     def frozen_windows(self) -> list[Window]:
         return [self.windows[at] for at in self.frozen.positions] if self.frozen else []
 
-    @property
-    def is_wasteful(self) -> bool:
-        return self.frozen is not None and self.frozen.is_wasteful
-
     def prepared(self, inputs: Sequence[Input], arguments: list[Array]) -> list[Array]:
         """What the graph takes after the `arguments`."""
-        if self.frozen is None:
-            return []
+        return [] if self.frozen is None else self.frozen(*self._frozen_places(inputs), arguments)
+
+    def admits(self, inputs: Iterable[Input], numbers: Sequence[Any]) -> bool:
+        """Whether the weights suit it. If so, it must be the next to run on this thread."""
+        if self.frozen is None or not self.frozen.narrows:
+            return True
+        inputs = list(inputs)
+        return self.frozen.reserve(*self._frozen_places(inputs), self.arguments(inputs, numbers))
+
+    def _frozen_places(self, inputs: Sequence[Input]) -> tuple[list[Storage], list[int]]:
         given = [(inputs[window.number], window.start) for window in self.frozen_windows]
-        offsets = [each.offset + start for each, start in given]
-        return self.frozen([each.storage for each, _ in given], offsets, arguments)
+        return [each.storage for each, _ in given], [each.offset + start for each, start in given]
 
     def _split_off_recipe(self, graph: Graph, demand: Demand, choose_kept: Any) -> None:
         versions, nodes = demand.outputs + demand.saved, [node for node, _ in graph.outputs]

@@ -100,9 +100,13 @@ class Calls:
             if isinstance(last, natives.METHODS):
                 self.special("__getattr__", owner, name)  # As in `__getattr__ = dict.get`.
             elif isinstance(first, natives.METHODS) and first.__name__ == _GETTERS[0]:
-                if self._guards.guard_class(kind) and not issubclass(kind, BaseException):
-                    self._ordinary.add(id(kind))
+                self._note_ordinary(kind)
         return True
+
+    def _note_ordinary(self, cls: type) -> None:
+        """Unless `require_transparent` would judge its instances one by one."""
+        if self._guards.guard_class(cls) and not issubclass(cls, BaseException):
+            self._ordinary.add(id(cls))
 
     def test(self, value: Any) -> bool:
         """Take the truth of a value."""

@@ -61,7 +61,9 @@ _CALLS = [
         r"not V\.keys or F\(X\) == N",
     )
 ]
-_OF_TENSORS = [_form(each) for each in (r"V = X\._storage", r"not X\.__dict__")]
+_OF_TENSORS = [
+    _form(each) for each in (r"V = X\._storage", r"not X\.__dict__", r"\(\*X\.__dict__,\) == C")
+]
 _WHOLE_TENSOR = _form(r"X\._spec is C and V\._base is None")
 
 

@@ -137,4 +137,4 @@ def _refuse_spec(spec: Spec, takes_meta: bool) -> None:
 def crosses_devices(step: Step) -> bool:
     """Whether it needs a copy between devices. A 0-d CPU tensor goes anywhere, like a number."""
     foreign = [x for x in step.specs if isinstance(x, Spec) and x.device is not step.device]
-    return step.primitive is not RECALL and any([x.ndim or x.device is not CPU for x in foreign])
+    return step.primitive is not RECALL and any(x.ndim or x.device is not CPU for x in foreign)

@@ -21,6 +21,8 @@ from stridewise.passes.pieces.structure import Excerpt
 
 Sizes = tuple[int, ...]
 
+CACHED_WORDS = 1 << 14  # So many stay in the first-level caches from one pass to the next.
+
 
 class Form(Protocol):
     """How a value is stored. Equal forms store it alike."""
@@ -47,6 +49,33 @@ class Plain:
 
     def arranged(self, graph: Graph, value: Node) -> Node:
         return value
+
+
+class Inexact(Exception):
+    """A value has digits that its form would lose."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrowed(Plain):
+    """A float32 matrix as bfloat16, which is exact if it was loaded from that."""
+
+    def fill(self, target: Array, value: Array) -> None:
+        words = value.transpose(self.order).reshape(-1).view(np.uint32)
+        halves = target.transpose(self.order).reshape(-1).view(np.uint16)
+        for start in range(0, len(words), CACHED_WORDS):
+            part = words[start : start + CACHED_WORDS]
+            if not are_narrow(part):
+                raise Inexact
+            halves[start : start + CACHED_WORDS] = part >> 16
+
+
+def are_narrow(words: Array) -> bool:
+    """Whether the float32 numbers with these bits are all bfloat16 numbers."""
+    return not np.bitwise_or.reduce(words) & 0xFFFF
+
+
+def stored_dtype(value: Node, form: Form) -> dtypes.DType:
+    return dtypes.bfloat16 if isinstance(form, Narrowed) else value.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +176,8 @@ class Preparation(NamedTuple):
             for node in self.graph.nodes[len(values) :]:
                 values[node] = interpreter.run(node, [values[each] for each in node.inputs])
             ((result, _),) = self.graph.outputs
-            target = _allocate(*self.form.layout(values[result].shape), result.dtype)
+            layout = self.form.layout(values[result].shape)
+            target = _allocate(*layout, stored_dtype(result, self.form))
             self.form.fill(target, values[result])
         return target
 

@@ -7,7 +7,7 @@ all the numbers in a frozen node are plain ones.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from stridewise.eager.core import dtypes
@@ -20,10 +20,12 @@ from stridewise.ir.symbolic import hint
 from stridewise.passes.freezing.folding import CHANNELS, Fold, along, find_folds
 from stridewise.passes.freezing.preparations import (
     Form,
+    Narrowed,
     Panels,
     Plain,
     Preparation,
     WinogradPanels,
+    stored_dtype,
 )
 from stridewise.passes.graph.convolutions import is_tiling
 from stridewise.passes.graph.dead_nodes import remove_dead_nodes
@@ -32,6 +34,8 @@ from stridewise.passes.graph.products import is_generated
 
 MOST_PARTS = 4  # A weight may be several side by side, as those of queries, keys and values are.
 LEAST_COLUMNS, LEAST_DEPTH = 12, 9  # Of a matrix that is worth packing.
+# Elements of a matrix that is worth narrowing, and of all such: fewer would stay in the caches.
+LEAST_NARROWED, LEAST_NARROWED_IN_ALL = 1 << 14, 1 << 22
 WINOGRAD_CHANNELS = range(16, 1025)  # With fewer the transforms cost more than they save.
 # By the tile's side: the least side of a result, and its fewest pixels in a batch. Transformed
 # filters are larger, and each must be used a dozen times to pay for being read from memory.
@@ -43,8 +47,15 @@ class Frozen(NamedTuple):
     preparations: list[Preparation]
 
 
-def freeze(graph: Graph, weights: Collection[Node], uses_winograd: bool) -> Frozen:
+def freeze(
+    graph: Graph,
+    weights: Collection[Node],
+    uses_winograd: bool,
+    seems_narrow: Callable[[Node], bool] = lambda weight: False,
+) -> Frozen:
+    """`seems_narrow` guesses whether a float32 weight holds only bfloat16 numbers."""
     freezer = _Freezer(graph, weights, uses_winograd)
+    freezer.choose_narrowed(graph, seems_narrow)
     if not freezer.may_prepare(graph):
         return Frozen(graph, [])
     for node in graph.nodes[len(graph.inputs) :]:
@@ -69,16 +80,31 @@ class _Freezer:
         self._computed: set[Node] = set()  # Those of both kinds that took any arithmetic.
         self._prepared: dict[tuple[Node, Form], Node] = {}
         self._uses_winograd = uses_winograd
+        self._narrowed: set[Node] = set()  # The products that read a narrow copy.
         self._frozen = {*filter(self._joins_frozen, graph.nodes[len(graph.inputs) :])}
         folds = find_folds(graph, self._fixed)
         self._folds = {node: fold for fold in folds for node in (fold.call, *fold.steps)}
         for new in (self._fixed, self._computed):
             new.update(fold.filters for fold in folds)
 
+    def choose_narrowed(self, graph: Graph, seems_narrow: Callable[[Node], bool]) -> None:
+        """A product with one row takes as long as reading its matrix, so half the bytes pay."""
+        given = self._fixed - self._computed
+        products = [
+            x
+            for x in graph.nodes
+            if x.call is x and x.callee == "matmul" and x.inputs[1] in given and _is_streamed(x)
+        ]
+        if _count_weights(products) >= LEAST_NARROWED_IN_ALL:
+            products = [x for x in products if seems_narrow(_origin(x.inputs[1]))]
+        if _count_weights(products) >= LEAST_NARROWED_IN_ALL:
+            self._narrowed = set(products)
+
     def may_prepare(self, graph: Graph) -> bool:
-        """If not, as in decoding, the graph need not be copied."""
+        """If not, the graph need not be copied."""
         products = (x for x in graph.nodes if x.call is x and is_generated(x))
-        return bool(self._computed) or any(self._is_packable(x, x.inputs[1]) for x in products)
+        is_known = bool(self._computed or self._narrowed)
+        return is_known or any(self._is_packable(x, x.inputs[1]) for x in products)
 
     def _is_packable(self, call: Node, weight: Node) -> bool:
         """One row uses each weight once, and reads it where it is as fast as memory allows."""
@@ -146,12 +172,14 @@ class _Freezer:
     def _input(self, value: Node, form: Form) -> Node:
         if (value, form) not in self._prepared:
             shape, order = form.layout(_sizes(value))
-            self._prepared[value, form] = self.new.input(shape, value.dtype, order)
+            self._prepared[value, form] = self.new.input(shape, stored_dtype(value, form), order)
             self.preparations.append(Preparation.of(value, form, self._positions))
         return self._prepared[value, form]
 
     def _factor(self, call: Node, weight: Node) -> Node | None:
         """The second operand of a product, in the form that the product reads fastest."""
+        if call in self._narrowed:
+            return self.new.convert(self._input(weight, Narrowed(weight.order)), weight.dtype)
         if not self._is_packable(call, weight):
             return None
         rule = {
@@ -212,6 +240,25 @@ class _Freezer:
         strides = tuple([0 if size == 1 else step for size, step in zip(weight.shape, strides)])
         layout = weight.shape, weight.dtype, index_maps.order_of(weight.shape, strides)
         return self.new.add("as_strided", [matrix], *layout, strides=strides, offset=0)
+
+
+def _is_streamed(product: Node) -> bool:
+    """Whether it multiplies one row by a large float32 matrix."""
+    row, matrix = product.inputs
+    is_large = len(matrix.order) == len(matrix.shape) == 2 and hint(matrix.numel) >= LEAST_NARROWED
+    is_single = is_large and matrix.dtype is _origin(matrix).dtype is dtypes.float32
+    return is_single and is_generated(product) and row.shape[-2] == 1
+
+
+def _count_weights(products: list[Node]) -> int:
+    return sum(hint(matrix.numel) for matrix in {each.inputs[1] for each in products})
+
+
+def _origin(weight: Node) -> Node:
+    """The input that it only rearranges."""
+    while weight.inputs:
+        weight = weight.inputs[0]
+    return weight
 
 
 def _winograd_tile(kernel: Any, weight: Node) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -138,8 +139,22 @@ class Launches:
         given = [(run.inputs[window.number], window.start) for window in trace.frozen_windows]
         places = [self._place(each.storage, each.offset + start) for each, start in given]
         storages, offsets = (f"({listed(each)})" for each in zip(*places))
-        prepared = f"{frozen}({storages}, {offsets}, {arguments})"
+        if trace.frozen.narrows:  # Making the copies can fail, so that is left to a replayed call.
+            self._refuse_unsteady([each.storage for each, _ in given])
+            prepared = script.look_up(f"{frozen}.at_hand({storages}, {offsets})")
+            script.require(f"{prepared} is not None")
+        else:
+            prepared = f"{frozen}({storages}, {offsets}, {arguments})"
         return f"{self._runner(trace)}({arguments} + {prepared})"
+
+    def _refuse_unsteady(self, weights: list[Storage]) -> None:
+        """Unless they are at the launch what they are among the guards."""
+        targets = [
+            x.written if isinstance(x, Run) else [x.target.storage] for x in self.journal.runs
+        ]
+        steady = self.guards.tensors.by_storage.keys() - itertools.chain(*targets)
+        if not steady.issuperset(weights):
+            raise NotProved("it makes or changes a weight that it then multiplies by")
 
     def _key_of(self, trace: CompiledTrace) -> Hashable:
         """Equal for the traces of calls that are alike."""
