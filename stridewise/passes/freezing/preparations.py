@@ -21,7 +21,7 @@ from stridewise.passes.pieces.structure import Excerpt
 
 Sizes = tuple[int, ...]
 
-CACHED_WORDS = 1 << 14  # So many stay in the first-level caches from one pass to the next.
+CACHED_WORDS = 1 << 16  # So many stay in the caches from one pass over them to the next.
 
 
 class Form(Protocol):
