@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import math
 import random
 import sys
@@ -559,3 +560,39 @@ def test_equal_tuples_may_or_may_not_be_one():
     compiled, pair = torch.compile(function), (1, 2)
     for other in (pair, tuple(range(1, 3)), pair):
         check(function, compiled, ramp(3), pair, other)
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+@pytest.mark.parametrize("then", [lambda: None, gc.enable, gc.disable])
+def test_watching_leaves_the_collector_as_the_program_has_it(is_enabled, then):
+    def function(x):
+        was_enabled = gc.isenabled()
+        then()
+        return was_enabled
+
+    def outcome(function):
+        gc.enable() if is_enabled else gc.disable()
+        torch.compile(torch.neg)(ramp(3))
+        return function(ramp(3)), gc.isenabled()
+
+    try:
+        assert outcome(torch.compile(function)) == outcome(function)
+    finally:
+        gc.enable()
+
+
+def test_a_loop_that_tests_a_value_compiles_once_for_any_count_of_trips():
+    def halve(x, step, keeps):
+        kept = []
+        while x.max() > 1:
+            x = (half := x / 2) - step
+            kept.append(half if keeps(len(kept)) else None)
+            del half
+        return x, [each for each in kept if each is not None]
+
+    compiled, counts = torch.compile(halve), []
+    for power in range(10, 40):
+        args = ramp(5) * 2.0**power, 1 / min(power, 20), lambda trip: trip % 3 == 0
+        assert_close(compiled(*args), halve(*args))
+        counts.append(torch.stats(compiled).graphs_compiled)
+    assert counts[-1] == counts[2]

@@ -12,8 +12,9 @@ import pytest
 
 import stridewise as torch
 from stridewise import nn
-from stridewise.capture.compile import frozen, traces
+from stridewise.capture.compile import cache, frozen, traces
 from stridewise.export import _module
+from stridewise.passes.freezing import rewrite
 from stridewise.passes.freezing.preparations import Preparation
 from tests.compiled import assert_same, noise, repeated
 
@@ -377,3 +378,62 @@ def test_batch_norm_is_folded_unless_its_input_is_needed_too(groups, is_shared):
     assert_same(torch.compile(function)(IMAGE), function(IMAGE))
     loops = "".join(kernel.loops for kernel in torch.explain(function)(IMAGE).kernels)
     assert ("sub(" in loops) == is_shared
+
+
+def test_large_weights_wait_for_a_second_call(monkeypatch, prepared):
+    monkeypatch.setattr(cache, "MOST_FROZEN_AT_FIRST", 1000)
+    compiled = torch.compile(model := Network())
+    assert_same(compiled(IMAGE), model(IMAGE))
+    assert not prepared
+    assert_same(repeated(compiled, IMAGE), [model(IMAGE)] * 4)
+    assert torch.stats(compiled).frozen_bytes
+    assert torch.stats(compiled).direct_calls
+
+
+ROW = noise(1, 160)
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    """A float32 model that was loaded from bfloat16."""
+    monkeypatch.setattr(rewrite, "LEAST_NARROWED_IN_ALL", 1)
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(160, 131), nn.Linear(131, 160)).bfloat16().float()
+
+
+def test_narrowed_weights_give_the_very_same_numbers(narrow):
+    compiled = torch.compile(narrow)
+    expected = torch.compile(narrow, options={"freezing": False})(ROW)
+    assert_same(repeated(compiled, ROW), [expected] * 4, exact=True)
+    assert torch.stats(compiled).frozen_bytes == 2 * 2 * 160 * 131
+    assert torch.stats(compiled).direct_calls == 2
+
+
+@pytest.mark.parametrize("calls_before", [0, 1, 4])
+@pytest.mark.parametrize("value", [1.0, 1.001])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_one_new_element_of_a_narrowed_weight_is_seen(narrow, calls_before, value, is_shared):
+    compiled, weight = torch.compile(narrow), narrow[1].weight
+    for _ in range(calls_before):
+        compiled(ROW)
+    (weight.detach().numpy() if is_shared else weight)[159, 130] = 1024 * value
+    assert_same(repeated(compiled, ROW), [narrow(ROW)] * 4)
+    assert torch.stats(compiled).direct_calls
+
+
+def test_an_entry_for_narrowed_weights_meets_others(narrow):
+    function = torch.compile(lambda model, x: model(x))
+    wide = nn.Sequential(nn.Linear(160, 131), nn.Linear(131, 160))
+    for model in [narrow] * 4 + [wide, narrow] * 4:
+        assert_same(function(model, ROW), model(ROW))
+
+
+def test_a_call_that_changes_a_weight_before_it_is_narrowed(narrow):
+    def function(model, x, step):
+        model[0].weight.add_(step)
+        np.asarray(x)  # The write is over.
+        return model(x)
+
+    compiled, twin = torch.compile(function), copy.deepcopy(narrow)
+    for step in torch.tensor([0, 0, 0, 0, 1e-3, 1e-3]):
+        assert_same(compiled(narrow, ROW, step), function(twin, ROW, step))

@@ -103,7 +103,7 @@ class TraceCache:
         In a hurry, nothing is compiled: a new trace is interpreted, this once. The weights among
         the inputs are frozen.
         """
-        self._trie.touch(step.branch)
+        self.touch(step)
         trace = self._traces.get(_trace_key(step, demand))
         if trace is not None and not (trace.changed(numbers) or self._is_stale(trace)):
             if trace.admits(inputs, numbers):
@@ -122,6 +122,10 @@ class TraceCache:
             return trace
         self._narrows = False
         return self.compiled(step, demand, numbers, varying, hurried, inputs)
+
+    def touch(self, step: Step) -> None:
+        """A trace has ended there."""
+        self._trie.touch(step.branch)
 
     def count_call(self) -> None:
         """Note a recorded call. Give up on a function that does something new on most."""

@@ -11,7 +11,6 @@ copy is at hand.
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import os
 import threading
@@ -128,10 +127,13 @@ class FrozenWeights:
     ) -> bool:
         """Whether these weights can be narrowed. If so, that is what this thread is given next."""
         self._reserved.arrays = None
-        with contextlib.suppress(Inexact):
-            if all(storage.is_watched for storage in storages):
-                self._reserved.arrays = self(storages, offsets, arrays)
-        return self._reserved.arrays is not None
+        if not all(storage.is_watched for storage in storages):
+            return False
+        try:
+            self._reserved.arrays = self(storages, offsets, arrays)
+        except Inexact:
+            return False
+        return True
 
     @property
     def wasted_positions(self) -> Collection[int]:

@@ -23,7 +23,7 @@ from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import own, wrap
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.cgroups import memory_limit
-from stridewise.eager.runtime.memory import Array
+from stridewise.eager.runtime.memory import Array, fits
 from stridewise.ir.graph import Graph, Node, is_same_number, number_key
 from stridewise.ir.symbolic import hint
 from stridewise.passes.freezing.rewrite import freeze
@@ -126,6 +126,12 @@ class CompiledTrace:
     def frozen_windows(self) -> list[Window]:
         return [self.windows[at] for at in self.frozen.positions] if self.frozen else []
 
+    @property
+    def plain_launch(self) -> Callable[[list[Array]], list[Array]] | None:
+        """What runs it on the `arguments` alone, if it never goes stale and calls no Python."""
+        runner, is_frozen = self.compiled.runner, self.frozen or self.is_put_off
+        return None if runner is None or is_frozen or self.compiled.executable.called else runner
+
     def prepared(self, inputs: Sequence[Input], arguments: list[Array]) -> list[Array]:
         """What the graph takes after the `arguments`."""
         return [] if self.frozen is None else self.frozen(*self._frozen_places(inputs), arguments)
@@ -177,12 +183,16 @@ class CompiledTrace:
             given = inputs[number]
             if is_first_seen and given.array is not None:
                 arrays.append(given.array)
+            elif not given.offset + start and fits(given.storage.memory, spec):
+                arrays.append(given.storage.memory)
             elif spec.device is META:
                 arrays.append(None)
             else:
                 view = backend_of(spec.device).view
                 arrays.append(view(given.storage.bytes(), spec, given.offset + start))
-        return arrays + [np.array(numbers[at]) for at in self.variables]
+        for at in self.variables:
+            arrays.append(np.array(numbers[at]))
+        return arrays
 
     def leave_recipe(
         self,

@@ -20,6 +20,8 @@ from stridewise.eager.core.state import local
 FREE_ATTEMPTS = 24  # Beyond these, each attempt waits twice as long as the one before.
 LONGEST_WAIT = 4096
 INSTRUCTIONS_PER_ATTEMPT = 100_000  # A longer call counts as several.
+FEW_GRAPHS = 8  # A call of more, and not as many as the last, counts as several attempts too.
+TRIPS_COST, MOST_FOR_TRIPS = 10, FREE_ATTEMPTS + 10
 TOO_MANY_KINDS = f"its calls are of more than {MOST_ENTRIES} kinds"
 NEVER_ALIKE = "the sizes, numbers or objects that it reads have been new on each call"
 
@@ -32,6 +34,7 @@ class DirectTier:
         self._history = History(sizes_may_vary=cache.compiler.dynamic is not False)
         self._attempts = self._calls_to_wait = self._direct_calls = self._unconfirmed = 0
         self._is_confirming = False
+        self._graphs = 0  # Of the last call that was watched.
 
     def replay(
         self, recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any
@@ -48,6 +51,7 @@ class DirectTier:
     ) -> Any:
         result, found, cost = watch(recorder, function, args, kwargs, self._history, pause)
         self._attempts += cost // INSTRUCTIONS_PER_ATTEMPT
+        self._note_graphs(len(recorder.journal.traces) if recorder.journal else 0)
         if isinstance(found, str):
             self._cache.replay_reason = found
             self._attempts += 1  # It is likely to be refused again.
@@ -65,6 +69,12 @@ class DirectTier:
             # However long the wait has grown, a prediction is tested by the very next call.
             self._is_confirming = not (is_in_use or self._is_confirming)
         return result
+
+    def _note_graphs(self, count: int) -> None:
+        """A loop whose count of trips keeps changing is long to watch, and never repeats."""
+        if min(count, self._graphs) > FEW_GRAPHS and count != self._graphs:
+            self._attempts = max(self._attempts, min(self._attempts + TRIPS_COST, MOST_FOR_TRIPS))
+        self._graphs = count
 
     def _is_time_to_try(self) -> bool:
         """Watching is slow, so attempts thin out unless direct calls pay for them."""

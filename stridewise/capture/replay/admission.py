@@ -10,7 +10,6 @@ from stridewise.capture.replay.ranges import RULES, Ranges, is_valid_index
 from stridewise.capture.replay.rematerialization import RECALL
 from stridewise.capture.replay.steps import Step
 from stridewise.capture.replay.tracer import RunsEagerly, Tracer
-from stridewise.capture.unwatched import unwatched
 from stridewise.eager.core import layout
 from stridewise.eager.core.devices import CPU, META, Device
 from stridewise.eager.core.primitive import Attrs, Primitive
@@ -63,7 +62,7 @@ class AdmittingTracer(Tracer):
 
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
         _refuse_unrecordable(primitive, uses, self.takes_meta)
-        return unwatched(super().new_step, key, primitive, uses, attrs)
+        return super().new_step(key, primitive, uses, attrs)
 
     def prepare(self, step: Step) -> None:
         """Refuse a new step by its results, or work out what to check each time it is taken."""

@@ -96,7 +96,7 @@ def _unpacked(
         step.is_routine, step.weight,
     ) = outline  # fmt: skip
     step.parent, step.depth, step.versions_before = parent, parent.depth + 1, len(versions)
-    step.children, step.branch = {}, None
+    step.children, step.branch, step.ending = {}, None, None
     operands: list[Any] = []
     for each in numbers:
         if isinstance(each, type):

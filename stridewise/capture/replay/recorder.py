@@ -34,8 +34,9 @@ from stridewise.capture.replay.journal import (
 from stridewise.capture.replay.reals import real_offset
 from stridewise.capture.replay.rematerialization import RECALL, Recipe
 from stridewise.capture.replay.snapshots import Snapshots
-from stridewise.capture.replay.steps import Step, Version
+from stridewise.capture.replay.steps import Ending, Step, Version
 from stridewise.capture.replay.tracer import Input, RunsEagerly, Tracer
+from stridewise.capture.unwatched import unwatched
 from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.interrupts import INTERRUPTS, modes_of, restore_modes
 from stridewise.eager.capturing.reasons import OTHERWISE, Reason, remedy_for, used_elsewhere
@@ -48,8 +49,9 @@ from stridewise.eager.core.state import CAPTURE, TRANSFORM, local, recording
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.writes import WRITE
+from stridewise.eager.runtime import profiling
 from stridewise.eager.runtime.backends import backend_of
-from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
+from stridewise.eager.runtime.memory import Array, fits, flat_bytes, on_host
 from stridewise.eager.runtime.ownership import has_only_holders
 
 LONGEST_TRACE = 60_000
@@ -151,6 +153,10 @@ class Recorder(AdmittingTracer):
                     key.append((storage.version, operand._spec, operand._offset))
                 elif (known := self.inputs.get(storage)) is not None:
                     key.append((known.version, operand._spec, operand._offset - known.offset))
+                elif storage.recorder or storage.sharing or primitive is WRITE:
+                    break  # It has to be admitted.
+                elif self.step.depth + len(operands) < LONGEST_TRACE:
+                    key.append(self.use_input(operand))
                 else:
                     break
             else:
@@ -162,9 +168,9 @@ class Recorder(AdmittingTracer):
                         self.sources.update(sources)
                     return self.pending(step.results[0])
         if primitive is not WRITE:
-            return self._record_with_care(primitive, operands, attrs)
+            return unwatched(self._record_with_care, primitive, operands, attrs)
         with WRITING:  # No other thread may take the storage between admitting and recording.
-            return self._record_with_care(primitive, operands, attrs)
+            return unwatched(self._record_with_care, primitive, operands, attrs)
 
     def _record_with_care(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
         try:
@@ -330,6 +336,10 @@ class Recorder(AdmittingTracer):
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         """A direct call can go on past this, on the assumption that it finds the same values."""
         storage, spec = tensor._storage, tensor._spec
+        if self.journal is None and storage.recorder is self:
+            self._break(reason)
+            if storage.recorder is None and not tensor._offset and fits(storage.memory, spec):
+                return storage.memory
         is_own = storage.recorder in (None, self) and not storage.keys & TRANSFORM
         if self.journal is None or not is_own or not 0 < spec.numel <= MOST_READ:
             return tensor._read(reason)
@@ -370,9 +380,12 @@ class Recorder(AdmittingTracer):
         self._break(reason)
 
     def _break(self, reason: str) -> None:
-        with WRITING if self.thread is not local.state else contextlib.nullcontext():
+        if self.thread is local.state:
             self.run()
-        if local.state.recorder is not self:
+        else:
+            with WRITING:
+                self.run()
+        if not (self.fullgraph or self.observer) or local.state.recorder is not self:
             return
         found = Break(reason, user_line())
         if self.observer is not None:
@@ -398,10 +411,14 @@ class Recorder(AdmittingTracer):
                     # Beside the tape's references, there is the variable.
                     is_only_saved = has_only_holders(reference, storage.saves + 1)
                     (saved if is_only_saved else outputs).append(storage)
-            written = [each for each in self.inputs.values() if each.storage.recorder is self]
+            written: list[Input] = []
+            for given in self.inputs.values():
+                if given.storage.recorder is self:
+                    written.append(given)
             progress, modes = Progress(), modes_of(local.state)
             try:
-                self._finish(outputs, saved, written, progress)
+                if saved or written or not self._end_as_before(outputs, progress):
+                    self._finish(outputs, saved, written, progress)
             except INTERRUPTS:
                 # The program has moved on as if this work were done, so it must be.
                 restore_modes(local.state, modes)
@@ -410,7 +427,28 @@ class Recorder(AdmittingTracer):
                 raise
             finally:
                 if self.step.depth:  # It has failed, or been interrupted once more.
-                    self._release(outputs, saved, written)
+                    self._release([*outputs, *saved, *[each.storage for each in written]])
+
+    def _end_as_before(self, outputs: list[Storage], progress: Progress) -> bool:
+        """The short way, which each trip of a loop that tests a value takes.
+
+        It changes nothing that was there, so after an interrupt the long way can start afresh.
+        """
+        ending = self.step.ending
+        if ending is None or self.journal or self.observer or profiling.is_active():
+            return False
+        versions, trace, launch = ending
+        if versions != [*map(_VERSION, outputs)] or (
+            trace.constants and trace.changed(self.numbers)
+        ):
+            return False
+        self.cache.touch(self.step)
+        results = launch(trace.arguments([*self.inputs.values()], self.numbers))
+        for storage, array in zip(outputs, results):
+            storage.memory = array
+        progress.is_computed = True
+        self._release(outputs)
+        return True
 
     def _finish(
         self, outputs: list[Storage], saved: list[Storage], written: list[Input], progress: Progress
@@ -418,10 +456,10 @@ class Recorder(AdmittingTracer):
         if (outputs or saved or written) and not progress.is_computed:
             self._compute(outputs, saved, written, progress)
             progress.is_computed = True
-        self._release(outputs, saved, written)
+        self._release([*outputs, *saved, *[each.storage for each in written]])
 
-    def _release(self, outputs: list[Storage], saved: list[Storage], written: list[Input]) -> None:
-        for storage in (*outputs, *saved, *[each.storage for each in written]):
+    def _release(self, storages: list[Storage]) -> None:
+        for storage in storages:
             if storage.recorder is self:
                 storage.mark_computed()
         self._snapshots = None
@@ -433,6 +471,8 @@ class Recorder(AdmittingTracer):
         if progress.trace is None:
             demand = Demand(*[(*map(_VERSION, group),) for group in (outputs, written, saved)])
             progress.trace = self._compiled(self.step, demand, progress.is_hurried)
+            if not (saved or written or self.journal) and (launch := progress.trace.plain_launch):
+                self.step.ending = Ending([*demand.outputs], progress.trace, launch)
         trace, inputs, storages = progress.trace, list(self.inputs.values()), outputs + saved
         if self.journal is not None:
             targets = [each.storage for each in written]

@@ -6,7 +6,7 @@ Whatever is worked out about an operation is kept on its step, so the next call 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stridewise.eager.capturing.source import SourceLine, user_line
@@ -18,6 +18,7 @@ from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.core.writes import WRITE
 
 if TYPE_CHECKING:
+    from stridewise.capture.compile.traces import CompiledTrace
     from stridewise.capture.replay.trie import Branch
 
 Key = tuple[Any, ...]  # What tells a step from the other children of its parent.
@@ -58,13 +59,21 @@ class Use(NamedTuple):
     offset: int
 
 
+class Ending(NamedTuple):
+    """A trace that only gives these outputs, in one native call. Nothing else need be looked up."""
+
+    outputs: list[Version]
+    trace: CompiledTrace
+    launch: Callable[[list[Any]], list[Any]]
+
+
 class Step:
     """An operation; with no primitive, the arrival of an input; with no parent, the start."""
 
     __slots__ = (
         "primitive", "operands", "attrs", "results", "several", "promoted", "source", "depth",
         "inputs_before", "numbers_before", "to_check", "is_routine", "weight", "children",
-        "device", "parent", "key", "branch", "versions_before", "__weakref__",
+        "device", "parent", "key", "branch", "versions_before", "ending", "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -92,6 +101,7 @@ class Step:
         self.weight = 0  # Bounds the work of computing this step by itself.
         self.children: dict[Key, Step] = {}
         self.branch: Branch | None = None  # Its place in a trie, if it has joined one.
+        self.ending: Ending | None = None  # How the last trace that ended here was run.
 
     @classmethod
     def input(cls, parent: Step, spec: Spec) -> Step:

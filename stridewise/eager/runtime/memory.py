@@ -45,6 +45,12 @@ def block_size(on_cpu: int, array: Array) -> int:
     return on_cpu * GPU_BLOCK_FACTOR if is_on_gpu(array) else on_cpu
 
 
+def fits(array: Array, spec: Spec) -> bool:
+    """Whether it is a NumPy array that a view with this spec would only repeat."""
+    is_typed = type(array) is np.ndarray and array.dtype is spec.dtype.numpy
+    return is_typed and array.shape == spec.shape and array.strides == spec.byte_strides
+
+
 def flat_bytes(array: Array) -> Array:
     """The memory of an array without gaps."""
     if isinstance(array, np.ndarray):
