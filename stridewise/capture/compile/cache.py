@@ -114,7 +114,7 @@ class TraceCache:
         with jit.LOCK:
             # Compiling makes many objects and few cycles. Collecting as it goes is quadratic.
             add = functools.partial(self._add_trace, step, demand, numbers, varying, inputs)
-            trace = unwatched(without_collecting, add)
+            trace = unwatched(lambda: without_collecting(add))
         if (variant := trace.compiled.variant) and variant.failure:
             message = f"{variant.failure}, so a graph of {self.name} is interpreted"
             self.log.warn_once("failure", message)

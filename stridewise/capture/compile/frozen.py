@@ -106,7 +106,8 @@ class FrozenWeights:
         self, storages: Sequence[Storage], offsets: Sequence[int], arrays: list[Array]
     ) -> list[Array]:
         """The storages and offsets are those at `positions`. The arrays are all the graph's."""
-        if self.narrows and (reserved := vars(self._reserved).pop("arrays", None)):
+        reserved: list[Array] | None = vars(self._reserved).pop("arrays", None)
+        if reserved is not None:
             return reserved
         if (prepared := self.at_hand(storages, offsets)) is not None:
             return prepared
