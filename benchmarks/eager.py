@@ -1,19 +1,26 @@
-"""What eager mode costs: small operations against PyTorch's, large ones against plain NumPy."""
+"""What eager mode costs: small operations against PyTorch's, large ones against plain NumPy.
+
+With --suites, it is timed against PyTorch's eager mode on whole suites instead.
+"""
 
 import argparse
 import functools
+import sys
 
 import numpy as np
 
 import stridewise
 import stridewise.nn.functional as F
-from benchmarks.harness import processes, report
+from benchmarks.harness import processes, report, suite
 from benchmarks.harness.engines import ENGINES
 from benchmarks.harness.suite import positive
+from benchmarks.programs import PROGRAMS
+from benchmarks.workloads.model_workloads import FURTHER_MODELS, MODELS
 from stridewise.bench.measures import ROUNDS, duration, median_seconds, relative_error
-from stridewise.bench.workloads import Random
+from stridewise.bench.workloads import KERNELS, Random
 
 SMALL_SIDE = 8
+SUITES = {"kernels": KERNELS, "models": (*MODELS, *FURTHER_MODELS), "wide": PROGRAMS}
 
 
 def numpy_softmax(a, b):
@@ -103,11 +110,28 @@ def tables(side, rounds):
     )
 
 
+def against_pytorch(names, arguments):
+    """The lines to print for some suites, and what makes any of their times unfit to quote."""
+    lines, means, faults = [], [], []
+    for name in names:
+        rows = suite.measure(SUITES[name], ["--engines", "eager", "torch", *arguments])
+        ratios = report.eager_speeds(rows)
+        lines += [[label, name, f"{ratio:.2f}x"] for label, ratio in ratios.items()]
+        means += [f"- {name}: {report.eager_summary(ratios)}"] if ratios else []
+        faults += [f"- FAULT: {fault}" for fault in report.faults(rows)]
+    return [report.table(["workload", "suite", "our speed"], lines), "", *means, *faults], faults
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=positive, default=2000, help="of the large matrices")
     parser.add_argument("--rounds", type=positive, default=ROUNDS)
+    parser.add_argument("--suites", nargs="*", choices=SUITES, help="with no name, all of them")
     options = parser.parse_args()
+    if options.suites is not None:
+        lines, faults = against_pytorch(options.suites or SUITES, [f"--rounds={options.rounds}"])
+        print(*lines, sep="\n")
+        sys.exit(bool(faults))
     with processes.spawned(processes.KEEP_MEMORY) as run:
         print(run(tables, options.side, options.rounds))
 

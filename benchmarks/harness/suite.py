@@ -35,16 +35,27 @@ def main(
     parser = _parser(workloads, description, engines)
     parser.set_defaults(rounds=rounds, first_call_limit=first_call_limit)
     options = parser.parse_args(arguments)
-    chosen = _chosen_cases(parser, options, workloads)
+    rows = _run(_chosen_cases(parser, options, workloads), options, peak_memory)
+    print(report.save(options.output / (f"{name}_avx2" if options.avx2 else name), rows))
+    if report.faults(rows):
+        sys.exit(1)
+
+
+def measure(workloads, arguments):
+    """The rows of results that a command line asks for."""
+    parser = _parser(workloads, None, USUAL_ENGINES)
+    options = parser.parse_args(arguments)
+    return _run(_chosen_cases(parser, options, workloads), options, peak_memory=False)
+
+
+def _run(chosen, options, peak_memory):
     rows = []
     with contextlib.ExitStack() as stack:
         contest = Contest(stack, options, peak_memory)
         for number, case in enumerate(chosen, 1):
             print(f"[{number}/{len(chosen)}] {case.workload.name}, {case.size}", file=sys.stderr)
             rows.append(contest.run(*case))
-    print(report.save(options.output / (f"{name}_avx2" if options.avx2 else name), rows))
-    if report.faults(rows):
-        sys.exit(1)
+    return rows
 
 
 def _parser(workloads, description, engines):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
 import math
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +18,11 @@ from stridewise.bench.measures import duration, median_seconds, relative_error, 
 from stridewise.eager import pytree
 from stridewise.eager.core.dtypes import finfo
 from stridewise.eager.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from stridewise.capture.explain.report import Report
+
+CLEARLY_FASTER = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Comparison:
     breaks: int
     fallbacks: int
     agrees: bool  # Whether the results, and the arguments afterwards, are equal up to rounding.
+    costliest: str | None = None  # If fused is hardly faster: the line that takes longest, and why.
 
     @property
     def speedup(self) -> float:
@@ -45,6 +52,7 @@ class Comparison:
             f"  kernels {self.kernels}, breaks {self.breaks}, fallbacks {self.fallbacks}",
             "  results agree" if self.agrees else "  RESULTS DIFFER",
         ]
+        lines += [f"  costliest   {self.costliest}"] if self.costliest else []
         return "\n".join(lines)
 
 
@@ -73,6 +81,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
         report = _copied_call(original, args, kwargs, _compile.explain)()
     finally:
         random.set_rng_state(start)
+    is_faster = seconds["eager"] >= CLEARLY_FASTER * seconds["fused"]
     return Comparison(
         name=getattr(original, "__name__", type(original).__name__),
         eager=seconds["eager"],
@@ -82,7 +91,21 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
         breaks=len(report.breaks),
         fallbacks=len(report.fallbacks),
         agrees=agrees,
+        costliest=None if is_faster else _costliest(report, seconds["fused"]),
     )
+
+
+def _costliest(report: Report, seconds: float) -> str:
+    """The greatest part of a compiled call's time. All that is no kernel counts as one part."""
+    in_kernels = sum(each.seconds for each in report.costs)
+    if report.costs and report.costs[0].seconds >= seconds - in_kernels:
+        return report.costs[0].described(max(seconds, in_kernels))
+    share = f"{1 - in_kernels / seconds:.0%} of the time is outside kernels"
+    if events := collections.Counter(map(str, report.breaks + report.splits)).most_common(1):
+        return f"{share}; the most frequent stop is a {events[0][0]}"
+    if report.replay_reason:
+        return f"{share}; its Python runs on every call: {report.replay_reason}"
+    return f"{share}, in making the call; compile more work at once"
 
 
 def _uncompiled(fn: Any) -> Any:

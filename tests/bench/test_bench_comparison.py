@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import stridewise
-from stridewise.bench import measures
+from stridewise.bench import comparison, measures
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +96,34 @@ def test_notices_different_results_and_different_writes(dtype):
     assert "RESULTS DIFFER" in str(stridewise.benchmark(lambda x: {"y": x + next(counter)}, x))
     counter = itertools.count()
     assert not stridewise.benchmark(lambda x: x.add_(next(counter)).shape, x).agrees
+
+
+def timed_as(monkeypatch, eager, fused):
+    monkeypatch.setattr(comparison, "median_seconds", lambda _: {"eager": eager, "fused": fused})
+
+
+def test_names_the_costliest_line_only_if_fused_is_no_faster(monkeypatch):
+    def spectrum(x):
+        return stridewise.linalg.eigvalsh(x)
+
+    timed_as(monkeypatch, eager=1e-9, fused=1e-9)
+    result = stridewise.benchmark(spectrum, stridewise.eye(5))
+    line = f"test_bench_comparison.py:{spectrum.__code__.co_firstlineno + 1}"
+    assert line in result.costliest
+    assert result.costliest in str(result)
+    timed_as(monkeypatch, eager=2, fused=1)
+    assert stridewise.benchmark(spectrum, stridewise.eye(5)).costliest is None
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: x * x.sum().item(), "graph break at test_bench"), (chain, "more work at once")],
+)
+def test_blames_what_is_outside_kernels(monkeypatch, function, cause):
+    timed_as(monkeypatch, eager=1e6, fused=1e6)
+    costliest = stridewise.benchmark(function, stridewise.ones(3)).costliest
+    assert costliest.startswith("100% of the time is outside kernels")
+    assert cause in costliest
 
 
 def test_refuses_what_cannot_be_called():

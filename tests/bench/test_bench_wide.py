@@ -1,10 +1,12 @@
 import json
 import math
+import re
 import time
 
 import numpy as np
 import pytest
 
+from benchmarks import eager
 from benchmarks.harness import suite, worker
 from benchmarks.harness.engines import ENGINES, OURS
 from benchmarks.programs import PROGRAMS
@@ -43,3 +45,13 @@ def test_the_lenient_measures_still_fail():
     assert but_for_near_ties(np.where(np.arange(1000) < 9, 9, expected), expected) > 1
     assert as_a_sample(expected[::-1], expected) == 0
     assert as_a_sample(expected + 0.5, expected) == math.inf
+
+
+def test_eager_mode_is_compared_with_pytorchs():
+    pytest.importorskip("torch")
+    arguments = ["--sizes=tiny", "--workloads=mu_law", "--rounds=1"]
+    lines, faults = eager.against_pytorch(["wide"], arguments)
+    assert not faults
+    assert re.fullmatch(
+        r"- wide: [\d.]+x PyTorch eager .* on mu_law \(tiny\)\)", lines[-1]
+    )

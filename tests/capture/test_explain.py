@@ -1,4 +1,5 @@
 import html.parser
+import types
 import warnings
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 import stridewise as torch
 from stridewise.capture.compile import cache
 from stridewise.capture.events import CompilerWarning
+from stridewise.capture.explain import costs
 from stridewise.eager.capturing import reasons
+from stridewise.eager.core.primitive import PRIMITIVES
 from stridewise.passes import pipeline
 
 
@@ -167,3 +170,29 @@ def test_a_failing_compiler_warns_once_for_each_function(monkeypatch):
                 compiled(x).sum().backward()
                 assert (x.grad == 6).all()
     assert len(caught) == 2
+
+
+def test_costs_name_each_line_and_its_kind_of_work(monkeypatch):
+    def program(x):
+        y = x @ x
+        z = torch.linalg.eigvalsh(y)
+        return z.exp().sum()
+
+    clock, kernel = [0.0], PRIMITIVES["eigvalsh"].kernel
+
+    def slow(*args, **kwargs):
+        clock[0] += 1000
+        return kernel(*args, **kwargs)
+
+    def now():
+        clock[0] += 1
+        return clock[0]
+
+    monkeypatch.setattr(PRIMITIVES["eigvalsh"], "kernel", slow)
+    monkeypatch.setattr(costs, "time", types.SimpleNamespace(perf_counter=now))
+    report, first = torch.explain(program)(torch.eye(200)), program.__code__.co_firstlineno
+    lines = {cost.what: [each.line - first for each in cost.lines] for cost in report.costs}
+    assert (lines["a matrix product"], lines["eigvalsh"]) == ([1], [2])
+    assert report.costs[0].what == "eigvalsh"
+    assert f"What took longest\n  eigvalsh at test_explain.py:{first + 2}, " in str(report)
+    assert "What took longest" not in str(torch.explain(program)(torch.eye(8)))

@@ -16,6 +16,7 @@ from stridewise.capture.compile.graphs import CompiledGraph, Compiler
 from stridewise.capture.direct.tier import watch
 from stridewise.capture.dynamic.history import History
 from stridewise.capture.events import Break, Fallback, Observer, Recompile, Split
+from stridewise.capture.explain.costs import Cost, TimingRecorder
 from stridewise.capture.explain.page import page
 from stridewise.capture.explain.stats import cache_of
 from stridewise.capture.function import Settings
@@ -93,6 +94,8 @@ class Report:
     backward: Report | None = None  # If a result requires grad.
     recompiles: list[Recompile] = dataclasses.field(default_factory=list)  # Of earlier calls.
     replay_reason: str | None = None  # Why calls have to run its Python; None if they need not.
+    costs: list[Cost] = dataclasses.field(default_factory=list)  # On the CPU, the greatest first.
+    _has_telling_times: bool = False
 
     @functools.cached_property
     def graphs(self) -> list[str]:
@@ -139,8 +142,16 @@ class Report:
             "Fallbacks": self.fallbacks,
             "Recompiles": self.recompiles,
             "Why its Python runs on every call": [self.replay_reason] if self.replay_reason else [],
+            "What took longest": self._costliest(),
         }
         return {title: _counted(events) for title, events in sections.items() if events}
+
+    def _costliest(self) -> list[str]:
+        """Only where there is a choice, or something that compiling does not help."""
+        if not (self._has_telling_times and (len(self.costs) > 1 or self.fallbacks)):
+            return []
+        total = sum(each.seconds for each in self.costs)
+        return [each.described(total) for each in self.costs[:1]]
 
     def html(self) -> str:
         """A self-contained page that draws each graph with its fusion groups."""
@@ -168,13 +179,14 @@ def explain_call(
     if target in (None, "cpu"):
         model = history or Settings().new_cache(name)
         cache.freezes, cache.uses_winograd = model.freezes, model.uses_winograd
-    recorder = Recorder(cache, observer=observer)
+    recorder = TimingRecorder(cache, observer)
     with recording(local.state, None):
         result, found, _ = watch(recorder, function, args, kwargs, History())
     if recorder.is_idle:
         recorder.cache.note_idle_call(args, kwargs, result)
     backward = _explain_backward(name, result, recorder.backward_scope, target)
     report = _report(name, observer, backward, target)
+    report.costs, report._has_telling_times = recorder.costs(), recorder.saw_large_operands
     if history is not None:
         report.recompiles, report.replay_reason = [*history.log.recompiles], history.replay_reason
     if isinstance(found, str):
