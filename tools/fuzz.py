@@ -17,7 +17,14 @@ import numpy as np
 
 import stridewise as torch
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
-from tools.fuzz_machines import MACHINES, as_if_huge, compiling_for, fenced_memory, in_pieces
+from tools.fuzz_machines import (
+    MACHINES,
+    as_if_huge,
+    compiling_for,
+    everything_large,
+    fenced_memory,
+    in_pieces,
+)
 from tools.fuzz_statements import EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
@@ -130,6 +137,19 @@ def mismatch(program, calls=6):
     return None
 
 
+def eager_mismatch(program, calls=6):
+    """How eager mode's generated kernels differ from NumPy's, or None."""
+    function = program.function()
+    for call in range(calls):
+        expected = observe(function, program, call)
+        with everything_large(), warnings.catch_warnings():
+            warnings.simplefilter("error")  # So is a failure of the compiler.
+            got = observe(function, program, call)
+        if found := difference(program, expected, got):
+            return f"call {call}: {found}"
+    return None
+
+
 def difference(program, expected, observed):
     (facts, arrays), (got_facts, got_arrays) = expected, observed
     if facts != got_facts:
@@ -170,7 +190,8 @@ def verdict(options, seed):
     schedules = as_if_huge() if options.huge else contextlib.nullcontext()
     cuts = in_pieces() if options.layers else contextlib.nullcontext()
     with compiling_for(options.machine), memory, schedules, cuts:
-        return Verdict(failure(seed, options.length, layers=options.layers or 1))
+        compare = eager_mismatch if options.eager else mismatch
+        return Verdict(failure(seed, options.length, compare, options.layers or 1))
 
 
 def main():
@@ -178,6 +199,7 @@ def main():
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
     parser.add_argument("--machine", choices=MACHINES, default="host")
     parser.add_argument("--layers", type=int, help="repeat each program, and compile it in pieces")
+    parser.add_argument("--eager", action="store_true", help="test eager mode's generated kernels")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--fence", action="store_true", help="put tensors against guard pages")
     modes.add_argument("--huge", action="store_true", help="use the schedules for huge tensors")

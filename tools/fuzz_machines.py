@@ -12,6 +12,8 @@ import numpy as np
 
 from stridewise.codegen.cpu import executable, kernels, prefetch, schedule, stored
 from stridewise.codegen.cpu.target import BEYOND, host
+from stridewise.eager.core.primitive import PRIMITIVES
+from stridewise.eager.generated import primitives, table
 from stridewise.eager.runtime import memory
 from stridewise.passes.freezing import preparations
 from stridewise.passes.pieces import cutting
@@ -90,3 +92,21 @@ def fenced_memory(at_end):
         _without_stored_graphs(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def everything_large():
+    """Eager mode generates every operation that it can, however small."""
+
+    def forget_sizes():
+        for primitive in PRIMITIVES.values():
+            primitive._plans.clear()
+            getattr(primitive, "_ready", {}).clear()
+
+    limits = dict.fromkeys(("LARGE", "LARGE_STREAM", "LARGE_IN_HALVES"), 1)
+    forget_sizes()
+    try:
+        with mock.patch.multiple(primitives, **limits), table.use_generated_kernels(True):
+            yield
+    finally:
+        forget_sizes()

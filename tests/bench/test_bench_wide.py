@@ -52,6 +52,4 @@ def test_eager_mode_is_compared_with_pytorchs():
     arguments = ["--sizes=tiny", "--workloads=mu_law", "--rounds=1"]
     lines, faults = eager.against_pytorch(["wide"], arguments)
     assert not faults
-    assert re.fullmatch(
-        r"- wide: [\d.]+x PyTorch eager .* on mu_law \(tiny\)\)", lines[-1]
-    )
+    assert re.fullmatch(r"- wide: [\d.]+x PyTorch eager .* on mu_law \(tiny\)\)", lines[-1])

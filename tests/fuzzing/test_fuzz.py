@@ -15,3 +15,8 @@ def test_a_random_program_behaves_as_in_eager_mode(seed):
 def test_a_repeated_program_can_be_cut_anywhere(seed):
     with in_pieces():
         assert fuzz.failure(seed, length=12, layers=2) is None
+
+
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_generated_eager_kernels_behave_as_numpys(seed):
+    assert fuzz.failure(seed, length=12, mismatch=fuzz.eager_mismatch) is None

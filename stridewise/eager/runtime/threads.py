@@ -1,4 +1,4 @@
-"""How many threads compiled code may use."""
+"""How many threads generated code may use."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _default: int | None = None
 
 
 def get_num_threads() -> int:
-    """The number of threads that compiled kernels run on."""
+    """The number of threads that generated kernels run on."""
     return _chosen or _default or share_host([])
 
 
 def set_num_threads(count: int, /) -> None:
-    """Choose the number of threads that compiled kernels run on. No result depends on it."""
+    """Choose the number of threads that generated kernels run on. No result depends on it."""
     global _chosen
     if operator.index(count) < 1:
         raise RuntimeError(f"set_num_threads expects a positive integer, but got {count}")

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime.threads import set_num_threads
 from stridewise.random import manual_seed
 
 if TYPE_CHECKING:
@@ -191,6 +192,7 @@ def _answers(
 ) -> Iterator[bytes]:
     global _this_worker
     _this_worker = info
+    set_num_threads(1)  # The workers run beside each other, and beside the training.
     manual_seed(info.seed)
     random.seed(info.seed)
     np.random.seed(info.seed % 2**32)
