@@ -183,6 +183,67 @@ def exact_reduction(scope):
     )
 
 
+def exact_complex(scope):
+    """The results are real views of complex memory, which other statements may read and write."""
+    z, w = "torch.complex({x}.float(), {y}.float())", "({z} * (1 - 2j))"
+    return scope.pick(
+        f"torch.view_as_real({z} * {w}).clamp_(-9, 9)",
+        f"({z} - {w}.conj())[{{key}}].imag",
+        f"torch.view_as_real({z}.transpose({{d}}, {{e}}) + 1j)",
+        f"torch.where({{x}} > 0, {z}, {w}).flip({{d}}).real",
+        f"torch.view_as_real(torch.cat([{z}, {w}], {{d}}))",
+        f"{z}.index_select({{d}}, torch.arange(3) % {{x}}.shape[{{d}}]).real",
+        "({x}.sign() * 1j + {y}.sign()).sum({d}).imag % 7",
+        "(({x}.sign() + 1j) @ ({y}.sign() * 1j).mT).real % 5",
+        f"{z} == {w}",
+        "(torch.view_as_complex({x}) * 1j).real",
+        "!torch.view_as_complex({x}).mul_(1j)",
+        "!torch.view_as_complex({x})[{key}] = {n} - 1j",
+        "!torch.view_as_complex({x}).copy_(torch.view_as_complex({y}).conj())",
+    )
+
+
+def masked_index(scope):
+    return scope.pick(
+        "{x}.flatten()[torch.where((i := {y}.long()) >= 0, i.clamp(max={x}.numel() - 1), 0)]",
+        "{x}.flatten()[(i := {y}.long()).masked_fill((i < 0) | (i >= {x}.numel()), 0)]",
+        "{x}.flatten()[(i := {y}.long()) * ((i >= 0) & (i <= 3))]",
+        "{x}.flatten()[{y}.long() & 3]",
+    )
+
+
+def smooth_complex(scope):
+    z = "torch.complex({x}.sin(), {y}.cos())"
+    return scope.pick(
+        f"({z} + 2).abs()",
+        f"({z} + 2).angle()",
+        f"torch.view_as_real({z}.exp() / ({z} - 3j))",
+        f"torch.view_as_real(({z} + 2).log() * ({z} + 2).sqrt())",
+        f"(({z} + 2) ** {{n}}).imag / 9",
+        "torch.polar({x}, {y}).mean({d}).real",
+        f"torch.view_as_real(torch.fft.fft({z}, dim={{d}}, norm='ortho'))",
+        "torch.fft.ifft({x}, 4 * abs({n}), {d}).imag",
+        "torch.fft.irfft(torch.fft.rfft({x}, dim={d}) * 1j, {x}.shape[{d}], {d})",
+    )
+
+
+def smooth_algebra(scope):
+    """The matrices are cut from any tensor, and kept far from singular."""
+    size = scope.choose.choice((2, 3, 4, 7))
+    square = f"{{x}}[..., :{size}, :{size}].sin()"
+    regular = f"({square} + 9 * torch.eye({size}, dtype={{x}}.dtype).roll({{n}}, 0))"
+    definite = f"({square} @ {square}.mT + torch.eye({size}, dtype={{x}}.dtype))"
+    right = f"{{y}}[..., :{size}, :]"
+    return scope.pick(
+        f"torch.linalg.inv({regular})",
+        f"torch.linalg.det({regular} / 9)",
+        f"torch.linalg.slogdet({regular})[1]",
+        f"torch.linalg.solve({regular}, {right})",
+        f"torch.cholesky_solve({right}, torch.linalg.cholesky({definite}))",
+        f"torch.linalg.solve_triangular({definite}, {right}, upper={{keep}})",
+    )
+
+
 def smooth_arithmetic(scope):
     return scope.pick(
         "{x} + {y}",
@@ -235,4 +296,5 @@ EXACT = (
     [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
 )
 SMOOTH = [smooth_arithmetic] * 4 + [view, smooth_reduction, rearrangement, smooth_write] * 2
-SMOOTH += [smooth_control]
+EXACT += [exact_complex, masked_index]
+SMOOTH += [smooth_control, smooth_complex, smooth_algebra]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from stridewise.capture.compile.fourier import is_generated_transform
+from stridewise.capture.compile.small_matrices import is_small_algebra
 from stridewise.capture.compile.translate import is_called
 from stridewise.capture.events import Break
 from stridewise.capture.replay import admission
@@ -25,6 +27,8 @@ from stridewise.eager.runtime.profiling import operator_calls
 from stridewise.export._contents import ERRORS
 from stridewise.export._errors import ExportError
 from stridewise.export._vocabulary import CALLS
+
+LARGEST_MATRIX = 8  # Its factorization is unrolled into thousands of operations.
 
 
 class RecordedCheck(NamedTuple):
@@ -98,8 +102,7 @@ class StrictRecorder(AdmittingTracer):
         super().prepare(step)
         if step.device is not CPU or admission.crosses_devices(step):
             raise RunsEagerly("only CPU tensors can be exported")
-        assert step.primitive is not None
-        if is_called(step) and (has_complex(step) or step.primitive.name not in CALLS):
+        if is_called(step) and not _is_storable_call(step):
             raise RunsEagerly("there is no generated code for it")
 
     def _refuse_eager(self, primitive: Primitive, reason: str) -> NoReturn:
@@ -137,6 +140,13 @@ class StrictRecorder(AdmittingTracer):
             f"{user_line()} draws random numbers or steps an optimizer, which a program cannot; "
             "call eval() on a model with dropout, and pass noise in as an argument"
         )
+
+
+def _is_storable_call(step: Step) -> bool:
+    """The format has some calls by name. Some others are written out in simpler operations."""
+    assert step.primitive is not None
+    is_written_out = is_generated_transform(step) or is_small_algebra(step, LARGEST_MATRIX)
+    return is_written_out or (step.primitive.name in CALLS and not has_complex(step))
 
 
 def _indices(step: Step, position: int) -> Range:

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stridewise.capture.compile.fourier import FOURIER_LINES, lines_by_products
+from stridewise.capture.compile.small_matrices import UNROLLED
 from stridewise.capture.compile.translate import Translator, order_of
 from stridewise.capture.replay.reals import in_reals
 from stridewise.capture.replay.steps import Step, Use, Version, steps_behind
@@ -186,6 +188,8 @@ class _UnsharedGraph(Graph):
 
 class _PlainTranslator(Translator):
     """For the same reason, a view that happens to show all of its source is still a view."""
+
+    written_out = {**UNROLLED, FOURIER_LINES.name: lines_by_products}  # noqa: RUF012
 
     def _strided(self, source: Node, shape: Shape, strides: Strides, offset: int = 0) -> Node:
         view = super()._strided(source, shape, strides, offset)

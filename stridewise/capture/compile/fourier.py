@@ -17,11 +17,12 @@ from stridewise.capture.compile.pairs.formulas import Complex
 from stridewise.capture.replay.steps import Step
 from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core.devices import CPU
-from stridewise.eager.core.layout import Shape
+from stridewise.eager.core.layout import Shape, with_size
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.tensor import Tensor
-from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.copying.joins import cat, stack
+from stridewise.eager.ops.pointwise.comparison import where
 
 PRIMES = (2, 3, 5, 7, 11, 13)  # There are butterflies of these sizes.
 LONGEST_LINE = 4096  # A task keeps 128 bytes for each point on its stack.
@@ -48,6 +49,21 @@ def _lines_kernel(xp: Any, real: Any, imag: Any, *, sign: int, in_pairs: bool, *
 # then multiplies by the twiddle factors of that. The matrices, transposed if `by_rows`, come back
 # in any `shape`, and either `in_pairs` or as two planes.
 FOURIER_LINES = Primitive("fourier_lines", "real, imag", rule=_lines_rule, kernel=_lines_kernel)
+
+
+def lines_by_products(real: Tensor, imag: Tensor, *, sign: int, length: int, **how: Any) -> Tensor:
+    """The same in operations that an exported program can store."""
+
+    def roots(columns: int, order: int, scale: float) -> Complex:
+        steps = real._new_arange(length)[:, None] * real._new_arange(columns) % order
+        angles = steps.double() * (sign * math.tau / order)
+        return Complex(angles.cos(), angles.sin()).map(lambda x: (x * scale).to(real.dtype))
+
+    w = roots(length, length, how["scale"])
+    z = Complex(w.real @ real - w.imag @ imag, w.real @ imag + w.imag @ real)
+    z = z * roots(real.shape[2], how["whole"], 1) if how["whole"] else z
+    z = z.map(lambda x: (x.mT if how["by_rows"] else x).reshape(how["shape"]))
+    return stack([z.real, z.imag], -1 if how["in_pairs"] else 0)
 
 
 def is_generated_transform(step: Step) -> bool:
@@ -118,17 +134,18 @@ def _fft(x: Complex | Tensor, dim: int, norm: str, inverse: bool) -> Complex:
     return _transform(z, dim, 1 if inverse else -1, scale)
 
 
-def _untangled(z: Complex, dim: int, sign: int) -> Complex:
+def _frequencies(x: Tensor, dim: int) -> Tensor:
+    return x._new_arange(x.shape[dim]).view(-1, *[1] * (x.ndim - 1 - dim))
+
+
+def _untangled(z: Complex, mirror: Complex, dim: int, half: int, sign: int) -> Complex:
     """Between the spectrum of a real signal and that of its samples in pairs, in either direction.
 
-    It is given frequencies 1 to `half - 1`, and gives twice the same of the other.
+    It is given frequencies `k` and `half - k` of the one, and gives twice `k` of the other.
     """
-    count = z.real.shape[dim]
-    angles = (z.real._new_arange(count) + 1).to(z.real.dtype) * (math.pi / (count + 1))
-    turn = Complex(-angles.sin(), sign * angles.cos())
-    turn = turn.map(lambda x: x.view(count, *[1] * (z.real.ndim - 1 - dim)))
-    mirror = Complex(z.real.flip(dim), -z.imag.flip(dim))
-    return z + mirror + turn * (z - mirror)
+    angles = _frequencies(z.real, dim).to(z.real.dtype) * (math.pi / half)
+    mirror = Complex(mirror.real, -mirror.imag)
+    return z + mirror + Complex(-angles.sin(), sign * angles.cos()) * (z - mirror)
 
 
 def _rfft(x: Tensor, dim: int, norm: str) -> Complex:
@@ -138,25 +155,27 @@ def _rfft(x: Tensor, dim: int, norm: str) -> Complex:
         return _transform(_of_any(x), dim, -1, scale).map(lambda x: x.narrow(dim, 0, half + 1))
     pairs = Complex(*x.unflatten(dim, (half, 2)).unbind(dim + 1))
     z = _transform(pairs, dim, -1, scale / 2, in_pairs=False)
-    first = z.map(lambda x: 2 * x.narrow(dim, 0, 1))
-    middle = _untangled(z.map(lambda x: x.narrow(dim, 1, half - 1)), dim, -1)
-    zero = x.new_zeros(first.real.shape)
-    real = cat([first.real + first.imag, middle.real, first.real - first.imag], dim)
-    return Complex(real, cat([zero, middle.imag, zero], dim))
+    mirror = z.map(lambda x: cat([x.narrow(dim, 0, 1), x.flip(dim)], dim))
+    z = _untangled(z.map(lambda x: cat([x, x.narrow(dim, 0, 1)], dim)), mirror, dim, half, -1)
+    k = _frequencies(z.real, dim).int()
+    return Complex(z.real, where((k == 0) | (k == half), 0, z.imag))
 
 
 def _irfft(x: Complex | Tensor, dim: int, size: int, norm: str) -> Tensor:
     """The first frequency counts as real, and so does the last of an even length."""
     z, size = _of_any(x), operator.index(size)
     half, scale = size // 2, _scale(norm, size, True)
-    first = z.real.narrow(dim, 0, 1)
     if size % 2:
         real, imag = (part.narrow(dim, 1, half) for part in (z.real, z.imag))
-        imag = cat([first.new_zeros(first.shape), imag, -imag.flip(dim)], dim)
+        imag = cat([imag.new_zeros(with_size(imag.shape, dim, 1)), imag, -imag.flip(dim)], dim)
         return _transform(Complex(cat([z.real, real.flip(dim)], dim), imag), dim, 1, scale).real
-    last = z.real.narrow(dim, half, 1)
-    middle = _untangled(z.map(lambda x: x.narrow(dim, 1, half - 1)), dim, 1)
-    z = Complex(cat([first + last, middle.real], dim), cat([first - last, middle.imag], dim))
+    low, high = (
+        z.map(lambda x: x.narrow(dim, 0, half)),
+        z.map(lambda x: x.narrow(dim, 1, half).flip(dim)),
+    )
+    is_first = _frequencies(low.real, dim).int() == 0
+    low, high = (Complex(each.real, where(is_first, 0, each.imag)) for each in (low, high))
+    z = _untangled(low, high, dim, half, 1)
     even = _transform(z, dim, 1, scale).real
     # Each odd sample lies just behind an even one.
     shape, strides = list(even.shape), list(even.stride())

@@ -33,18 +33,18 @@ class Elimination(NamedTuple):
         return [row[at] for at, row in enumerate(self.rows)]
 
 
-def is_small_algebra(step: Step) -> bool:
+def is_small_algebra(step: Step, largest: int = LARGEST) -> bool:
     if step.primitive is None or step.primitive.name not in UNROLLED:
         return False
     matrices = step.specs[0]
     assert isinstance(matrices, Spec)
-    return matrices.dtype.is_floating_point and 0 < matrices.shape[-1] <= LARGEST
+    return matrices.dtype.is_floating_point and 0 < matrices.shape[-1] <= largest
 
 
 def _rows(x: Tensor) -> Rows:
     """A long row of a right-hand side stays whole."""
-    rows = x.double().unbind(-2)
-    return [list(row.split(1, -1)) if row.shape[-1] <= LARGEST else [row] for row in rows]
+    rows, is_long = x.double().unbind(-2), x.shape[-1] > max(x.shape[-2], LARGEST)
+    return [[row] if is_long else list(row.split(1, -1)) for row in rows]
 
 
 def _assembled(rows: Rows, dtype: dtypes.DType) -> Tensor:

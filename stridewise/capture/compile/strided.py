@@ -14,6 +14,7 @@ from stridewise.eager.core.layout import Shape
 from stridewise.ir import index_maps
 from stridewise.ir.graph import Graph, Node
 from stridewise.ir.index_maps import Order
+from stridewise.ir.ops import OPERATIONS
 from stridewise.ir.symbolic import hint
 
 
@@ -65,9 +66,9 @@ def _source_of_both(real: Node, imag: Node) -> Node | None:
 
 def planes_of(node: Node) -> list[Node] | None:
     """What `interleaved` was given, if that made the node."""
-    if node.op != "write" or node.inputs[0].op != "write":
+    writes = *node.inputs[:1], node
+    if not all(each.operation is OPERATIONS["write"] for each in writes):
         return None
-    writes = node.inputs[0], node
     if not (writes[0].inputs[0].is_undefined and node.order[-1:] == (len(node.shape) - 1,)):
         return None
     for part, write in enumerate(writes):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.fourier import is_generated_transform
@@ -126,6 +126,8 @@ def _windows(steps: Sequence[Step]) -> dict[Step, Window]:
 
 class Translator:
     """Adds steps to a graph. The last methods are named after what a primitive `lowers_to`."""
+
+    written_out: Mapping[str, Callable[..., Any]] = {}  # Tensor code in the place of some calls.
 
     def __init__(self, graph: Graph, numbers: Sequence[Any], device: Device = CPU) -> None:
         self.graph, self.numbers = graph, numbers
@@ -267,6 +269,7 @@ class Translator:
             for x in (returned if isinstance(returned, tuple) else (returned,))
         ]
         inner = Translator(self.graph, tracer.numbers, self.device)
+        inner.written_out = self.written_out
         for use, operand in zip(uses, operands):
             if use.version is not None:
                 inner.values[use.version], inner.starts[use.version.origin] = operand, 0
@@ -275,6 +278,8 @@ class Translator:
         return [inner.read(use) for use in results]
 
     def _call(self, step: Step, primitive: Primitive, operands: list[Node]) -> list[Node]:
+        if function := self.written_out.get(primitive.name):
+            return self._traced(functools.partial(function, **step.attrs), operands)
         specs = [version.spec for version in step.results]
         kernel = EagerKernel(primitive, tuple(step.specs), step.attrs, tuple(specs), step.several)
         call = self.graph.add("call", operands, (), specs[0].dtype, kernel=kernel)

@@ -9,10 +9,12 @@ from stridewise.ir.repeats import Loop
 from stridewise.ir.symbolic import hint
 from stridewise.passes.graph.partition import nbytes
 from stridewise.passes.graph.products import CONVOLUTIONS, is_generated
+from stridewise.passes.graph.writes import MOST_FIELDS
 
 LEAST_FUSED = 1024  # Elements. For fewer, a pass over memory costs nothing.
 MOST_FUSED = 600  # Nodes. So many stay unrolled if they fuse,
 FUSED_BODY = 96  # and beyond that, a body has about so many.
+FIELD_BODY = 32  # Nodes.
 LEAST_WITH_PRODUCTS = 12  # Trips, to pay for packing the factors on each call.
 MOST_LAYERS = 128
 MOST_PACKED = 1 << 24  # Bytes of invariant inputs.
@@ -29,6 +31,8 @@ def trips_per_body(loop: Loop) -> int:
     products = list(filter(is_generated, calls))
     if _copies_too_much(loop) or (products and not _shares_factors(loop, products)):
         return 0
+    if not (loop.carried or calls) and loop.count <= MOST_FIELDS and len(body.nodes) <= FIELD_BODY:
+        return 0  # They may be the fields of a record, which share one pass over memory.
     if not _trips_fuse(loop):
         return 1
     return 0 if len(body.nodes) * loop.count <= MOST_FUSED else FUSED_BODY // len(body.nodes) or 1
