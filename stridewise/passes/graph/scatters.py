@@ -16,8 +16,10 @@ from stridewise.passes.graph.reductions import in_pieces
 from stridewise.passes.graph.simplify import view
 
 MOST_COPIES = 16
-LEAST_UPDATES = 1 << 14  # For one copy,
-UPDATES_PER_ELEMENT = 8  # and for each of its elements, which must be filled and then combined.
+LEAST_UPDATES = 1 << 14  # For one copy.
+# Each of its elements is filled and combined in vectors, which must cost little beside its updates.
+SCALARS_PER_ELEMENT, VECTORS_PER_ELEMENT = 2, 16
+WIDE = 16  # Slices from this size on are updated in vectors.
 
 
 def has_crowded_scatters(graph: Graph) -> bool:
@@ -34,10 +36,17 @@ def _copies(scatter: Node) -> int:
     has_rows = any("index" in index.origin.attrs for index in indices[:-1])
     if not scatter.attrs["accumulate"] or has_rows or scatter.dtype in dtypes.HALVES:
         return 1
-    least = max(LEAST_UPDATES, UPDATES_PER_ELEMENT * hint(symbolic.product(scatter.viewed)))
+    is_wide = hint(values.numel) >= WIDE * hint(indices[0].numel) or _are_broadcast(indices)
+    per_element = VECTORS_PER_ELEMENT if is_wide else SCALARS_PER_ELEMENT
+    least = max(LEAST_UPDATES, per_element * hint(symbolic.product(scatter.viewed)))
     longest = max(map(hint, indices[0].shape), default=1)
     count = min(hint(values.numel) // least, longest // 16, MOST_COPIES)
     return 1 << max(count.bit_length() - 1, 0)
+
+
+def _are_broadcast(indices: list[Node]) -> bool:
+    """As those of `scatter_add` are, where it stands for `index_add`."""
+    return all(hint(each.numel) >= WIDE * hint(each.origin.numel) for each in indices)
 
 
 def _privatised(graph: Graph, node: Node, inputs: list[Node]) -> Node | None:

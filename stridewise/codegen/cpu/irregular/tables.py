@@ -7,12 +7,14 @@ from stridewise.codegen.cpu.llvm import I32, Type, Value
 from stridewise.codegen.cpu.target import Target
 
 MOST_PERMUTES = 8
+FEATURES = {256: "avx2", 512: "avx512f"}  # What permutes a vector of so many bits.
 
 
 def longest_table(target: Target, type: Type) -> int:
     """For vectors of this type. It is 0 if the processor cannot permute them."""
     is_whole = type.bits == 32 and type.bits * type.lanes == target.vector_bits
-    return MOST_PERMUTES * _reach(target) if is_whole and target.has("avx2") else 0
+    can_permute = target.vector_bits in FEATURES and target.has(FEATURES[target.vector_bits])
+    return MOST_PERMUTES * _reach(target) if is_whole and can_permute else 0
 
 
 def looked_up(table: Value, length: int, places: Value, type: Type) -> Value:

@@ -65,12 +65,12 @@ def _search_decomposition(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     passed = _precedes(
         pivots if edges.ndim == 1 else pivots.unsqueeze(-2), values[..., None], right
     )
-    found: Tensor = passed.sum(-1, dtype=dtypes.int32).long() * stride
+    found: Tensor = passed.sum(-1, dtype=dtypes.int32 if size < 2**30 else dtypes.int64) * stride
     while stride := stride // 2:
         trial = (found + stride).clamp(max=size)
         edge = pick(edges, [trial - 1]) if edges.ndim == 1 else edges.gather(-1, trial - 1)
         found = where(_precedes(edge, values, right), trial, found)
-    return found
+    return found.long()
 
 
 SEARCHSORTED = Primitive(

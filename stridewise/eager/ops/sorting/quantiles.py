@@ -25,9 +25,9 @@ def _median_positions(input: Tensor, dim: int) -> Tensor:
 
 
 def _nanmedian_positions(input: Tensor, dim: int) -> Tensor:
-    nonempty_length("nanmedian", input, dim)
+    last = nonempty_length("nanmedian", input, dim) - 1
     numbers = (input == input).sum(dim, keepdim=True)
-    return argsort(input, dim).gather(dim, (numbers - 1).clamp(min=0) // 2)
+    return argsort(input, dim).gather(dim, (numbers - 1).clamp(0, last) // 2)
 
 
 def _median_of_all(input: Tensor, locate: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -87,7 +87,7 @@ def _at_ranks(ascending: Tensor, ranks: Tensor, interpolation: str) -> Tensor:
     """The values at fractional positions in sorted rows."""
 
     def at(whole: Tensor) -> Tensor:
-        return ascending.gather(-1, whole.long())
+        return ascending.gather(-1, whole.long().clamp(0, ascending.shape[-1] - 1))  # No check.
 
     roundings: dict[str, Any] = {
         "lower": Tensor.floor,
