@@ -35,6 +35,7 @@ class CompiledModule:
     _compiled: CompiledFunction
     _compiled_method: CompiledFunction | None  # The last `forward` that was asked for.
     _compiled_encoder: CompiledModule | None  # The last that `get_encoder` gave.
+    _compiled_inner: dict[int, CompiledFunction]  # What the last `generate` ran, by its module.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # `type(self)(...)` makes a plain module.
@@ -103,6 +104,37 @@ def _get_encoder(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
     return compiled
 
 
+def _generate(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+    """peft hands `generate` on to the model inside, whose forward pass is compiled meanwhile."""
+    base = self._orig_mod.get_base_model()
+    has_encoder = getattr(getattr(base, "config", None), "is_encoder_decoder", False)
+    encoder = base.get_encoder() if has_encoder else base
+    parts = [x for x in {id(base): base, id(encoder): encoder}.values() if _is_plain(x)]
+    forwards = {id(part): _compiled_forward(self, part) for part in parts}
+    object.__setattr__(self, "_compiled_inner", forwards)
+    try:
+        for part in parts:
+            vars(part)["forward"] = forwards[id(part)]
+        return self._orig_mod.generate(*args, **kwargs)
+    finally:
+        for part in parts:
+            if vars(part).get("forward") is forwards[id(part)]:
+                del vars(part)["forward"]
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether its forward pass is still its class's own."""
+    is_compiled = isinstance(module, CompiledModule)
+    return upcalls.is_module(module) and not is_compiled and "forward" not in vars(module)
+
+
+def _compiled_forward(owner: CompiledModule, part: Any) -> CompiledFunction:
+    known, whole = owner._compiled_inner.get(id(part)), owner._compiled
+    if known is not None and known._uncompiled == part.forward:
+        return known
+    return CompiledFunction(part.forward, whole._compile_options, whole._trace_cache)
+
+
 def compile_module(module: Any, settings: Settings, cache: TraceCache | None = None) -> Any:
     original = module._orig_mod if isinstance(module, CompiledModule) else module
     compiled: Any = object.__new__(_compiled_class(original.__class__))
@@ -111,18 +143,25 @@ def compile_module(module: Any, settings: Settings, cache: TraceCache | None = N
     object.__setattr__(compiled, "_compiled", CompiledFunction(original, settings, cache))
     object.__setattr__(compiled, "_compiled_method", None)
     object.__setattr__(compiled, "_compiled_encoder", None)
+    object.__setattr__(compiled, "_compiled_inner", {})
     return compiled
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled_class(cls: type) -> type:
     """It is made past the user's metaclass, which may keep a registry or want keywords."""
-    slots = ("_orig_mod", "_compiled", "_compiled_method", "_compiled_encoder")
+    slots = ("_orig_mod", "_compiled", "_compiled_method", "_compiled_encoder", "_compiled_inner")
     namespace: dict[str, Any] = {"__slots__": slots, "__module__": __name__}
     for name, _ in inspect.getmembers_static(cls, inspect.ismemberdescriptor):
         namespace[name] = property(operator.attrgetter(f"_orig_mod.{name}"))  # Its own slots.
-    if inspect.isfunction(inspect.getattr_static(cls, "get_encoder", None)):
+    if _has_methods(cls, "get_encoder"):
         namespace["get_encoder"] = _get_encoder
+    if _has_methods(cls, "get_base_model", "generate"):
+        namespace["generate"] = _generate
     maker: Any = abc.ABCMeta if isinstance(cls, abc.ABCMeta) else type
     made: type = maker.__new__(type(cls), cls.__name__, (CompiledModule, cls), namespace)
     return made
+
+
+def _has_methods(cls: type, *names: str) -> bool:
+    return all(inspect.isfunction(inspect.getattr_static(cls, name, None)) for name in names)

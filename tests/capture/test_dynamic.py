@@ -95,6 +95,11 @@ GENERAL = {
     "filled": lambda x: x.masked_fill(x > 0, x.shape[1]) + x.clone().fill_(x.shape[1] / 2),
     "divisor": lambda x: torch.arange(50) % (x.shape[1] - 4),
     "autocast": torch.autocast("cpu", torch.bfloat16)(lambda x: x @ W),
+    "data": lambda x: (x + torch.tensor([x.shape[1]]), torch.as_tensor(x.shape)),
+    "nested data": lambda x: x[:, :1, :2] * x.new_tensor([[x.shape[1] / 2, True]]),
+    "data that overflows": lambda x: torch.tensor(x.shape[1] * 4, dtype=torch.int8) + 1,
+    "data as an index": lambda x: TABLE[torch.tensor([x.shape[1], 0])],
+    "chunks": lambda x: [x[:, at : at + 9].sum() for at in range(0, x.shape[1] % 7 + 10, 9)],
     "break": lambda x: x + 1 if (x > -5).all() else x - 1,
 }
 # These do something else at each size, or use its value in a way that is not followed.
@@ -107,7 +112,7 @@ PARTICULAR = {
     "bits": lambda x: x * x.shape[1].bit_length(),
     "repeated list": lambda x: x * len([0] * x.shape[1]),
     "index": lambda x: x * list(range(100))[x.shape[1]],
-    "data": lambda x: x + torch.tensor([x.shape[1]]),
+    "range": lambda x: x * range(0, x.shape[1], 32).stop,
     "through C": lambda x: x * max(map(len, x)),
     "sorted": lambda x: x * sorted(x.shape)[1],
     "identity": lambda x: x * (x.shape[1] is x[0].shape[0]),

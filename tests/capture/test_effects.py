@@ -16,7 +16,7 @@ import pytest
 import stridewise as torch
 from stridewise import nn
 from tests.cases.python_state import in_threads
-from tests.compiled import assert_same, assert_steps_agree, leaf, noise
+from tests.compiled import assert_same, assert_steps_agree, leaf, noise, outcome
 
 X = noise(3)
 
@@ -262,6 +262,54 @@ def test_a_custom_function(monkeypatch):
     assert_same(found, 3 * X**2)
     monkeypatch.setattr(Cube, "factor", 5)
     assert_same(compiled()[0], 5 * X**2)
+
+
+class Gated(torch.autograd.Function):
+    """It keeps an operand, a result and a temporary, and tells of each backward pass."""
+
+    @staticmethod
+    def forward(ctx, x, gain, log):
+        ctx.gain, ctx.log, ctx.signs = gain, log, x.sign()
+        ctx.save_for_backward(x, result := x.exp(), x.cos(), None)
+        return result, x * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        x, result, cosine, _ = ctx.saved_tensors
+        ctx.log.append((ctx.gain, x.requires_grad, cosine.requires_grad))
+        return first * result * x * ctx.gain + second * cosine * ctx.signs, None, None
+
+
+def gated(w, log):
+    a, b = Gated.apply(w.sin(), 2, log)
+    return Gated.apply(a * b, 3, log)[0] + a, Gated.apply(w, 4, log)[1]
+
+
+def twice(results, w):
+    (slope,) = torch.autograd.grad(results[0].sum(), w, create_graph=True)
+    return slope.detach(), torch.autograd.grad(slope.sum(), w)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda results, w: torch.autograd.grad(sum(results).sum(), w),
+        lambda results, w: torch.autograd.grad(results[1].sum(), w),
+        lambda results, w: [outcome(results[0].sum().backward) for _ in range(2)],
+        lambda results, w: (w.detach().add_(1), outcome(results[1].sum().backward)),
+        lambda results, w: (results[1].grad_fn.name(), results[1].grad_fn.saved_tensors[0] is w),
+        twice,
+    ],
+)
+def test_a_custom_function_stays_on_the_tape(then):
+    compiled = torch.compile(gated)
+    for _ in range(6):
+        found = []
+        for function in (compiled, gated):
+            w, log = leaf(5), []
+            found.append((then(function(w, log), w), w.grad, log))
+        assert_same(*found)
+    assert torch.stats(compiled).direct_calls == 4
 
 
 def test_a_branch_on_a_value_is_checked_on_every_call():

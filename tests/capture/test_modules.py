@@ -295,3 +295,30 @@ def test_an_encoder_that_a_method_runs_by_itself_is_compiled():
         model.encoder = nn.Linear(2, 3)
     assert (torch.stats(compiled).calls, torch.stats(compiled).direct_calls) == (8, 4)
     assert type(compiled).forward is Translator.forward
+
+
+def test_generate_on_a_wrapper_compiles_the_model_inside():
+    class Writer(nn.Linear):
+        def generate(self, x, steps):
+            for _ in range(steps):
+                x = self(x)
+            return x
+
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Writer(2, 2)
+
+        def get_base_model(self):
+            return self.inner
+
+        def generate(self, *args):
+            return self.inner.generate(*args)
+
+    compiled, x = torch.compile(model := Adapted().requires_grad_(False)), torch.ones(2)
+    for _ in range(2):
+        torch.testing.assert_close(compiled.generate(x, 4), model.generate(x, 4))
+    assert (torch.stats(compiled).calls, torch.stats(compiled).direct_calls) == (8, 6)
+    with pytest.raises(RuntimeError):
+        compiled.generate(torch.ones(3), 1)
+    assert "forward" not in vars(model.inner)

@@ -345,6 +345,21 @@ class Split(torch.autograd.Function):
         return grad * 3
 
 
+class Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.operand, context.parts = x, {"doubled": x * 2, "rows": [len(x)]}
+        context.save_for_backward(result := x + 1, x * 3, torch.tensor(2.0))
+        return result
+
+    @staticmethod
+    def backward(context, grad):
+        result, tripled, two = context.saved_tensors
+        context.parts["rows"].append(1)
+        kept = context.operand + context.parts["doubled"] * sum(context.parts["rows"])
+        return grad * (result + tripled * two + kept)
+
+
 class Overwriting(Doubled):
     @staticmethod
     def forward(context, x):

@@ -49,6 +49,7 @@ WORDS = {
     # Each of these shows the value of a size to C code.
     "used": """
         `len(range($size))|len([0] * $size)|len('abcdefghi'[:$size])|[*range(40)][$size]`
+        `range(0, $size, 4).stop|sum(at for at in range(1, $size, 4))|len(range(9, $size, -2))`
         `len(str($size))|len(f"{x.shape}")|int('%d' % $size)|($size).bit_length()|hash($size)`
         `{7: 3}.get($size, 2)|$size in {4, 7}|len({x.shape, (7, 2)})|[$size, 7].count(7)`
         `sorted([$size, 7])[0]|max(map(len, [x]))|sum(a for a in x.shape)|max(*x.shape, 7)`
@@ -63,6 +64,9 @@ WORDS = {
         `x.mean(0)|x.cumsum(0)|x.flip(0)|x.roll(7, 0)|x @ x.mT|x.mT.reshape(-1)|x.squeeze() + 1`
         `x[1:] - x[:-1]|torch.cat([x, x[:7]])|F.pad(x, (0, 0, 0, -len(x) % 4))|x.chunk(3)|x.split(4)`
         `torch.arange|torch.ones|x.new_zeros|torch.rand|torch.tensor`($size)
+        `torch.tensor|torch.as_tensor|x.new_tensor`(`[$size, 2]|x.shape|[[$size / 2]]|($size, True)`)`| + 1|.add_(1)|.sum().item()`
+        `x[torch.tensor([$size])]|torch.tensor($size * 20, dtype=torch.int8)`
+        [x[at : at + 4].sum(0) for at in range(`0|1|$size`, $size, `4|5|-3|$limit`)]
     """,
     "entry": "`2|x + 1|x|$size|(x.shape, 2)`",
     "effect": "3* pass\n`log$id.append(len(x))|total$id.add_(1)|out.append(torch.rand(2))`",
@@ -509,7 +513,7 @@ COPIED = Subject(
 
 FUNCTION = Subject(
     1.5,
-    "subclass(`Doubled|Scaled|Scaled|Split|Overwriting`)",
+    "subclass(`Doubled|Scaled|Scaled|Split|Overwriting|Keeping|Keeping`)",
     "2* $it.factor = $small\n$it.backward = staticmethod(lambda context, grad, *_: -grad)",
     before="leaf$id = weight()",
     uses="""
@@ -517,6 +521,8 @@ FUNCTION = Subject(
         with torch.no_grad(): out.append($it.apply(x * leaf$id))
         2* out += torch.autograd.grad($it.apply(x * leaf$id)[0].sum(), leaf$id)
         $it.apply(x * leaf$id)[0].sum().backward()
+        2* a = $it.apply(x * leaf$id)[0]; out += [`a * leaf$id|$it.apply(a * 2)[0]|a.detach()`, `a * 2|a.sum()`]
+        a = x * leaf$id; out.append($it.apply(a)[0] * 2); `a.add_(1)|out.append(a)|a.detach().mul_(2)`
     """,
     resizes=0.3,
 )

@@ -51,6 +51,7 @@ class Instruction(NamedTuple):
     next: int | None  # The offset that follows it.
     keywords: tuple[str, ...]  # Those of a call, where they are not on the stack.
     line: SourceLine | None  # Unless the code is ours.
+    is_iterated: bool  # Whether all that is done with its result is to iterate over it.
 
 
 class Analysis:
@@ -78,8 +79,9 @@ class Analysis:
                 around = self._next.get(each.offset), keywords.get(each.offset, ())
                 number = (each.positions and each.positions.lineno) or code.co_firstlineno
                 line = None if self.is_ours else SourceLine(code.co_filename, number)
+                is_iterated = self._all[around[0] or 0].opname == "GET_ITER"
                 self.instructions[offset] = Instruction(
-                    each.opname, each.arg or 0, meaning, *stack, *around, line
+                    each.opname, each.arg or 0, meaning, *stack, *around, line, is_iterated
                 )
 
     def can_follow(self, earlier: int, later: int) -> bool:

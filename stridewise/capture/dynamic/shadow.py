@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise.capture.compile.graphs import CompiledGraph, ResizableGraph
 from stridewise.capture.compile.traces import CompiledTrace, Demand
@@ -14,7 +14,14 @@ from stridewise.capture.direct.places import Source
 from stridewise.capture.direct.tensors import COMPUTED, VARIABLE, Known
 from stridewise.capture.dynamic.program import Name, NeedsConstants, contents, leaves_of, mapped
 from stridewise.capture.dynamic.resizing import Resize, Resizer, resized_with_nodes
-from stridewise.capture.dynamic.symints import Assumptions, Solved, SymNumber, value_of
+from stridewise.capture.dynamic.symints import (
+    Assumptions,
+    Solved,
+    SymFloat,
+    SymInt,
+    SymNumber,
+    value_of,
+)
 from stridewise.capture.dynamic.variables import nothing
 from stridewise.capture.replay.journal import Effect, Journal, Run
 from stridewise.capture.replay.recorder import Progress, Recorder
@@ -26,17 +33,35 @@ from stridewise.eager.autograd.nodes import Node
 from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.interrupts import modes_of, restore_modes
 from stridewise.eager.core import autocast
-from stridewise.eager.core.devices import Device
+from stridewise.eager.core.devices import CPU, Device
+from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.ops.creation import interchange
 from stridewise.eager.runtime.memory import Array
 from stridewise.ir.graph import Graph
 from stridewise.passes.graph import partition
 
 DIFFERS = "with symbols, it does not record what it did"
 FIXES = "it depends on the very value of a size or a number, which is new on each call"
+
+_NUMBERS = {SymInt, SymFloat, int, float, bool}
+# Where each has its data among its arguments.
+_CONVERTERS: dict[Any, int] = {
+    interchange.tensor: 0,
+    interchange.as_tensor: 0,
+    interchange.new_tensor: 1,
+}
+
+
+class Literal(NamedTuple):
+    """Memory that the call has filled with numbers, some of which are symbolic."""
+
+    storage: Storage
+    data: Any
+    dtype: DType
 
 
 class Symbols:
@@ -91,6 +116,7 @@ class Symbols:
 
     def _run(self, guards: Guards, real: Recorder) -> None:
         program, assumptions = self._program, self.assumptions
+        self.literals: list[Literal] = []
         self.known = _stand_ins(guards.tensors.known, assumptions)
         self._values: dict[Name, Any] = {
             **{name: self.known[identity].tensor for name, identity in program.given.items()},
@@ -117,7 +143,8 @@ class Symbols:
             self.recorder.effects = statement.effects_before
         args = mapped(self._value, statement.args)
         kwargs = statement.kwargs and mapped(self._value, statement.kwargs)
-        result = contents(statement.function(*args, **kwargs))
+        call = self._convert if statement.function in _CONVERTERS else _call
+        result = contents(call(statement.function, args, kwargs))
         expected, found = leaves_of(statement.result), leaves_of(result)
         if len(expected) != len(found):
             raise NeedsConstants(DIFFERS)
@@ -128,6 +155,18 @@ class Symbols:
                 got = got.fixed()
             if not natives.is_same(want, got):
                 raise NeedsConstants(DIFFERS)
+
+    def _convert(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A tensor of symbolic numbers is an input to the graphs, which each call makes anew."""
+        at = _CONVERTERS[function]
+        kinds = {*map(type, leaves_of(data := args[at]))}
+        if not (kinds & {SymInt, SymFloat} and kinds <= _NUMBERS):
+            return function(*args, **kwargs)
+        tensor = function(*args[:at], mapped(value_of, data), *args[at + 1 :], **kwargs)
+        if tensor.device is not CPU or tensor._storage.recorder is not None:
+            raise NeedsConstants(DIFFERS)
+        self.literals.append(Literal(tensor._storage, data, tensor.dtype))
+        return tensor
 
     def _value(self, leaf: Any) -> Any:
         return self._values[leaf] if type(leaf) is Name else leaf
@@ -232,6 +271,10 @@ class ShadowRecorder(Recorder):
             self._copies[key] = copy = wrap(Storage(None, 0, tensor.device), tensor._spec)
             self.journal.snapshots[copy._storage] = (tensor._storage, tensor._offset)
         return self._copies[key]
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _next(items: Iterator[Any]) -> Any:

@@ -56,7 +56,7 @@ FOLLOWED = (int, float)
 LONGEST_SEQUENCE = 64
 _SEQUENCES = (tuple, list, Size)
 _OPERATORS = frozenset({"BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "IS_OP", *UNARY})
-_CALLEES = frozenset(map(id, (slice, *TRANSPARENT, *OPAQUE)))
+_CALLEES = frozenset(map(id, (slice, range, *TRANSPARENT, *OPAQUE)))
 
 
 class Awaited(NamedTuple):
@@ -83,7 +83,7 @@ class Variables:
         self.line = instruction.line or self.line
         if name == "CALL":
             if not instruction.keywords:
-                self._call(slots, instruction.top + instruction.effect - 1, instruction.top)
+                self._call(slots, instruction)
         elif name in bytecode.TESTS:
             if id(value := slots.at(instruction.top - 1)) in self.program.variables:
                 self._compute(bool, [value])
@@ -127,17 +127,27 @@ class Variables:
         elif not (function and {*kinds} <= {*FOLLOWED, bool} and self._compute(function, [a, b])):
             self.fix([a, b])
 
-    def _call(self, slots: cpython.Slots, start: int, top: int) -> None:
+    def _call(self, slots: cpython.Slots, instruction: Instruction) -> None:
+        start, top = instruction.top + instruction.effect - 1, instruction.top
         callee = slots.at(start + (slots.at(start) is cpython.NULL))
         if id(callee) not in _CALLEES:
             return
         args = [each for each in slots.read(start, top - start) if each is not cpython.NULL][1:]
         if callee is slice:
             self.is_accounted_for = True
+        elif callee is range:
+            if instruction.is_iterated and [*map(type, args)] == [int] * 3:
+                self._loop_over(*args)
         elif callee in TRANSPARENT:
             self._compute(callee, args)
         elif all(type(x) in FOLLOWED for x in args):
             self._compute(computed, [callee, *args])
+
+    def _loop_over(self, start: int, stop: int, step: int) -> None:
+        """A loop over chunks sees of its end only how many trips it makes."""
+        if abs(step) > 1 and id(stop) in self.program.variables:
+            self.fix([start, step])
+            self._compute(computed, [_has_trips, start, stop, step, -((start - stop) // step)])
 
     def _compute(self, function: Callable[..., Any], args: Sequence[Any]) -> bool:
         """Returns whether it has become a statement."""
@@ -251,6 +261,10 @@ _ELSEWHERE = ("stridewise.distributed",)  # Running them again would reach other
 
 def fixed(number: Any) -> Any:
     return number.fixed() if hasattr(type(number), "fixed") else number
+
+
+def _has_trips(start: int, stop: int, step: int, count: int) -> bool:
+    return -((start - stop) // step) == count
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:

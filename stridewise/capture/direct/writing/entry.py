@@ -15,9 +15,12 @@ from stridewise.capture.replay.journal import EagerWrite, Journal, Run
 from stridewise.capture.replay.recorder import Recorder
 from stridewise.eager.autograd.history import history_of, make_variable
 from stridewise.eager.capturing.effects import Access
+from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.storage import WRITING, Storage
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.cuda import runtime as cuda
+from stridewise.eager.ops.creation import interchange
 from stridewise.eager.runtime.backends import GPUS
 
 
@@ -49,6 +52,9 @@ class EntryWriter:
         if GPUS and cuda.device_count() > 1:  # The current GPU is what plain "cuda" means.
             script.require(f"{script.call(cuda.current_index)} == {cuda.current_index()}")
         self._refuse_lost_recipes()
+        for storage, data, dtype in self.symbols.literals if self.symbols else ():
+            made = script.call(_filled, script.sized(data), script.constant(dtype))
+            self.rebuilder.fresh[storage] = script.look_up(made)
         early = max([check.runs_before for check in checks], default=0)
         self._write_checks(early)
         for run in runs[early:]:
@@ -131,3 +137,11 @@ class EntryWriter:
         if name is None or isinstance(value, Tensor):
             raise NotProved("it makes its optimizer or generator, or an option of one is a tensor")
         return name
+
+
+def _filled(data: Any, dtype: DType) -> Storage:
+    """A number that does not fit is a miss, so that the body raises in its own place."""
+    try:
+        return interchange.tensor(data, dtype=dtype, device=CPU)._storage
+    except RuntimeError as error:
+        raise ValueError(*error.args) from error

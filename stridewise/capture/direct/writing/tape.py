@@ -19,6 +19,7 @@ from stridewise.capture.direct import natives
 from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import MISS, Entries, NotProved, Script, listed
 from stridewise.capture.direct.writing.entry import EntryWriter
+from stridewise.capture.direct.writing.functions import NO_EDGE, FunctionWriter, is_function
 from stridewise.capture.dynamic.backward import SymbolicBackward
 from stridewise.capture.dynamic.resizing import Resize, resized
 from stridewise.capture.dynamic.shadow import Symbols
@@ -295,24 +296,48 @@ def write_entry(guards: Guards, recorder: Recorder, result: Any) -> Script:
     writer = EntryWriter(guards, recorder)
     writer.write_body()
     name, assignments = writer.rebuilder.build(result), writer.assignments()
-    tracked = [tensor for tensor in writer.rebuilder.tensors if history.requires_grad(tensor)]
-    if tracked:
-        _write_tape(writer, tracked)
+    if any(map(history.requires_grad, writer.rebuilder.tensors)):
+        _write_tape(writer)
     guards.script.statements += [*assignments, f"return {name}"]
     if writer.symbols is not None:
         writer.symbols.finish()
     return guards.script
 
 
-def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
-    script, rebuilder = writer.script, writer.rebuilder
-    ends = [_end_of(output, writer) for output in outputs]
-    nodes = segments.nodes_in_scope(ends, writer.recorder.backward_scope)
-    if not all(
-        segments.is_formula(each) and not (each.notes or each.result_hooks) for each in nodes
-    ):
-        raise NotProved("its tape holds hooks or a custom Function")
-    pieces = segments.pieces(nodes, {node for node, _ in ends})
+class _Tape(NamedTuple):
+    outputs: dict[int, tuple[Tensor, Edge]]  # By the identity of the tensor.
+    functions: dict[Node, FunctionWriter]
+    nodes: list[Node]  # Newest first.
+
+    @property
+    def ends(self) -> set[Node]:
+        """Each ends a piece. So a custom Function, with all that leads to it, is one by itself."""
+        edges = [edge for each in self.functions.values() for edge in each.edges]
+        edges += [edge for _, edge in self.outputs.values()]
+        return {*self.functions, *[node for node, _ in edges]}
+
+
+def _find_tape(writer: EntryWriter) -> _Tape:
+    """All the nodes that outlast the call. A context may hold tensors that lead to more."""
+    tape, rebuilder = _Tape({}, {}, []), writer.rebuilder
+    while True:
+        tracked = filter(history.requires_grad, rebuilder.tensors)
+        tape.outputs.update({id(each): (each, _end_of(each, writer)) for each in tracked})
+        edges = [(node, 0) for node in tape.ends]
+        tape.nodes[:] = segments.nodes_in_scope(edges, writer.recorder.backward_scope)
+        if any(node.notes or node.result_hooks for node in tape.nodes):
+            raise NotProved("its tape holds hooks")
+        new = [x for x in tape.nodes if not (segments.is_formula(x) or x in tape.functions)]
+        if not new:
+            return tape
+        if writer.symbols is not None or not all(map(is_function, new)):
+            raise NotProved("its tape holds hooks, a checkpoint, or a node that has been freed")
+        tape.functions.update({x: FunctionWriter(x, rebuilder) for x in new})  # type: ignore[arg-type]
+
+
+def _write_tape(writer: EntryWriter) -> None:
+    script, rebuilder, tape = writer.script, writer.rebuilder, _find_tape(writer)
+    nodes, pieces = tape.nodes, segments.pieces(tape.nodes, tape.ends)
     if len(pieces) > MOST_PIECES:
         raise NotProved("too many of its results require grad")
     names = {
@@ -325,7 +350,7 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
             return names[edge]
         if not _is_unobserved_leaf(edge[0]):
             raise NotProved("its result depends on a tape that no guard leads to")
-        return "None"  # The call made it and has dropped it, so no one can see its gradient.
+        return NO_EDGE  # The call made it and has dropped it, so no one can see its gradient.
 
     homes = {node: at for at, piece in enumerate(pieces) for node in piece}
     crossing = [x for node in nodes for x in node.edges if x and homes.get(x[0]) != homes[node]]
@@ -334,28 +359,44 @@ def _write_tape(writer: EntryWriter, outputs: Sequence[Tensor]) -> None:
         inner = [
             *dict.fromkeys(x for x in crossing if homes.get(x[0]) == at and x[0] is not piece[-1])
         ]
-        template = TapeTemplate(piece, inner, writer.recorder.cache.backward, rebuilder.name_of)
-        edges = listed(map(name_of, template.outer))
-        held = listed(map(rebuilder.held, template.held))
-        originals = listed(script.call(weakref.ref, name) for name in template.originals)
-        parts = [
-            f"[{edges}]",
-            f"[{held}]",
-            f"({originals})",
-            f"({listed(writer.launches.recipes)})",
-        ]
-        if writer.symbols is not None:
-            template.symbolic = _symbolic_backward(template, writer.symbols)
-            parts.append(f"({writer.symbols.assumptions.input_names})")
-        template.held, template.outer = [], []
-        constant = script.sized(template, (len(names), template.key()))
-        node = script.compute(script.call(DirectBackward, constant, *parts))
+        if function := tape.functions.get(piece[-1]):
+            assert len(piece) == 1
+            scope = writer.recorder.backward_scope
+            node = function.write(name_of, script.constant(scope, ("scope", writer.recorder.cache)))
+        else:
+            node = _write_piece(writer, piece, inner, name_of, at)
         results = [(piece[-1], result) for result in range(len(piece[-1].result_specs))] + inner
         names |= {edge: f"({node}, {result})" for result, edge in enumerate(results)}
-    for output, end in zip(outputs, ends):
+    for output, end in tape.outputs.values():
         script.statements.append(
             script.call(history.set_producer, rebuilder.build_own(output), name_of(end))
         )
+
+
+def _write_piece(
+    writer: EntryWriter,
+    piece: Sequence[Node],
+    inner: Sequence[Edge],
+    name_of: Callable[[Edge], str],
+    number: int,
+) -> str:
+    script, rebuilder = writer.script, writer.rebuilder
+    template = TapeTemplate(piece, inner, writer.recorder.cache.backward, rebuilder.name_of)
+    edges = listed(map(name_of, template.outer))
+    held = listed(map(rebuilder.held, template.held))
+    originals = listed(script.call(weakref.ref, name) for name in template.originals)
+    parts = [
+        f"[{edges}]",
+        f"[{held}]",
+        f"({originals})",
+        f"({listed(writer.launches.recipes)})",
+    ]
+    if writer.symbols is not None:
+        template.symbolic = _symbolic_backward(template, writer.symbols)
+        parts.append(f"({writer.symbols.assumptions.input_names})")
+    template.held, template.outer = [], []
+    constant = script.sized(template, (number, template.key()))
+    return script.compute(script.call(DirectBackward, constant, *parts))
 
 
 def _symbolic_backward(template: TapeTemplate, symbols: Symbols) -> SymbolicBackward:
