@@ -18,7 +18,7 @@ def regular(*batch, size, dtype=torch.float64):
 
 
 def definite(a):
-    return a @ a.mT / a.shape[-1] ** 2
+    return a @ a.mH / a.shape[-1] ** 2
 
 
 PROGRAMS = {
@@ -42,16 +42,19 @@ def test_batches_are_generated(name, size):
     assert not torch.explain(PROGRAMS[name])(*given).fallbacks
 
 
-@pytest.mark.parametrize("size", [3, 6])
+@pytest.mark.parametrize(("size", "factor"), [(3, 1), (6, 1), (4, 0.6 + 0.8j)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_gradients(name, size):
+def test_gradients(name, size, factor):
     def prepare():
-        leaves = regular(21, size=size), noise(21, size, 6, dtype=torch.float64)
+        a, b = regular(21, size=size), noise(21, size, 6, dtype=torch.float64)
+        leaves = a * factor + a.sin() / 3, b * factor
         leaves = [each.requires_grad_() for each in leaves]
 
         def loss(*leaves):
             results = PROGRAMS[name](*leaves)
-            return sum(x.square().sum() for x in (results if name == "det" else [*results][:2]))
+            return sum(
+                (x + 1).abs().square().sum() for x in (results if name == "det" else [*results][:2])
+            )
 
         return loss, lambda loss: torch.autograd.grad(loss(*leaves), leaves, allow_unused=True)
 
@@ -73,10 +76,25 @@ def test_singular_and_indefinite_matrices(size):
     assert_compiles(function, a, indefinite)
 
 
-def test_a_singular_matrix_has_a_gradient_of_its_determinant():
-    a = torch.tensor([[1.0, 2], [2, 4]]).repeat(20, 1, 1).requires_grad_()
-    torch.compile(linalg.det)(a).sum().backward()
-    assert_same(a.grad[0], torch.tensor([[4.0, -2], [-2, 1]]))
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("compile", [torch.compile, lambda function: function])
+def test_a_singular_matrix_has_a_gradient_of_its_determinant(compile, size):
+    a, expected = torch.eye(size), torch.zeros(size, size)
+    a[:2, :2], expected[:2, :2] = torch.tensor([[[1.0, 2], [3, 6]], [[6, -3], [-2, 1]]])
+    a = torch.stack([a, torch.eye(size)]).requires_grad_()
+    compile(linalg.det)(a).sum().backward()
+    assert_same(a.grad.contiguous(), torch.stack([expected, torch.eye(size)]))
+
+
+def test_large_matrices_keep_their_precision_and_report_failure():
+    a, b = regular(2, size=40, dtype=torch.float32), noise(3, 1, 40, 2)
+    assert_same((a @ linalg.solve(a, b)).contiguous(), b.expand(3, 2, 40, 2).contiguous())
+    assert_same(linalg.slogdet(a)[0], linalg.slogdet(a.double() / 80)[0].float())
+    factor = linalg.cholesky(definite(a))
+    assert_same(factor @ factor.mT, definite(a))
+    a[1, :, 7] = 0
+    assert linalg.inv_ex(a).info.tolist() == [0, 8] and linalg.det(a)[1] == 0
+    assert linalg.cholesky_ex(a.mT @ a).info.tolist() == [0, 8]
 
 
 @pytest.mark.parametrize("size", [3, 6])
@@ -91,3 +109,18 @@ def test_direct_calls_raise_too(function, message, size):
     a[7] = 0
     with pytest.raises(linalg.LinAlgError, match=message):
         compiled(a)
+
+
+def test_a_loss_and_its_gradient_are_one_direct_call():
+    def prepare():
+        length, x = torch.tensor(0.5, dtype=torch.float64, requires_grad=True), regular(size=40)
+
+        def step(length):
+            gaps = (x[:, None] - x).square().mean(-1)
+            factor = linalg.cholesky((-gaps / length / 999).exp() + torch.eye(40))
+            loss = torch.cholesky_solve(x[:, :1], factor).sum() + factor.diagonal().log().sum()
+            return loss.detach(), torch.autograd.grad(loss, length)
+
+        return step, lambda step: step(length)
+
+    assert assert_steps_agree(prepare)

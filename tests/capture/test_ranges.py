@@ -83,3 +83,14 @@ def test_indices(name):
     assert_same(outcome(torch.compile(look_up), i, x), expected)
     if name in PROVED:
         assert not torch.explain(look_up)(i, x).splits
+
+
+def test_an_index_is_checked_once_for_all_that_follow_from_it():
+    def interpolate(x):
+        left = x.clamp(0, 255).long()
+        return TABLE[left] + TABLE[(left + 1).clamp(max=255)] + TABLE[:9][left[:2]].sum()
+
+    compiled, x = torch.compile(interpolate), noise(8) * 8
+    assert len(torch.explain(interpolate)(x).splits) == 2
+    for given in (x, x, x, x, x.flip(0) * 40, x / 0 * 0):
+        assert_same(outcome(compiled, given), outcome(interpolate, given))

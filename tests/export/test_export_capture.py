@@ -163,7 +163,7 @@ def swallows_the_error(x):
         (lambda x: x[x > 0], "graph break at {}: .*nonzero"),
         (lambda x: x.unique(), "eager fallback at {}: unique"),
         (lambda x: x.frexp(), "eager fallback at {}: frexp .*no generated code"),
-        (lambda x: x * 1j, "eager fallback at {}: .*complex"),
+        (lambda x: (x * 1j).asin(), "eager fallback at {}: asin .*no generated code"),
         (lambda x: F.dropout(x), "{} draws random numbers"),
     ],
 )

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.capture.compile.translate import NUMBER_DTYPES, is_fusible
-from stridewise.capture.replay.ranges import RULES, Ranges, is_valid_index
+from stridewise.capture.replay.ranges import (
+    RULES,
+    Range,
+    Ranges,
+    allowed_indices,
+    elements_of,
+    is_valid_index,
+)
 from stridewise.capture.replay.rematerialization import RECALL
-from stridewise.capture.replay.steps import Step
+from stridewise.capture.replay.steps import Step, Use
 from stridewise.capture.replay.tracer import RunsEagerly, Tracer
 from stridewise.eager.core import layout
 from stridewise.eager.core.devices import CPU, META, Device
@@ -17,10 +24,10 @@ from stridewise.eager.core.spec import OperandSpec, Spec
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import WRITE
+from stridewise.eager.ops.algebra.matrices import LinAlgError
 from stridewise.eager.runtime.backends import BACKENDS, backend_of
 
 CHEAP_TO_PEEK = 64  # Up to this many steps are computed twice, rather than end a graph.
-COMPLEX = "complex numbers are not compiled", "compute on the real and imaginary parts"
 
 
 class ValueCheck(NamedTuple):
@@ -32,6 +39,11 @@ class ValueCheck(NamedTuple):
     def __call__(self, values: Any) -> None:
         """Raise what eager mode would raise."""
         self.by_itself()(values)
+
+    @property
+    def is_of_a_factorization(self) -> bool:
+        allowed = self.step.attrs.get("allowed")
+        return allowed is not None and allowed.error is LinAlgError
 
     def by_itself(self) -> OperandCheck:
         step = self.step
@@ -60,6 +72,10 @@ class AdmittingTracer(Tracer):
     takes_meta = False  # Whether meta tensors are recorded, to see what they would run.
     followed: Container[str] = RULES  # The operations that a proof of an index may go through.
 
+    def start(self, root: Step) -> None:
+        super().start(root)
+        self._checked: dict[Hashable, Range] = {}
+
     def new_step(self, key: Any, primitive: Primitive, uses: list[Any], attrs: Attrs) -> Step:
         _refuse_unrecordable(primitive, uses, self.takes_meta)
         return super().new_step(key, primitive, uses, attrs)
@@ -83,8 +99,17 @@ class AdmittingTracer(Tracer):
         for at in step.to_check:
             if not isinstance(operands[at], Tensor):
                 ValueCheck(step, at)(operands[at])
-            elif not is_valid_index(step, at, Ranges(self.numbers, self.sources, self.followed)):
+                continue
+            ranges = Ranges(self.numbers, self.sources, self.followed, self._checked)
+            if not is_valid_index(step, at, ranges):
                 self.check_tensor(ValueCheck(step, at), operands[at])
+                self._note_checked(step, at)
+
+    def _note_checked(self, step: Step, position: int) -> None:
+        """So that an index, and those that are derived from it, are checked just once."""
+        use, allowed = step.operands[position], allowed_indices(step, position)
+        if allowed is not None and isinstance(use, Use) and self.followed is RULES:
+            self._checked[elements_of(use)] = allowed
 
     def check_tensor(self, check: ValueCheck, tensor: Tensor) -> None:
         """Make the check now, or see to it that it is made when there are values."""
@@ -107,14 +132,12 @@ def _refuse_unrecordable(primitive: Primitive, uses: Sequence[Any], takes_meta: 
         if isinstance(use, tuple):
             version, spec, _ = use
             _refuse_spec(spec, takes_meta)
-            if version is not None and version.spec.dtype is not spec.dtype:
+            if version is not None and version.spec.dtype.to_real() is not spec.dtype.to_real():
                 raise RunsEagerly(
                     "it reads the bytes of one dtype as another",
                     "convert with .to(dtype), or take the view before the call",
                 )
-        elif use is complex:
-            raise RunsEagerly(*COMPLEX)
-        elif use not in NUMBER_DTYPES:
+        elif use not in NUMBER_DTYPES and use is not complex:
             raise RunsEagerly  # Eager mode has the error for it.
     if primitive is WRITE:
         target = uses[0][1]
@@ -129,8 +152,6 @@ def _refuse_spec(spec: Spec, takes_meta: bool) -> None:
         raise RunsEagerly
     if spec.device is not CPU and spec.device.type in BACKENDS:
         raise RunsEagerly(f"there is no compiler for {spec.device}", "move the tensors to the CPU")
-    if spec.dtype.is_complex:
-        raise RunsEagerly(*COMPLEX)
 
 
 def crosses_devices(step: Step) -> bool:

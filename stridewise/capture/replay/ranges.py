@@ -67,7 +67,7 @@ class Ranges:
         numbers: Sequence[Any],
         unsteady: Container[int],
         followed: Container[str],
-        checked: Mapping[Hashable, Range] = {},
+        checked: Mapping[Hashable, Range],
     ) -> None:
         self._numbers, self._unsteady, self._followed = numbers, unsteady, followed
         self._checked, self._known = checked, dict[Version, Range]()

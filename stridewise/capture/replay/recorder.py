@@ -214,7 +214,9 @@ class Recorder(AdmittingTracer):
             if storage.sharing is not None and storage.sharing.is_live():
                 if is_target:
                     raise CannotWait
-                admitted[at] = self._snapshot(operand)
+                admitted[at] = copy = self._snapshot(operand)
+                if self.journal is not None:
+                    self.journal.snapshots[copy._storage] = (storage, real_offset(operand))
         return admitted
 
     def _write_at_once(self, target: Tensor, source: Any) -> Tensor:
@@ -246,10 +248,7 @@ class Recorder(AdmittingTracer):
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
         self._snapshots = self._snapshots or Snapshots()
-        copy = self._snapshots.of(tensor)
-        if self.journal is not None:
-            self.journal.snapshots[copy._storage] = (tensor._storage, real_offset(tensor))
-        return copy
+        return self._snapshots.of(tensor)
 
     def perform(self, effect: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
         values, number = effect(*args), self.effects
@@ -306,6 +305,11 @@ class Recorder(AdmittingTracer):
         version, where = storage.version, (spec, offset, self._count_runs())
         if storage.recorder is not self:
             checked, values = Checked(check.by_itself(), *where, storage), self._values(tensor)
+        elif check.is_of_a_factorization:
+            # A recipe would keep a call that goes on to its backward pass from being direct.
+            remedy = "inv_ex, solve_ex and cholesky_ex report a failure without raising"
+            self._split("a factorization must be checked for failure", remedy, stores_all=True)
+            raise StartAgain
         elif version is None or version.step.weight > admission.CHEAP_TO_PEEK:
             remedy = "compute the operand before the call, or with arange or argmax"
             self._split("an index or a divisor must be checked, and is costly to compute", remedy)
@@ -394,13 +398,13 @@ class Recorder(AdmittingTracer):
             self.forbidden_break = GraphBreakError(f"{found} (fullgraph=True forbids breaks)")
             raise self.forbidden_break
 
-    def _split(self, reason: str, remedy: str = OTHERWISE) -> None:
+    def _split(self, reason: str, remedy: str = OTHERWISE, stores_all: bool = False) -> None:
         """End a graph for a reason of our own, which `fullgraph` does not hold against the user."""
         if self.observer is not None and self.step.depth:
             self.observer.splits.append(Split(Reason(reason, remedy), user_line()))
-        self.run()
+        self.run(stores_all)
 
-    def run(self) -> None:
+    def run(self, stores_all: bool = False) -> None:
         """Compute every pending storage that the program still has, and start a new trace."""
         with self._lock:
             self._recalled, self.is_idle = None, self.is_idle and not self.step.depth
@@ -410,7 +414,7 @@ class Recorder(AdmittingTracer):
                 if (storage := reference()) is not None and storage.recorder is self:
                     # Beside the tape's references, there is the variable.
                     is_only_saved = has_only_holders(reference, storage.saves + 1)
-                    (saved if is_only_saved else outputs).append(storage)
+                    (saved if is_only_saved and not stores_all else outputs).append(storage)
             written: list[Input] = []
             for given in self.inputs.values():
                 if given.storage.recorder is self:

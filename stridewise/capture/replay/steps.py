@@ -146,7 +146,9 @@ class Step:
         return [each.version for each in self.operands if isinstance(each, Use) and each.version]
 
     def count_numbers(self) -> int:
-        return len(self.operands) - [*map(type, self.operands)].count(Use)
+        """A complex one is two: its parts."""
+        operands = self.operands
+        return len(operands) - [*map(type, operands)].count(Use) + operands.count(complex)
 
 
 def steps_behind(versions: Iterable[Version]) -> list[Step]:

@@ -10,13 +10,13 @@ from stridewise.eager.ops.algebra.matrices import LARGEST_SMALL
 from stridewise.ir.graph import EagerKernel
 
 TRANSFORMS = "fourier_lines"
-ALGEBRA = ("solve", "solve_triangular", "cholesky", "cholesky_solve", "det", "slogdet")
+ALGEBRA = ("solve", "solve_triangular", "cholesky", "cholesky_solve", "det", "slogdet", "adjugate")
 FEW_MATRICES = 4  # So few leave most lanes idle, which pays only while the work is slight.
 SLIGHT_WORK = 1 << 15
 
 
 def is_batched(kernel: EagerKernel) -> bool:
-    if kernel.name not in ALGEBRA:
+    if kernel.primitive.name not in ALGEBRA:
         return kernel.name == TRANSFORMS
     size, solution = matrix_size(kernel), kernel.results[0]
     if not (size <= LARGEST_SMALL and size and solution.numel):
@@ -33,6 +33,7 @@ def matrix_size(kernel: EagerKernel) -> int:
 
 
 def fixed_in_code(kernel: EagerKernel) -> tuple[object, ...]:
-    """All of its attributes but a result's shape, and the size of its matrices."""
+    """Its name, the size of its matrices, and all its attributes but a result's shape."""
     attrs = [each for each in kernel.attrs.items() if each[0] != "shape"]
-    return (*attrs, operator.index(matrix_size(kernel))) if kernel.name in ALGEBRA else (*attrs,)
+    size = None if kernel.name == TRANSFORMS else operator.index(matrix_size(kernel))
+    return kernel.name, size, *attrs
