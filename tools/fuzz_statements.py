@@ -292,9 +292,55 @@ def smooth_control(scope):
     )
 
 
+def exact_ordering(scope):
+    return scope.pick(
+        "{x}.clamp(-9, 9).cumsum({d}) % 7",
+        "{x}.sign().flatten().cumsum(0).view({x}.shape) % 7",
+        "{x}.sign().cumprod({d})",
+        "{x}.cummax({d}).values",
+        "{x}.cummin({d}).indices % 7",
+        "{x}.argsort({d}, {keep}) % 7",
+        "{x}.flatten().sort(0, {keep}).values",
+        "{x}.topk(abs({n}), {d}, {keep}).indices % 7",
+        "{x}.kthvalue(abs({n}), {d}, {keep}).indices % 7",
+        "{x}.median({d}, {keep}).indices % 7",
+        "{x}.median()",
+        "{x}.mode({d}).values",
+        "torch.searchsorted({x}.sort().values, {y}, right={keep}) % 7",
+        "torch.bucketize({x}, {y}.flatten().sort().values, right={keep}) % 7",
+        "torch.isin({x}, {y}[{key}])",
+    )
+
+
+def exact_counting(scope):
+    return scope.pick(
+        "{x}.scatter_reduce({d}, {y}.abs().long() % {x}.shape[{d}], {z}, 'amax')",
+        "{x}.scatter_reduce({d}, {y}.argsort({d}) // 2, {z}, 'amin', include_self={keep})",
+        "{x}.index_reduce({d}, torch.arange({x}.shape[{d}]) // 3, {y}.sign(), 'prod')",
+        "{x}.scatter({d}, {y}.argsort({d}), {z})",
+        "{x}.new_zeros(3, *{x}.shape[1:]).index_add(0, torch.arange(len({x})) % 3, {x}.sign()) % 7",
+        "({x}.flatten().long() % 9).bincount(minlength=k * 4) % 7",
+        "{x}.float().histc(5, -3, k) % 7",
+        "{x}[{y} > 0]",
+        "({x} > {y}).nonzero() % 7",
+        "{x}.nonzero_static(size=5) % 7",
+        "{x}.unique(return_inverse=True)[{keep}]",
+        "{x}.unique_consecutive(return_counts=True, dim={d})[{keep}] % 7",
+        "{x}.repeat_interleave({y}.flatten().long() % 3)",
+    )
+
+
+def smooth_scan(scope):
+    return scope.pick(
+        "{x}.cumsum({d}).sin()",
+        "{x}.cos().cumprod({d})",
+        "{x}.logcumsumexp({d})",
+    )
+
+
 EXACT = (
     [view] * 3 + [exact_arithmetic] * 4 + [rearrangement, write, exact_reduction] * 2 + [control]
 )
 SMOOTH = [smooth_arithmetic] * 4 + [view, smooth_reduction, rearrangement, smooth_write] * 2
-EXACT += [exact_complex, masked_index]
-SMOOTH += [smooth_control, smooth_complex, smooth_algebra]
+EXACT += [exact_complex, masked_index, exact_ordering, exact_counting]
+SMOOTH += [smooth_control, smooth_complex, smooth_algebra, smooth_scan]
