@@ -265,11 +265,9 @@ class ShadowRecorder(Recorder):
         return target
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
-        assert self.journal is not None
         key = self._root, tensor._storage, tensor._spec, tensor._offset
         if key not in self._copies:
-            self._copies[key] = copy = wrap(Storage(None, 0, tensor.device), tensor._spec)
-            self.journal.snapshots[copy._storage] = (tensor._storage, tensor._offset)
+            self._copies[key] = wrap(Storage(None, 0, tensor.device), tensor._spec)
         return self._copies[key]
 
 

@@ -171,7 +171,7 @@ class Tracer:
         if version is None or version.spec.dtype is not tensor.dtype:
             return UNKNOWN
         use = Use(version, tensor._spec, tensor._offset)
-        return Ranges(self.numbers, self.sources, self.followed).of(use, DEEPEST)
+        return Ranges(self.numbers, self.sources, self.followed, {}).of(use, DEEPEST)
 
     def uses(self, storage: Storage) -> bool:
         return storage.recorder is self or storage in self.inputs

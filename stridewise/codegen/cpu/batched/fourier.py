@@ -52,7 +52,8 @@ class Transforms(Frame):
         super().__init__(target, call.buffers, call.symbols, call.operands[0].dtype)
         self.call, attrs = call, call.kernel.attrs
         self.batch, _, self.lines = call.operands[0].shape
-        self.length, self.sign, self.scale = attrs["length"], attrs["sign"], attrs["scale"]
+        self.length: int = attrs["length"]
+        self.sign, self.scale = attrs["sign"], attrs["scale"]
         self.whole = attrs["whole"]  # The length of the transform that this is the first half of.
         self.points = self.scratch(2 * self.length, self.lanes)
         roots = np.exp(self.sign * 2j * np.pi * np.arange(self.length) / self.length).view(float)
