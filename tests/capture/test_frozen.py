@@ -437,3 +437,10 @@ def test_a_call_that_changes_a_weight_before_it_is_narrowed(narrow):
     compiled, twin = torch.compile(function), copy.deepcopy(narrow)
     for step in torch.tensor([0, 0, 0, 0, 1e-3, 1e-3]):
         assert_same(compiled(narrow, ROW, step), function(twin, ROW, step))
+
+
+@pytest.mark.parametrize("depth", [24, 700])
+def test_every_count_of_rows_meets_packed_weights(depth):
+    compiled = torch.compile(layer := nn.Linear(depth, 100))
+    for rows in range(2, 27):
+        assert_same(compiled(x := noise(rows, depth, seed=rows)), layer(x))

@@ -9,13 +9,13 @@ for each block of the depth:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products import tiles
-from stridewise.codegen.cpu.products.factors import Block, Left, Right
+from stridewise.codegen.cpu.products.factors import Block, Left, Right, Rows
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.panels import Panels
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, Style
@@ -69,12 +69,21 @@ class ProductEmitter(Frame):
             right.prepare(block)
             for row, rows in left.tiles(block):
                 own = sums if self.is_one_block else sums.from_(row, 0)
-                with function.loop(0, right.count, width) as column:
-                    for tile in right.products(rows, column, row // height, block):
-                        self._add_tile(own.from_(0, column), tile, block)
+                for fitted in self._fitted(rows, left.count - row):
+                    with function.loop(0, right.count, width) as column:
+                        for tile in right.products(fitted, column, row // height, block):
+                            self._add_tile(own.from_(0, column), tile, block)
                 with function.when(following >= self.depth):
                     count = (left.count - row).at_most(height)
                     self.epilogue(own, left.first + row, count, right.first, right.count)
+
+    def _fitted(self, rows: Rows, count: Value) -> Iterator[Rows]:
+        """Yields in a branch for each height that a tile may have, with `count` rows left."""
+        if not self.schedule.has_short_tiles:
+            yield rows
+            return
+        for is_tall in self.function.either(count > rows.height // 2):
+            yield rows if is_tall else rows._replace(height=rows.height // 2)
 
     def _add_tile(self, sums: Matrix, tile: list[list[Value]], block: Block) -> None:
         """Each block is summed from zero, which keeps the error of a long sum small."""

@@ -32,6 +32,7 @@ class Rows(NamedTuple):
 
     address: Callable[[int, Value], Value]  # From a row of the tile, and a depth in the block.
     load: Callable[[Value], Value]
+    height: int
 
     def scalar(self, row: int, k: Value) -> Value:
         return self.load(self.address(row, k))
@@ -140,7 +141,7 @@ class Left(Reader):
         within = self.steps_in(block)
         with self.function.loop(0, self.count, self.tile) as row:
             lines = self.lines_of_tile(row)
-            yield row, Rows(lambda at, k: within(lines[at], k), self.scalar)
+            yield row, Rows(lambda at, k: within(lines[at], k), self.scalar, self.tile)
 
     def _packed(self, block: Block) -> Iterator[tuple[Value, Rows]]:
         group = rounded_up(PACKED_ROWS, self.tile)
@@ -152,7 +153,7 @@ class Left(Reader):
                 part = packed.from_(0, row)
                 yield (
                     first + row,
-                    Rows(lambda at, k: part.at(k, at), lambda x: x.load(part.element)),
+                    Rows(lambda at, k: part.at(k, at), lambda x: x.load(part.element), self.tile),
                 )
 
 
@@ -174,7 +175,7 @@ class Right(Reader):
 
         `share` counts the tiles that use these columns.
         """
-        shape = self.schedule.tile[0], self.tile // self.frame.lanes
+        shape = rows.height, self.tile // self.frame.lanes
         for vectors in self._vectors(column, share, block):
             yield tiles.outer_products(self.frame.zero, shape, block.length, rows.scalar, vectors)
 

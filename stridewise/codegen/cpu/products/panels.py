@@ -84,7 +84,7 @@ class Panels(Right):
             return read
 
         self._words = reader(frame.pointers[self.factor.buffer], word, self.per_word)
-        sums = Sums([[frame.zero] * (self.tile // frame.lanes)] * schedule.tile[0])
+        sums = Sums([[frame.zero] * (self.tile // frame.lanes)] * rows.height)
         if not self.group:
             self._add_floats(sums, rows, block)
         else:

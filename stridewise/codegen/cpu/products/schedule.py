@@ -30,6 +30,7 @@ CACHED_BYTES = 5 << 16  # For a task's sums, and again for its panels: both fit 
 NEAR_BYTES = 1024  # Rows this close together are as good as packed.
 FAR_BYTES = 8192  # Rows this far apart crowd one another out of the caches.
 FEW_ROWS = 16  # They use each element of the right factor too seldom for packing to pay.
+SHORT = 128  # Rows of a product, as for the tokens of a sentence.
 STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
 LONGEST_STREAMED = 1 << 15  # Such short blocks are added one by one, and their error grows.
 PACKING = 8  # Cycles for each vector.
@@ -126,6 +127,12 @@ class ProductSchedule:
         """Whether the right factor is too large to be in a core's own caches."""
         size = hint(self.sizes[1] * self.sizes[2]) * self.right_itemsize
         return self.style is Style.PANELS or size > CACHED_BYTES
+
+    @property
+    def has_short_tiles(self) -> bool:
+        """Whether the last tile may be half as tall. Among few rows, its waste would show."""
+        rows, is_plain = self.sizes[0], self.right.packing.get("group") == 0
+        return is_plain and self.tile[0] >= 6 and not isinstance(rows, int) and hint(rows) <= SHORT
 
     @property
     def right_itemsize(self) -> float:

@@ -20,6 +20,7 @@ from stridewise.eager.ops.shared.promotion import dtype_of, widened
 from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
 from stridewise.eager.ops.shared.validation import require_real
 from stridewise.eager.ops.sorting.ordering import stable_order
+from stridewise.eager.runtime.memory import is_on_gpu
 
 PIVOTS = 16  # Comparing with so many costs a few gathers.
 MOST_COLUMNS = 16  # Of slices that compiled code sorts, which takes a sort for each.
@@ -134,11 +135,25 @@ def _isin_decomposition(x: Tensor, members: Tensor, invert: bool) -> Tensor:
     return ~is_member if invert else is_member
 
 
+FEW_MEMBERS = 8
+
+
+def _isin_kernel(xp: Any, x: Any, members: Any, invert: bool) -> Any:
+    """For a few members, such as the tokens that end a text, NumPy's table costs ten times more."""
+    if is_on_gpu(x) or not 0 < members.size <= FEW_MEMBERS:
+        return xp.isin(x, members, invert=invert)
+    first, *others = members.ravel()
+    found = x == first
+    for member in others:
+        found |= x == member
+    return ~found if invert else found
+
+
 ISIN = Primitive(
     "isin",
     "x, members",
     rule=lambda x, members, invert: x.new(dtype=dtypes.bool_),
-    kernel=lambda xp, x, members, invert: xp.isin(x, members, invert=invert),
+    kernel=_isin_kernel,
     decomposition=_isin_decomposition,
     batching="membership",
 )
