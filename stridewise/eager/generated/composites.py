@@ -35,7 +35,7 @@ OPERATORS = frozenset({
     )),
     "batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
     "alpha_dropout", "dropout",
-    "celu", "elu", "glu", "hardshrink", "hardsigmoid", "hardswish", "log_softmax", "logsigmoid",
+    "celu", "elu", "glu", "hardshrink", "hardsigmoid", "log_softmax", "logsigmoid",
     "mish", "prelu", "selu", "softmax", "softplus", "softshrink", "softsign", "tanhshrink",
     "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "l1_loss", "mse_loss",
     "smooth_l1_loss",

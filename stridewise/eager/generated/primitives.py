@@ -28,10 +28,10 @@ STREAMS = frozenset({
     "abs", "add", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cat", "copy", "div",
     "eq", "ge", "gt", "le", "lt", "maximum", "minimum", "mul", "ne", "neg", "sqrt", "sub", "write",
 })  # fmt: skip
-# Their kernels do next to nothing, or far less than their decompositions.
+# Their kernels only move whole runs of memory, or do far less than their decompositions.
 LEFT_TO_NUMPY = frozenset({
-    "collect", "empty", "eye", "full", "iota", "located_amax", "located_amin", "pick_class",
-    "within",
+    "collect", "constant_pad", "empty", "eye", "full", "iota", "located_amax", "located_amin",
+    "pick_class", "roll", "within",
 })  # fmt: skip
 
 

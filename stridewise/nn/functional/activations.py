@@ -11,6 +11,7 @@ from stridewise.eager.hints import Any, Callable, DType, Generator, Tensor
 from stridewise.eager.ops.creation.random import unit_uniform
 from stridewise.eager.ops.neural.activations import (
     GELU,
+    HARDSWISH,
     HARDTANH,
     LEAKY_RELU,
     SILU,
@@ -187,7 +188,8 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 @namespaced
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return apply_in_float("hardswish", lambda x: x * (HARDTANH(x, -3, 3) + 3) / 6, input, inplace)
+    require_floating("hardswish", input)
+    return apply(HARDSWISH, input, inplace)
 
 
 @namespaced

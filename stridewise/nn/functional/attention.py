@@ -9,6 +9,7 @@ from stridewise.eager.capturing.effects import Setting
 from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core import dtypes, layout
 from stridewise.eager.core.declare import namespaced
+from stridewise.eager.generated.composites import fused
 from stridewise.eager.hints import MemoryFormat, Sequence, Tensor
 from stridewise.eager.ops.copying.copies import COPY
 from stridewise.eager.ops.neural.attention import ATTENTION, LEAST_QUERIES, WIDEST_HEAD, future
@@ -110,6 +111,7 @@ def _suits_blocks(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> b
     return max(key.shape[-1], value.shape[-1]) <= WIDEST_HEAD
 
 
+@fused
 def _in_blocks(
     query: Tensor,
     key: Tensor,
@@ -140,6 +142,7 @@ def _in_blocks(
     return result.clone() if protects else result
 
 
+@fused
 def _with_whole_scores(
     query: Tensor,
     key: Tensor,

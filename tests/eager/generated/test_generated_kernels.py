@@ -99,6 +99,8 @@ MATRICES = {
     "exp": lambda x: x.exp(),
     "gelu": F.gelu,
     "elu": F.elu,
+    "hardswish": F.hardswish,
+    "one query": lambda x: F.scaled_dot_product_attention(x[None, :1] / 9, x[None], x[None]),
     "glu": lambda x: F.glu(x[:, 1:]),
     "leaky_relu": lambda x: F.leaky_relu(x, 0.3),
     "sum": lambda x: x.sum(0),
@@ -116,9 +118,15 @@ MATRICES = {
     "index": lambda x: x[ROW_INDEX],
     "index_add": lambda x: x.index_add(0, ROW_INDEX, x),
     "cat": lambda x: torch.cat([x, x[:, :40]], 1),
-    "roll": lambda x: x.roll((3, -50), (0, 1)),
+    "flip": lambda x: x.flip(0) - x.flip(1),
     "complex": lambda x: (torch.complex(x, x.flip(0)).exp() * x * 2j).imag,
     "inverse": lambda x: torch.linalg.inv(x[:, :363].reshape(-1, 3, 3) / 9 + torch.eye(3)),
+    "cumsum": lambda x: x.cumsum(0),
+    "cummax": lambda x: x.cummax(1).values,
+    "sort": lambda x: x.sort(1).values,
+    "topk": lambda x: x.topk(5, 0).values,
+    "searchsorted": lambda x: x * torch.searchsorted(torch.linspace(-3, 3, 99), x.contiguous()),
+    "scatter_reduce": lambda x: x.scatter_reduce(0, ROW_INDEX[:, None].expand_as(x), x * 2, "amax"),
     "tril": lambda x: x.tril(2),
 }
 
@@ -222,7 +230,18 @@ def test_nearby_sizes_share_code():
 
 RESIZED = {
     name: MATRICES[name]
-    for name in ("glu", "std", "softmax", "rms_norm", "dropout", "linear", "cat", "roll", "tril")
+    for name in (
+        "glu",
+        "std",
+        "softmax",
+        "rms_norm",
+        "dropout",
+        "linear",
+        "cat",
+        "flip",
+        "sort",
+        "tril",
+    )
 } | {
     "index": lambda x: x[ROW_INDEX[: len(x) // 2]],
     "columns": lambda x: F.layer_norm(x.t(), x.shape[:1]),

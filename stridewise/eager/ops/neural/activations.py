@@ -65,6 +65,11 @@ def _silu_derivative(grad: Tensor, x: Tensor) -> Tensor:
     return grad * (gate * (1 + x * (1 - gate))).conj()
 
 
+def _hardswish_derivative(grad: Tensor, x: Tensor) -> Tensor:
+    x = upcast(x)
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
+
+
 def _softplus_kernel(xp: Any, x: Any) -> Any:
     result = xp.asarray(xp.abs(x))
     for step in (xp.negative, xp.exp, xp.log1p):
@@ -124,4 +129,12 @@ HARDTANH = Elementwise(
     accepts=REAL_NUMERIC,
     decomposition=lambda x, low, high: x.maximum(low).minimum(high),
     derivatives={"x": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad)},
+)
+HARDSWISH = Elementwise(
+    "hardswish",
+    "x",
+    kernel=lambda xp, x: x * (xp.clip(x, -3, 3) + 3) / 6,
+    accepts=FLOATING,
+    decomposition=lambda x: x * (HARDTANH(x, -3, 3) + 3) / 6,
+    derivatives={"x": _hardswish_derivative},
 )
