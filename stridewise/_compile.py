@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
 from stridewise.eager import upcalls
+from stridewise.eager.generated.table import use_generated_kernels
 from stridewise.nn.modules.module import Module
 
 if TYPE_CHECKING:
@@ -101,8 +103,14 @@ def stats(compiled: Callable[..., Any]) -> Stats:
 
 
 def _generate(operation: Operation) -> Kernel | None:
-    from stridewise.capture.operations.generating import generate
-
+    try:
+        from stridewise.capture.operations.generating import generate
+    except (ImportError, OSError) as error:  # Eager mode works without the compiler.
+        use_generated_kernels(False)
+        warnings.warn(
+            f"eager mode keeps to NumPy: the compiler did not load ({error})", stacklevel=1
+        )
+        return None
     return generate(operation)
 
 

@@ -8,7 +8,7 @@ saves time: the code is what tracing would have led to.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.direct.script import MISS, Script, listed
@@ -30,7 +30,7 @@ class Pattern:
         map_arguments(lambda leaf: specs.extend(_specs_in(leaf)), self._arguments)
         self.dimensions = {size for spec in specs for size in spec.shape}
         self._tokens: dict[int, Any] = {}
-        self.key: Hashable = operation.function, dtypes._default, self._keyed(self._arguments)
+        self.key = operation.function, dtypes._default, self._keyed(self._arguments)
         self.sizes = list(self._tokens)
 
     def with_symbols(self, assumptions: Assumptions) -> Operation:
@@ -51,7 +51,7 @@ class Pattern:
         args, kwargs = map_arguments(replaced, self._arguments)
         return dataclasses.replace(self._operation, args=args, kwargs=kwargs)
 
-    def _keyed(self, value: Any) -> Hashable:
+    def _keyed(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind is Slot:
             return kind, self._keyed(value.spec)

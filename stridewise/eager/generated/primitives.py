@@ -95,10 +95,10 @@ def is_large(primitive: Primitive, specs: Sequence[OperandSpec], result: Any) ->
 def _elements(name: str, tensors: Sequence[Spec], result: Spec) -> int:
     if name == "index":
         return result.numel
-    if name == "index_put":
+    if name in ("index_put", "index_reduce", "searchsorted"):  # They visit little of the first.
         return tensors[1].numel
     largest = max(each.numel for each in tensors)
-    if name not in CALLS:
+    if name not in CALLS or name == "ranked":
         return largest
     work = CALLS[name](tensors, result) if tensors[0].dtype.is_floating_point else 0
     return work and max(work, largest)

@@ -83,6 +83,7 @@ ANY_DTYPE = {
     "convert": lambda x, y: x.t().contiguous().double(),
     "join": lambda x, y: torch.stack([x, y], -1),
     "extremes": lambda x, y: tuple(x.max(0)),
+    "order": lambda x, y: (x.argsort(1), y.argsort(0, descending=True)),
     "in place": lambda x, y: x.clone().mul_(y).copy_(y[:, :1]),
 }
 
@@ -380,6 +381,13 @@ def test_a_failure_of_the_compiler_leaves_numpy(monkeypatch):
     monkeypatch.setattr(generating, "_shortcuts", {})
     monkeypatch.setattr(generating, "code_for", lambda graph: 1 / 0)
     with pytest.warns(CompilerWarning, match="ZeroDivisionError"):
+        compare(torch.sigmoid, normal(), exact=True)
+
+
+def test_a_compiler_that_does_not_load_leaves_numpy(monkeypatch):
+    monkeypatch.setattr(table, "_kernels", {})
+    monkeypatch.setitem(sys.modules, generating.__name__, None)
+    with pytest.warns(UserWarning, match="keeps to NumPy"):
         compare(torch.sigmoid, normal(), exact=True)
 
 
