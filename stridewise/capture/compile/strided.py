@@ -81,6 +81,8 @@ def planes_of(node: Node) -> list[Node] | None:
 
 def split(graph: Graph, pairs: Node) -> list[Node]:
     """The two planes of any node whose last dimension has a size of 2."""
+    if not pairs.numel:
+        return [graph.constant(None, pairs.shape[:-1], pairs.dtype)] * 2
     source, strides, offset = pairs, pairs.strides, 0
     if pairs.operation.is_view:
         source, strides, offset = pairs.inputs[0], pairs.attrs["strides"], pairs.attrs["offset"]
