@@ -31,6 +31,7 @@ from stridewise import (
     profiler as profiler,
     random as random,
     serialization as serialization,
+    sparse as sparse,
     special as special,
     storage as storage,
     testing as testing,
@@ -115,6 +116,8 @@ has_mkl = has_openmp = False
 
 newaxis = None
 strided = layout.strided
+sparse_coo, sparse_csr, sparse_csc = layout.sparse_coo, layout.sparse_csr, layout.sparse_csc
+sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format
 channels_last = memory_format.channels_last

@@ -21,6 +21,8 @@ from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.ops.python.placement import TypedStorage
 from stridewise.eager.ops.quantized.grids import QScheme
 from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
+from stridewise.eager.ops.sparse import constructors as sparse
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Parameter
@@ -51,6 +53,14 @@ def rebuild_quantized(
     levels: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None
 ) -> Tensor:
     return assemble(levels, scale, zero_point, axis)
+
+
+def rebuild_sparse(
+    is_parameter: bool, layout: str, shape: Sequence[int], is_coalesced: bool, *parts: Tensor
+) -> Tensor:
+    """The parts are the indices and then the values."""
+    tensor = sparse.assemble(Layout[layout], shape, is_coalesced, *parts)
+    return Parameter(tensor, tensor.requires_grad) if is_parameter else tensor
 
 
 def rebuild_storage(contents: bytes | int, device: str) -> Storage:
@@ -117,6 +127,11 @@ def _reduce_quantized(tensor: QuantizedTensor, protocol: int) -> Reduced:
     return rebuild_quantized, (tensor._levels, *tensor._grid), vars(tensor) or None
 
 
+def _reduce_sparse(tensor: SparseTensor, protocol: int) -> Reduced:
+    layout, *rest = sparse.disassemble(tensor)
+    return rebuild_sparse, (isinstance(tensor, Parameter), layout.name, *rest), vars(tensor) or None
+
+
 def _state_of(tensor: Tensor) -> Any:
     """What users and subclasses have added, in the form that `pickle` restores by default."""
     attributes, slots = cast(Any, object.__getstate__(tensor))
@@ -130,7 +145,9 @@ def _copy_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
             "Only Tensors created explicitly by the user (graph leaves) support the deepcopy "
             "protocol; use .detach() or .clone()"
         )
-    twin: Tensor = copy._reconstruct(tensor, memo, *_reduce_tensor(tensor, 4))  # type: ignore[attr-defined]
+    is_sparse = isinstance(tensor, SparseTensor)
+    reduced = _reduce_sparse(cast(Any, tensor), 4) if is_sparse else _reduce_tensor(tensor, 4)
+    twin: Tensor = copy._reconstruct(tensor, memo, *reduced)  # type: ignore[attr-defined]
     if not isinstance(tensor, Parameter):  # A copy of a model starts without gradients.
         twin.grad = copy.deepcopy(tensor.grad, memo)
     return twin
@@ -144,6 +161,7 @@ for _owner, _name, _method in (
     (Tensor, "__reduce_ex__", _reduce_tensor),
     (Tensor, "__getstate__", _state_of),
     (Tensor, "__deepcopy__", _copy_tensor),
+    (SparseTensor, "__reduce_ex__", _reduce_sparse),
     (QuantizedTensor, "__reduce_ex__", _reduce_quantized),
     (QuantizedTensor, "__deepcopy__", None),  # So `copy` goes by way of the parts.
 ):

@@ -11,6 +11,8 @@ from stridewise.eager.core import dtypes, overrides
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.creation.interchange import tensor
+from stridewise.eager.ops.sparse.elementwise import aligned
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 
 __all__ = ["assert_close"]
 
@@ -52,11 +54,16 @@ def assert_close(
         numbers = isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS)
         if not (numbers or _are_related(left, right, allow_subclasses)):
             raise TypeError(f"cannot compare {type(left).__name__} with {type(right).__name__}")
+        problem = None
+        if isinstance(left, SparseTensor) or isinstance(right, SparseTensor):
+            left, right, problem = _without_layouts(left, right, check_layout)
         with overrides.suspended():
             left, right = _as_tensor(left), _as_tensor(right)
-            problem = _metadata_problem(
-                left, right, check_device, check_dtype, check_stride
-            ) or _value_problem(left, right, tolerance, equal_nan)
+            problem = (
+                problem
+                or _metadata_problem(left, right, check_device, check_dtype, check_stride)
+                or _value_problem(left, right, tolerance, equal_nan)
+            )
         if problem:
             problem += f"\n\nThe failure occurred for item {path}" if path else ""
             raise AssertionError(msg(problem) if callable(msg) else msg or problem)
@@ -87,6 +94,16 @@ def _are_related(left: Any, right: Any, allow_subclasses: bool) -> bool:
     if allow_subclasses:
         return isinstance(left, type(right)) or isinstance(right, type(left))
     return type(left) is type(right)
+
+
+def _without_layouts(actual: Any, expected: Any, check_layout: bool) -> tuple[Any, Any, Any]:
+    """Dense tensors that are as close as the two are, and what is wrong already."""
+    for name in ("shape", "layout") if check_layout else ("shape",):
+        if (got := getattr(actual, name)) != (wanted := getattr(expected, name)):
+            return 0, 0, f"The values for attribute '{name}' do not match: {got} != {wanted}."
+    if isinstance(actual, SparseTensor) and isinstance(expected, SparseTensor):
+        return *aligned(actual, expected), None
+    return actual.to_dense(), expected.to_dense(), None
 
 
 def _as_tensor(value: Any) -> Tensor:

@@ -28,6 +28,8 @@ OUR_OWN = {
     "stridewise.quantization.QuantizedLinear",
     "stridewise.quantization.QuantizedWeight",
     "stridewise.quantization.quantize_",
+    "stridewise.sparse.from_scipy",
+    "stridewise.sparse.to_scipy",
     "stridewise.stats",
 }
 

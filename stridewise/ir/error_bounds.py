@@ -57,6 +57,8 @@ class Estimator:
                 return self._scan(node, inputs)
             if operation.kind is Kind.PRODUCT:
                 return self.product(node, *inputs)
+            if operation.kind is Kind.SEGMENTED:
+                return self._segmented(node, inputs[:-1], inputs[-1])
             if (count := operation.indices_from) is not None:
                 return self._indexed(node, inputs[:count], inputs[count:])
             value = self._interpreter.run(node, [each.value for each in inputs])
@@ -153,6 +155,29 @@ class Estimator:
         error = 2 * limits.eps + steps * dtypes.finfo(dtypes.float64).eps  # It runs in float64.
         bound = np.where(most > limits.max, UNKNOWN, most - size + error * (most + limits.tiny))
         return _estimate(exact.astype(node.dtype.numpy), bound)
+
+    def _segmented(self, node: Node, factors: list[Estimate], starts: Estimate) -> Estimate:
+        def combined(arrays: list[Array], op: str = node.op) -> Array:
+            return self._in_float64(dataclasses.replace(node, op=op), [*arrays, starts.value])
+
+        if starts.bound.any():
+            return self.unknown(node)
+        if node.operation.of_segments != "sum" or not node.dtype.is_floating_point:
+            value = self._interpreter.run(node, [each.value for each in (*factors, starts)])
+            slack = sum(each.bound for each in factors) + np.zeros(factors[-1].value.shape)
+            worst = np.maximum(combined([slack], "segment_amax"), 0)
+            return _estimate(value, worst.max(node.attrs["dims"], keepdims=True))
+        exact = combined([each.value.astype(np.float64) for each in factors])
+        size = combined([_magnitude(each.value) for each in factors])
+        most = combined([_magnitude(each.value) + each.bound for each in factors])
+        steps, limits = (
+            combined([np.ones(x.value.shape) for x in factors]),
+            dtypes.finfo(node.dtype),
+        )
+        bound = most - size + (steps + 1) * limits.eps * (most + limits.tiny)
+        return _estimate(
+            exact.astype(node.dtype.numpy), np.where(most > limits.max, UNKNOWN, bound)
+        )
 
     def _indexed(self, node: Node, data: list[Estimate], positions: list[Estimate]) -> Estimate:
         indices = [each.value for each in positions]

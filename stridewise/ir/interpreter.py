@@ -13,6 +13,7 @@ from stridewise.eager.core.dtypes import DType, cast_number, castable
 from stridewise.eager.core.primitive import PRIMITIVES, Primitive
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.ops.algebra import packed
+from stridewise.eager.ops.sparse import kernels as sparse
 from stridewise.eager.runtime import philox
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
@@ -136,6 +137,17 @@ class Interpreter:
     def _unpack(self, node: Node, words: Array, *more: Array) -> Array:
         scales, rows = more[0] if node.attrs["group"] else None, self._shape(node.shape)[0]
         return packed.unpack_array(np, words, scales, rows=rows, per_word=node.attrs["per_word"])
+
+    def _take(self, node: Node, source: Array, index: Array) -> Array:
+        return source.take(index, 0, mode="clip")
+
+    def _segment_sum(self, node: Node, terms: Array, starts: Array) -> Array:
+        return sparse.reduce_segments(node.operation.of_segments, terms, starts)
+
+    _segment_amax = _segment_amin = _segment_sum
+
+    def _segment_dot(self, node: Node, a: Array, b: Array, starts: Array) -> Array:
+        return sparse.dot_segments(a, b, starts, node.attrs["dims"])
 
     def _gather(self, node: Node, source: Array, *indices: Array) -> Array:
         return source[indices]

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar, NamedTuple
 
 from stridewise.eager.capturing.source import SourceLine
-from stridewise.eager.core.dtypes import DType
+from stridewise.eager.core.dtypes import DType, int32
 from stridewise.ir import symbolic
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Shape
@@ -60,6 +60,7 @@ class Expr:
     guarded    inside, outside    conditions    `inside` is evaluated only where none is negative
     unpack     its inputs' starts row, depth    its attributes; only as a factor of a `dot`
     dequantize its inputs' starts the address   the same
+    segments   see `Segments`; only as the value of a segmented stage
     add, ...   its operands
     """
 
@@ -157,6 +158,13 @@ class Lookup(Atom):
             return value.indices[0]
         return cls._interned.setdefault((value, size), cls(value, size)).index
 
+    @property
+    def narrow(self) -> Expr:
+        """The value before it was widened, if it was an int32 and the size fits in one."""
+        value = self.value
+        is_widened = value.op == "convert" and value.operands[0].dtype is int32
+        return value.operands[0] if is_widened and symbolic.greatest(self.size) < 2**31 else value
+
     def bounds(self, ranges: Ranges) -> Bounds:
         return 0, self.size - 1
 
@@ -186,6 +194,32 @@ class StageKind(enum.Enum):
     REDUCE = enum.auto()  # Those along `reduced` are combined, and the total is stored.
     SCAN = enum.auto()  # They are combined in order along `reduced`, and each total is stored.
     SCATTER = enum.auto()  # The address is data: points may collide, so their order matters.
+    SEGMENTED = enum.auto()  # As REDUCE, but each row has only some of an axis: see `Segments`.
+
+
+class Segments(NamedTuple):
+    """The value of a segmented stage. A `row` takes the `term` of each `entry` within its bounds.
+
+    With a `chunk`, a row takes the `total` of each whole chunk of entries instead. An earlier
+    stage computes those: its `own` axis counts chunks, and it skips any that lie in no one row.
+    """
+
+    term: Expr
+    first: Expr
+    last: Expr  # The entry after the row's last.
+    total: Expr | None  # That of the entry's chunk.
+    row: Axis
+    entry: Axis
+    own: Axis  # The outermost axis of the stage's buffer.
+    chunk: int
+    checks: bool  # Whether bounds and lookups that must be clamped are an error.
+
+    @property
+    def expr(self) -> Expr:
+        """As an expression, in which whatever walks or rewrites those finds all its parts."""
+        operands = tuple([each for each in self[:4] if each is not None])
+        indices = self.row.index, self.entry.index, self.own.index
+        return Expr("segments", self.term.dtype, operands, indices, (self.chunk, self.checks))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -208,7 +242,19 @@ class Stage:
     @property
     def reduction(self) -> str | None:
         """Its operation, if it reduces."""
-        return self.op if self.kind is StageKind.REDUCE else None
+        return self.op if self.kind in (StageKind.REDUCE, StageKind.SEGMENTED) else None
+
+    @property
+    def is_segmented(self) -> bool:
+        return self.kind is StageKind.SEGMENTED
+
+    @property
+    def segments(self) -> Segments:
+        term, first, last, *total = self.value.operands
+        (row,), (entry,), (own,) = map(symbolic.axes_of, self.value.indices)
+        return Segments(
+            term, first, last, next(iter(total), None), row, entry, own, *self.value.detail
+        )
 
     @property
     def scatters(self) -> bool:
@@ -256,6 +302,8 @@ class Stage:
 
     @functools.cached_property
     def points(self) -> int:
+        if self.is_segmented:  # Its rows share the entries among them.
+            return points(set(self.axes) - {self.segments.row, self.segments.own})
         return points(self.axes)
 
     @functools.cached_property

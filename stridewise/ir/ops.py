@@ -32,6 +32,7 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()  # Each combines all those along `dims`, which are kept with size 1.
     SCAN = enum.auto()  # Each combines those along `dim` up to its own position, in order.
     PRODUCT = enum.auto()  # As a sum's do, from the products of two inputs that broadcast.
+    SEGMENTED = enum.auto()  # Each row combines a run of its inputs' rows, whose bounds are data.
     DECODE = enum.auto()  # Row-major inputs hold them in a packed form, which products can read.
     OPAQUE = enum.auto()  # Only an eager kernel knows.
 
@@ -87,10 +88,12 @@ class Operation:
     is_borrowed: bool = False  # Its memory is another's, so it cannot be written or returned.
     is_in_memory: bool = False  # It cannot be inlined into its users, so it always has a buffer.
     is_in_place: bool = False  # That buffer is its first input's, which is gone afterwards.
+    looks_up: bool = False  # It reads rows of its first input at random, so that is in memory.
     is_random: bool = False
     is_in_panels: bool = False  # A decoder of a matrix that is packed for products.
     combiner: str = ""  # The instruction with which a reduction or a scan joins two values.
     reduction: str = ""  # How a scatter that accumulates combines the values for one element.
+    of_segments: str = ""  # The reduction that a segmented one applies to each segment.
     neutral: float = 0  # What changes nothing when it is joined, if the dtype reaches so far.
     accuracy: Accuracy = Accuracy.EXACT
 
@@ -134,6 +137,21 @@ def _scatter(name: str, reduction: str) -> None:
     _define(name, Kind.WRITE, 3, reduction=reduction, **indexed, **_IN_PLACE)
 
 
+def _segmented(
+    name: str, reduction: str, factors: int, takes: tuple[DType, ...], **attrs: Attribute
+) -> None:
+    parts: dict[str, Any] = {"attrs": {"dims": Attribute.DIMS, **attrs}, "indices_from": factors}
+    _define(
+        name,
+        Kind.SEGMENTED,
+        factors + 1,
+        takes=takes,
+        of_segments=reduction,
+        is_in_memory=True,
+        **parts,
+    )
+
+
 _STRIDED = {"strides": Attribute.SIZES, "offset": Attribute.SIZE}
 _MAPPED = {"map": Attribute.MAP}
 _SCATTERED = {**_MAPPED, "viewed": Attribute.SIZES, "accumulate": Attribute.FLAG}
@@ -156,6 +174,8 @@ _define("view", Kind.READ, 1, attrs=_MAPPED, **_VIEW)
 # `gather x, i...` is `x[i...]`.
 _define("gather", Kind.READ, 2, is_variadic=True, indices_from=1, cost=1)
 
+# `take x, i` is a gather for sparse tensors. No one has to check its index, which is clamped.
+_define("take", Kind.READ, 2, indices_from=1, cost=1, looks_up=True)
 # `write x, v` is `x` with a view of it replaced by `v`. It becomes an `update`, with an index map,
 # and that may become a `store`.
 _define("write", Kind.WRITE, 2, attrs=_STRIDED)
@@ -181,6 +201,13 @@ _scan("cummin", "minimum", math.inf)
 # `recurrence a, b` is `s[0] = b[0]`, and then `s[i] = a[i] * s[i - 1] + b[i]`.
 _define("recurrence", Kind.SCAN, 2, takes=FLOATS, combiner="add", neutral=-0.0, **_SCANS)
 
+# `segment_sum x, starts` sums `x[starts[i] : starts[i + 1]]` for each `i`, and along any `dims`.
+_segmented("segment_sum", "sum", 1, COMPUTED)
+_segmented("segment_amax", "amax", 1, COMPUTED)
+_segmented("segment_amin", "amin", 1, COMPUTED)
+# `segment_dot a, b, starts` is that of `a * b`, which broadcast: a sparse matrix product. If it
+# `checks`, its kernel raises for starts and indices that are out of bounds.
+_segmented("segment_dot", "sum", 2, INTEGERS + FLOATS, checks=Attribute.FLAG)
 # `unpack words, scales` is a matrix in panels: see `eager.ops.algebra.packed`. With a `group` of 0
 # it is not quantized. With a `tile` it is 3x3 filters, and the second input has them transformed.
 _PANELS = dict.fromkeys(("per_word", "group", "tile"), Attribute.INTEGER)

@@ -88,6 +88,8 @@ def _verify_node(node: Node) -> None:
         case Kind.SCAN:
             require(all(x.shape == node.shape for x in node.inputs), "operands differ in shape")
             require(node.attrs["dim"] in node.order, "a scan needs a dimension to run along")
+        case Kind.SEGMENTED:
+            _verify_segments(node)
         case Kind.READ:
             _verify_indexing(node, node.shape)
         case Kind.WRITE:
@@ -100,6 +102,17 @@ def _verify_reduction(node: Node) -> None:
     whole = index_maps.common_shape(node.inputs[0].shape, node.inputs[-1].shape)
     kept = tuple(1 if dim in node.attrs["dims"] else size for dim, size in enumerate(whole))
     require(node.shape == kept, "wrong shape of a reduction")
+
+
+def _verify_segments(node: Node) -> None:
+    *factors, starts = node.inputs
+    require(all(len(x.shape) == len(node.shape) for x in factors), "operands differ in rank")
+    whole = index_maps.common_shape(factors[0].shape, factors[-1].shape)
+    kept = tuple(1 if dim in node.attrs["dims"] else size for dim, size in enumerate(whole))
+    is_fit = len(starts.shape) == 1 and node.shape[1:] == kept[1:]
+    # Nothing says how symbols are related.
+    is_fit = is_fit and not (isinstance(gap := starts.shape[0] - node.shape[0], int) and gap != 1)
+    require(is_fit, "wrong shape of a segmented reduction")
 
 
 def _verify_indexing(node: Node, moved: Shape) -> None:

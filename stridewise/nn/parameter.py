@@ -11,6 +11,7 @@ from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.transforms import variable_data
 from stridewise.eager.hints import DeviceLike, DType
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 
 __all__ = [
     "Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter",
@@ -27,6 +28,9 @@ class _Registered(Tensor):
         data = functions.empty(0) if data is None else data
         if not isinstance(data, Tensor):
             raise TypeError(f"a {cls.__name__} is made from a Tensor, not {type(data).__name__}")
+        if isinstance(data, SparseTensor):
+            member: Self = _sparse_member(cls, data)
+            return member
         data = variable_data(data)
         alias = wrap(data._storage, data._spec, data._offset, data._array, cls)
         alias._writes = data._write_counter()
@@ -57,6 +61,24 @@ class Buffer(_Registered):
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self.persistent = persistent
         self.requires_grad_(data is not None and data.requires_grad)
+
+
+class _SparseParameter(SparseTensor, Parameter):
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{self.detach().requires_grad_(self.requires_grad)!r}"
+
+
+class _SparseBuffer(SparseTensor, Buffer):
+    pass
+
+
+def _sparse_member(cls: type, data: SparseTensor) -> Any:
+    kinds: dict[type, Any] = {Parameter: _SparseParameter, Buffer: _SparseBuffer}
+    if cls not in kinds:
+        raise TypeError(f"a {cls.__name__} cannot be sparse, though a Parameter or a Buffer can")
+    values = variable_data(data._entries)
+    values._storage.mark_as_weight()
+    return SparseTensor.__new__(kinds[cls], data._pattern, values)
 
 
 _CONVERSIONS = {"to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double", "empty_like"}

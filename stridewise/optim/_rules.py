@@ -21,8 +21,10 @@ from stridewise.eager.capturing import effects
 from stridewise.eager.constructors import extract_parameters
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.functions import full, maximum, view_as_real, zeros_like
 from stridewise.eager.generated.composites import Operands, may_fuse, run_fused
+from stridewise.eager.ops.sparse.gradients import touched
 from stridewise.optim.optimizer import Group, Optimizer, ParamsT, State
 
 Factors = tuple[Any, ...]
@@ -35,6 +37,9 @@ NON_NEGATIVE = (
 
 class UpdateRule(Optimizer):
     """The loop over parameters. The options `foreach`, `fused` and `capturable` are only hints."""
+
+    # What has a row for each row of a sparse gradient. None if gradients must be dense.
+    _state_by_rows: tuple[str, ...] | None = None
 
     def _set_up(self, params: ParamsT, defaults: Group) -> None:
         """The body of the constructor that `options` makes."""
@@ -65,6 +70,8 @@ class UpdateRule(Optimizer):
                 options = self._factor_options(group)
                 for param in group["params"]:
                     if (grad := param.grad) is not None:
+                        if self._state_by_rows is None and isinstance(grad, Wrapper):
+                            raise _no_sparse_gradients(type(self).__name__)
                         grad = self._descent_gradient(param, grad, group)
                         self._step_one(param, grad, group, options)
         return loss
@@ -90,6 +97,8 @@ class UpdateRule(Optimizer):
         """The gradient of what is minimized, the penalty on weights included."""
         grad = -grad if group["maximize"] else grad
         if group.get("weight_decay") and not group.get("decoupled_weight_decay"):
+            if isinstance(grad, Wrapper) and not isinstance(param, Wrapper):
+                raise _no_sparse_gradients("weight_decay")
             grad = grad + param * group["weight_decay"]
         return grad
 
@@ -98,6 +107,19 @@ class UpdateRule(Optimizer):
         if "step" not in state:
             state.update(step=0, **self._new_state(param, group))
         factors = self._next_factors(group, state, options)
+        if not isinstance(grad, Wrapper):
+            return self._update_parts(param, grad, state, group, factors)
+        # A sparse gradient costs only its rows: they are taken out, updated and put back.
+        key, values = touched(grad)
+        part, parts = param[key], {name: state[name][key] for name in self._state_by_rows or ()}
+        self._update_parts(part, values, parts, group, factors)
+        param[key] = part
+        for name, value in parts.items():
+            state[name][key] = value
+
+    def _update_parts(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, factors: Sequence[Any]
+    ) -> None:
         if param.dtype.is_complex:
             # The real and imaginary parts are optimized as separate numbers.
             param, grad = view_as_real(param), view_as_real(grad)
@@ -159,6 +181,12 @@ def options(cls: type[Rule]) -> type[Rule]:
     return cls
 
 
+def _no_sparse_gradients(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} does not support sparse gradients; SparseAdam, SGD and Adagrad do, without decay"
+    )
+
+
 def _has_plain_rate(group: Group) -> bool:
     return type(group["lr"]) is float or isinstance(group["lr"], numbers.Real)
 
@@ -213,6 +241,8 @@ class SGD(UpdateRule):
     differentiable: bool = False
     fused: bool | None = None
 
+    _state_by_rows = ()
+
     def _set_up(self, params: ParamsT, defaults: Group) -> None:
         if defaults["nesterov"] and (defaults["momentum"] <= 0 or defaults["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
@@ -222,7 +252,7 @@ class SGD(UpdateRule):
         state = self.state[param] if group["momentum"] else {}
         factors = effects.perform(_rate, group)
         is_ready = not group["momentum"] or state.get("momentum_buffer") is not None
-        may = is_ready and may_fuse(param)
+        may = is_ready and not isinstance(grad, Wrapper) and may_fuse(param)
         if not (may and self._update_fused(param, grad, state, group, factors)):
             self._update(param, grad, state, group, *factors)
 
@@ -236,6 +266,8 @@ class SGD(UpdateRule):
                 velocity = state["momentum_buffer"] = grad.clone()
             else:
                 velocity.mul_(momentum).add_(grad * (1 - dampening) if dampening else grad)
+            if velocity.is_sparse:  # Or it would keep every row of every step.
+                velocity = state["momentum_buffer"] = velocity.coalesce()
             grad = grad + velocity * momentum if group["nesterov"] else velocity
         param.sub_(grad * factors[0])
 
@@ -378,6 +410,8 @@ class Adagrad(UpdateRule):
     maximize: bool = False
     differentiable: bool = False
     fused: bool | None = None
+
+    _state_by_rows = ("sum",)
 
     def _set_up(self, params: ParamsT, defaults: Group) -> None:
         super()._set_up(params, defaults)

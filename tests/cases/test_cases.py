@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import stridewise
-from tests.cases import outer_layers, python_state
+from tests.cases import outer_layers, python_state, sparse_layouts, sparse_operators
 
 torch = pytest.importorskip("torch")
 
 CASES = {
     name.removeprefix("case_"): case
-    for module in (python_state, outer_layers)
+    for module in (python_state, outer_layers, sparse_layouts, sparse_operators)
     for name, case in vars(module).items()
     if name.startswith("case_")
 }

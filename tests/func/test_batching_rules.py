@@ -20,13 +20,14 @@ from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
 from stridewise.eager.ops.algebra import packed
 from stridewise.eager.ops.reduction.scans import CUMMAX, CUMMIN
+from stridewise.eager.ops.sparse.primitives import SEGMENT_DOT, SEGMENTS
 from stridewise.func import vmap
 from stridewise.func._levels import as_tuple
 from stridewise.testing import assert_close
 
 SAMPLES = 3
 MOST_CALLS = 6  # Of one primitive, with different specs or attributes.
-DYNAMIC = {"nonzero", "unique", "bincount", "repeated_positions"}
+DYNAMIC = {"nonzero", "unique", "bincount", "repeated_positions", "sparse_meetings"}
 # They have no tensor operand, so only a level's randomness can give them a batch.
 FACTORIES = {"empty", "full", "iota", "eye", "random_bits"}
 
@@ -143,9 +144,18 @@ def matrices():
     yield *square.detach().geqrf(), linalg.ldl_solve(*linalg.ldl_factor(a.detach()), b.detach())
 
 
+def sparse_matrices():
+    starts, columns = torch.tensor([0, 2, 2, 5]), torch.tensor([0, 2, 0, 1, 2])
+    a, terms = torch.sparse_csr_tensor(starts, columns, real(5), (3, 3)), real(5, 2).detach()
+    yield a @ real(3, 2), (a @ a).values(), torch.sparse.softmax(a.to_sparse_coo(), 1).values()
+    yield [segments(terms, starts, dims=()) for segments in SEGMENTS.values()]
+    yield (SEGMENT_DOT(terms, terms[:, :1], starts, dims=(), order=(), checks=False),)
+    yield (F.embedding(ints(4, 3), real(4, 2), sparse=True),)
+
+
 PROGRAMS = (
     views, copies, reductions, products, convolutions, attention, images, losses, indexing, spectra,
-    matrices, quantized_products,
+    matrices, quantized_products, sparse_matrices,
 )  # fmt: skip
 
 

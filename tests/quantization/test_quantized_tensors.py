@@ -9,7 +9,7 @@ import pytest
 
 import stridewise as torch
 from stridewise.eager.core.declare import FUNCTIONS
-from stridewise.eager.ops.quantized.tensor import HANDLERS
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor
 from tests.eager.scenarios import assert_as_in_pytorch, outcome
 from tests.quantized import examples, parts
 
@@ -230,7 +230,7 @@ def test_what_is_unsupported_says_so(use):
 
 def test_no_other_function_gives_a_tensor():
     _, q, *_ = examples(torch)
-    others = {each for each in FUNCTIONS.values() if each.__name__ not in HANDLERS}
+    others = {each for each in FUNCTIONS.values() if each.__name__ not in QuantizedTensor._handlers}
     results = {each.__name__: outcome(each, q) for each in others}
     assert len(results) > 400
     assert not [name for name, x in results.items() if isinstance(x, torch.Tensor) and x is not q]

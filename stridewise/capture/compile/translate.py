@@ -33,7 +33,7 @@ from stridewise.eager.core.writes import WRITE
 from stridewise.ir import index_maps
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.index_maps import Order
-from stridewise.ir.ops import OPERATIONS, SCANS, Operation
+from stridewise.ir.ops import OPERATIONS, SCANS, Kind, Operation
 from stridewise.ir.symbolic import hint
 
 NUMBER_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
@@ -170,7 +170,9 @@ class Translator:
             results = self._decomposed(primitive, operands, step.attrs)
         elif primitive.lowers_to in SCANS:
             results = [self._scan(primitive.lowers_to, specs[0], operands, step.attrs["dim"])]
-        elif (operation := OPERATIONS[primitive.lowers_to]).combiner:
+        elif (operation := OPERATIONS[primitive.lowers_to]).kind is Kind.SEGMENTED:
+            results = [self._segmented(operation.name, specs[0], operands, step.attrs)]
+        elif operation.combiner:
             results = [self._reduction(operation, operands[0], specs[0], step.attrs["dims"])]
         else:
             results = [getattr(self, f"_{operation.name}")(specs[0], *operands, **step.attrs)]
@@ -348,6 +350,18 @@ class Translator:
 
     def _dequantize(self, spec: Spec, *operands: Node, **attrs: Any) -> Node:
         return self.graph.add("dequantize", operands, spec.shape, spec.dtype, **attrs)
+
+    def _take(self, spec: Spec, source: Node, index: Node, *grouping: Node, form: object) -> Node:
+        operands = source, self._converted(index, dtypes.int64)
+        return self.graph.add("take", operands, spec.shape, spec.dtype, order_of(spec))
+
+    def _segmented(self, op: str, spec: Spec, operands: list[Node], attrs: dict[str, Any]) -> Node:
+        *factors, starts = operands
+        if not all(each.numel for each in factors):
+            return self._filled(OPERATIONS[OPERATIONS[op].of_segments].identity(spec.dtype), spec)
+        inputs = *factors, self._converted(starts, dtypes.int64)
+        own = {name: attrs[name] for name in OPERATIONS[op].attrs}
+        return self.graph.add(op, inputs, spec.shape, spec.dtype, order_of(spec), **own)
 
     def _gather(self, spec: Spec, *operands: Node, bounds: object) -> Node:
         return self.graph.add("gather", operands, spec.shape, spec.dtype, order_of(spec))

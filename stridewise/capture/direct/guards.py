@@ -355,7 +355,8 @@ class Guards:
         if None in names:
             raise NotProved("it makes an optimizer, or the like, on every call")
         expression = self.script.call(query, *names)
-        if expression not in self._queries:
+        # A cache may have dropped what it answered before, and given other tensors this time.
+        if expression not in self._queries or self.name_of(answer) is None:
             self._queries.add(expression)
             self.find(expression, answer, "the library's state")
 

@@ -21,7 +21,7 @@ from stridewise.eager.core.devices import Device
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor
-from stridewise.eager.ops.quantized.tensor import QuantizedTensor
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.ir.graph import is_same_number
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?efdFD" + np.typecodes["AllInteger"])
@@ -132,8 +132,8 @@ def is_exception(cls: type) -> bool:
 
 
 def is_tensor(cls: type) -> bool:
-    """A quantized tensor is not one here: it is an object that holds tensors, and is watched."""
-    return issubclass(cls, Tensor) and cls is not QuantizedTensor
+    """A wrapper is not one here: it is an object that holds tensors, and is watched."""
+    return issubclass(cls, Tensor) and not issubclass(cls, Wrapper)
 
 
 def is_mutable(cls: type) -> bool:

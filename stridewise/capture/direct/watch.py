@@ -23,13 +23,15 @@ from stridewise.capture.direct.instructions import RULES, Running, unknown
 from stridewise.capture.direct.outside import follow_signature
 from stridewise.capture.direct.script import NotProved
 from stridewise.capture.dynamic.history import History
-from stridewise.capture.dynamic.program import NeedsConstants, Statement
+from stridewise.capture.dynamic.program import NeedsConstants, Statement, nodes
 from stridewise.capture.dynamic.variables import Variables
+from stridewise.eager import pytree
 from stridewise.eager.capturing.effects import Access
 from stridewise.eager.capturing.source import PACKAGE, SourceLine
 from stridewise.eager.capturing.trust import Trust, call_user, internal, trust_in
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.wrappers import Wrapper
 
 MOST_INSTRUCTIONS = 1_000_000  # In one call, so that watching it takes seconds at worst.
 # What operators are written with. Any other code that they come to run is somebody's patch or hook.
@@ -134,6 +136,11 @@ class Watcher:
     def note_placement(self, tensor: Tensor) -> None:
         self.guards.tensors.guard_placement(tensor)
 
+    def is_as_found(self, tensor: Tensor) -> bool:
+        journal = getattr(local.state.recorder, "journal", None)
+        is_known = id(tensor) in self.guards.tensors.known
+        return is_known and journal is not None and not journal.has_written(tensor._storage)
+
     def refuse(self, reason: str) -> None:
         """Stop watching. The call goes on at full speed."""
         if sys.gettrace() == self._on_call:
@@ -195,7 +202,8 @@ class Watcher:
                 self._expose_closure(cpython.Slots(frame).function())
                 return None  # So it comes this way every time.
             on_line = self._look_for_hazards(code)
-            if is_direct and self._variables is not None:
+            # Given a wrapper, an operator only hands the call on to code that is watched.
+            if is_direct and self._variables is not None and not _is_given_a_wrapper(frame):
                 return self._enter_operator(frame, self._variables, on_line is not None)
             return on_line
         if is_direct or trust is Trust.BORDER or id(code) in guards.handed_over:
@@ -322,6 +330,11 @@ class Watcher:
         if event == "line" and frame.f_lineno in hazards:
             self.refuse(hazards[frame.f_lineno])
         return self._on_line
+
+
+def _is_given_a_wrapper(frame: FrameType) -> bool:
+    arguments = cpython.Slots(frame).read(0, bytecode.count_parameters(frame.f_code))
+    return any(issubclass(type(each), Wrapper) for each in pytree.flatten(arguments, nodes))
 
 
 def _release(frame: FrameType) -> None:

@@ -83,5 +83,9 @@ class Journal:
     snapshots: dict[Storage, tuple[Storage, int]] = dataclasses.field(default_factory=dict)
     rewrites_untouched: bool = False  # The graph stores elements that eager mode leaves alone.
 
+    def has_written(self, storage: Storage) -> bool:
+        targets = (x.written if isinstance(x, Run) else [x.target.storage] for x in self.runs)
+        return any(storage in each for each in targets)
+
     def note_obstacle(self, reason: str) -> None:
         self.obstacle = self.obstacle or (reason, user_line())

@@ -226,16 +226,23 @@ class Evaluator:
 
     def _atom(self, atom: Atom, every_lane: bool) -> Value:
         if isinstance(atom, Lookup):
-            value, size = self.value(atom.value), self.index(atom.size)
-            if self.scope.vector in atom.axes:  # A constant that was just stored is still a scalar.
-                value = value.splat(self.schedule.lanes)
-            return (value < 0).select(value + size, value).intrinsic("umin", size - 1)
+            return self._lookup(atom)
         if isinstance(atom, Division):
             return self._division(atom, every_lane)
         position = next(s.positions[atom] for s in reversed(self.scopes) if atom in s.positions)
         if every_lane and atom is self.scope.vector:
             return position + self.function.vector(I64, range(self.schedule.lanes))
         return position
+
+    def _lookup(self, atom: Lookup) -> Value:
+        """An index that was widened from int32 is clamped as that, and gathers twice the lanes."""
+        is_narrow = atom.narrow is not atom.value
+        value, size = self.value(atom.narrow), self.index(atom.size)
+        size = size.cast("trunc", I32) if is_narrow else size
+        if self.scope.vector in atom.axes:  # A constant that was just stored is still a scalar.
+            value = value.splat(self.schedule.lanes)
+        clamped = (value < 0).select(value + size, value).intrinsic("umin", size - 1)
+        return clamped.cast("sext", I64) if is_narrow else clamped
 
     def _division(self, atom: Division, every_lane: bool) -> Value:
         dividend, divisor = self.index(atom.dividend, every_lane), self.index(atom.divisor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import llvmlite
 import llvmlite.binding as binding
 
 from stridewise.codegen import disk_cache
+from stridewise.codegen.cpu.running import faults
 from stridewise.codegen.cpu.target import Target, host
 
 
@@ -87,6 +89,7 @@ class Library:
                 self._unused[0][0].close()  # Before its linker can go.
                 del self._unused[0]
             builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+            builder.import_symbol(faults.SYMBOL, ctypes.addressof(faults.COUNT))
             for name in exports:
                 builder.export_symbol(name)
             number = next(_library_numbers)

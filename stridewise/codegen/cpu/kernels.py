@@ -9,12 +9,11 @@ from typing import Protocol
 
 import cachetools
 
-from stridewise.codegen.cpu import batched, jit
+from stridewise.codegen.cpu import batched, jit, segmented
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.irregular import calls as irregular
 from stridewise.codegen.cpu.irregular.scatters import ScatterEmitter, schedule_scatter
 from stridewise.codegen.cpu.products import attention
-from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.chains.emitter import ChainEmitter
 from stridewise.codegen.cpu.products.chains.finding import Chain
 from stridewise.codegen.cpu.products.depthwise import (
@@ -23,6 +22,7 @@ from stridewise.codegen.cpu.products.depthwise import (
     schedule_depthwise,
 )
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
+from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.products.winograd import winograd_emitter
 from stridewise.codegen.cpu.schedule import Schedule, schedule_loops
@@ -75,6 +75,9 @@ def compile_kernel(kernel: Kernel, target: Target, aligned: Collection[Buffer]) 
     threads = planned_threads() if scatters or (kernel.product and not is_depthwise(kernel)) else 0
 
     def build() -> MachineKernel:
+        if kernel.stages[0].is_segmented:
+            rows = segmented.emitter_for(kernel, target)
+            return _compiled(rows.emit(), rows, buffers, target)
         if scatters:
             scatter = schedule_scatter(kernel, target, threads)
             return _compiled(ScatterEmitter(target, scatter).emit(), scatter, buffers, target)
@@ -138,12 +141,7 @@ def compile_call(call: Call, target: Target) -> MachineKernel:
 
 def _compiled(
     source: str,
-    code: Schedule
-    | ProductEmitter
-    | QueryBlock
-    | ChainEmitter
-    | irregular.IrregularEmitter
-    | batched.BatchedEmitter,
+    code: Schedule | Frame,
     buffers: list[Buffer],
     target: Target,
 ) -> MachineKernel:

@@ -66,7 +66,8 @@ def rebased(kernel: Kernel, movable: Collection[Buffer]) -> tuple[Kernel, dict[B
     for buffer, address in loops.accesses_of(kernel.stages):
         start = symbolic.terms_of(address).get((), 0) if buffer in movable else 0
         starts[buffer] = max(min(start, starts.get(buffer, start)), 0)
-    if not any(starts.values()) or any(any(loops.lookups_in(*s.indices)) for s in kernel.stages):
+    goes_by_data = (s.is_segmented or any(loops.lookups_in(*s.indices)) for s in kernel.stages)
+    if not any(starts.values()) or any(goes_by_data):
         return kernel, {}
 
     @functools.cache

@@ -6,6 +6,7 @@ import contextlib
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 from stridewise.eager import upcalls
 from stridewise.eager.autograd import anomaly
@@ -19,6 +20,7 @@ from stridewise.eager.capturing.interrupts import recovers
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import WRITING
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.wrappers import Wrapper, taped
 
 Tensors = Tensor | Iterable[Tensor]
 OptionalTensors = Tensor | Sequence[Tensor | None] | None
@@ -40,7 +42,7 @@ def backward(
         )
     seeds, targets = _seeds(tensors, grad_tensors), None
     if inputs is not None:
-        variables = _nonempty(inputs)
+        variables = list(map(taped, _nonempty(inputs)))
         targets = [_target(variable) for variable in variables]
         for variable in variables:
             if not variable.is_leaf:
@@ -71,7 +73,8 @@ def grad(
         return _for_each_vector(lambda seeds: grad(outputs, inputs, seeds, *options), grad_outputs)
     if materialize_grads and allow_unused is False:
         raise ValueError("Expected allow_unused to be True or not passed when materialize_grads")
-    seeds, variables = _seeds(outputs, grad_outputs), _nonempty(inputs)
+    seeds, wholes = _seeds(outputs, grad_outputs), _nonempty(inputs)
+    variables = list(map(taped, wholes))
     targets = [_target(variable) for variable in variables]
     found: dict[Edge, Tensor | None] = dict.fromkeys(targets)
     with GradMode(create_graph), Scopes() as scopes:
@@ -88,7 +91,13 @@ def grad(
                 f"The differentiated Tensor at index {position} appears to not have been used in "
                 "the graph. Set allow_unused=True if this is the desired behavior."
             )
-    return tuple([found[target] for target in targets])  # type: ignore[misc]
+    return tuple([_of_whole(whole, found[target]) for whole, target in zip(wholes, targets)])
+
+
+def _of_whole(whole: Tensor, gradient: Tensor | None) -> Any:
+    if gradient is None or not isinstance(whole, Wrapper):
+        return gradient
+    return whole._gradient_of_whole(gradient)
 
 
 def _for_each_vector(
@@ -270,7 +279,9 @@ def _finish_leaf(leaf: Leaf, total: GradientSum) -> None:
         return
     note_gradient(variable, Access.ACCUMULATE)
     with WRITING:  # Several threads may add to one `.grad`.
-        if history.grad is None:
+        if isinstance(history.grad, Wrapper):
+            history.grad = _added_to_sparse(history.grad, total.value)
+        elif history.grad is None:
             history.grad = total.writable(gradient_layout(variable._spec))
         elif is_grad_enabled() or local.state.level is not None:
             history.grad = history.grad + total.value
@@ -283,6 +294,14 @@ def _finish_leaf(leaf: Leaf, total: GradientSum) -> None:
         _run_node_hooks(notes.hooks, [], [total.value])
 
 
+def _added_to_sparse(earlier: Tensor, gradient: Tensor) -> Tensor:
+    if (watcher := local.state.watcher) is not None:
+        watcher.refuse("it adds to a sparse gradient")
+    if not isinstance(gradient, Wrapper):
+        return gradient + earlier
+    return earlier + gradient if is_grad_enabled() else earlier.add_(gradient)
+
+
 def _seeds(outputs: Tensors, gradients: OptionalTensors) -> list[Seed]:
     outputs = _listed(outputs)
     if gradients is None:
@@ -292,12 +311,15 @@ def _seeds(outputs: Tensors, gradients: OptionalTensors) -> list[Seed]:
         raise RuntimeError(f"got {len(outputs)} tensors and {len(gradients)} gradients")
     seeds = []
     for position, (output, gradient) in enumerate(zip(outputs, gradients)):
-        edge = gradient_edge(output)
+        edge = gradient_edge(taped(output))
         if edge is None:
             raise RuntimeError(
                 f"element {position} of tensors does not require grad and does not have a grad_fn"
             )
-        seeds.append((edge, _seed(output, gradient)))
+        seed = _seed(output, gradient)
+        if isinstance(output, Wrapper):
+            seed = output._gradient_of_part(seed)
+        seeds.append((edge, seed.to_dense() if isinstance(seed, Wrapper) else seed))
     return seeds
 
 

@@ -19,6 +19,7 @@ from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import TRANSFORM, local
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.wrappers import Wrapper, taped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,6 +30,7 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self._to_save: Sequence[Tensor | None] = ()
+        self._wrappings: dict[int, Callable[[Tensor], Tensor]] = {}  # Of those saved by a part.
         self._for_forward: Sequence[Tensor | None] = ()
         self._dirty: Sequence[Tensor] = ()
         self._non_differentiable: Sequence[Tensor] = ()
@@ -44,7 +46,8 @@ class FunctionCtx:
                     f"save_for_backward can only save tensors, but argument {position} is of "
                     f"type {type(tensor).__name__}"
                 )
-        self._to_save = tensors
+        self._wrappings = _wrappings_of(tensors)
+        self._to_save = tuple([taped(each) for each in tensors]) if self._wrappings else tensors
 
     def save_for_forward(self, *tensors: Tensor | None) -> None:
         """Keep tensors for `jvp`, which finds them in `saved_tensors`."""
@@ -66,7 +69,15 @@ class FunctionCtx:
     @trusted_transform
     def saved_tensors(self) -> tuple[Any, ...]:
         node = self._node()
-        return () if node is None else node.unpack_saved()
+        return () if node is None else _wrapped(node.unpack_saved(), self._wrappings)
+
+
+def _wrappings_of(values: Sequence[Any]) -> dict[int, Callable[[Tensor], Tensor]]:
+    return {at: each._wrapping() for at, each in enumerate(values) if isinstance(each, Wrapper)}
+
+
+def _wrapped(parts: Sequence[Any], wrappings: dict[int, Callable[[Tensor], Tensor]]) -> Any:
+    return tuple([wrappings[at](x) if at in wrappings else x for at, x in enumerate(parts)])
 
 
 class Function:
@@ -110,6 +121,8 @@ class Function:
         takes_context = cls.setup_context is Function.setup_context
         if kwargs or not takes_context:
             args = _positional(cls.forward, takes_context, args, kwargs)
+        if any(isinstance(arg, Wrapper) for arg in args):
+            return _apply_to_wrappers(cls, args)
         if _meets_a_transform(*[arg for arg in args if isinstance(arg, Tensor)]):
             return _apply_in_transform(cls, args)
         return run_function(cls, cls.forward, args)
@@ -128,6 +141,41 @@ def _apply_in_transform(function: type[Function], args: Sequence[Any]) -> Any:
     if (level := local.state.level) is not None:
         return level.apply_function(function, args)
     return run_function(function, function.forward, [*map(transforms.released, args)])
+
+
+@never_trusted
+def _apply_to_wrappers(function: type[Function], args: Sequence[Any]) -> Any:
+    """The tape has their parts, and the function's own code has the wrappers."""
+    given, returned = _wrappings_of(args), dict[int, Callable[[Tensor], Tensor]]()
+    shells = {at: args[at].detach() for at in given}
+    results: dict[int, Any] = {}
+
+    def forward(ctx: FunctionCtx, *parts: Any) -> Any:
+        if function.setup_context is Function.setup_context:
+            result = function.forward(ctx, *args)
+        else:
+            function.setup_context(ctx, tuple(args), result := function.forward(*args))
+        outputs = result if isinstance(result, tuple) else (result,)
+        returned.update(_wrappings_of(outputs))
+        results.update({at: outputs[at].detach() for at in returned})
+        return packed_like(result, list(map(taped, outputs)))
+
+    def backward(ctx: FunctionCtx, *gradients: Any) -> Any:
+        answers = backward_of(function)(ctx, *_converted(gradients, results, "_gradient_of_whole"))
+        answers = answers if isinstance(answers, tuple) else (answers,)
+        return _converted(answers, shells, "_gradient_of_part")
+
+    on_parts = type(function.__name__, (Function,), {"backward": staticmethod(backward)})
+    result = run_function(on_parts, forward, list(map(taped, args)))
+    outputs = result if isinstance(result, tuple) else (result,)
+    return packed_like(result, _wrapped(outputs, returned))
+
+
+def _converted(gradients: Sequence[Any], wrappers: dict[int, Any], method: str) -> tuple[Any, ...]:
+    return tuple([
+        getattr(wrappers[at], method)(each) if at in wrappers and each is not None else each
+        for at, each in enumerate(gradients)
+    ])  # fmt: skip
 
 
 @trusted

@@ -8,6 +8,7 @@ from stridewise.eager import upcalls
 from stridewise.eager.core.spec import Spec
 from stridewise.eager.core.state import AUTOGRAD, CAPTURE, local
 from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.runtime.ownership import is_sole_holder
 
 IN_PLACE_ELEMENTS = 1 << 13  # Below this, a new tensor costs less than an update does.
@@ -30,6 +31,8 @@ class GradientSum:
         self.is_private = False  # Whether `value` was made here, and has been shown to no one.
 
     def add(self, gradient: Tensor) -> None:
+        if isinstance(gradient, Wrapper) or isinstance(self.value, Wrapper):
+            return self._add_sparse(gradient)
         if gradient._spec is not self.spec:
             gradient = conform(gradient, self.spec)
         if self.value is None:
@@ -39,9 +42,20 @@ class GradientSum:
         else:
             self.value, self.is_private = self.value + gradient, True
 
+    def _add_sparse(self, gradient: Tensor) -> None:
+        """Only a leaf is sent such a gradient. The sum stays sparse while all its terms are."""
+        if self.value is None:
+            self.value = gradient
+        elif isinstance(gradient, Wrapper):
+            self.value = self.value + gradient
+        else:
+            self.value = conform(gradient, self.spec) + self.value
+        self.is_private = False
+
     def takes_part(self, whole: Spec) -> bool:
         """Whether to use `add_to_part` for a view of a tensor with the spec `whole`."""
-        return whole.shape == self.spec.shape and whole.dtype is self.spec.dtype
+        is_dense = not isinstance(self.value, Wrapper)
+        return is_dense and whole.shape == self.spec.shape and whole.dtype is self.spec.dtype
 
     def add_to_part(self, layout: Spec, part_of: Callable[[Tensor], Tensor], value: Tensor) -> None:
         """Add a gradient that is zero outside a view, at the cost of that view alone."""
@@ -59,6 +73,8 @@ class GradientSum:
         """The sum as a tensor of the given dense spec, whose memory no one else can see."""
         if self.value is None:
             self.value = upcalls.zeros(layout)
+        elif isinstance(self.value, Wrapper):
+            self.value = self.value.clone()
         elif self.value._spec is not layout or not (self.is_private or self._reclaim()):
             self.value = self.value._clone_like(layout)
         self.is_private = True

@@ -41,6 +41,9 @@ class Watcher(Protocol):
     def note_placement(self, tensor: Tensor) -> None:
         """Where the tensor lies in its storage, or the size of that, is about to matter."""
 
+    def is_as_found(self, tensor: Tensor) -> bool:
+        """Whether a later call could find the tensor, with its present values, before it starts."""
+
     def refuse(self, reason: str) -> None:
         """Something is done that only running the function's Python would repeat."""
 

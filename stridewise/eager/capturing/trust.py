@@ -86,6 +86,11 @@ def never_trusted(function: T) -> T:
     return _declaration(Trust.NEVER)(function)
 
 
+def watched(function: T) -> T:
+    """The same, for an operator that makes or reads objects that guards must see into."""
+    return _declaration(Trust.BORDER)(function)
+
+
 def call_user(function: Callable[..., R], args: Any, kwargs: Any) -> R:
     """How the machinery calls a function of the user's."""
     return function(*args, **kwargs)

@@ -33,14 +33,20 @@ class MemoryFormat(enum.Enum):
 
 
 class Layout(enum.Enum):
-    """How a tensor is stored. There are no sparse layouts."""
+    """How a tensor is stored."""
 
     strided = enum.auto()
+    sparse_coo = enum.auto()
+    sparse_csr = enum.auto()
+    sparse_csc = enum.auto()
+    sparse_bsr = enum.auto()
+    sparse_bsc = enum.auto()
 
     def __repr__(self) -> str:
         return f"{branding.package}.{self.name}"
 
-    __str__ = __repr__
+    def __str__(self) -> str:
+        return f"torch.{self.name}"  # Programs tell layouts apart by these names.
 
 
 def wrap_dim(dim: int, rank: int) -> int:

@@ -93,11 +93,14 @@ def is_large(primitive: Primitive, specs: Sequence[OperandSpec], result: Any) ->
 
 
 def _elements(name: str, tensors: Sequence[Spec], result: Spec) -> int:
-    if name == "index":
+    if name in ("index", "take"):
         return result.numel
     if name in ("index_put", "index_reduce", "searchsorted"):  # They visit little of the first.
         return tensors[1].numel
     largest = max(each.numel for each in tensors)
+    if name in ("sparse_product", "sampled_product"):  # Each entry meets a row of a dense factor.
+        entries = tensors[0] if name == "sparse_product" else result
+        return max(largest, entries.numel * tensors[1].shape[1])
     if name not in CALLS or name == "ranked":
         return largest
     work = CALLS[name](tensors, result) if tensors[0].dtype.is_floating_point else 0

@@ -73,13 +73,16 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
-    if sparse and is_tracked(weight):
-        raise NotImplementedError("embedding: sparse gradients are not supported")
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
+
+    With `sparse`, the gradient of a leaf is a COO tensor of just those rows.
+    """
     padding = None if padding_idx is None else _padding_row(padding_idx, weight)
     if max_norm is not None:
         _limit_norms(weight.detach(), input, max_norm, norm_type)
     rows = gathers.embedding(weight, input)
+    if sparse:
+        rows = rows._picked_from(weight, [input], padding)
     if scale_grad_by_freq and is_tracked(rows):
         rows = _share_gradients(rows, input, len(weight))
     if padding is not None and is_tracked(rows):
@@ -121,7 +124,8 @@ def embedding_bag(
         input, weight = weight, input
     bags, count = _bags(input, offsets, include_last_offset)
     indices = input.flatten()
-    rows = upcast(embedding(indices, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse))
+    options = padding_idx if sparse else None, max_norm, norm_type, scale_grad_by_freq, sparse
+    rows = upcast(embedding(indices, weight, *options))
     if per_sample_weights is not None:
         if mode != "sum":
             raise NotImplementedError(f"per_sample_weights is only for mode 'sum', not {mode!r}")

@@ -61,6 +61,20 @@ def read_by(product: Node) -> list[Node]:
     return [_memory_behind(factor) for factor in product.inputs if factor not in packed]
 
 
+def looked_up_by(node: Node) -> list[Node]:
+    """What must be in memory for a sparse operation: tables, their indices, and starts."""
+    if node.operation.kind is not Kind.SEGMENTED and not node.operation.looks_up:
+        return []
+    index = node.inputs[-1]
+    while index.operation.is_view or (index.op == "convert" and not index.is_copy):
+        (index,) = index.inputs
+    table = node.inputs[0]
+    while table.operation.is_view or is_widening(table):
+        (table,) = table.inputs
+    wanted = [table, index] if node.operation.looks_up else [index]
+    return [each for each in wanted if each.inputs]
+
+
 def _memory_behind(factor: Node) -> Node:
     """A product follows strides, and widens half types by itself."""
     position = index_maps.coordinates(factor.shape)
@@ -82,6 +96,7 @@ def _must_be_stored(graph: Graph) -> set[Node]:
             stored.add(node)
         if operation.kind is Kind.PRODUCT:
             stored.update(read_by(node))
+        stored.update(looked_up_by(node))
         if operation.kind is Kind.DECODE:
             stored.update(node.inputs)
         if operation.is_in_place:
@@ -143,7 +158,8 @@ def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> No
         if is_repeated and costs[node] > CHEAP and not node.operation.is_view:
             stored.add(node)
         if node in stored:
-            own = {node: typical_numel(node.inputs[0].shape) if kind is Kind.REDUCTION else numel}
+            reduces = kind in (Kind.REDUCTION, Kind.SEGMENTED)
+            own = {node: typical_numel(node.inputs[0].shape) if reduces else numel}
         for position, source in enumerate(node.inputs):
             if source in stored:
                 continue

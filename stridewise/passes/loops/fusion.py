@@ -126,10 +126,16 @@ def merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if any(stage.scatters or (stage.node and is_packed_lookup(stage.node)) for stage in stages):
         return None
+    if second.stages[0].is_segmented:  # Other work only follows it.
+        return None
     for mine, theirs in itertools.islice(_meeting_points(first, second), 4):
         left, right = _aligned(first, mine, second, theirs)
         rows = tuple([axis for axis in left.rows if axis in right.rows])
-        if _is_profitable(left, right, rows) and _is_legal(left, right, rows):
+        if first.stages[0].is_segmented:
+            is_good = rows == first.rows and _can_follow_segments(left, right)
+        else:
+            is_good = _is_profitable(left, right, rows)
+        if is_good and _is_legal(left, right, rows):
             return Nest(rows, left.stages + right.stages)
     return None
 
@@ -220,6 +226,19 @@ def _is_product_with_epilogue(stages: Sequence[Stage], rows: tuple[Axis, ...]) -
         symbolic.coefficient(access.address, columns) in (0, 1)
         for access in loops.accesses_of(others)
     )
+
+
+def _can_follow_segments(first: Nest, second: Nest) -> bool:
+    """Whether the second can work on each part of a row as soon as that is finished."""
+    reduction, rows = first.stages[0], set(first.rows)
+    operands = {read.buffer for read in reduction.reads}
+    if reduction.segments.own is not reduction.segments.row:
+        return False
+    if any(x.op or x.buffer in operands or set(x.axes) != rows for x in second.stages):
+        return False
+    lanes = reduction.innermost if first.rows[1:] else first.rows[0]
+    accesses = loops.accesses_of(second.stages)
+    return all(symbolic.coefficient(each.address, lanes) in (0, 1) for each in accesses)
 
 
 def _is_legal(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:

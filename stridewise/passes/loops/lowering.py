@@ -31,6 +31,7 @@ from stridewise.passes.graph.packed_factors import Source, flat_position, packed
 from stridewise.passes.loops.bufferization import choose_stored, strided_layout
 from stridewise.passes.loops.decoding import decoded
 from stridewise.passes.loops.dependence import may_collide, splitting
+from stridewise.passes.loops.segments import segmented_stages
 
 
 def lower(graph: Graph, recomputed: Collection[Node] = ()) -> Program:
@@ -80,6 +81,12 @@ class Lowering:
             self._call(node)
         elif node.operation.is_in_place:
             self._overwrite(node)
+        elif node.operation.kind is Kind.SEGMENTED:
+            self.buffers[node] = _buffer(node)
+            stages, sources = segmented_stages(node, self.buffers[node], self._value), self._sources
+            for stage in stages:
+                self._sources = sources
+                self._emit(stage, node)
         elif node not in self.buffers:  # Inputs and the results of calls are there already.
             buffer = _buffer(node)
             if not node.is_undefined:
@@ -163,7 +170,7 @@ class Lowering:
         stage = dataclasses.replace(
             stage, sources=sources, node=node, is_optional=node in self._optional
         )
-        while mapping := splitting(stage.indices):
+        while not stage.is_segmented and (mapping := splitting(stage.indices)):
             stage = stage.substituted(mapping)
         rows = tuple([axis for axis in stage.axes if axis not in stage.reduced])
         self.steps.append(Kernel(rows, (Phase(stage.reduced, (stage,)),), frozenset()))
@@ -207,7 +214,7 @@ class Lowering:
             case "view":
                 inner = index_maps.apply(node.attrs["map"], node.shape, position)
                 return self._value(node.inputs[0], inner)
-            case "gather":
+            case "gather" | "take":
                 source, *indices = node.inputs
                 return self._value(source, self._picked(source.shape, indices, position))
             case "update":

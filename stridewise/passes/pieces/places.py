@@ -20,7 +20,12 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Kind
 from stridewise.ir.symbolic import hint
 from stridewise.passes.graph.reductions import TINY
-from stridewise.passes.loops.bufferization import also_stored, is_packed_lookup, typical_numel
+from stridewise.passes.loops.bufferization import (
+    also_stored,
+    is_packed_lookup,
+    looked_up_by,
+    typical_numel,
+)
 from stridewise.passes.loops.fusion import MOST_STAGES
 from stridewise.passes.loops.recompute import LARGE_BYTES, Recipe, recipe_for
 
@@ -77,6 +82,7 @@ def _stored(graph: Graph, masks: list[Node]) -> tuple[set[Node], set[Node], set[
                 operand = operand.inputs[0]
             if not operand.is_packed:  # A product must have its decoder in its own piece.
                 stored.add(operand)
+        stored.update(looked_up_by(node))
         if node.operation.kind is Kind.DECODE:
             stored.update(node.inputs)
     # Each piece must see these for itself: to fold them, and to prove that a mask is causal.
@@ -165,7 +171,7 @@ def _is_large(node: Node) -> bool:
 def _starts_a_kernel(node: Node) -> bool:
     """A product with a tiny sum, or of two vectors, becomes an ordinary loop instead."""
     if node.op != "call" or node.callee != "matmul":
-        return node.op == "call"
+        return node.op == "call" or node.operation.kind is Kind.SEGMENTED
     a, b = node.inputs
     return hint(a.shape[-1]) > TINY and (a.shape[-2], b.shape[-1]) != (1, 1)
 

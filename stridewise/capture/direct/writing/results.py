@@ -22,6 +22,7 @@ from stridewise.eager.capturing.symbols import Symbolic
 from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import Tensor, wrap
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.runtime.memory import on_host
 
 _EMPTY: dict[type, str] = {list: "[]", dict: "{}"}
@@ -56,6 +57,8 @@ class Rebuilder:
 
     def build_own(self, tensor: Tensor | None) -> str:
         """For a tensor of the recording that the entry is written from, which may be a twin."""
+        if isinstance(tensor, Wrapper):  # A sparse gradient.
+            return self.build(tensor)
         return self.name_of(tensor) or self._build_tensor(tensor, tensor)
 
     def _build_tensor(self, tensor: Any, real: Any) -> str:

@@ -38,6 +38,11 @@ class Frame:
     def tasks(self) -> Index:
         return product(self.grid)
 
+    @property
+    def work(self) -> Index:
+        """Roughly its instructions, times `lanes`."""
+        raise NotImplementedError
+
     def task(self, place: Sequence[Value]) -> None:
         raise NotImplementedError
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cpu.llvm import I64, POINTER, VOID, Module, Value, Variable
+from stridewise.codegen.cpu.running import faults
 from stridewise.codegen.cpu.running.pool import Pool, define_pool
 from stridewise.codegen.cpu.target import host
 from stridewise.eager.runtime.memory import Array
@@ -85,6 +86,7 @@ def _define_drive(module: Module) -> None:
         return here.load(I64)
 
     pool = next_word().cast("inttoptr", POINTER)
+    faults_before = faults.count_faults(function)
     thread_state = function.call(POINTER, "PyEval_SaveThread")
     with function.loop(0, next_word()):
         kernel, sharing, count = (next_word() for _ in range(3))
@@ -102,5 +104,6 @@ def _define_drive(module: Module) -> None:
         function.call(VOID, "run", pool, kernel.cast("inttoptr", POINTER), arguments, tasks, grain)
         function.call(VOID, "llvm.stackrestore.p0", stack)
     function.call(VOID, "PyEval_RestoreThread", thread_state)
+    faults.raise_if_more_than(faults_before)
     function.call(VOID, "Py_IncRef", table)
     function.leave(table)

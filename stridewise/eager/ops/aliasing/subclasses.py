@@ -9,6 +9,7 @@ from stridewise.eager.core import overrides, transforms
 from stridewise.eager.core.declare import PROPERTIES, operator
 from stridewise.eager.core.primitive import View
 from stridewise.eager.core.tensor import wrap
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.hints import Any, Callable, Iterator, Sequence, Tensor
 
 ALIAS = View("alias", rule=lambda x: (x, 0), derivative=lambda grad: grad)
@@ -55,7 +56,7 @@ def _keep_subclass(
 
 def _converted(result: Any, cls: type[Tensor]) -> Any:
     if isinstance(result, Tensor):
-        is_done = isinstance(result, cls) or result.is_quantized
+        is_done = isinstance(result, (cls, Wrapper))
         return result if is_done else as_subclass(result, cls)
     if isinstance(result, Iterator):
         return (_converted(each, cls) for each in result)

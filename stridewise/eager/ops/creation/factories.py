@@ -58,7 +58,7 @@ def new_spec(
 ) -> Spec:
     """Interpret the options that every factory takes. `model` gives the default device."""
     if layout not in (None, Layout.strided):
-        raise NotImplementedError(f"only the strided layout is supported, not {layout}")
+        raise NotImplementedError(f"only zeros() and empty() can make the layout {layout}")
     device = devices.resolve(device, None if model is None else model.device)
     spec = make_spec(shape, dtypes.resolve(dtype, default), device)
     if memory_format is MemoryFormat.contiguous_format:
@@ -105,6 +105,9 @@ def _declare_constant_factories(name: str, value: int | None) -> None:
     @operator(name=name, method=False)
     def make(*sizes: Any, size: Any = None, requires_grad: bool = False, **options: Any) -> Tensor:
         shape = requested_shape(sizes, size)
+        if options and not value and options.get("layout") not in (None, Layout.strided):
+            layout = options.pop("layout")
+            return make(0, **options)._new_sparse_zeros(shape, layout).requires_grad_(requires_grad)
         return filled(new_spec(shape, dtypes.get_default_dtype(), **options), value, requires_grad)
 
     @operator(name=f"{name}_like", method=False)

@@ -280,12 +280,12 @@ def at_least_vector(input: Tensor) -> Tensor:
 @operator()
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """Pick along `dim`: for 0, `out[i][j] = input[index[i][j]][j]`."""
-    if sparse_grad and is_tracked(input):
-        raise NotImplementedError("gather: sparse gradients are not supported")
     if not index.numel():
         wrap_dim(dim, input.ndim)
         return input.flatten()[:0].clone().view(index.shape)
-    return pick(at_least_vector(input), coordinates(input, dim, index), Bounds.RUNTIME_ERROR)
+    indices = coordinates(input, dim, index)
+    picked = pick(at_least_vector(input), indices, Bounds.RUNTIME_ERROR)
+    return picked._picked_from(input, indices) if sparse_grad else picked
 
 
 @operator()

@@ -128,7 +128,7 @@ def is_pinned(input: Tensor) -> bool:
 
 @method
 def values(input: Tensor) -> Tensor:
-    """Exists for sparse tensors only, of which there are none."""
+    """The stored values of a sparse tensor. They share its memory and its history."""
     raise RuntimeError("values expected sparse tensor layout but got Strided")
 
 
@@ -142,5 +142,5 @@ def _declare_flag(name: str, device_type: str | None) -> None:
 
 for _type in ("cuda", "mps", "xpu"):
     _declare_flag(f"is_{_type}", _type)
-for _kind in ("sparse", "quantized", "nested"):
+for _kind in ("sparse", "sparse_csr", "quantized", "nested"):
     _declare_flag(f"is_{_kind}", None)

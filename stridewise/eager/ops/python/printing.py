@@ -146,11 +146,13 @@ def _notes(tensor: Tensor) -> list[str]:
         notes.append(f"size={tensor._spec.shape}")
     if tensor.dtype is not dtypes.default_of(tensor.dtype.kind if has_values else Kind.FLOAT):
         notes.append(f"dtype={tensor.dtype}")
+    return notes + history_notes(tensor)
+
+
+def history_notes(tensor: Tensor) -> list[str]:
     if tensor.grad_fn is not None:
-        notes.append(f"grad_fn=<{tensor.grad_fn.name()}>")
-    elif tensor.requires_grad:
-        notes.append("requires_grad=True")
-    return notes
+        return [f"grad_fn=<{tensor.grad_fn.name()}>"]
+    return ["requires_grad=True"] if tensor.requires_grad else []
 
 
 def _batch_text(tensor: Tensor) -> str:
@@ -174,7 +176,12 @@ def annotated(name: str, input: Tensor, notes: list[str]) -> str:
     text = f"{name}("
     indent = len(text)
     text += "..." if input.is_meta else Grid(input).text(indent) if input._spec.numel else "[]"
-    column = len(text) - text.rfind("\n") + 1
+    return with_notes(text, indent, notes)
+
+
+def with_notes(text: str, indent: int, notes: list[str], on_new_line: bool = False) -> str:
+    """Add the last arguments to the text of a call, and close it."""
+    column = math.inf if on_new_line else len(text) - text.rfind("\n") + 1
     for note in notes:
         column += len(note) + 2
         if column > _options.get().linewidth:

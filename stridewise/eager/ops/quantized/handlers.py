@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.layout import suggested_format
-from stridewise.eager.hints import Any, Callable, DType, MemoryFormat, Sequence, Tensor
+from stridewise.eager.core.wrappers import Operator
+from stridewise.eager.hints import Any, DType, MemoryFormat, Sequence, Tensor
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.python import printing
 from stridewise.eager.ops.quantized.grids import Grid
-from stridewise.eager.ops.quantized.tensor import HANDLERS, QuantizedTensor, unsupported
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor, unsupported
 
-Operator = Callable[..., Any]
-Handler = TypeVar("Handler", bound=Operator)
-
-
-def handles(names: str) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(names.split(), handler))
-        return handler
-
-    return register
+handles = QuantizedTensor._handles
 
 
 def _subject(func: Operator, input: Any) -> QuantizedTensor:

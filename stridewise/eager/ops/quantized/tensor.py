@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import builtins
-from typing import NoReturn
+from typing import ClassVar
 
 from stridewise.eager.core import dtypes
-from stridewise.eager.hints import Any, Callable, DType, Sequence, Tensor
+from stridewise.eager.core.wrappers import Operator, Wrapper
+from stridewise.eager.hints import Any, DType, Tensor
 from stridewise.eager.ops.quantized.grids import Grid, QScheme, packed
 
-# What an operator does with quantized tensors, by its name. It is given the operator first.
-HANDLERS: dict[str, Callable[..., Any]] = {}
 _DTYPES = {plain: quantized for quantized, plain in dtypes.QUANTIZED.items()}
 _AS_OF_THE_LEVELS = (
     "shape", "ndim", "device", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_sparse",
-    "is_nested", "itemsize", "nbytes", "size", "stride", "dim", "ndimension", "nelement", "numel",
-    "element_size", "storage_offset", "data_ptr", "is_contiguous", "is_floating_point",
-    "is_complex", "get_device", "is_shared", "is_pinned", "requires_grad", "is_leaf", "grad",
-    "grad_fn", "_version",
+    "is_sparse_csr", "is_nested", "itemsize", "nbytes", "size", "stride", "dim", "ndimension",
+    "nelement", "numel", "element_size", "storage_offset", "data_ptr", "is_contiguous",
+    "is_floating_point", "is_complex", "get_device", "is_shared", "is_pinned", "requires_grad",
+    "is_leaf", "grad", "grad_fn", "_version",
 )  # fmt: skip
 
 
@@ -27,15 +26,12 @@ def unsupported(what: str) -> NotImplementedError:
     )
 
 
-class QuantizedTensor(Tensor):
-    """Integers, its levels, on a grid.
-
-    It has no storage or spec of its own, so code that does not know of it cannot take the levels
-    for values. None of its methods is trusted: direct calls watch them, and so guard its parts.
-    """
+class QuantizedTensor(Wrapper):
+    """Integers, its levels, on a grid. It is never on the tape."""
 
     __slots__ = ("_levels", "_grid")
 
+    _handlers: ClassVar[dict[str, Operator]] = {}
     _levels: Tensor
     _grid: Grid
 
@@ -44,16 +40,8 @@ class QuantizedTensor(Tensor):
         tensor._levels, tensor._grid = levels, grid
         return tensor
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if name not in HANDLERS:
-            raise unsupported("this attribute" if name == "__get__" else name)
-        if kwargs.get("out") is not None:
-            raise unsupported(f"{name}(out=...)")
-        return HANDLERS[name](func, *args, **kwargs)
+    def _unsupported(self, what: str) -> NotImplementedError:
+        return unsupported(what)
 
     def __len__(self) -> builtins.int:
         return len(self._levels)
@@ -112,20 +100,7 @@ class QuantizedTensor(Tensor):
         return self._grid
 
 
-def _as_of_the_levels(name: str) -> property:
-    return property(lambda tensor: getattr(tensor._levels, name))
-
-
-def _refuse(tensor: QuantizedTensor, *value: Any) -> NoReturn:
-    raise unsupported("this operation")
-
-
-for _name in _AS_OF_THE_LEVELS:
-    setattr(QuantizedTensor, _name, _as_of_the_levels(_name))
-for _name in ("_storage", "_spec", "_offset", "_array", "_writes"):
-    setattr(QuantizedTensor, _name, property(_refuse, _refuse))
-for _name in ("_history", "_base"):  # It is never on the tape.
-    setattr(QuantizedTensor, _name, property(lambda tensor: None, _refuse))
+QuantizedTensor._asks("_levels", _AS_OF_THE_LEVELS)
 
 
 def assemble(levels: Any, scale: Any, zero_point: Any, axis: Any) -> QuantizedTensor:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.nn.modules.base.global_hooks import on_registration
 from stridewise.nn.parameter import Buffer, Parameter
 
@@ -25,7 +26,7 @@ TABLES = ("_parameters", "_buffers", "_modules")
 @trusted
 def _note_weight(member: object) -> None:
     """It is only a hint to the compiler, so a direct call may leave it out."""
-    if isinstance(member, Tensor) and not member.is_quantized:
+    if isinstance(member, Tensor) and not isinstance(member, Wrapper):
         member._storage.mark_as_weight()
 
 

@@ -1,0 +1,161 @@
+"""What follows from a sparse tensor's indices: checks, coordinates, and groups of entries.
+
+The indices are *parts*: a matrix of coordinates, or the starts of rows and the entries' columns.
+The *grid* is the shape that they index, batches included. It counts blocks, not elements.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.core import dtypes
+from stridewise.eager.core.layout import contiguous_strides
+from stridewise.eager.core.state import local
+from stridewise.eager.hints import Sequence, Size, Tensor
+from stridewise.eager.ops.copying.joins import cat, stack
+from stridewise.eager.ops.index.gathers import unravel_index
+from stridewise.eager.ops.index.searching import searchsorted
+from stridewise.eager.ops.shared.validation import Range, require
+from stridewise.eager.ops.sparse.caching import Parts
+
+NARROW = 2**31  # Below this, what kernels read is int32, which saves them a third of their reads.
+
+
+class Grouping(NamedTuple):
+    """The entries, sorted into groups: by their rows, say. What is not needed is None."""
+
+    starts: Tensor | None = None  # Where each group begins among the sorted entries, and the end.
+    order: Tensor | None = None  # Which entry each of those is. None if they are stored so.
+    others: Tensor | None = None  # In a matrix, the other coordinate of each of those.
+    keys: Tensor | None = None  # The group of each entry, as they are stored.
+    is_checked: bool = True  # If not, NumPy shares `starts` and `others`, so kernels check them.
+
+
+@trusted
+def check_bounds(parts: Parts, grid: Size) -> bool:
+    """Raise unless every index leads into the grid."""
+    if len(parts) == 1:
+        for dim, size in enumerate(grid):
+            _require_below(parts[0][dim], size, f"dimension {dim}")
+        return True
+    starts, others = parts
+    rule = "the compressed indices of a sparse tensor must"
+    require(starts[..., 0] == 0, f"{rule} start at 0")
+    require(starts[..., -1] == others.shape[-1], f"{rule} end at the number of entries")
+    require(starts[..., 1:] >= starts[..., :-1], f"{rule} never decrease")
+    _require_below(others, grid[-1], "the plain dimension")
+    return True
+
+
+def _require_below(indices: Tensor, size: int, where: str) -> None:
+    message = f"a sparse tensor has the index {{}} in {where}, whose size is {size}"
+    Range(0, size - 1, RuntimeError, message).enforce(indices)
+
+
+@trusted
+def check_order(parts: Parts, grid: Size) -> bool:
+    """Raise unless the entries are sorted, and no two are in one place."""
+    check_bounds(parts, grid)
+    keys = flat_positions(coordinates(parts, grid), grid)
+    subject = "a coalesced tensor" if len(parts) == 1 else "each compressed row or column"
+    require(keys[1:] > keys[:-1], f"the indices of {subject} must be sorted and distinct")
+    return True
+
+
+@trusted
+def coordinates(parts: Parts, grid: Size) -> Tensor:
+    """A row for each dimension of the grid, and a column for each entry of every batch."""
+    if len(parts) == 1:
+        return parts[0]
+    starts, others = _joined_starts(*parts), parts[1].reshape(-1).long()
+    rows = _keys_of(starts, others.shape[0])
+    outer = unravel_index(rows, [max(size, 1) for size in grid[:-1]]) if grid[2:] else [rows]
+    return stack([*outer, others])
+
+
+def _joined_starts(starts: Tensor, others: Tensor) -> Tensor:
+    """Those of one matrix, with the rows of every batch."""
+    if starts.ndim == 1:
+        return starts
+    batches, count = math.prod(starts.shape[:-1]), others.shape[-1]
+    offsets = starts._new_arange(batches + 1) * count
+    firsts = starts.flatten(0, -2)[:, :-1] + offsets[:-1, None]
+    return cat([firsts.reshape(-1), offsets[-1:]])
+
+
+def _keys_of(starts: Tensor, count: int) -> Tensor:
+    marks, inner = starts.new_zeros(count + 1, dtype=dtypes.int64), starts[1:-1]
+    return marks.index_add(0, inner, marks.new_ones(()).expand(inner.shape))[:-1].cumsum(0)
+
+
+@trusted
+def flat_positions(indices: Tensor, grid: Sequence[int]) -> Tensor:
+    """Where each entry would be in a contiguous tensor."""
+    positions = indices.new_zeros(indices.shape[1])
+    for dim, stride in enumerate(contiguous_strides(tuple(grid))):
+        positions = positions + indices[dim] * stride
+    return positions
+
+
+def _narrowed(indices: Tensor, *limits: int) -> Tensor:
+    return indices.to(dtypes.int32 if max(limits) < NARROW else dtypes.int64, copy=True)
+
+
+def _sorting_order(keys: Tensor) -> Tensor | None:
+    """None if they are sorted, and seeing that breaks no graph."""
+    can_look = local.state.recorder is None and local.state.level is None and not keys.is_meta
+    return None if can_look and (keys[1:] >= keys[:-1]).all() else keys.argsort(stable=True)
+
+
+def _matrix_sizes(grid: Size) -> list[int]:
+    return [math.prod(grid[:-2]) * size for size in grid[-2:]]
+
+
+@trusted
+def matrix_keys(parts: Parts, grid: Size) -> tuple[Tensor, Tensor]:
+    """Each entry's row and column in one matrix, along whose diagonal the batches lie."""
+    check_bounds(parts, grid)
+    indices, limit = coordinates(parts, grid), max(_matrix_sizes(grid))
+    rows, columns = indices[-2], indices[-1]
+    if grid[2:]:
+        batch = flat_positions(indices[:-2], grid[:-2])
+        rows, columns = batch * grid[-2] + rows, batch * grid[-1] + columns
+    return _narrowed(rows, limit), _narrowed(columns, limit)
+
+
+@trusted
+def matrix_grouping(parts: Parts, grid: Size, axis: int) -> Grouping:
+    """The entries by their rows in that matrix, or with an `axis` of 1, by their columns."""
+    sizes = _matrix_sizes(grid)
+    if len(parts) == 2 and axis == 0 and not grid[2:]:
+        check_bounds(parts, grid)
+        starts, others, order = *parts, None
+    else:
+        both = matrix_keys(parts, grid)
+        keys, others = both[axis], both[1 - axis]
+        if (order := _sorting_order(keys)) is not None:
+            keys, others = keys[order], others[order]
+        starts = searchsorted(keys, keys._new_arange(sizes[axis] + 1))
+    limits = *sizes, others.shape[0]
+    order = None if order is None else _narrowed(order, *limits)
+    return Grouping(_narrowed(starts, *limits), order, _narrowed(others, *limits))
+
+
+@trusted
+def merged(parts: Parts, grid: Size, dims: tuple[int, ...]) -> tuple[Tensor, Grouping]:
+    """The distinct coordinates along some dimensions, sorted, and the entries that have each."""
+    check_bounds(parts, grid)
+    whole = coordinates(parts, grid)
+    indices, count = stack([whole[dim] for dim in dims]) if dims else whole[:0], whole.shape[1]
+    positions = flat_positions(indices, [grid[dim] for dim in dims])
+    if (order := _sorting_order(positions)) is not None:
+        positions = positions[order]
+    is_first = cat([positions[:1] == positions[:1], positions[1:] != positions[:-1]])
+    firsts, keys = is_first.nonzero()[:, 0], is_first.cumsum(0) - 1
+    distinct = indices.index_select(1, firsts if order is None else order[firsts])
+    if order is not None:
+        keys, order = keys.index_copy(0, order, keys), _narrowed(order, count)
+    starts = _narrowed(cat([firsts, firsts.new_full((1,), count)]), count)
+    return distinct, Grouping(starts, order, keys=_narrowed(keys, count))
