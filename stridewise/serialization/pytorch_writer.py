@@ -18,6 +18,8 @@ from stridewise.eager.hints import Device, DType, Layout, MemoryFormat, Size, Te
 from stridewise.eager.ops.python.placement import TypedStorage
 from stridewise.eager.ops.quantized.grids import QScheme
 from stridewise.eager.ops.quantized.tensor import QuantizedTensor, unsupported
+from stridewise.eager.ops.sparse.constructors import disassemble
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 from stridewise.eager.runtime.memory import ALIGNMENT, Array
 from stridewise.eager.runtime.sharing import elements_of
 from stridewise.nn.parameter import Buffer, Parameter
@@ -139,6 +141,8 @@ class _Pickler(pickle._Pickler):
             return _name("torch.serialization", "_get_layout"), (f"torch.{obj.name}",)
         if kind is QuantizedTensor:
             return self._reduce_quantized(obj)
+        if isinstance(obj, SparseTensor):
+            return self._reduce_sparse(obj)
         if issubclass(kind, Tensor) and kind.__reduce_ex__ is Tensor.__reduce_ex__:
             with overrides.suspended():
                 return self._reduce_tensor(obj)
@@ -173,6 +177,14 @@ class _Pickler(pickle._Pickler):
             typed = build, Tensor, arguments, state
             return _name("torch._tensor", "_rebuild_from_type_v2"), typed
         return build, arguments
+
+    def _reduce_sparse(self, tensor: SparseTensor) -> Reduced:
+        if isinstance(tensor, Parameter):
+            fields: Reduced = tensor.detach(), tensor.requires_grad, OrderedDict()
+            return _name("torch._utils", "_rebuild_parameter"), fields
+        layout, shape, is_coalesced, *parts = disassemble(tensor)
+        fields = *parts, Size(shape), *([is_coalesced] if tensor.is_sparse else [])
+        return _name("torch._utils", "_rebuild_sparse_tensor"), (layout, fields)
 
     def _reduce_plain(self, tensor: Tensor) -> Reduced:
         spec, storage = tensor._spec, tensor._storage

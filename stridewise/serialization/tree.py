@@ -18,9 +18,11 @@ import numpy as np
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.storage import Storage
 from stridewise.eager.core.tensor import wrap
-from stridewise.eager.hints import Device, DType, Size, Tensor
+from stridewise.eager.hints import Device, DType, Layout, Size, Tensor
 from stridewise.eager.ops.quantized.grids import QScheme
 from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
+from stridewise.eager.ops.sparse import constructors as sparse
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 from stridewise.eager.runtime.memory import Array
 from stridewise.nn.parameter import Buffer, Parameter
 from stridewise.serialization.container import METADATA, Entry
@@ -34,7 +36,8 @@ from stridewise.serialization.storages import (
     view_of,
 )
 
-VERSION = 2  # It adds what is quantized. A file without any of that is written as version 1.
+# Version 2 adds what is quantized, and 3 what is sparse. A file gets the least that it needs.
+VERSION = 3
 VERSION_KEY, TREE_KEY, TENSORS_KEY = "stridewise.version", "stridewise.tree", "stridewise.tensors"
 
 COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": Size}
@@ -96,6 +99,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self._tensors: dict[Tensor, tuple[int, Path]] = {}
+        self._records: dict[Tensor, list[Any]] = {}  # Of sparse tensors.
         self.version = 1  # The first that has all that was encoded.
 
     def encode(self, value: Any, path: Path) -> Any:
@@ -103,7 +107,7 @@ class _Encoder:
         if _is_native(value):
             return value
         if kind in (QuantizedTensor, QScheme) or (kind is DType and value in dtypes.QUANTIZED):
-            self.version = 2
+            self.version = max(self.version, 2)
         if tag in ATOMS:
             return {tag: ATOMS[tag][1](value)}
         if kind is list or tag in COLLECTIONS:
@@ -119,6 +123,8 @@ class _Encoder:
             return {"tensor": self._position(value, path)}
         if kind is QuantizedTensor:
             return {"quantized": self._quantized(value, path)}
+        if isinstance(value, SparseTensor):
+            return {"sparse": self._sparse(value, path)}
         if (kind is np.ndarray or isinstance(value, np.generic)) and is_plain(value.dtype):
             array = np.asarray(value)
             name = array.dtype.name if array.dtype.name in dtypes.EXTENSIONS else array.dtype.str
@@ -136,6 +142,18 @@ class _Encoder:
         scale, zero_point, axis = tensor._grid
         parts = {"int_repr": tensor._levels, "scale": scale, "zero_point": zero_point}
         return [*[self._position(part, (*path, name)) for name, part in parts.items()], axis]
+
+    def _sparse(self, tensor: SparseTensor, path: Path) -> list[Any]:
+        self.version = 3
+        if tensor not in self._records:
+            layout, shape, is_coalesced, *parts = sparse.disassemble(tensor)
+            names = ["indices"] if tensor.is_sparse else ["compressed_indices", "plain_indices"]
+            places = [
+                self._position(x, (*path, name)) for x, name in zip(parts, [*names, "values"])
+            ]
+            is_parameter = isinstance(tensor, Parameter)
+            self._records[tensor] = [layout.name, shape, is_coalesced, is_parameter, places]
+        return self._records[tensor]
 
     def _pairs(self, mapping: dict[Any, Any], path: Path) -> list[list[Any]]:
         return [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in mapping.items()]
@@ -178,7 +196,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, tensors: list[Tensor], entries: dict[str, Entry]) -> None:
         self._tensors, self._entries = dict(enumerate(tensors)), entries
-        self._quantized: dict[tuple[Any, ...], Tensor] = {}
+        self._wrappers: dict[tuple[Any, ...], Tensor] = {}  # By the positions of their parts.
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -201,7 +219,9 @@ class _Decoder:
             case "quantized":
                 levels, scale, zero_point = [self._tensors[at] for at in body[:-1]]
                 tensor = assemble(levels, scale, zero_point, axis=body[-1])
-                return self._quantized.setdefault(tuple(body), tensor)
+                return self._wrappers.setdefault(tuple(body), tensor)
+            case "sparse":
+                return self._wrappers.setdefault(tuple(body[-1]), self._sparse(*body))
             case "attributed":
                 mapping = OrderedDict(self._pairs(body[0]))
                 vars(mapping).update(self._pairs(body[1]))
@@ -218,6 +238,13 @@ class _Decoder:
 
                 return argparse.Namespace(**self._pairs(body))
         raise CorruptFile(f"its description has the unknown tag {tag!r}")
+
+    def _sparse(
+        self, layout: str, shape: Any, is_coalesced: Any, is_parameter: Any, places: list[int]
+    ) -> Tensor:
+        parts = [self._tensors[at] for at in places]
+        tensor = sparse.assemble(Layout[layout], counts(shape, "sizes"), is_coalesced, *parts)
+        return Parameter(tensor, tensor.requires_grad) if is_parameter else tensor
 
     def _pairs(self, pairs: list[list[Any]]) -> dict[Any, Any]:
         return {self.decode(key): self.decode(value) for key, value in pairs}

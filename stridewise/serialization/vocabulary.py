@@ -17,10 +17,12 @@ import numpy as np
 
 from stridewise.eager.core import dtypes, overrides
 from stridewise.eager.core.tensor import wrap
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.hints import Device, DType, Layout, MemoryFormat, Sequence, Size, Tensor
 from stridewise.eager.ops.python.placement import TypedStorage
 from stridewise.eager.ops.quantized.grids import QScheme
-from stridewise.eager.ops.quantized.tensor import QuantizedTensor, assemble
+from stridewise.eager.ops.quantized.tensor import assemble
+from stridewise.eager.ops.sparse import constructors as sparse
 from stridewise.nn.parameter import Parameter
 from stridewise.serialization.storages import CorruptFile, counts, view_of
 from stridewise.serialization.tree import plain_dtype
@@ -89,12 +91,19 @@ def _quantized_tensor(
     return assemble(levels, scale, levels.new_full((), zero_point, dtype=dtypes.int64), None)
 
 
+def _sparse_tensor(layout: Layout, fields: Any) -> Tensor:
+    count = 2 if layout is Layout.sparse_coo else 3
+    items = list(tuple.__iter__(fields))
+    size, is_coalesced = counts(items[count], "a tensor's sizes"), items[-1] is True
+    return sparse.assemble(layout, size, is_coalesced, *items[:count])
+
+
 def _tensor_of_class(build: Any, kind: Any, fields: Any, state: object) -> Tensor:
-    builders = _tensor, _tensor_of_dtype, _meta_tensor, _quantized_tensor
+    builders = _tensor, _tensor_of_dtype, _meta_tensor, _quantized_tensor, _sparse_tensor
     if not any(build is builder for builder in builders):
         raise CorruptFile("its pickle builds a tensor from something else")
     plain: Tensor = build(*tuple.__iter__(fields))
-    if kind is PLAIN_TENSOR or (kind is Tensor and plain.is_quantized):
+    if kind is PLAIN_TENSOR or (kind is Tensor and isinstance(plain, Wrapper)):
         return _with_state(plain, state)
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         raise CorruptFile("its pickle gives a tensor a class that is no kind of Tensor")
@@ -114,7 +123,7 @@ def _parameter(data: Tensor, requires_grad: bool, hooks: object, state: object =
 
 def _with_state(tensor: Tensor, state: object) -> Tensor:
     if state is not None:
-        kind = QuantizedTensor if isinstance(tensor, QuantizedTensor) else Tensor
+        kind = type(tensor) if isinstance(tensor, Wrapper) else Tensor
         restore_state(tensor, state, reserved=dir(kind))
     return tensor
 
@@ -197,6 +206,7 @@ TORCH: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
     "torch._utils._rebuild_qtensor": _quantized_tensor,
+    "torch._utils._rebuild_sparse_tensor": _sparse_tensor,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,

@@ -184,7 +184,7 @@ TENSOR_ON_NONE = b"ctorch._utils\n_rebuild_tensor_v2\n(NK\0))tR."
         (SMALL[:-1], "truncated"),
         (b"<html>Not found</html>", "not a checkpoint"),
         (pickle.dumps(list(range(9))), "bare pickle"),
-        (edited(SMALL, b'version":"1"', b'version":"3"'), "format version 3"),
+        (edited(SMALL, b'version":"1"', b'version":"4"'), "format version 4"),
         (edited(SMALL, b'"shape":[4]', b'"shape":[4000000000000]'), "needs 16000000000000 bytes"),
         (edited(SMALL, b"[8,24]", b"[0,16]"), "overlaps"),
         (edited(SMALL, b"F32", b"F6_E2M3"), "unsupported dtype"),
