@@ -186,6 +186,15 @@ class NumPy(Engine):
         return [result]
 
 
+class SciPy(Engine):
+    def bind(self, workload, arrays, options):
+        function, arguments = workload.bind(None, arrays, **options)
+        return functools.partial(function, *arguments)
+
+    def to_numpy(self, result):
+        return list(result) if isinstance(result, tuple) else [result]
+
+
 class Jax(Engine):
     avx2_switches: ClassVar = {"XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
 
@@ -219,6 +228,7 @@ ENGINES = {
         Stridewise(OURS, "stridewise"),
         StridewiseEager("eager", "stridewise"),
         NumPy("numpy", "numpy"),
+        SciPy("scipy", "scipy"),
         PyTorch("torch", "torch"),
         Inductor("torch.compile", "torch"),
         FrozenInductor("frozen", "torch"),

@@ -16,7 +16,7 @@ from stridewise.codegen.cpu.target import host
 TOLERANCE = 1e-4
 BEST_PEER = "the fastest peer"
 BEST_HELD_PEER = "the fastest peer that was held to AVX2"
-PACKAGES = ("numpy", "torch", "jax", "onnxruntime", "openvino")
+PACKAGES = ("numpy", "scipy", "torch", "jax", "onnxruntime", "openvino")
 
 
 def save(stem, rows):
