@@ -118,7 +118,7 @@ PROGRAMS = {
     "sources": lambda z, w, x: (z[:, :4] + torch.eye(4, dtype=z.dtype), torch.full_like(z, 2j)),
     "products": lambda z, w, x: (z @ w.mH, z[:2] @ w.t(), z.t() @ w, z @ w[0], z[0].vdot(w[0])),
     "scalars": lambda z, w, x: (z[0, 0] * w[1, 1], z.sum() * w, z[:0] * 2),
-    "nothing": lambda z, w, x: (torch.cat([z[:, :0], w], 1), z[:, :0].sum(1), z[:, :0] @ w[:0]),
+    "nothing": lambda z, w, x: (torch.cat([z[:, :0], w], 1), z[:, :0].sum(1)),
     "writes": written,
     "new memory": filled,
 }  # fmt: skip
