@@ -104,20 +104,28 @@ def test_nonzero_static(size):
     assert_generated(lambda x: x.nonzero_static(size=size), whole(9, 20))
 
 
-def test_a_size_that_depends_on_values_is_not_compiled_each_time():
-    def routed(x, weights):
-        chosen, out = x[:, :3].argmax(1), torch.zeros_like(x)
-        for expert, weight in enumerate(weights):
-            (tokens,) = torch.where(chosen == expert)
-            out.index_add_(0, tokens, x[tokens] @ weight)
-        return out
+def routed(x, weights):
+    chosen, out = (x[:, :3] + torch.arange(3) / 4).argmax(1), torch.zeros_like(x)
+    for expert, weight in enumerate(weights):
+        (tokens,) = torch.where(chosen == expert)
+        out.index_add_(0, tokens, x[tokens] @ weight)
+    return out
 
+
+def test_a_size_that_depends_on_values_is_not_compiled_each_time():
     compiled, weights, counts = torch.compile(routed), whole(3, 8, 8), []
     for seed in range(30):
         x = whole(90, 8, seed=seed)
         assert_same(compiled(x, weights), routed(x, weights))
         counts.append(compilations(compiled))
     assert counts[-1] == counts[15] <= 8
+
+
+def test_routing_is_direct_while_the_counts_repeat():
+    compiled, weights, x = torch.compile(routed), whole(3, 8, 8), whole(90, 8)
+    for given in [x, x, x, x.flip(0), x + 2, whole(90, 8, seed=1), x]:
+        assert_same(compiled(given, weights), routed(given, weights))
+    assert torch.stats(compiled).direct_calls >= 3
 
 
 @pytest.mark.parametrize("name", ["unique", "unique_consecutive"])

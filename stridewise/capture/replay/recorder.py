@@ -348,8 +348,9 @@ class Recorder(AdmittingTracer):
         if self.journal is None or not is_own or not 0 < spec.numel <= MOST_READ:
             return tensor._read(reason)
         if storage.recorder is self:
-            if any(each.storage.recorder is self for each in self.inputs.values()):
-                self.note_obstacle(reason)  # The write could not be taken back.
+            written = [each for each in self.inputs if each.recorder is self]
+            if written and not self.journal.made().issuperset(written):
+                self.note_obstacle(reason)  # A write to what is older could not be taken back.
             self._break(reason)
         values = self._seen(tensor)
         check = Unchanged(values.tobytes())
