@@ -128,6 +128,47 @@ def test_routing_is_direct_while_the_counts_repeat():
     assert torch.stats(compiled).direct_calls >= 3
 
 
+def by_count(x, weights):
+    chosen = x[x[:, 0] > 0]
+    return chosen[: len(chosen) // 2] * len(chosen), chosen.shape, x + (chosen.shape[0] > 40)
+
+
+def masked_twice(x, weights):
+    out = x.clone()
+    out[x > 0] = x[x > 0] * 2 + (x * 3)[x > 0]
+    return out, x.long().unique(), x[0].repeat_interleave(x[1].abs().long() + 1)
+
+
+def masked_gradient(x, weights):
+    weight = weights[0].detach().requires_grad_()
+    return torch.autograd.grad((x[x[:, 0] > 0] @ weight).square().sum(), weight)
+
+
+@pytest.mark.parametrize("function", [routed, by_count, masked_twice, masked_gradient])
+@pytest.mark.parametrize("growth", [0, 1])
+def test_a_direct_call_serves_counts_that_it_has_not_seen(function, growth):
+    compiled, weights = torch.compile(function), whole(3, 8, 8)
+    for seed in range(24):
+        x = whole(90 + growth * seed, 8, seed=seed)
+        assert_same(compiled(x, weights), function(x, weights))
+    assert torch.stats(compiled).direct_calls >= 8
+    for chosen in (0, 1, 2, 90):  # The first two are constants to the compiler.
+        x = -whole(90, 8).abs()
+        x[:chosen, 0] = 1
+        assert_same(compiled(x, weights), function(x, weights))
+
+
+def test_the_backward_pass_of_a_direct_call_has_its_count():
+    def loss(x, weight):
+        return (x[x[:, 0] > 0] @ weight).square().sum()
+
+    compiled, weight = torch.compile(loss), whole(8, 8).requires_grad_()
+    for seed in range(16):
+        x = whole(90, 8, seed=seed)
+        assert_same(*[torch.autograd.grad(each(x, weight), weight) for each in (compiled, loss)])
+    assert torch.stats(compiled).direct_calls >= 8
+
+
 @pytest.mark.parametrize("name", ["unique", "unique_consecutive"])
 @pytest.mark.parametrize("dim", [None, 0])
 def test_distinct_elements(name, dim):

@@ -66,6 +66,7 @@ class TraceCache:
         self.compiler = Compiler(dynamic, verify, self.log)
         self._trie = Trie()
         self._traces: dict[Key, CompiledTrace] = {}
+        self._have_changed: dict[object, set[int]] = {}  # Positions of numbers, by how traces end.
         self.steps = 0
         self.calls = self.direct_calls = 0
         self.replay_reason: str | None = None  # Why calls cannot skip the function's Python.
@@ -177,7 +178,13 @@ class TraceCache:
         changed = old.changed(numbers) if old else []
         if old is not None and not (changed or self._is_stale(old)):
             return old  # Another thread has compiled it meanwhile.
-        varying = frozenset([*varying, *old.varying, *changed] if old else varying)
+        # A trace that ends alike is most likely this one at other sizes, so it need not learn again.
+        ending = step.source, step.primitive, step.depth, len(numbers)
+        if changed:
+            self._have_changed.setdefault(ending, set()).update(changed)
+        varying = frozenset(
+            [*varying, *self._have_changed.get(ending, ()), *(old.varying if old else ())]
+        )
         self._make_room()
         before, shared = self.compiler.compilations, self._trie.shared
         freezing = self._freezing(inputs)
@@ -221,6 +228,7 @@ class TraceCache:
     def _make_room(self) -> None:
         if self.steps > MOST_STEPS or len(self._traces) > MOST_TRACES:
             self._trie, self._traces, self.steps = Trie(), {}, 0
+            self._have_changed = {}
         self._trie.pack_unused()
 
 

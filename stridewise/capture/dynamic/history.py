@@ -34,6 +34,12 @@ class History:
     def number_varies(self, path: Path, number: int | float) -> bool:
         return bool(self._note(path, (number,)))
 
+    def sizes_vary(self, sizes: tuple[int, ...]) -> bool:
+        """Whether any has changed of the sizes that values have decided in a call."""
+        return self._sizes_may_vary and bool(
+            sizes and self._note(hash(("sizes", len(sizes))), sizes)
+        )
+
     def varying_integers(self, path: Path, spec: Spec) -> frozenset[int]:
         """Positions among the sizes and then the strides."""
         integers = spec.shape + spec.strides

@@ -32,10 +32,15 @@ class Numbers:
         self._script, self._tensors, self._history = script, tensors, history
         self.variables = Variables(Program(tensors.known), open_list) if has_variables else None
         self._older: set[int] = set()  # The variables that the call has found, and not made.
+        self.has_late_sizes = False  # Those that values decide are symbols too.
 
     @property
     def has_symbols(self) -> bool:
-        return bool(self._older) or any(known.varying for known in self._tensors.known.values())
+        has_sizes = any(known.varying for known in self._tensors.known.values())
+        return bool(self._older) or has_sizes or self.has_late_sizes
+
+    def note_late_sizes(self, sizes: tuple[int, ...]) -> None:
+        self.has_late_sizes = self._history.sizes_vary(sizes) and self.variables is not None
 
     def is_variable(self, value: Any) -> bool:
         return self.variables is not None and id(value) in self.variables.program.variables

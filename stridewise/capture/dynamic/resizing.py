@@ -117,11 +117,18 @@ def _resized_trace(trace: CompiledTrace, resize: Resize) -> Any:
 class Resizer:
     """Gives an entry the values that depend on its symbols, and remembers them for each size."""
 
-    def __init__(self, script: Script, has_changing_floats: bool) -> None:
+    def __init__(
+        self,
+        script: Script,
+        has_changing_floats: bool,
+        late_in: Callable[..., frozenset[str]] = lambda *texts: frozenset(),
+    ) -> None:
         self._script, self._expressions = script, dict[int, tuple[str, Any]]()
         self._by_size = _Table(script.variable(), MOST_SIZES)
         # Such floats seldom come again.
         self._by_float = _Table(script.variable(), 2) if has_changing_floats else self._by_size
+        # Sizes that values decide change each by itself, so each has a table of its own.
+        self._late_in, self._by_late_sizes = late_in, dict[frozenset[str], _Table]()
 
     def __call__(self, value: Any, key: Hashable = None) -> str:
         """An expression for a value at the sizes of a later call."""
@@ -133,12 +140,16 @@ class Resizer:
             rehearsal = Rehearsal()
             sample, found = rehearsal(value), rehearsal.found
             table = self._by_float if SymFloat in map(type, found.values()) else self._by_size
+            if late := self._late_in(*[each.text for each in found.values()]):
+                if late not in self._by_late_sizes:
+                    self._by_late_sizes[late] = _Table(self._script.variable(), MOST_SIZES)
+                table = self._by_late_sizes[late]
             text = table.add(value, found, key) if found else self._script.constant(sample, key)
             self._expressions[id(value)] = text, value
         return self._expressions[id(value)][0]
 
     def guards(self) -> list[str]:
-        tables = dict.fromkeys((self._by_size, self._by_float))
+        tables = dict.fromkeys((self._by_size, self._by_float, *self._by_late_sizes.values()))
         return [each.look_up(self._script) for each in tables if each.values]
 
 

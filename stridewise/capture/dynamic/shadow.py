@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +65,12 @@ class Literal(NamedTuple):
     dtype: DType
 
 
+class SizeRead(NamedTuple):
+    """In place of a check: an entry puts the value in a variable, whatever it is."""
+
+    variable: str
+
+
 class Symbols:
     """The call once more, with symbols. Raises `NotProved` unless it goes just as the call did.
 
@@ -82,7 +89,9 @@ class Symbols:
         self.assumptions.may_solve = False
         self._script, self._place = guards.script, len(guards.script.guards)
         has_floats = self.assumptions.has_changing_floats
-        self._script.resizer = self._resizer = Resizer(self._script, has_floats)
+        self._script.resizer = self._resizer = Resizer(
+            self._script, has_floats, self.assumptions.late_in
+        )
         guards.tensors.known, guards.tensors.by_storage = self.known, {}
         for twin in self.known.values():
             guards.tensors.by_storage.setdefault(twin.storage, []).append(twin)
@@ -96,7 +105,27 @@ class Symbols:
         lines += self.assumptions.guards(self._script) + self._resizer.guards()
         if (line := self.assumptions.fixed_at) is not None:
             self._script.reason_for_constants = f"{line}: {FIXES}"
-        self._script.guards[self._place : self._place] = lines
+        late, stages = self.assumptions.late, collections.defaultdict[int, list[str]](list)
+        for text in lines:
+            stages[max(map(late.__getitem__, self.assumptions.late_in(text)), default=-1)].append(
+                text
+            )
+        self._script.guards[self._place : self._place] = stages.pop(-1, [])
+        for graphs, texts in stages.items():
+            self._place_late(graphs, texts)
+
+    def _place_late(self, graphs: int, lines: list[str]) -> None:
+        """Lines go after the last size that is read once so many graphs have run on speculation."""
+        script, late = self._script, self.assumptions.late
+        names = [text.partition(" = ")[0] for text in script.guards]
+        variables = self.assumptions.reads.values()
+        place = 1 + max(
+            at for at, x in enumerate(names) if late.get(x) == graphs and x in variables
+        )
+        lose = f"{script.constant(self.recorder.cache.speculation)}.lose({graphs})"
+        script.guards[place:place] = [
+            x.replace("return MISS", f"return {lose} or MISS") for x in lines
+        ]
 
     def increment(self, old: Any, new: Any) -> int | None:
         """By how much the call has raised a counter, if that is all that it has done to it."""
@@ -123,6 +152,7 @@ class Symbols:
             **{name: assumptions.number(*source) for name, source in program.inputs.items()},
         }
         with ShadowRecorder(real) as self.recorder:
+            self.recorder.late_sizes = assumptions if guards.numbers.has_late_sizes else None
             for statement in program.statements:
                 self._drop(statement.dropped_before)
                 if statement.function is not nothing:
@@ -174,6 +204,8 @@ class Symbols:
 
 class ShadowRecorder(Recorder):
     """It takes its code, the values that Python looked at and its effects from the real call."""
+
+    late_sizes: Assumptions | None = None  # Where to make symbols of the sizes that values decide.
 
     def __init__(self, real: Recorder) -> None:
         assert real.journal is not None
@@ -260,6 +292,15 @@ class ShadowRecorder(Recorder):
         if tensor._spec.shape != values.shape:  # This fixes the sizes.
             raise NeedsConstants(DIFFERS)
         return values
+
+    def size_from(self, count: Tensor, reason: str) -> Any:
+        size = super().size_from(count, reason)
+        if self.late_sizes is None or size < 2:
+            return size
+        assert self.journal is not None
+        read, checks = SizeRead(f"n{len(self.sizes_read)}"), self.journal.checks
+        checks[-1] = checks[-1]._replace(check=read)
+        return self.late_sizes.late_size(read.variable, size, checks[-1].runs_before)
 
     def _write(self, target: Tensor, source: Any) -> Tensor:
         return target

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ class Assumptions:
         self._assumed: set[Index] = set()  # Those whose sign is settled.
         self.reads: dict[str, str] = {}  # By the name of each input, where a call has it.
         self.input_values: tuple[Any, ...] = ()
+        # The names that are known only once some graphs have run, each with how many.
+        self.late: dict[str, int] = {}
         # What an entry does to test the symbols, in order.
         self._lines: list[Callable[[Script], Iterator[str]]] = []
         self.may_solve, self.is_closed = True, False
@@ -69,6 +72,14 @@ class Assumptions:
         if value > 1 and ("size", value) not in self._numbers:
             self._numbers["size", value] = self._input(expression, value, least=2)
         return self._numbers.get(("size", value), value)
+
+    def late_size(self, variable: str, value: int, graphs: int) -> Any:
+        """A size that an entry finds in a variable, once so many graphs have run."""
+        self.late |= dict.fromkeys((variable, self._symbol(variable, 2).name), graphs)
+        return self._input(variable, value, least=2)
+
+    def late_in(self, *texts: str) -> frozenset[str]:
+        return frozenset(self.late).intersection(re.findall(r"\w+", " ".join(texts)))
 
     def number(self, expression: str, value: int | float) -> Any:
         if isinstance(value, float):
@@ -127,6 +138,8 @@ class Assumptions:
             self._require(lambda script: script.equality(f"({text(script)})", value))
             return value
         self._lines.append(lambda script: iter([f"{name} = {text(script)}"]))
+        if late := self.late_in(*[each.text for each in args if isinstance(each, SymNumber)]):
+            self.late[name] = max(map(self.late.__getitem__, late))
         self._require(lambda script: f"type({name}) is {type(value).__name__}")
         if type(value) is float:
             return SymFloat(value, name, self)
@@ -174,7 +187,9 @@ class Assumptions:
         symbols = symbolic.symbols_in([equation])
         if not (self.may_solve and all(map(self._inputs.__contains__, symbols))):
             return
-        for symbol in sorted(symbols, key=lambda each: (each.least, -self._inputs[each])):
+        last = max([self.late.get(each.name, -1) for each in symbols], default=-1)
+        latest = [each for each in symbols if self.late.get(each.name, -1) == last]
+        for symbol in sorted(latest, key=lambda each: (each.least, -self._inputs[each])):
             sign = base.terms.get((symbol,), 0)
             solution = symbol.index - equation * sign
             if abs(sign) == 1 and symbol not in symbolic.symbols_in([solution]):

@@ -86,6 +86,7 @@ class Recorder(AdmittingTracer):
     """Records on the thread that enters it. Any thread that needs a pending value can flush it."""
 
     writing: AbstractContextManager[object] = WRITING
+    sizes_read: tuple[int, ...] = ()  # Those that values have decided, if the call is watched.
 
     def __init__(
         self,
@@ -348,8 +349,8 @@ class Recorder(AdmittingTracer):
         if self.journal is None or not is_own or not 0 < spec.numel <= MOST_READ:
             return tensor._read(reason)
         if storage.recorder is self:
-            written = [each for each in self.inputs if each.recorder is self]
-            if written and not self.journal.made().issuperset(written):
+            made = {x for run in self.journal.runs if isinstance(run, Run) for x in run.storages}
+            if any(each.recorder is self and each not in made for each in self.inputs):
                 self.note_obstacle(reason)  # A write to what is older could not be taken back.
             self._break(reason)
         values = self._seen(tensor)
@@ -359,6 +360,12 @@ class Recorder(AdmittingTracer):
         )
         self.journal.reads.append((values.copy(), reason, user_line()))
         return values
+
+    def size_from(self, count: Tensor, reason: str) -> int:
+        size = super().size_from(count, reason)
+        if self.journal is not None:
+            self.sizes_read += (size,)
+        return size
 
     def _seen(self, tensor: Tensor) -> Array:
         return on_host(tensor._raw_array())

@@ -165,6 +165,9 @@ class Tracer:
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         return tensor._read(reason)
 
+    def size_from(self, count: Tensor, reason: str) -> int:
+        return int(self.look_at(count, reason).item())
+
     def range_of(self, tensor: Tensor) -> Range:
         storage = tensor._storage
         version = storage.version if storage.recorder is self else None

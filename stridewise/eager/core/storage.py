@@ -46,6 +46,9 @@ class Recorder(Pending, Protocol):
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         """A tensor's values, for Python to make numbers of."""
 
+    def size_from(self, count: Tensor, reason: str) -> int:
+        """A tensor's one integer, which is to be a size. A direct call may find another."""
+
     def range_of(self, tensor: Tensor) -> tuple[int | None, int | None]:
         """The least and greatest that its integers can be, as far as the trace proves them."""
 

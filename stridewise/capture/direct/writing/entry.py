@@ -37,6 +37,7 @@ class EntryWriter:
         guards.finish()
         self._stores = lasting_stores(guards)
         self.guards, self.script = guards, guards.script
+        guards.numbers.note_late_sizes(recorder.sizes_read)
         self.symbols = Symbols(guards, recorder) if guards.numbers.has_symbols else None
         self.recorder = recorder if self.symbols is None else self.symbols.recorder
         self.journal: Journal = self.recorder.journal  # type: ignore[assignment]

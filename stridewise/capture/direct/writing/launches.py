@@ -16,6 +16,7 @@ from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved, listed
 from stridewise.capture.direct.tensors import Known
 from stridewise.capture.direct.writing.results import Rebuilder
+from stridewise.capture.dynamic.shadow import SizeRead
 from stridewise.capture.replay.journal import Checked, EagerWrite, Place, Run
 from stridewise.capture.replay.reals import to_reals
 from stridewise.capture.replay.recorder import Recorder
@@ -177,6 +178,9 @@ class Launches:
             values = self._view(
                 script.call(flat_bytes, array), check.spec, script.sized(check.offset)
             )
+        if isinstance(check.check, SizeRead):
+            script.guards.append(f"{check.check.variable} = ({values}).item()")
+            return
         passes = script.call(_passes, script.sized(check.check, check.check), values)
         if check.runs_before:
             speculation = script.constant(self.recorder.cache.speculation)

@@ -13,7 +13,7 @@ from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Dims, MemoryFormat, Number, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import CAT
 from stridewise.eager.ops.creation.factories import refuse_absurd_size
-from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
+from stridewise.eager.ops.shared.sizes import deciding_size, is_counted_first
 from stridewise.eager.ops.shared.validation import Range, require
 
 Margins = tuple[tuple[int, int], ...]  # For each dimension, how much goes before and after.
@@ -140,7 +140,7 @@ def _counted_positions(counts: Tensor, total: int | None) -> Tensor:
     """The same in operations that compile: a position is how many runs have ended before it."""
     require(counts.amin() >= 0, "repeats can not be negative")
     if total is None:
-        total = deciding_values(counts.sum(), "repeat_interleave")
+        total = deciding_size(counts.sum(), "repeat_interleave")
     else:
         message = f"output_size is {total}, but the repeats add up to {{}}"
         Range(total, total, RuntimeError, message).enforce(counts.sum())

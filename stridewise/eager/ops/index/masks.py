@@ -12,7 +12,7 @@ from stridewise.eager.ops.aliasing.reshaping import broadcast_tensors
 from stridewise.eager.ops.copying.joins import cat, stack
 from stridewise.eager.ops.index.gathers import pick
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
+from stridewise.eager.ops.shared.sizes import deciding_size, is_counted_first
 from stridewise.eager.ops.shared.validation import require, require_same_dtype
 
 
@@ -64,7 +64,7 @@ def _coordinates(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
 
 def _counted_coordinates(input: Tensor) -> list[Tensor]:
     mask = _flat_mask(input)
-    count = deciding_values(mask.sum(), "nonzero")
+    count = deciding_size(mask.sum(), "nonzero")
     return _coordinates(TRUE_POSITIONS(mask, size=count), input.shape)
 
 

@@ -17,7 +17,7 @@ from stridewise.eager.ops.index.masks import TRUE_POSITIONS
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import dtype_of, widened
-from stridewise.eager.ops.shared.sizes import deciding_values, is_counted_first
+from stridewise.eager.ops.shared.sizes import deciding_size, is_counted_first
 from stridewise.eager.ops.shared.validation import require_real
 from stridewise.eager.ops.sorting.ordering import stable_order
 from stridewise.eager.runtime.memory import is_on_gpu
@@ -206,7 +206,7 @@ def _counted_unique(slices: Tensor, consecutive: bool) -> tuple[Tensor, Tensor, 
         order = order[column[order].argsort()] if number else column.argsort()
     keys = rows if consecutive else rows[order]
     starts = cat([rows.new_ones(1, dtype=dtypes.bool_), (keys[1:] != keys[:-1]).any(1).bool()])
-    first = TRUE_POSITIONS(starts, size=deciding_values(starts.sum(), "unique"))
+    first = TRUE_POSITIONS(starts, size=deciding_size(starts.sum(), "unique"))
     runs = starts.cumsum(0) - 1
     places = order.clamp(0, size - 1)  # Its range was forgotten at the break. This spares a check.
     inverse = runs if consecutive else put(runs.new_empty(size), [places], runs, False)

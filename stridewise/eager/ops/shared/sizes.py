@@ -21,8 +21,18 @@ def deciding_values(values: Tensor, name: str) -> Any:
     """As `tolist`, for what decides the shape of an operator's result. It breaks the graph."""
     recorder = local.state.recorder
     assert recorder is not None
-    reason = Reason(f"the shape of the result of {name} depends on values", REMEDY)
-    return recorder.look_at(values, reason).tolist()
+    return recorder.look_at(values, _reason(name)).tolist()
+
+
+def deciding_size(count: Tensor, name: str) -> int:
+    """The same for one count. It may be symbolic, so that a direct call serves every count."""
+    recorder = local.state.recorder
+    assert recorder is not None
+    return recorder.size_from(count, _reason(name))
+
+
+def _reason(name: str) -> Reason:
+    return Reason(f"the shape of the result of {name} depends on values", REMEDY)
 
 
 def is_evidently_below(indices: Tensor, size: int) -> bool:
