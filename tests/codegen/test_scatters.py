@@ -141,7 +141,7 @@ def masked_twice(x, weights):
 
 def masked_gradient(x, weights):
     weight = weights[0].detach().requires_grad_()
-    return torch.autograd.grad((x[x[:, 0] > 0] @ weight).square().sum(), weight)
+    return torch.autograd.grad((x @ weight).relu()[x[:, 0] > 0].square().sum(), weight)
 
 
 @pytest.mark.parametrize("function", [routed, by_count, masked_twice, masked_gradient])
@@ -160,7 +160,8 @@ def test_a_direct_call_serves_counts_that_it_has_not_seen(function, growth):
 
 def test_the_backward_pass_of_a_direct_call_has_its_count():
     def loss(x, weight):
-        return (x[x[:, 0] > 0] @ weight).square().sum()
+        mask = x[:, 0] > 0
+        return ((x @ weight).relu()[mask] - x[mask]).square().sum()
 
     compiled, weight = torch.compile(loss), whole(8, 8).requires_grad_()
     for seed in range(16):

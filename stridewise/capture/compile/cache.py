@@ -178,7 +178,7 @@ class TraceCache:
         changed = old.changed(numbers) if old else []
         if old is not None and not (changed or self._is_stale(old)):
             return old  # Another thread has compiled it meanwhile.
-        # A trace that ends alike is most likely this one at other sizes, so it need not learn again.
+        # A trace that ends alike is most likely this one at other sizes, so it learns from that.
         ending = step.source, step.primitive, step.depth, len(numbers)
         if changed:
             self._have_changed.setdefault(ending, set()).update(changed)

@@ -338,11 +338,11 @@ class Recorder(AdmittingTracer):
     def _count_runs(self) -> int:
         return 0 if self.journal is None else len(self.journal.runs)
 
-    def look_at(self, tensor: Tensor, reason: str) -> Array:
+    def look_at(self, tensor: Tensor, reason: str, stores_all: bool = False) -> Array:
         """A direct call can go on past this, on the assumption that it finds the same values."""
         storage, spec = tensor._storage, tensor._spec
         if self.journal is None and storage.recorder is self:
-            self._break(reason)
+            self._break(reason, stores_all)
             if storage.recorder is None and not tensor._offset and fits(storage.memory, spec):
                 return storage.memory
         is_own = storage.recorder in (None, self) and not storage.keys & TRANSFORM
@@ -352,7 +352,7 @@ class Recorder(AdmittingTracer):
             made = {x for run in self.journal.runs if isinstance(run, Run) for x in run.storages}
             if any(each.recorder is self and each not in made for each in self.inputs):
                 self.note_obstacle(reason)  # A write to what is older could not be taken back.
-            self._break(reason)
+            self._break(reason, stores_all)
         values = self._seen(tensor)
         check = Unchanged(values.tobytes())
         self.journal.checks.append(
@@ -362,7 +362,8 @@ class Recorder(AdmittingTracer):
         return values
 
     def size_from(self, count: Tensor, reason: str) -> int:
-        size = super().size_from(count, reason)
+        """A recipe would keep a call that goes on to its backward pass from being direct."""
+        size = int(self.look_at(count, reason, stores_all=True).item())
         if self.journal is not None:
             self.sizes_read += (size,)
         return size
@@ -391,9 +392,9 @@ class Recorder(AdmittingTracer):
         self.note_obstacle(reason)
         self._break(reason)
 
-    def _break(self, reason: str) -> None:
+    def _break(self, reason: str, stores_all: bool = False) -> None:
         if self.thread is local.state:
-            self.run()
+            self.run(stores_all)
         else:
             with WRITING:
                 self.run()
