@@ -281,7 +281,8 @@ TINY_GPT2, DISTILGPT2, RESNET18 = (
     (64, 4, 2, 1000, 7),
 )
 OPTIMIZERS = {"torch": ({"foreach": True}, {"fused": True}), "torch.compile": ({"fused": True},)}
-LAYOUTS = {"torch": ({"channels_last": True},)}  # Inductor chooses its own, and JAX's is this one.
+# Compilers choose their own, and JAX's is this one.
+LAYOUTS = dict.fromkeys(("torch", "eager"), ({"channels_last": True},))
 
 MODELS = (
     Training(

@@ -10,13 +10,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from stridewise.eager.autograd.history import requires_grad
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.overrides import PLAIN_TYPES
 from stridewise.eager.core.primitive import arrays_of
 from stridewise.eager.core.spec import Size, Spec
-from stridewise.eager.core.state import local
+from stridewise.eager.core.state import AUTOGRAD, local
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.writes import begin_write, end_write, is_read_only
 from stridewise.eager.generated import primitives, table
@@ -104,10 +105,11 @@ def _launch(kernel: table.Kernel, operands: list[Any]) -> Any:
         return NotImplemented
     if not kernel.writes:
         return kernel.returned(kernel(values), operands)
-    if any(is_read_only(operands[at]) for at in kernel.writes):
+    targets, allowed_keys = [operands[at] for at in kernel.writes], local.state.allowed
+    if any(is_read_only(each) or each._storage.keys & allowed_keys for each in targets):
         return NotImplemented
-    for at in kernel.writes:
-        begin_write(operands[at])
+    for each in targets:
+        begin_write(each)
     arrays = kernel(values)
     for at, count in kernel.writes.items():
         end_write(operands[at], count)
@@ -120,9 +122,11 @@ def _describe(values: Any, key: list[Any], operands: list[Any], allowed_keys: in
         kind = type(value)
         if isinstance(value, Tensor):
             spec = value._spec
-            if kind not in PLAIN_TYPES or value._storage.keys & allowed_keys:
+            if kind not in PLAIN_TYPES or spec.device is not CPU:
                 raise _Unsuitable
-            if spec.device is not CPU:
+            # A storage keeps its Autograd key when a weight is frozen, or a tensor detached.
+            keys = value._storage.keys & allowed_keys
+            if keys and (keys != AUTOGRAD or requires_grad(value)):
                 raise _Unsuitable
             key.append(spec)
             operands.append(value)

@@ -202,6 +202,14 @@ def test_an_optimizer_step_is_one_launch(name, launches):
     assert counts[2] == 1
 
 
+def test_a_frozen_layer_is_one_launch(launches):
+    layer, x = torch.nn.LayerNorm(COLUMNS), normal()
+    assert layer(x).grad_fn is not None
+    launches.clear()
+    assert layer.requires_grad_(False)(x).grad_fn is None
+    assert len(launches) == 1
+
+
 def test_running_statistics_are_updated():
     def track(x):
         layer = torch.nn.BatchNorm1d(COLUMNS)
