@@ -79,3 +79,12 @@ def test_changing_batches_and_lengths(dynamic):
         given = noise(*shape, dtype=torch.float64), noise(shape[1], dtype=torch.float64)
         assert_same(compiled(*given), convolution(*given))
     assert torch.stats(compiled).direct_calls > 3
+
+
+def test_verification():
+    given = noise(2, 600, dtype=torch.float64), noise(600, dtype=torch.float64)
+    assert_same(torch.compile(convolution, verify=True)(*given), convolution(*given))
+
+
+def test_a_long_transform():
+    assert_accurate("rfft", noise(3**3 * 5 * 7 * 256))

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import stridewise as torch
-from tests.compiled import assert_same, noise, outcome
+from tests.compiled import assert_compiles, assert_same, noise, outcome
 
 TABLE = noise(256)
 
@@ -94,3 +94,19 @@ def test_an_index_is_checked_once_for_all_that_follow_from_it():
     assert len(torch.explain(interpolate)(x).splits) == 2
     for given in (x, x, x, x, x.flip(0) * 40, x / 0 * 0):
         assert_same(outcome(compiled, given), outcome(interpolate, given))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("channels", [3, 16])
+def test_grid_sample_is_one_graph(channels, padding):
+    def sample(image, grid):
+        return torch.nn.functional.grid_sample(image, grid, "bilinear", padding, False)
+
+    given = noise(2, channels, 9, 20), noise(2, 7, 18, 2) * 1.3
+    assert_compiles(sample, *given)
+    report = torch.explain(sample)(*given)
+    assert len(report.graphs) == 1 and not report.splits
+    if padding == "zeros" and channels == 3:
+        assert len(report.kernels) == 1
+    if channels == 16:  # Channels go last, so that a point's are read as one vector.
+        assert not any("masked.gather" in kernel.source for kernel in report.kernels)

@@ -23,6 +23,7 @@ TILE = (32, 64)  # A transposed block: so many rows, of so many elements of the 
 LARGE_TRANSPOSITION = 1 << 21  # Elements.
 SCAN_COST = 16  # Instructions, for the running totals of a vector's lanes.
 SCAN_TASKS = 4
+MUCH_SHARED = 12  # Instructions.
 MOST_TILES = 16  # Unrolling multiplies them, and they are on the stack.
 SCRATCH_BYTES = 1 << 18  # What one task may keep on its stack.
 STREAMING_BYTES = 1 << 25  # A result this large would only push everything else out of the cache.
@@ -204,6 +205,7 @@ def _is_worth_unrolling(kernel: Kernel, axis: Axis) -> bool:
     return any(
         any(symbolic.coefficient(each.address, axis) == 1 for each in (stage.write, *stage.reads))
         or any(e.cost > 2 and e.axes and axis not in e.axes for e in stage.exprs)
+        or sum(e.cost for e in stage.exprs if e.axes and axis not in e.axes) > MUCH_SHARED
         for stage in kernel.stages
     )
 

@@ -21,7 +21,7 @@ LARGE = 1 << 15
 LARGE_STREAM = 1 << 17  # NumPy is as fast as one thread can be, so only a second one gains.
 LARGE_IN_HALVES = 1 << 13  # NumPy converts them one at a time.
 MULTIPLY_ADDS = 16  # So many count as one element.
-SMALL_MATRIX = 4
+SMALL_MATRIX = 32
 MOST_OPERANDS = 16  # Each has code of its own.
 
 STREAMS = frozenset({
@@ -60,6 +60,7 @@ CALLS: dict[str, Callable[[Sequence[Any], Spec], int]] = {
     "convolution_weight_gradient": lambda specs, result: _convolution_work(specs[1], result),
     "attention": _attention_work,
     "attention_gradients": _attention_work,
+    **dict.fromkeys(("fft", "rfft", "irfft"), lambda specs, result: specs[0].numel),
     "ranked": lambda specs, result: specs[0].numel,
     **dict.fromkeys(
         ("adjugate", "cholesky", "cholesky_solve", "det", "slogdet", "solve", "solve_triangular"),
@@ -103,7 +104,7 @@ def _elements(name: str, tensors: Sequence[Spec], result: Spec) -> int:
         return max(largest, entries.numel * tensors[1].shape[1])
     if name not in CALLS or name == "ranked":
         return largest
-    work = CALLS[name](tensors, result) if tensors[0].dtype.is_floating_point else 0
+    work = CALLS[name](tensors, result) if tensors[0].dtype.kind >= dtypes.Kind.FLOAT else 0
     return work and max(work, largest)
 
 

@@ -19,6 +19,8 @@ from stridewise.nn.functional.interpolation import cubic
 
 __all__ = ["affine_grid", "grid_sample"]
 
+FEW_CHANNELS = 4
+
 
 class Tap(NamedTuple):
     """One of the elements along a dimension that each point takes a share of."""
@@ -92,6 +94,8 @@ def grid_sample(
         for coordinate, length in zip(upcast(grid).unbind(-1)[::-1], input.shape[2:])
     ]
     pixels = upcast(input).movedim(1, -1)
+    if input.shape[1] > FEW_CHANNELS and math.prod(grid.shape[1:]) >= math.prod(input.shape[2:]):
+        pixels = pixels.contiguous()  # Then each point reads whole vectors of channels.
     shares = (_share(pixels, corner) for corner in itertools.product(*taps))
     return functools.reduce(Tensor.add, shares).movedim(-1, 1).contiguous().to(input.dtype)
 

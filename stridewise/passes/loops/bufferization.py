@@ -89,7 +89,7 @@ def _memory_behind(factor: Node) -> Node:
 
 
 def _must_be_stored(graph: Graph) -> set[Node]:
-    stored = set(graph.results())
+    stored = set(graph.results()) | _around_gathered_rows(graph)
     for node in graph.nodes:
         operation = node.operation
         if operation.is_in_memory or is_packed_lookup(node):
@@ -107,6 +107,35 @@ def _must_be_stored(graph: Graph) -> set[Node]:
             elif operand.op != "constant" or _reads_memory(node, operand):
                 stored.add(operand)
     return stored
+
+
+def _around_gathered_rows(graph: Graph) -> set[Node]:
+    """Rows that are picked whole need only plain loads, unless a transposition is inlined."""
+    stored, picks = set[Node](), dict[Node, frozenset[Node]]()
+    for node in graph.nodes:
+        kind = node.operation.kind
+        if _picks_rows(node):
+            source, picks[node] = node.inputs[0], frozenset([node])
+            is_much = typical_numel(node.shape) * TINY >= typical_numel(source.shape)
+            stored.update([source] * (is_much and _transposes(source)))
+        elif len(picks.get(node.inputs[0], ()) if node.inputs else ()) > 1 and _transposes(node):
+            (source,) = node.inputs  # Transposing once is quicker than gathering for each of them.
+            stored.add(source.inputs[0] if source.operation.is_view else source)
+        elif picks and (kind is Kind.ELEMENTWISE or node.operation.is_view):
+            found = frozenset[Node]().union(*[picks.get(each, ()) for each in node.inputs])
+            picks.update({node: frozenset(list(found)[:2])} if found else {})
+    return stored
+
+
+def _picks_rows(node: Node) -> bool:
+    if node.operation.kind is not Kind.READ or node.operation.indices_from is None:
+        return False
+    source, innermost = node.inputs[0], node.inputs[0].order[-1:]
+    return any(dim >= len(node.inputs) - 1 and hint(source.shape[dim]) > TINY for dim in innermost)
+
+
+def _transposes(node: Node) -> bool:
+    return node.is_copy and node.order[-1:] != node.inputs[0].order[-1:]
 
 
 def _reads_memory(call: Node, operand: Node) -> bool:
@@ -144,14 +173,23 @@ def _store_early(graph: Graph, stored: set[Node]) -> dict[Node, int]:
     return costs
 
 
+def _move(node: Node, position: int) -> object:
+    """Equal for operands that are read at the same places, as a gather's indices all are."""
+    if node.operation.kind is Kind.READ and position:
+        return node.shape, index_maps.coordinates(node.shape)[: len(node.inputs[position].shape)]
+    return (
+        (node.shape, node.attrs["map"]) if node.operation.is_view and "map" in node.attrs else node
+    )
+
+
 def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> None:
     """Store what is costly and would be computed more than once.
 
-    A demand is one way of reaching a node from a loop. Two paths that pass through the same
+    A demand is one way of reaching a node from a loop. Two paths that pass through equal
     views ask for the same elements, and so are one demand.
     """
     demands: dict[Node, dict[object, int]] = collections.defaultdict(dict)  # With how many points.
-    paths: dict[tuple[object, Node], int] = {}
+    paths: dict[tuple[object, object], int] = {}
     for node in reversed(graph.nodes):
         own, numel, kind = demands.pop(node, {}), typical_numel(node.shape), node.operation.kind
         is_repeated = len(own) > TINY or (len(own) > 1 and sum(own.values()) > numel)
@@ -166,6 +204,7 @@ def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> No
             is_part = kind is Kind.WRITE and position > 0
             moves = is_part or kind is Kind.READ
             part = typical_numel(source.shape) if is_part else 0
+            move = _move(node, position) if moves and own else None
             for demand, points in own.items():
-                path = paths.setdefault((demand, node), len(paths)) if moves else demand
+                path = paths.setdefault((demand, move), len(paths)) if moves else demand
                 demands[source][path] = points * part // numel if is_part else points

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Buffer, Call, Kernel, Phase, Program, Stage, StageKind
 from stridewise.ir.symbolic import Axis, Index, Substitution
+from stridewise.passes.graph.reductions import TINY
 from stridewise.passes.loops.bufferization import is_packed_lookup
 from stridewise.passes.loops.dependence import digits, iteration_touching, may_collide, splitting
 
@@ -198,11 +199,24 @@ def _is_profitable(first: Nest, second: Nest, rows: tuple[Axis, ...]) -> bool:
         return is_elementwise and _is_product_with_epilogue(first.stages + second.stages, rows)
     small, large = sorted((first, second), key=lambda nest: nest.points)
     if not (first.reduces or second.reduces):
-        return len(rows) == len(first.rows) == len(second.rows)
+        return len(rows) == len(first.rows) == len(second.rows) and not _would_gather(first, second)
     if _would_be_serial(first, second, rows) or _would_be_serial(second, first, rows):
         return False
     is_once_a_row = large.reduces and small.points == loops.points(rows)
     return is_once_a_row or large.points <= max(SMALL, small.points * SIMILAR)
+
+
+def _would_gather(first: Nest, second: Nest) -> bool:
+    """Whether rows that are picked by plain loads would be turned by the same loop."""
+    for stage in first.stages:
+        picked = [read.address for read in stage.reads if any(loops.lookups_in(read.address))]
+        for axis in stage.axes if len(picked) > 1 else ():
+            addresses = stage.address, *picked
+            if symbolic.hint(axis.extent) > TINY and all(
+                symbolic.coefficient(x, axis) == 1 for x in addresses
+            ):
+                return any(symbolic.coefficient(x.address, axis) != 1 for x in second.stages)
+    return False
 
 
 def _would_be_serial(scan: Nest, other: Nest, rows: tuple[Axis, ...]) -> bool:
