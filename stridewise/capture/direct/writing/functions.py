@@ -55,10 +55,11 @@ class FunctionWriter:
         node, script = self._node, self._script
         parts = node.input_specs, node.result_specs, node.is_tensor_output, node.saved_results
         outline = Outline(node.function, *map(tuple, parts))  # type: ignore[arg-type]
+        key: Any = outline  # Equal for the nodes of calls that are alike.
         edges = listed(edge and name_of(edge) for edge in node.edges)
         saved = listed(each and self._saved_tensor(each, name_of) for each in self._saved)
         arguments = f"{{{self._attributes}}}", f"[{edges}]", f"[{saved}]", scope
-        return script.compute(script.call(_node, script.constant(outline, (*outline,)), *arguments))
+        return script.compute(script.call(_node, script.constant(outline, key), *arguments))
 
     def _saved_tensor(self, saved: SavedForUser, name_of: Callable[[Edge], str]) -> str:
         values, edge = saved.values, saved.edge and name_of(saved.edge)
