@@ -18,7 +18,7 @@ from stridewise.capture.replay.rematerialization import Method
 from stridewise.capture.replay.steps import Step, Version
 from stridewise.eager.runtime.memory import BlockCache
 from stridewise.ir.graph import Graph
-from tests.compiled import assert_same, noise
+from tests.compiled import assert_same, noise, via_eager_kernel
 
 F = torch.nn.functional
 
@@ -172,7 +172,7 @@ def test_a_new_length_keeps_no_steps_and_no_graph(body, use, monkeypatch):
 
 
 def test_a_profile_of_shared_code_calls_eager_kernels_at_its_own_sizes():
-    compiled = replayed(lambda x: x.cumsum(0) * 2)
+    compiled = replayed(lambda x: via_eager_kernel(x.cumsum(0)) * 2)
     for length in range(3, 9):
         with torch.profiler.profile():
             assert compiled(torch.ones(length)).tolist() == [*range(2, 2 * length + 1, 2)]

@@ -221,3 +221,22 @@ def test_a_scan_over_several_warps(scan):
         return tuple(results) if isinstance(results, tuple) else results
 
     assert_as_on_cpu(function, whole(3, 101, 2))
+
+
+def test_searches_sorts_and_scatters_that_reduce():
+    def function(x, at):
+        edges = x[0].sort().values
+        ranks = *x.median(1), *x.topk(2), torch.bucketize(x, edges), torch.isin(x, edges[:3])
+        return *ranks, x.histc(4, -2, 2), x.index_reduce(0, at, x, "amax"), x.nonzero_static(size=4)
+
+    assert_as_on_cpu(function, whole(5, 40), indices(5, 5))
+
+
+def test_explain_says_that_a_scan_is_called():
+    def gradient(x):
+        return torch.autograd.grad(x.cumprod(1).sum(), x)
+
+    x = whole(3, 9).sign()
+    assert_as_on_cpu(lambda x: gradient(x.detach().requires_grad_()), x)
+    report = torch.explain(gradient)(x.cuda().requires_grad_())
+    assert [each.op for each in report.fallbacks] == ["cumprod", "recurrence"]

@@ -25,6 +25,7 @@ from stridewise.passes.loops.dependence import digits
 BATCH = 512  # A task lists its own among so many updates, and then makes them.
 NARROWEST_SLICE = 16  # Finding the owner of a smaller update costs as much as making it.
 MOST_OWNERS = 16
+UNROLLED = 8
 NEIGHBOURS = 3  # The logarithm of how many adjacent slices have one owner.
 
 
@@ -38,9 +39,9 @@ class ScatterSchedule(Schedule):
 
     @property
     def work(self) -> Index:
-        stage, axes = self.stages[0], self.phases[0].axes
-        is_by_lane = not axes or symbolic.coefficient(stage.address, axes[-1]) != 1
-        return super().work + loops.iterations(stage.axes) * (4 * self.lanes if is_by_lane else 4)
+        (phase,) = self.phases
+        updates = loops.iterations(phase.stages[0].axes) * len(phase.stages)
+        return super().work + updates * (4 * self.lanes if _is_by_lane(phase) else 4)
 
 
 def schedule_scatter(kernel: Kernel, target: Target, threads: int) -> ScatterSchedule:
@@ -58,6 +59,8 @@ def schedule_scatter(kernel: Kernel, target: Target, threads: int) -> ScatterSch
     phase = _without_odd_tail(Phase((*colliding, *inner), (stage,)), inner)
     longest = hint(phase.axes[-1].extent) if phase.axes else 1
     lanes = min(target.vector_bits // 32, next_power_of_two(longest))
+    if _is_by_lane(phase) and sum(expr.cost for expr in stage.exprs) <= 1:
+        lanes = 1  # With only loads to do, taking vectors apart costs more than they save.
     schedule = ScatterSchedule(tuple(outer), (phase,), lanes)
     is_wide = lanes >= GROUP and loops.points(inner) >= NARROWEST_SLICE
     if colliding and is_wide and loops.points(outer) < threads:
@@ -67,6 +70,11 @@ def schedule_scatter(kernel: Kernel, target: Target, threads: int) -> ScatterSch
             schedule.outer, schedule.listed = (*outer, owners), colliding[-1]
             schedule.divided = max(fixed, key=lambda lookup: hint(lookup.size))
     return schedule
+
+
+def _is_by_lane(phase: Phase) -> bool:
+    """Whether the lanes of a vector would write to elements that are not side by side."""
+    return not phase.axes or symbolic.coefficient(phase.stages[0].address, phase.axes[-1]) != 1
 
 
 def _as_axes(stage: Stage) -> tuple[Index, dict[Lookup, Axis]]:
@@ -130,13 +138,14 @@ class ScatterEmitter(Emitter):
 
         def body(copy: int) -> None:
             for stage in stages:
-                if not axes or symbolic.coefficient(stage.address, axes[-1]) == 1:
+                if not _is_by_lane(self.schedule.phases[0]):
                     run_stage(self.code, stage)
                 else:
                     self._lane_by_lane(stage)
 
         with self._loops(axes[:-1]):
-            self._vector_loop(axes[-1], stages, body) if axes else body(0)
+            copies = UNROLLED if self.lanes == 1 and len(stages) == 1 else 1
+            self._vector_loop(axes[-1], stages, body, copies) if axes else body(0)
 
     def _lane_by_lane(self, stage: Stage) -> None:
         """Addresses and values are computed as vectors. Only the updates must take turns."""

@@ -77,7 +77,8 @@ def _partial_order(xp: Any, rows: Any, start: int, count: int, descending: bool)
 def or_first_nan(xp: Any, rows: Any, order: Any) -> Any:
     """For each row that has NaN, the position of the first in the place of its one rank's."""
     is_nan = rows != rows
-    return xp.where(is_nan.any(-1, keepdims=True), is_nan.argmax(-1)[..., None], order)
+    first = xp.argmax(is_nan, -1, keepdims=True)
+    return xp.where((first > 0) | is_nan[..., :1], first, order)
 
 
 def _ranked_kernel(
