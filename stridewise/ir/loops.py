@@ -386,7 +386,8 @@ class Kernel:
         for stage in self.stages:
             exprs = () if stage.reduction == "dot" else stage.exprs
             costs.update({expr.op: expr.cost for expr in exprs if expr.cost})
-            costs.update({stage.op: 1000} if stage.op and not stage.scatters else {})
+            if main := "scatter" if stage.scatters else stage.op:
+                costs[main] = 1000
         chosen = sorted(costs, key=lambda op: -costs[op])[:4]
         return "_".join(op for op in costs if op in chosen) or "copy"
 

@@ -59,7 +59,8 @@ def schedule_scatter(kernel: Kernel, target: Target, threads: int) -> ScatterSch
     phase = _without_odd_tail(Phase((*colliding, *inner), (stage,)), inner)
     longest = hint(phase.axes[-1].extent) if phase.axes else 1
     lanes = min(target.vector_bits // 32, next_power_of_two(longest))
-    if _is_by_lane(phase) and sum(expr.cost for expr in stage.exprs) <= 1:
+    is_light = sum(expr.cost for expr in stage.exprs) <= 1 and stage.combiner in ("", "add")
+    if _is_by_lane(phase) and is_light:
         lanes = 1  # With only loads to do, taking vectors apart costs more than they save.
     schedule = ScatterSchedule(tuple(outer), (phase,), lanes)
     is_wide = lanes >= GROUP and loops.points(inner) >= NARROWEST_SLICE
