@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from stridewise.eager.capturing.reasons import Reason
+from stridewise.eager.core import dtypes
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.state import local
 from stridewise.eager.hints import Any, Tensor
 
 REMEDY = "keep the shape fixed, with a mask and torch.where"
+LIMITED = (*dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)  # Few operators take them.
 
 
 def is_counted_first(input: Tensor) -> bool:
     """Whether operations on it are being recorded for the CPU's generated code."""
-    state = local.state
-    is_plain = input._spec.device is CPU and input._spec.numel > 0 and not input.dtype.is_complex
-    return state.recorder is not None and not state.level and is_plain
+    state, spec = local.state, input._spec
+    if state.recorder is None or state.level or spec.device is not CPU or not spec.numel:
+        return False
+    return not (spec.dtype.is_complex or spec.dtype in LIMITED)
 
 
 def deciding_values(values: Tensor, name: str) -> Any:
