@@ -142,3 +142,12 @@ def test_short_tables(length):
         return table[0][at], table.int().gather(1, at.abs() % length), odd
 
     assert_generated(look_up, 99 * noise(3, length), indices(2 * length, 3, 53) - length)
+
+
+def test_classes_that_come_from_a_sort_need_no_check():
+    def route(x, classes):
+        return torch.nn.functional.one_hot(x.topk(2).indices, classes)
+
+    assert not assert_generated(route, noise(9, 6), 6).splits
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        torch.compile(route)(noise(9, 6), 3)

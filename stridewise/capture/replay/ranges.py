@@ -12,9 +12,11 @@ from stridewise.eager.capturing.symbols import is_evidently
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.elementwise import Elementwise
+from stridewise.eager.ops.shared.validation import WITHIN
 
 # The least and the greatest value. Either may be None, for unknown. Of floats it is the range of
 # their floors, and with an end known there is no NaN.
+
 Range = tuple[Any, Any]
 UNKNOWN: Range = None, None
 DEEPEST = 32
@@ -44,7 +46,10 @@ def is_valid_index(step: Step, position: int, ranges: Ranges) -> bool:
         return False
     if use.version is None or not use.spec.numel:
         return True
-    if (allowed := allowed_indices(step, position)) is None:
+    allowed = allowed_indices(step, position)
+    if step.primitive is WITHIN:  # Such as the classes of `one_hot`.
+        allowed = step.attrs["allowed"].low, step.attrs["allowed"].high
+    if allowed is None:
         return False
     low, high = ranges.of(use, DEEPEST)
     return low is not None and high is not None and low >= allowed[0] and high <= allowed[1]
