@@ -124,3 +124,22 @@ def test_a_loss_and_its_gradient_are_one_direct_call():
         return step, lambda step: step(length)
 
     assert assert_steps_agree(prepare)
+
+
+@pytest.mark.parametrize("size", [5, 40])
+def test_iterative_factorizations_break_no_graph(size):
+    def function(a):
+        (u, s, vh), (values, vectors) = linalg.svd(a), linalg.eigh(a + a.mT, "U")
+        q, r = linalg.qr(a)
+        rebuilt = u * s @ vh, vectors * values @ vectors.mT - a.mT, q @ r
+        gaps = linalg.svdvals(a) - s, linalg.eigvalsh(a + a.mT) - values
+        solved = a @ linalg.lu_solve(*linalg.lu_factor(a), a)
+        return [*[each - a for each in (*rebuilt, solved)], *gaps]
+
+    compiled, a = torch.compile(function, fullgraph=True), regular(size=size).float() / size
+    for _ in range(4):
+        assert all(each.abs().max() < 1e-4 for each in compiled(a))
+    assert torch.stats(compiled).direct_calls
+    for callee in (compiled, function):
+        with pytest.raises(linalg.LinAlgError, match=r"svd.*finite"):
+            callee(a * math.nan)

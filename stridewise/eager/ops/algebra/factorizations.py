@@ -25,7 +25,8 @@ from stridewise.eager.ops.algebra.matrices import (
 from stridewise.eager.ops.algebra.solving import solution_spec, solve_triangular, substitute
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.copying.joins import cat
-from stridewise.eager.ops.shared.validation import require_same_dtype
+from stridewise.eager.ops.shared.validation import Range, require_same_dtype
+from stridewise.eager.runtime.lapack import scipy_module
 
 
 class CholeskyFactor(NamedTuple):
@@ -158,6 +159,13 @@ def _qr_rule(a: Spec, *, mode: str) -> tuple[Spec, Spec]:
     return by_columns(a, (*batch, rows, inner)), by_columns(a, (*batch, inner, columns))
 
 
+def _qr_kernel(xp: Any, a: Any, *, mode: str) -> tuple[Any, ...]:
+    if not (is_large(a) and is_large(a.mT)):
+        return tuple(xp.linalg.qr(a, mode))
+    qr, mode = scipy_module("linalg").qr, "full" if mode == "complete" else "economic"
+    return each_matrix(lambda each: qr(each, mode=mode, check_finite=False), a)
+
+
 def _qr_derivative(grad: Tensors, out: Tensors) -> Tensor:
     (by_q, by_r), (q, r) = grad, out
     size = min(r.shape[-2:])
@@ -175,7 +183,7 @@ def _qr_derivative(grad: Tensors, out: Tensors) -> Tensor:
 QR = Samplewise(
     "qr",
     rule=_qr_rule,
-    kernel=lambda xp, a, mode: tuple(xp.linalg.qr(a, mode)),
+    kernel=_qr_kernel,
     derivative=_qr_derivative,
 )
 
@@ -230,8 +238,6 @@ def _lu_derivative(grad: Tensors, out: Tensors) -> Tensor:
 
 def _row_order_kernel(xp: Any, pivots: Any, *, rows: int) -> Any:
     """Apply LAPACK's exchanges of rows, one after another, to 0, 1, 2, ..."""
-    if ((pivots < 1) | (pivots > rows)).any():
-        raise RuntimeError(f"pivots must lie between 1 and {rows}")
     order = xp.broadcast_to(xp.arange(rows), (*pivots.shape[:-1], rows)).copy()
     for row in range(pivots.shape[-1]):
         other = pivots[..., row, None] - 1
@@ -246,7 +252,6 @@ ROW_ORDER = Samplewise(
     "row_order",
     rule=lambda pivots, rows: pivots.new((*pivots.shape[:-1], rows), dtypes.int64),
     kernel=_row_order_kernel,
-    may_fail=True,
 )
 
 
@@ -276,7 +281,8 @@ def lu_unpack(
     rows, size = LU_data.shape[-2], min(LU_data.shape[-2:])
     permutation = lower = upper = LU_data.new_empty(0)
     if unpack_pivots:
-        order = ROW_ORDER(LU_pivots, rows=rows)
+        allowed = Range(1, rows, RuntimeError, f"pivots must lie between 1 and {rows}")
+        order = ROW_ORDER(allowed.enforce(LU_pivots), rows=rows)
         permutation = (order.unsqueeze(-2) == order._new_arange(rows)[:, None]).to(LU_data.dtype)
     if unpack_data:
         lower, upper = LU_data[..., :size], LU_data[..., :size, :].triu()

@@ -72,6 +72,8 @@ def each_matrix(function: Callable[..., Any], *batches: Any) -> tuple[Any, ...]:
     """Apply a function that has several results to each matrix of batches that are not empty."""
     batch = batches[0].shape[:-2]
     results = [function(*[each[at] for each in batches]) for at in np.ndindex(batch)]
+    if not batch:
+        return tuple(map(np.asarray, results[0]))
     return tuple(np.reshape(parts, batch + np.shape(parts[0])) for parts in zip(*results))
 
 

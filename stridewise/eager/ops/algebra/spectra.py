@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced, operator
 from stridewise.eager.core.primitive import Formula, Primitive, Samplewise
-from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Callable, Tensor
 from stridewise.eager.ops.algebra.matrices import (
-    LinAlgError,
     Tensors,
     by_columns,
     diagonal_of,
+    each_matrix,
+    is_large,
     require_factorable,
+    require_success,
+    status_spec,
 )
 from stridewise.eager.ops.algebra.solving import solve
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.runtime.lapack import scipy_module
+
+Specs = tuple[Spec, ...]
 
 
 class SingularFactors(NamedTuple):
@@ -37,16 +44,46 @@ class Eigensystem(NamedTuple):
     eigenvectors: Tensor
 
 
-def _iterative(name: str, rule: Callable[..., Any], derivative: Formula) -> Primitive:
-    """The primitive for a function of NumPy's `linalg` that can fail to converge."""
+# SciPy's functions for one large matrix. Unlike NumPy's, they keep single precision.
+_OF_LARGE: dict[str, Callable[..., Any]] = {
+    "svd": lambda linalg, a, full_matrices: linalg.svd(a, full_matrices, check_finite=False),
+    "svdvals": lambda linalg, a: [linalg.svdvals(a, check_finite=False)],
+    "eigh": lambda linalg, a, UPLO: linalg.eigh(a, lower=UPLO == "L", **_DIVIDING),
+    "eigvalsh": lambda linalg, a, UPLO: [linalg.eigvalsh(a, lower=UPLO == "L", **_DIVIDING)],
+}
+_DIVIDING = {"driver": "evd", "check_finite": False}
+
+
+def _iterative(name: str, rule: Callable[..., Specs], derivative: Formula) -> Primitive:
+    """The primitive for a function of NumPy's `linalg` that can fail to converge.
+
+    One more result says whether it has, so that the kernel can wait in a graph.
+    """
+
+    def compute(xp: Any, a: Any, options: dict[str, Any]) -> Any:
+        if name in _OF_LARGE and is_large(a) and is_large(a.mT):
+            linalg = scipy_module("linalg")
+            return each_matrix(lambda each: _OF_LARGE[name](linalg, each, **options), a)
+        results = getattr(xp.linalg, name)(a, **options)
+        return results if isinstance(results, tuple) else (results,)
 
     def kernel(xp: Any, a: Any, **options: Any) -> Any:
         try:
-            return getattr(xp.linalg, name)(a, **options)
-        except xp.linalg.LinAlgError as error:
-            raise LinAlgError(f"{name}(): {error}; is the input finite?") from None
+            return *compute(xp, a, options), xp.zeros(a.shape[:-2], "int32")
+        except ValueError:  # NumPy's `LinAlgError` is one.
+            specs = rule(make_spec(a.shape, dtypes.from_numpy(a.dtype)), **options)
+            return *[xp.zeros(spec.shape) for spec in specs], xp.ones(a.shape[:-2], "int32")
 
-    return Samplewise(name, rule=rule, kernel=kernel, derivative=derivative, may_fail=True)
+    def with_status(a: Spec, **options: Any) -> Specs:
+        return *rule(a, **options), status_spec(a)
+
+    return Samplewise(name, rule=with_status, kernel=kernel, derivative=derivative)
+
+
+def _converged(primitive: Primitive, a: Tensor, **options: Any) -> Tensors:
+    *results, info = primitive.several(a, **options)
+    require_success(info, f"{primitive.name}(): it did not converge; is the input finite?")
+    return tuple(results)
 
 
 def _values_spec(a: Spec) -> Spec:
@@ -95,24 +132,24 @@ def _svd_derivative(grad: Tensors, out: Tensors) -> Tensor:
     return result
 
 
-def _svdvals_derivative(grad: Tensor, x: Tensor) -> Tensor:
-    u, _, vh = SVD.several(x, full_matrices=False)
-    return (u * grad.unsqueeze(-2)) @ vh
+def _svdvals_derivative(grad: Tensors, x: Tensor) -> Tensor:
+    u, _, vh = _converged(SVD, x, full_matrices=False)
+    return (u * grad[0].unsqueeze(-2)) @ vh
 
 
 def _eigh_derivative(grad: Tensors, out: Tensors) -> Tensor:
-    values, vectors = out
+    values, vectors = out[:2]
     turns = _over_gaps(_skew(vectors.mH @ grad[1]) / 2, values)
     return vectors @ (turns + grad[0].diag_embed()) @ vectors.mH
 
 
-def _eigvalsh_derivative(grad: Tensor, x: Tensor, UPLO: str) -> Tensor:
-    vectors = EIGH.several(x, UPLO=UPLO)[1]
-    return (vectors * grad.unsqueeze(-2)) @ vectors.mH
+def _eigvalsh_derivative(grad: Tensors, x: Tensor, UPLO: str) -> Tensor:
+    vectors = _converged(EIGH, x, UPLO=UPLO)[1]
+    return (vectors * grad[0].unsqueeze(-2)) @ vectors.mH
 
 
 def _eig_derivative(grad: Tensors, out: Tensors) -> Tensor:
-    values, vectors = out
+    values, vectors = out[:2]
     moves = vectors.mH @ grad[1]
     # The vectors keep a length of 1, so no gradient acts along them.
     moves = moves - vectors.mH @ (vectors * diagonal_of(moves).real.unsqueeze(-2))
@@ -121,11 +158,11 @@ def _eig_derivative(grad: Tensors, out: Tensors) -> Tensor:
 
 
 SVD = _iterative("svd", _svd_rule, _svd_derivative)
-SVDVALS = _iterative("svdvals", _values_spec, _svdvals_derivative)
+SVDVALS = _iterative("svdvals", lambda a: (_values_spec(a),), _svdvals_derivative)
 EIGH = _iterative(
     "eigh", lambda a, UPLO: (_values_spec(a), by_columns(a, a.shape)), _eigh_derivative
 )
-EIGVALSH = _iterative("eigvalsh", lambda a, UPLO: _values_spec(a), _eigvalsh_derivative)
+EIGVALSH = _iterative("eigvalsh", lambda a, UPLO: (_values_spec(a),), _eigvalsh_derivative)
 EIG = _iterative("eig", _eig_rule, _eig_derivative)
 
 
@@ -139,14 +176,14 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     """`U @ diag(S) @ Vh = A`, with the singular values in descending order."""
     require_factorable("svd", A)
     _refuse_driver(driver)
-    return SingularFactors(*SVD.several(A, full_matrices=bool(full_matrices)))
+    return SingularFactors(*_converged(SVD, A, full_matrices=bool(full_matrices)))
 
 
 @namespaced
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     require_factorable("svdvals", A)
     _refuse_driver(driver)
-    return SVDVALS(unshared(A))
+    return _converged(SVDVALS, unshared(A))[0]
 
 
 @operator(name="svd")
@@ -168,19 +205,19 @@ def _triangle(name: str, A: Tensor, UPLO: str) -> str:
 @namespaced
 def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
     """Of a Hermitian matrix, read from one triangle. The eigenvalues ascend."""
-    return Eigensystem(*EIGH.several(input, UPLO=_triangle("eigh", input, UPLO)))
+    return Eigensystem(*_converged(EIGH, input, UPLO=_triangle("eigh", input, UPLO)))
 
 
 @namespaced
 def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
-    return EIGVALSH(unshared(input), UPLO=_triangle("eigvalsh", input, UPLO))
+    return _converged(EIGVALSH, unshared(input), UPLO=_triangle("eigvalsh", input, UPLO))[0]
 
 
 @namespaced
 def eig(input: Tensor) -> Eigensystem:
     """Of any square matrix. The results are complex, and in no particular order."""
     require_factorable("eig", input, square=True)
-    return Eigensystem(*EIG.several(input))
+    return Eigensystem(*_converged(EIG, input))
 
 
 @namespaced
