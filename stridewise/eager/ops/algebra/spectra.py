@@ -44,6 +44,7 @@ class Eigensystem(NamedTuple):
     eigenvectors: Tensor
 
 
+_DIVIDING = {"driver": "evd", "check_finite": False}
 # SciPy's functions for one large matrix. Unlike NumPy's, they keep single precision.
 _OF_LARGE: dict[str, Callable[..., Any]] = {
     "svd": lambda linalg, a, full_matrices: linalg.svd(a, full_matrices, check_finite=False),
@@ -51,7 +52,6 @@ _OF_LARGE: dict[str, Callable[..., Any]] = {
     "eigh": lambda linalg, a, UPLO: linalg.eigh(a, lower=UPLO == "L", **_DIVIDING),
     "eigvalsh": lambda linalg, a, UPLO: [linalg.eigvalsh(a, lower=UPLO == "L", **_DIVIDING)],
 }
-_DIVIDING = {"driver": "evd", "check_finite": False}
 
 
 def _iterative(name: str, rule: Callable[..., Specs], derivative: Formula) -> Primitive:
