@@ -93,6 +93,52 @@ def test_other_reductions(reduce):
         assert_same(torch.compile(torch.sparse.mm)(a, x, reduce), torch.sparse.mm(a, x, reduce))
 
 
+def banded(rows, offsets, dtype=torch.float32):
+    """Now and then an entry is missing, or in another column."""
+    heads = torch.arange(rows).repeat_interleave(len(offsets))
+    tails = heads + torch.tensor(offsets).repeat(rows)
+    tails[100::701] += 9
+    is_kept = (tails >= 0) & (tails < rows) & (torch.arange(len(tails)) % 997 != 0)
+    places = torch.stack([heads, tails])[:, is_kept]
+    values = whole(places.shape[1], dtype=dtype)
+    return torch.sparse_coo_tensor(places, values, (rows, rows)).to_sparse_csr()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "dtype"),
+    [
+        ((-50, -1, 0, 1, 50), torch.float32),
+        ((0, 1), torch.float64),
+        ((-3, 0, 20), torch.int64),
+        (range(-24, 24, 4), torch.bfloat16),
+    ],
+)
+def test_bands(offsets, dtype):
+    def function(a, x):
+        return (a * 2) @ x + x, torch.sparse.mm(a.float(), x.float()[:, None], "amax") + 1, x @ a
+
+    a, x = banded(2500, offsets, dtype), whole(2500, dtype=dtype)
+    assert_same(torch.compile(function)(a, x), function(a, x), exact=True)
+
+
+def test_a_band_that_leaves_the_matrix_is_refused():
+    a, x, compiled = banded(2500, (-1, 0, 1)), whole(2500), torch.compile(torch.mv)
+    columns = a.col_indices().numpy()
+    assert torch.equal(repeated(compiled, a, x)[-1], a.to_dense() @ x)
+    columns += 8
+    with pytest.raises(RuntimeError, match="sparse"):
+        compiled(a, x)
+
+
+def test_rows_that_are_sampled_from_large_tables():
+    mask, x = matrix(40_000, 40_000, 3000), whole(40_000, 64)
+
+    def sample(mask, x):
+        return torch.sparse.sampled_addmm(mask, x, x.t()).values()
+
+    assert torch.equal(torch.compile(sample)(mask, x), sample(mask, x))
+
+
 def test_dense_work_fuses_on_both_sides():
     def layer(starts, columns, weights, x, bias):
         a = torch.sparse_csr_tensor(starts, columns, weights.tanh(), (90, 70))

@@ -7,13 +7,15 @@ compute, nor when a tile reads a little of many rows.
 from __future__ import annotations
 
 from stridewise.codegen.cpu.schedule import TILE, Schedule
+from stridewise.eager.core.dtypes import int64
 from stridewise.ir import symbolic
-from stridewise.ir.loops import Access, Buffer, Phase
+from stridewise.ir.loops import Access, Buffer, Expr, Lookup, Phase, lookups_in
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 
 LARGE_BYTES = 1 << 23  # A smaller buffer is likely to be in some cache.
 AHEAD_BYTES = 6144
 AHEAD_ROWS = 2
+AHEAD_LOOKUPS = 16
 
 
 def prefetches(schedule: Schedule) -> dict[Phase, list[Access]]:
@@ -38,9 +40,26 @@ def prefetches(schedule: Schedule) -> dict[Phase, list[Access]]:
     revisits_rows = schedule.vector is None and len(looping) > 1
     rows = schedule.outer[-1] if revisits_rows and schedule.outer else None
     leading = dict[Buffer, Index](reads).items()
-    return {
-        home: [Access(b, address + _distance(schedule, b, address, rows)) for b, address in leading]
-    }
+    ahead = [Access(b, address + _distance(schedule, b, address, rows)) for b, address in leading]
+    return {home: ahead + _later_lookups(schedule, home, written)}
+
+
+def _later_lookups(schedule: Schedule, home: Phase, written: set[Buffer]) -> list[Access]:
+    """Where each task reduces rows that data picks from large tables: those of a later task."""
+    stages = home.stages
+    if schedule.vector or not schedule.outer or any(stage.guards for stage in stages):
+        return []
+    reads, task = [read for stage in stages for read in stage.reads], schedule.outer[-1]
+    if any(read.buffer in written for read in reads):
+        return []
+    later = Lookup.of(Expr("index", int64, (), (task.index + AHEAD_LOOKUPS,)), task.extent)
+    return [
+        Access(buffer, symbolic.substitute(address, {task: later}))
+        for buffer, address in dict.fromkeys(reads)
+        if hint(buffer.nbytes) >= LARGE_BYTES
+        and symbolic.coefficient(address, home.axes[-1]) == 1
+        and any(lookup.axes == {task} for lookup in lookups_in(address))
+    ]
 
 
 def _distance(schedule: Schedule, buffer: Buffer, address: Index, rows: Axis | None) -> Index:

@@ -7,17 +7,27 @@ row then loads its own, and the lanes of a vector's worth of rows are combined t
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 from stridewise.codegen.cpu import access
-from stridewise.codegen.cpu.llvm import Value, Variable
+from stridewise.codegen.cpu.irregular import compaction
+from stridewise.codegen.cpu.llvm import I32, I64, Value, Variable
 from stridewise.codegen.cpu.products import tiles
+from stridewise.codegen.cpu.segmented.bands import Band
 from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir.loops import Kernel
 
 GROUP = 256  # Rows.
 GROUP_TERMS = 6144  # A group with more has long rows, which each get a loop after all.
+
+
+class Group(NamedTuple):
+    """Some rows, on the stack."""
+
+    terms: Value
+    offsets: Value  # Of each row among those.
+    lengths: Value
 
 
 class AlongEntries(RowFrame):
@@ -32,45 +42,100 @@ class AlongEntries(RowFrame):
 
     def rows(self, first: Value, last: Value) -> None:
         function, totals = self.function, self.function.stack(self.element, GROUP)
-        terms = function.stack(self.element, GROUP_TERMS + self.lanes)
-        with function.loop(first, last, GROUP) as top:
-            height = (last - top).at_most(GROUP)
-            start = self.bounds(top)[0]
-            count = self.bounds(top + height - 1)[1] - start
-            for is_short in function.either(count.compare("ule", GROUP_TERMS)):
-                if is_short:
-                    self._compute_terms(terms, start, count)
-                    self._totals(
-                        totals, top, height, lambda x: self._short_row(x, terms, start, count)
-                    )
-                else:
-                    self._totals(totals, top, height, lambda x: self._long_row(*self.bounds(x)))
-            for at, mask in tiles.whole_and_rest(height, self.lanes):
+        band = Band.suspected_by(self)
+        # After a band, another is likely soon. Where there is none, groups grow.
+        next_top, most = Variable(first), Variable(first.like(self.lanes if band else GROUP))
+        with function.forever() as done:
+            top, height = next_top.get(), Variable(first.like(0))
+            function.require(top < last, done)
+            if band is not None:
+                self._banded_rows(band, totals, top, (last - top).at_most(GROUP), height)
+            for has_band in function.either(height.get() > 0):
+                if not has_band:
+                    height.set((last - top).at_most(most.get()))
+                    self._any_rows(totals, top, height.get())
+                most.set(top.like(self.lanes) if has_band else (most.get() * 2).at_most(GROUP))
+            for at, mask in tiles.whole_and_rest(height.get(), self.lanes):
                 with self.at({self.segments.row: top + at}, vector=self.segments.row, mask=mask):
                     self.finish(totals.offset(at, self.element).load(self._vector))
+            next_top.set(top + height.get())
+
+    def _banded_rows(
+        self, band: Band, totals: Value, top: Value, most: Value, height: Variable
+    ) -> None:
+        with self.function.forever() as done:
+            at = height.get()
+            self.function.require(at + self.lanes <= most, done)
+            totals.offset(at, self.element).store(band.totals(top + at, done))
+            height.set(at + self.lanes)
+
+    def _any_rows(self, totals: Value, top: Value, height: Value) -> None:
+        function, start = self.function, self.bounds(top)[0]
+        count = self.bounds(top + height - 1)[1] - start
+        for are_short in function.either(count.compare("ule", GROUP_TERMS)):
+            if are_short:
+                self._short_rows(totals, top, height, start, count)
+                continue
+            with function.loop(0, height) as row:
+                total = self._long_row(*self.bounds(top + row)).folded(self.reducer.combine)
+                totals.offset(row, self.element).store(total)
+
+    def _short_rows(
+        self, totals: Value, top: Value, height: Value, start: Value, count: Value
+    ) -> None:
+        function, lanes = self.function, self.lanes
+        group = Group(
+            function.stack(self.element, GROUP_TERMS + lanes),
+            *[function.stack(I32, GROUP) for _ in range(2)],
+        )
+        longer = self._locate_rows(group, top, height, start, count)
+        for at, mask in tiles.whole_and_rest(count, lanes):
+            group.terms.offset(at, self.element).store(self._terms(start + at, mask))
+        with function.loop(0, longer.count) as at:
+            self._shorten(*self._place(group, longer.memory.offset(at, I64).load(I64)))
+        with function.loop(0, height, lanes) as at:
+            rows = []
+            for lane in range(lanes):
+                row, length = self._place(group, at + lane)
+                is_own = function.vector(I32, range(lanes)) < length
+                rows.append(is_own.select(row.load(self._vector), self.reducer.identity))
+            totals.offset(at, self.element).store(self._combined(rows))
+
+    def _locate_rows(
+        self, group: Group, top: Value, height: Value, start: Value, count: Value
+    ) -> compaction.PositionList:
+        """Fill in offsets and lengths. Returns the rows that one vector cannot hold."""
+        function, lanes = self.function, self.lanes
+        longer = compaction.PositionList(function.stack(I64, GROUP + compaction.GROUP))
+        padded = [min(lane, lanes) for lane in range(max(lanes, compaction.GROUP))]
+        with function.loop(0, height, lanes) as at:
+            first, last = self.raw_bounds(top + at, access.lanes_below(height - at, lanes))
+            offset = (first - start).intrinsic("umin", count)
+            length = (last - first).intrinsic("umin", count - offset).cast("trunc", I32)
+            group.offsets.offset(at, I32).store(offset.cast("trunc", I32))
+            group.lengths.offset(at, I32).store(length)
+            longer.extend(length.shuffle(padded, length.like(0)) > lanes, at)
+        return longer
+
+    def _place(self, group: Group, row: Value) -> tuple[Value, Value]:
+        """The address of a row's terms, and their number."""
+        offset, length = [each.offset(row, I32).load(I32) for each in group[1:]]
+        return group.terms.offset(offset.cast("zext", I64), self.element), length
+
+    def _shorten(self, row: Value, length: Value) -> None:
+        """Combine a row's terms into its first vector."""
+        total, stop = Variable(row.load(self._vector)), length.cast("zext", I64)
+        with self.function.loop(self.lanes, stop, self.lanes) as at:
+            vector = row.offset(at, self.element).load(self._vector)
+            mask = access.lanes_below(stop - at, self.lanes)
+            total.set(self.reducer.combine(total.get(), vector, mask))
+        row.store(total.get())
 
     def _terms(self, entry: Value, mask: Value | None) -> Value:
+        self.prefetch_entries(entry, self.lanes)
         with self.at({self.segments.entry: entry}, vector=self.segments.entry, mask=mask):
             self.check_lookups()
             return self.code.value(self.segments.term).splat(self.lanes)
-
-    def _compute_terms(self, terms: Value, start: Value, count: Value) -> None:
-        for at, mask in tiles.whole_and_rest(count, self.lanes):
-            terms.offset(at, self.element).store(self._terms(start + at, mask))
-
-    def _totals(
-        self, totals: Value, top: Value, height: Value, lanes_of: Callable[[Value], Value]
-    ) -> None:
-        """Combine the lanes of each row of a group."""
-        function, lanes = self.function, self.lanes
-        square = function.stack(self.element, lanes * lanes)
-        with function.loop(0, height, lanes) as first:
-            with function.loop(0, (height - first).at_most(lanes)) as row:
-                square.offset(row * lanes, self.element).store(lanes_of(top + first + row))
-            rows = [
-                square.offset(at * lanes, self.element).load(self._vector) for at in range(lanes)
-            ]
-            totals.offset(first, self.element).store(self._combined(rows))
 
     def _combined(self, rows: list[Value]) -> Value:
         """Lane `i` combines row `i`. Two rows share each step, which halves the shuffles."""
@@ -78,22 +143,7 @@ class AlongEntries(RowFrame):
         while len(rows) > 1:
             pairs = zip(rows[::2], rows[1::2])
             rows = [self.reducer.combine(a.shuffle(evens, b), a.shuffle(odds, b)) for a, b in pairs]
-        return rows[0]
-
-    def _short_row(self, row: Value, terms: Value, start: Value, count: Value) -> Value:
-        first, last = self.raw_bounds(row)
-        offset = (first - start).intrinsic("umin", count)
-        length = (last - first).intrinsic("umin", count - offset)
-
-        def part(at: Value | int) -> tuple[Value, Value]:
-            vector = terms.offset(offset + at, self.element).load(self._vector)
-            return vector, access.lanes_below(length - at, self.lanes)
-
-        vector, mask = part(0)
-        total = Variable(mask.select(vector, self.reducer.identity))
-        with self.function.loop(self.lanes, length, self.lanes) as at:
-            total.set(self.reducer.combine(total.get(), *part(at)))
-        return total.get()
+        return self.reducer.combine(self.reducer.identity, rows[0])  # No sum is -0.
 
     def _long_row(self, first: Value, last: Value) -> Value:
         total, combine = Variable(self.reducer.identity), self.reducer.combine

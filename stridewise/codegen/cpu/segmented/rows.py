@@ -11,12 +11,14 @@ from stridewise.codegen.cpu.accumulators import Reducer
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import I64, Value, Variable
+from stridewise.codegen.cpu.prefetch import AHEAD_BYTES, LARGE_BYTES
 from stridewise.codegen.cpu.products.frame import Frame
+from stridewise.codegen.cpu.products.tiles import LINE_BYTES
 from stridewise.codegen.cpu.running.faults import report_fault
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import loops, symbolic
-from stridewise.ir.loops import Kernel
+from stridewise.ir.loops import Access, Kernel
 from stridewise.ir.symbolic import Axis, Index, hint, next_power_of_two
 
 MOST_LANES = 16
@@ -94,11 +96,15 @@ class RowFrame(Frame):
         with self.code.inside(positions, **changes), self.code.about_to_nest():
             yield
 
-    def raw_bounds(self, row: Value) -> tuple[Value, Value]:
-        with self.at({self.segments.row: row}):
-            first, last = map(self.code.value, (self.segments.first, self.segments.last))
+    def raw_bounds(self, row: Value, mask: Value | None = None) -> tuple[Value, Value]:
+        """With a mask, those of a vector of rows. The other lanes have no entries."""
+        axis, bounds = self.segments.row, (self.segments.first, self.segments.last)
+        with self.at({axis: row}, **{} if mask is None else {"vector": axis, "mask": mask}):
+            first, last = map(self.code.value, bounds)
+        if mask is not None:
+            first, last = [mask.select(each.splat(self.lanes), 0) for each in (first, last)]
         if self.segments.checks:
-            self._fail_if(first.compare("ugt", last) | last.compare("ugt", self.count))
+            self._fail_if((first.compare("ugt", last) | last.compare("ugt", self.count)).any())
         return first, last
 
     def bounds(self, row: Value) -> tuple[Value, Value]:
@@ -136,6 +142,17 @@ class RowFrame(Frame):
                 take_total(entry)
             start.set(high)
             stop.set(last)
+
+    def prefetch_entries(self, entry: Value, count: int) -> None:
+        """What is stored for each of so many entries, some way beyond this one."""
+        axis = self.segments.entry
+        for buffer, address in self.stage.reads:
+            is_stream = symbolic.coefficient(address, axis) == 1
+            if is_stream and hint(buffer.nbytes) >= LARGE_BYTES:
+                with self.at({axis: entry}):
+                    start = self.code.pointer(Access(buffer, address))
+                for byte in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
+                    start.offset(AHEAD_BYTES + byte).prefetch()
 
     def check_lookups(self) -> None:
         """In a scope that has an entry. What NumPy may have changed is checked as it is read."""
