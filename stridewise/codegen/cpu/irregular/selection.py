@@ -32,8 +32,9 @@ LONG = 2048  # From so many on, a radix sort may be the quicker.
 LEAST_SHARE, MOST_SHARES = 8192, 8  # Each task reads the whole row, and has room for it.
 SAMPLES = 1024
 
-# Yields inside loops over some elements: a number among them, and vectors of keys and positions.
-Elements = Callable[[], Iterator[tuple[Value, Value, Value, Value | None]]]
+# Yields inside loops over some elements: a number among them, keys, positions and a mask.
+Vectors = Iterator[tuple[Value, Value, Value, Value | None]]
+Elements = Callable[[], Vectors]
 
 
 class Bracket(NamedTuple):
@@ -113,22 +114,19 @@ class RowByRow(Ranking):
             count = self._filter(bracket, self.size + 1)
             words = self._sorted(functools.partial(self._every_candidate, count), count)
             first = result.offset(bracket.below * self.index(self.along.writes), I64)
-            self._write(first, words, count)
+            # Another thread may have changed the row between the two passes.
+            self._write(first, words, count.at_most(self.size - bracket.below))
 
     def _keys_at(self, at: Value, mask: Value | None = None) -> Value:
         stride, type = self.stride(self.along.reads), self.stored.times(self.width)
         return self.keys(tiles.load(self.row.offset(at * stride, type), type, stride, mask))
 
-    def _every_element(self) -> Iterator[tuple[Value, Value, Value, Value | None]]:
+    def _every_element(self) -> Vectors:
         for at, mask in tiles.whole_and_rest(self.size, self.width):
-            yield (
-                at,
-                self._keys_at(at, mask),
-                at + self.function.vector(I64, range(self.width)),
-                mask,
-            )
+            positions = at + self.function.vector(I64, range(self.width))
+            yield at, self._keys_at(at, mask), positions, mask
 
-    def _every_candidate(self, count: Value) -> Iterator[tuple[Value, Value, Value, Value | None]]:
+    def _every_candidate(self, count: Value) -> Vectors:
         with self.function.loop(0, count, GROUP) as at:
             mask = access.lanes_below(count - at, GROUP)
             positions = self.candidates.offset(at, I64).load(I64.times(GROUP))
@@ -141,7 +139,7 @@ class RowByRow(Ranking):
         return self.keys(access.gather(places, self.stored.times(positions.type.lanes), mask))
 
     def _extremes(self, elements: Elements, lanes: int) -> tuple[Value, Value]:
-        low, high = Variable(self.greatest.splat(lanes)), Variable((~self.greatest).splat(lanes))
+        low, high = Variable(self.greatest.splat(lanes)), Variable(self.least.splat(lanes))
         for _, keys, _, mask in elements():
             for variable, name in ((low, "smin"), (high, "smax")):
                 extreme = variable.get().intrinsic(name, keys)
@@ -172,7 +170,7 @@ class RowByRow(Ranking):
         """Halve the range of keys until few are in it. Each step only counts."""
         function, type = self.function, self.key_type.times(self.width)
 
-        def kept() -> Iterator[tuple[Value, Value, Value, Value | None]]:
+        def kept() -> Vectors:
             for at, keys, positions, mask in self._every_element():
                 self.spare.offset(at, type).store(keys)
                 yield at, keys, positions, mask
