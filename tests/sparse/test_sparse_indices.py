@@ -86,6 +86,21 @@ def test_indices_that_a_compiled_call_writes_or_makes():
         assert all(map(torch.equal, compiled(ours, a._values(), x), step(theirs, a._values(), x)))
 
 
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sums_and_products_of_kept_patterns_break_no_graph(layout):
+    def function(a, b, x):
+        return (a * 2 + b) @ x, (a @ b) @ x
+
+    compiled, x = torch.compile(function), whole(30)
+    for seed in (0, 2):
+        a, b = [matrix(30, 30, 80, "csr", seed + at).to_sparse(layout=layout) for at in (0, 1)]
+        for _ in range(4):
+            assert all(map(torch.equal, compiled(a, b, x), function(a.to_dense(), b.to_dense(), x)))
+        plain_indices(b).copy_(29 - plain_indices(b))
+        assert all(map(torch.equal, compiled(a, b, x), function(a.to_dense(), b.to_dense(), x)))
+    assert torch.stats(compiled).direct_calls and not torch.explain(function)(a, b, x).breaks
+
+
 @MODES
 def test_indices_are_checked_and_sorted_once(wrap):
     a = matrix(30, 20, 80, "coo")

@@ -18,6 +18,7 @@ SAMPLED = [
     for op in op_db
     for layout in LAYOUTS
     if op.supports_sparse_layout(getattr(torch, layout)) and not op.name.startswith("masked.")
+    if (op.name, layout) != ("randn_like", "sparse_coo")  # PyTorch refuses every sample.
 ]
 WITH_OWN_SAMPLES = [op for op in op_db if op.name.startswith("sparse.") or op.name == "to_sparse"]
 

@@ -101,7 +101,7 @@ def _coordinates(func: Operator, input: SparseTensor) -> Tensor:
     if func.__name__ == "indices":
         _require_coalesced(func, input)
     if pattern.is_transposed:  # From now on it has indices of its own, which can be written.
-        pattern = input._pattern = coo_pattern(pattern.coordinates(), pattern.shape, False)
+        pattern = input._pattern = coo_pattern(pattern.coordinates().clone(), pattern.shape, False)
     return pattern.parts[0].detach()
 
 

@@ -31,6 +31,7 @@ class Entry:
         self.result: Any = None
         self._has_expired = False
         self._own: list[Storage] = []
+        self._sources = [weakref.ref(part._storage) for part in parts]
         for part in parts:
             part._storage.add_dependent(self)
         # NumPy tells no one of its writes, so memory that it shares is compared with a copy.
@@ -46,6 +47,9 @@ class Entry:
 
     def expire(self) -> None:
         self._has_expired, self.result, self._own, self._copies = True, None, [], None
+
+    def is_orphaned(self) -> bool:
+        return any(source() is None for source in self._sources)
 
     def is_current(self, parts: Parts) -> bool:
         if not all(storage.is_watched for storage in self._own):
@@ -124,6 +128,8 @@ def _cached(
     entry = entries.get(key)
     if entry is not None and (result := entry.result) is not None and entry.is_current(parts):
         return result
+    for stale in [each for each, entry in list(entries.items()) if entry.is_orphaned()]:
+        entries.pop(stale, None)
     if len(entries) >= MOST_ENTRIES:
         entries.clear()
     entry = Entry(parts, compares)

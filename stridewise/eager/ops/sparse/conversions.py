@@ -6,11 +6,11 @@ import math
 
 from stridewise.eager.core.declare import method
 from stridewise.eager.core.wrappers import Operator
-from stridewise.eager.hints import Any, Dims, DType, Layout, Sequence, Tensor
+from stridewise.eager.hints import Any, Dims, DType, Layout, Sequence, Size, Tensor
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.ops.shared.validation import require
+from stridewise.eager.ops.sparse.caching import derived
 from stridewise.eager.ops.sparse.patterns import (
     BLOCKED,
     BY_COLUMNS,
@@ -19,7 +19,7 @@ from stridewise.eager.ops.sparse.patterns import (
     compressed_pattern,
     swapped,
 )
-from stridewise.eager.ops.sparse.structure import flat_positions
+from stridewise.eager.ops.sparse.structure import compressed_parts, converted, flat_positions
 from stridewise.eager.ops.sparse.tensor import SparseTensor, coalesced, coo, handles, summed
 
 Block = tuple[int, ...]
@@ -85,19 +85,12 @@ def _compressed(
     indices: Tensor, values: Tensor, layout: Layout, shape: Sequence[int], block: Block
 ) -> SparseTensor:
     """From the distinct coordinates of blocks, sorted, whose last row has the plain indices."""
-    rank, minor = indices.shape[0], int(layout in BY_COLUMNS)
-    batch, lines = shape[: rank - 2], shape[rank - 2 + minor] // (block or (1, 1))[minor]
-    batches = math.prod(batch)
-    count = indices.shape[1] // max(batches, 1)
-    firsts = indices._new_arange(batches)[:, None]
-    keys = flat_positions(indices[:-1], (*batch, lines))
-    starts = searchsorted(keys, firsts * lines + indices._new_arange(lines + 1)) - firsts * count
-    if batch:
-        is_even = (starts[:, 0] == 0) & (starts[:, -1] == count)
-        require(is_even, "Expect the same number of specified elements per batch")
-    parts = starts.view(*batch, lines + 1), indices[-1].reshape(*batch, count).clone()
-    pattern = compressed_pattern(layout, shape, *parts, block)
-    return SparseTensor(pattern, values.reshape(*batch, count, *values.shape[1:]))
+    rank, (height, width) = int(indices.shape[0]), block or (1, 1)
+    grid = *shape[: rank - 2], shape[rank - 2] // height, shape[rank - 1] // width
+    stored = Size(swapped(grid, rank) if layout in BY_COLUMNS else grid)
+    starts, others = derived(compressed_parts, (indices,), stored)
+    pattern = compressed_pattern(layout, shape, starts, others, block)
+    return SparseTensor(pattern, values.reshape(*others.shape, *values.shape[1:]))
 
 
 def compress(input: SparseTensor, layout: Layout, block: Block) -> SparseTensor:
@@ -144,7 +137,7 @@ def with_index_dtype(input: SparseTensor, model: Pattern) -> SparseTensor:
     pattern, dtype = input._pattern, model.parts[0].dtype
     if pattern.layout is COO or pattern.parts[0].dtype is dtype:
         return input
-    parts = tuple([part.to(dtype) for part in pattern.parts])
+    parts = derived(converted, pattern.parts, pattern.grid, dtype)
     return SparseTensor(pattern.changed(parts=parts), input._entries)
 
 

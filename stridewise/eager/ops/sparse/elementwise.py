@@ -7,6 +7,7 @@ from stridewise.eager.core.layout import broadcast_shapes
 from stridewise.eager.core.wrappers import Operator
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.copying.joins import cat
+from stridewise.eager.ops.sparse.caching import derived
 from stridewise.eager.ops.sparse.conversions import (
     add_into,
     as_coo,
@@ -16,7 +17,15 @@ from stridewise.eager.ops.sparse.conversions import (
     values_at,
 )
 from stridewise.eager.ops.sparse.shapes import broadcast
-from stridewise.eager.ops.sparse.tensor import SparseTensor, coalesced, coo, handles, subject
+from stridewise.eager.ops.sparse.structure import united
+from stridewise.eager.ops.sparse.tensor import (
+    SparseTensor,
+    coalesced,
+    coo,
+    handles,
+    subject,
+    summed,
+)
 
 LINEAR = "neg conj_physical"  # These can take duplicates one by one.
 KEEPS_ZERO = """
@@ -164,14 +173,15 @@ def _add(func: Operator, input: Any, other: Any, *, alpha: Any = 1) -> Any:
     if input._pattern.is_evidently(other._pattern):
         return SparseTensor(input._pattern, func(input._entries, other._entries, alpha=alpha))
     a, b = as_coo(input), as_coo(other)
-    indices = cat([a._pattern.coordinates(), b._pattern.coordinates()], 1)
+    places, grid = (a._pattern.coordinates(), b._pattern.coordinates()), a.shape[: a._pattern.rank]
     values = cat([a._entries.to(dtype), _signed(func, b._entries.to(dtype), alpha)])
-    total = coo(indices, values, input.shape, False)
     # A running sum of uncoalesced terms must not outgrow the dense tensor.
-    is_crowded = indices.shape[1] > input.shape[: indices.shape[0]].numel()
-    if input.is_sparse and (is_crowded or (a._pattern.is_coalesced and b._pattern.is_coalesced)):
-        return coalesced(total)
-    return like(total, input._pattern)
+    is_crowded = values.shape[0] > grid.numel()
+    are_coalesced = a._pattern.is_coalesced and b._pattern.is_coalesced
+    if input.is_sparse and not (is_crowded or are_coalesced):
+        return coo(cat(places, 1), values, input.shape, False)
+    indices, grouping = derived(united, places, grid)
+    return like(coo(indices, summed(values, grouping), input.shape, True), input._pattern)
 
 
 @handles("add_ sub_")

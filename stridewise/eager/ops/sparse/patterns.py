@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from stridewise.eager.capturing import effects
 from stridewise.eager.hints import Any, Layout, Sequence, Size, Tensor
-from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.sparse import caching, structure
 from stridewise.eager.ops.sparse.caching import Parts, derived
 from stridewise.eager.ops.sparse.structure import Grouping
@@ -70,9 +69,10 @@ class Pattern(NamedTuple):
 
     def coordinates(self) -> Tensor:
         """Those of each entry, checked: a row for each dimension that is not dense."""
+        if self.layout is not COO or self.is_transposed:
+            return derived(structure.checked_coordinates, self.parts, self.grid, self.dims)
         self.check()
-        stored = structure.coordinates(self.parts, self.grid)
-        return stack([stored[dim] for dim in self.dims]) if self.is_transposed else stored
+        return self.parts[0]
 
     def merged(self, dims: Sequence[int]) -> tuple[Tensor, Grouping]:
         """The distinct coordinates along some dimensions, and the entries that have each."""

@@ -273,6 +273,12 @@ MEETINGS = Primitive(
 )
 
 
+@trusted
+def meetings(coordinates: tuple[Tensor, ...], sizes: Any) -> Tensor:
+    """The sorted coordinates at which a product has any term."""
+    return MEETINGS(*coordinates, sizes=tuple(sizes))
+
+
 def _by_left(grad: Tensor, b: Tensor, a_at: Tensor, b_at: Tensor, at: Tensor, sizes: Sizes) -> Any:
     rows, depth, columns = sizes
     return SPARSE_BY_SPARSE(
@@ -296,3 +302,8 @@ SPARSE_BY_SPARSE: Primitive = Primitive(
     derivatives={"a": _by_left, "b": _by_right},
     batching="loop",
 )
+
+
+@trusted
+def by_sparse(a: Tensor, b: Tensor, *coordinates: Tensor, sizes: Sizes) -> Tensor:
+    return SPARSE_BY_SPARSE(upcast(a), upcast(b), *coordinates, sizes=sizes).to(a.dtype)

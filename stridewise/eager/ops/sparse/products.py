@@ -9,13 +9,14 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import broadcast_shapes
 from stridewise.eager.core.wrappers import Operator
-from stridewise.eager.hints import Any, Layout, Number, Sequence, Tensor
+from stridewise.eager.hints import Any, Layout, Number, Sequence, Size, Tensor
 from stridewise.eager.ops.copying.joins import cat, stack
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype, unsupported_dtype
 from stridewise.eager.ops.sparse import primitives
 from stridewise.eager.ops.sparse.accessors import wrong_layout
+from stridewise.eager.ops.sparse.caching import derived
 from stridewise.eager.ops.sparse.conversions import (
     as_coo,
     as_written,
@@ -101,9 +102,8 @@ def _sparse_by_sparse(a: SparseTensor, b: SparseTensor) -> Tensor:
         raise a._unsupported("a product of two batches")
     left, right = as_coo(a), as_coo(b)
     sizes, places = (*a.shape, b.shape[1]), [x._pattern.coordinates() for x in (left, right)]
-    indices = primitives.MEETINGS(*places, sizes=sizes)
-    factors = upcast(left._entries), upcast(right._entries)
-    values = primitives.SPARSE_BY_SPARSE(*factors, *places, indices, sizes=sizes).to(a.dtype)
+    indices = derived(primitives.meetings, tuple(places), Size(sizes))
+    values = primitives.by_sparse(left._entries, right._entries, *places, indices, sizes=sizes)
     result = coo(indices, values, (sizes[0], sizes[2]), True)
     if a.is_sparse:
         return result

@@ -75,6 +75,33 @@ def coordinates(parts: Parts, grid: Size) -> Tensor:
     return stack([*outer, others])
 
 
+@trusted
+def checked_coordinates(parts: Parts, grid: Size, dims: tuple[int, ...]) -> Tensor:
+    """Those rows of the `coordinates`, in a new tensor."""
+    check_bounds(parts, grid)
+    stored = coordinates(parts, grid)
+    return stack([stored[dim] for dim in dims])
+
+
+@trusted
+def compressed_parts(parts: Parts, grid: Size) -> Parts:
+    """From coordinates that are sorted and distinct."""
+    (indices,), batch, lines = parts, grid[:-2], grid[-2]
+    batches = math.prod(batch)
+    count, firsts = indices.shape[1] // max(batches, 1), indices._new_arange(batches)[:, None]
+    keys = flat_positions(indices[:-1], grid[:-1])
+    starts = searchsorted(keys, firsts * lines + indices._new_arange(lines + 1)) - firsts * count
+    if batch:
+        is_even = (starts[:, 0] == 0) & (starts[:, -1] == count)
+        require(is_even, "Expect the same number of specified elements per batch")
+    return starts.view(*batch, lines + 1), indices[-1].reshape(*batch, count).clone()
+
+
+@trusted
+def converted(parts: Parts, grid: Size, dtype: dtypes.DType) -> Parts:
+    return tuple([part.to(dtype, copy=True) for part in parts])
+
+
 def _joined_starts(starts: Tensor, others: Tensor) -> Tensor:
     """Those of one matrix, with the rows of every batch."""
     if starts.ndim == 1:
@@ -141,6 +168,12 @@ def matrix_grouping(parts: Parts, grid: Size, axis: int) -> Grouping:
     limits = *sizes, others.shape[0]
     order = None if order is None else _narrowed(order, *limits)
     return Grouping(_narrowed(starts, *limits), order, _narrowed(others, *limits))
+
+
+@trusted
+def united(coordinates: Parts, grid: Size) -> tuple[Tensor, Grouping]:
+    """What `merged` gives for the entries of several tensors, one after the other."""
+    return merged((cat(coordinates, 1),), grid, tuple(range(len(grid))))
 
 
 @trusted
