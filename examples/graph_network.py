@@ -52,7 +52,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--nodes", type=int, default=100_000)
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--eager", action="store_true", help="do not compile")
+    parser.add_argument("--no-compile", action="store_true", help="run eagerly")
     options = parser.parse_args(arguments)
 
     torch.manual_seed(0)
@@ -68,7 +68,7 @@ def main(arguments=None):
         optimizer.step()
         return loss.detach()
 
-    train, started = step if options.eager else torch.compile(step), time.perf_counter()
+    train, started = step if options.no_compile else torch.compile(step), time.perf_counter()
     for number in range(1, options.steps + 1):
         loss = train()
         if number % 20 == 0:

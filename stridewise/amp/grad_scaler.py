@@ -73,7 +73,8 @@ class GradScaler:
             raise ValueError("Attempting to unscale FP16 gradients: keep parameters in float32")
         finite, inverse = self._scale.new_ones((), dtype=dtypes.bool_), 1 / self._scale
         for gradient in gradients:
-            finite = finite & gradient.isfinite().all()
+            values = gradient._values() if gradient.is_sparse else gradient
+            finite = finite & values.isfinite().all()
             gradient.mul_(inverse)
         self._rounds[optimizer] = _Round(~finite.cpu())
 

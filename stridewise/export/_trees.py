@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from stridewise.eager.core.layout import Layout
 from stridewise.eager.core.tensor import Tensor
 from stridewise.export._errors import ExportError
 
@@ -19,6 +20,8 @@ PLAIN = (type(None), bool, int, float, str)
 
 def describe(value: Any, path: str, tensors: list[tuple[str, Tensor]]) -> Tree:
     """The tree of a value. Its tensors are added to `tensors`, each with the path to it."""
+    if isinstance(value, Tensor) and value.layout is not Layout.strided:
+        raise ExportError(f"{path} is a sparse tensor, but a program has only dense ones")
     if isinstance(value, Tensor):
         tensors.append((path, value))
         return {"kind": "tensor", "number": len(tensors) - 1}

@@ -119,6 +119,31 @@ def assert_is_stored(loaded):
     assert loaded["weight"].is_coalesced() and loaded["bsr"].col_indices().dtype is torch.int32
 
 
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("shape", [(40, 9), (9, 40)])
+def test_low_rank_factors(layout, shape):
+    a = matrix(*shape, 90, layout, dtype=torch.float64)
+    for function in (torch.svd_lowrank, torch.pca_lowrank):
+        factors = [(torch.manual_seed(0), function(x, 3))[1] for x in (a, a.to_dense())]
+        torch.testing.assert_close(*[u * s @ v.t() for u, s, v in factors])
+
+
+def test_a_scaler_looks_at_sparse_gradients():
+    table = torch.nn.Embedding(5, 2, sparse=True, _weight=torch.zeros(5, 2))
+    optimizer, scaler = torch.optim.SGD(table.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    for factor in (torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(table(torch.tensor([1, 1])).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert table.weight[:, 0].tolist() == [0, -2, 0, 0, 0]
+
+
+def test_export_refuses_a_sparse_input():
+    with pytest.raises(torch.export.ExportError, match="is a sparse tensor"):
+        torch.export.export(torch.nn.Identity(), (matrix(5, 4, 9),))
+
+
 def saved(library, value, **options):
     library.save(value, file := io.BytesIO(), **options)
     return io.BytesIO(file.getvalue())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stridewise.eager.core.declare import operator
-from stridewise.eager.hints import Any, Tensor
+from stridewise.eager.hints import Any, Layout, Tensor
 from stridewise.eager.ops.algebra.factorizations import cholesky, qr
 from stridewise.eager.ops.algebra.matrices import require_factorable
 from stridewise.eager.ops.algebra.solving import solve_triangular
@@ -12,11 +14,27 @@ from stridewise.eager.ops.algebra.spectra import eigh, svd
 DEFAULT_RANK = 6
 
 
-def _range_of(matrix: Tensor, rank: int, rounds: int) -> Tensor:
+class _Difference(NamedTuple):
+    """`matrix - shift`, which is only multiplied, since it would be dense. The shift broadcasts."""
+
+    matrix: Tensor
+    shift: Tensor | None
+
+    def adjoint(self) -> _Difference:
+        return _Difference(self.matrix.mH, None if self.shift is None else self.shift.mH)
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        if self.shift is None:
+            return self.matrix @ x
+        rows = x.sum(-2, keepdim=True) if self.shift.shape[-1] == 1 else x
+        return self.matrix @ x - self.shift @ rows
+
+
+def _range_of(tall: _Difference, rank: int, rounds: int) -> Tensor:
     """Orthonormal columns that span most of the matrix's range, after Halko et al. (2009)."""
-    basis = qr(matrix @ matrix.new_empty(matrix.shape[-1], rank).normal_()).Q
+    basis = qr(tall @ tall.matrix.new_empty(tall.matrix.shape[-1], rank).normal_()).Q
     for _ in range(rounds):
-        basis = qr(matrix @ qr(matrix.mH @ basis).Q).Q
+        basis = qr(tall @ qr(tall.adjoint() @ basis).Q).Q
     return basis
 
 
@@ -26,11 +44,14 @@ def svd_lowrank(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`U, S, V` of rank `q`, with `U @ diag(S) @ V.mH` close to `A - M`."""
     require_factorable("svd_lowrank", A)
-    matrix = A if M is None else A - M.expand(A.shape)
+    if M is None or A.layout is Layout.strided:
+        matrix = _Difference(A if M is None else A - M.expand(A.shape), None)
+    else:
+        matrix = _Difference(A, M[(None,) * (2 - M.ndim)])
     is_wide = A.shape[-2] < A.shape[-1]
-    tall = matrix.mH if is_wide else matrix
+    tall = matrix.adjoint() if is_wide else matrix
     basis = _range_of(tall, DEFAULT_RANK if q is None else q, 2 if niter is None else niter)
-    u, s, vh = svd(basis.mH @ tall, full_matrices=False)
+    u, s, vh = svd((tall.adjoint() @ basis).mH, full_matrices=False)
     return (vh.mH, s, basis @ u) if is_wide else (basis @ u, s, vh.mH)
 
 
@@ -44,7 +65,9 @@ def pca_lowrank(
     q = min(DEFAULT_RANK, most) if q is None else q
     if not 0 <= q <= most or niter < 0:
         raise ValueError(f"pca_lowrank() needs 0 <= q <= {most} and niter >= 0: got {q}, {niter}")
-    return svd_lowrank(A, q, niter, A.mean(-2, keepdim=True) if center else None)
+    if not center:
+        return svd_lowrank(A, q, niter)
+    return svd_lowrank(A, q, niter, A.sum(-2, keepdim=True).to_dense() / A.shape[-2])
 
 
 @operator(method=False, out=False)

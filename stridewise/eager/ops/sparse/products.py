@@ -122,7 +122,7 @@ def _matmul(func: Operator, input: Any, other: Any) -> Tensor:
     return product.to(input.dtype).contiguous()
 
 
-handles("mm mv bmm")(as_written)
+handles("mm mv bmm svd_lowrank pca_lowrank")(as_written)
 
 
 @handles("linear")
