@@ -109,8 +109,7 @@ def _verify_dtypes(stage: Stage) -> None:
         operands = [operand.dtype for operand in expr.operands]
         if expr.op == "guarded":
             require(operands == [expr.dtype] * 2, "operands differ in dtype")
-        elif expr.op == "segments":
-            require(expr is stage.value and stage.is_segmented, "segments are inside an expression")
+        elif expr is stage.value and stage.is_segmented:
             require(operands[1:3] == [dtypes.int64] * 2, "the bounds of segments must be int64")
         elif expr is stage.value and stage.op and expr not in stage.operands:
             verify_signature(OPERATIONS[stage.op], operands, expr.dtype)

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.harness import report, suite
 from benchmarks.harness.engines import ENGINES, OURS
-from benchmarks.workloads.sparse_workloads import SPARSE
+from benchmarks.sparse.workloads import SPARSE
 from stridewise.bench.measures import relative_error
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import stridewise as torch
 import stridewise.nn.functional as F
+from stridewise.eager.cuda import language, nvrtc
 from tests.compiled import assert_same, noise, whole
 from tests.cuda.comparing import assert_as_on_cpu
 from tests.sparse.matrices import LAYOUTS, blocks, matrix
@@ -51,6 +52,18 @@ def test_a_long_row_is_shared(columns):
     kernels = torch.explain(torch.matmul)(a.cuda(), x.cuda()).kernels
     assert any("chunk" in kernel.loops for kernel in kernels)
     assert_same(torch.compile(torch.matmul)(a.cuda(), x.cuda()).cpu(), a @ x, exact=True)
+
+
+def test_the_real_compiler_takes_every_kind_of_kernel():
+    pytest.importorskip("cupy")
+
+    def function(a, w, x):
+        return a @ x, a @ x[:, 0], torch.sparse.mm(a, x, "amax"), w @ x
+
+    arguments = matrix(300, 50, 140_000, "coo"), blocks(2, 5, (8, 10)), whole(50, 2)
+    kernels = torch.explain(function)(*[each.cuda() for each in arguments]).kernels
+    functions = {kernel.source.removeprefix(language.prelude()) for kernel in kernels}
+    assert nvrtc.compile(language.prelude() + "".join(sorted(functions)), "sm_80").cubin
 
 
 def test_other_operators():

@@ -121,6 +121,13 @@ def test_bands(offsets, dtype):
     assert_same(torch.compile(function)(a, x), function(a, x), exact=True)
 
 
+def test_bands_of_any_size():
+    compiled = torch.compile(torch.mv, dynamic=True)
+    for rows, offsets in [(2500, (-9, -1, 0, 1, 9)), (2600, range(7)), (2700, (0, 1, 40, 41))]:
+        a, x = banded(rows, offsets), whole(rows)
+        assert torch.equal(compiled(a, x), a.to_dense() @ x)
+
+
 def test_a_band_that_leaves_the_matrix_is_refused():
     a, x, compiled = banded(2500, (-1, 0, 1)), whole(2500), torch.compile(torch.mv)
     columns = a.col_indices().numpy()

@@ -7,6 +7,7 @@ neighbouring elements. Kernels look for such rows as they go, so they still serv
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 
@@ -16,45 +17,27 @@ from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Expr, Lookup
-from stridewise.ir.symbolic import hint
+from stridewise.ir.symbolic import Index, hint
 
 MOST_DIAGONALS = 13  # The shuffles grow with their square.
+USUAL_DIAGONALS = 3, 5, 7, 9
 LEAST_ROWS = 2048  # With fewer, too many are near an edge to repay the longer code.
 MOST_MISSING = 0.06  # The share of entries that the rows near edges may lack.
 
 
 class Band:
-    """The code is for one number of diagonals, which the mean length of a row suggests."""
+    """The code for one number of diagonals."""
 
     def __init__(self, frame: RowFrame, diagonals: int, loads: list[Expr], column: Lookup) -> None:
         self.frame, self.diagonals, self.loads, self.column = frame, diagonals, loads, column
         self.entry = frame.segments.entry
 
-    @classmethod
-    def suspected_by(cls, frame: RowFrame) -> Band | None:
-        segments, entry = frame.segments, frame.segments.entry
-        rows, entries = hint(segments.row.extent), hint(entry.extent)
-        diagonals = -(-entries // max(rows, 1))
-        is_regular = entries >= (1 - MOST_MISSING) * diagonals * rows
-        if rows < LEAST_ROWS or not is_regular or not 1 < diagonals <= MOST_DIAGONALS:
-            return None
-        loads = list(dict.fromkeys(_indexed(segments.term, entry)))
-        columns = {lookup for load in loads for lookup in load.lookups()}
-        if len(columns) != 1 or not all(each.op == "load" for each in loads):
-            return None
-        (column,) = columns
-        for load in loads:
-            step = column if any(load.lookups()) else entry
-            rest = load.access.address - step.index
-            if load.dtype is dtypes.bool_ or entry in symbolic.axes_of(rest):
-                return None
-        return cls(frame, diagonals, loads, column) if entry in column.axes else None
-
     def totals(self, top: Value, otherwise: str) -> Value:
         """Those of a vector's worth of rows. If they are no band, it goes to a label."""
         frame, start = self.frame, self.frame.bounds(top)[0]
-        frame.prefetch_entries(start, self.diagonals * frame.lanes)
         self._require_lengths(top, start, otherwise)
+        frame.prefetch(frame.segments.row, top, frame.lanes)
+        frame.prefetch(self.entry, start, self.diagonals * frame.lanes)
         self._require_shifts(start, otherwise)
         operands = {load.access: self._along_rows(load, start, otherwise) for load in self.loads}
         terms = []
@@ -99,6 +82,34 @@ class Band:
                 frame.function.require(first.compare("ult", room), otherwise)
                 vectors.append(code.pointer(load.access).load(type))
         return vectors
+
+
+def suspected_bands(frame: RowFrame) -> list[Band]:
+    segments, entry = frame.segments, frame.segments.entry
+    loads = list(dict.fromkeys(_indexed(segments.term, entry)))
+    columns = {lookup for load in loads for lookup in load.lookups()}
+    if len(columns) != 1 or not set(loads) <= set(frame.stage.loads):
+        return []
+    (column,) = columns
+    for load in loads:
+        step = column if any(load.lookups()) else entry
+        if load.dtype is dtypes.bool_ or entry in symbolic.axes_of(
+            load.access.address - step.index
+        ):
+            return []
+    counts = _likely_diagonals(segments.row.extent, entry.extent) if entry in column.axes else []
+    return [Band(frame, count, loads, column) for count in counts]
+
+
+def _likely_diagonals(rows: Index, entries: Index) -> list[int]:
+    """The mean length of a row tells. With symbols, it may be off by a factor of two."""
+    if hint(rows) < LEAST_ROWS:
+        return []
+    mean = hint(entries) / hint(rows)
+    if not (isinstance(rows, int) and isinstance(entries, int)):
+        return [count for count in USUAL_DIAGONALS if mean / 2 < count < mean * 2]
+    count = math.ceil(mean)
+    return [count] if 1 < count <= MOST_DIAGONALS and mean >= (1 - MOST_MISSING) * count else []
 
 
 def _indexed(expr: Expr, entry: symbolic.Axis) -> Iterator[Expr]:

@@ -13,7 +13,7 @@ from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.irregular import compaction
 from stridewise.codegen.cpu.llvm import I32, I64, Value, Variable
 from stridewise.codegen.cpu.products import tiles
-from stridewise.codegen.cpu.segmented.bands import Band
+from stridewise.codegen.cpu.segmented.bands import Band, suspected_bands
 from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir.loops import Kernel
@@ -42,13 +42,13 @@ class AlongEntries(RowFrame):
 
     def rows(self, first: Value, last: Value) -> None:
         function, totals = self.function, self.function.stack(self.element, GROUP)
-        band = Band.suspected_by(self)
+        bands = suspected_bands(self)
         # After a band, another is likely soon. Where there is none, groups grow.
-        next_top, most = Variable(first), Variable(first.like(self.lanes if band else GROUP))
+        next_top, most = Variable(first), Variable(first.like(self.lanes if bands else GROUP))
         with function.forever() as done:
             top, height = next_top.get(), Variable(first.like(0))
             function.require(top < last, done)
-            if band is not None:
+            for band in bands:
                 self._banded_rows(band, totals, top, (last - top).at_most(GROUP), height)
             for has_band in function.either(height.get() > 0):
                 if not has_band:
@@ -109,6 +109,7 @@ class AlongEntries(RowFrame):
         longer = compaction.PositionList(function.stack(I64, GROUP + compaction.GROUP))
         padded = [min(lane, lanes) for lane in range(max(lanes, compaction.GROUP))]
         with function.loop(0, height, lanes) as at:
+            self.prefetch(self.segments.row, top + at, lanes)
             first, last = self.raw_bounds(top + at, access.lanes_below(height - at, lanes))
             offset = (first - start).intrinsic("umin", count)
             length = (last - first).intrinsic("umin", count - offset).cast("trunc", I32)
@@ -132,7 +133,7 @@ class AlongEntries(RowFrame):
         row.store(total.get())
 
     def _terms(self, entry: Value, mask: Value | None) -> Value:
-        self.prefetch_entries(entry, self.lanes)
+        self.prefetch(self.segments.entry, entry, self.lanes)
         with self.at({self.segments.entry: entry}, vector=self.segments.entry, mask=mask):
             self.check_lookups()
             return self.code.value(self.segments.term).splat(self.lanes)

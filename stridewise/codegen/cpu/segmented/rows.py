@@ -11,7 +11,7 @@ from stridewise.codegen.cpu.accumulators import Reducer
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import I64, Value, Variable
-from stridewise.codegen.cpu.prefetch import AHEAD_BYTES, LARGE_BYTES
+from stridewise.codegen.cpu.prefetch import AHEAD_BYTES
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.tiles import LINE_BYTES
 from stridewise.codegen.cpu.running.faults import report_fault
@@ -25,6 +25,7 @@ MOST_LANES = 16
 # A task has about so many terms: enough to pay for the searches that find its rows.
 TASK_TERMS, LEAST_TASK_TERMS = 1 << 16, 1 << 13
 WANTED_TASKS = 64
+UNCACHED_BYTES = 1 << 19
 
 
 class RowFrame(Frame):
@@ -143,13 +144,12 @@ class RowFrame(Frame):
             start.set(high)
             stop.set(last)
 
-    def prefetch_entries(self, entry: Value, count: int) -> None:
-        """What is stored for each of so many entries, some way beyond this one."""
-        axis = self.segments.entry
-        for buffer, address in self.stage.reads:
+    def prefetch(self, axis: Axis, position: Value, count: int) -> None:
+        """What is stored for each of so many entries or rows, some way beyond this one."""
+        for buffer, address in dict(self.stage.reads).items():
             is_stream = symbolic.coefficient(address, axis) == 1
-            if is_stream and hint(buffer.nbytes) >= LARGE_BYTES:
-                with self.at({axis: entry}):
+            if is_stream and hint(buffer.nbytes) >= UNCACHED_BYTES:
+                with self.at({axis: position}):
                     start = self.code.pointer(Access(buffer, address))
                 for byte in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
                     start.offset(AHEAD_BYTES + byte).prefetch()

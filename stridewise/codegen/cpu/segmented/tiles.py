@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Sums, multiply_add
-from stridewise.codegen.cpu.segmented.rows import RowFrame
+from stridewise.codegen.cpu.segmented.rows import UNCACHED_BYTES, RowFrame
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Expr, Kernel
@@ -22,7 +22,6 @@ from stridewise.ir.symbolic import Axis, Index, ceiling, hint
 MOST_VECTORS = MOST_ROWS = 8  # In a tile.
 PANEL = 64  # With blocks, a task has so many columns of the dense factor.
 AHEAD = 12  # Entries. The processor cannot guess which rows of the dense factor they name.
-UNCACHED_BYTES = 1 << 19
 
 
 class Piece(NamedTuple):

@@ -65,10 +65,12 @@ def _web(random, nodes, degree):
 
 
 def _graph_layer(random, nodes, degree, features):
+    """As is usual, an edge is divided by the roots of the degrees of both its ends."""
     graph = _power_law(random, nodes, degree)
-    means = (graph / np.maximum(graph.sum(1), 1)[:, None]).tocsr()
+    rows, columns = [np.maximum(graph.sum(axis), 1) ** 0.5 for axis in (1, 0)]
+    normalised = (graph / rows[:, None] / columns).tocsr()
     weight = random.normal(features, features) / np.float32(features**0.5)
-    return [*_parts(means), random.normal(nodes, features), weight, random.normal(features)]
+    return [*_parts(normalised), random.normal(nodes, features), weight, random.normal(features)]
 
 
 def _pruned_layer(random, batch, features, block):

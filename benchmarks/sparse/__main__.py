@@ -2,7 +2,7 @@
 
 from benchmarks.harness import suite
 from benchmarks.harness.engines import OURS
-from benchmarks.workloads.sparse_workloads import SPARSE
+from benchmarks.sparse.workloads import SPARSE
 
 if __name__ == "__main__":
     suite.main("sparse", SPARSE, __doc__, engines=(OURS, "eager", "torch", "scipy"), rounds=5)

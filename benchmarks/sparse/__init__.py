@@ -1,0 +1,1 @@
+"""The sparse suite: `python -m benchmarks.sparse`."""
