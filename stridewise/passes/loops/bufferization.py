@@ -65,10 +65,7 @@ def looked_up_by(node: Node) -> list[Node]:
     """What must be in memory for a sparse operation: tables, their indices, and starts."""
     if node.operation.kind is not Kind.SEGMENTED and not node.operation.looks_up:
         return []
-    index = node.inputs[-1]
-    while index.operation.is_view or (index.op == "convert" and not index.is_copy):
-        (index,) = index.inputs
-    table = node.inputs[0]
+    table, index = node.inputs[0], node.inputs[-1].origin
     while table.operation.is_view or is_widening(table):
         (table,) = table.inputs
     wanted = [table, index] if node.operation.looks_up else [index]

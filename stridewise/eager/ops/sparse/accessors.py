@@ -242,7 +242,7 @@ def _like(
         source = emptied(source)
     source = coalesced(source) if layout is None else in_layout(source, layout)
     values = func(source._entries, *args, **how)
-    like = _with_parts(source, values, lambda part: part.to(values.device, copy=True))
+    like: Tensor = _with_parts(source, values, lambda part: part.to(values.device, copy=True))
     return like.requires_grad_(requires_grad)
 
 

@@ -101,7 +101,10 @@ def _sparse_by_sparse(a: SparseTensor, b: SparseTensor) -> Tensor:
     if a.ndim != 2 or b.ndim != 2:
         raise a._unsupported("a product of two batches")
     left, right = as_coo(a), as_coo(b)
-    sizes, places = (*a.shape, b.shape[1]), [x._pattern.coordinates() for x in (left, right)]
+    sizes, places = (
+        (a.shape[0], a.shape[1], b.shape[1]),
+        [x._pattern.coordinates() for x in (left, right)],
+    )
     indices = derived(primitives.meetings, tuple(places), Size(sizes))
     values = primitives.by_sparse(left._entries, right._entries, *places, indices, sizes=sizes)
     result = coo(indices, values, (sizes[0], sizes[2]), True)
