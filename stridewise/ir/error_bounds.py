@@ -58,7 +58,8 @@ class Estimator:
             if operation.kind is Kind.PRODUCT:
                 return self.product(node, *inputs)
             if operation.kind is Kind.SEGMENTED:
-                return self._segmented(node, inputs[:-1], inputs[-1])
+                factors = len(node.factors)
+                return self._segmented(node, inputs[:factors], inputs[factors])
             if (count := operation.indices_from) is not None:
                 return self._indexed(node, inputs[:count], inputs[count:])
             value = self._interpreter.run(node, [each.value for each in inputs])

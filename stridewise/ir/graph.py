@@ -109,6 +109,11 @@ class Node:
         return self.op == "convert" and self.inputs[0].dtype is self.dtype
 
     @property
+    def factors(self) -> tuple[Node, ...]:
+        """Its inputs before those that are indices."""
+        return self.inputs[: self.operation.indices_from]
+
+    @property
     def origin(self) -> Node:
         """Where its elements come from, behind any views and conversions."""
         node = self

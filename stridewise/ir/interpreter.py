@@ -146,7 +146,7 @@ class Interpreter:
 
     _segment_amax = _segment_amin = _segment_sum
 
-    def _segment_dot(self, node: Node, a: Array, b: Array, starts: Array) -> Array:
+    def _segment_dot(self, node: Node, a: Array, b: Array, starts: Array, *runs: Array) -> Array:
         return sparse.dot_segments(a, b, starts, node.attrs["dims"])
 
     def _gather(self, node: Node, source: Array, *indices: Array) -> Array:

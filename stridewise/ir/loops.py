@@ -207,6 +207,7 @@ class Segments(NamedTuple):
     term: Expr
     first: Expr
     last: Expr  # The entry after the row's last.
+    run: Expr  # How many rows from this one on are known to be a band: see `segment_dot`.
     total: Expr | None  # That of the entry's chunk.
     row: Axis
     entry: Axis
@@ -217,7 +218,7 @@ class Segments(NamedTuple):
     @property
     def expr(self) -> Expr:
         """As an expression, in which whatever walks or rewrites those finds all its parts."""
-        operands = tuple([each for each in self[:4] if each is not None])
+        operands = tuple([each for each in self[:5] if each is not None])
         indices = self.row.index, self.entry.index, self.own.index
         return Expr("segments", self.term.dtype, operands, indices, (self.chunk, self.checks))
 
@@ -250,10 +251,10 @@ class Stage:
 
     @property
     def segments(self) -> Segments:
-        term, first, last, *total = self.value.operands
+        term, first, last, run, *total = self.value.operands
         (row,), (entry,), (own,) = map(symbolic.axes_of, self.value.indices)
         return Segments(
-            term, first, last, next(iter(total), None), row, entry, own, *self.value.detail
+            term, first, last, run, next(iter(total), None), row, entry, own, *self.value.detail
         )
 
     @property

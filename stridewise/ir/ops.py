@@ -141,6 +141,7 @@ def _segmented(
     name: str, reduction: str, factors: int, takes: tuple[DType, ...], **attrs: Attribute
 ) -> None:
     parts: dict[str, Any] = {"attrs": {"dims": Attribute.DIMS, **attrs}, "indices_from": factors}
+    parts["is_variadic"] = factors == 2
     _define(
         name,
         Kind.SEGMENTED,
@@ -206,7 +207,8 @@ _segmented("segment_sum", "sum", 1, COMPUTED)
 _segmented("segment_amax", "amax", 1, COMPUTED)
 _segmented("segment_amin", "amin", 1, COMPUTED)
 # `segment_dot a, b, starts` is that of `a * b`, which broadcast: a sparse matrix product. If it
-# `checks`, its kernel raises for starts and indices that are out of bounds.
+# `checks`, its kernel raises for starts and indices that are out of bounds. If `b` is a `take`, a
+# fourth input may promise `runs[i]` rows from `i` on, each with the indices of the last, plus one.
 _segmented("segment_dot", "sum", 2, INTEGERS + FLOATS, checks=Attribute.FLAG)
 # `unpack words, scales` is a matrix in panels: see `eager.ops.algebra.packed`. With a `group` of 0
 # it is not quantized. With a `tile` it is 3x3 filters, and the second input has them transformed.

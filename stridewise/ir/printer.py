@@ -162,9 +162,10 @@ def _expr_text(expr: Expr, names: Names) -> str:
         conditions = " and ".join(f"{symbolic.text(each, names)} >= 0" for each in expr.indices)
         return f"{operands[0]} if {conditions} else {operands[1]}"
     if expr.op == "segments":
-        (term, first, last, *total), (chunk, checks) = operands, expr.detail
+        (term, first, last, run, *total), (chunk, checks) = operands, expr.detail
         row, entry, own = [symbolic.text(each, names) for each in expr.indices]
         notes = [f"{own} is a chunk of {chunk} in {row}"] * (own != row) + ["checked"] * checks
+        notes += [f"{run} rows in a band"] * bool(expr.operands[3].axes)
         notes += [f"{each} for a chunk of {chunk}" for each in total]
         return ", ".join([f"{term} if {first} <= {entry} < {last}", *notes])
     if expr.op in DECODERS:

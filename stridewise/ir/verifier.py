@@ -105,7 +105,8 @@ def _verify_reduction(node: Node) -> None:
 
 
 def _verify_segments(node: Node) -> None:
-    *factors, starts = node.inputs
+    factors, (starts, *runs) = node.factors, node.inputs[len(node.factors) :]
+    require([len(x.shape) for x in runs] in ([], [1]), "wrong runs")
     require(all(len(x.shape) == len(node.shape) for x in factors), "operands differ in rank")
     whole = index_maps.common_shape(factors[0].shape, factors[-1].shape)
     kept = tuple(1 if dim in node.attrs["dims"] else size for dim, size in enumerate(whole))

@@ -54,6 +54,12 @@ def test_a_long_row_is_shared(columns):
     assert_same(torch.compile(torch.matmul)(a.cuda(), x.cuda()).cpu(), a @ x, exact=True)
 
 
+def test_a_tall_band():
+    a = torch.sparse.spdiags(whole(2, 17_000), torch.tensor([0, 3]), (17_000, 17_000))
+    x = whole(17_000)
+    assert_same(torch.compile(torch.mv)(a.cuda(), x.cuda()).cpu(), a @ x, exact=True)
+
+
 def test_the_real_compiler_takes_every_kind_of_kernel():
     pytest.importorskip("cupy")
 

@@ -113,12 +113,24 @@ def banded(rows, offsets, dtype=torch.float32):
         (range(-24, 24, 4), torch.bfloat16),
     ],
 )
-def test_bands(offsets, dtype):
+@pytest.mark.parametrize("rows", [2500, 20_000], ids=["found", "foretold"])
+def test_bands(offsets, dtype, rows):
     def function(a, x):
         return (a * 2) @ x + x, torch.sparse.mm(a.float(), x.float()[:, None], "amax") + 1, x @ a
 
-    a, x = banded(2500, offsets, dtype), whole(2500, dtype=dtype)
-    assert_same(torch.compile(function)(a, x), function(a, x), exact=True)
+    a, x = banded(rows, offsets, dtype), whole(rows, dtype=dtype)
+    with torch.use_generated_kernels(False):
+        expected = function(a, x)
+    assert_same((torch.compile(function)(a, x), function(a, x)), (expected, expected), exact=True)
+
+
+def test_bands_are_found_ahead_and_again_after_a_write():
+    a, x, compiled = banded(20_000, (-7, 0, 1)), whole(20_000), torch.compile(torch.mv, verify=True)
+    assert "rows in a band" in kernels_of(torch.mv, a, x)[-1].loops
+    for _ in range(2):
+        expected = torch.sparse.to_scipy(a.clone()) @ x.numpy()
+        assert repeated(compiled, a, x)[-1].tolist() == expected.tolist()
+        a.col_indices()[500::61] //= 2
 
 
 def test_bands_of_any_size():

@@ -356,10 +356,10 @@ class Translator:
         return self.graph.add("take", operands, spec.shape, spec.dtype, order_of(spec))
 
     def _segmented(self, op: str, spec: Spec, operands: list[Node], attrs: dict[str, Any]) -> Node:
-        *factors, starts = operands
+        factors = operands[: OPERATIONS[op].indices_from]
         if not all(each.numel for each in factors):
             return self._filled(OPERATIONS[OPERATIONS[op].of_segments].identity(spec.dtype), spec)
-        inputs = *factors, self._converted(starts, dtypes.int64)
+        inputs = *factors, *[self._converted(x, dtypes.int64) for x in operands[len(factors) :]]
         own = {name: attrs[name] for name in OPERATIONS[op].attrs}
         return self.graph.add(op, inputs, spec.shape, spec.dtype, order_of(spec), **own)
 

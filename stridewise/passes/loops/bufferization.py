@@ -65,7 +65,7 @@ def looked_up_by(node: Node) -> list[Node]:
     """What must be in memory for a sparse operation: tables, their indices, and starts."""
     if node.operation.kind is not Kind.SEGMENTED and not node.operation.looks_up:
         return []
-    table, index = node.inputs[0], node.inputs[-1].origin
+    table, index = node.inputs[0], node.inputs[len(node.factors)].origin
     while table.operation.is_view or is_widening(table):
         (table,) = table.inputs
     wanted = [table, index] if node.operation.looks_up else [index]

@@ -38,7 +38,7 @@ def _stage(
     node: Node, buffer: Buffer, element: Element, chunk: int, totals: Buffer | None = None
 ) -> Stage:
     """With chunks but no totals, it is the stage that computes those."""
-    *factors, starts = node.inputs
+    factors, (starts, *runs) = node.factors, node.inputs[len(node.factors) :]
     whole, dims = index_maps.common_shape(factors[0].shape, factors[-1].shape), node.attrs["dims"]
     row, entry = Axis(node.shape[0]), Axis(whole[0])
     inner = {dim: Axis(size) for dim, size in enumerate(whole) if dim and size != 1}
@@ -49,6 +49,7 @@ def _stage(
         term=Expr("mul", node.dtype, terms) if terms[1:] else terms[0],
         first=element(starts, (row.index,)),
         last=element(starts, (row.index + 1,)),
+        run=element(runs[0], (row.index,)) if runs else Expr("constant", starts.dtype, detail=0),
         total=None if totals is None else _load(totals, (entry.index // chunk, *within)),
         row=row,
         entry=entry,

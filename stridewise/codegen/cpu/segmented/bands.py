@@ -1,7 +1,8 @@
 """Rows that repeat each other one column further on, as most of a stencil's do.
 
 A vector's worth of them needs no gather: with the lanes along the rows, each diagonal reads
-neighbouring elements. Kernels look for such rows as they go, so they still serve any pattern.
+neighbouring elements. Kernels are told of such rows by data, or look for them as they go, so they
+still serve any pattern.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import operator
 from collections.abc import Iterator
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.llvm import I64, Value
+from stridewise.codegen.cpu.llvm import I64, Value, Variable
 from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic
@@ -30,25 +31,54 @@ class Band:
 
     def __init__(self, frame: RowFrame, diagonals: int, loads: list[Expr], column: Lookup) -> None:
         self.frame, self.diagonals, self.loads, self.column = frame, diagonals, loads, column
-        self.entry = frame.segments.entry
+        segments = frame.segments
+        self.row, self.entry = segments.row, segments.entry
+        self.streams = [load for load in loads if not any(load.lookups())]
+        # What the graph promises is about its last factor, which may have been stored instead.
+        self.is_foretold = (
+            bool(segments.run.axes) and column in segments.term.operands[-1].lookups()
+        )
 
-    def totals(self, top: Value, otherwise: str) -> Value:
-        """Those of a vector's worth of rows. If they are no band, it goes to a label."""
+    def rows(self, totals: Value, top: Value, most: Value, height: Variable) -> None:
+        """Store the totals of rows, and count them in `height`, for as long as they are a band."""
+        frame, function, lanes = self.frame, self.frame.function, self.frame.lanes
+        with function.forever() as done:
+            at = height.get()
+            function.require(at + lanes <= most, done)
+            measure = self._foretold if self.is_foretold else self._found
+            start, count = measure(top + at, most - at, done)
+            picked = [load for load in self.loads if load not in self.streams]
+            tables = {load: self._diagonals(load, start, count, done) for load in picked}
+            with function.loop(0, count, lanes) as shift:
+                total = self._totals(start + shift * self.diagonals, tables, shift)
+                totals.offset(at + shift, frame.element).store(total)
+            height.set(at + count)
+
+    def _foretold(self, top: Value, most: Value, otherwise: str) -> tuple[Value, Value]:
+        """The first entry of a band, and its rows. With none, it goes to a label."""
+        frame, (start, last) = self.frame, self.frame.bounds(top)
+        with frame.at({self.row: top}):
+            count = frame.code.value(frame.segments.run).intrinsic("umin", most) & -frame.lanes
+        end = start + count * self.diagonals
+        is_band = (last - start).eq(self.diagonals) & (count > 0) & (end <= frame.count)
+        frame.function.require(is_band, otherwise)
+        # Indices are next read where it ends.
+        frame.prefetch(self.row, top + count, 3 * frame.lanes, ahead=0)
+        frame.prefetch(self.entry, end, 3 * frame.lanes * self.diagonals, ahead=0)
+        return start, count
+
+    def _found(self, top: Value, most: Value, otherwise: str) -> tuple[Value, Value]:
+        """The same from the indices themselves, for one vector's worth of rows."""
         frame, start = self.frame, self.frame.bounds(top)[0]
         self._require_lengths(top, start, otherwise)
-        frame.prefetch(frame.segments.row, top, frame.lanes)
-        frame.prefetch(self.entry, start, self.diagonals * frame.lanes)
+        indices = [x.access for x in frame.stage.loads if x not in self.streams]
+        frame.prefetch(self.row, top, frame.lanes)
+        frame.prefetch(self.entry, start, self.diagonals * frame.lanes, indices)
         self._require_shifts(start, otherwise)
-        operands = {load.access: self._along_rows(load, start, otherwise) for load in self.loads}
-        terms = []
-        for diagonal in range(self.diagonals):
-            with frame.at({self.entry: start}, vector=self.entry):
-                frame.code.scope.known.update({x: each[diagonal] for x, each in operands.items()})
-                terms.append(frame.code.value(frame.segments.term))
-        return functools.reduce(frame.reducer.combine, terms, frame.reducer.identity)
+        return start, top.like(frame.lanes)
 
     def _require_lengths(self, top: Value, start: Value, otherwise: str) -> None:
-        frame, row, span = self.frame, self.frame.segments.row, self.diagonals * self.frame.lanes
+        frame, row, span = self.frame, self.row, self.diagonals * self.frame.lanes
         with frame.at({row: top}, vector=row):
             lasts = frame.code.value(frame.segments.last)
         steps = frame.function.vector(I64, range(self.diagonals, span + 1, self.diagonals))
@@ -68,20 +98,35 @@ class Band:
         errors = [(columns(at + self.diagonals) - columns(at)) ^ 1 for at in places]
         frame.function.require(~functools.reduce(operator.or_, errors).ne(0).any(), otherwise)
 
-    def _along_rows(self, load: Expr, start: Value, otherwise: str) -> list[Value]:
-        """A vector for each diagonal."""
-        frame, code, count = self.frame, self.frame.code, self.diagonals
-        type = operations.memory_type(load.dtype).times(frame.lanes)
-        if not any(load.lookups()):
-            with frame.at({self.entry: start}):
-                return access.load_fields(code.pointer(load.access), type, count, count - 1, None)
-        vectors, room = [], (frame.index(self.column.size) - (frame.lanes - 1)).intrinsic("smax", 0)
-        for diagonal in range(count):
+    def _diagonals(self, load: Expr, start: Value, count: Value, otherwise: str) -> list[Value]:
+        """Where in a table each diagonal begins. All its `count` elements must lie inside."""
+        frame, code, pointers = self.frame, self.frame.code, []
+        room = (frame.index(self.column.size) - count + 1).intrinsic("smax", 0)
+        for diagonal in range(self.diagonals):
             with frame.at({self.entry: start + diagonal}):
                 first = code.scope.known[self.column.index, False] = code.value(self.column.value)
                 frame.function.require(first.compare("ult", room), otherwise)
-                vectors.append(code.pointer(load.access).load(type))
-        return vectors
+                pointers.append(code.pointer(load.access))
+        return pointers
+
+    def _totals(self, start: Value, tables: dict[Expr, list[Value]], shift: Value) -> Value:
+        frame, count, operands = self.frame, self.diagonals, {}
+        frame.prefetch(self.entry, start, count * frame.lanes, [x.access for x in self.streams])
+        for load in self.loads:
+            type = operations.memory_type(load.dtype).times(frame.lanes)
+            if load in tables:
+                vectors = [each.offset(shift, type).load(type) for each in tables[load]]
+            else:
+                with frame.at({self.entry: start}):
+                    pointer = frame.code.pointer(load.access)
+                vectors = access.load_fields(pointer, type, count, count - 1, None)
+            operands[load.access] = vectors
+        total = frame.reducer.identity
+        for diagonal in range(count):
+            with frame.at({self.entry: start}, vector=self.entry):
+                frame.code.scope.known.update({x: each[diagonal] for x, each in operands.items()})
+                total = frame.reducer.combine(total, frame.code.value(frame.segments.term))
+        return total
 
 
 def suspected_bands(frame: RowFrame) -> list[Band]:
@@ -93,9 +138,8 @@ def suspected_bands(frame: RowFrame) -> list[Band]:
     (column,) = columns
     for load in loads:
         step = column if any(load.lookups()) else entry
-        if load.dtype is dtypes.bool_ or entry in symbolic.axes_of(
-            load.access.address - step.index
-        ):
+        rest = load.access.address - step.index
+        if load.dtype is dtypes.bool_ or entry in symbolic.axes_of(rest):
             return []
     counts = _likely_diagonals(segments.row.extent, entry.extent) if entry in column.axes else []
     return [Band(frame, count, loads, column) for count in counts]

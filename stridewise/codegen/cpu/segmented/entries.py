@@ -13,7 +13,7 @@ from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.irregular import compaction
 from stridewise.codegen.cpu.llvm import I32, I64, Value, Variable
 from stridewise.codegen.cpu.products import tiles
-from stridewise.codegen.cpu.segmented.bands import Band, suspected_bands
+from stridewise.codegen.cpu.segmented.bands import suspected_bands
 from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir.loops import Kernel
@@ -49,7 +49,7 @@ class AlongEntries(RowFrame):
             top, height = next_top.get(), Variable(first.like(0))
             function.require(top < last, done)
             for band in bands:
-                self._banded_rows(band, totals, top, (last - top).at_most(GROUP), height)
+                band.rows(totals, top, (last - top).at_most(GROUP), height)
             for has_band in function.either(height.get() > 0):
                 if not has_band:
                     height.set((last - top).at_most(most.get()))
@@ -59,15 +59,6 @@ class AlongEntries(RowFrame):
                 with self.at({self.segments.row: top + at}, vector=self.segments.row, mask=mask):
                     self.finish(totals.offset(at, self.element).load(self._vector))
             next_top.set(top + height.get())
-
-    def _banded_rows(
-        self, band: Band, totals: Value, top: Value, most: Value, height: Variable
-    ) -> None:
-        with self.function.forever() as done:
-            at = height.get()
-            self.function.require(at + self.lanes <= most, done)
-            totals.offset(at, self.element).store(band.totals(top + at, done))
-            height.set(at + self.lanes)
 
     def _any_rows(self, totals: Value, top: Value, height: Value) -> None:
         function, start = self.function, self.bounds(top)[0]

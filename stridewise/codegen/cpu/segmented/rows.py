@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stridewise.codegen.cpu import operations
@@ -144,15 +144,22 @@ class RowFrame(Frame):
             start.set(high)
             stop.set(last)
 
-    def prefetch(self, axis: Axis, position: Value, count: int) -> None:
-        """What is stored for each of so many entries or rows, some way beyond this one."""
-        for buffer, address in dict(self.stage.reads).items():
+    def prefetch(
+        self,
+        axis: Axis,
+        position: Value,
+        count: int,
+        reads: Iterable[Access] | None = None,
+        ahead: int = AHEAD_BYTES,
+    ) -> None:
+        """What is stored for each of so many entries or rows, some bytes beyond this one."""
+        for buffer, address in dict(self.stage.reads if reads is None else reads).items():
             is_stream = symbolic.coefficient(address, axis) == 1
             if is_stream and hint(buffer.nbytes) >= UNCACHED_BYTES:
                 with self.at({axis: position}):
                     start = self.code.pointer(Access(buffer, address))
                 for byte in range(0, count * buffer.dtype.itemsize, LINE_BYTES):
-                    start.offset(AHEAD_BYTES + byte).prefetch()
+                    start.offset(ahead + byte).prefetch()
 
     def check_lookups(self) -> None:
         """In a scope that has an entry. What NumPy may have changed is checked as it is read."""

@@ -64,9 +64,9 @@ def _segments(op: str) -> Primitive:
 SEGMENTS = {op: _segments(op) for op in ("sum", "amax", "amin")}
 SEGMENT_DOT = Primitive(
     "segment_dot",
-    "a, b, starts",
-    rule=_segments_rule,
-    kernel=lambda xp, a, b, starts, dims, **how: kernels.dot_segments(a, b, starts, dims),
+    "a, b, starts, *runs",
+    rule=lambda a, b, starts, *runs, **how: _segments_rule(a, b, starts, **how),
+    kernel=lambda xp, a, b, starts, *runs, dims, **how: kernels.dot_segments(a, b, starts, dims),
     lowers_to="segment_dot",
     batching="loop",
 )
@@ -159,7 +159,8 @@ def _product_decomposition(values: Tensor, x: Tensor, *indices: Tensor, form: Fo
         # A kernel that checks its indices must meet no others, so the values are in memory.
         factors = _take(values, in_order if checks else order)[:, None]
         picked = _take(x.contiguous(), rows.others)
-        return SEGMENT_DOT(factors, picked, rows.starts, dims=(), order=(), checks=checks)
+        runs = [rows.runs] if rows.runs is not None and x.shape[1] == 1 else []
+        return SEGMENT_DOT(factors, picked, rows.starts, *runs, dims=(), order=(), checks=checks)
     (height, depth), width = values.shape[1:], x.shape[1]
     if width == 1:  # The lanes can only go along a block's rows.
         picked = _take(x.contiguous().view(x.shape[0] // depth, 1, depth), rows.others)

@@ -48,7 +48,7 @@ def _groupings(pattern: Pattern, by_rows: bool, by_columns: bool, keyed: bool) -
     ]
     if not keyed:
         return groupings
-    return [Grouping(*x[:3], keys, x.is_checked) for x, keys in zip(groupings, pattern.keys())]
+    return [Grouping(*x[:3], keys, *x[4:]) for x, keys in zip(groupings, pattern.keys())]
 
 
 def _check_factors(a: Tensor, b: Tensor) -> None:

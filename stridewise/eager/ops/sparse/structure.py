@@ -21,6 +21,8 @@ from stridewise.eager.ops.shared.validation import Range, require
 from stridewise.eager.ops.sparse.caching import Parts
 
 NARROW = 2**31  # Below this, what kernels read is int32, which saves them a third of their reads.
+MANY_ROWS = 1 << 14  # With fewer, indices stay in the cache, so bands are not worth finding ahead.
+LONGEST_RUN = 1 << 14
 
 
 class Grouping(NamedTuple):
@@ -30,6 +32,7 @@ class Grouping(NamedTuple):
     order: Tensor | None = None  # Which entry each of those is. None if they are stored so.
     others: Tensor | None = None  # In a matrix, the other coordinate of each of those.
     keys: Tensor | None = None  # The group of each entry, as they are stored.
+    runs: Tensor | None = None  # For each group, how many from it on are known to be a band.
     is_checked: bool = True  # If not, NumPy shares `starts` and `others`, so kernels check them.
 
 
@@ -130,10 +133,14 @@ def _narrowed(indices: Tensor, *limits: int) -> Tensor:
     return indices.to(dtypes.int32 if max(limits) < NARROW else dtypes.int64, copy=True)
 
 
+def _can_look_at(indices: Tensor) -> bool:
+    return local.state.recorder is None and local.state.level is None and not indices.is_meta
+
+
 def _sorting_order(keys: Tensor) -> Tensor | None:
     """None if they are sorted, and seeing that breaks no graph."""
-    can_look = local.state.recorder is None and local.state.level is None and not keys.is_meta
-    return None if can_look and (keys[1:] >= keys[:-1]).all() else keys.argsort(stable=True)
+    is_sorted = _can_look_at(keys) and (keys[1:] >= keys[:-1]).all()
+    return None if is_sorted else keys.argsort(stable=True)
 
 
 def _matrix_sizes(grid: Size) -> list[int]:
@@ -167,7 +174,28 @@ def matrix_grouping(parts: Parts, grid: Size, axis: int) -> Grouping:
         starts = searchsorted(keys, keys._new_arange(sizes[axis] + 1))
     limits = *sizes, others.shape[0]
     order = None if order is None else _narrowed(order, *limits)
-    return Grouping(_narrowed(starts, *limits), order, _narrowed(others, *limits))
+    starts, others = _narrowed(starts, *limits), _narrowed(others, *limits)
+    runs = _runs(starts, others) if sizes[axis] >= MANY_ROWS and _can_look_at(starts) else None
+    return Grouping(starts, order, others, runs=runs)
+
+
+def _runs(starts: Tensor, others: Tensor) -> Tensor:
+    """In a *band*, each row has the columns of the one before, plus one.
+
+    A kernel that is told so reads only the first row's. Only rows of the usual length count.
+    """
+    rows, count = starts.shape[0] - 1, others.shape[0]
+    length = -(-count // rows)
+    is_usual = starts.diff() == length
+    if not length or is_usual.sum() < rows // 2:
+        return starts.new_zeros(rows, dtype=dtypes.int16)
+    breaks = (others[length:] - others[:-length] != 1).cumsum(0, dtype=starts.dtype)
+    before = cat([breaks.new_zeros(1), breaks])[starts[:-1].clamp(max=count - length)]
+    goes_on = is_usual[:-1] & is_usual[1:] & (before.diff() == 0)
+    numbers = starts._new_arange(rows)
+    ends = numbers.masked_fill(cat([goes_on, goes_on.new_zeros(1)]), rows)
+    lasts = ends.flip(0).cummin(0).values.flip(0)
+    return (lasts - numbers + 1).clamp(max=LONGEST_RUN).to(dtypes.int16)
 
 
 @trusted
