@@ -175,6 +175,11 @@ def test_the_interpreter_runs_a_loop(function):
     assert_same(*[[torch.tensor(x).flatten() for x in each] for each in results])
 
 
+@pytest.mark.parametrize(("function", "trips"), [(in_place_stencil, 40), (rebinding, 30)])
+def test_the_first_trip_is_rolled_with_the_others(function, trips):
+    assert [loop.count for loop in loops_in(torch.explain(function)(square()))] == [trips]
+
+
 def test_loops_nest():
     assert len(loops_in(torch.explain(nest)(square()))) >= 2
 

@@ -139,14 +139,15 @@ class _Stretch:
         sources, offsets = (x[operands].reshape(count, -1) for x in (self._sources, self._offsets))
         starts = self._versions[first : first + (count + 1) * period : period]
         is_near = (sources >= 0) & (sources >= np.roll(starts, 1)[:count, None])
-        wiring = np.where(is_near, sources - starts[:count, None], starts[-1])
+        distances = sources - starts[:count, None]
+        wiring = np.where(is_near, distances, starts[-1])
         rows = np.hstack([wiring, forms[first : first + count * period].reshape(count, -1)])
         is_alike = (rows[1:] == rows[:-1]).all(1).tolist()
         moves = offsets[1:] - offsets[:-1]
         is_steady = (moves[1:] == moves[:-1]).all(1).tolist()
         latest = np.where(is_near, -1, sources).max(1, initial=-1).tolist()
         # A first trip has to take from before the loop what the others take from one another.
-        own = np.hstack([np.where(sources >= starts[:count, None], wiring, -1), rows[:, -period:]])
+        own = np.hstack([np.maximum(distances, -1), rows[:, -period:]])
         may_lead = (own[1:] == own[:-1]).all(1).tolist()
 
         def continues(trip: int, begin: int) -> bool:
@@ -160,9 +161,11 @@ class _Stretch:
             end = begin + 1 if end == begin + 2 < count else end
             if end > begin + 1:
                 is_led = begin > taken and may_lead[begin - 1] and is_steady[begin - 1]
-                begin, taken = begin - (is_led and max(latest[begin:end]) < starts[begin - 1]), end
+                if is_led and max(latest[begin:end]) < starts[begin - 1]:
+                    begin -= 1
                 start = self._stretch.start + first + begin * period
                 yield Repeat(start, period, end - begin, is_resized)
+                taken = end
             begin = end
 
     def _regular_length(self) -> int:
