@@ -262,7 +262,7 @@ class _Translation:
         for node in self.graph.nodes:
             if any(each.attrs.get("position") for each in node.inputs):
                 raise ExportError(f"{node.source} differentiates attention, which is not exported")
-            if node.call is node or node.attrs.get("position"):
+            if node.is_call or node.attrs.get("position"):
                 continue  # The other results of attention serve only its gradients.
             if node in self.entrances:
                 op, attrs = self.entrances[node]

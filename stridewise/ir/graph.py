@@ -127,6 +127,11 @@ class Node:
         return self.origin.operation.kind is Kind.DECODE
 
     @property
+    def is_call(self) -> bool:
+        """Whether it runs an eager kernel. The results of that are nodes of their own."""
+        return self.op == "call"
+
+    @property
     def call(self) -> Node | None:
         """The call that it is, or is a result of."""
         if self.operation.kind is not Kind.OPAQUE:

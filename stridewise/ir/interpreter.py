@@ -68,7 +68,7 @@ class Interpreter:
         self.sizes = sizes
 
     def run(self, node: Node, inputs: list[Any]) -> Any:
-        if node.op == "call":
+        if node.is_call:
             return self._call(node, inputs)
         if method := getattr(self, f"_{node.op}", None):
             result = method(node, *inputs)

@@ -86,7 +86,7 @@ def nested(nodes: Iterable[Node]) -> Iterator[Node]:
     """Each node, and after an open loop those of its body."""
     for node in nodes:
         yield node
-        if node.op == "call" and (loop := open_loop(node)):
+        if node.is_call and (loop := open_loop(node)):
             yield from nested(loop.body.nodes)
 
 

@@ -39,7 +39,7 @@ def structure(graph: Graph) -> tuple[Any, ...]:
         shape = tuple([_capped(symbolic.hint(size)) for size in node.shape])
         strides = tuple([_capped(symbolic.hint(each)) for each in attrs.get("strides", ())])
         details = [attrs[name] for name, kind in node.operation.attrs.items() if kind in SETTLED]
-        kind = _kind_of_call(node) if node.call is node else node.is_undefined
+        kind = _kind_of_call(node) if node.is_call else node.is_undefined
         if isinstance(offset := attrs.get("offset"), symbolic.Polynomial):
             details += [
                 (trips, _capped(symbolic.hint(x))) for trips, x in by_trips(offset).items() if trips

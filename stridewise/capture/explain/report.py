@@ -116,7 +116,7 @@ class Report:
     def products(self) -> list[SourceLine | None]:
         """The line of each matrix product that runs as generated code."""
         graphs = [each.graph for each in self.compiled if each.executable and each.device is CPU]
-        calls = [node for graph in graphs for node in nested(graph.nodes) if node.op == "call"]
+        calls = [node for graph in graphs for node in nested(graph.nodes) if node.is_call]
         return [call.source for call in calls if call.callee == "matmul" and is_generated(call)]
 
     @property

@@ -48,7 +48,7 @@ class Bucket(sizes.Template):
         self._model, self._given = graph, given
         self._ties = [tie for node in graph.nodes if "strides" in node.attrs for tie in _ties(node)]
         # Products and windows gain from knowing their edges, and a network's sizes are round.
-        self._keeps_round = bool(self._ties) or any(node.op == "call" for node in graph.nodes)
+        self._keeps_round = bool(self._ties) or any(node.is_call for node in graph.nodes)
         self._values: dict[Symbol, int] = {}
         self._known: dict[int, Index] = {}
         for size in sorted({*given, *[hint(size) for node in graph.nodes for size in node.shape]}):

@@ -93,7 +93,7 @@ class _Freezer:
         products = [
             x
             for x in graph.nodes
-            if x.call is x and x.callee == "matmul" and x.inputs[1] in given and _is_streamed(x)
+            if x.is_call and x.callee == "matmul" and x.inputs[1] in given and _is_streamed(x)
         ]
         if _count_weights(products) >= LEAST_NARROWED_IN_ALL:
             products = [x for x in products if seems_narrow(_origin(x.inputs[1]))]
@@ -102,7 +102,7 @@ class _Freezer:
 
     def may_prepare(self, graph: Graph) -> bool:
         """If not, the graph need not be copied."""
-        products = (x for x in graph.nodes if x.call is x and is_generated(x))
+        products = (x for x in graph.nodes if x.is_call and is_generated(x))
         is_known = bool(self._computed or self._narrowed)
         return is_known or any(self._is_packable(x, x.inputs[1]) for x in products)
 
@@ -119,7 +119,7 @@ class _Freezer:
             return
         if node in self._frozen:
             inputs = [self.copies[each] for each in node.inputs]
-        elif node.call is node and is_generated(node):
+        elif node.is_call and is_generated(node):
             weight = fold.filters if fold else node.inputs[1]
             factor = self._factor(node, weight) or self._operand(weight)
             inputs = [self._operand(node.inputs[0]), factor]

@@ -50,7 +50,7 @@ def expand_convolutions(graph: Graph) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if not (node.callee in CONVOLUTIONS and is_generated(node)):
             return layouts.following(new, node, inputs)
-        if node.op == "call":
+        if node.is_call:
             return None
         kernel, (a, b) = node.inputs[0].attrs["kernel"], inputs[0].inputs
         expansion = Expansion(new, kernel.attrs["geometry"], filter_shape(node.inputs[0]))

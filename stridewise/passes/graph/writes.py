@@ -94,7 +94,7 @@ def _in_memory(graph: Graph) -> set[Node]:
     """What results and the operands of calls are views or copies of."""
     found = {node for node, _ in graph.outputs}
     for node in reversed(graph.nodes):
-        if node.call is node or (node in found and (node.operation.is_view or node.is_copy)):
+        if node.is_call or (node in found and (node.operation.is_view or node.is_copy)):
             found.update(node.inputs)
     return found
 

@@ -77,7 +77,7 @@ class Lowering:
         self._sources: dict[SourceLine | None, None] = {}
 
     def store(self, node: Node) -> None:
-        if node.op == "call":
+        if node.is_call:
             self._call(node)
         elif node.operation.is_in_place:
             self._overwrite(node)

@@ -77,7 +77,7 @@ def _stored(graph: Graph, masks: list[Node]) -> tuple[set[Node], set[Node], set[
             known.add(node)
             if node.op != "iota" and constant.issuperset(node.inputs):
                 constant.add(node)
-        for operand in node.inputs if node.op == "call" else ():
+        for operand in node.inputs if node.is_call else ():
             while operand.operation.is_view or _repeats(operand):
                 operand = operand.inputs[0]
             if not operand.is_packed:  # A product must have its decoder in its own piece.
@@ -170,8 +170,8 @@ def _is_large(node: Node) -> bool:
 
 def _starts_a_kernel(node: Node) -> bool:
     """A product with a tiny sum, or of two vectors, becomes an ordinary loop instead."""
-    if node.op != "call" or node.callee != "matmul":
-        return node.op == "call" or node.operation.kind is Kind.SEGMENTED
+    if not node.is_call or node.callee != "matmul":
+        return node.is_call or node.operation.kind is Kind.SEGMENTED
     a, b = node.inputs
     return hint(a.shape[-1]) > TINY and (a.shape[-2], b.shape[-1]) != (1, 1)
 
@@ -185,7 +185,7 @@ def _by_fusion(anchors: list[Anchor], segments: dict[Node, int]) -> Iterator[Bon
                 other = anchors[last].node
                 if segments[other] == segments[node] and (other is read or at - last < MOST_STAGES):
                     yield other, node
-            if read.op == "call" or typical_numel(read.shape) > 1:
+            if read.is_call or typical_numel(read.shape) > 1:
                 touched[read] = at
         touched[node] = at
 

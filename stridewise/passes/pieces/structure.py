@@ -41,7 +41,7 @@ class Excerpt(NamedTuple):
 
 def kernels_in(nodes: Iterable[Node]) -> list[EagerKernel]:
     """In graphs of one structure, those at one position stand for each other."""
-    return [node.attrs["kernel"] for node in nodes if node.op == "call"]
+    return [node.attrs["kernel"] for node in nodes if node.is_call]
 
 
 class Structures:
@@ -91,7 +91,7 @@ def _as_input(node: Node) -> Node:
 
 
 def _details(node: Node) -> Hashable:
-    if node.op == "call":
+    if node.is_call:
         return built_in(node)
     if node.op == "constant":  # As text, which tells 0.0 from -0.0.
         return printer.attribute_text(node, "value", ())
@@ -100,7 +100,7 @@ def _details(node: Node) -> Hashable:
 
 def _text(node: Node, symbols: set[str]) -> str:
     details: Iterable[object]
-    if node.op == "call":
+    if node.is_call:
         details = node.callee, *built_in(node)[1:]
     else:
         details = [printer.attribute_text(node, name, symbols) for name in node.attrs]

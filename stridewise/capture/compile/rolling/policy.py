@@ -25,7 +25,7 @@ FREE_COPY = 1 << 16  # Bytes.
 def trips_per_body(loop: Loop) -> int:
     """How many of its trips one body should hold; 0 if it should stay unrolled."""
     body = loop.body
-    calls = [node for node in body.nodes if node.op == "call"]
+    calls = [node for node in body.nodes if node.is_call]
     if not all(is_generated(x) or has_code(x.attrs["kernel"]) for x in calls):
         return 0
     products = list(filter(is_generated, calls))
