@@ -161,7 +161,7 @@ def swallows_the_error(x):
         (lambda x: torch.from_numpy(x.numpy()), "graph break at {}"),
         (swallows_the_error, "graph break at {}: item"),
         (lambda x: x[x > 0], "graph break at {}: .*nonzero"),
-        (lambda x: x.unique(), "eager fallback at {}: unique"),
+        (lambda x: x.unique(), "graph break at {}: .*unique depends on values"),
         (lambda x: x.frexp(), "eager fallback at {}: frexp .*no generated code"),
         (lambda x: (x * 1j).asin(), "eager fallback at {}: asin .*no generated code"),
         (lambda x: F.dropout(x), "{} draws random numbers"),
