@@ -14,7 +14,7 @@ import stridewise.nn.functional as F
 from benchmarks.harness import processes, report, suite
 from benchmarks.harness.engines import ENGINES
 from benchmarks.harness.suite import positive
-from benchmarks.programs import PROGRAMS
+from benchmarks.wide import PROGRAMS
 from benchmarks.workloads.model_workloads import FURTHER_MODELS, MODELS
 from stridewise.bench.measures import ROUNDS, duration, median_seconds, relative_error
 from stridewise.bench.workloads import KERNELS, Random

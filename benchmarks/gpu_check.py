@@ -142,26 +142,26 @@ class Check:
         ]
 
     def _timing(self, engine, *workloads):
-        return ["benchmarks.gpu", engine, *workloads, *["--emulated"] * self.options.emulated]
+        emulated = ["--emulated"] * self.options.emulated
+        return ["benchmarks.harness.gpu_timing", engine, *workloads, *emulated]
 
 
 def main(arguments=()):
     start, options = time.monotonic(), parse(arguments)
     if problem := obstacle(options):
         return problem
-    from benchmarks import gpu
-    from benchmarks.harness import gpu_report
+    from benchmarks.harness import gpu_report, gpu_timing
 
-    known = [gpu.COPY, *[workload.name for workload, _ in gpu.suites()]]
+    known = [gpu_timing.COPY, *[workload.name for workload, _ in gpu_timing.suites()]]
     if unknown := set(options.workloads or ()).difference(known):
         return f"there is no workload {', '.join(sorted(unknown))}; choose from {', '.join(known)}"
-    chosen = [name for name in known if name in (gpu.COPY, *(options.workloads or known))]
+    chosen = [name for name in known if name in (gpu_timing.COPY, *(options.workloads or known))]
     workloads, has_tests = chosen * (options.only != "tests"), options.only != "timing"
     findings = gpu_report.Findings(options.output, heading(options), workloads, has_tests)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         check = Check(options, findings, caches)
         parts = {"tests": check.run_tests, "compiling": check.fill_caches}
-        parts |= {engine: functools.partial(check.time_engine, engine) for engine in gpu.NAMES}
+        parts |= {name: functools.partial(check.time_engine, name) for name in gpu_timing.NAMES}
         for name, deadline in deadlines(options, start).items():
             findings.say(f"Starting on {name}, until {deadline - start:.0f} s at most")
             parts[name](deadline)

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from benchmarks.gpu import COPY, NAMES, OURS
 from benchmarks.harness.gpu_parts import OUT_OF_TIME
+from benchmarks.harness.gpu_timing import COPY, NAMES, OURS
 from stridewise.bench.measures import duration, relative_error
 
 TOLERANCE = 1e-2  # PyTorch's convolutions round to TF32.

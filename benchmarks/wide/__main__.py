@@ -2,7 +2,7 @@
 
 from benchmarks.harness import suite
 from benchmarks.harness.engines import OURS
-from benchmarks.programs import PROGRAMS
+from benchmarks.wide import PROGRAMS
 
 if __name__ == "__main__":
     engines = (OURS, "eager", "torch", "torch.compile")

@@ -9,8 +9,8 @@ import pytest
 from benchmarks import eager
 from benchmarks.harness import suite, worker
 from benchmarks.harness.engines import ENGINES, OURS
-from benchmarks.programs import PROGRAMS
-from benchmarks.programs.program import as_a_sample, but_for_near_ties
+from benchmarks.wide import PROGRAMS
+from benchmarks.wide.program import as_a_sample, but_for_near_ties
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)

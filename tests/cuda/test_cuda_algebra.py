@@ -3,8 +3,8 @@
 import pytest
 
 import stridewise as torch
-from tests.capture.test_complex import PROGRAMS, operands
-from tests.capture.test_linear_algebra import regular
+from tests.capture.algebra.test_complex import PROGRAMS, operands
+from tests.capture.algebra.test_linear_algebra import regular
 from tests.cuda.comparing import assert_as_on_cpu
 
 pytestmark = pytest.mark.usefixtures("gpu")

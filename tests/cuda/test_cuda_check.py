@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from benchmarks import gpu as timing, gpu_check
-from benchmarks.harness import gpu_parts
+from benchmarks import gpu_check
+from benchmarks.harness import gpu_parts, gpu_timing as timing
 from benchmarks.harness.gpu_report import Findings
 from stridewise.codegen.cuda import modules
 from tests.cuda import emulator

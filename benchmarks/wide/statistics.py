@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from benchmarks.programs.program import but_for_near_ties, integers, program
+from benchmarks.wide.program import but_for_near_ties, integers, program
 from stridewise.bench.measures import relative_error
 
 

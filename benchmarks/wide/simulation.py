@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.programs.program import program
+from benchmarks.wide.program import program
 
 DIRECTIONS = [(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1)]
 LATTICE_WEIGHTS = [4 / 9 / 4 ** (abs(x) + abs(y)) for x, y in DIRECTIONS]

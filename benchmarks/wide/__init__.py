@@ -1,7 +1,7 @@
 """The wide suite: ordinary programs, by field, as their users would write them in PyTorch."""
 
-from benchmarks.programs import graphics, graphs, sequences, signals, simulation, statistics
-from benchmarks.programs.program import Program
+from benchmarks.wide import graphics, graphs, sequences, signals, simulation, statistics
+from benchmarks.wide.program import Program
 
 PROGRAMS = tuple(
     each

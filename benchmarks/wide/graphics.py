@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.programs.program import but_for_near_ties, integers, program
+from benchmarks.wide.program import but_for_near_ties, integers, program
 
 
 def _image(random, side):

@@ -1,6 +1,6 @@
 """Learning and algorithms on graphs, which are lists of edges."""
 
-from benchmarks.programs.program import integers, program
+from benchmarks.wide.program import integers, program
 
 
 def _graph(random, nodes, edges, width):

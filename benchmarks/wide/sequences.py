@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.programs.program import as_a_sample, but_for_near_ties, integers, program
+from benchmarks.wide.program import as_a_sample, but_for_near_ties, integers, program
 from stridewise.bench.measures import relative_error
 
 
