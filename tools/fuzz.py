@@ -1,10 +1,11 @@
-"""Random programs, compiled against eager: views, writes, aliases, breaks, shapes and gradients.
+"""Random programs, compiled against eager: views, writes, aliases, breaks, loops and gradients.
 
-    python -m tools.fuzz --count 20000 [--seed SEED] [--jobs N] [--machine NAME] [--layers N]
+    python -m tools.fuzz --count 20000 [--seed SEED] [--jobs N] [--machine NAME] [--loops SHARE]
 
 A failure is shrunk, by dropping lines for as long as it stays one, and printed as a program.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -12,11 +13,14 @@ import math
 import random
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 
 import stridewise as torch
+from stridewise.capture.compile.rolling import translation
 from tools.fuzz_command import Verdict, check_seeds, seed_parser
+from tools.fuzz_loops import add_loop
 from tools.fuzz_machines import (
     MACHINES,
     as_if_huge,
@@ -25,7 +29,7 @@ from tools.fuzz_machines import (
     fenced_memory,
     in_pieces,
 )
-from tools.fuzz_statements import EXACT, SMOOTH, Scope
+from tools.fuzz_statements import ERRORS, EXACT, SMOOTH, Scope
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 33, 64, 70, 130, 300)
 DTYPES = ("float32",) * 4 + ("float64", "int64", "int32", "int8", "uint8", "bool", "float16")
@@ -47,6 +51,14 @@ class Program:
     def source(self):
         body = [*self.lines, f"return [{', '.join(self.results)}]"]
         return "def program(a, b, c, k):\n" + "".join(f"    {line}\n" for line in body)
+
+    def parses(self):
+        """Not if a loop has lost its header or its body."""
+        try:
+            ast.parse(self.source)
+        except SyntaxError:
+            return False
+        return True
 
     def function(self):
         namespace = {"torch": torch, "F": torch.nn.functional}
@@ -89,13 +101,25 @@ def arguments(seed, exact, call):
     return [*tensors, 2 + max(0, call - 2) % 3]
 
 
-def generate(seed, length=LONGEST):
+def generate(seed, length=LONGEST, loops=0.0):
+    """`loops` is the share of programs that have a long loop. Those are shorter otherwise."""
     choose, exact = random.Random(seed), seed % 3 != 0
     scope = Scope(choose, dict(zip("abck", arguments(seed, exact, 0))), LARGEST)
-    for _ in range(choose.randint(2, length)):
-        scope.try_statement(choose.choice(EXACT if exact else SMOOTH))
+
+    def add_statements(count):
+        for _ in range(count):
+            scope.try_statement(choose.choice(EXACT if exact else SMOOTH))
+
+    results = set()
+    if random.Random(f"loops {seed}").random() < loops:
+        for _ in range(choose.choice((1, 1, 1, 1, 1, 2))):
+            add_statements(choose.randint(0, length // 6))
+            results.update(add_loop(scope, exact))
+        add_statements(choose.randint(0, length // 8))
+    else:
+        add_statements(choose.randint(2, length))
     names = scope.names()
-    results = {names[-1], *choose.sample(names, choose.randint(0, min(3, len(names))))}
+    results |= {names[-1], *choose.sample(names, choose.randint(0, min(3, len(names))))}
     return Program(seed, exact, tuple(scope.lines), tuple(sorted(results)))
 
 
@@ -110,7 +134,7 @@ def observe_on(function, args, call):
         results = function(*args)
         if tracked := [each for each in results if each.requires_grad]:
             sum((each * (1 + at)).sum() for at, each in enumerate(tracked)).backward()
-    except (RuntimeError, IndexError, ValueError, TypeError, NameError, ZeroDivisionError) as error:
+    except (*ERRORS, NameError) as error:
         return [type(error).__name__], [each.numpy(force=True) for each in args[:3]]
     tensors = [*results, *args[:3]]
     storages = [each.untyped_storage() for each in tensors]
@@ -169,15 +193,15 @@ def shrink(program, mismatch=mismatch):
             for field, items in (("results", program.results), ("lines", program.lines))
             for at in reversed(range(len(items)))
         ]
-        failing = next((each for each in simpler if mismatch(each)), None)
+        failing = next((each for each in simpler if each.parses() and mismatch(each)), None)
         if failing is None:
             return program
         program = failing
 
 
-def failure(seed, length=LONGEST, mismatch=mismatch, layers=1):
+def failure(seed, length=LONGEST, mismatch=mismatch, layers=1, loops=0.0):
     """A description of the smallest failing program found from a seed, or None."""
-    program = dataclasses.replace(generate(seed, length), layers=layers)
+    program = dataclasses.replace(generate(seed, length, loops), layers=layers)
     if mismatch(program) is None:
         return None
     program = shrink(program, mismatch)
@@ -189,14 +213,19 @@ def verdict(options, seed):
     memory = fenced_memory(at_end=seed % 2) if options.fence else contextlib.nullcontext()
     schedules = as_if_huge() if options.huge else contextlib.nullcontext()
     cuts = in_pieces() if options.layers else contextlib.nullcontext()
-    with compiling_for(options.machine), memory, schedules, cuts:
+    rolling = mock.patch.object(translation, "_add_loop", wraps=translation._add_loop)
+    with compiling_for(options.machine), memory, schedules, cuts, rolling as rolled:
         compare = eager_mismatch if options.eager else mismatch
-        return Verdict(failure(seed, options.length, compare, options.layers or 1))
+        compare = functools.partial(compare, calls=options.calls)
+        found = failure(seed, options.length, compare, options.layers or 1, options.loops)
+    return Verdict(found, ("rolled a loop",) * rolled.called)
 
 
 def main():
     parser = seed_parser(__doc__, count=1000)
     parser.add_argument("--length", type=int, default=LONGEST, help="the most statements")
+    parser.add_argument("--loops", type=float, default=0.2, help="the share that have long loops")
+    parser.add_argument("--calls", type=int, default=6, help="from the fourth on, sizes change")
     parser.add_argument("--machine", choices=MACHINES, default="host")
     parser.add_argument("--layers", type=int, help="repeat each program, and compile it in pieces")
     parser.add_argument("--eager", action="store_true", help="test eager mode's generated kernels")

@@ -2,9 +2,14 @@
 
 import stridewise as torch
 
+ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
+
 
 class Scope:
     """A program that is run as it is written, so that each statement fits what exists."""
+
+    numbers = (2, 3, -1, "k")
+    prefix = "v"  # Of the names that it gives.
 
     def __init__(self, choose, values, largest):
         self.choose, self.largest, self.lines = choose, largest, []
@@ -38,16 +43,16 @@ class Scope:
         order = self.choose.sample(range(self.values[x].ndim), self.values[x].ndim)
         fields = {"x": x, "y": self.partner(x), "z": self.partner(x), "order": order}
         fields |= {"d": self.dim(x), "e": self.dim(x), "key": self.key(x)}
-        fields |= {"n": self.choose.choice((2, 3, -1, "k")), "keep": self.choose.random() < 0.5}
+        fields |= {"n": self.choose.choice(self.numbers), "keep": self.choose.random() < 0.5}
         return self.choose.choice(templates).format(**fields)
 
     def try_statement(self, make):
         """Keep a statement if it runs and its result is not huge. A failed one changes nothing."""
-        text, name = make(self), f"v{len(self.lines)}"
+        text, name = make(self), f"{self.prefix}{len(self.lines)}"
         line = text[1:] if text.startswith("!") else f"{name} = {text}"
         try:
             exec(line, self.values)
-        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
+        except ERRORS:
             return
         if name in self.values and self.values[name].numel() > self.largest:
             del self.values[name]

@@ -11,6 +11,12 @@ def test_a_random_program_behaves_as_in_eager_mode(seed):
     assert fuzz.failure(seed) is None
 
 
+@pytest.mark.parametrize("seed", range(300, 306))
+def test_a_random_loop_behaves_as_in_eager_mode(seed):
+    assert "for t in" in fuzz.generate(seed, loops=1).source
+    assert fuzz.failure(seed, loops=1) is None
+
+
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_a_repeated_program_can_be_cut_anywhere(seed):
     with in_pieces():
