@@ -11,6 +11,7 @@ from benchmarks.workloads.matmul_workloads import PRODUCTS
 from benchmarks.workloads.model_workloads import FURTHER_MODELS, MODELS
 from benchmarks.workloads.scaling_workloads import ATTENTION, CACHE_WRITES
 from stridewise.bench.measures import relative_error
+from tests.bench.variants import results_of
 
 BY_NAME = {
     workload.name: workload
@@ -21,11 +22,7 @@ BY_NAME = {
 @pytest.mark.parametrize("workload", BY_NAME.values(), ids=BY_NAME)
 @pytest.mark.parametrize("name", [OURS, "torch"])
 def test_engines_compute_the_same(name, workload):
-    engine, inputs = ENGINES[name], workload.arrays("tiny")
-    pytest.importorskip(engine.package)
-    expected = suite.reference(workload, inputs)
-    for options in engine.variants(workload):
-        actual = engine.to_numpy(engine.bind(workload, inputs, options)())
+    for actual, expected in results_of(name, workload):
         assert len(actual) == len(expected)
         tolerance = getattr(workload, "tolerance", report.TOLERANCE)
         assert max(map(relative_error, actual, expected)) <= tolerance

@@ -10,6 +10,7 @@ from benchmarks.workloads.training_workloads import TRAINING
 from stridewise.bench import measures
 from stridewise.bench.measures import relative_error
 from stridewise.bench.workloads import KERNELS, cases
+from tests.bench.variants import results_of
 
 TINY = cases([*KERNELS, *TRAINING], ["tiny"])
 each_case = pytest.mark.parametrize("case", TINY, ids=lambda case: case.workload.name)
@@ -18,11 +19,7 @@ each_case = pytest.mark.parametrize("case", TINY, ids=lambda case: case.workload
 @each_case
 @pytest.mark.parametrize("name", [OURS, "eager", "torch"])
 def test_engines_compute_the_same(name, case):
-    engine, inputs = ENGINES[name], case.workload.arrays(case.size)
-    pytest.importorskip(engine.package)
-    expected = suite.reference(case.workload, inputs)
-    for options in engine.variants(case.workload):
-        actual = engine.to_numpy(engine.bind(case.workload, inputs, options)())
+    for actual, expected in results_of(name, case.workload):
         assert [each.dtype for each in actual] == [np.float32] * len(expected)
         assert max(map(relative_error, actual, expected)) <= report.TOLERANCE
 

@@ -48,6 +48,14 @@ class Wrapper(Tensor):
         result = self._handlers[name](func, *args, **kwargs)
         return result if target is None else self._store(name, result, target)
 
+    @property
+    def T(self) -> Tensor:
+        return self.permute(tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
     def _unsupported(self, what: str) -> NotImplementedError:
         raise NotImplementedError
 

@@ -58,14 +58,6 @@ class QuantizedTensor(Wrapper):
     def data(self) -> Tensor:
         return self.detach()
 
-    @property
-    def T(self) -> Tensor:
-        return self.permute(tuple(reversed(range(self.ndim))))
-
-    @property
-    def mT(self) -> Tensor:
-        return self.transpose(-2, -1)
-
     def dequantize(self) -> Tensor:
         return self._grid.dequantize(packed(self._levels))
 

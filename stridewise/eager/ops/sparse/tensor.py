@@ -108,14 +108,6 @@ class SparseTensor(Wrapper):
         return False
 
     @property
-    def T(self) -> Tensor:
-        return self.permute(tuple(reversed(range(self.ndim))))
-
-    @property
-    def mT(self) -> Tensor:
-        return self.transpose(-2, -1)
-
-    @property
     def H(self) -> Tensor:
         return self.t().conj()
 
