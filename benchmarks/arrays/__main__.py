@@ -52,7 +52,7 @@ def figures(rows):
         }
         if ratios:
             mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-            lowest = f"lowest {ratios[worst]:.2f}x, on {worst}"
+            lowest = f"lowest {ratios[worst]:.3g}x, on {worst}"
             yield f"- {mean:.2f}x {label}, over {len(ratios)} kernels ({lowest})"
 
 

@@ -35,7 +35,7 @@ def matrix_chain(sizes):
     return cost
 
 
-@kernel(lambda rng, n: (rng.integers(1, 1000, (n, n), dtype=np.int32),), tiny=(7,), usual=(200,))
+@kernel(lambda rng, n: (rng.integers(1, 1000, (n, n), dtype=np.int32),), tiny=(7,), usual=(280,))
 def shortest_paths(distance):
     for k in range(distance.shape[0]):
         np.minimum(distance, np.add.outer(distance[:, k], distance[k, :]), out=distance)
@@ -54,6 +54,6 @@ def checksum(message):
     return crc ^ 0xFFFFFFFF
 
 
-@kernel(lambda rng, n: tuple(rng.integers(0, 1000, (2, n, n))), tiny=(6,), usual=(1200,))
+@kernel(lambda rng, n: tuple(rng.integers(0, 1000, (2, n, n))), tiny=(6,), usual=(1800,))
 def blend_levels(first, second):
     return (np.clip(first, 16, 235) * 77 + second * 179 + 128) >> 8

@@ -105,7 +105,7 @@ def radial_profile(radius, brightness, bins):
     return totals / counts
 
 
-@kernel(lambda rng, n, rings: (*rng.random((2, n)), rings), tiny=(60, 3), usual=(100_000, 60))
+@kernel(lambda rng, n, rings: (*rng.random((2, n)), rings), tiny=(60, 3), usual=(100_000, 100))
 def ring_means(radius, brightness, rings):
     means = np.zeros(rings)
     for ring in range(rings):

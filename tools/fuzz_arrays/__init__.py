@@ -1,0 +1,1 @@
+"""A fuzzer of NumPy functions under `compile`."""
