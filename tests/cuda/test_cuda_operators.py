@@ -28,7 +28,10 @@ LEFT_OUT = {
     "nn.functional.batch_norm.without_cudnn": "it has no samples for a CPU",
     "nn.functional.silu.complex": "we have no complex silu",
     "nn.functional.triplet_margin_with_distance_loss": "its samples hold a PyTorch module",
-}
+} | dict.fromkeys(
+    ("sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"),
+    "samples are rebuilt from strides, so test_cuda_sparse.py compares it",
+)
 # A sample starts with a tensor to differentiate, which these take second.
 SWAPPED = {"einsum", "where", "nn.functional.embedding", "polygamma", "special.polygamma"}
 

@@ -81,6 +81,14 @@ def test_other_operators():
     as_on_cpu(function, matrix(12, 12, 50), noise(12, 3), exact=False)
 
 
+def test_a_dense_matrix_is_converted():
+    def function(x):
+        coo, csr = x.to_sparse(), x.to_sparse_csr()
+        return coo.indices(), coo.values(), csr.crow_indices(), csr.col_indices(), csr.values()
+
+    assert_as_on_cpu(function, matrix(12, 9, 30).to_dense(), exact=True, callee=function)
+
+
 def test_indices_that_were_changed_are_refused():
     a, x, compiled = matrix(40, 30, 300).cuda(), whole(30).cuda(), torch.compile(torch.mv)
     compiled(a, x)
