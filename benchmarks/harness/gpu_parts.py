@@ -16,7 +16,8 @@ OUT_OF_TIME = None  # In place of an exit status.
 
 
 def send(**record):
-    print(MARK + json.dumps(record), flush=True)
+    # One write, or another process's output could come before the newline and spoil the record.
+    print(f"{MARK}{json.dumps(record)}\n", end="", flush=True)
 
 
 def run(arguments, deadline, on_record, on_text, settings=()):
