@@ -90,8 +90,9 @@ def attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
 
 def _call_text(kernel: EagerKernel, inputs: Sequence[Node]) -> str:
     if loop := loop_in(kernel):
-        keeps = [len(trips) for trips in loop.kept]
-        return f"repeat {loop.count} times: carried={loop.carried} fed={loop.fed} kept={keeps}"
+        # All of it, since the text of a body is the key to its code.
+        kept = ", ".join("all" if len(x) == loop.count else str(x) for x in loop.kept)
+        return f"repeat {loop.count} times: carried={loop.carried} fed={loop.fed} kept=[{kept}]"
     specs = ", ".join(map(_value_text, kernel.specs))
     name = kernel.primitive.name + ("" if kernel.specs == usual_specs(inputs) else f"({specs})")
     attrs = [f"{key}={_value_text(value)}" for key, value in kernel.attrs.items()]
