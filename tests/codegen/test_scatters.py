@@ -133,6 +133,11 @@ def by_count(x, weights):
     return chosen[: len(chosen) // 2] * len(chosen), chosen.shape, x + (chosen.shape[0] > 40)
 
 
+def counts_in_tensors(x, weights):
+    first = torch.tensor([len(x[x[:, 0] > 0]) // 2])
+    return x[first], torch.tensor([len(x[x[:, 1] > 0]) * 0.5, len(x)])
+
+
 def masked_twice(x, weights):
     out = x.clone()
     out[x > 0] = x[x > 0] * 2 + (x * 3)[x > 0]
@@ -144,7 +149,9 @@ def masked_gradient(x, weights):
     return torch.autograd.grad((x @ weight).relu()[x[:, 0] > 0].square().sum(), weight)
 
 
-@pytest.mark.parametrize("function", [routed, by_count, masked_twice, masked_gradient])
+@pytest.mark.parametrize(
+    "function", [routed, by_count, counts_in_tensors, masked_twice, masked_gradient]
+)
 @pytest.mark.parametrize("growth", [0, 1])
 def test_a_direct_call_serves_counts_that_it_has_not_seen(function, growth):
     compiled, weights = torch.compile(function), whole(3, 8, 8)

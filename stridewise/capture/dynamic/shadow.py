@@ -63,6 +63,7 @@ class Literal(NamedTuple):
     storage: Storage
     data: Any
     dtype: DType
+    checks_before: int  # One of those may read a size that is among the numbers.
 
 
 class SizeRead(NamedTuple):
@@ -195,7 +196,9 @@ class Symbols:
         tensor = function(*args[:at], mapped(value_of, data), *args[at + 1 :], **kwargs)
         if tensor.device is not CPU or tensor._storage.recorder is not None:
             raise NeedsConstants(DIFFERS)
-        self.literals.append(Literal(tensor._storage, data, tensor.dtype))
+        assert self.recorder.journal is not None
+        checks = len(self.recorder.journal.checks)
+        self.literals.append(Literal(tensor._storage, data, tensor.dtype, checks))
         return tensor
 
     def _value(self, leaf: Any) -> Any:

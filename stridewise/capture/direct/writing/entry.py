@@ -53,9 +53,7 @@ class EntryWriter:
         if GPUS and cuda.device_count() > 1:  # The current GPU is what plain "cuda" means.
             script.require(f"{script.call(cuda.current_index)} == {cuda.current_index()}")
         self._refuse_lost_recipes()
-        for storage, data, dtype in self.symbols.literals if self.symbols else ():
-            made = script.call(_filled, script.sized(data), script.constant(dtype))
-            self.rebuilder.fresh[storage] = script.look_up(made)
+        self._write_literals(0)
         early = max([check.runs_before for check in checks], default=0)
         self._write_checks(early)
         for run in runs[early:]:
@@ -84,13 +82,22 @@ class EntryWriter:
                 raise NotProved("it branches on values, and too often another way than before")
             script.require(f"{script.constant(speculation)}.credit > 0")
         for at in range(early + 1):
-            for check in self.journal.checks:
+            for count, check in enumerate(self.journal.checks, 1):
                 if check.runs_before == at:
                     self.launches.check(check)
+                    self._write_literals(count)
             if at < early:
                 self._speculate(self.journal.runs[at])
         if early:
             script.statements.append(f"{script.constant(speculation)}.win({early})")
+
+    def _write_literals(self, checks: int) -> None:
+        """Those that the call made after so many checks."""
+        script = self.script
+        for storage, data, dtype, checks_before in self.symbols.literals if self.symbols else ():
+            if checks_before == checks:
+                made = script.call(_filled, script.sized(data), script.constant(dtype))
+                self.rebuilder.fresh[storage] = script.look_up(made)
 
     def _refuse_lost_recipes(self) -> None:
         """Only the tape of a later call knows what to do with a recipe."""
