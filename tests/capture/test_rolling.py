@@ -7,6 +7,7 @@ from stridewise import nn
 from stridewise.ir.interpreter import interpret
 from stridewise.ir.repeats import loop_of, nested
 from stridewise.nn import functional as F
+from stridewise.passes.pieces.structure import Excerpt, Structures
 from tests.compiled import (
     assert_compiles,
     assert_same,
@@ -182,6 +183,37 @@ def test_the_first_trip_is_rolled_with_the_others(function, trips):
 
 def test_loops_nest():
     assert len(loops_in(torch.explain(nest)(square()))) >= 2
+
+
+def test_inner_loops_that_keep_other_trips_do_not_share_code():
+    def picking(x, kept):
+        for _ in range(10):
+            states = [x := x.flip(0) * 0.9 + 1 for _ in range(12)]
+            x = x + states[kept] * 0.1
+        return x
+
+    def graph_of(kept):
+        (compiled,) = torch.explain(picking)(square(), kept).compiled
+        return compiled.graph
+
+    first, second = graph_of(3), graph_of(5)
+    assert len([*filter(None, map(loop_of, nested(first.nodes)))]) == 2
+    structures = Structures()  # The disk cache goes by these.
+    assert structures.of(Excerpt.whole(first)) != structures.of(Excerpt.whole(second))
+    for kept in (3, 5):
+        assert_compiles(picking, square(), kept)
+
+
+@pytest.mark.parametrize("shape", [(0,), (20, 0)])
+def test_a_loop_over_no_elements(shape):
+    def function(x):
+        chosen = state = x[x > 9]
+        for t in range(12):
+            state = state.flip(0) * 0.5 + chosen * t + len(chosen)
+        return state, torch.stack([x * t for t in range(30)])
+
+    assert_compiles(function, noise(*shape))
+    assert_compiles(function, noise(20))
 
 
 def test_random_numbers_follow_the_stream():

@@ -95,6 +95,8 @@ class _Expansion:
         return copy
 
     def _copy(self, operand: Operand, target: Buffer, order: Order) -> None:
+        if target.numel == 0:
+            return
         graph, (source, shape, dtype, strides, offset, number) = Graph(), operand
         if source is None:
             value = graph.constant(number, shape, dtype, order)

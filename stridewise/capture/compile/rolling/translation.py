@@ -165,7 +165,7 @@ def _add_concatenation(outer: Translator, step: Step) -> bool:
         return False
     uses = [use for use in step.operands if isinstance(use, Use) and use.version]
     places = {(x.spec, x.offset, outer.starts[x.version.origin]) for x in uses if x.version}
-    is_plain = first.spec.dtype is spec.dtype and not spec.dtype.is_complex
+    is_plain = first.spec.dtype is spec.dtype and not spec.dtype.is_complex and spec.numel
     if not (is_plain and first.version and len(uses) == len(step.operands) and len(places) == 1):
         return False
     parts, body = [outer.values[use.version] for use in uses if use.version], Graph()
