@@ -136,7 +136,7 @@ def test_the_namespace_is_deliberate():
     assert {"tensor", "nn", "pi"} <= names.keys() and not {"eager", "_dtypes"} & names.keys()
     assert "eager" not in dir(stridewise)
     with pytest.raises(AttributeError, match="lacks this name"):
-        _ = stridewise.lobpcg
+        _ = stridewise.cudnn_convolution
 
 
 @as_in_pytorch
