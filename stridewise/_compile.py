@@ -86,13 +86,24 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
 
     target: "cpu" or "cuda", to show that back end's code wherever the tensors are, on `meta` too.
     """
+    from stridewise.capture.arrays.choosing import numpy_code
     from stridewise.capture.explain.report import explain_call
+    from stridewise.capture.explain.stats import cache_of
 
     if not callable(fn):
         raise TypeError(f"explain expects a function or a module, not {type(fn).__name__}")
     if target not in (None, "cpu", "cuda"):
         raise ValueError(f"explain's target must be 'cpu' or 'cuda', not {target!r}")
-    return lambda *args, **kwargs: explain_call(fn, args, kwargs, target)
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        found = None if target == "cuda" else numpy_code(fn, args, kwargs)
+        if found is None:
+            return explain_call(fn, args, kwargs, target)
+        from stridewise.capture.explain.arrays import explain_arrays
+
+        return explain_arrays(*found, kwargs, cache_of(fn))
+
+    return explained
 
 
 def stats(compiled: Callable[..., Any]) -> Stats:
@@ -114,6 +125,12 @@ def _generate(operation: Operation) -> Kernel | None:
     return generate(operation)
 
 
-upcalls.compile = compile
+def _on_tensors(*args: Any) -> Any:
+    from stridewise.capture.arrays.differentiation import on_tensors
+
+    return on_tensors(*args)
+
+
+upcalls.compile, upcalls.on_tensors = compile, _on_tensors
 upcalls.generate = _generate
 upcalls.is_module = lambda value: issubclass(type(value), Module)

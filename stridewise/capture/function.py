@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stridewise.capture.arrays.choosing import Chooser
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
@@ -55,6 +56,7 @@ class CompiledFunction:
 
     __slots__ = (
         "_uncompiled", "_compile_options", "_is_generator", "_trace_cache", "_direct_tier",
+        "_arrays",
         "__dict__", "__weakref__",
     )  # fmt: skip
 
@@ -66,6 +68,7 @@ class CompiledFunction:
         name = getattr(function, "__qualname__", type(function).__name__)
         self._trace_cache = cache or settings.new_cache(name)
         self._direct_tier = DirectTier(self._trace_cache)
+        self._arrays = Chooser(function, self._trace_cache, settings.fullgraph, settings.options)
         functools.update_wrapper(self, function, updated=())
 
     def __getattr__(self, name: str) -> Any:
@@ -125,6 +128,8 @@ class CompiledFunction:
             return self._call_plainly(guarded(_wrapped_by, self), args, kwargs)
         if self._is_generator:
             return resumed_by(self._resume, self._uncompiled(*args, **kwargs))
+        if self._arrays.takes(args, kwargs):
+            return self._arrays.call(args, kwargs)
         return self._replay(self._uncompiled, args, kwargs)
 
     def _call_plainly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

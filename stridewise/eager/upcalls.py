@@ -21,3 +21,4 @@ vmap: Callable[[Any], Any]  # `autograd`, for batches of gradients.
 compile: Callable[..., Any]  # `_compile`, for `Module.compile` and for copies of what it made.
 generate: Callable[[Operation], Kernel | None]  # `_compile`, for eager mode's large operations.
 is_module: Callable[[object], bool]  # `_compile`, since the compiler knows nothing of `nn`.
+on_tensors: Callable[..., Any]  # `_compile`, for gradients of NumPy functions.

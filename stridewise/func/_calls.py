@@ -77,7 +77,10 @@ class Selection:
         if len(set(self._places)) < len(numbers):
             raise RuntimeError(f"argnums elements must be unique, but got {argnums}")
         self._is_single = not isinstance(argnums, tuple)
-        self.values = tuple([args[place] for place in self._places])
+        self.values = self.among(args)
+
+    def among(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([args[place] for place in self._places])
 
     def replaced(self, values: Sequence[Any], others: Callable[[Any], Any]) -> list[Any]:
         """All the arguments: `values` for the selected ones, and `others(arg)` for the rest."""

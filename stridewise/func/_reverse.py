@@ -14,6 +14,7 @@ from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.state import AUTOGRAD
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.transforms import released
+from stridewise.func._arrays import by_arrays, selects_arrays
 from stridewise.func._calls import (
     Argnums,
     Function,
@@ -139,8 +140,16 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
 
 def _gradient(
     transform: str, func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
-) -> tuple[Any, Linearization]:
+) -> Any:
+    """The gradient, the value and any auxiliary result."""
     selection = Selection(args, argnums)
+    if selects_arrays(selection, args):
+        return by_arrays(
+            lambda f, *tensors: _gradient(transform, f, argnums, has_aux, tensors, {}),
+            func,
+            selection,
+            kwargs,
+        )
     call = Linearization(transform, func, selection, kwargs, has_aux)
     value = call.output
     if not isinstance(value, Tensor):
@@ -153,7 +162,8 @@ def _gradient(
             f"{transform}: expected the function to return a real scalar Tensor, but got "
             f"{value.dtype.name}{list(value.shape)}; use vjp or jacrev for other outputs"
         )
-    return selection.answer(call.pull_back([value.new_ones(())], retain_graph=False)), call
+    gradients = call.pull_back([value.new_ones(())], retain_graph=False)
+    return selection.answer(gradients), value, call.aux
 
 
 @trusted_transform
@@ -162,8 +172,8 @@ def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
 
     @named_after("grad_and_value", func)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        gradient, call = _gradient("grad_and_value", func, argnums, has_aux, args, kwargs)
-        return gradient, (call.output, call.aux) if has_aux else call.output
+        gradient, value, aux = _gradient("grad_and_value", func, argnums, has_aux, args, kwargs)
+        return gradient, (value, aux) if has_aux else value
 
     return differentiated
 
@@ -177,7 +187,7 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
     @named_after("grad", func)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        gradient, call = _gradient("grad", func, argnums, has_aux, args, kwargs)
-        return (gradient, call.aux) if has_aux else gradient
+        gradient, _, aux = _gradient("grad", func, argnums, has_aux, args, kwargs)
+        return (gradient, aux) if has_aux else gradient
 
     return differentiated

@@ -87,7 +87,7 @@ class Interpreter:
     def _shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple([evaluate(size, self.sizes) for size in shape])
 
-    def _positions(self, indices: Sequence[Index], shape: Shape) -> tuple[Array, ...]:
+    def positions(self, indices: Sequence[Index], shape: Shape) -> tuple[Array, ...]:
         """The values of indices at every position of a shape."""
         sizes = self._shape(shape)
         grid = np.indices(sizes, sparse=True)
@@ -99,7 +99,7 @@ class Interpreter:
     def _strided_positions(self, node: Node) -> tuple[Array, ...]:
         """Where in its source each element of a strided view lies."""
         source, shape = node.inputs[0], node.viewed
-        (addresses,) = self._positions([index_maps.strided(shape, **node.attrs)], shape)
+        (addresses,) = self.positions([index_maps.strided(shape, **node.attrs)], shape)
         sizes, strides = self._shape(source.shape), self._shape(source.strides)
         return tuple(addresses // (stride or 1) % size for size, stride in zip(sizes, strides))
 
@@ -107,7 +107,7 @@ class Interpreter:
         return cast_number(0 if node.is_undefined else node.number, node.dtype)
 
     def _iota(self, node: Node) -> Array:
-        return self._positions([node.attrs["index"]], node.shape)[0]
+        return self.positions([node.attrs["index"]], node.shape)[0]
 
     def _convert(self, node: Node, source: Array) -> Array:
         return castable(np.asarray(source), node.dtype)
@@ -119,13 +119,13 @@ class Interpreter:
         return source[self._strided_positions(node)]
 
     def _view(self, node: Node, source: Array) -> Array:
-        return source[self._positions(node.attrs["map"], node.shape)]
+        return source[self.positions(node.attrs["map"], node.shape)]
 
     def _write(self, node: Node, target: Array, value: Array) -> Array:
         return _replaced(target, self._strided_positions(node), value)
 
     def _update(self, node: Node, target: Array, value: Array) -> Array:
-        return _replaced(target, self._positions(node.attrs["map"], node.viewed), value)
+        return _replaced(target, self.positions(node.attrs["map"], node.viewed), value)
 
     _store = _update
 
@@ -154,7 +154,7 @@ class Interpreter:
 
     def _scatter(self, node: Node, target: Array, values: Array, *indices: Array) -> Array:
         copy = np.array(target).reshape(target.shape or 1)
-        viewed = self._positions(node.attrs["map"] or (0,), node.attrs["viewed"])
+        viewed = self.positions(node.attrs["map"] or (0,), node.attrs["viewed"])
         positions = tuple(each[indices] for each in viewed)
         if node.attrs["accumulate"]:
             UFUNCS[node.operation.reduction].at(copy, positions, values)

@@ -89,6 +89,8 @@ def attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
 
 
 def _call_text(kernel: EagerKernel, inputs: Sequence[Node]) -> str:
+    if not kernel.results and not loop_in(kernel):  # One of NumPy's own functions.
+        return kernel.name
     if loop := loop_in(kernel):
         # All of it, since the text of a body is the key to its code.
         kept = ", ".join("all" if len(x) == loop.count else str(x) for x in loop.kept)
@@ -194,13 +196,13 @@ def step_text(step: Kernel | Call, names: Names) -> str:
 
 def routine_text(routine: Routine, given: Names) -> str:
     """Of one that has been lowered. `given` has names for some of its buffers."""
-    names = _Numbered(given)
+    names = given if isinstance(given, Numbered) else Numbered(given)
     steps = [step for step in flattened(routine.steps) if not isinstance(step, Run)]
     texts = [(step, _control_text(step, names)) for step in steps]
     return "\n".join(x if type(step) is Label else textwrap.indent(x, "  ") for step, x in texts)
 
 
-class _Numbered(dict[Any, str]):
+class Numbered(dict[Any, str]):
     """Labels and buffers get their names as they are met."""
 
     def __missing__(self, key: object) -> str:

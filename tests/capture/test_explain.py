@@ -1,3 +1,4 @@
+import functools
 import html.parser
 import types
 import warnings
@@ -146,7 +147,7 @@ def test_nested_and_abandoned_calls_count(monkeypatch):
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_foreign_arrays_warn_once(library):
     x = pytest.importorskip(library).ones(3)
-    compiled = torch.compile(lambda given: given["x"] * 2)
+    compiled = torch.compile(functools.partial(lambda given: given["x"] * 2))  # No plain function.
     with pytest.warns(CompilerWarning, match="nothing was compiled") as caught:
         assert [compiled({"x": x}).tolist() for _ in range(3)] == [[2, 2, 2]] * 3
     assert [each.filename for each in caught] == [__file__]

@@ -232,7 +232,7 @@ def assert_equals_loop(primitive, attrs, samples, dims):
 
 def is_built_in(primitive):
     """Capture and custom operators make primitives too, below the transforms."""
-    return primitive.name not in ("loop", "recall") and "::" not in primitive.name
+    return primitive.name not in ("loop", "numpy", "recall") and "::" not in primitive.name
 
 
 NAMES = [name for name, each in PRIMITIVES.items() if is_built_in(each)]

@@ -156,9 +156,9 @@ class TraceCache:
         """A call recorded nothing. Warn if that is because it worked on someone else's arrays."""
         if "idle" in self.log.warned_of:
             return
-        given = [leaf for each in (*args, *kwargs.values()) for leaf in _some_leaves(each)]
+        given = [leaf for each in (*args, *kwargs.values()) for leaf in some_leaves(each)]
         kind = next(filter(None, map(_foreign_kind, given)), None)
-        if kind and not any(isinstance(each, Tensor) for each in (*given, *_some_leaves(result))):
+        if kind and not any(isinstance(each, Tensor) for each in (*given, *some_leaves(result))):
             self.log.warn_once(
                 "idle",
                 f"{self.name} was given {kind}, so nothing was compiled; "
@@ -255,17 +255,17 @@ def _why_stale(trace: CompiledTrace) -> str:
     return "its weights can no longer be kept as bfloat16"
 
 
-def _some_leaves(value: Any, depth: int = 3) -> Iterator[Any]:
+def some_leaves(value: Any, depth: int = 3) -> Iterator[Any]:
     """The first few items of nested containers, which may be huge or contain themselves."""
     if depth and type(value) in (list, tuple, dict):
         for item in itertools.islice(value.values() if type(value) is dict else value, 8):
-            yield from _some_leaves(item, depth - 1)
+            yield from some_leaves(item, depth - 1)
     else:
         yield value
 
 
 def _foreign_kind(value: object) -> str | None:
     if isinstance(value, np.ndarray):
-        return "NumPy arrays"
+        return "NumPy arrays"  # It is no plain function, or it names tensors.
     names = [(cls.__module__, cls.__name__) for cls in type(value).__mro__]
     return "PyTorch tensors" if ("torch", "Tensor") in names else None

@@ -156,14 +156,14 @@ class Translator:
         elif primitive is RECALL:
             results = self._recall(step.attrs["method"].graph, operands)
         elif is_generated_transform(step):
-            results = [Splitter(self.graph, self._traced, step, operands).result()]
+            results = [Splitter(self.graph, self.traced, step, operands).result()]
         elif is_called(step) or (primitive.lowers_to in SCANS and self.device is not CPU):
             results = self._call(step, primitive, operands)
         elif has_complex(step):
-            results = [Splitter(self.graph, self._traced, step, operands).result()]
+            results = [Splitter(self.graph, self.traced, step, operands).result()]
         elif is_small_algebra(step):
             unrolled = functools.partial(UNROLLED[primitive.name], **step.attrs)
-            results = self._traced(unrolled, operands)
+            results = self.traced(unrolled, operands)
         elif isinstance(primitive, Elementwise):
             results = [self._elementwise(step, primitive, operands)]
         elif primitive.lowers_to is None:
@@ -255,9 +255,9 @@ class Translator:
         self, primitive: Primitive, operands: list[Node], attrs: dict[str, Any]
     ) -> list[Node]:
         assert primitive.decomposition is not None
-        return self._traced(functools.partial(primitive.decomposition, **attrs), operands)
+        return self.traced(functools.partial(primitive.decomposition, **attrs), operands)
 
-    def _traced(self, function: Callable[..., Any], operands: Sequence[Node]) -> list[Node]:
+    def traced(self, function: Callable[..., Any], operands: Sequence[Node]) -> list[Node]:
         """Run tensor code on stand-ins for some nodes, and add its steps."""
         tracer = Tracer(Step())
         stand_ins = [own(None, spec_of(operand)) for operand in operands]
@@ -281,7 +281,7 @@ class Translator:
 
     def _call(self, step: Step, primitive: Primitive, operands: list[Node]) -> list[Node]:
         if function := self.written_out.get(primitive.name):
-            return self._traced(functools.partial(function, **step.attrs), operands)
+            return self.traced(functools.partial(function, **step.attrs), operands)
         specs = [version.spec for version in step.results]
         kernel = EagerKernel(primitive, tuple(step.specs), step.attrs, tuple(specs), step.several)
         call = self.graph.add("call", operands, (), specs[0].dtype, kernel=kernel)
@@ -303,7 +303,7 @@ class Translator:
         _, spec, offset = in_reals(target)
         memory, offset = self.values[target.version], offset - self.starts[target.version.origin]
         if any(map(is_complex, step.specs)):
-            splitter = Splitter(self.graph, self._traced, step, operands)
+            splitter = Splitter(self.graph, self.traced, step, operands)
             return splitter.write(memory, target.spec, spec.strides, offset)
         value = self._broadcast(self._converted(operands[1], spec.dtype), spec.shape)
         return written(self.graph, memory, value, spec.strides, offset)

@@ -116,7 +116,7 @@ class Script:
     @property
     def source(self) -> str:
         handler = [f"except {_MISSES}:", "    return MISS"]
-        body = ["try:", *_indented(self.guards), *handler, *self.statements]
+        body = ["try:", *_indented(self.guards or ["pass"]), *handler, *self.statements]
         if self.lock is not None:
             body = [f"with {self.constant(self.lock)}:", *_indented(body)]
         return "\n".join([_HEADING, *_indented(body)])

@@ -120,9 +120,13 @@ class Report:
         return [call.source for call in calls if call.callee == "matmul" and is_generated(call)]
 
     @property
+    def graph_count(self) -> int:
+        return len(self.compiled)
+
+    @property
     def summary(self) -> str:
         counts = {
-            "graph": len(self.compiled),
+            "graph": self.graph_count,
             "kernel": len(self.kernels),
             **({"matrix product": len(self.products)} if self.products else {}),
             "break": len(self.breaks),

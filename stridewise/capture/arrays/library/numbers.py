@@ -1,0 +1,304 @@
+"""Python's operators, and its own numbers.
+
+An int is computed in 64 bits. Where it would not fit, or Python would raise, the routine fails and
+NumPy takes the call.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.capture.arrays.library import elements, ufuncs
+from stridewise.capture.arrays.library.elements import as_array, check
+from stridewise.capture.arrays.library.table import TABLE, Entry, like, modelled, translates
+from stridewise.capture.arrays.tracing import integers, scalars
+from stridewise.capture.arrays.tracing.context import Unsupported, block, call, tracer
+from stridewise.capture.arrays.tracing.scalars import LARGEST, types_of
+from stridewise.capture.arrays.tracing.values import (
+    PYTHON_NUMBERS,
+    Array,
+    Either,
+    Given,
+    Integer,
+    Selected,
+    integer,
+    is_constant,
+)
+
+SMALL_STEP = 1 << 12  # No loop lives to count that far in such steps.
+UFUNCS: dict[str, np.ufunc] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+    **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
+    **{"gt": np.greater, "ge": np.greater_equal},
+    **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+}
+OPERATORS = {name: getattr(operator, f"__{name}__") for name in UFUNCS}
+IN_PLACE = {getattr(operator, f"__i{x}__"): x for x in UFUNCS if hasattr(operator, f"__i{x}__")}
+
+
+def is_python(value: Any) -> bool:
+    types = types_of(value)
+    return types is not None and len(types) == 1 and types[0] in PYTHON_NUMBERS
+
+
+def stored(value: Any) -> Array:
+    """A new scalar with a number's value, which is in its buffer after the next flush."""
+    scalar = as_array(value)
+    return elements.copy_of(scalar, scalar.dtype, is_scalar=True)
+
+
+def _operate(name: str, *operands: Any) -> Any:
+    is_container = [isinstance(each, (tuple, list)) for each in operands]
+    if any(is_container) and not any(isinstance(x, Array) and not x.is_scalar for x in operands):
+        sizes = [
+            x if y else integers.constant(integers.index_of(x))
+            for x, y in zip(operands, is_container)
+        ]
+        return OPERATORS[name](*sizes)
+    if all(map(is_python, operands)):
+        return _on_python_numbers(name, operands)
+    model = modelled(OPERATORS[name], *operands)
+    return like(model, ufuncs.evaluate(UFUNCS[name], operands))
+
+
+def _in_place(function: Any, target: Any, value: Any) -> Any:
+    name, sources = IN_PLACE[function], tracer().sources
+    resolved = sources.resolve(target)
+    if isinstance(resolved, (list, dict, Given)):
+        if name != "add" or not isinstance(target, list):
+            raise Unsupported("an older object is changed")
+        tracer().path.replace(target, grown := [*target, *call(tuple, value)])
+        return grown
+    if isinstance(resolved, Array) and not resolved.is_scalar:
+        return call(_on_array, function, resolved, value) and target
+    result = call(OPERATORS[name], resolved, value)
+    if isinstance(resolved, Selected):
+        if not np.can_cast(result.values.dtype, resolved.values.dtype, "same_kind"):
+            raise Unsupported("NumPy raises TypeError")
+        result = Selected(elements.cast(result.values, resolved.values.dtype), result.mask)
+        tracer().path.replace(resolved, result)
+    return result
+
+
+def _on_array(function: Any, target: Array, value: Any) -> bool:
+    modelled(function, target, value)
+    elements.assign(
+        target,
+        elements.cast(ufuncs.evaluate(UFUNCS[IN_PLACE[function]], [target, value]), target.dtype),
+    )
+    return True
+
+
+translates(_on_array)(_on_array)
+for _name, _function in (*OPERATORS.items(), ("abs", abs), ("pow", pow)):
+    TABLE[id(_function)] = Entry(_function, functools.partial(_operate, _name), is_pure=True)
+for _function in IN_PLACE:
+    TABLE[id(_function)] = Entry(_function, functools.partial(_in_place, _function), is_lazy=True)
+
+
+def _on_python_numbers(name: str, operands: Sequence[Any]) -> Any:
+    if all(type(each) in (int, Integer) for each in operands):
+        exact = _on_polynomials(name, *map(integers.index_of, operands))
+        if exact is not None:
+            return exact
+    kind = type(modelled(OPERATORS[name], *operands))
+    types = [(types_of(each) or ())[0] for each in operands]
+    wide = np.result_type(*map(scalars.dtype_for, [*types, kind]))
+    wide = np.dtype(np.int64) if wide.kind == "b" and name not in ("and", "or", "xor") else wide
+    for each in operands:
+        scalars.note_magnitude(each)
+    _, *rest = arrays = [as_array(each, wide) for each in operands]
+    if name in ("truediv", "floordiv", "mod") and not (is_constant(operands[1]) and operands[1]):
+        check(rest[0] != 0)
+    result = ufuncs.evaluate(UFUNCS[name], arrays)
+    if name in ("lshift", "rshift"):
+        check(rest[0] >= 0)
+    if name == "pow" and kind is not int:
+        check(np.isfinite(result))
+    elif kind is int and name in ("add", "sub", "mul", "pow", "lshift"):
+        _check_magnitude(name, operands, arrays)
+    return like(kind(1), result)
+
+
+def _check_magnitude(name: str, operands: Sequence[Any], arrays: Sequence[Array]) -> None:
+    is_counting = name in ("add", "sub") and any(
+        type(x) is int and abs(x) <= SMALL_STEP for x in operands
+    )
+    if is_counting and not tracer().lessons.has_huge_integers:
+        return
+    a, b = (elements.cast(each, np.float64) for each in arrays)
+    check(abs(a * np.exp2(b) if name == "lshift" else OPERATORS[name](a, b)) < float(LARGEST))
+
+
+def _on_polynomials(name: str, a: Any, b: Any = None) -> Any:
+    """None if the answer is no polynomial, or cannot be known now."""
+    if name in ("add", "sub", "mul", "neg", "pos") or (name == "pow" and b in (0, 1, 2, 3)):
+        result = (
+            math.prod([a] * b)
+            if name == "pow"
+            else a
+            if name == "pos"
+            else OPERATORS[name](*[a, b][: 1 + (b is not None)])
+        )
+        return integer(result) if max(map(abs, integers.interval(result))) < LARGEST else None
+    if name in ("floordiv", "mod") and isinstance(b, int) and b > 0:
+        return integer(integers.divided(a, b)[name == "mod"])
+    if name == "abs" and (is_positive := integers.decide(a)) is not None:
+        return integer(a if is_positive else -a)
+    if name in ("lt", "le", "gt", "ge"):
+        return integers.decide((b - a if name[0] == "l" else a - b) - (name[1] == "t"))
+    if name in ("eq", "ne"):
+        sides = [integers.decide(a - b), integers.decide(b - a)]
+        return (name == "ne") if False in sides else (name == "eq") if all(sides) else None
+    return None
+
+
+@translates(bool, is_pure=True)
+def truth(value: Any = False) -> Any:
+    if isinstance(value, (tuple, list, dict)):
+        return bool(value)
+    if isinstance(value, Integer):
+        return value != 0
+    return like(True, _only_element(value))
+
+
+@translates(operator.not_, is_pure=True)
+def _not(value: Any) -> Any:
+    holds = call(bool, value)
+    return not holds if isinstance(holds, bool) else like(True, ~as_array(holds))
+
+
+def _only_element(value: Any) -> Array:
+    if isinstance(value, (tuple, list)) or (x := as_array(value)).numel != 1:
+        raise Unsupported("one number is expected")
+    return elements.reshaped(x, ())
+
+
+def _real_number(value: Any) -> Array:
+    if (x := as_array(value)).shape or x.dtype.kind == "c":
+        raise Unsupported("a real number is expected")
+    return x
+
+
+@translates(float, is_pure=True)
+def _float(value: Any) -> Any:
+    return like(1.0, _real_number(value))
+
+
+@translates(complex, is_pure=True)
+def _complex(real: Any, imag: Any = None) -> Any:
+    if imag is None:
+        return like(1j, as_array(real))
+    nodes = [
+        elements.node_of(elements.cast(_real_number(each), np.float64)) for each in (real, imag)
+    ]
+    return like(1j, elements.from_parts(nodes))
+
+
+def _whole(rounding: Any, value: Any) -> Any:
+    if isinstance(value, Integer):
+        return value
+    x = _real_number(value)
+    if x.dtype.kind == "f" or (x.dtype.itemsize == 8 and not is_python(value)):
+        check(abs(elements.cast(x, np.float64)) < float(LARGEST))
+    return like(1, rounding(x) if x.dtype.kind == "f" else x)
+
+
+for _function, _rounding in (
+    (int, np.trunc),
+    (round, np.rint),
+    (math.floor, np.floor),
+    (math.ceil, np.ceil),
+    (math.trunc, np.trunc),
+):
+    translates(_function, is_pure=True)(functools.partial(_whole, _rounding))
+
+
+@translates("item", is_pure=True)
+def _item(x: Array) -> Any:
+    kind = type(x.dtype.type(0).item())
+    return call(kind, like(x.dtype.type(0), _only_element(x)))
+
+
+@translates(divmod, is_pure=True)
+def _divmod(a: Any, b: Any) -> Any:
+    return call(operator.floordiv, a, b), call(operator.mod, a, b)
+
+
+def _of_math(function: Any, ufunc: Any, *operands: Any) -> Any:
+    result = ufunc(*[elements.cast(_real_number(each), np.float64) for each in operands])
+    if function.__name__ not in _TOTAL.split():
+        check(np.isfinite(result))
+    return like(modelled(function, *[0.5 + (function is math.acosh)] * len(operands)), result)
+
+
+_TOTAL = "fabs tanh atan atan2 asinh copysign isnan isinf isfinite erf erfc"  # These never raise.
+_PARTIAL = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
+for _name in f"{_TOTAL} {_PARTIAL} hypot pow fmod".split():
+    _ufunc = getattr(np, _name, None) or functools.partial(elements.instruction, _name)
+    _ufunc = (lambda x: np.log(x)) if _name == "log" else _ufunc  # A base is no `out`.
+    translates(_function := getattr(math, _name), is_pure=True)(
+        functools.partial(_of_math, _function, _ufunc)
+    )
+
+
+def _extreme(beats: Callable[[Any, Any], Any], *operands: Any) -> Any:
+    """As `max` and `min`: the first of equals wins, and keeps its type."""
+    best, *others = call(tuple, operands[0]) if len(operands) == 1 else operands
+    for other in others:
+        if all(type(each) in (int, Integer) for each in (best, other)):
+            pick = integers.larger if beats is operator.gt else integers.smaller
+            best = integer(
+                pick(*sorted(map(integers.index_of, (best, other)), key=integers.is_settled))
+            )
+        else:
+            best = choose(call(bool, call(beats, other, best)), other, best)
+    return best
+
+
+translates(max, is_pure=True)(functools.partial(_extreme, operator.gt))
+translates(min, is_pure=True)(functools.partial(_extreme, operator.lt))
+
+
+def choose(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, of numbers."""
+    if isinstance(condition, bool):
+        return a if condition else b
+    types = scalars.joined(types_of(a), types_of(b))
+    if types is None or not all(scalars.fits(each, types) for each in (a, b)):
+        raise Unsupported("a number may have too many types")
+
+    def either(first: Array, second: Array) -> Array:
+        is_same = elements.planes(first) == elements.planes(second)
+        return first if is_same else elements.select(as_array(condition), first, second)
+
+    scalar = either(*[elements.held_exactly(each, scalars.dtype_for(types[-1])) for each in (a, b)])
+    flags = [as_array(elements.is_of_type(each, types[-1])) for each in (a, b)]
+    return scalars.number_of(types, scalar, either(*flags))
+
+
+def for_each_type(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a function with a number that has one of two types."""
+    at, value = next((at, each) for at, each in enumerate(args) if isinstance(each, Either))
+    first, second = (scalars.typed(value.scalar, kind) for kind in value.types)
+
+    def given(number: Any) -> Any:
+        return call(function, *args[:at], number, *args[at + 1 :], **kwargs)
+
+    if not kwargs and all(types_of(each) for each in args):
+        return choose(value.is_second, given(second), given(first))
+    dtypes = [each.dtype for each in args if isinstance(each, Array)]
+    promoted = {np.result_type(*dtypes, kind(1)) for kind in value.types}
+    is_arithmetic = isinstance(function, np.ufunc) or function in (*OPERATORS.values(), _on_array)
+    if len(promoted) > 1 or not is_arithmetic:
+        block().check(elements.node_of(value.is_second))  # It nearly always is, after a loop.
+    return given(second)

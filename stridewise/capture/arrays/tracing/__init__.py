@@ -1,0 +1,1 @@
+"""Abstract interpretation: from a frame of real values to a routine, its guards and its exits."""
