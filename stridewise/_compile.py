@@ -116,13 +116,16 @@ def stats(compiled: Callable[..., Any]) -> Stats:
 def _generate(operation: Operation) -> Kernel | None:
     try:
         from stridewise.capture.operations.generating import generate
+        from stridewise.codegen.cpu.target import why_no_code
+
+        reason = why_no_code()
     except (ImportError, OSError) as error:  # Eager mode works without the compiler.
-        use_generated_kernels(False)
-        warnings.warn(
-            f"eager mode keeps to NumPy: the compiler did not load ({error})", stacklevel=1
-        )
-        return None
-    return generate(operation)
+        reason = f"the compiler did not load ({error})"
+    if reason is None:
+        return generate(operation)
+    use_generated_kernels(False)
+    warnings.warn(f"eager mode keeps to NumPy: {reason}", stacklevel=1)
+    return None
 
 
 def _on_tensors(*args: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import sys
 import threading
 import types
@@ -17,12 +16,14 @@ from stridewise.capture.compile.cache import TraceCache
 from stridewise.capture.direct.script import MISS
 from stridewise.capture.direct.tier import DirectTier
 from stridewise.capture.replay.recorder import Recorder
+from stridewise.codegen.cpu.target import why_no_code
 from stridewise.eager import upcalls
 from stridewise.eager.autograd.modes import resumed_by
 from stridewise.eager.capturing.effects import guarded
 from stridewise.eager.capturing.interrupts import recovers
 from stridewise.eager.capturing.trust import call_user, internal
 from stridewise.eager.core.state import local
+from stridewise.eager.runtime import platform
 
 # What a nested call adds to the depth of recursion: `__call__`, `_call_plainly` and `call_user`.
 # Python 3.11 counts one more, for calling an object that is not a function.
@@ -44,7 +45,11 @@ class Settings(NamedTuple):
         # Verification has bounds on the errors of sums, but not on those of Winograd's transforms.
         uses_winograd = bool(options.get("winograd", True)) and not self.verify
         freezes = bool(options.get("freezing", True))
-        return TraceCache(name, self.dynamic, self.verify, None, freezes, uses_winograd)
+        cache = TraceCache(name, self.dynamic, self.verify, None, freezes, uses_winograd)
+        if reason := why_no_code():
+            cache.gave_up, cache.replay_reason = True, f"it runs eagerly, since {reason}"
+            cache.log.warn_once("giving up", f"{name} runs eagerly: {reason}")
+        return cache
 
     def reduced(self, original: object) -> tuple[Any, ...]:
         """How to pickle or copy something compiled: compile it again."""
@@ -172,7 +177,7 @@ class _Headroom:
 
     def __init__(self) -> None:
         self._lock, self._lent, self._limit = threading.RLock(), 0, 0
-        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
+        platform.release_in_children(self._lock)
 
     def change(self, frames: int) -> None:
         with self._lock:

@@ -11,10 +11,9 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
-from typing import IO
 
 from stridewise._version import __version__
+from stridewise.eager.runtime import platform
 
 MOST_BYTES = 1 << 27
 BLOCK = 4096  # The least that a file takes on a disk.
@@ -40,13 +39,18 @@ def key_for(*parts: str) -> str:
 
 def load(key: str) -> bytes | None:
     """The code that was stored under a key, if it is there, whole, and the user's own."""
-    with contextlib.suppress(OSError), _opened_folder() as place, _open(place, key, "rb") as file:
+    with (
+        contextlib.suppress(OSError),
+        platform.private_folder(folder()) as place,
+        place.open(key, "rb") as file,
+    ):
         status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= MOST_BYTES:
+        is_trusted = stat.S_ISREG(status.st_mode) and platform.is_private(status)
+        if is_trusted and status.st_size <= MOST_BYTES:
             checksum, code = file.read(CHECKSUM_BYTES), file.read()
             if checksum == _checksum(key, code):
                 with contextlib.suppress(OSError):  # A read-only cache still serves.
-                    os.utime(file.fileno())
+                    place.touch(key)
                 return code
     return None
 
@@ -55,41 +59,18 @@ def store(key: str, code: bytes) -> None:
     """Add an entry. Other processes see all of it or none."""
     with contextlib.suppress(OSError):
         os.makedirs(folder(), 0o700, exist_ok=True)
-        with _opened_folder() as place:
+        with platform.private_folder(folder()) as place:
             if _is_time_to_sweep(key, len(code)):
                 _sweep(place)
             draft = f"{key}.{os.urandom(8).hex()}"
             try:
-                with _open(place, draft, "xb") as file:
+                with place.open(draft, "xb") as file:
                     file.write(_checksum(key, code) + code)
-                os.replace(draft, key, src_dir_fd=place, dst_dir_fd=place)
+                place.rename(draft, key)
             except BaseException:
                 with contextlib.suppress(OSError):
-                    os.unlink(draft, dir_fd=place)
+                    place.remove(draft)
                 raise
-
-
-@contextlib.contextmanager
-def _opened_folder() -> Iterator[int]:
-    """Files are reached through the descriptor, so the folder that was checked is the one used."""
-    place = os.open(folder(), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        if not _is_private(os.fstat(place)):
-            raise PermissionError("someone else can write to the cache")
-        yield place
-    finally:
-        os.close(place)
-
-
-def _open(place: int, name: str, mode: str) -> IO[bytes]:
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=place)
-
-    return open(name, mode, opener=opener)
-
-
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -102,16 +83,16 @@ def _is_time_to_sweep(key: str, nbytes: int) -> bool:
     return int(key[:16], 16) % MOST_BYTES < SWEEPS * (nbytes + BLOCK)
 
 
-def _sweep(place: int) -> None:
+def _sweep(place: platform.PrivateFolder) -> None:
     """Remove the least recently used entries, until there is room up to the next sweep."""
     entries = []
-    for name in filter(OUR_FILES.fullmatch, os.listdir(place)):
+    for name in filter(OUR_FILES.fullmatch, place.names()):
         with contextlib.suppress(OSError):  # Another process may be sweeping too.
-            status = os.lstat(name, dir_fd=place)
+            status = place.status(name)
             entries.append((status.st_mtime_ns, status.st_size + BLOCK, name))
     room = MOST_BYTES * 2 // 3
     for _, nbytes, name in sorted(entries, reverse=True):
         room -= nbytes
         if room < 0:
             with contextlib.suppress(OSError):
-                os.unlink(name, dir_fd=place)
+                place.remove(name)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
 
+from stridewise.eager.runtime import platform
 from stridewise.ir import symbolic
 from stridewise.ir.symbolic import Axis, Index
 
@@ -29,7 +29,7 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+platform.at_fork(after_in_child=_renew_lock)
 
 
 @functools.lru_cache(maxsize=1024)

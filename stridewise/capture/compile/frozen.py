@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Collection, MutableMapping, Sequence
@@ -21,6 +20,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.memory import Array
 from stridewise.passes.freezing.preparations import Inexact, Narrowed, Preparation, are_narrow
 from stridewise.passes.freezing.rewrite import LEAST_NARROWED
@@ -30,7 +30,7 @@ MOST_WASTED = 3  # So many times weights may change sooner than that.
 SAMPLED = 32  # Elements of a weight, to guess whether it is narrow.
 
 _lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+platform.release_in_children(_lock)
 
 
 class Prepared:

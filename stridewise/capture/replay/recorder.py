@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +48,7 @@ from stridewise.eager.core.state import CAPTURE, TRANSFORM, local, recording
 from stridewise.eager.core.storage import ACTIVE_RECORDERS, WRITING, Storage
 from stridewise.eager.core.tensor import Tensor, wrap
 from stridewise.eager.core.writes import WRITE
-from stridewise.eager.runtime import profiling
+from stridewise.eager.runtime import platform, profiling
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array, fits, flat_bytes, on_host
 from stridewise.eager.runtime.ownership import has_only_holders
@@ -540,7 +539,7 @@ def _unlock_orphans() -> None:
             recorder._lock = _new_lock()
 
 
-os.register_at_fork(after_in_child=_unlock_orphans)
+platform.at_fork(after_in_child=_unlock_orphans)
 
 
 def _capture_backward(forward: TraceCache) -> AbstractContextManager[object]:

@@ -7,7 +7,6 @@ exist as steps. The others are packed, and a call that turns into one unpacks it
 from __future__ import annotations
 
 import collections
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,15 +15,14 @@ from typing import Any
 from stridewise.capture.collector import without_collecting
 from stridewise.capture.replay.packing import PackedSteps
 from stridewise.capture.replay.steps import Key, Step, Version
+from stridewise.eager.runtime import platform
 
 USUAL_STEPS = 8_000  # So many stay unpacked.
 RECENT_CALLS = 8  # What these used stays unpacked too, so that a long function is not slowed,
 MOST_RECENT_STEPS = 100_000  # up to so many.
 
 _LOCK = threading.RLock()
-os.register_at_fork(
-    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
-)
+platform.hold_across_forks(_LOCK)
 
 
 class Branch:

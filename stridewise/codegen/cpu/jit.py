@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -17,19 +16,25 @@ import llvmlite.binding as binding
 from stridewise.codegen import disk_cache
 from stridewise.codegen.cpu.running import faults
 from stridewise.codegen.cpu.target import Target, host
+from stridewise.eager.runtime import platform
+
+
+def _has_jit_link(target: Target) -> bool:
+    """Windows gets LLVM's older linker, which may put code and its constants any distance apart."""
+    return target.system != "windows"
 
 
 @functools.cache
 def _machine(target: Target) -> Any:
+    reloc, model = ("pic", "small") if _has_jit_link(target) else ("static", "large")
     return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
     )
 
 
 # One thread compiles at a time: the passes share tables of expressions, and LLVM its context.
 LOCK = threading.RLock()
-# A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+platform.hold_across_forks(LOCK)
 LIBRARIES_PER_LINKER = 128
 OPTIMISE = "; Scalar loops, for LLVM to optimise.\n"  # A module may start with this line.
 _library_numbers = itertools.count()
@@ -71,7 +76,7 @@ def assembly(source: str, target: Target) -> str:
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """A linker keeps some kilobytes for each library that it ever loaded, so it is replaced."""
-    return binding.create_lljit_compiler(_machine(host()), use_jit_link=True)
+    return binding.create_lljit_compiler(_machine(host()), use_jit_link=_has_jit_link(host()))
 
 
 class Library:

@@ -433,6 +433,10 @@ class Module:
         # Without these, LLVM splits 512-bit vectors on processors that it thinks prefer 256.
         widths = ("prefer-vector-width", "min-legal-vector-width")
         attributes = " ".join(f'"{name}"="{self.target.vector_bits}"' for name in widths)
+        if not self.target.is_loaded:  # One object holds modules for several targets.
+            attributes += f' "target-cpu"="{self.target.baseline.cpu}"'
+            attributes += f' "target-features"="{self.target.features}"'
+            attributes += f' "tune-cpu"="{self.target.cpu}"'
         return "\n".join([*parts, f"attributes #0 = {{ nounwind {attributes} }}", ""])
 
     def define(self, name: str, result: Type, /, **parameters: Type) -> Function:

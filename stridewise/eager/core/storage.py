@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from stridewise.eager.capturing.reasons import needs_memory
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.state import CAPTURE, ThreadState, local
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.memory import Array, flat_bytes, is_on_gpu
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ ACTIVE_RECORDERS: set[ActiveRecorder] = set()
 # Held by whoever reads memory and writes it back where eager mode would lose no other thread's
 # update: in adding to a gradient, and in handing a storage from one recorder to another.
 WRITING = threading.RLock()
-os.register_at_fork(after_in_child=WRITING._at_fork_reinit)  # type: ignore[attr-defined]
+platform.release_in_children(WRITING)
 
 
 class Storage:

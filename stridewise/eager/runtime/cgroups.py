@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from stridewise.eager.runtime import platform
+
 # By the type of the file system: the files that hold the quota and then its period.
 QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 MEMORY_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
@@ -31,7 +33,7 @@ def cpu_quotas(process: Path = Path("/proc/self")) -> dict[str, float]:
 @functools.cache
 def memory_limit(process: Path = Path("/proc/self")) -> int:
     """The bytes that the machine has, or that a group allows if those are fewer."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [platform.physical_memory()]
     for kind, folder in _groups(process, "memory"):
         with contextlib.suppress(OSError, ValueError):  # No such controller, or "max".
             limits.append(int((folder / MEMORY_FILES[kind]).read_text()))

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import importlib
-import mmap
 import os
-import sys
 import threading
 import weakref
 from typing import Any
@@ -16,21 +12,8 @@ import numpy as np
 
 from stridewise.eager.core.devices import CPU
 from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.sharing import SharedMemory, Window
-
-# Without it, Linux refuses a private mapping that would not fit in memory if it were all written.
-MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-@functools.cache
-def _c_library() -> Any:
-    """Python's own `mmap` would keep a descriptor open for as long as each mapping lives."""
-    library = ctypes.CDLL(None, use_errno=True)
-    library.mmap.restype = ctypes.c_void_p
-    library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-    library.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    return library
 
 
 class Mapping:
@@ -38,13 +21,12 @@ class Mapping:
 
     def __init__(self, descriptor: int, nbytes: int, is_shared: bool, filename: str | None) -> None:
         self.nbytes, self.is_shared, self.filename = nbytes, is_shared, filename
-        flags = mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE | MAP_NORESERVE
-        access, length = mmap.PROT_READ | mmap.PROT_WRITE, max(nbytes, 1)
-        address = _c_library().mmap(None, length, access, flags, descriptor, 0)
-        if address == MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"cannot map {nbytes} bytes: {os.strerror(code)}", filename)
-        weakref.finalize(self, _c_library().munmap, address, length).atexit = False
+        try:
+            address, unmap = platform.map_file(descriptor, nbytes, is_shared)
+        except OSError as error:
+            message = f"cannot map {nbytes} bytes: {error.strerror}"
+            raise OSError(error.errno, message, filename) from None
+        weakref.finalize(self, unmap).atexit = False
         self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "shape": (nbytes,),
@@ -90,7 +72,7 @@ class Region(SharedMemory):
 
 
 _CUTTING = threading.Lock()
-os.register_at_fork(after_in_child=_CUTTING._at_fork_reinit)  # type: ignore[attr-defined]
+platform.release_in_children(_CUTTING)
 
 
 def mapping_of(storage: Storage) -> Mapping | None:

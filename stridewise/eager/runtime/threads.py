@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.cgroups import cpu_quotas
 
 MOST_THREADS = 256
@@ -37,9 +38,7 @@ class Allowance(NamedTuple):
 
     @classmethod
     def of_this_process(cls) -> Allowance:
-        has_affinity = hasattr(os, "sched_getaffinity")
-        cores = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
-        return cls(frozenset(cores), cpu_quotas())
+        return cls(platform.usable_cores(), cpu_quotas())
 
     def threads_beside(self, others: Sequence[Allowance]) -> int:
         """Each core, and each quota, is divided evenly among the processes that have it."""

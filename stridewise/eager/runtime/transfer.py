@@ -13,6 +13,7 @@ from multiprocessing import reduction, resource_tracker, util
 from typing import Any
 
 from stridewise.eager.core.storage import Storage
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.mappings import Mapping, Region, is_shared
 
 FOLDER = "/dev/shm"
@@ -43,7 +44,7 @@ class SharedFile(Mapping):
 
     def __reduce__(self) -> Reduced:
         if self.link is None:
-            return _receive_descriptor, (reduction.DupFd(self.descriptor), self.nbytes)
+            return _receive_descriptor, (platform.sendable(self.descriptor), self.nbytes)
         os.link(self.link, link := _new_link())
         return _receive_link, (link, self.nbytes)
 
@@ -90,8 +91,8 @@ def _receive_file(filename: str, nbytes: int) -> Mapping:
 
 def _receive_descriptor(handle: Any, nbytes: int) -> SharedFile:
     try:
-        descriptor = handle.detach()
-    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        descriptor = platform.received(handle)
+    except (ConnectionError, EOFError, FileNotFoundError, ProcessLookupError) as error:
         raise RuntimeError(
             "cannot receive a shared tensor, since the process that sent it has ended; keep that "
             "alive until then, or use set_sharing_strategy('file_system')"

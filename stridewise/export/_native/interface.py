@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     ERROR_FILE = 5
     ERROR_WEIGHTS = 6
     ERROR_THREADS = 7
+    ERROR_PROCESSOR = 8
 
 
 MESSAGES = {
@@ -35,6 +36,7 @@ MESSAGES = {
     Status.ERROR_FILE: "the file of weights cannot be opened",
     Status.ERROR_WEIGHTS: "the file of weights is damaged, or belongs to another model",
     Status.ERROR_THREADS: "the system refused a thread",
+    Status.ERROR_PROCESSOR: "this processor lacks instructions that the model was built for",
 }
 FUNCTIONS = ("load", "free", "run", "output_elements", "set_threads", "message")
 C_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
@@ -59,7 +61,7 @@ enum {{
 
 typedef struct {name}_weights {name}_weights;
 
-/* Read {name}.weights. On failure, *weights is NULL. */
+/* Check the processor, and read {name}.weights. On failure, *weights is NULL. */
 int {name}_load(const char *path, {name}_weights **weights);
 void {name}_free({name}_weights *weights);
 

@@ -15,7 +15,7 @@ from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.memory import Array
 from stridewise.export._contents import Contents
 from stridewise.export._errors import ExportError
-from stridewise.export._native import entry, interface, runtime
+from stridewise.export._native import entry, interface, processors, runtime
 from stridewise.export._native.compiling import NativeCase
 from stridewise.export._native.freezing import FrozenTensors
 from stridewise.export._native.launching import Launcher
@@ -36,9 +36,9 @@ def files(
     stages = [native for case in cases for native in (case.checking, case.main) if native]
     taken = {x.key for stage in stages for x in stage.used.values()}
     weights = WeightFile({key: x for key, x in frozen.tensors.items() if key in taken})
-    module = Module(target)
+    module = Module(target.baseline)  # Only kernels need more, so any processor can be told no.
     launcher = Launcher(module, list(contents.region), weights.offsets)
-    runtime.define_runtime(module, name, weights)
+    runtime.define_runtime(module, name, weights, target)
     entry.define_run(module, name, contents, cases, launcher)
     entry.define_output_elements(module, name, contents)
     public = [f"{name}_{function}" for function in interface.FUNCTIONS]
@@ -58,13 +58,14 @@ def _linked(
     """One object with only the public names showing, so that several models link together."""
     with jit.LOCK:
         whole = binding.parse_assembly(source)
+        whole.link_in(binding.parse_assembly(processors.routines(target)))
         for kernel_source, name in kernels.items():
             kernel = binding.parse_assembly(kernel_source)
             _hide_all_but([KERNEL], kernel)
             kernel.get_function(KERNEL).name = name
             whole.link_in(kernel)
         _hide_all_but(public, whole)
-        return jit.object_code(str(whole), target)
+        return jit.object_code(str(whole), target.baseline)
 
 
 def _hide_all_but(names: Collection[str], module: binding.ModuleRef) -> None:

@@ -18,15 +18,17 @@ from stridewise.codegen.cpu.llvm import (
     Variable,
 )
 from stridewise.codegen.cpu.running.pool import (
-    ATTRIBUTE_WORDS,
     LINE,
     STACK_BYTES,
     Shared,
     Word,
     define_pool,
 )
+from stridewise.codegen.cpu.target import Target
 from stridewise.eager.runtime.memory import ALIGNMENT
+from stridewise.eager.runtime.platform import ATTRIBUTE_WORDS
 from stridewise.eager.runtime.threads import MOST_THREADS
+from stridewise.export._native import processors
 from stridewise.export._native.interface import MESSAGES, Status
 from stridewise.export._native.weights import CHECKSUM, FINGERPRINT, FIRST_SUMMED, WeightFile
 
@@ -47,9 +49,9 @@ def fail_unless(condition: Value, status: Status) -> None:
         condition.function.leave(condition.function.constant(I32, status))
 
 
-def define_runtime(module: Module, name: str, weights: WeightFile) -> None:
+def define_runtime(module: Module, name: str, weights: WeightFile, kernels: Target) -> None:
     define_pool(module)
-    _define_load(module.define(f"{name}_load", I32, path=POINTER, result=POINTER), weights)
+    _define_load(module.define(f"{name}_load", I32, path=POINTER, result=POINTER), weights, kernels)
     _define_free(module.define(f"{name}_free", VOID, weights=POINTER))
     _define_take_arena(module.define("take.arena", POINTER, weights=POINTER, nbytes=I64))
     _define_return_arena(module.define("return.arena", VOID, weights=POINTER, arena=POINTER))
@@ -62,14 +64,17 @@ def _string(function: Function, name: str, text: str) -> Value:
 
 
 def _allocate(nbytes: Value) -> Value:
-    return nbytes.function.call(POINTER, "aligned_alloc", nbytes.like(ALIGNMENT), nbytes)
+    whole = nbytes + (ALIGNMENT - 1) & -ALIGNMENT  # macOS refuses any other size.
+    return nbytes.function.call(POINTER, "aligned_alloc", nbytes.like(ALIGNMENT), whole)
 
 
-def _define_load(function: Function, weights: WeightFile) -> None:
+def _define_load(function: Function, weights: WeightFile, kernels: Target) -> None:
+    """No kernel runs without the weights, so this is where the processor is checked."""
     path, result = function.parameters
     fail_unless(result.ne(0), Status.ERROR_ARGUMENT)
     result.store(result.like(0))
     fail_unless(path.ne(0), Status.ERROR_ARGUMENT)
+    fail_unless(processors.is_supported(function, kernels), Status.ERROR_PROCESSOR)
     file = function.call(POINTER, "fopen", path, _string(function, "mode", "rb"))
     fail_unless(file.ne(0), Status.ERROR_FILE)
     nbytes = function.constant(I64, weights.nbytes)

@@ -179,8 +179,12 @@ def _work(info: WorkerInfo, start: Start, set_up: SetUp, inbox: Any, outbox: Any
 
 def _messages(inbox: Any) -> Iterator[tuple[int, Any]]:
     """Requests, until the main process says to stop or is gone."""
-    parent = os.getppid()
-    while os.getppid() == parent:
+    import multiprocessing
+
+    # Neither test is enough. A fork server outlives the main process, and Windows goes on giving a
+    # dead parent's number; but a pipe to the main process stays open while a fork of that has it.
+    main, parent = multiprocessing.parent_process(), os.getppid()
+    while main is not None and main.is_alive() and os.getppid() == parent:
         with contextlib.suppress(queue.Empty):
             if (message := inbox.get(timeout=POLL_SECONDS)) is None:
                 return

@@ -1,4 +1,4 @@
-"""The thread pool: workers written in LLVM IR over pthreads, which never take Python's lock.
+"""The thread pool: workers written in LLVM IR, which never take Python's lock.
 
 Each thread starts on its own share of a kernel's tasks, so that it finds its data in its own
 cache next time, and then helps with the others' shares. The caller works too, and waits only for
@@ -6,19 +6,34 @@ workers that have joined in: one that the system has not scheduled delays nobody
 
 But one that is put off its core in the middle of a task does, for a whole time slice. So the pool
 keeps an account of the time that workers save and cost, and rests them while it is overdrawn.
+
+Nothing here relies on x86's order of memory. Every load and update is sequentially consistent and
+every store releases, so a worker that sees `OPEN` sees the job, and a caller that sees `INSIDE`
+fall sees the results. Where two threads each write one word and then read the other's (`INSIDE` and
+`OPEN`; `SLEEPERS` and `GENERATION`), both writes are updates: a mere store could pass the load.
 """
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import enum
-import os
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
-from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Function, Module, Value, Variable
-from stridewise.eager.runtime import threads
+from stridewise.codegen.cpu.llvm import (
+    F64,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Value,
+    Variable,
+)
+from stridewise.eager.runtime import platform, threads
 
 SPINS = 8000  # About 0.1 ms: long enough to bridge the Python between two kernels.
 SPINS_PER_YIELD = 250
@@ -26,7 +41,6 @@ MOST_CREDIT = 20_000_000  # Nanoseconds. A quiet past excuses a few delays, and 
 REST = 16  # The caller works alone for so many times as long as it was delayed,
 LONGEST_REST = 200_000_000  # but then tries again.
 STACK_BYTES = 1 << 23  # Kernels keep tiles on the stack, and some C libraries give threads little.
-ATTRIBUTE_WORDS = 16  # More than any `pthread_attr_t` needs.
 LINE = 8  # Words in a cache line.
 
 
@@ -57,6 +71,7 @@ class Shared:
 
     def __init__(self, pool: Value) -> None:
         self.pool, self.function = pool, pool.function
+        self._calls = pool.function.module.target.calls
 
     def address(self, word: int | Value) -> Value:
         return self.pool.offset(word, I64)
@@ -73,8 +88,25 @@ class Shared:
         operands = f"{self.address(word)}, {self.function.integer(value)}"
         return self.function.emit(I64, f"atomicrmw {operation} {operands} seq_cst")
 
-    def pthread(self, name: str, *words: Word) -> None:
-        self.function.call(I32, f"pthread_{name}", *map(self.address, words))
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.function.call(VOID, self._calls.lock, self.address(Word.MUTEX))
+        yield
+        self.function.call(VOID, self._calls.unlock, self.address(Word.MUTEX))
+
+    def sleep(self) -> None:
+        """Give up the lock until woken, perhaps for no reason."""
+        options = [self.function.constant(I32, each) for each in self._calls.wait_options]
+        words = map(self.address, (Word.WAKE, Word.MUTEX))
+        self.function.call(VOID, self._calls.wait, *words, *options)
+
+    def wake_all(self) -> None:
+        with self.locked():  # By now, a worker that has counted itself as a sleeper is one.
+            pass
+        self.function.call(VOID, self._calls.wake_all, self.address(Word.WAKE))
+
+    def give_way(self) -> None:
+        self.function.call(VOID, self._calls.give_way)
 
 
 def define_pool(module: Module) -> None:
@@ -124,14 +156,13 @@ def _wait_for_work(function: Function, pool: Shared, seen: Value, may_spin: Valu
         with function.loop(0, SPINS_PER_YIELD):
             function.require(pool[Word.GENERATION].eq(seen), ready)
             _pause(function)
-        function.call(I32, "sched_yield")  # The caller may be waiting for this very core.
-    pool.pthread("mutex_lock", Word.MUTEX)
-    pool.update("add", Word.SLEEPERS, 1)
-    with function.forever() as woken:
-        function.require(pool[Word.GENERATION].eq(seen), woken)
-        pool.pthread("cond_wait", Word.WAKE, Word.MUTEX)
-    pool.update("sub", Word.SLEEPERS, 1)
-    pool.pthread("mutex_unlock", Word.MUTEX)
+        pool.give_way()  # The caller may be waiting for this very core.
+    with pool.locked():
+        pool.update("add", Word.SLEEPERS, 1)
+        with function.forever() as woken:
+            function.require(pool[Word.GENERATION].eq(seen), woken)
+            pool.sleep()
+        pool.update("sub", Word.SLEEPERS, 1)
     function.jump(ready, ready)
 
 
@@ -154,9 +185,7 @@ def _define_run(module: Module) -> None:
     pool[Word.OPEN] = 1
     pool.update("add", Word.GENERATION, 1)
     with function.when(pool[Word.SLEEPERS] > 0):
-        pool.pthread("mutex_lock", Word.MUTEX)
-        pool.pthread("mutex_unlock", Word.MUTEX)
-        pool.pthread("cond_broadcast", Word.WAKE)
+        pool.wake_all()
     own = function.call(I64, "work", memory, tasks.like(0))
     pool.update("xchg", Word.OPEN, 0)
     finished = _now(function)
@@ -164,7 +193,7 @@ def _define_run(module: Module) -> None:
         with function.loop(0, SPINS // 8):
             function.require(pool[Word.INSIDE].ne(0), drained)
             _pause(function)
-        function.call(I32, "sched_yield")
+        pool.give_way()
     # Half of what the workers did counts as saved, since threads slow one another down.
     saved = (finished - started) * (tasks - own) // (own.intrinsic("smax", grain) * 2)
     _settle(pool, saved, finished)
@@ -185,13 +214,18 @@ def _settle(pool: Shared, saved: Value, waiting_since: Value) -> None:
 
 def _now(function: Function) -> Value:
     """In nanoseconds, on the monotonic clock."""
-    clock, time = 6 if "apple" in function.module.target.triple else 1, function.stack(I64, 2)
+    clock, time = function.module.target.calls.monotonic_clock, function.stack(I64, 2)
+    if clock is None:
+        function.call(I32, "QueryPerformanceCounter", time)
+        function.call(I32, "QueryPerformanceFrequency", time.offset(1, I64))
+        ticks, rate = (time.offset(at, I64).load(I64).cast("sitofp", F64) for at in (0, 1))
+        return (ticks * 1e9 / rate).cast("fptosi", I64)
     function.call(I32, "clock_gettime", function.constant(I32, clock), time)
     return time.load(I64) * 10**9 + time.offset(1, I64).load(I64)
 
 
 def _pause(function: Function) -> None:
-    if function.module.target.triple.startswith("x86"):
+    if function.module.target.is_x86:
         function.call(VOID, "llvm.x86.sse2.pause")
     else:
         function.call(VOID, "llvm.aarch64.hint", function.constant(I32, 1))
@@ -201,20 +235,18 @@ class Pool:
     """Starts the workers when they are first wanted, and again in the child of a fork."""
 
     def __init__(self, worker: int) -> None:
-        self._worker = ctypes.c_void_p(worker)
-        self._libc = ctypes.CDLL(None)
+        self._worker = worker
         words = np.zeros(Word.CURSORS + (threads.MOST_THREADS + 1) * LINE, np.int64)
         self._words = words[-words.ctypes.data // 8 % LINE :]
         self.address: int = self._words.ctypes.data
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        platform.at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._threads = self._started = 1
         self._words[:] = 0
-        self._libc.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * Word.MUTEX), None)
-        self._libc.pthread_cond_init(ctypes.c_void_p(self.address + 8 * Word.WAKE), None)
+        platform.prepare_lock(self.address + 8 * Word.MUTEX, self.address + 8 * Word.WAKE)
 
     def prepare(self) -> None:
         """Have as many threads as `set_num_threads` says."""
@@ -222,15 +254,8 @@ class Pool:
         if wanted == self._threads:
             return
         with self._lock:
-            handle, memory = ctypes.c_void_p(), ctypes.c_void_p(self.address)
-            attributes = (ctypes.c_int64 * ATTRIBUTE_WORDS)()
-            self._libc.pthread_attr_init(attributes)
-            self._libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
             while self._started < wanted:
-                if self._libc.pthread_create(
-                    ctypes.byref(handle), attributes, self._worker, memory
-                ):
+                if not platform.start_thread(self._worker, self.address, STACK_BYTES):
                     break  # The others take over the shares of a thread that the system refused.
                 self._started += 1
-            self._libc.pthread_attr_destroy(attributes)
             self._words[Word.THREADS] = self._threads = wanted

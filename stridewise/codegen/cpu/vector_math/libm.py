@@ -30,6 +30,7 @@ def _call(name: str, *scalars: Value) -> Value:
             return function.call(F32, "nextafterf", *scalars)
         # The accuracy of the single-precision functions varies from one C library to the next.
         return _call(name, *(each.cast("fpext", F64) for each in scalars)).cast("fptrunc", F32)
-    if name == "lgamma":  # The plain one writes the sign to a global variable.
+    # Where there are two, the plain one writes the sign to a global variable.
+    if name == "lgamma" and function.module.target.calls.has_lgamma_r:
         return function.call(F64, "lgamma_r", *scalars, function.stack(I32))
     return function.call(F64, name, *scalars)
