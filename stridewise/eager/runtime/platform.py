@@ -232,9 +232,7 @@ class PrivateFolder(NamedTuple):
 @contextlib.contextmanager
 def private_folder(path: str) -> Iterator[PrivateFolder]:
     """Raises `PermissionError` unless the folder is the user's alone."""
-    if (
-        sys.platform == "win32"
-    ):  # Windows keeps other users out of all that is in a profile.
+    if sys.platform == "win32":  # Windows keeps other users out of all that is in a profile.
         path, profile = os.path.realpath(path), os.path.realpath(os.path.expanduser("~"))
         if not os.path.normcase(path).startswith(os.path.normcase(os.path.join(profile, ""))):
             raise PermissionError(f"{path} is outside the user's profile")

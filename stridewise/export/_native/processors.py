@@ -64,9 +64,7 @@ def routines(target: Target) -> str:
         code = bytes.fromhex(text)
         literal = "".join(f"\\{byte:02X}" for byte in code)
         prologue = f'prologue [{len(code)} x i8] c"{literal}"'
-        definitions.append(
-            f"define {signature} naked nounwind {prologue} {{ unreachable }}"
-        )
+        definitions.append(f"define {signature} naked nounwind {prologue} {{ unreachable }}")
     return "\n".join(definitions)
 
 
