@@ -214,7 +214,12 @@ def size_of(index: Index, limit: Index | None = None) -> Index:
     """
     if is_settled(index := expanded(index)):
         if _now(index) > 0:
-            return index if proves(index - 2) else constant(index)
+            if not proves(index - 2):
+                return constant(index)
+            is_typical = symbolic.hint(index) >= 2
+            return (
+                index if is_typical else tracer().sources.derived(str(index), 2, interval(index)[1])
+            )
         limit = 1
     if (bound := least(-index)) is not None and _now(-bound) <= LARGEST:
         limit = -bound if limit is None or _now(-bound) < _now(-(least(-limit) or 0)) else limit

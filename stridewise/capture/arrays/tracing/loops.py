@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 MOST_PEELED, MOST_UNROLLED = 2, 40  # Trips.
 # Short loops are unrolled so that their trips fuse, as the taps of a filter should.
 FEW_TRIPS, FEW_INSTRUCTIONS, SHORT_NEST = 5, 1200, 80
+FEW_OPERATIONS = 40  # On abstract values in one trip, those of its calls included.
 
 
 class Way(enum.IntEnum):
@@ -42,6 +43,8 @@ class Way(enum.IntEnum):
 class Lesson:
     way: Way = Way.ROLLED
     peeled: int = 0  # Trips that are traced by themselves, after which types and shapes settle.
+    is_heavy: bool = False  # Its body is too much work to be unrolled, however short it looks.
+    operations: int = 0  # How many had been traced when its latest trip began.
     # The types that a number comes to have, by its place, and by the types that it starts with.
     numbers: dict[Key, dict[Types | None, Types]] = dataclasses.field(default_factory=dict)
 
@@ -86,7 +89,11 @@ def arrive(tracer: Tracer, path: Path) -> list[Path] | None:
     if is_counted and not iteration.is_rollable(tracer.resolve_top()):
         is_unrolled, most = True, iteration.MOST_ITEMS
     else:
-        is_short = is_counted and _is_short(path, frame.listing, found)
+        is_short = is_counted and not lesson.is_heavy and _is_short(path, frame.listing, found)
+        if is_short and found and tracer.operations - lesson.operations > FEW_OPERATIONS:
+            lesson.is_heavy = True
+            raise Retry
+        lesson.operations = tracer.operations
         is_unrolled, most = (
             lesson.way is Way.UNROLLED or found < lesson.peeled or is_short,
             MOST_UNROLLED,

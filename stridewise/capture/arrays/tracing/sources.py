@@ -230,12 +230,12 @@ class Sources:
 
     def quotient(self, dividend: Index, divisor: int) -> Index:
         low, high = interval(dividend)
-        return self._derive(f"({dividend}) // {divisor}", low // divisor, high // divisor)
+        return self.derived(f"({dividend}) // {divisor}", low // divisor, high // divisor)
 
     def remainder(self, dividend: Index, divisor: int) -> Index:
-        return self._derive(f"({dividend}) % {divisor}", 0, divisor - 1)
+        return self.derived(f"({dividend}) % {divisor}", 0, divisor - 1)
 
-    def _derive(self, expression: str, least: int, most: int) -> Index:
+    def derived(self, expression: str, least: int, most: int) -> Index:
         if expression not in self._derived:
             value = eval(expression, {each.name: each.value for each in self.symbols})
             self._derived[expression] = self._symbol(expression, value, least, most)

@@ -51,6 +51,7 @@ class Tracer:
         self.writer, self.lessons = Writer(), lessons
         self.sources = sources = Sources(history, is_at_start=frame.position == 0)
         self.exits: list[tuple[Path, Break | None]] = []
+        self.operations = 0
         self.failure: str | None = None
         self.numpy_seconds, self._budget = 0.0, MOST_INSTRUCTIONS
         variables, live = {}, frame.listing.live[frame.position]
@@ -215,6 +216,7 @@ class Tracer:
 
     def _charge(self, path: Path, result: Any) -> None:
         if isinstance(result, Abstract):
+            self.operations += 1
             is_new = isinstance(result, Array) and not (result.is_view or result.memory.givens)
             nbytes = symbolic.hint(result.numel) * result.dtype.itemsize if is_new else 0
             trips = math.prod(
