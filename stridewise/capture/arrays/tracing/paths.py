@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -71,14 +72,7 @@ class Path:
 
     def transform(self, function: Callable[[Key, Any], Any]) -> None:
         """Replace each value in the running frame and the cells. A list or a dict is one."""
-
-        def visit(key: Key, value: Any) -> Any:
-            items = None if isinstance(value, (list, dict)) else children(value)
-            if not items:
-                return function(key, value)
-            own = (*key, type(value), len(items))
-            return with_children(value, [visit((*own, at), x) for at, x in enumerate(items)])
-
+        visit = functools.partial(_transformed, function)
         frame = self.frame
         live = frame.listing.live[frame.position] if frame.position != RETURNED else ()
         frame.variables = {x: visit((x,), y) for x, y in frame.variables.items() if x in live}
@@ -92,13 +86,7 @@ class Path:
 
     def replace(self, old: Any, new: Any) -> None:
         """An object has been changed, for all who hold it."""
-        rebuilt = {id(old): new}
-
-        def visit(value: Any) -> Any:
-            if id(value) not in rebuilt and (items := children(value)):
-                rebuilt[id(value)] = with_children(value, [*map(visit, items)])
-            return rebuilt.get(id(value), value)
-
+        visit = functools.partial(_replaced, {id(old): new})
         holders = [[frame.variables, frame.stack] for frame in self.frames]
         for frame, both in zip(self.frames, visit(holders)):
             frame.variables, frame.stack = both
@@ -107,6 +95,21 @@ class Path:
     def references(self) -> collections.Counter[Memory]:
         held = [[frame.variables, frame.stack] for frame in self.frames]
         return collections.Counter(_memories([held, self.cells]))
+
+
+def _transformed(function: Callable[[Key, Any], Any], key: Key, value: Any) -> Any:
+    items = None if isinstance(value, (list, dict)) else children(value)
+    if not items:
+        return function(key, value)
+    own = (*key, type(value), len(items))
+    parts = [_transformed(function, (*own, at), each) for at, each in enumerate(items)]
+    return with_children(value, parts)
+
+
+def _replaced(rebuilt: dict[int, Any], value: Any) -> Any:
+    if id(value) not in rebuilt and (items := children(value)):
+        rebuilt[id(value)] = with_children(value, [_replaced(rebuilt, each) for each in items])
+    return rebuilt.get(id(value), value)
 
 
 def _memories(value: Any) -> Iterator[Memory]:
@@ -178,7 +181,7 @@ class Differences:
                 places = {each: place if at is wanted else at for each, at in places.items()}
                 partners = list(dict.fromkeys(wanted.partners + place.partners))
                 for each in partners:
-                    each.partners = partners
+                    each.group = partners
 
 
 def _connected(start: list[Memory], pairs: list[tuple[Memory, Memory]]) -> set[Memory]:

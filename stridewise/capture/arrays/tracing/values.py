@@ -43,7 +43,12 @@ class Memory:
         self.buffer = Buffer(shape, dtype, index_maps.dense_strides(shape, order))
         self.givens: list[Given] = []  # If it is the caller's, by each of its names.
         self.is_written = False
-        self.partners = [self]  # Those whose places it may have taken.
+        self.group: list[Memory] = []  # Not itself alone: in a cycle, it would seem to be in use.
+
+    @property
+    def partners(self) -> list[Memory]:
+        """Itself, and those whose places it may have taken."""
+        return self.group or [self]
 
 
 def _forward(function: Callable[..., Any]) -> Any:
