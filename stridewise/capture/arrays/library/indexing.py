@@ -202,12 +202,12 @@ def _set_item(x: Array, key: Any, value: Any) -> None:
             raise Unsupported(selections.NEEDS_THE_SIZE)
         selections.assign_where(x, mask, value)
     elif (found := _look_up(x, key)).indices:
-        _scatter("scatter", found, value, accumulate=False)
+        scatter("scatter", found, value, accumulate=False)
     else:
         elements.assign(found.view, value)
 
 
-def _scatter(op: str, found: Lookup, value: Any, accumulate: bool) -> None:
+def scatter(op: str, found: Lookup, value: Any, accumulate: bool) -> None:
     view, dims = found.view, found.dims
     if isinstance(value, Array) and value.memory is view.memory:
         raise Unsupported("an array is scattered into itself")  # NumPy may see its own writes.
@@ -239,7 +239,7 @@ def _at(ufunc: np.ufunc, x: Array, key: Any, value: Any) -> None:
         ufunc, values = np.add, -elements.cast(values, x.dtype)
     if ufunc not in _SCATTERS or not found.indices or not is_exact:
         raise Unsupported(f"`{ufunc.__name__}.at` has no translation for these operands")
-    _scatter(_SCATTERS[ufunc], found, values, accumulate=True)
+    scatter(_SCATTERS[ufunc], found, values, accumulate=True)
 
 
 ufuncs.METHODS["at"] = _at

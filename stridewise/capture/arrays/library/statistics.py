@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.arrays.library import callbacks, elements, joins, reductions
+from stridewise.capture.arrays.library import callbacks, elements, indexing, joins, reductions
 from stridewise.capture.arrays.library.elements import as_array, axes_of, cast, computed_in
 from stridewise.capture.arrays.library.table import computes, like, miniature, modelled, translates
 from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import Unsupported, call
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, integer
+
+MOST_BINS = 1 << 20  # A guess in float32 is then off by one at most.
 
 
 @computes(np.where)
@@ -183,8 +185,9 @@ def _correlation(x: Array, y: Any = None, rowvar: bool = True) -> Any:
 
 
 def _counts(bins: Array, weights: Any, size: Any, dtype: Any) -> Any:
+    """The caller knows that each bin exists."""
     counts = call(np.zeros, size, dtype)
-    np.add.at(counts, bins, as_array(weights, dtype))
+    indexing.scatter("scatter", indexing.Lookup(counts, [bins], 0), as_array(weights, dtype), True)
     return counts
 
 
@@ -194,7 +197,8 @@ def _bincount(x: Array, weights: Any = None, minlength: Any = 0) -> Any:
     if minlength is None or (isinstance(minlength, int) and not minlength):
         raise Unsupported("the size of an array depends on values")
     model = modelled(np.bincount, x, weights)
-    elements.check(x >= 0)
+    x = cast(x, np.int64)
+    elements.check((x >= 0) & (x < minlength))
     if weights is not None:
         integers.require_equal(x.shape[0], weights.shape[0], "the weights do not match")
     return _counts(x, 1 if weights is None else weights, minlength, model.dtype)
@@ -204,7 +208,8 @@ def _bincount(x: Array, weights: Any = None, minlength: Any = 0) -> Any:
 def _histogram(a: Array, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
     """A guess at each bin is put right by its edges, so that rounding moves nothing."""
     count = integers.index_of(bins)
-    integers.require(count - 1, "a histogram has no bins")
+    for bound in (count - 1, MOST_BINS - count):
+        integers.require(bound, "a histogram has no bins, or too many")
     model, _ = modelled(np.histogram, a, 2, range and (0, 2), weights=weights)
     if a.dtype.kind not in "fiu" or a.dtype == np.float16 or model.dtype.kind not in "fi":
         raise Unsupported("`histogram` has no translation for these dtypes")
@@ -214,15 +219,22 @@ def _histogram(a: Array, bins: Any = 10, range: Any = None, *, weights: Any = No
     dtype = dtype if dtype.kind == "f" else np.dtype(float)
     edges = call(np.linspace, first, last, integer(count + 1), dtype=dtype)
     elements.check(edges[:-1] < edges[1:])
-    x = elements.flat(a)
+    x, wide = elements.flat(a), modelled(np.linspace, first, last, 2).dtype
     is_inside, x = (x >= first) & (x <= last), cast(x, dtype)
-    scaled: Any = np.where(is_inside, (x - edges[0]) / (edges[-1] - edges[0]) * bins, 0)
-    at = np.clip(cast(scaled, np.int64), 0, integer(count - 1))
-    at = at - (is_inside & (x < edges[at]) & (at > 0))
-    at = at + (is_inside & (x >= edges[at + 1]) & (at != integer(count - 1)))
+    start, final = as_array(first, wide), integer(count - 1)
+    step = (as_array(last, wide) - start) / bins
+
+    def edge(number: Any) -> Array:
+        """As `linspace` has it. That is quicker than looking it up."""
+        return cast(cast(number, wide) * step + start, dtype)
+
+    scaled: Any = np.where(is_inside, (x - edges[0]) * (bins / (edges[-1] - edges[0])), 0)
+    at = np.minimum(np.floor(scaled), final)
+    at = at - (x < edge(at)) + ((x >= edge(at + 1)) & (at != final))
+    at = cast(as_array(np.where(is_inside, at, 0)), np.int64)
     given = 1 if weights is None else elements.flat(elements.stretched(weights, a.shape))
-    wide = np.float64 if model.dtype.kind == "f" else np.int64
-    return like(model, _counts(at, np.where(is_inside, given, 0), bins, wide)), edges
+    summed = np.float64 if model.dtype.kind == "f" else np.int64
+    return like(model, _counts(at, np.where(is_inside, given, 0), bins, summed)), edges
 
 
 def _shifted(x: Array, axis: Any) -> tuple[Any, Any]:
