@@ -213,7 +213,8 @@ def _matmul(call: Call) -> Any:
         return call.run(b.flatten(0, -3).squeeze(-1), a.mT)
     a, b = call.aligned(call.result.ndim)
     # Each sample's gradient of a weight is an outer product, which has nothing to sum.
-    return a * b if a_spec.shape[-1] == 1 else call.run(a, b)
+    is_outer = a_spec.shape[-1] == 1 and call.result.dtype is a_spec.dtype
+    return a * b if is_outer else call.run(a, b)
 
 
 @family

@@ -69,6 +69,7 @@ CPU_PASSES: Pipeline = (
     *COMMON_PASSES,
 )
 CUDA_PASSES: Pipeline = (
+    When(has_products, [*CANONICALISE, recognise_attention]),
     When(has_reductions, [*CANONICALISE, split_among_blocks]),
     *COMMON_PASSES,
 )

@@ -1,6 +1,7 @@
 """The emulator itself: it catches faults, and it stands for the CuPy that is installed."""
 
 import contextlib
+import importlib
 import inspect
 import os
 import re
@@ -23,6 +24,8 @@ from tests.cuda.test_cuda_kernels import CASES
 pytestmark = emulated_only
 
 NEVER_CONSTRUCTED = ("RawKernel", "Graph", "MemoryPool", "NVRTCError", "CUDARuntimeError")
+NEVER_CONSTRUCTED += ("NcclError",)
+LIBRARIES = ("cublas", "nccl")  # CuPy's bindings cannot be imported without NVIDIA's libraries.
 BARRIER = r"__syncthreads\(\);"
 MUTATIONS = {
     "the barrier in a reduction": ("several warps", rf"(?<=\] = value;\n  ){BARRIER}", ""),
@@ -129,7 +132,11 @@ def counterparts(ours, real, path):
     for name, member in vars(ours).items():
         if name.startswith("_") and name not in ("__call__", "__dlpack__"):
             continue
+        if name in (*LIBRARIES, "available"):
+            continue
         theirs = getattr(real, name)
+        if name.startswith(("CUDA_", "CUBLAS_", "NCCL_")):
+            assert member == theirs, name
         if isinstance(member, (types.ModuleType, type)):
             yield from counterparts(member, theirs, f"{path}.{name}")
         if isinstance(member, emulator.arrays.ufunc):
@@ -143,6 +150,22 @@ def test_the_stand_in_has_the_signatures_of_cupy():
     found = list(counterparts(emulator.cupy, cupy, "cupy"))
     found.append(("ufunc.reduce", emulator.cupy.add.reduce, cupy.add.reduce))
     assert len(found) > 80
+    assert_signatures_agree(found)
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_has_the_signatures_and_constants_of_cupy(name):
+    pytest.importorskip("cupy")
+    try:
+        real = getattr(importlib.import_module("cupy_backends.cuda.libs"), name)
+    except ImportError:
+        pytest.skip(f"NVIDIA's {name} library is not installed")
+    found = list(counterparts(getattr(emulator.cupy.cuda, name), real, name))
+    assert len(found) >= 2
+    assert_signatures_agree(found)
+
+
+def assert_signatures_agree(found):
     for path, ours, theirs in found:
         parameters = inspect.signature(ours).parameters
         named = [name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY]

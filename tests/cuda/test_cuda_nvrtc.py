@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import stridewise as torch
-from stridewise.eager.cuda import handwritten, language, nvrtc
+from stridewise.eager.cuda import attention, handwritten, language, nvrtc
 from tests.cuda import emulator, test_cuda_kernels as cases
 from tests.cuda.comparing import WORKLOADS
 from tests.cuda.devices import IS_REAL, chosen_gpu
@@ -83,6 +83,23 @@ def test_every_schedule_and_operation_compiles():
         functions.update(cases.functions_of(cases.every_operation, *cases.edge_operands(dtype)))
     functions.update(cases.functions_of(cases.every_conversion, *cases.conversion_sources()))
     nvrtc.compile(language.prelude() + "".join(sorted(functions)), ARCHITECTURES[0])
+
+
+@pytest.mark.parametrize("primitive", attention.FORMS)
+@pytest.mark.parametrize(
+    ("dtype", "width", "architecture"),
+    [
+        (torch.float32, 64, "sm_80"),
+        (torch.float32, 128, "sm_90"),
+        (torch.float32, 512, "sm_80"),
+        (torch.float64, 128, "sm_80"),
+    ],
+    ids=str,
+)
+def test_attention_compiles_into_registers(primitive, dtype, width, architecture):
+    code = attention.Attention(primitive, dtype, 2, width, width, True, (torch.bool, dtype))
+    log = nvrtc.compile(code.source, architecture, ["--ptxas-options=-v"]).log
+    assert " 0 bytes stack frame, 0 bytes spill stores" in log, log
 
 
 @pytest.mark.skipif(IS_REAL, reason="the other tests compile them as they run")

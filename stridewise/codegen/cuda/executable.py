@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +20,8 @@ from stridewise.codegen.cuda.runs import Run
 from stridewise.codegen.cuda.schedule import VECTOR_BYTES
 from stridewise.codegen.launch import Binding, Callee, Callees, Part, Resumable
 from stridewise.eager.core.devices import Device
-from stridewise.eager.core.spec import Spec
+from stridewise.eager.core.spec import Spec, make_spec
+from stridewise.eager.cuda import attention
 from stridewise.eager.cuda.backend import CudaBackend
 from stridewise.eager.runtime.backends import HOST, backend_of
 from stridewise.eager.runtime.memory import Array, flat_bytes, is_on_gpu
@@ -34,7 +35,9 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.called = {step.kernel for step in program.steps if isinstance(step, Call)}
+        calls = [step for step in program.steps if isinstance(step, Call)]
+        self.attention = {call: code for call in calls if (code := _attention_of(call))}
+        self.called = {call.kernel for call in calls if call not in self.attention}
         self._variants: dict[tuple[Kernel, Facts], DeviceKernel] = {}
 
     def variant(self, kernel: Kernel, facts: Facts) -> DeviceKernel:
@@ -68,7 +71,7 @@ class Launch(Resumable):
         program, generated = code.program, code.kernels(binding.sizes)
         self._facts = {kernel: Facts.of(kernel, binding.sizes) for kernel in generated}
         with self._backend.selected():
-            modules.load(list(generated.values()))
+            modules.load([*generated.values(), *code.attention.values()])
         steps = [step for step in program.steps if isinstance(step, Call) or step in generated]
         uses = {s: s.buffers if isinstance(s, Call) else generated[s].buffers for s in steps}
         calls = [step for step in steps if isinstance(step, Call)]
@@ -133,13 +136,31 @@ class Launch(Resumable):
         return self._code.variant(kernel, facts)
 
     def _call(self, call: Call, callee: Callee) -> Part:
-        compute = super()._call(call, callee)
+        compute = super()._call(
+            call, self._attend(call) if call in self._code.attention else callee
+        )
         places = [self._places[buffer][0] for buffer in call.results.values()]
 
         def run(frame: Frame) -> None:
             compute(frame)
             for at in places:
                 frame.addresses[at] = frame[at].data.ptr
+
+        return run
+
+    def _attend(self, call: Call) -> Callee:
+        code, backend = self._code.attention[call], self._backend
+        wanted = {position: self._spec(buffer) for position, buffer in call.results.items()}
+        with backend.selected():
+            (function,) = modules.load([code])
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            results = [
+                backend.allocate(wanted.get(at) or make_spec(shape, code.dtype, self._device))
+                for at, shape in enumerate(code.result_shapes(arrays))
+            ]
+            code.launch(function, list(map(backend.upload, arrays)), results, call.kernel.attrs)
+            return results
 
         return run
 
@@ -150,6 +171,10 @@ class Launch(Resumable):
             return backend.view(flat_bytes(array), spec, offset)
 
         return get
+
+
+def _attention_of(call: Call) -> attention.Attention | None:
+    return attention.kernel_for(call.name, call.operands, call.kernel.attrs)
 
 
 def _advance(part: Part, done: list[Any]) -> None:

@@ -33,7 +33,8 @@ class CudaGenerator:
         return Launch(code, self.device, binding, callees, one_by_one)
 
     def sources(self, code: Executable, sizes: Sizes) -> dict[Kernel | Call, str]:
-        return {kernel: generated.source for kernel, generated in code.kernels(sizes).items()}
+        steps = *code.kernels(sizes).items(), *code.attention.items()
+        return {step: generated.source for step, generated in steps}
 
     def callee(self, kernel: EagerKernel) -> Callee:
         return DeviceCall(kernel, self.device)

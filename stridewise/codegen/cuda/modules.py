@@ -11,6 +11,9 @@ from stridewise.codegen import disk_cache
 from stridewise.codegen.cpu import jit
 from stridewise.codegen.cuda.emitter import DeviceKernel
 from stridewise.eager.cuda import language, nvrtc, runtime
+from stridewise.eager.cuda.attention import Attention
+
+Code = DeviceKernel | Attention
 
 MOST_KERNELS = 4096  # Those that a graph still uses stay loaded beyond this.
 FORMAT = "whole cubin"  # A cache may hold entries without this in their key, which lack a byte.
@@ -18,7 +21,7 @@ FORMAT = "whole cubin"  # A cache may hold entries without this in their key, wh
 _loaded = cachetools.LRUCache[tuple[Any, ...], Any](MOST_KERNELS)
 
 
-def load(kernels: Sequence[DeviceKernel]) -> list[Any]:
+def load(kernels: Sequence[Code]) -> list[Any]:
     """A `cupy.RawKernel` for each, compiled for the current GPU."""
     cupy = runtime.library()
     architecture = f"sm_{cupy.cuda.Device().compute_capability}"
@@ -33,7 +36,7 @@ def load(kernels: Sequence[DeviceKernel]) -> list[Any]:
         return [functions[key] for key in keys]
 
 
-def source_of(kernels: Sequence[DeviceKernel]) -> str:
+def source_of(kernels: Sequence[Code]) -> str:
     """One source for several kernels. Equal kernels have equal names, and appear once."""
     return "\n".join([language.prelude(), *{each.name: each.function for each in kernels}.values()])
 

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.primitive import Attrs, Primitive, map_results
 from stridewise.eager.core.spec import OperandSpec, Spec
-from stridewise.eager.cuda import kernels, runtime
+from stridewise.eager.cuda import attention, handwritten, kernels, runtime
 from stridewise.eager.cuda.memory import OutOfMemoryError, Usage
 from stridewise.eager.runtime.backends import HOST, Backend, steps_alike
 from stridewise.eager.runtime.memory import Array, is_on_gpu, on_host
@@ -83,7 +83,12 @@ class CudaBackend(Backend):
         if on_gpu is None:
             return HOST.compute(primitive, specs, list(map(on_host, arrays)), attrs)
         with self.selected():
-            return on_gpu.compute(self.xp, specs, list(map(self.upload, arrays)), attrs)
+            operands = list(map(self.upload, arrays))
+            if code := attention.kernel_for(primitive.name, specs, attrs):
+                results = map_results(self.allocate, result)  # It writes any layout.
+                handwritten.attend(self.xp, code, operands, results, attrs)
+                return results
+            return on_gpu.compute(self.xp, specs, operands, attrs)
 
     def check(
         self,

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.eager.core import dtypes
+from stridewise.eager.core.primitive import Attrs
 from stridewise.eager.cuda import language, nvrtc
+from stridewise.eager.cuda.attention import Attention
 from stridewise.eager.cuda.language import TYPES
 from stridewise.eager.runtime.memory import Array
 
@@ -91,6 +93,12 @@ def accumulate(xp: Any, op: str, x: Array, dim: int) -> Array:
     return rows.swapaxes(dim, -1)
 
 
+def attend(
+    xp: Any, code: Attention, operands: Sequence[Array], results: Sequence[Array], attrs: Attrs
+) -> None:
+    code.launch(_attention(xp, code, xp.cuda.Device().compute_capability), operands, results, attrs)
+
+
 def _packed(xp: Any, array: Array, shape: tuple[int, ...]) -> Array:
     """A kernel is given only an address, so its operands must be contiguous."""
     return xp.ascontiguousarray(xp.broadcast_to(array, shape))
@@ -103,6 +111,11 @@ def _launch(xp: Any, source: str, threads: int, *arguments: Any) -> None:
 
 
 @functools.cache
-def _compiled(xp: Any, source: str, capability: str) -> Any:
+def _attention(xp: Any, code: Attention, capability: str) -> Any:
+    return _compiled(xp, code.function, capability, code.name)
+
+
+@functools.cache
+def _compiled(xp: Any, source: str, capability: str, name: str = "run") -> Any:
     binary = nvrtc.compile(language.prelude() + source, f"sm_{capability}")
-    return nvrtc.load(binary.cubin).get_function("run")
+    return nvrtc.load(binary.cubin).get_function(name)

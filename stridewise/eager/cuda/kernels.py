@@ -20,7 +20,7 @@ from stridewise.eager.core.dtypes import DType, Kind, cast_number
 from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import Primitive, map_results
 from stridewise.eager.core.spec import OperandSpec, Spec
-from stridewise.eager.cuda import handwritten, interchange
+from stridewise.eager.cuda import blas, handwritten, interchange
 from stridewise.eager.custom.kernels import below_dispatch
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.sorting.ordering import or_first_nan
@@ -163,11 +163,6 @@ def _reduction(name: str, dtype: str | None = None) -> Kernel:
     return kernel
 
 
-def _matmul(xp: Any, a: Array, b: Array) -> Array:
-    """cuBLAS adds up float16 in float32 by itself."""
-    return xp.matmul(a, b) if a.dtype == "float16" else xp.matmul(*map(without_halves, (a, b)))
-
-
 def _index_put(
     xp: Any, x: Array, values: Array, *indices: Array, accumulate: bool, bounds: object
 ) -> None:
@@ -234,7 +229,8 @@ KERNELS: dict[str, Kernel] = {
     "sum": _reduction("sum"),
     "integer_sum": _reduction("sum", "int64"),
     "prod": _reduction("prod"),
-    "matmul": _matmul,
+    "matmul": blas.matmul,
+    "wide_matmul": lambda xp, a, b, scale: blas.product(xp, a, b, "float32", scale),
     "cumsum": _scan("cumsum"),
     "cumprod": _scan("cumprod"),
     "logcumsumexp": lambda xp, x, dim: handwritten.accumulate(xp, "logaddexp", _widened(x), dim),

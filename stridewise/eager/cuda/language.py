@@ -70,10 +70,14 @@ _INTEGER = _ANY | {
 _BOOL = _INTEGER | {"add": "{0} | {1}", "mul": "{0} & {1}", "bitwise_not": "!{0}"}
 
 
-@functools.cache
 def prelude() -> str:
     """What goes before every kernel."""
-    return resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
+    return header("prelude.cuh")
+
+
+@functools.cache
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def apply(op: str, dtype: DType, *operands: str) -> str:

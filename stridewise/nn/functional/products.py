@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.hints import Tensor
+from stridewise.eager.ops.algebra.products import unrounded_matmul
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype
 
@@ -16,7 +17,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None:
         return input.matmul(weight.t())
     require_same_dtype("linear", input, weight, bias)
-    product = upcast(input).matmul(upcast(weight).t())
+    product = unrounded_matmul(input, weight.t())
     result = product + bias
     if result._spec.shape != product._spec.shape:
         raise RuntimeError(

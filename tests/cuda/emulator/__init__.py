@@ -10,7 +10,7 @@ import types
 
 from stridewise.eager.cuda import runtime
 from stridewise.eager.runtime import backends
-from tests.cuda.emulator import arrays, driver, launches
+from tests.cuda.emulator import arrays, blas, collectives, driver, launches
 from tests.cuda.emulator.machine import machine
 
 
@@ -43,7 +43,10 @@ cupy = _module(
     cuda=_module(
         "cupy.cuda",
         nvrtc=_module("cupy.cuda.nvrtc", **launches.NVRTC),
-        runtime=_module("cupy.cuda.runtime", **driver.RUNTIME),
+        runtime=_module("cupy.cuda.runtime", **driver.RUNTIME, **blas.DATA_TYPES),
+        cublas=_module("cupy.cuda.cublas", **blas.CUBLAS),
+        nccl=_module("cupy.cuda.nccl", **collectives.NCCL),
+        get_cublas_handle=blas.get_cublas_handle,
         **driver.CUDA,
     ),
     **_functions(),
@@ -60,18 +63,18 @@ def importing(module):
         runtime.device_count.cache_clear()
         backends.GPUS.clear()
 
-    missing = object()
-    before, gpus = sys.modules.get("cupy", missing), dict(backends.GPUS)
-    sys.modules["cupy"] = module
+    names, gpus = ("cupy", "cupy.cuda.nccl"), dict(backends.GPUS)
+    before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    sys.modules.update(zip(names, [cupy, cupy.cuda.nccl] if module is cupy else [module]))
     forget()
     try:
         yield
     finally:
         forget()
         backends.GPUS.update(gpus)
-        sys.modules.pop("cupy")
-        if before is not missing:
-            sys.modules["cupy"] = before
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(before)
 
 
 def installed():

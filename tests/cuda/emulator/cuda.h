@@ -2,7 +2,7 @@
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // Blocks run one after another.
 
 struct dim3 { unsigned x; };
@@ -19,6 +19,8 @@ ONE(fabs) ONE(floor) ONE(ceil) ONE(trunc) ONE(rint) ONE(sqrt) ONE(exp) ONE(exp2)
 ONE(log) ONE(log2) ONE(log10) ONE(log1p) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan)
 ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh) ONE(erf) ONE(erfc) ONE(lgamma)
 TWO(pow) TWO(fmod) TWO(atan2) TWO(hypot) TWO(copysign) TWO(nextafter)
+double fma(double, double, double);
+float fmaf(float, float, float);
 }
 
 inline unsigned __shfl_sync(unsigned mask, unsigned word, int lane) {

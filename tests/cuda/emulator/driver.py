@@ -1,8 +1,9 @@
-"""The stand-in's devices, streams, events, graphs and pointers. All work is done at once."""
+"""The stand-in's devices, streams, events, graphs and pointers. Only NCCL's work is put off."""
 
 import ctypes
 import itertools
 import time
+import weakref
 
 from tests.cuda.emulator.machine import (
     ALIGNMENT,
@@ -13,6 +14,8 @@ from tests.cuda.emulator.machine import (
     machine,
     require,
 )
+
+STREAMS = weakref.WeakValueDictionary()  # By their handles.
 
 
 class CUDARuntimeError(RuntimeError):
@@ -116,13 +119,24 @@ class Graph:
             launch()
 
 
+def _is_finished(queue, mark):
+    """Go on with a stream's deferred work, as far as a mark."""
+    while mark in queue and next(queue[0], True):
+        queue.pop(0)
+    return mark not in queue
+
+
 class Stream:
-    done = True
+    done = property(
+        lambda self: not self._deferred or _is_finished(self._deferred, self._deferred[-1])
+    )
     _handles = itertools.count(3)  # 1 and 2 name the default streams.
 
     def __init__(self, null=False, non_blocking=False):
         self.ptr, self.device_id = (0, -1) if null else (next(self._handles), getDevice())
         self._captured = None
+        self._deferred = []  # NCCL's work: generators, which yield False while they wait.
+        STREAMS[self.ptr] = self
 
     def use(self):
         require(self.device_id in (-1, getDevice()), "the stream is another device's")
@@ -163,12 +177,15 @@ def get_current_stream(device_id=-1):
 
 
 class Event:
-    done = True
+    done = property(lambda self: _is_finished(self._queue, self._mark))
 
     def __init__(self, block=False, disable_timing=False):
         self._is_timed, self._device, self._time = not disable_timing, getDevice(), None
+        self._queue, self._mark = [], None
 
     def record(self, stream=None):
+        self._queue = (stream or get_current_stream())._deferred
+        self._mark = self._queue[-1] if self._queue else None
         require(self._device == getDevice(), "the event is another device's")
         self._time = time.perf_counter()
 

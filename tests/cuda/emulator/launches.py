@@ -22,7 +22,7 @@ CHECKS = ("-fsanitize=alignment",)
 if IS_SANITIZED:
     CHECKS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 OPTIONS = ("-O0", "-ffp-contract=off", "-fno-exceptions", "-fno-strict-aliasing", "-w", *CHECKS)
-KERNEL_NAME = re.compile(r"__global__ void (?:__launch_bounds__\(\d+\)\s)?(\w+)\(")
+KERNEL_NAME = re.compile(r"__global__ void (?:__launch_bounds__\([\d, ]+\)\s)?(\w+)\(")
 
 
 class NVRTCError(RuntimeError):

@@ -11,7 +11,7 @@ from stridewise.eager.hints import Device, DeviceLike
 setting = operator(method=False, out=False, verbatim=True)
 
 PRECISIONS = ("highest", "high", "medium")
-_matmul_precision = Setting("highest")
+MATMUL_PRECISION = Setting("highest")
 _deterministic = Setting(False)
 
 
@@ -28,15 +28,15 @@ def get_default_device() -> Device:
 
 @setting
 def set_float32_matmul_precision(precision: str) -> None:
-    """Permit less precise products. It is a hint: they are always computed in float32."""
+    """Below "highest", a GPU may round the factors of float32 products to TF32. A CPU does not."""
     if precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}: expected one of {PRECISIONS}")
-    _matmul_precision.set(precision)
+    MATMUL_PRECISION.set(precision)
 
 
 @setting
 def get_float32_matmul_precision() -> str:
-    return _matmul_precision.get()
+    return MATMUL_PRECISION.get()
 
 
 @setting
