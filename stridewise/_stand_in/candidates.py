@@ -54,7 +54,7 @@ class Candidate:
         state = local.state
         if state.level is not None:
             return self.note_eager_call("it is called under a function transform")
-        if state.saving_hooks is not None or state.reached is not None:
+        if state.saving_hooks is not None or state.backward_pass is not None:
             return self.note_eager_call("it is called in a checkpoint or a backward pass")
         self._calls += 1
         # One evaluation after much training is not worth compiling either.

@@ -1,8 +1,8 @@
 """Communication among the processes that `mpiexec` starts, with PyTorch's names.
 
 From the top: `_collectives`, `_messages` and `_objects` take the user's arguments; `_exchange`
-makes them an operation that graphs can hold; `_protocols` say what is sent; `_channel` calls MPI;
-and `_progress` waits for it.
+makes them an operation that graphs can hold; `_protocols` and `_gradients` say what is sent;
+`_channel` calls MPI, or `_nccl`; and `_progress` waits for them.
 """
 
 import typing

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.distributed import _nccl
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._progress import ENGINE, Operation, Steps, until
 from stridewise.distributed._watchdog import disagreement
-from stridewise.eager.runtime.memory import Array
+from stridewise.eager.runtime.memory import Array, is_on_gpu
 
 HEADING_BYTES = 64
 PIECE_BYTES = 1 << 30  # The most for one call. Open MPI's counts and offsets end at 2**31.
@@ -26,6 +27,7 @@ class Channel:
     """Ranks count within the channel. With only one, there is no communicator and no need of MPI.
 
     The collectives work in place on flat arrays, so for a single rank they have nothing to do.
+    Those on a GPU's arrays go by NCCL.
     """
 
     def __init__(self, mpi: Any, comm: Any, members: Sequence[int], timeout: float) -> None:
@@ -38,16 +40,29 @@ class Channel:
             tuple[int | None, int]
         ] = []  # The source and tag that each waits for.
         self._last: Operation | None = None
+        self._nccl: _nccl.Communicator | None = None
+        self.branches: list[Any] = []  # Further channels among the same ranks, which end with it.
         CHANNELS[self.number] = self
 
     def close(self) -> None:
-        del CHANNELS[self.number]
+        if CHANNELS.pop(self.number, None) is None:
+            return
+        for branch in self.branches:
+            branch.close()
+        if self._nccl is not None and not ENGINE.in_flight:
+            self._nccl.close()
         if self.comm is not None and not ENGINE.in_flight:
             self.comm.Free()
 
+    @property
+    def nccl(self) -> _nccl.Communicator:
+        """It is made in the first collective that needs it, since only that tells the GPU."""
+        self._nccl = self._nccl or _nccl.Communicator(self.comm)
+        return self._nccl
+
     def start_collective(self, label: str, steps: Steps[Any]) -> Operation:
         """Take the steps after the earlier collectives, if all ranks come with the same label."""
-        self._last = Operation(label, self._in_turn(self._last, label, steps), self.timeout, True)
+        self._last = Operation(label, self.in_turn(self._last, label, steps), self.timeout, True)
         return ENGINE.start(self._last)
 
     def start_message(self, label: str, steps: Steps[Any]) -> Operation:
@@ -57,7 +72,7 @@ class Channel:
         """Wait for all ranks, so that a blocking call of MPI can follow and not hang."""
         ENGINE.finish(self.start_collective(label, nothing()))
 
-    def _in_turn(self, earlier: Operation | None, label: str, steps: Steps[Any]) -> Steps[Any]:
+    def in_turn(self, earlier: Operation | None, label: str, steps: Steps[Any]) -> Steps[Any]:
         while earlier is not None and not earlier.is_done:
             yield False
         del earlier  # Or each operation would keep all those before it alive.
@@ -81,20 +96,29 @@ class Channel:
         return [data[start : start + length] for start in starts]
 
     def broadcast(self, data: Array, root: int) -> Steps[None]:
+        if is_on_gpu(data):
+            return (yield from self.nccl.broadcast({root: data}))
         for piece in self._pieces(data):
             yield from until(self.comm.Ibcast(piece, root))
 
     def all_reduce(self, data: Array, op: str) -> Steps[None]:
+        if is_on_gpu(data):
+            return (yield from self.nccl.all_reduce(data, op))
         for piece in self._pieces(data):
             yield from until(self.comm.Iallreduce(self.mpi.IN_PLACE, piece, getattr(self.mpi, op)))
 
     def reduce(self, data: Array, op: str, root: int) -> Steps[None]:
+        if is_on_gpu(data):
+            return (yield from self.nccl.reduce({root: data}, op))
         for piece in self._pieces(data):
             buffers = (self.mpi.IN_PLACE, piece) if self.rank == root else (piece, None)
             yield from until(self.comm.Ireduce(*buffers, getattr(self.mpi, op), root))
 
     def reduce_scatter(self, data: Array, counts: list[int], op: str) -> Steps[Array]:
         """Returns this rank's part of the result."""
+        if is_on_gpu(data):
+            yield from self.nccl.reduce_scatter(parts := _parts(data, counts), op)
+            return parts[self.rank]
         if self.comm is None:
             return data
         if data.nbytes > PIECE_BYTES:
@@ -107,7 +131,9 @@ class Channel:
 
     def all_gather(self, data: Array, counts: list[int]) -> Steps[None]:
         """Each rank has filled in its own part."""
-        if data.nbytes > PIECE_BYTES:
+        if is_on_gpu(data):
+            yield from self.nccl.all_gather(_parts(data, counts))
+        elif data.nbytes > PIECE_BYTES:
             for root, part in enumerate(_parts(data, counts)):
                 yield from self.broadcast(part, root)
         elif self.comm is not None:
@@ -120,6 +146,10 @@ class Channel:
 
         All ranks must give the same `most`: the most elements that any sends or receives in all.
         """
+        if is_on_gpu(data):
+            parts = type(data)((sum(received),), data.dtype)
+            yield from self.nccl.all_to_all(_parts(data, sent), _parts(parts, received))
+            return parts
         if self.comm is None:
             return data
         parts = np.empty(sum(received), data.dtype)

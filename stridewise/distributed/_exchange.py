@@ -2,7 +2,8 @@
 
 A graph has no effects: it drops what nothing needs, and orders the rest by their operands. So
 every exchange reads one tensor, `ORDER`, and writes it back. That chains the exchanges in the
-order of their calls, and since a write must be left behind, none of them is ever dead.
+order of their calls, and since a write must be left behind, none of them is ever dead. A graph has
+one device, so each GPU that NCCL serves has such a tensor too.
 """
 
 from __future__ import annotations
@@ -18,20 +19,21 @@ from stridewise.distributed._channel import CHANNELS, Channel
 from stridewise.distributed._progress import ENGINE, Operation
 from stridewise.distributed._protocols import Arrays, Protocol
 from stridewise.eager.capturing.effects import guarded
-from stridewise.eager.capturing.trust import trusted
+from stridewise.eager.capturing.trust import never_trusted, trusted
 from stridewise.eager.core import dtypes
-from stridewise.eager.core.devices import CPU
+from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.core.primitive import CACHED_RULES, Attrs, Primitive
 from stridewise.eager.core.spec import OperandSpec, Spec, make_spec
 from stridewise.eager.core.tensor import Tensor, own
 from stridewise.eager.core.writes import write
-from stridewise.eager.runtime.backends import Backend
+from stridewise.eager.runtime.backends import Backend, backend_of
 from stridewise.eager.runtime.memory import Array
 
 if TYPE_CHECKING:
     from stridewise.distributed._groups import ProcessGroup
 
 ORDER = own(np.zeros(1, np.int64), make_spec((1,), dtypes.int64))
+GPU_ORDERS: dict[int | None, Tensor] = {}  # By the GPU's index.
 
 
 class Exchange(NamedTuple):
@@ -45,9 +47,12 @@ class Exchange(NamedTuple):
         return self.label
 
     def start(self, arrays: Arrays) -> Operation:
-        channel = open_channel(self.channel)
-        start = channel.start_collective if self.protocol.is_collective else channel.start_message
-        return start(self.label, self.protocol.steps(channel, arrays))
+        return self.protocol.start(open_channel(self.channel), self.label, arrays)
+
+    def results(self, received: Arrays) -> list[Array]:
+        """They are parts of a new array, which on the host are used as they are."""
+        pairs, backend = zip(received, self.protocol.wanted), self.protocol.backend
+        return [backend.conform(x, spec, ()) if self.protocol.is_on_gpu else x for x, spec in pairs]
 
 
 class Communicate(Primitive):
@@ -59,9 +64,13 @@ class Communicate(Primitive):
         attrs: Attrs,
         result: Any,
     ) -> Any:
-        """The results are parts of a new array, so they are used as they are."""
         received = ENGINE.finish(attrs["plan"].start(arrays[1:]))
-        return [np.zeros(1, np.int64), *received[: len(result) - 1]]
+        return [_new_order(backend), *attrs["plan"].results(received)]
+
+
+def _new_order(backend: Backend) -> Array:
+    with backend.selected():
+        return backend.xp.zeros(1, np.int64)
 
 
 COMMUNICATE = Communicate(
@@ -81,14 +90,30 @@ def exchange(
     async_op: bool = False,
 ) -> Work | None:
     """Follow a protocol, and write its results to `outputs`. The options are its own fields."""
-    route = group._channel_number, group._order
+    gpu_chain = _gpu_chain(group, [*inputs, *outputs]) if group._uses_nccl else None
+    route = group._channel_number, group._order, gpu_chain
     return _exchange(*route, kind, name, inputs, outputs, options, async_op)
+
+
+def _gpu_chain(group: ProcessGroup, tensors: list[Tensor]) -> Tensor | None:
+    if not (tensors and isinstance(tensors[0], Tensor) and tensors[0].is_cuda):
+        return None
+    device = tensors[0].device
+    if device.index not in group._gpu_orders:
+        _add_gpu_order(device)
+    return group._gpu_orders[device.index]
+
+
+@never_trusted
+def _add_gpu_order(device: Device) -> None:
+    GPU_ORDERS[device.index] = own(_new_order(backend_of(device)), ORDER._spec.on(device))
 
 
 @trusted
 def _exchange(
     channel: int,
     chain: Tensor,
+    gpu_chain: Tensor | None,
     kind: type[Protocol],
     name: str,
     inputs: Sequence[Tensor],
@@ -96,24 +121,38 @@ def _exchange(
     options: Sequence[Any],
     async_op: bool,
 ) -> Work | None:
-    plan = _plan(channel, kind(name, _specs(inputs), _specs(outputs), *options))
+    protocol = kind(name, _specs(inputs), _specs(outputs), *options)
+    places = {tensor._spec.device for tensor in (*inputs, *outputs)}
+    if gpu_chain is not None and len(places) == 1 and protocol.suits_nccl:
+        chain = gpu_chain
+        protocol = kind(name, _specs(inputs, *places), _specs(outputs, *places), *options)
+    plan, device = _plan(channel, protocol), protocol.device
     for work in list(_undelivered) if guarded(_has_undelivered) else ():
         if work._must_precede(plan, [*inputs, *outputs]):
             work.wait()
     if async_op:
         finish_deferred(f"{name}(async_op=True) starts at once")
-        arrays = [np.array(each.detach().to(CPU)._read(f"{name} needs values")) for each in inputs]
+        arrays = [_snapshot(each, device, f"{name} needs values") for each in inputs]
         return Work(plan.start(arrays), outputs, plan)
-    on_host = [each.detach().to(CPU) for each in inputs]
-    order, *results = COMMUNICATE.several(chain, *on_host, plan=plan)
+    given = [each.detach().to(device) for each in inputs]
+    order, *results = COMMUNICATE.several(chain, *given, plan=plan)
     write(chain, order)
     _deliver(outputs, results)
     return None
 
 
+def _snapshot(tensor: Tensor, device: Device, reason: str) -> Array:
+    if device is CPU:
+        return np.array(tensor.detach().to(CPU)._read(reason))
+    tensor._storage.settle(reason)
+    with backend_of(device).selected():
+        return tensor._raw_array().copy()
+
+
 def finish_deferred(reason: str) -> None:
     """Run the exchanges that a compiled call has put off, before one that cannot wait."""
-    ORDER._storage.settle(reason)
+    for order in (ORDER, *GPU_ORDERS.values()):
+        order._storage.settle(reason)
 
 
 def open_channel(number: int) -> Channel:
@@ -124,14 +163,14 @@ def open_channel(number: int) -> Channel:
 
 @functools.lru_cache(CACHED_RULES)
 def _plan(channel: int, protocol: Protocol) -> Exchange:
-    return Exchange(channel, protocol.label(), protocol)
+    return Exchange(channel, protocol.label() + " by NCCL" * protocol.is_on_gpu, protocol)
 
 
-def _specs(tensors: Sequence[Tensor]) -> tuple[Spec, ...]:
+def _specs(tensors: Sequence[Tensor], device: Device = CPU) -> tuple[Spec, ...]:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"only tensors can be communicated, not {type(tensor).__name__}")
-    return tuple([make_spec(tensor._spec.shape, tensor._spec.dtype) for tensor in tensors])
+    return tuple([make_spec(each._spec.shape, each._spec.dtype, device) for each in tensors])
 
 
 def _deliver(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -157,8 +196,9 @@ class Work:
         is_due = self in _undelivered
         _undelivered.pop(self, None)
         arrays = ENGINE.finish(self._operation, limit)
-        if is_due:
-            _deliver(self._outputs, list(map(own, arrays, _specs(self._outputs))))
+        if is_due and self._plan is not None:
+            results = map(own, self._plan.results(arrays), self._plan.protocol.wanted)
+            _deliver(self._outputs, list(results))
         return True
 
     def is_completed(self) -> bool:

@@ -9,10 +9,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from stridewise.distributed import _nccl
 from stridewise.distributed._channel import CHANNELS, Channel
-from stridewise.distributed._exchange import ORDER, finish_deferred
+from stridewise.distributed._exchange import GPU_ORDERS, ORDER, finish_deferred
 from stridewise.distributed._job import Job
 from stridewise.eager.core.devices import DeviceLike
+from stridewise.eager.cuda import runtime
 
 __all__ = [
     "Backend", "GroupMember", "ProcessGroup", "destroy_process_group", "get_backend",
@@ -27,7 +29,7 @@ DEFAULT_TIMEOUT = 1800.0  # Seconds.
 
 
 class Backend(str):
-    """PyTorch's names for its transports. Here, each of them means MPI."""
+    """PyTorch's names for its transports. Here, all mean MPI, but "nccl" for tensors on a GPU."""
 
     GLOO, NCCL, UCC, XCCL, MPI = "gloo", "nccl", "ucc", "xccl", "mpi"
 
@@ -45,6 +47,7 @@ class ProcessGroup:
         # All that an exchange uses is here, where the guards of a compiled function can see it.
         self._channel_number, self._order = channel.number, ORDER
         self._members, self._own_rank, self._backend = channel.members, channel.rank, backend
+        self._uses_nccl, self._gpu_orders = _can_use_nccl(backend), GPU_ORDERS
 
     def rank(self) -> int:
         return self._own_rank
@@ -62,6 +65,15 @@ class ProcessGroup:
 
     def __repr__(self) -> str:
         return f"<process group of ranks {list(self._members)}>"
+
+
+def _can_use_nccl(backend: str) -> bool:
+    if Backend.NCCL not in backend or runtime.why_unavailable():
+        return False
+    if not _nccl.is_available():
+        advice = "pip install nvidia-nccl-cu13"
+        warnings.warn(f"NCCL is missing, so tensors go through the host; {advice}", stacklevel=4)
+    return _nccl.is_available()
 
 
 class GroupMember:
@@ -90,8 +102,8 @@ def is_gloo_available() -> bool:
 
 
 def is_nccl_available() -> bool:
-    """False, though `init_process_group` accepts the name."""
-    return False
+    """Whether there is a GPU, and CuPy finds NCCL."""
+    return _nccl.is_available()
 
 
 def is_initialized() -> bool:

@@ -1,7 +1,8 @@
 """Operations in flight, and waiting for them.
 
 MPI moves data only while it is being called. So an operation is a generator that tests its
-requests, and whoever waits for one of them advances them all.
+requests, and whoever waits for one of them advances them all. For those that must move while
+the program computes, a thread does.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ Steps = Generator[bool, None, T]
 
 SPIN = 0.01  # Seconds. In training, the other ranks usually arrive sooner than this.
 NAP = 0.002
+GLANCE = 0.0002  # Between the polls in the background, while data moves.
 
 # Without NumPy's warnings. The thread's own context may be in use, by the kernel that is waiting.
 _quietly = ThreadState().quietly
@@ -69,6 +71,7 @@ class Engine:
         self.failure: str | None = None  # Why this rank is out of step with the others for good.
         self._lock = threading.RLock()
         self._has_other_threads = False
+        self._in_background: list[Operation] = []  # While it has any, a thread polls.
 
     def start(self, operation: Operation) -> Operation:
         with self._lock:
@@ -76,6 +79,26 @@ class Engine:
             self.in_flight.append(operation)
             self.poll()
         return operation
+
+    def advance_in_background(self, operation: Operation) -> None:
+        """MPI must allow calls from several threads at once."""
+        with self._lock:
+            if not self._in_background:
+                threading.Thread(
+                    target=self._keep_polling, name="stridewise-mpi", daemon=True
+                ).start()
+            self._in_background.append(operation)
+
+    def _keep_polling(self) -> None:
+        with contextlib.suppress(DistBackendError):  # Whoever waits next raises it again.
+            while True:
+                with self._lock:
+                    self._in_background = [x for x in self._in_background if not x.is_done]
+                    if not self._in_background:
+                        return
+                    if is_busy := self.poll():
+                        self._note_activity()
+                time.sleep(GLANCE if is_busy else NAP)
 
     def poll(self) -> bool:
         """Advance every operation. Returns whether anything is happening."""

@@ -13,13 +13,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from stridewise.distributed import _nccl
 from stridewise.distributed._channel import Channel
 from stridewise.distributed._errors import DistBackendError
-from stridewise.distributed._progress import Steps
+from stridewise.distributed._progress import Operation, Steps
 from stridewise.distributed._reductions import ReduceOp, Reduction, packed
 from stridewise.eager.core import dtypes
+from stridewise.eager.core.devices import CPU, Device
 from stridewise.eager.core.spec import Spec, make_spec
-from stridewise.eager.runtime import memory
+from stridewise.eager.runtime.backends import Backend, backend_of
 from stridewise.eager.runtime.memory import Array
 
 Arrays = Sequence[Array]
@@ -27,7 +29,10 @@ Arrays = Sequence[Array]
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
-    """`given` and `wanted` describe the inputs and the results. Results are contiguous."""
+    """`given` and `wanted` describe the inputs and the results. Results are contiguous.
+
+    They are all on the host, and go by MPI, or all on one GPU, and go by NCCL.
+    """
 
     is_collective: ClassVar[bool] = True
 
@@ -42,6 +47,30 @@ class Protocol:
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
         raise NotImplementedError
 
+    def start(self, channel: Channel, label: str, arrays: Arrays) -> Operation:
+        return self.start_steps(channel, label, self.steps(channel, arrays))
+
+    def start_steps(self, channel: Channel, label: str, steps: Steps[Arrays]) -> Operation:
+        start = channel.start_collective if self.is_collective else channel.start_message
+        return start(label, _nccl.on_gpu(self.backend, steps) if self.is_on_gpu else steps)
+
+    @property
+    def suits_nccl(self) -> bool:
+        """All ranks must answer alike. Messages have tags, which NCCL lacks."""
+        return self.is_collective
+
+    @property
+    def device(self) -> Device:
+        return next((spec.device for spec in (*self.given, *self.wanted)), CPU)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device is not CPU
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.device)
+
     @property
     def dtype(self) -> dtypes.DType:
         first, *others = {spec.dtype: None for spec in (*self.given, *self.wanted)}
@@ -49,8 +78,11 @@ class Protocol:
             raise ValueError(f"{self.name} got tensors of both {first.name} and {others[0].name}")
         return first
 
+    def empty(self, count: int, dtype: dtypes.DType = dtypes.uint8) -> Array:
+        return self.backend.allocate(make_spec((count,), dtype, self.device))
+
     def bytes_of(self, arrays: Arrays) -> Array:
-        return packed(arrays, self.dtype).view(np.uint8)
+        return packed(arrays, self.dtype, self.device).view(np.uint8)
 
     def results(self, flat: Array) -> Arrays:
         """Cut an array of elements, or of their bytes, into the wanted shapes."""
@@ -85,24 +117,36 @@ class Broadcast(Protocol):
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
         nbytes = sum(counts(self.wanted)) * self.dtype.itemsize
-        data = self.bytes_of(arrays) if self.given else np.empty(nbytes, np.uint8)
+        data = self.bytes_of(arrays) if self.given else self.empty(nbytes)
         yield from channel.broadcast(data, self.root)
         return self.results(data)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduce(Protocol):
+class Reducing(Protocol):
+    op: ReduceOp
+
+    @property
+    def reduction(self) -> Reduction:
+        return Reduction(self.op, self.dtype, self.device)
+
+    @property
+    def suits_nccl(self) -> bool:
+        return self.reduction.suits_nccl
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce(Reducing):
     """Combines the ranks' tensors for the root, or with none, for all."""
 
-    op: ReduceOp
     root: int | None = None
 
     def label(self) -> str:
         root = [] if self.root is None else [f"dst={self.root}"]
-        return self.described(counts(self.given), Reduction(self.op, self.dtype).op.name, *root)
+        return self.described(counts(self.given), self.reduction.op.name, *root)
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
-        reduction = Reduction(self.op, self.dtype)
+        reduction = self.reduction
         data = reduction.encode(arrays)
         if self.root is None:
             yield from channel.all_reduce(data, reduction.name)
@@ -112,20 +156,19 @@ class Reduce(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReduceScatter(Protocol):
+class ReduceScatter(Reducing):
     """Combines the ranks' tensors, and gives each rank a part of the given size."""
 
-    op: ReduceOp
     sizes: tuple[int, ...]
     rank: int
 
     def label(self) -> str:
         self.require(sum(counts(self.given)), sum(self.sizes), "its input")
         self.require(self.wanted[0].numel, self.sizes[self.rank], "its output")
-        return self.described(self.sizes, Reduction(self.op, self.dtype).op.name)
+        return self.described(self.sizes, self.reduction.op.name)
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
-        reduction = Reduction(self.op, self.dtype)
+        reduction = self.reduction
         data = reduction.encode(arrays)
         part = yield from channel.reduce_scatter(data, list(self.sizes), reduction.name)
         return self.results(reduction.decode(part, channel.size))
@@ -145,7 +188,7 @@ class AllGather(Protocol):
 
     def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
         nbytes = [size * self.dtype.itemsize for size in self.sizes]
-        data, start = np.empty(sum(nbytes), np.uint8), sum(nbytes[: self.rank])
+        data, start = self.empty(sum(nbytes)), sum(nbytes[: self.rank])
         data[start : start + nbytes[self.rank]] = self.bytes_of(arrays)
         yield from channel.all_gather(data, nbytes)
         return self.results(data)
@@ -244,42 +287,6 @@ class Replicate(Protocol):
         data = self.bytes_of(arrays)
         yield from channel.broadcast(data, int(root[0]))
         return self.results(data)
-
-
-@dataclasses.dataclass(frozen=True)
-class AverageGradients(Protocol):
-    """One bucket. A rank gives the gradients that it has, and gets the average of each.
-
-    If it lacks some, it also gets a mask of those that any rank has.
-    """
-
-    has: tuple[bool, ...]
-    weight: int  # 1 for a rank that counts in the average, and otherwise 0.
-
-    @property
-    def dtype(self) -> dtypes.DType:
-        return self.wanted[0].dtype
-
-    def label(self) -> str:
-        sizes = counts(self.wanted)[: len(self.has)]
-        return self.described([sum(sizes)], f"in {len(sizes)} tensors")
-
-    def steps(self, channel: Channel, arrays: Arrays) -> Steps[Arrays]:
-        """This is on the path of every step, so the data is passed over only once."""
-        specs, carrier = self.wanted[: len(self.has)], dtypes.computed_in(self.dtype)
-        total = sum(counts(specs))
-        data = memory.allocate(make_spec((total + len(specs) + 1,), carrier))
-        averages, given, share = cut(data, specs), iter(arrays), 1 / channel.size
-        for part, has in zip(averages, self.has):
-            np.multiply(next(given) if has else 0, share, out=part, dtype=carrier.numpy)
-        data[total:] = (*self.has, self.weight)
-        yield from channel.all_reduce(data, "SUM")
-        holders, ranks = data[total:-1] != 0, int(data[-1].real)
-        if ranks != channel.size:
-            data *= channel.size / ranks
-        if carrier is not self.dtype:
-            averages = cut(data.astype(self.dtype.numpy), specs)
-        return averages if all(self.has) else [*averages, holders]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import HANDLERS, PRIMITIVES
 from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
-from stridewise.eager.ops.algebra import packed
+from stridewise.eager.ops.algebra import packed, products
 from stridewise.eager.ops.reduction.scans import CUMMAX, CUMMIN
 from stridewise.eager.ops.sparse.primitives import SEGMENT_DOT, SEGMENTS
 from stridewise.func import vmap
@@ -65,6 +65,8 @@ def quantized_products():
         packed.packed_linear(packed.rounded_to_int8(x, 8), *weight, 20, 8),
         torch._int_mm(codes, codes.t()),
     )
+    halves = real(3, 1).half(), real(1, 2).half()
+    yield (products.WIDE_MATMUL(*halves, scale=0.5),)  # Only a GPU's layers call it.
 
 
 def copies():

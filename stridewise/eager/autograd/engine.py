@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -47,12 +48,12 @@ def backward(
         for variable in variables:
             if not variable.is_leaf:
                 variable.retain_grad()
-    with BackwardPass() as reached, GradMode(create_graph), Scopes() as scopes:
-        for node, sums in _walk(seeds, targets, retain_graph, create_graph):
+    with BackwardPass() as running, GradMode(create_graph), Scopes() as scopes:
+        for node, sums in _walk(seeds, targets, retain_graph, create_graph, running.awaited):
             scopes.enter_that_of(node)
             if isinstance(node, Leaf):
                 _finish_leaf(node, sums[0])
-                reached.append(node.variable)
+                running.note(node.variable)
 
 
 @recovers
@@ -138,8 +139,14 @@ def _walk(
     targets: Collection[Edge] | None,
     retain_graph: bool | None,
     create_graph: bool,
+    awaited: Collection[int] = (),
 ) -> Iterator[tuple[Node, list[GradientSum]]]:
-    """Yield each node with its results' finished gradients, and then send those further back."""
+    """Yield each node with its results' finished gradients, and then send those further back.
+
+    A leaf may be as old as an earlier step's tape. Those of the `awaited` variables, which are
+    given by their ids, do not wait for their turn.
+    """
+    users = _users_of_leaves(seeds, awaited) if awaited else {}
     releases = not (create_graph if retain_graph is None else retain_graph)
     useful = None if targets is None else _nodes_leading_to(targets, seeds)
     pending: dict[Node, list[GradientSum]] = {}
@@ -160,7 +167,8 @@ def _walk(
             total.add(gradient)
     while newest_first:
         node = heapq.heappop(newest_first)[-1]
-        incoming = pending.pop(node)
+        if (incoming := pending.pop(node, None)) is None:  # A leaf that did not wait.
+            continue
         for result, hooks in node.hooked_results():
             _run_tensor_hooks(hooks, incoming[result])
         yield node, incoming
@@ -184,8 +192,33 @@ def _walk(
                 node.propagate(incoming, outgoing)
             else:
                 _propagate_watched(node, incoming, outgoing)
+            for leaf in _leaves_done_with(node, users) if users else ():
+                heapq.heappush(newest_first, (-math.inf, next(arrivals), leaf))
             if releases:
                 node.release()
+
+
+def _users_of_leaves(seeds: list[Seed], variables: Collection[int]) -> dict[Node, set[Node]]:
+    users: dict[Node, set[Node]] = {}
+    reached, stack = set[Node](), [edge[0] for edge, _ in seeds]
+    while stack:
+        if (node := stack.pop()) in reached:
+            continue
+        reached.add(node)
+        for operand in (edge[0] for edge in node.edges if edge):
+            stack.append(operand)
+            if isinstance(operand, Leaf) and id(operand.variable) in variables:
+                users.setdefault(operand, set()).add(node)
+    return users
+
+
+def _leaves_done_with(node: Node, users: dict[Node, set[Node]]) -> Iterator[Node]:
+    """Those whose last user it is. One that is used by a node that unfolds is never among them."""
+    for operand in (edge[0] for edge in node.edges if edge):
+        if node in (left := users.get(operand, set())):
+            left.remove(node)
+            if not left:
+                yield operand
 
 
 def _nodes_leading_to(targets: Collection[Edge], seeds: list[Seed]) -> set[Node]:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from stridewise.eager.core.autocast import Precisions
     from stridewise.eager.core.devices import Device
     from stridewise.eager.core.storage import Recorder
-    from stridewise.eager.core.tensor import Tensor
     from stridewise.eager.core.transforms import Transform
 
 # An operation visits the handler of each key that is set, highest first, and then a backend.
@@ -31,7 +30,7 @@ class ThreadState:
 
     __slots__ = (
         "included", "allowed", "recorder", "default_device", "inference", "autocast",
-        "saving_hooks", "level", "watcher", "reached", "quietly",
+        "saving_hooks", "level", "watcher", "backward_pass", "quietly",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -44,7 +43,7 @@ class ThreadState:
         self.saving_hooks: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         self.level: Transform | None = None  # The innermost function transform.
         self.watcher: Watcher | None = None  # While a compiled call is watched.
-        self.reached: list[Tensor] | None = None  # The variables of a running backward pass.
+        self.backward_pass: object = None  # The outermost one that is running.
         # NumPy warns about overflow and NaN, and PyTorch does not. Running a kernel in a
         # context where the warnings are off costs far less than `np.errstate` around each.
         context = contextvars.Context()

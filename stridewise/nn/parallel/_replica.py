@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from stridewise.distributed._exchange import exchange
+from stridewise.distributed._gradients import AverageGradients, BeginAverage, FinishAverage
 from stridewise.distributed._groups import ProcessGroup
 from stridewise.distributed._objects import all_gather_object
-from stridewise.distributed._protocols import AverageGradients, Replicate, RollCall
+from stridewise.distributed._protocols import Replicate, RollCall
 from stridewise.distributed.algorithms.join import BUFFERS, GRADIENTS
 from stridewise.eager import functions
 from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.module import Module
+
+AVERAGING = "the averaging of gradients"
+
+Early = tuple[int, ...]  # The fields that `FinishAverage` adds, if a rank may have begun a bucket.
 
 
 class Replica(Listener):
@@ -64,29 +70,49 @@ class Replica(Listener):
     def expect_backward(self) -> None:
         self.is_expecting = True
 
-    def __call__(self) -> None:
+    def batches(self) -> Sequence[Sequence[Tensor]]:
+        """The buckets that can go before the pass ends. If all ranks may be stopped, none can."""
+        may_stop = self.roll_call is not None and self.roll_call[1]
+        if not self.is_expecting or may_stop or self.peers.size() == 1:
+            return ()
+        return self._buckets_of_trained()[:-1]
+
+    def note_batch(self, place: int, batch: Sequence[Tensor]) -> None:
+        gradients: list[Any] = [parameter.grad for parameter in batch]
+        exchange(self.peers, BeginAverage, AVERAGING, gradients, [], self.number, place)
+
+    def __call__(self, unchanged: tuple[bool, ...]) -> None:
         """A backward pass that reached the parameters has ended."""
         if self.is_expecting:
             self.is_expecting = False
             self._announce(GRADIENTS)
-            for bucket in self._buckets_of_trained():
-                self._average_bucket(bucket)
+            for bucket, early in self._in_order(unchanged):
+                self._average_bucket(bucket, early)
 
     def average_nothing(self, weight: int) -> None:
         """Answer the ranks that still train."""
-        for bucket in self._buckets_of_trained():
-            self._average(bucket, [None] * len(bucket), weight)
+        for bucket, early in self._in_order(()):
+            self._average(bucket, [None] * len(bucket), weight, early)
 
-    def _average_bucket(self, bucket: list[Tensor]) -> None:
+    def _in_order(self, unchanged: tuple[bool, ...]) -> list[tuple[list[Tensor], Early]]:
+        found = self._buckets_of_trained()
+        ordered: list[tuple[list[Tensor], Early]] = []
+        for place, bucket in enumerate(found):
+            may_have_begun = place < len(found) - 1 and self.peers.size() > 1
+            early = self.number, place, place < len(unchanged) and unchanged[place]
+            ordered.append((bucket, early if may_have_begun else ()))
+        return ordered
+
+    def _average_bucket(self, bucket: list[Tensor], early: Early) -> None:
         gradients = [parameter.grad for parameter in bucket]
-        averages = self._average(bucket, gradients, 1)
+        averages = self._average(bucket, gradients, 1, early)
         if len(averages) > len(bucket):  # Some gradients were missing here.
             for parameter, average, exists in zip(bucket, averages, averages[-1].tolist()):
                 if exists and parameter.grad is None:
                     parameter.grad = average
 
     def _average(
-        self, bucket: list[Tensor], gradients: Sequence[Tensor | None], weight: int
+        self, bucket: list[Tensor], gradients: Sequence[Tensor | None], weight: int, early: Early
     ) -> list[Tensor]:
         """Average the gradients in place. Returns them, and the mask if the protocol gives one."""
         given = [gradient for gradient in gradients if gradient is not None]
@@ -95,10 +121,11 @@ class Replica(Listener):
             for parameter, gradient in zip(bucket, gradients)
         ]
         if len(given) < len(bucket):
-            outputs.append(functions.empty(len(bucket), dtype=dtypes.bool_, device="cpu"))
+            mask = functions.empty(len(bucket), dtype=dtypes.bool_, device=bucket[0].device)
+            outputs.append(mask)
         has = tuple([gradient is not None for gradient in gradients])
-        name = "the averaging of gradients"
-        exchange(self.peers, AverageGradients, name, given, outputs, has, weight)
+        kind = FinishAverage if early else AverageGradients
+        exchange(self.peers, kind, AVERAGING, given, outputs, has, weight, *early)
         return outputs
 
     def _copy(self, name: str, tensors: list[Tensor], volunteers: bool) -> None:
@@ -111,7 +138,9 @@ class Replica(Listener):
             exchange(self.peers, RollCall, "join()", [], [], first_task + task, must_be_complete)
 
     def _buckets_of_trained(self) -> list[list[Tensor]]:
-        return buckets([each for each in self.variables if each.requires_grad], self.bucket_bytes)
+        """The last first, as a backward pass reaches them."""
+        trained = [each for each in self.variables if each.requires_grad]
+        return buckets(trained, self.bucket_bytes)[::-1]
 
 
 def buckets(tensors: list[Tensor], capacity: int) -> list[list[Tensor]]:

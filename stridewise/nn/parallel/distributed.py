@@ -19,7 +19,7 @@ BUCKET_MEGABYTES = 25
 
 
 class DistributedDataParallel(Module):
-    """Gives every rank the first one's model, and averages gradients at the end of `backward`.
+    """Gives every rank the first one's model, and averages gradients during `backward`.
 
     Unused parameters are always allowed. Options that only tune PyTorch's own have no effect.
     """
