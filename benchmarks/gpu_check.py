@@ -1,4 +1,4 @@
-"""Check the CUDA back end on a real GPU: the numeric tests, then both suites against PyTorch.
+"""Check the CUDA back end on a real GPU: the numeric tests, then the suites against PyTorch.
 
 It installs and downloads nothing. A skipped test, an interpreted graph and a result that there was
 no time for are failures.
@@ -66,12 +66,23 @@ def obstacle(options):
         stridewise.cuda.init()
     except RuntimeError as error:
         return f"gpu-check needs a GPU. {error}"
+    if options.only != "timing" and (missing := _lacking_for_nccl(stridewise)):
+        return f"the tests of NCCL need {' '.join(missing)}; install that, or use `--only timing`"
     if options.only != "tests":
         import torch
 
         if not torch.cuda.is_available():
             return f"PyTorch {torch.__version__} cannot use the GPU; use `--only tests`"
     return None
+
+
+def _lacking_for_nccl(stridewise):
+    missing = [] if stridewise.distributed.is_nccl_available() else ["nvidia-nccl-cu13"]
+    if stridewise.cuda.device_count() > 1:
+        search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        missing += ["mpi4py"] * (not importlib.util.find_spec("mpi4py"))
+        missing += ["mpich"] * (not shutil.which("mpiexec", path=search))
+    return missing
 
 
 def heading(options):

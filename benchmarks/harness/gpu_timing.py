@@ -1,4 +1,4 @@
-"""Time the kernel and model suites on a GPU with one engine, and send a record for each.
+"""Time the kernel, feature and model suites on a GPU with one engine, and send a record for each.
 
 Models get random weights, so nothing is downloaded.
 """
@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.harness.engines import ENGINES, Engine
 from benchmarks.harness.gpu_parts import send
+from benchmarks.workloads.gpu_workloads import FEATURES
 from benchmarks.workloads.model_workloads import MODELS
 from stridewise.bench.workloads import KERNELS, cases
 from stridewise.capture.events import CompilerWarning
@@ -31,7 +32,7 @@ SAMPLED = 256  # Elements of each result, by which the engines are compared.
 
 def suites(sizes=SIZES):
     offline = [dataclasses.replace(model, pretrained=None) for model in MODELS]
-    return cases((*KERNELS, *offline), sizes)
+    return cases((*KERNELS, *FEATURES, *offline), sizes)
 
 
 class HostEvent:

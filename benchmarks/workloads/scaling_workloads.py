@@ -22,7 +22,7 @@ def sdpa(torch):
 def by_hand(torch):
     def attend(query, key, value):
         scores = query @ key.transpose(-2, -1) / math.sqrt(query.size(-1))
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
         return scores.masked_fill(~visible, -math.inf).softmax(-1) @ value
 
     return attend

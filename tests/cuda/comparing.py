@@ -34,7 +34,7 @@ def assert_as_on_cpu(function, *args, exact=False, callee=None):
             assert_same(observe(callee, "cuda"), expected, exact)
 
 
-def assert_workload_matches(workload, arrays, calls=2):
+def assert_workload_matches(workload, arrays, calls=2, tolerance=2e-4):
     """Compiled, over several calls that take turns at the orders; and eager, for the first."""
 
     def results(device, wrap, count):
@@ -48,7 +48,7 @@ def assert_workload_matches(workload, arrays, calls=2):
 
     expected = results("cpu", lambda function: function, calls)
     for got in (results("cuda", torch.compile, calls), results("cuda", lambda f: f, 1)):
-        assert got and max(map(relative_error, got, expected)) < 2e-4
+        assert got and max(map(relative_error, got, expected)) < tolerance
 
 
 def least_size(workload):

@@ -63,6 +63,12 @@ def test_every_missing_package_is_named_first(monkeypatch):
     assert gpu_check.main().endswith("lacks: platformdirs expecttest pytest-xdist")
 
 
+def test_what_the_tests_of_nccl_need_is_named_first(gpu, monkeypatch):
+    lacking(monkeypatch, "mpi4py")
+    monkeypatch.setattr(emulator.cupy.cuda.nccl, "available", False)
+    assert "NCCL need nvidia-nccl-cu13 mpi4py" in gpu_check.main(["--only=tests"])
+
+
 @pytest.mark.parametrize("only", [[], ["--only=tests"], ["--only=timing"]], ids=str)
 def test_the_parts_share_less_than_ten_minutes(only):
     ends = list(gpu_check.deadlines(gpu_check.parse(only), 0).values())

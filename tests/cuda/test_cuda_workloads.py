@@ -8,6 +8,7 @@ import pytest
 import stridewise as torch
 import stridewise.nn.functional as F
 from benchmarks.workloads import networks
+from benchmarks.workloads.gpu_workloads import FEATURES
 from stridewise.bench.workloads import Random
 from tests.cuda import fuzz
 from tests.cuda.comparing import WORKLOADS, assert_workload_matches, least_size
@@ -41,6 +42,12 @@ ODD_SIZES = {
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
 def test_a_workload_at_its_least_size(gpu, workload):
     assert_workload_matches(workload, workload.arrays(least_size(workload)))
+
+
+@pytest.mark.parametrize("workload", FEATURES, ids=lambda workload: workload.name)
+def test_a_feature_at_its_least_size(gpu, workload):
+    tolerance = 2e-3 if workload.name == "half_products" else 2e-4
+    assert_workload_matches(workload, workload.arrays("tiny"), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("name", ODD_SIZES)

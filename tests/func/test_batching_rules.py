@@ -18,7 +18,8 @@ from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import HANDLERS, PRIMITIVES
 from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
-from stridewise.eager.ops.algebra import packed, products
+from stridewise.eager.ops.algebra import packed
+from stridewise.eager.ops.algebra.products import WIDE_MATMUL
 from stridewise.eager.ops.reduction.scans import CUMMAX, CUMMIN
 from stridewise.eager.ops.sparse.primitives import SEGMENT_DOT, SEGMENTS
 from stridewise.func import vmap
@@ -66,7 +67,7 @@ def quantized_products():
         torch._int_mm(codes, codes.t()),
     )
     halves = real(3, 1).half(), real(1, 2).half()
-    yield (products.WIDE_MATMUL(*halves, scale=0.5),)  # Only a GPU's layers call it.
+    yield (WIDE_MATMUL(*halves, scale=0.5),)  # Only a GPU's layers call it.
 
 
 def copies():
