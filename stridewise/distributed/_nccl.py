@@ -82,7 +82,8 @@ class Communicator:
 
     def __init__(self, comm: Any) -> None:
         self._nccl, self._device = binding(), runtime.current_index()
-        self._rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self._rank: int = 0 if comm is None else comm.rank
+        size = 1 if comm is None else comm.size
         with self._reporting():
             identifier = None if self._rank else self._nccl.get_unique_id()
             identifier = identifier if comm is None else comm.bcast(identifier, 0)

@@ -1,4 +1,4 @@
-"""What runs under AddressSanitizer: every schedule, and at last a kernel that must be caught."""
+"""What runs under AddressSanitizer: every schedule, attention, and a kernel that must be caught."""
 
 import re
 
@@ -6,6 +6,7 @@ from stridewise.codegen.cuda import modules
 from tests.compiled import whole
 from tests.cuda import emulator
 from tests.cuda.comparing import assert_as_on_cpu
+from tests.cuda.test_cuda_attention import blinding, heads, step
 from tests.cuda.test_cuda_kernels import CASES
 
 
@@ -18,6 +19,8 @@ def all_at_once(*arguments):
 if __name__ == "__main__":
     with emulator.installed():
         assert_as_on_cpu(all_at_once, *[make() for _, make, _ in CASES.values()], exact=True)
+        attend = step(blinding(9, 70))
+        assert_as_on_cpu(attend, *heads(9, 70, 19, 35, batch=()), callee=attend)
         print("clean", flush=True)
         source_of = modules.source_of
         modules.source_of = lambda kernels: re.sub(r"is_inside \? ", "true ? ", source_of(kernels))

@@ -72,8 +72,8 @@ def test_compiled(name):
 
 def by_hand(query, key, value, fill=-math.inf):
     scores = query @ key.mT / math.sqrt(query.shape[-1])
-    visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril(-1)
-    visible = visible if fill > -math.inf else ~visible.mT
+    visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device)
+    visible = visible.tril(-1 if fill > -math.inf else 0)  # With -1, a query sees nothing.
     return scores.masked_fill(~visible, fill).softmax(-1) @ value
 
 
@@ -91,12 +91,28 @@ def test_one_kernel_goes_forward_and_one_back(attend):
     assert not report.fallbacks
 
 
-def test_lengths_that_change():
-    function = step(is_causal=True)
+@pytest.mark.parametrize(
+    "attend", [F.scaled_dot_product_attention, by_hand], ids=["fused", "by hand"]
+)
+def test_sizes_that_change(attend):
+    function = with_gradients(attend)
     compiled = torch.compile(function)
-    for length in (5, 9, 13, 67):
-        operands = heads(length, length + 1)
+    for length, width in ((5, 8), (9, 8), (13, 8), (67, 8), (9, 12), (11, 20)):
+        operands = heads(length, length + 1, width)
         assert_same(moved(compiled(*moved(operands, "cuda")), "cpu"), function(*operands))
+
+
+def test_under_verification():
+    function = with_gradients(by_hand)
+    assert_as_on_cpu(function, *heads(9, 9), callee=torch.compile(function, verify=True))
+
+
+def test_a_batch_of_gradients():
+    def per_sample(*operands):
+        loss = torch.func.grad(lambda *x: F.scaled_dot_product_attention(*x).square().sum())
+        return torch.func.vmap(loss, (0, None, None))(operands[0], operands[1][0], operands[2][0])
+
+    assert_as_on_cpu(per_sample, *heads(5, 7), callee=per_sample)
 
 
 def test_a_nan_spoils_only_its_own_query():

@@ -33,8 +33,8 @@ class CudaGenerator:
         return Launch(code, self.device, binding, callees, one_by_one)
 
     def sources(self, code: Executable, sizes: Sizes) -> dict[Kernel | Call, str]:
-        steps = *code.kernels(sizes).items(), *code.attention.items()
-        return {step: generated.source for step, generated in steps}
+        sources: dict[Kernel | Call, str] = {call: x.source for call, x in code.attention.items()}
+        return sources | {kernel: x.source for kernel, x in code.kernels(sizes).items()}
 
     def callee(self, kernel: EagerKernel) -> Callee:
         return DeviceCall(kernel, self.device)

@@ -88,7 +88,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 def unrounded_matmul(input: Tensor, other: Tensor, scale: Number = 1) -> Tensor:
     """`scale * input @ other`, which for half types is left in float32 for the caller to round."""
-    if input.dtype is other.dtype and input.dtype in dtypes.HALVES and input.device.type == "cuda":
+    are_halves = input.dtype is other.dtype and input.dtype in dtypes.HALVES
+    if are_halves and input.device.type == "cuda" and not isinstance(scale, complex):
         return _of_any_ranks(functools.partial(WIDE_MATMUL, scale=float(scale)), input, other)
     return _scaled(matmul(upcast(input), upcast(other)), scale)
 
