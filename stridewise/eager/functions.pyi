@@ -441,7 +441,7 @@ def select_copy(input: Tensor, *args: Any, out: Any = ..., **kwargs: Any) -> Any
 def select_scatter(input: Tensor, src: Tensor, dim: builtins.int, index: builtins.int) -> Tensor: 'A copy with `src` in place of `input.select(dim, index)`.'
 def set_default_device(device: DeviceLike) -> None: "Choose where this thread's factories put tensors. None restores the CPU."
 def set_default_tensor_type(t: Any, /) -> None: 'Choose the default dtype and device at once, by a class such as `FloatTensor` or its name.'
-def set_float32_matmul_precision(precision: str) -> None: 'Permit less precise products. It is a hint: they are always computed in float32.'
+def set_float32_matmul_precision(precision: str) -> None: 'Below "highest", a GPU may round the factors of float32 products to TF32. A CPU does not.'
 def set_flush_denormal(mode: builtins.bool, /) -> builtins.bool: 'Whether denormal numbers can be flushed to zero. They cannot, so nothing changes.'
 def set_num_interop_threads(count: builtins.int, /) -> None: 'Permit running operators side by side. It is a hint: they run one after another.'
 def set_printoptions(precision: builtins.int | None = ..., threshold: builtins.float | None = ..., edgeitems: builtins.int | None = ..., linewidth: builtins.int | None = ..., profile: str | None = ..., sci_mode: builtins.bool | None = ...) -> None: 'Choose how tensors print. A profile is "default", "short" or "full".'
