@@ -168,3 +168,6 @@ class OperationTracer(AdmittingTracer):
 
     def note_obstacle(self, reason: str) -> None:
         raise RunsEagerly(reason)
+
+    def note_warning(self) -> None:
+        raise RunsEagerly("it gives a warning")

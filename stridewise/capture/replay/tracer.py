@@ -162,6 +162,9 @@ class Tracer:
     def note_obstacle(self, reason: str) -> None:
         pass
 
+    def note_warning(self) -> None:
+        pass
+
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         return tensor._read(reason)
 

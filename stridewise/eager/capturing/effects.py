@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -84,6 +85,13 @@ def guarded(query: Callable[..., T], *args: Any) -> T:
     if (watcher := local.state.watcher) is not None:
         watcher.note_query(query, args, answer)
     return answer
+
+
+def warn(message: str, stacklevel: int) -> None:
+    """As `warnings.warn`, for an operator that eager mode may otherwise run as one kernel."""
+    if (recorder := local.state.recorder) is not None:
+        recorder.note_warning()
+    warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def note_gradient(tensor: Tensor, access: Access) -> None:

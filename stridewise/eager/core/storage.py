@@ -43,6 +43,9 @@ class Recorder(Pending, Protocol):
     def note_obstacle(self, reason: str) -> None:
         """Something is done that the recorded operations alone would not repeat."""
 
+    def note_warning(self) -> None:
+        """An operator is about to give one."""
+
     def look_at(self, tensor: Tensor, reason: str) -> Array:
         """A tensor's values, for Python to make numbers of."""
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-
+from stridewise.eager.capturing import effects
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced, operator
 from stridewise.eager.core.layout import wrap_dim
@@ -243,7 +242,7 @@ def _softmax_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> 
     if dim is not None:
         return dim
     message = f"Implicit dimension choice for {name} is deprecated; pass dim= as an argument"
-    warnings.warn(message, stacklevel=stacklevel + 1)
+    effects.warn(message, stacklevel=stacklevel + 1)
     return 0 if input.ndim in (0, 1, 3) else 1
 
 
@@ -274,7 +273,7 @@ def gumbel_softmax(
 ) -> Tensor:
     """A differentiable sample of a category. With `hard` it is one-hot, with the soft gradient."""
     if eps != 1e-10:
-        warnings.warn("`eps` is deprecated and has no effect", stacklevel=3)
+        effects.warn("`eps` is deprecated and has no effect", stacklevel=3)
 
     def formula(x: Tensor) -> Tensor:
         uniform = unit_uniform(x._spec, None).clamp(min=dtypes.finfo(x.dtype).tiny)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from types import FunctionType
 from typing import Any, TypeVar
 
+from stridewise.eager.capturing import effects
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.layout import integers
@@ -102,7 +102,7 @@ def reduction_of(
         averaged = "mean" if size_average is None or size_average else "sum"
         reduction = averaged if reduce is None or reduce else "none"
         message = f"size_average and reduce are deprecated; use reduction='{reduction}' instead"
-        warnings.warn(message, stacklevel=4)
+        effects.warn(message, stacklevel=4)
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{reduction} is not a valid value for reduction")
     return reduction

@@ -422,3 +422,15 @@ def test_the_switch_takes_a_bool(launches):
     assert not launches
     with pytest.raises(TypeError, match="expects a bool"):
         torch.use_generated_kernels("numpy")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.mse_loss(x, x[0]), lambda x: x.view(-1, 1).var(1), F.softmax],
+    ids=["broadcast target", "no degree of freedom", "implicit dimension"],
+)
+def test_a_large_composite_warns_once_on_every_call(function):
+    for _ in range(3):
+        with pytest.warns(UserWarning) as given:
+            function(normal())
+        assert [each.filename for each in given] == [__file__]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
 
+from stridewise.eager.capturing import effects
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.dtypes import Kind
@@ -36,7 +36,7 @@ def _variance_and_mean(
     x, dims = upcast(input), reduced_dims(input, dim)
     freedom = count_along(x.shape, dims) - correction
     if freedom <= 0:
-        warnings.warn(f"{name}(): degrees of freedom is <= 0", stacklevel=4)
+        effects.warn(f"{name}(): degrees of freedom is <= 0", stacklevel=4)
     # Two passes: the mean of the squares would cancel where the spread is small beside the mean.
     mean = x.mean(dims, keepdim=True)
     return squared_magnitude(x - mean).sum(dims, keepdim) / max(freedom, 0), mean

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
 
+from stridewise.eager.capturing import effects
 from stridewise.eager.core.declare import namespaced
 from stridewise.eager.core.spec import common_dtype
 from stridewise.eager.hints import Callable, Tensor
@@ -37,7 +37,7 @@ def _regression(
             f"Using a target size ({list(target.shape)}) that is different to the input size "
             f"({list(input.shape)}). They are broadcast, which is likely a mistake."
         )
-        warnings.warn(message, stacklevel=4)
+        effects.warn(message, stacklevel=4)
     dtype = promoted(input, target)
     losses = loss(upcast(input, dtype) - upcast(target, dtype))  # A target may be a mask.
     if weight is None:
