@@ -13,7 +13,7 @@ from stridewise.capture.arrays.python.frames import Frame
 from stridewise.capture.arrays.tracing.context import Retry
 from stridewise.capture.arrays.tracing.exits import Exits, scalar_in
 from stridewise.capture.arrays.tracing.sources import History
-from stridewise.capture.arrays.tracing.tracer import Lessons, TooLong, Tracer
+from stridewise.capture.arrays.tracing.tracer import Lessons, TooLong, Tracer, reason_for
 from stridewise.capture.arrays.tracing.values import Memory
 from stridewise.capture.direct.script import listed
 from stridewise.capture.events import Break
@@ -41,7 +41,7 @@ class Region:
 
     def __init__(self, frame: Frame, history: History) -> None:
         self.obstacle: str | None = None  # Why NumPy has to take the rest of the call instead.
-        tracer = _traced(frame, history)
+        tracer = _with_fewest_breaks(frame, history)
         self.exits: list[tuple[int, Break | None]] = [
             (x.frame.position, y) for x, y in tracer.exits
         ]
@@ -94,7 +94,7 @@ class Region:
         for a, b in itertools.combinations(given.values(), 2):
             if a in written or b in written:  # Two that own their memory share none.
                 is_view = f"({a}.base is not None or {b}.base is not None)"
-                tests.append(f"{is_view} and {script.call(_overlap, a, b)}")
+                tests.append(f"{a} is {b} or {is_view} and {script.call(_overlap, a, b)}")
         saved = {name: script.variable() for name in written if tracer.writer.may_fail_late}
         return [
             f"if launch is None: return [{listed(written)}]",
@@ -119,6 +119,17 @@ def _do_nothing(arrays: list[Any], sizes: tuple[int, ...]) -> None:
     """A routine that has not run has failed."""
 
 
+def _with_fewest_breaks(frame: Frame, history: History) -> Tracer:
+    """What has no translation for any number may have one for this number."""
+    tracer = _traced(frame, history)
+    if tracer.lessons.needs_constants and history.may_specialize():
+        special = _traced(frame, History(dynamic=False))
+        if special.exits and not any(found for _, found in special.exits):
+            history.specializations += 1
+            return special
+    return tracer
+
+
 def _traced(frame: Frame, history: History) -> Tracer:
     lessons = Lessons()
     for attempt in itertools.count():
@@ -130,6 +141,9 @@ def _traced(frame: Frame, history: History) -> Tracer:
             if isinstance(stop, TooLong) or attempt == MOST_ATTEMPTS:
                 tracer.exits, tracer.failure = [], "it is too long to be traced"
                 break
+        except Exception as error:  # Between two instructions, so no break would help.
+            tracer.exits, tracer.failure = [], reason_for(error)
+            break
     return tracer
 
 

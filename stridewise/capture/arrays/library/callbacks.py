@@ -121,7 +121,8 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not are_arrays or any(not x.size or np.may_share_memory(x, y) for x in found for y in given):
         raise Unsupported(f"`{function.__name__}` gives something else than new arrays")
     results = [(x.shape, x.dtype, index_maps.order_of(x.shape, x.strides)) for x in found]
-    arrays = iter(call_back(function, args, kwargs, results))
+    arrays = iter(computed := call_back(function, args, kwargs, results))
+    _keep(computed[0])
 
     def result(sample: Any) -> Array:
         array = next(arrays)
@@ -130,6 +131,12 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
 
     return mapped(result, model)
+
+
+def _keep(result: Array) -> None:
+    """The call may raise, so it has to be made even if the function has no use for its result."""
+    first = elements.parts(result.viewed((), (0,) * result.ndim))[0]
+    elements.check((first == first) | (first != first))
 
 
 def _with_plain_sizes(value: Any) -> Any:

@@ -11,6 +11,8 @@ import numpy as np
 
 from stridewise.capture.arrays.library import (
     elements,
+    indexing,
+    iteration,
     numbers,
     objects,
     products,
@@ -37,6 +39,8 @@ from stridewise.capture.arrays.tracing.values import (
 )
 
 FAMILIES = objects, products, statistics  # Importing them fills the table.
+# Their results do not depend on which of two types a number has.
+_IGNORE_TYPES = (range, indexing.get_item, operator.setitem, bool, float)
 MOST_FOLDED = 1 << 22  # Bytes of a constant array.
 
 
@@ -51,17 +55,28 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         statistics.add_special_functions()
     entry = TABLE.get(id(function)) or ufuncs.entry_for(function)
     if entry is None:
-        module, name = (
-            getattr(function, "__module__", None),
-            getattr(function, "__name__", function),
-        )
-        raise Unsupported(
-            f"`{name if module in (None, 'builtins') else f'{module}.{name}'}` has no translation"
-        )
+        raise Unsupported(f"`{_name_of(function)}` has no translation")
     if entry.is_lazy:
-        return entry.rule(*args, **kwargs)
+        return _by_rule(entry, args, kwargs)
+    if function in (operator.add, operator.mul) and numbers.is_of_sequences(args):
+        return numbers.on_sequences(function, args)
     args, kwargs = sources.resolve_all((tuple(args), kwargs))
     return _translate(entry, args, kwargs)
+
+
+def _name_of(function: Any) -> str:
+    module, name = getattr(function, "__module__", None), getattr(function, "__name__", function)
+    is_qualified = module and module != "builtins" and not module.startswith(("_", "stridewise"))
+    return f"{module}.{name}" if is_qualified else str(name)
+
+
+def _by_rule(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A rule has only the parameters that it knows what to do with."""
+    try:
+        return entry.rule(*args, **kwargs)
+    except TypeError as error:
+        problem = f"`{_name_of(entry.function)}` has no translation for these arguments"
+        raise Unsupported(problem) from error
 
 
 def _translate(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -70,13 +85,11 @@ def _translate(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         return mapped(_folded, function(*args, **kwargs))
     if any(isinstance(each, Selected) for each in (*args, *kwargs.values())):
         return selections.call(function, args, kwargs)
-    if any(isinstance(each, Either) for each in args) and not _ignores_types(function):
-        return numbers.for_each_type(function, args, kwargs)
-    return entry.rule(*args, **kwargs)
-
-
-def _ignores_types(function: Any) -> bool:
-    return function in (range, operator.setitem, bool, float)
+    if function not in _IGNORE_TYPES:
+        if any(isinstance(each, Either) for each in args):
+            return numbers.for_each_type(function, args, kwargs)
+        numbers.settle_types(args, kwargs)
+    return _by_rule(entry, args, kwargs)
 
 
 def _folded(value: Any) -> Any:
@@ -146,6 +159,8 @@ def _python_function(function: Given | Made, args: Sequence[Any], kwargs: dict[s
         raise Unsupported(f"a {kind.__name__} is called")
     if code.co_flags & RESUMABLE:
         raise Unsupported("a generator is made")
+    if code.co_varnames[:1] != (".0",):  # A comprehension goes through its iterator just once.
+        iteration.forbid_iterators([*args, *kwargs.values()])
     listing = listing_of(code)
     defaults, kwdefaults, closure = (
         sources.resolve(parts.get(x)) for x in ("defaults", "kwdefaults", "closure")

@@ -230,6 +230,8 @@ def scatter(op: str, found: Lookup, value: Any, accumulate: bool) -> None:
 def _at(ufunc: np.ufunc, x: Array, key: Any, value: Any) -> None:
     elements.require_writeable(x)
     found, values = _look_up(x, key), as_array(value)
+    if type(value) is int and x.dtype.kind == "i" and ufunc in (np.add, np.subtract, np.multiply):
+        values = elements.cast(values, x.dtype)  # These wrap alike at any width.
     is_exact = (
         np.result_type(x.dtype, values.dtype) == x.dtype
         and x.dtype.kind in "iuf"

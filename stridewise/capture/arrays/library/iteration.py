@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from stridewise.capture.arrays.library.table import translates
@@ -16,6 +17,7 @@ from stridewise.capture.arrays.tracing.values import (
     Given,
     Made,
     Selected,
+    children,
     integer,
     is_made_by,
 )
@@ -123,7 +125,16 @@ def is_used_up_by_a_loop(value: Any) -> bool:
     return is_made_by(value, *_ITERATORS)
 
 
-@translates(iter, is_lazy=True)
+def forbid_iterators(values: Iterable[Any]) -> None:
+    """They are about to be given names."""
+    for value in values:
+        if is_used_up_by_a_loop(value):
+            raise Unsupported("an iterator is kept in a variable")
+        if isinstance(value, (tuple, list, dict)):
+            forbid_iterators(children(value) or ())
+
+
+@translates(operations.iterate, is_lazy=True)
 def _iter(value: Any) -> Made:
     if is_made_by(value, advanced):
         made: Made = value

@@ -29,6 +29,7 @@ from stridewise.capture.arrays.tracing.values import (
     Selected,
     integer,
     is_constant,
+    leaves,
 )
 
 SMALL_STEP = 1 << 12  # No loop lives to count that far in such steps.
@@ -56,17 +57,33 @@ def stored(value: Any) -> Array:
     return elements.copy_of(scalar, scalar.dtype, is_scalar=True)
 
 
+def is_of_sequences(operands: Sequence[Any]) -> bool:
+    """Whether an operator is that of tuples or lists, and not one of NumPy's."""
+    values = list(map(tracer().sources.resolve, operands))
+    has_numpy = any(isinstance(each, (Array, Selected, np.generic)) for each in values)
+    return not has_numpy and any(isinstance(each, (tuple, list)) for each in values)
+
+
+def on_sequences(function: Any, operands: Sequence[Any]) -> Any:
+    """Their items are not looked into, and so stay the objects that they are."""
+
+    def known(value: Any) -> Any:
+        is_sequence = isinstance(value, (tuple, list))
+        return value if is_sequence else integers.constant(integers.index_of(value))
+
+    return function(*[known(tracer().sources.resolve(each)) for each in operands])
+
+
 def _operate(name: str, *operands: Any) -> Any:
-    is_container = [isinstance(each, (tuple, list)) for each in operands]
-    if any(is_container) and not any(isinstance(x, Array) and not x.is_scalar for x in operands):
-        sizes = [
-            x if y else integers.constant(integers.index_of(x))
-            for x, y in zip(operands, is_container)
-        ]
-        return OPERATORS[name](*sizes)
+    if is_of_sequences(operands):
+        return on_sequences(OPERATORS[name], operands)
     if all(map(is_python, operands)):
         return _on_python_numbers(name, operands)
     model = modelled(OPERATORS[name], *operands)
+    if not isinstance(model, (np.ndarray, np.generic)):  # As in `1j / np.float64(0)`.
+        if type(model) is not complex:
+            raise Unsupported("an operator is not NumPy's")
+        return _on_python_numbers(name, [call(complex, each) for each in operands])
     return like(model, ufuncs.evaluate(UFUNCS[name], operands))
 
 
@@ -76,6 +93,8 @@ def _in_place(function: Any, target: Any, value: Any) -> Any:
     if isinstance(resolved, (list, dict, Given)):
         if name != "add" or not isinstance(target, list):
             raise Unsupported("an older object is changed")
+        if isinstance(sources.resolve(value), (Array, Selected)):  # Its operator goes first.
+            return call(operator.add, target, value)
         tracer().path.replace(target, grown := [*target, *call(tuple, value)])
         return grown
     if isinstance(resolved, Array) and not resolved.is_scalar:
@@ -284,6 +303,16 @@ def choose(condition: Any, a: Any, b: Any) -> Any:
     scalar = either(*[elements.held_exactly(each, scalars.dtype_for(types[-1])) for each in (a, b)])
     flags = [as_array(elements.is_of_type(each, types[-1])) for each in (a, b)]
     return scalars.number_of(types, scalar, either(*flags))
+
+
+def settle_types(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A number of two types that is in a container or a keyword is taken to have the second."""
+    for value in leaves(kwargs):
+        if isinstance(value, Either):
+            check(value.is_second)
+    for value in leaves([*args]):
+        if isinstance(value, Either) and len({*map(scalars.dtype_for, value.types)}) > 1:
+            check(value.is_second)
 
 
 def for_each_type(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

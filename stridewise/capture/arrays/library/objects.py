@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import operator
+import sys
 import types
 from typing import Any
 
 import numpy as np
 
 from stridewise.capture.arrays.library import creation, elements, indexing, selections, ufuncs
-from stridewise.capture.arrays.library.iteration import items_of
+from stridewise.capture.arrays.library.iteration import forbid_iterators, items_of
 from stridewise.capture.arrays.library.table import METHODS, miniature, translates
 from stridewise.capture.arrays.python import operations as do
 from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import Unsupported, call, tracer
+from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import (
     Abstract,
     Array,
@@ -103,6 +106,7 @@ def _own(container: Any, kind: type) -> Any:
 
 @translates(do.append_to, is_lazy=True)
 def _append(item: Any, items: Any) -> None:
+    forbid_iterators([item])
     _grow(items, [*_own(items, list), item])
 
 
@@ -156,10 +160,19 @@ def _set_item(value: Any, container: Any, key: Any) -> None:
 
 
 @translates(do.is_in, is_lazy=True)
-def _is_in(item: Any, container: Any) -> bool:
-    container = _resolve(container)
+def _is_in(item: Any, container: Any) -> Any:
+    item, container = _resolve(item), _resolve(container)
     if isinstance(container, dict):
         return _known(item) in container
+    if (
+        isinstance(item, Abstract)
+        and types_of(item)
+        and type(container) in (tuple, list, frozenset)
+    ):
+        numbers = _known([*container])
+        if all(type(each) is int for each in numbers):
+            matches = [call(bool, call(operator.eq, item, each)) for each in numbers]
+            return functools.reduce(functools.partial(call, operator.or_), matches, False)
     return do.is_in(_known(item), _known(container))
 
 
@@ -217,6 +230,7 @@ def _read_cell(cell: Any, name: Any) -> Any:
 
 @translates(do.write_cell, is_lazy=True)
 def _write_cell(value: Any, cell: Any) -> None:
+    forbid_iterators([value])
     tracer().path.cells[_own(cell, Cell)] = value
 
 
@@ -242,6 +256,15 @@ def _invoke(*operands: Any) -> Any:
 def _invoke_unpacking(*operands: Any) -> Any:
     function, args, *kwargs = [each for each in _present(operands) if each is not do.NULL]
     return call(function, *items_of(args), **(_own(_resolve(kwargs[0]), dict) if kwargs else {}))
+
+
+@translates(do.import_module, is_lazy=True)
+def _import(level: Any, names: Any, namespace: Any, name: Any) -> Any:
+    sources, name, names = tracer().sources, _known(name), _known(names)
+    if _known(level) or name not in sys.modules:
+        raise Unsupported(f"`{name}` is imported")
+    modules = sources.given(sources.script.constant(sys.modules, id(sys.modules)), sys.modules)
+    return sources.item(modules, name if names else name.partition(".")[0])
 
 
 @translates(np.errstate)
@@ -271,10 +294,10 @@ def _set_attribute(value: Any, target: Any, name: Any) -> None:
     _grow(target, view)
 
 
-@translates(getattr, is_lazy=True)
+@translates(getattr, do.import_from, is_lazy=True)
 def _get_attribute(owner: Any, name: Any) -> Any:
     sources, name, value = tracer().sources, _known(name), _resolve(owner)
-    if isinstance(value, types.ModuleType):
+    if isinstance(value, types.ModuleType) or _is_plain_in_a_class(value, name):
         return sources.part(sources.given(sources.script.constant(value, id(value)), value), name)
     if isinstance(value, Given):
         return sources.attribute(value, name)
@@ -289,6 +312,14 @@ def _get_attribute(owner: Any, name: Any) -> Any:
     ):
         return Method(owner, name)
     raise Unsupported(f"the attribute `{name}` has no translation")
+
+
+def _is_plain_in_a_class(owner: Any, name: str) -> bool:
+    """Whether reading it runs no code, as with a constant or a static method."""
+    if type(owner) is not type:
+        return False
+    found = inspect.getattr_static(owner, name)
+    return not hasattr(type(found), "__get__") or isinstance(found, (staticmethod, classmethod))
 
 
 def _of_an_array(value: Any, name: str) -> Any:

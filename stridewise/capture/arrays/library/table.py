@@ -15,6 +15,7 @@ import numpy as np
 
 from stridewise.capture.arrays.library import elements
 from stridewise.capture.arrays.tracing.context import Unsupported
+from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, Either, Integer, Number, Recipe, mapped
 from stridewise.ir import index_maps, symbolic
 
@@ -35,7 +36,12 @@ METHODS: dict[str, Callable[..., Any]] = {}  # Of arrays, as functions.
 def _function_for(target: Any) -> Any:
     if not isinstance(target, str):
         return target
-    return METHODS.setdefault(target, lambda x, *args, **kw: getattr(x, target)(*args, **kw))
+
+    def method(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, target)(*args, **kwargs)
+
+    method.__name__ = target
+    return METHODS.setdefault(target, method)
 
 
 def _register(targets: Sequence[Any], wrapper: Any, **properties: bool) -> Callable[[F], F]:
@@ -90,14 +96,7 @@ def remembered(result: Array, recipe: Recipe) -> Array:
 def miniature(value: Any) -> Any:
     """With the same type, dtype and order of strides, and sizes of 1 or 2."""
     if isinstance(value, (Integer, Number, Either)):
-        kind = (
-            int
-            if isinstance(value, Integer)
-            else value.type
-            if isinstance(value, Number)
-            else value.types[1]
-        )
-        return kind(3)
+        return (types_of(value) or ())[-1](3)
     if not isinstance(value, Array):
         return value
     if value.is_scalar:

@@ -126,7 +126,8 @@ def _squeeze(x: Array, axis: Any = None) -> Array:
     dims = axes_of(axis, x.ndim)
     for size in [x.shape[dim] for dim in dims if x.shape[dim] != 1]:
         integers.require(size - 2 if axis is None else -1, "a size is not 1")
-    return reshaped(x, tuple([n for dim, n in enumerate(x.shape) if n != 1 or dim not in dims]))
+    shape = tuple([n for dim, n in enumerate(x.shape) if n != 1 or dim not in dims])
+    return x if shape == x.shape else reshaped(x, shape)
 
 
 @views(np.atleast_1d)

@@ -80,7 +80,7 @@ _FIXED: dict[str, list[Instruction]] = {
     "UNARY_INVERT": [apply(operator.invert, 1)],
     "UNARY_NOT": [apply(operator.not_, 1)],
     "TO_BOOL": [apply(bool, 1)],
-    "GET_ITER": [apply(iter, 1)],
+    "GET_ITER": [apply(do.iterate, 1)],
     "LIST_TO_TUPLE": [apply(tuple, 1)],
     "INTRINSIC_LIST_TO_TUPLE": [apply(tuple, 1)],
     "BINARY_SUBSCR": [apply(operator.getitem, 2)],
@@ -202,6 +202,10 @@ def _other(each: dis.Instruction, arg: int) -> list[Instruction] | None:
             return [constant(each.argrepr), apply(getattr, 2), *null]
         case "STORE_ATTR":
             return [constant(value), apply(do.set_attribute, 3), POP]
+        case "IMPORT_NAME":
+            return [Instruction("globals"), constant(value), apply(do.import_module, 4)]
+        case "IMPORT_FROM":
+            return [_copy(1), constant(value), apply(do.import_from, 2)]
         case "COPY" | "SWAP":
             return [Instruction(each.opname.lower(), size=arg)]
         case "BINARY_OP":

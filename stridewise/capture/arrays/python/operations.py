@@ -47,6 +47,11 @@ class Counting:
         return self.numbers[self.position - 1]
 
 
+def iterate(items: Iterable[Any]) -> Iterable[Any]:
+    """Unlike one from `iter`, this iterator is a loop's own: nothing else can advance it."""
+    return iter(items)
+
+
 def advanced(items: Iterable[Any], position: int) -> Iterable[Any]:
     """An iterator that has yielded so many."""
     if type(items) is range:
@@ -126,6 +131,17 @@ def write_cell(value: Any, cell: types.CellType) -> None:
 
 def unbound(name: str) -> UnboundLocalError:
     return UnboundLocalError(f"the variable {name!r} is read before it has a value")
+
+
+def import_module(level: int, names: Any, namespace: Namespace, name: str) -> Any:
+    return __import__(name, namespace.globals, None, names, level)
+
+
+def import_from(module: Any, name: str) -> Any:
+    try:
+        return getattr(module, name)
+    except AttributeError:
+        raise ImportError(f"{module.__name__!r} has no {name!r} to import") from None
 
 
 def set_item(value: Any, target: Any, key: Any) -> None:

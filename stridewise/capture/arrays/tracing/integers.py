@@ -251,6 +251,8 @@ def index_of(value: Any) -> Index:
     is_whole = isinstance(scalar, Array) and not scalar.shape and scalar.dtype.kind in "iu"
     if not (is_whole or types == (int,)) or bool in types:
         raise Unsupported("an integer is expected")
+    if scalar.dtype == np.uint64:  # The upper half must not pass for negative numbers.
+        block().fail_if(routines.is_less(_loaded(scalar), 0))
     return _loaded(scalar)
 
 

@@ -18,7 +18,7 @@ from stridewise.capture.arrays.library import elements
 from stridewise.capture.arrays.python.frames import RETURNED, Frame
 from stridewise.capture.arrays.tracing import scalars
 from stridewise.capture.arrays.tracing.blocks import Block
-from stridewise.capture.arrays.tracing.context import tracer
+from stridewise.capture.arrays.tracing.context import Unsupported, tracer
 from stridewise.capture.arrays.tracing.scalars import Types
 from stridewise.capture.arrays.tracing.sources import memory_for, whole_of
 from stridewise.capture.arrays.tracing.values import (
@@ -69,6 +69,16 @@ class Path:
         for slot, value in list(frame.variables.items()):
             if slot not in live and not isinstance(value, Given):
                 del frame.variables[slot]
+
+    def forget_cells(self, older: set[Cell], result: Any) -> None:
+        """Those of a call that has ended, unless a closure has left it."""
+        held = [[frame.variables, frame.stack] for frame in self.frames]
+        kept, waiting = set[Cell](), [*older, *leaves([held, result])]
+        while waiting:
+            if isinstance(cell := waiting.pop(), Cell) and cell not in kept:
+                kept.add(cell)
+                waiting += leaves(self.cells[cell])
+        self.cells = {cell: value for cell, value in self.cells.items() if cell in kept}
 
     def transform(self, function: Callable[[Key, Any], Any]) -> None:
         """Replace each value in the running frame and the cells. A list or a dict is one."""
@@ -145,7 +155,10 @@ class Differences:
         for key, wanted in target.items():
             if wanted is state[key]:
                 continue
-            wanted, value = map(tracer().sources.resolve, (wanted, state[key]))
+            try:
+                wanted, value = map(tracer().sources.resolve, (wanted, state[key]))
+            except Unsupported:
+                raise Mismatch from None
             if is_same(wanted, value):
                 continue
             if types := scalars.joined(scalars.types_of(wanted), scalars.types_of(value)):
@@ -168,7 +181,7 @@ class Differences:
             members = _connected([wanted, source], self.arrays)
             if any(x.givens for x in members) and any(x.is_in_loop for x in members):
                 raise Mismatch
-        if any(len(memory.givens) > 1 for memory in given):
+        if any(len(x.givens) > 1 or not x.givens[0].is_variable for x in given):
             raise Mismatch
 
     def exchange_arrays(self, block: Block) -> None:
@@ -182,6 +195,8 @@ class Differences:
                 partners = list(dict.fromkeys(wanted.partners + place.partners))
                 for each in partners:
                     each.group = partners
+                if any(x.givens for x in partners) and any(x.is_written for x in partners):
+                    block.writer.has_written = True
 
 
 def _connected(start: list[Memory], pairs: list[tuple[Memory, Memory]]) -> set[Memory]:

@@ -33,6 +33,7 @@ from stridewise.ir.symbolic import Index
 
 DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 MOST_ITEMS = 256  # Of a list or a dict that is read item by item.
+MOST_SPECIALIZATIONS = 6
 LEAST_HINT, LARGEST_INDEX = 32, 2**31
 _BY_VALUE = (bool, str, bytes, type(None), type(...))
 _BY_IDENTITY = (type, types.ModuleType, np.ufunc, np.dtype, Marker, types.CodeType)
@@ -50,6 +51,10 @@ class History:
 
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic, self._first, self._changed = dynamic, dict[Hashable, str](), set[Hashable]()
+        self.specializations = 0  # Regions that have built in numbers that are known to change.
+
+    def may_specialize(self) -> bool:
+        return self.specializations < MOST_SPECIALIZATIONS
 
     def varies(self, key: Hashable, value: Any) -> bool:
         if self._first.setdefault(key, repr(value)) != repr(value):
@@ -91,9 +96,16 @@ class Sources:
         self._derived: dict[Hashable, Index] = {}
         self._arrays: dict[int, Array] = {}
         self._givens: dict[str, Given] = {}
+        self.has_variables = False  # Whether it has left any number or size of the call open.
 
     def given(self, expression: str, value: Any) -> Given:
         return self._givens.setdefault(expression, Given(expression, value))
+
+    def variable(self, expression: str, value: Any) -> Given:
+        """One of the frame's own, or an item of its stack."""
+        given = self.given(expression, value)
+        given.is_variable = True
+        return given
 
     def name(self, given: Given) -> str:
         given.expression = self.script.look_up(given.expression)
@@ -150,6 +162,8 @@ class Sources:
         return value.resolved[0]
 
     def resolve_all(self, value: Any, depth: int = 8) -> Any:
+        """Containers are copied on the way, so the result is only good for reading."""
+
         def leaf(each: Any) -> Any:
             found = self.resolve(each)
             return found if found is each or not depth else self.resolve_all(found, depth - 1)
@@ -201,6 +215,7 @@ class Sources:
         ):
             self.script.require(self.script.equality(name, value))
             return value
+        self.has_variables |= self._is_at_start
         if kind is int and abs(value) <= LARGEST_INDEX:
             return integer(self._shared_symbol(name, value, -LARGEST_INDEX, LARGEST_INDEX))
         if kind is int:
@@ -214,6 +229,7 @@ class Sources:
     def _symbol(self, expression: str, value: int, least: int, most: int) -> Index:
         symbol = Argument(f"s{len(self.symbols)}", max(value, LEAST_HINT), least, most)
         symbol.value = value
+        self.has_variables |= self._is_at_start
         self.symbols.append(symbol)
         self.script.guards.append(f"{symbol.name} = {expression}")
         self.script.require(f"{least} <= {symbol.name} <= {most}")

@@ -44,6 +44,7 @@ class Lessons:
     breaks: dict[int, Break] = dataclasses.field(default_factory=dict)  # By their positions.
     loops: dict[tuple[Listing, int], Lesson] = dataclasses.field(default_factory=dict)
     has_huge_integers: bool = False
+    needs_constants: bool = False  # There is a break that knowing the arguments might avoid.
 
 
 class Tracer:
@@ -57,10 +58,10 @@ class Tracer:
         variables, live = {}, frame.listing.live[frame.position]
         for slot in sorted(live):
             if slot in frame.variables:
-                variables[slot] = sources.given(f"args[{slot}]", frame.variables[slot])
+                variables[slot] = sources.variable(f"args[{slot}]", frame.variables[slot])
             else:
                 sources.script.require(f"{slot} not in args")
-        stack = [sources.given(f"kwargs[{at}]", value) for at, value in enumerate(frame.stack)]
+        stack = [sources.variable(f"kwargs[{at}]", value) for at, value in enumerate(frame.stack)]
         self.first = dataclasses.replace(frame, variables=variables, stack=stack)
         self.path = Path(Block(self.writer), [self.first.copy()], {}, {})
 
@@ -84,11 +85,13 @@ class Tracer:
         if len(self.path.frames) >= DEEPEST:
             raise Unsupported("calls are nested too deeply")
         self.path.frames.append(frame)
+        older_cells = set(self.path.cells)
         returned = self._run(self.path)
         if len(returned) != 1:
             raise Unsupported(f"`{frame.listing.code.co_name}` returns values of several kinds")
         self.path = returned[0]
         result = self.path.frames.pop().stack.pop()
+        self.path.forget_cells(older_cells, result)
         self.enter(self.path)
         return result
 
@@ -149,6 +152,7 @@ class Tracer:
             self.exits.append((path, self.lessons.breaks[position]))
             return []
         if position in listing.doomed and self.writer.steps:
+            path.block.flush()
             self.writer.note_check()  # NumPy will run it all again, and raise.
             path.block.leave(self.writer.end)
             return []
@@ -184,8 +188,9 @@ class Tracer:
                     return Retry()
         if not is_outermost:
             return Unsupported(str(error))
-        reason = str(error) if isinstance(error, Unsupported) else f"tracing it raised {error!r}"
-        self.lessons.breaks[position] = Break(Reason(reason, REMEDY), listing.lines[position])
+        self.lessons.needs_constants |= self.sources.has_variables
+        reason = Reason(reason_for(error), REMEDY)
+        self.lessons.breaks[position] = Break(reason, listing.lines[position])
         return Retry()
 
     def advance(self, path: Path) -> list[Path]:
@@ -206,9 +211,11 @@ class Tracer:
             going = self._branch(path, argument, bool(count))
         elif op == "next":
             going = self._next(path)
+        elif op == "unknown":
+            raise Unsupported(f"the instruction {argument} has no translation")
         else:
-            if op == "store" and iteration.is_used_up_by_a_loop(frame.stack[-1]):
-                raise Unsupported("an iterator is kept in a variable")
+            if op == "store":
+                iteration.forbid_iterators(frame.stack[-1:])
             frame.move()
         for each in going:
             each.has_jumped_back = RETURNED < each.frame.position <= start
@@ -259,6 +266,10 @@ class Tracer:
         path.frame.stack.pop()
         path.frame.position = path.frame.instruction.argument
         return path
+
+
+def reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"tracing it raised {error!r}"
 
 
 def _turn(path: Path) -> tuple[float, ...]:

@@ -33,6 +33,7 @@ class Given:
     def __init__(self, expression: str, value: Any) -> None:
         self.expression, self.value = expression, value
         self.resolved: list[Any] = []  # What it stands for, once that has been asked.
+        self.is_variable = False  # Any other, such as a global, can be looked up again.
 
 
 class Memory:

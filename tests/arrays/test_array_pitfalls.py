@@ -1,0 +1,195 @@
+"""Programs that lean on what the tracer trusts: identities, second names, and unused results."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+
+import stridewise
+from tests.arrays.oracle import assert_agrees, assert_same, compiled, floats, ints, outcome
+
+V = floats(7)
+FIRST, SECOND = floats(7), 3 * floats(7)
+
+
+def assert_agrees_on_each(function, *calls):
+    ours = compiled(function)
+    for args in calls:
+        assert_same(outcome(ours, args), outcome(function, args))
+    return ours
+
+
+def test_one_array_may_be_given_twice_after_two_were():
+    def function(a, b):
+        a += 1
+        return a * b
+
+    assert_agrees_on_each(function, (V, 2 * V), (V, V))
+
+
+def test_a_global_keeps_its_buffer_where_paths_meet():
+    def function(c):
+        x = FIRST if c[0] > 0 else SECOND
+        return x + 2 * SECOND
+
+    assert_agrees_on_each(function, (V,), (-V,))
+
+
+def test_an_attribute_keeps_its_buffer_in_a_loop_that_swaps():
+    def function(state):
+        u, v = state.u, state.v
+        for _ in range(51):
+            v[:] = u + state.u
+            u, v = v, u
+        return state.u.copy(), state.v.copy()
+
+    def state():
+        return types.SimpleNamespace(u=V / 1e9, v=V.copy())
+
+    assert_same(compiled(function)(state()), function(state()))
+
+
+def test_writes_are_undone_before_numpy_raises():
+    def swaps(a, at):
+        b = np.zeros(7)
+        for _ in range(51):
+            b[:] = a + 1
+            a, b = b, a
+        return a[at[0]]
+
+    def raises(a):
+        if a[1] > 0:
+            a[0] += 1
+            raise ValueError
+        return a
+
+    assert_agrees_on_each(swaps, (V, np.array([1])), (V, np.array([9])))
+    assert_agrees_on_each(raises, (V,), (-V,))
+
+
+def test_a_call_raises_though_its_result_is_unused():
+    def is_positive_definite(a):
+        try:
+            np.linalg.cholesky(a)
+        except np.linalg.LinAlgError:
+            return False
+        return True
+
+    assert_agrees_on_each(is_positive_definite, (np.eye(3),), (-np.eye(3),))
+
+
+@pytest.mark.parametrize("odd", [np.zeros(0), np.array(["a"])])
+def test_paths_meet_with_an_array_that_has_no_code(odd):
+    def function(c, a, b):
+        chosen = a if c[0] > 0 else b
+        return chosen, c + 1
+
+    assert_agrees_on_each(function, (V, odd, V), (-V, odd, V))
+
+
+def test_a_number_of_two_types_decides_a_dtype():
+    assert_agrees_on_each(lambda a: np.array([max(0, a[0])]), (V,), (-V,))
+    assert_agrees_on_each(lambda a: np.full(2, fill_value=max(0, a[0])), (V,), (-V,))
+
+
+def adds_an_array_to_a_list(a):
+    items = [1.0] * 7
+    items += a
+    return items
+
+
+def repeats_a_row(a):
+    row = [a]
+    rows = [row] * 2
+    rows[0][0] = 1
+    return row, rows
+
+
+def sums_twice(pairs):
+    total = 0
+    for _ in range(2):
+        for x, y in pairs:
+            total += x * y
+    return total
+
+
+def resumes_an_iterator(a):
+    numbers = iter(range(7))
+    for i in numbers:
+        if i == 2:
+            break
+    return a[next(numbers)]
+
+
+def reshapes_its_argument(a):
+    a.squeeze().shape = (7, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        adds_an_array_to_a_list,
+        repeats_a_row,
+        resumes_an_iterator,
+        reshapes_its_argument,
+        lambda a: sums_twice(zip(a, a)),
+        lambda a: 1j / (a[0] * 0),
+        lambda a: a[(a[:1] * 0).astype(np.uint64)[0] - np.uint64(1)],
+    ],
+)
+def test_python_behaves_as_it_does(function):
+    assert_agrees(function, V, whole=False)
+
+
+def test_a_list_within_an_older_list_stays_itself():
+    assert_agrees(lambda a, rows: (rows * 1)[0].append(a), V, [[1], [2]], whole=False)
+
+
+class Constants:
+    SCALE = 3
+
+
+def imports(a):
+    import math
+
+    from numpy import sin
+
+    return sin(a) * math.pi * Constants.SCALE
+
+
+def follows_links(a):
+    links, at = (a * 9).astype(int) % 7, 0
+    for _ in range(50):
+        at = links[at]
+    return at
+
+
+def calls_a_closure(a):
+    def second(k):
+        return [a[k] * x for x in (1, 2)][1]
+
+    total = 0
+    for i in range(70):
+        if i not in (3, 5):
+            total += second(i % 7)
+    return total
+
+
+@pytest.mark.parametrize("function", [imports, follows_links, calls_a_closure])
+def test_there_is_no_break(function):
+    assert_agrees(function, V)
+
+
+def test_a_number_is_built_in_again_if_that_avoids_a_break():
+    ours = assert_agrees_on_each(lambda n: np.ones(2**n) * math.pi, (2,), (3,), (4,))
+    assert stridewise.stats(ours).direct_calls == 3
+
+
+def test_counts_go_into_a_narrow_array():
+    def function(n):
+        counts = np.zeros(9, np.int32)
+        np.add.at(counts, n, 1)
+        return counts
+
+    assert_agrees(function, ints(7))
