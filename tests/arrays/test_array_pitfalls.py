@@ -126,6 +126,7 @@ def reshapes_its_argument(a):
     a.squeeze().shape = (7, 1)
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape")
 @pytest.mark.parametrize(
     "function",
     [
@@ -179,6 +180,31 @@ def calls_a_closure(a):
 @pytest.mark.parametrize("function", [imports, follows_links, calls_a_closure])
 def test_there_is_no_break(function):
     assert_agrees(function, V)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: (sum(a), max(a), min(a), any(a > 2), all(a > -2), sum(a.reshape(-1, 3))),
+        lambda a: sum(a[i] * a[j] for i in range(300) for j in range(i) if a[j] > 0),
+        lambda a: (max(abs(x) for x in a), min(i * i - 9 * i for i in range(len(a)))),
+        lambda a: (any(a[i] > 0 for i in range(999)), all(a[i] > 0 for i in range(999))),
+        lambda a: (tuple(n + 1 for n in a.shape), list(2 * a[i] for i in range(3))),  # noqa: C400
+        lambda a: (round(a[0], 2), math.log(2 + a[1], 3), math.hypot(*a[:3]), np.size(a, 0)),
+    ],
+)
+def test_builtins_take_arrays_and_generators(function):
+    assert_agrees(function, floats(300))
+
+
+def test_a_generator_runs_when_it_is_read():
+    def function(a):
+        later = (2 * a[i] for i in range(3))
+        a += 1
+        return sum(later), sum(later), sorted(x for x in a), max(x for x in a if x > 9)
+
+    assert_agrees(function, V, whole=False)
+    assert_agrees(function, 99 * V, whole=False)
 
 
 def test_a_number_is_built_in_again_if_that_avoids_a_break():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -36,15 +37,20 @@ def _named_by(function: Any, depth: int = DEEPEST) -> Iterator[Any]:
     found += [sys.modules[x] for x in names & {"stridewise", "torch", "numpy"} if x in sys.modules]
     cells = function.__closure__ or () if codes else ()
     found += [x for each in cells for x in _contents(each)]
+    package = package_of(function)
     for value in found:
-        is_compiled = type(value).__name__ == "CompiledFunction"
+        is_compiled = _chooser_of(value) is not None
         if not is_compiled:
             yield value
-        is_users = isinstance(value, types.FunctionType) and package_of(value) == package_of(
-            function
-        )
+        is_users = isinstance(value, types.FunctionType) and package_of(value) == package
         if depth and (is_compiled or is_users):
             yield from _named_by(value, depth - 1)
+
+
+def _chooser_of(value: Any) -> Chooser | None:
+    """None for anything but a compiled function."""
+    found = inspect.getattr_static(value, "_arrays", None)
+    return found if isinstance(found, Chooser) else None
 
 
 def _contents(cell: types.CellType) -> list[Any]:
@@ -133,6 +139,5 @@ def numpy_code(callee: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...
     """If a call is one of NumPy code, its plain function and its positional arguments."""
     if isinstance(callee, types.MethodType):
         return numpy_code(callee.__func__, (callee.__self__, *args), kwargs)
-    is_compiled = type(callee).__name__ == "CompiledFunction"
-    chooser = callee._arrays if is_compiled else Chooser(callee, TraceCache(""), False, None)
+    chooser = _chooser_of(callee) or Chooser(callee, TraceCache(""), False, None)
     return (chooser._function, (*chooser._own, *args)) if chooser.takes(args, kwargs) else None

@@ -14,7 +14,7 @@ from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import NeedsConstant, Unsupported, call
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.sources import DTYPES, real_dtype
-from stridewise.capture.arrays.tracing.values import Array, Integer, integer, is_constant
+from stridewise.capture.arrays.tracing.values import Array, Integer, integer
 from stridewise.ir import index_maps
 from stridewise.ir.index_maps import Shape
 
@@ -70,13 +70,13 @@ def _as_type(x: Array, dtype: Any, *, copy: bool = True) -> Any:
 
 
 @translates(np.array, is_pure=True)
-def _array(value: Any, dtype: Any = None, *, order: str = "K") -> Any:
+def _array(value: Any, dtype: Any = None, *, copy: Any = True, order: str = "K") -> Any:
+    if copy is not True:
+        raise Unsupported("`array` may make no copy")
     model = modelled(np.array, value, dtype, order=order)
     if type(value) in (tuple, list):
-        value = call(
-            np.stack,
-            [elements.reshaped(x := as_array(each, model.dtype), x.shape) for each in value],
-        )
+        rows = [as_array(each, model.dtype) for each in value]
+        value = call(np.stack, [elements.reshaped(row, row.shape) for row in rows])
     return like(model, as_array(value, model.dtype))
 
 
@@ -98,12 +98,8 @@ def _contiguous(x: Array, dtype: Any = None) -> Array:
 
 def _scalar_type(kind: type, value: Any = 0) -> Any:
     if types_of(value):
-        return like(
-            modelled(kind, value),
-            elements.in_range(value, np.dtype(kind))
-            if isinstance(value, Array)
-            else as_array(value, kind),
-        )
+        convert = elements.in_range if isinstance(value, Array) else as_array
+        return like(modelled(kind, value), convert(value, np.dtype(kind)))
     return _as_array(value, kind) if as_array(value).shape else like(kind(0), value)
 
 
@@ -112,11 +108,8 @@ for _dtype in DTYPES:
 
 
 def _counted(start: Any, stop: Any, step: Any) -> Array:
-    start, stop, step = (
-        integers.index_of(start),
-        integers.index_of(stop),
-        integers.constant(integers.index_of(step)),
-    )
+    start, stop, step = map(integers.index_of, (start, stop, step))
+    step = integers.constant(step)
     span = integers.larger((stop - start) * (step // abs(step)), 0)
     shape = shape_from(integer(integers.divided(span + abs(step) - 1, abs(step))[0]))
     return elements.iota(shape, start + step * index_maps.coordinates(shape)[0])
@@ -126,11 +119,8 @@ def _counted(start: Any, stop: Any, step: Any) -> Array:
 def _arange(*ends: Any, dtype: Any = None) -> Any:
     is_whole = all(type(each) in (int, Integer) for each in ends)
     if not (is_whole and np.dtype(dtype or int).itemsize == 8):
-        return call(
-            _constant_range,
-            *[integers.constant(x.index) if type(x) is Integer else x for x in ends],
-            dtype=dtype,
-        )
+        known = [integers.constant(x.index) if type(x) is Integer else x for x in ends]
+        return call(_constant_range, *known, dtype=dtype)
     start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[: max(len(ends), 3)]
     return like(np.empty(2, dtype or int), _counted(start, stop, step))
 
@@ -158,15 +148,13 @@ def _linspace(
     return like(np.empty(2, dtype or wide.dtype), elements.select(at == last, stop, points))
 
 
-def _band(
-    function: Any, compare: Any, N: Any, M: Any = None, k: Any = 0, dtype: Any = float
-) -> Any:
+def _band(compare: Any, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
     shape = shape_from((N, N if M is None else M))
     return like(np.empty((2, 2), dtype), compare(positions(shape, 1) - positions(shape, 0), k))
 
 
-translates(np.eye)(functools.partial(_band, np.eye, np.equal))
-translates(np.tri)(functools.partial(_band, np.tri, np.less_equal))
+translates(np.eye)(functools.partial(_band, np.equal))
+translates(np.tri)(functools.partial(_band, np.less_equal))
 translates(np.identity)(lambda n, dtype=float: call(np.eye, n, dtype=dtype))
 
 
@@ -222,8 +210,7 @@ def grid(key: Any) -> Any:
 def _grid(key: Any) -> Any:
     slices = key if type(key) is tuple else (key,)
     ends = [
-        (x.start or 0 if is_constant(x.start) else x.start, x.stop, 1 if x.step is None else x.step)
-        for x in slices
+        (0 if x.start is None else x.start, x.stop, 1 if x.step is None else x.step) for x in slices
     ]
     if not all(type(each) in (int, Integer) for three in ends for each in three):
         return call(_constant_grid, key)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import operator
-import types
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise.capture.arrays.library import (
+    calls,
     elements,
     indexing,
-    iteration,
     numbers,
     objects,
     products,
@@ -22,8 +21,6 @@ from stridewise.capture.arrays.library import (
 )
 from stridewise.capture.arrays.library.table import METHODS, TABLE, Entry, like
 from stridewise.capture.arrays.python import operations
-from stridewise.capture.arrays.python.frames import Frame
-from stridewise.capture.arrays.python.listing import RESUMABLE, listing_of
 from stridewise.capture.arrays.tracing.context import Unsupported, tracer
 from stridewise.capture.arrays.tracing.sources import DTYPES
 from stridewise.capture.arrays.tracing.values import (
@@ -41,6 +38,7 @@ from stridewise.capture.arrays.tracing.values import (
 FAMILIES = objects, products, statistics  # Importing them fills the table.
 # Their results do not depend on which of two types a number has.
 _IGNORE_TYPES = (range, indexing.get_item, operator.setitem, bool, float)
+_OF_LISTS = {"append": operations.append_to, "extend": operations.extend}
 MOST_FOLDED = 1 << 22  # Bytes of a constant array.
 
 
@@ -50,7 +48,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Method):
         return _method(function, args, kwargs)
     if isinstance(function, (Given, Made)):
-        return _python_function(function, args, kwargs)
+        return calls.follow(function, args, kwargs)
     if id(function) not in TABLE:
         statistics.add_special_functions()
     entry = TABLE.get(id(function)) or ufuncs.entry_for(function)
@@ -58,6 +56,8 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise Unsupported(f"`{_name_of(function)}` has no translation")
     if entry.is_lazy:
         return _by_rule(entry, args, kwargs)
+    if function in (max, min) and len(args) == 1 and not kwargs:
+        return calls.extreme_item(function, args[0])
     if function in (operator.add, operator.mul) and numbers.is_of_sequences(args):
         return numbers.on_sequences(function, args)
     args, kwargs = sources.resolve_all((tuple(args), kwargs))
@@ -101,70 +101,24 @@ def _folded(value: Any) -> Any:
 
 
 def _method(method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    owner, name = tracer().sources.resolve(method.owner), method.name
+    sources = tracer().sources
+    owner, name = sources.resolve(method.owner), method.name
     if isinstance(owner, (Array, Selected, Either, np.generic)) and name in METHODS:
         return call(METHODS[name], [owner, *args], kwargs)
-    if isinstance(owner, np.ufunc):
-        args, kwargs = tracer().sources.resolve_all((tuple(args), kwargs))
+    if isinstance(owner, np.ufunc) and name in ufuncs.METHODS:
+        args, kwargs = sources.resolve_all((tuple(args), kwargs))
+        if name != "at":  # Its result has the dtype of its target.
+            numbers.settle_types(args, kwargs)
         return ufuncs.METHODS[name](owner, *args, **kwargs)
-    if isinstance(method.owner, list) and name in ("append", "extend"):
-        return call(
-            operations.append_to if name == "append" else operations.extend, [*args, owner], kwargs
-        )
-    if isinstance(owner, dict) and name in ("get", "items", "values", "keys") and not kwargs:
-        keys = [tracer().sources.resolve(each) for each in args[:1]]
-        if is_constant(keys):
-            return (
-                owner.get(*keys, *args[1:])
-                if name == "get"
-                else Made(operations.view_of, (method.owner, name))
-            )
+    if isinstance(method.owner, list) and name in _OF_LISTS:
+        return call(_OF_LISTS[name], [*args, owner], kwargs)
+    if isinstance(owner, dict) and name in ("items", "values", "keys") and not (args or kwargs):
+        return Made(operations.view_of, (method.owner, name))
+    if isinstance(owner, dict) and name == "get" and is_constant(key := sources.resolve(args[0])):
+        return owner.get(key, *args[1:], **kwargs)
     if is_made_by(owner, operations.quietly):
         return None
     if name == "conjugate" and not args:
-        return (
-            owner
-            if elements.as_array(owner).dtype.kind != "c"
-            else call(complex, [call(np.conj, [owner], {})], {})
-        )
+        is_complex = elements.as_array(owner).dtype.kind == "c"
+        return call(complex, [call(np.conj, [owner], {})], {}) if is_complex else owner
     raise Unsupported(f"the method `{name}` has no translation")
-
-
-def _python_function(function: Given | Made, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    sources = tracer().sources
-    if isinstance(function, Made):
-        if function.maker is not operations.make_function:
-            raise Unsupported("something is called that is no function")
-        *values, code, namespace, names = function.args
-        parts, globals = (
-            dict(zip(sources.resolve_all(names), values)),
-            sources.resolve(namespace).globals,
-        )
-        code, builtins = sources.resolve(code), tracer().path.frame.builtins
-    elif (kind := sources.guard_type(function)) is types.MethodType:
-        return call(
-            sources.part(function, "__func__"), [sources.part(function, "__self__"), *args], kwargs
-        )
-    elif kind.__name__ == "CompiledFunction":
-        return call(sources.part(function, "_uncompiled"), args, kwargs)
-    elif kind is types.FunctionType:
-        code, globals = (
-            sources.pinned(sources.part(function, x)) for x in ("__code__", "__globals__")
-        )
-        parts = {
-            x: sources.part(function, f"__{x}__") for x in ("defaults", "kwdefaults", "closure")
-        }
-        builtins = function.value.__builtins__
-    else:
-        raise Unsupported(f"a {kind.__name__} is called")
-    if code.co_flags & RESUMABLE:
-        raise Unsupported("a generator is made")
-    if code.co_varnames[:1] != (".0",):  # A comprehension goes through its iterator just once.
-        iteration.forbid_iterators([*args, *kwargs.values()])
-    listing = listing_of(code)
-    defaults, kwdefaults, closure = (
-        sources.resolve(parts.get(x)) for x in ("defaults", "kwdefaults", "closure")
-    )
-    variables = listing.binder(defaults, kwdefaults)(*args, **kwargs)
-    variables.update(enumerate(closure or (), listing.first_free))
-    return tracer().inline(Frame(listing, globals, builtins, variables))

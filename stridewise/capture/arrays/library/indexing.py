@@ -58,16 +58,12 @@ def _sliced(key: slice, size: Index) -> tuple[Index, int, Index]:
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def end(given: Any, default: Index) -> Index:
-        return (
-            default
-            if given is None
-            else smaller(larger(from_the_start(index_of(given), size), low), high)
-        )
+        if given is None:
+            return default
+        return smaller(larger(from_the_start(index_of(given), size), low), high)
 
-    start, stop = (
-        end(key.start, low if step > 0 else high),
-        end(key.stop, high if step > 0 else low),
-    )
+    start = end(key.start, low if step > 0 else high)
+    stop = end(key.stop, high if step > 0 else low)
     span = larger((stop - start) * (step // abs(step)), 0)
     length = integers.divided(span + abs(step) - 1, abs(step))[0]
     return start, step, size if length == size else integers.size_of(length, size)
@@ -148,11 +144,8 @@ def _mask_in(key: Any) -> Array | None:
         each is Ellipsis or (type(each) is slice and all(x is None for x in leaves(each)))
         for each in rest
     )
-    return (
-        first
-        if _is_array(first) and first.dtype == bool and first.shape and is_whole and len(rest) < 2
-        else None
-    )
+    is_mask = _is_array(first) and first.dtype == bool and first.shape
+    return first if is_mask and is_whole and len(rest) < 2 else None
 
 
 def get_item(x: Any, key: Any) -> Any:
@@ -173,11 +166,8 @@ translates(get_item)(get_item)
 
 def _small_key(key: Any) -> Any:
     if isinstance(key, slice):
-        return slice(
-            None,
-            None,
-            -1 if key.step is not None and integers.constant(index_of(key.step)) < 0 else 1,
-        )
+        is_reversed = key.step is not None and integers.constant(index_of(key.step)) < 0
+        return slice(None, None, -1 if is_reversed else 1)
     if key is None or key is Ellipsis:
         return key
     return np.zeros_like(miniature(as_array(key))) if not types_of(key) else 0
@@ -195,9 +185,8 @@ def _gathered(found: Lookup) -> Array:
 @translates(operator.setitem)
 def _set_item(x: Array, key: Any, value: Any) -> None:
     elements.require_writeable(x)
-    if (mask := _mask_in(key)) is not None and mask.ndim + (
-        type(key) is tuple and len(key) - 1
-    ) <= x.ndim:
+    others = len(key) - 1 if type(key) is tuple else 0
+    if (mask := _mask_in(key)) is not None and mask.ndim + others <= x.ndim:
         if types_of(value) is None and as_array(value).ndim > x.ndim - mask.ndim:
             raise Unsupported(selections.NEEDS_THE_SIZE)
         selections.assign_where(x, mask, value)
@@ -212,10 +201,8 @@ def scatter(op: str, found: Lookup, value: Any, accumulate: bool) -> None:
     if isinstance(value, Array) and value.memory is view.memory:
         raise Unsupported("an array is scattered into itself")  # NumPy may see its own writes.
     values = elements.value_for(view, value, tuple([found.shape[dim] for dim in dims]))
-    nodes, indices = (
-        elements.planes(elements.transposed(values, np.argsort(dims).tolist())),
-        found.nodes,
-    )
+    nodes = elements.planes(elements.transposed(values, np.argsort(dims).tolist()))
+    indices = found.nodes
     for part, node in zip(elements.parts(view), nodes):
         block().write(
             view.memory,

@@ -24,7 +24,7 @@ from stridewise.capture.arrays.tracing.values import (
 from stridewise.ir.symbolic import Index
 
 MOST_ITEMS = 256  # That are taken one by one.
-_ITERATORS = (advanced, enumerate, zip, reversed)
+_ITERATORS = (advanced, enumerate, zip, reversed, operations.start_generator)
 
 
 def _sequence(value: Any) -> Any:
@@ -176,13 +176,21 @@ def _reversed(sequence: Any) -> Made:
 
 @translates(len, is_lazy=True)
 def _len(value: Any) -> Any:
-    if is_used_up_by_a_loop(value) or isinstance(value, Selected):
+    if is_used_up_by_a_loop(value):
+        raise Unsupported("an iterator has no length")
+    if isinstance(value, Selected):
         return call(getattr, value, "size")
     return integer(integers.larger(length(value), 0))
 
 
+def generated(generator: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(generator)
+
+
 @translates(tuple, is_lazy=True)
 def items_of(value: Any = ()) -> tuple[Any, ...]:
+    if is_made_by(value, operations.start_generator):
+        return tuple(call(generated, value))
     if (count := integers.constant(length(value))) > MOST_ITEMS:
         raise NeedsConstant("too many items are taken one by one")
     return tuple([item(value, at) for at in range(count)])
@@ -198,10 +206,3 @@ def _unpack(value: Any, *counts: Any) -> list[Any]:
     counts = tracer().sources.resolve_all(counts)
     unpack: Any = operations.unpack if len(counts) == 1 else operations.unpack_with_rest
     return list(unpack(items_of(value), *counts))
-
-
-@translates(sum, is_lazy=True)
-def _sum(items: Any, start: Any = 0) -> Any:
-    for each in items_of(items):
-        start = call(operator.add, start, each)
-    return start

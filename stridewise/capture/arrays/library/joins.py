@@ -90,29 +90,26 @@ def _roll(model: Any, a: Any, shift: Any, axis: Any = None) -> Array:
     if axis is None:
         return reshaped(_roll(model, elements.flat(x), shift, 0), x.shape)
     shifts, axes = ([*each] if type(each) in (tuple, list) else [each] for each in (shift, axis))
-    for by, dim in zip(
-        shifts * (len(axes) if len(shifts) == 1 else 1),
-        axes * (len(shifts) if len(axes) == 1 else 1),
-    ):
-        by, dim = integers.index_of(by), axis_of(dim, x.ndim)
-        size = x.shape[dim]
-        by = (
-            by % size
-            if isinstance(by, int) and isinstance(size, int)
-            else integers.from_the_start(by, size)
-        )
-        for bound in (by, size - by):
-            integers.require(bound, "a shift is longer than its array")
-        parts = [(start, n) for start, n in ((size - by, by), (0, size - by)) if n != 0]
-        rolled = filled(x.shape, None, x.dtype)
-        for start, length in parts:
-            named, place = (
-                integers.size_of(length, size),
-                by if start == 0 and len(parts) > 1 else 0,
-            )
-            elements.assign(part_of(rolled, dim, place, named), part_of(x, dim, start, named))
-        x = rolled
+    count = max(len(shifts), len(axes))  # One of them may be repeated.
+    for by, dim in zip((shifts * count)[:count], axes * count):
+        x = _rolled(x, integers.index_of(by), axis_of(dim, x.ndim))
     return x
+
+
+def _rolled(x: Array, by: Index, dim: int) -> Array:
+    size = x.shape[dim]
+    if isinstance(by, int) and isinstance(size, int):
+        by %= size
+    else:
+        by = integers.from_the_start(by, size)
+    for bound in (by, size - by):
+        integers.require(bound, "a shift is longer than its array")
+    rolled = filled(x.shape, None, x.dtype)
+    for source, target, length in ((size - by, 0, by), (0, by, size - by)):
+        if length != 0:
+            named = integers.size_of(length, size)
+            elements.assign(part_of(rolled, dim, target, named), part_of(x, dim, source, named))
+    return rolled
 
 
 def _repeated(x: Array, counts: Sequence[Index], is_tiled: bool) -> Array:
@@ -149,10 +146,8 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) -
     if not is_plain or isinstance(value, (tuple, list)) or (options and mode != "constant"):
         return callbacks.called(np.pad, array, pad_width, mode, **options)
     widths = np.broadcast_to(np.array(pad_width), (array.ndim, 2)).tolist()
-    model, x = (
-        np.pad(np.ones([2] * array.ndim, order="F" if _is_fortran(array) else "C"), pad_width),
-        array,
-    )
+    model = np.pad(np.ones([2] * array.ndim, order="F" if _is_fortran(array) else "C"), pad_width)
+    x = array
     for dim, (before, after) in enumerate(widths):
         size = x.shape[dim]
         integers.require(

@@ -98,7 +98,8 @@ def _in_place(function: Any, target: Any, value: Any) -> Any:
         tracer().path.replace(target, grown := [*target, *call(tuple, value)])
         return grown
     if isinstance(resolved, Array) and not resolved.is_scalar:
-        return call(_on_array, function, resolved, value) and target
+        call(_on_array, function, resolved, value)
+        return target
     result = call(OPERATORS[name], resolved, value)
     if isinstance(resolved, Selected):
         if not np.can_cast(result.values.dtype, resolved.values.dtype, "same_kind"):
@@ -108,13 +109,10 @@ def _in_place(function: Any, target: Any, value: Any) -> Any:
     return result
 
 
-def _on_array(function: Any, target: Array, value: Any) -> bool:
+def _on_array(function: Any, target: Array, value: Any) -> None:
     modelled(function, target, value)
-    elements.assign(
-        target,
-        elements.cast(ufuncs.evaluate(UFUNCS[IN_PLACE[function]], [target, value]), target.dtype),
-    )
-    return True
+    result = ufuncs.evaluate(UFUNCS[IN_PLACE[function]], [target, value])
+    elements.assign(target, elements.cast(result, target.dtype))
 
 
 translates(_on_array)(_on_array)
@@ -160,24 +158,21 @@ def _check_magnitude(name: str, operands: Sequence[Any], arrays: Sequence[Array]
 
 def _on_polynomials(name: str, a: Any, b: Any = None) -> Any:
     """None if the answer is no polynomial, or cannot be known now."""
-    if name in ("add", "sub", "mul", "neg", "pos") or (name == "pow" and b in (0, 1, 2, 3)):
-        result = (
-            math.prod([a] * b)
-            if name == "pow"
-            else a
-            if name == "pos"
-            else OPERATORS[name](*[a, b][: 1 + (b is not None)])
-        )
+    if name in ("neg", "pos"):
+        name, b = "mul", -1 if name == "neg" else 1
+    if name in ("add", "sub", "mul") or (name == "pow" and b in (0, 1, 2, 3)):
+        result = math.prod([a] * b) if name == "pow" else OPERATORS[name](a, b)
         return integer(result) if max(map(abs, integers.interval(result))) < LARGEST else None
     if name in ("floordiv", "mod") and isinstance(b, int) and b > 0:
         return integer(integers.divided(a, b)[name == "mod"])
     if name == "abs" and (is_positive := integers.decide(a)) is not None:
         return integer(a if is_positive else -a)
     if name in ("lt", "le", "gt", "ge"):
-        return integers.decide((b - a if name[0] == "l" else a - b) - (name[1] == "t"))
+        return integers.decide({"lt": b - a - 1, "le": b - a, "gt": a - b - 1, "ge": a - b}[name])
     if name in ("eq", "ne"):
         sides = [integers.decide(a - b), integers.decide(b - a)]
-        return (name == "ne") if False in sides else (name == "eq") if all(sides) else None
+        if False in sides or all(sides):
+            return all(sides) == (name == "eq")
     return None
 
 
@@ -234,12 +229,20 @@ def _whole(rounding: Any, value: Any) -> Any:
 
 for _function, _rounding in (
     (int, np.trunc),
-    (round, np.rint),
     (math.floor, np.floor),
     (math.ceil, np.ceil),
     (math.trunc, np.trunc),
 ):
     translates(_function, is_pure=True)(functools.partial(_whole, _rounding))
+
+
+@translates(round, is_pure=True)
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if ndigits is None:
+        return _whole(np.rint, number)
+    if not (isinstance(number, Array) and number.is_scalar):
+        raise Unsupported("Python rounds its own numbers in decimal")
+    return call(np.round, number, ndigits)
 
 
 @translates("item", is_pure=True)
@@ -254,6 +257,12 @@ def _divmod(a: Any, b: Any) -> Any:
 
 
 def _of_math(function: Any, ufunc: Any, *operands: Any) -> Any:
+    if function is math.log and len(operands) == 2:
+        return call(operator.truediv, *[call(math.log, each) for each in operands])
+    if function is math.hypot and len(operands) > 2:
+        return call(math.hypot, call(math.hypot, *operands[:2]), *operands[2:])
+    if len(operands) != getattr(ufunc, "nin", 1):  # One more would be taken for `out`.
+        raise Unsupported(f"`math.{function.__name__}` has no translation for these arguments")
     result = ufunc(*[elements.cast(_real_number(each), np.float64) for each in operands])
     if function.__name__ not in _TOTAL.split():
         check(np.isfinite(result))
@@ -264,7 +273,6 @@ _TOTAL = "fabs tanh atan atan2 asinh copysign isnan isinf isfinite erf erfc"  # 
 _PARTIAL = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos sinh cosh acosh atanh"
 for _name in f"{_TOTAL} {_PARTIAL} hypot pow fmod".split():
     _ufunc = getattr(np, _name, None) or functools.partial(elements.instruction, _name)
-    _ufunc = (lambda x: np.log(x)) if _name == "log" else _ufunc  # A base is no `out`.
     translates(_function := getattr(math, _name), is_pure=True)(
         functools.partial(_of_math, _function, _ufunc)
     )
@@ -272,7 +280,7 @@ for _name in f"{_TOTAL} {_PARTIAL} hypot pow fmod".split():
 
 def _extreme(beats: Callable[[Any, Any], Any], *operands: Any) -> Any:
     """As `max` and `min`: the first of equals wins, and keeps its type."""
-    best, *others = call(tuple, operands[0]) if len(operands) == 1 else operands
+    best, *others = operands
     for other in others:
         if all(type(each) in (int, Integer) for each in (best, other)):
             pick = integers.larger if beats is operator.gt else integers.smaller

@@ -36,16 +36,9 @@ from stridewise.capture.arrays.tracing.values import (
     mapped,
 )
 
-_INERT = (
-    np.dtype,
-    np.finfo,
-    np.iinfo,
-    np.generic,
-    int,
-    float,
-    complex,
-    slice,
-)  # No attribute changes.
+# No attribute of these ever changes.
+_INERT = (np.dtype, np.finfo, np.iinfo, np.generic, int, float, complex, slice)
+_UNIQUE = (bool, type, types.BuiltinFunctionType, np.ufunc)  # A given one has been pinned.
 OLDER = "an older object is changed"
 
 
@@ -94,6 +87,11 @@ def _dict_by_keys(*items: Any) -> dict[Any, Any]:
     return dict(zip(_known(items[-1]), items[:-1]))
 
 
+@translates(dict, is_lazy=True)
+def _dict_by_keywords(**items: Any) -> dict[str, Any]:
+    return items
+
+
 def _grow(old: Any, new: Any) -> None:
     tracer().path.replace(old, new)
 
@@ -132,18 +130,15 @@ def _get_item(container: Any, key: Any) -> Any:
         return call(creation.grid, key)
     container = _resolve(container)
     if isinstance(container, Given) and type(container.value) in (dict, list, tuple):
-        return (
-            tracer().sources.item(container, _known(key))
-            if type(_known(key)) is not slice
-            else _needs_constants()
-        )
+        if isinstance(key := _known(key), slice):
+            raise Unsupported("a long sequence is sliced")
+        return tracer().sources.item(container, key)
     if isinstance(container, Given):
         container = items_of(container)
     if isinstance(container, (tuple, list, dict, str)):
-        key = _resolve(key)
-        return container[
-            _known(integer(integers.index_of(key)) if isinstance(key, Abstract) else key)
-        ]
+        if isinstance(key := _resolve(key), Abstract):
+            key = integer(integers.index_of(key))
+        return container[_known(key)]
     return call(indexing.get_item, container, key)
 
 
@@ -183,7 +178,7 @@ def _is(a: Any, b: Any) -> bool:
         sources.script.require(f"{sources.name(a)} is {'' if a.value is None else 'not '}None")
         return a.value is None
     a, b = _resolve(a), _resolve(b)
-    if a is None or b is None or all(isinstance(each, (bool, type)) for each in (a, b)):
+    if a is None or b is None or all(isinstance(each, _UNIQUE) for each in (a, b)):
         return a is b
     raise Unsupported("the identity of two objects is asked for")
 
@@ -218,12 +213,9 @@ def _make_cell(value: Any) -> Cell:
 
 @translates(do.read_cell, is_lazy=True)
 def _read_cell(cell: Any, name: Any) -> Any:
-    value = (
-        tracer().sources.part(cell, "cell_contents")
-        if isinstance(cell, Given)
-        else tracer().path.cells[cell]
-    )
-    if value is do.UNBOUND:
+    if isinstance(cell, Given):
+        return tracer().sources.part(cell, "cell_contents")
+    if (value := tracer().path.cells[cell]) is do.UNBOUND:
         raise Unsupported("a variable has no value")
     return value
 
@@ -330,21 +322,16 @@ def _of_an_array(value: Any, name: str) -> Any:
         part = call(getattr(np, name), elements.as_array(value) if is_python else value)
         return call(type(getattr(miniature(value), name)), part) if is_python else part
     if isinstance(value, Array):
-        if name in ("shape", "size", "nbytes"):
-            nbytes = value.numel * value.dtype.itemsize
-            return {
-                "shape": tuple(map(integer, value.shape)),
-                "size": integer(value.numel),
-                "nbytes": integer(nbytes),
-            }[name]
+        if name == "shape":
+            return tuple(map(integer, value.shape))
+        if name in ("size", "nbytes"):
+            return integer(value.numel * (value.dtype.itemsize if name == "nbytes" else 1))
         if name in ("ndim", "dtype", "itemsize"):
             return getattr(miniature(value), name)
         if name in ("T", "mT"):
-            return (
-                value
-                if value.is_scalar
-                else call(np.transpose if name == "T" else np.matrix_transpose, value)
-            )
+            if name == "T" and value.is_scalar:
+                return value
+            return call(np.transpose if name == "T" else np.matrix_transpose, value)
     if name in METHODS and (name == "conjugate" or not is_python):
         return Method(value, name)
     raise Unsupported(f"the attribute `{name}` has no translation")

@@ -45,13 +45,7 @@ def _round(model: Any, a: Any, decimals: int = 0) -> Any:
     if x.dtype.kind != "f":
         raise Unsupported("only floats are rounded")
     scale = 10.0 ** abs(decimals)
-    return (
-        np.rint(x)
-        if not decimals
-        else np.rint(x * scale) / scale
-        if decimals > 0
-        else np.rint(x / scale) * scale
-    )
+    return np.rint(x * scale) / scale if decimals >= 0 else np.rint(x / scale) * scale
 
 
 @translates("conj", "conjugate")
@@ -115,10 +109,8 @@ def _variance(root: bool, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: 
     model, x = modelled(np.var, a, axis, keepdims=keepdims), as_array(a)
     x, dims = cast(x, computed_in(np.result_type(x.dtype, model.dtype))), axes_of(axis, x.ndim)
     freedom = call(max, reductions.count_along(x, dims) - ddof, 0)
-    variance = (
-        np.sum(_squared_magnitude(x - np.mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-        / freedom
-    )
+    squares = _squared_magnitude(x - np.mean(x, axis, keepdims=True))
+    variance = np.sum(squares, axis, keepdims=keepdims) / freedom
     return like(model, np.sqrt(variance) if root else variance)
 
 

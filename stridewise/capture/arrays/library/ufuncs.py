@@ -48,9 +48,8 @@ def _power(a: Array, b: Array) -> Any:
         elements.check(b >= 0)
     elif p is not None and not b.shape and p * 2 in range(-8, 9):
         # A few products and a root cost a tenth of `pow`, and are as accurate.
-        result = functools.reduce(
-            np.multiply, [a] * int(abs(p)) + [np.sqrt(a)] * (p % 1 > 0) or [np.ones_like(a)]
-        )
+        factors = [a] * int(abs(p)) + ([np.sqrt(a)] if p % 1 else [])
+        result = functools.reduce(np.multiply, factors or [np.ones_like(a)])
         result = _where(a == -math.inf, math.inf, abs(result), a) if p % 1 and p != 0.5 else result
         return 1 / result if p < 0 else result
     return instruction("pow", a, b)
@@ -95,7 +94,8 @@ FORMULAS: dict[str, Formula] = {
     "heaviside": lambda x, at_zero: _where(x == 0, at_zero, np.maximum(_sign(x), 0), x),
     "logaddexp": functools.partial(_log_add, np.exp, 1.0),
     "logaddexp2": functools.partial(_log_add, np.exp2, 1 / math.log(2)),
-    # Those of scipy.special.
+}
+SPECIAL_FORMULAS: dict[str, Formula] = {  # Those of scipy.special.
     "expit": _expit,
     "logit": lambda x: _where(
         abs(x - 0.5) < 0.2, 2 * np.arctanh(2 * x - 1), np.log(x / (1 - x)), x
@@ -106,7 +106,8 @@ FORMULAS: dict[str, Formula] = {
     "xlog1py": functools.partial(_times_log, np.log1p),
     "entr": lambda x: _where(x < 0, -math.inf, -_times_log(np.log, x, x), x),
 }
-_SPECIAL = ("erf", "erfc", "gammaln", "expm1", "log1p", "exp2", *[*FORMULAS][-7:])
+FORMULAS |= SPECIAL_FORMULAS
+_SPECIAL = ("erf", "erfc", "gammaln", "expm1", "log1p", "exp2", *SPECIAL_FORMULAS)
 
 
 def _is_special(ufunc: Any) -> bool:
@@ -128,10 +129,8 @@ def entry_for(function: Any) -> Entry | None:
 
 
 def apply(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, **options: Any) -> Any:
-    operands, (out, *more) = (
-        args[: ufunc.nin],
-        args[ufunc.nin :] or (out if type(out) is tuple else (out,)),
-    )
+    operands = args[: ufunc.nin]
+    out, *more = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     if ufunc.nout != 1 or more or (where is not True and out is None) or "signature" in options:
         raise Unsupported(f"`{ufunc.__name__}` has several results, or leaves some undefined")
     model = modelled(ufunc, *operands, out=out, where=where, **options)

@@ -201,7 +201,12 @@ def _part(function: Any, at: int, value: Any) -> Any:
 translates(np.real, is_pure=True)(lambda value: _part(np.real, 0, value))
 translates(np.imag, is_pure=True)(lambda value: _part(np.imag, 1, value))
 translates(np.shape, is_pure=True)(lambda x: tuple(map(integer, elements.as_array(x).shape)))
-translates(np.size, is_pure=True)(lambda x: integer(elements.as_array(x).numel))
+
+
+@translates(np.size, is_pure=True)
+def _size(a: Any, axis: Any = None) -> Any:
+    x = elements.as_array(a)
+    return integer(x.numel if axis is None else x.shape[axis_of(axis, x.ndim)])
 
 
 @translates(np.split)

@@ -54,7 +54,7 @@ def apply(function: Callable[..., Any], count: int) -> Instruction:
     return Instruction("apply", function, count)
 
 
-def _swap(depth: int) -> Instruction:
+def swap(depth: int) -> Instruction:
     return Instruction("swap", size=depth)
 
 
@@ -62,14 +62,10 @@ def _copy(depth: int) -> Instruction:
     return Instruction("copy", size=depth)
 
 
+_IDLE = """NOP RESUME PRECALL KW_NAMES EXTENDED_ARG NOT_TAKEN COPY_FREE_VARS END_FOR
+    SET_FUNCTION_ATTRIBUTE"""
 _FIXED: dict[str, list[Instruction]] = {
-    **{
-        name: []
-        for name in (
-            *("NOP", "RESUME", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN"),
-            *("COPY_FREE_VARS", "SET_FUNCTION_ATTRIBUTE", "END_FOR"),
-        )
-    },
+    **{name: [] for name in _IDLE.split()},
     "POP_TOP": [POP],
     "POP_ITER": [POP],
     "PUSH_NULL": [constant(NULL)],
@@ -91,7 +87,7 @@ _FIXED: dict[str, list[Instruction]] = {
     "FORMAT_SIMPLE": [apply(format, 1)],
     "FORMAT_WITH_SPEC": [apply(format, 2)],
     "LOAD_ASSERTION_ERROR": [constant(AssertionError)],
-    "BEFORE_WITH": [apply(do.enter, 1), SPREAD, _swap(2)],
+    "BEFORE_WITH": [apply(do.enter, 1), SPREAD, swap(2)],
 }
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "BUILD_TUPLE": do.make_tuple,
@@ -116,6 +112,8 @@ def decode(
     """Jumps still go to CPython's offsets."""
     each = all_of[at]
     name, arg = each.argrepr if each.opname == "CALL_INTRINSIC_1" else each.opname, each.arg or 0
+    if at > 0 and all_of[at - 1].opname == "END_FOR" and _pops_iterator(name):
+        return []  # `next` has dropped it.
     if name in _FIXED:
         return _FIXED[name]
     if name in _BUILDERS:
@@ -126,6 +124,11 @@ def decode(
         return _call(all_of, at, constants)
     found = _variable(name, arg, each.argval) or _jump(name, each.argval) or _other(each, arg)
     return found or [Instruction("unknown", name)]
+
+
+def _pops_iterator(name: str) -> bool:
+    """After END_FOR, which until Python 3.13 did that too."""
+    return name == "POP_ITER" or (name == "POP_TOP" and sys.version_info >= (3, 13))
 
 
 def _variable(name: str, slot: int, text: Any) -> list[Instruction] | None:
@@ -228,7 +231,7 @@ def _other(each: dis.Instruction, arg: int) -> list[Instruction] | None:
         case "CONVERT_VALUE":
             return [apply(_CONVERSIONS[arg] or str, 1)]
         case "FORMAT_VALUE":
-            convert, turn = _CONVERSIONS[arg & 3], [_swap(2)] * bool(arg & 4)
+            convert, turn = _CONVERSIONS[arg & 3], [swap(2)] * bool(arg & 4)
             converting = [*turn, apply(convert, 1), *turn] if convert else []
             return [*converting, apply(format, 1 + len(turn))]
         case "RAISE_VARARGS" if arg:

@@ -7,10 +7,17 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise.capture.arrays.python import operations
-from stridewise.capture.arrays.python.decoding import JUMPS, Instruction, decode
+from stridewise.capture.arrays.python.decoding import (
+    JUMPS,
+    Instruction,
+    apply,
+    constant,
+    decode,
+    swap,
+)
 from stridewise.eager.capturing.source import SourceLine
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -21,36 +28,63 @@ NEED_A_FRAME = frozenset({
 })  # fmt: skip
 
 
+_EARLY_END = -1  # An offset that no instruction of CPython has.
+
+
+class Fold(NamedTuple):
+    """What takes in a generator's items. With it, the generator is read as a plain function."""
+
+    step: Callable[[Any, Any], Any] | None = None  # From a total and an item to the next total.
+    stops_at: bool = False  # With no step, an item that has this truth makes it the result.
+
+
 class Listing:
-    def __init__(self, code: types.CodeType) -> None:
+    def __init__(self, code: types.CodeType, fold: Fold | None = None) -> None:
         self.code, self.instructions, self.lines = code, list[Instruction](), list[SourceLine]()
-        original, positions = list(dis.get_instructions(code)), {}
-        line = code.co_firstlineno
-        for at, each in enumerate(original):
-            positions[each.offset] = len(self.instructions)
-            is_after_a_loop = at > 0 and original[at - 1].opname == "END_FOR"
-            # `next` drops its iterator by itself.
-            decoded = (
-                []
-                if is_after_a_loop and _pops_iterator(each)
-                else decode(original, at, code.co_consts)
-            )
-            line = (each.positions and each.positions.lineno) or line
+        cells = [name for name in code.co_cellvars if name not in code.co_varnames]
+        self.names = (*code.co_varnames, *cells, *code.co_freevars)
+        self.first_free = len(self.names) - len(code.co_freevars)
+        self.total = len(self.names)  # The slot of a fold's.
+        original = list(dis.get_instructions(code))
+        self._decode(original, fold)
+        self._reached = self._reachable()
+        self.loops = self._loops()  # For each first position, the last.
+        self.live = self._liveness()
+        self.obstacle = self._obstacle({x.opname for x in original})  # To stepping through it.
+
+    def _decode(self, original: list[dis.Instruction], fold: Fold | None) -> None:
+        positions, line = {}, self.code.co_firstlineno
+
+        def add(offset: int, decoded: list[Instruction]) -> None:
+            positions[offset] = len(self.instructions)
             self.instructions += decoded
-            self.lines += [SourceLine(code.co_filename, line)] * len(decoded)
+            self.lines += [SourceLine(self.code.co_filename, line)] * len(decoded)
+
+        for at, each in enumerate(original):
+            line = (each.positions and each.positions.lineno) or line
+            decoded = decode(original, at, self.code.co_consts)
+            add(each.offset, [y for x in decoded for y in self._folded(x, fold)])
+        if fold:
+            add(_EARLY_END, [constant(fold.stops_at), Instruction("return")])
         self.instructions = [
             each._replace(argument=positions[each.argument]) if each.op in JUMPS else each
             for each in self.instructions
         ]
-        self._reached = self._reachable()
-        self.loops = self._loops()  # For each first position, the last.
-        self.live = self._liveness()
-        self.obstacle = self._obstacle(
-            {each.opname for each in original}
-        )  # To stepping through it.
-        cells = [name for name in code.co_cellvars if name not in code.co_varnames]
-        self.names = (*code.co_varnames, *cells, *code.co_freevars)
-        self.first_free = len(self.names) - len(code.co_freevars)
+
+    def _folded(self, instruction: Instruction, fold: Fold | None) -> list[Instruction]:
+        if fold is None:
+            return [instruction]
+        load, store = Instruction("load", self.total), Instruction("store", self.total)
+        match instruction.op, instruction.argument:
+            case "unknown", "RETURN_GENERATOR":
+                return [constant(None)]
+            case "unknown", "YIELD_VALUE" if fold.step:
+                return [load, swap(2), apply(fold.step, 2), store, constant(None)]
+            case "unknown", "YIELD_VALUE":
+                return [Instruction("branch", _EARLY_END, fold.stops_at), constant(None)]
+            case "return", _:
+                return [load, instruction]
+        return [instruction]
 
     def successors(self, position: int) -> list[int]:
         op, target, _ = self.instructions[position]
@@ -72,11 +106,8 @@ class Listing:
     def _binder(self) -> types.CodeType:
         """The code of a function with the same parameters, which returns them."""
         code, flags = self.code, self.code.co_flags
-        has_args, has_kwargs = (
-            bool(flags & inspect.CO_VARARGS),
-            bool(flags & inspect.CO_VARKEYWORDS),
-        )
-        count = code.co_argcount + code.co_kwonlyargcount + has_args + has_kwargs
+        variadic = flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        count = code.co_argcount + code.co_kwonlyargcount + variadic.bit_count()
         names = [f"p{at}" for at in range(count)]
         items = ", ".join(f"{at}: {name}" for at, name in enumerate(names))
         plain: types.CodeType = eval(f"lambda {', '.join(names)}: {{{items}}}").__code__
@@ -84,7 +115,7 @@ class Listing:
             co_argcount=code.co_argcount,
             co_posonlyargcount=code.co_posonlyargcount,
             co_kwonlyargcount=code.co_kwonlyargcount,
-            co_flags=plain.co_flags | flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS),
+            co_flags=plain.co_flags | variadic,
             co_varnames=code.co_varnames[:count],
         )
 
@@ -136,15 +167,10 @@ class Listing:
         return f"it has the instruction {unknown[0]}" if unknown else None
 
 
-def _pops_iterator(each: dis.Instruction) -> bool:
-    """After END_FOR, which until Python 3.13 did that too."""
-    return each.opname == "POP_ITER" or (each.opname == "POP_TOP" and "TO_BOOL" in dis.opmap)
-
-
 @functools.lru_cache(maxsize=512)
-def _listing(code: types.CodeType, file: str) -> Listing:
-    return Listing(code)
+def _listing(code: types.CodeType, file: str, fold: Fold | None) -> Listing:
+    return Listing(code, fold)
 
 
-def listing_of(code: types.CodeType) -> Listing:
-    return _listing(code, code.co_filename)  # Equal code may come from another file.
+def listing_of(code: types.CodeType, fold: Fold | None = None) -> Listing:
+    return _listing(code, code.co_filename, fold)  # Equal code may come from another file.

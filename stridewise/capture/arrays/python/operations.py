@@ -76,6 +76,11 @@ def invoke_unpacking(*operands: Any) -> Any:
     return function(*args, **(kwargs[0] if kwargs else {}))
 
 
+def start_generator(function: Any, iterator: Any) -> Any:
+    """That of a generator expression. None of its code runs yet."""
+    return function(iterator)
+
+
 def make_function(*operands: Any) -> Callable[..., Any]:
     *values, code, namespace, names = operands
     parts = dict(zip(names, values))

@@ -58,9 +58,7 @@ class Exits:
         frame, first = path.frame, self._tracer.first
         self._lines: list[str] = []
         self._names: dict[int, str] = {}
-        self._held: list[
-            Any
-        ] = []  # So that their identities stay theirs, and their memory is stored.
+        self._held = list[Any]()  # So that their ids stay theirs, and their memory is stored.
         changed = {
             x: y
             for x, y in frame.variables.items()

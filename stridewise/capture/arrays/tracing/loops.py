@@ -76,10 +76,8 @@ class Rolled:
 def arrive(tracer: Tracer, path: Path) -> list[Path] | None:
     """At the top of a loop. Returns the paths that go on; None if Python is to take over."""
     frame, has_jumped_back = path.frame, path.has_jumped_back
-    key, lesson = (
-        (len(path.frames), frame.position),
-        tracer.lesson_for(frame.listing, frame.position),
-    )
+    key = len(path.frames), frame.position
+    lesson = tracer.lesson_for(frame.listing, frame.position)
     path.has_jumped_back, found = False, path.loops.get(key, 0)
     if isinstance(found, Rolled):
         return _close(tracer, path, found)

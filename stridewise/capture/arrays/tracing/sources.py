@@ -10,9 +10,16 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.arrays.choosing import package_of
-from stridewise.capture.arrays.python.operations import Counting, Marker, Namespace, advanced
+from stridewise.capture.arrays.python.operations import (
+    UNBOUND,
+    Counting,
+    Marker,
+    Namespace,
+    advanced,
+)
 from stridewise.capture.arrays.tracing.context import Unsupported
 from stridewise.capture.arrays.tracing.integers import Argument, interval
+from stridewise.capture.arrays.tracing.scalars import LARGEST
 from stridewise.capture.arrays.tracing.values import (
     PYTHON_NUMBERS,
     Array,
@@ -37,13 +44,8 @@ MOST_SPECIALIZATIONS = 6
 LEAST_HINT, LARGEST_INDEX = 32, 2**31
 _BY_VALUE = (bool, str, bytes, type(None), type(...))
 _BY_IDENTITY = (type, types.ModuleType, np.ufunc, np.dtype, Marker, types.CodeType)
-_PLAIN_DESCRIPTORS = (
-    "member_descriptor",
-    "_tuplegetter",
-    "function",
-    "staticmethod",
-    "classmethod",
-)
+_FIELD = type(inspect.Attribute.name)  # What reads a field of a named tuple.
+_PLAIN_GETTERS = (_FIELD, types.MemberDescriptorType, types.FunctionType, staticmethod, classmethod)
 
 
 class History:
@@ -88,9 +90,7 @@ class Sources:
     def __init__(self, history: History, is_at_start: bool) -> None:
         self.script, self._history = Script(), history
         self._is_at_start = is_at_start  # Later, a float is likely to be a result, and to change.
-        self.inputs: dict[
-            Memory, str
-        ] = {}  # With an expression for the array that has its address.
+        self.inputs: dict[Memory, str] = {}  # With an expression for the array at its address.
         self.symbols: list[Argument] = []
         self._by_value: dict[int, Index] = {}
         self._derived: dict[Hashable, Index] = {}
@@ -138,11 +138,9 @@ class Sources:
         """Of an object that runs no code to give it."""
         kind = self.guard_type(given)
         found = inspect.getattr_static(kind, name, None)
-        is_computed = (
-            hasattr(type(found), "__get__") and type(found).__name__ not in _PLAIN_DESCRIPTORS
-        )
-        inspect.getattr_static(given.value, name)
-        if is_computed or isinstance(kind.__getattribute__, types.FunctionType):
+        is_computed = hasattr(type(found), "__get__") and type(found) not in _PLAIN_GETTERS
+        is_stored = inspect.getattr_static(given.value, name, UNBOUND) is not UNBOUND
+        if is_computed or not is_stored or isinstance(kind.__getattribute__, types.FunctionType):
             raise Unsupported(f"`{kind.__name__}.{name}` is computed when it is read")
         return self.part(given, name)
 
@@ -188,9 +186,8 @@ class Sources:
             parts = tuple([self.resolve(self.part(given, x)) for x in ("start", "stop", "step")])
             return slice(*parts) if kind is slice else Made(range, parts)
         if kind is Counting:
-            position = self._symbol(
-                self.name(at := self.part(given, "position")), at.value, 0, LARGEST_INDEX
-            )
+            at = self.part(given, "position")
+            position = self._symbol(self.name(at), at.value, 0, LARGEST_INDEX)
             return Made(advanced, (self.resolve(self.part(given, "numbers")), integer(position)))
         if kind is types.BuiltinMethodType:
             return Method(self.part(given, "__self__"), self.resolve(self.part(given, "__name__")))
@@ -210,16 +207,15 @@ class Sources:
     def _number(self, given: Given) -> Any:
         value, name, kind = given.value, self.name(given), type(given.value)
         varies = self._history.varies(self.script.path_of(name), value)
-        if not (varies or (kind is not int and not self._is_at_start)) or (
-            kind is int and abs(value) >= 2**62
-        ):
+        is_open = varies or (kind is not int and not self._is_at_start)
+        if not is_open or (kind is int and abs(value) >= LARGEST):
             self.script.require(self.script.equality(name, value))
             return value
         self.has_variables |= self._is_at_start
         if kind is int and abs(value) <= LARGEST_INDEX:
             return integer(self._shared_symbol(name, value, -LARGEST_INDEX, LARGEST_INDEX))
         if kind is int:
-            self.script.require(f"abs({name}) < {2**62}")
+            self.script.require(f"abs({name}) < {LARGEST}")
         dtype = np.dtype(PYTHON_NUMBERS.get(kind, kind))
         memory = memory_for((), dtype, ())
         self.inputs[memory] = self.script.call(np.array, name, self.script.constant(dtype))

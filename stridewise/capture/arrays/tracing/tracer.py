@@ -30,6 +30,7 @@ R = TypeVar("R")
 MOST_INSTRUCTIONS, MOST_PATHS, DEEPEST = 40_000, 24, 24
 # NumPy takes at least so many seconds for an operation, and for each byte of its result.
 PER_OPERATION, PER_BYTE = 3e-8, 2.5e-11
+UNSTEADY = "a loop changes the shapes or types of its variables"
 REMEDY = "it runs in NumPy, and compiled code goes on after it"
 
 
@@ -127,11 +128,23 @@ class Tracer:
             if first[0] == math.inf:
                 return ready
             self._budget -= len(ready)
-            if self._budget < 0 or len(ready) > MOST_PATHS:
+            if self._budget < 0:
                 raise TooLong
+            if len(ready) > MOST_PATHS:
+                raise self._too_many(ready[0])
             while ready:
                 waiting += self._step(ready.pop(0))
         return []
+
+    def _too_many(self, path: Path) -> BaseException:
+        """Paths have multiplied that cannot be merged, as those that filter a list do."""
+        if len(path.frames) > 1:
+            return Unsupported("what a call builds depends on values")
+        for _, top in reversed(path.loops):
+            if (lesson := self.lesson_for(path.frame.listing, top)).way is not Way.IN_PYTHON:
+                lesson.way = Way.IN_PYTHON
+                return Retry()
+        return TooLong()
 
     def _merged(self, ready: list[Path]) -> list[Path]:
         merged: list[Path] = []
@@ -143,11 +156,8 @@ class Tracer:
 
     def _step(self, path: Path) -> list[Path]:
         self.enter(path)
-        listing, position, is_outermost = (
-            path.frame.listing,
-            path.frame.position,
-            len(path.frames) == 1,
-        )
+        listing, position = path.frame.listing, path.frame.position
+        is_outermost = len(path.frames) == 1
         if is_outermost and position in self.lessons.breaks:
             self.exits.append((path, self.lessons.breaks[position]))
             return []
@@ -160,16 +170,13 @@ class Tracer:
         try:
             going = loops.arrive(self, path) if position in listing.loops else self.advance(path)
             if going is None and not is_outermost:
-                raise Unsupported("a loop changes the shapes or types of its variables")
+                raise Unsupported(UNSTEADY)
         except Exception as error:
             if not is_outermost and not isinstance(error, NeedsConstant):
                 raise
             raise self._learn_from(error, around, listing, position, is_outermost) from None
         if going is None:
-            reason = Reason(
-                "a loop changes the shapes or types of its variables",
-                "each trip is compiled by itself",
-            )
+            reason = Reason(UNSTEADY, "each trip is compiled by itself")
             self.exits.append((path, Break(reason, listing.lines[position])))
         return going or []
 
