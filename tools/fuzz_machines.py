@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import math
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -71,17 +72,22 @@ def as_if_huge():
         yield
 
 
+def _forbid(page):
+    span = ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_ulong()))
+    return ctypes.CDLL(None).mprotect(*span, 0) == 0
+
+
 @contextlib.contextmanager
 def fenced_memory(at_end):
     """Start or end each new tensor at a page that kills the process when it is touched."""
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
     def take(nbytes):
         page = mmap.PAGESIZE
         end = page + -(-nbytes // page) * page
         block = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
-        assert not any(protect(block.ctypes.data + start, page, 0) for start in (0, end))
+        assert all(_forbid(block.ctypes.data + start) for start in (0, end))
         return block, end - nbytes if at_end else page
 
     with (

@@ -1,4 +1,5 @@
 import collections
+import functools
 import itertools
 import multiprocessing
 import os
@@ -29,6 +30,27 @@ class Shards(data.IterableDataset):
     def __iter__(self):
         worker = data.get_worker_info()
         return iter(range(7) if worker is None else range(worker.id, 7, worker.num_workers))
+
+
+# Under the start methods that do not fork, a dataset must be picklable.
+def signal_at_three(event, index):
+    return event.set() if index == 3 else np.zeros(10**5)
+
+
+def draw(index):
+    return stridewise.rand(())
+
+
+def fail_at_one(index):
+    return 6 // (index - 1)
+
+
+def die(index):
+    os._exit(3)
+
+
+def hang(index):
+    threading.Event().wait()
 
 
 def listed(loader):
@@ -121,7 +143,7 @@ def test_workers_change_neither_order_nor_the_random_stream(persistent):
 
 def test_workers_run_ahead_of_the_reader():
     reached = multiprocessing.Event()
-    dataset = Computed(lambda i: reached.set() if i == 3 else np.zeros(10**5))
+    dataset = Computed(functools.partial(signal_at_three, reached))
     batches = iter(data.DataLoader(dataset, None, num_workers=1, prefetch_factor=4))
     assert reached.wait(30) and len(next(batches)) == 10**5
 
@@ -134,12 +156,12 @@ def test_workers_send_rows_without_their_dataset():
 def test_workers_share_a_stream_and_have_their_own_seeds():
     assert listed(data.DataLoader(Shards(), 3)) == [[0, 1, 2], [3, 4, 5], [6]]
     assert listed(data.DataLoader(Shards(), 3, num_workers=2)) == [[0, 2, 4], [1, 3, 5], [6]]
-    loader = data.DataLoader(Computed(lambda _: stridewise.rand(()), 4), num_workers=2)
+    loader = data.DataLoader(Computed(draw, 4), num_workers=2)
     assert len({batch.item() for batch in [*loader, *loader]}) == 8
 
 
 def test_a_workers_error_is_raised_in_its_turn():
-    batches = iter(data.DataLoader(Computed(lambda i: 6 // (i - 1), 3), num_workers=2))
+    batches = iter(data.DataLoader(Computed(fail_at_one, 3), num_workers=2))
     assert next(batches).item() == -6
     with pytest.raises(ZeroDivisionError, match="worker process 1"):
         next(batches)
@@ -149,8 +171,8 @@ def test_a_workers_error_is_raised_in_its_turn():
 @pytest.mark.parametrize(
     ("sample", "timeout", "message"),
     [
-        (lambda _: os._exit(3), 0, "exited unexpectedly with code 3"),
-        (lambda _: threading.Event().wait(), 0.05, "timed out"),
+        (die, 0, "exited unexpectedly with code 3"),
+        (hang, 0.05, "timed out"),
     ],
 )
 def test_a_lost_worker_does_not_hang_the_reader(sample, timeout, message):

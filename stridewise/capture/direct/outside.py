@@ -16,6 +16,7 @@ from stridewise.capture.direct.script import NotProved
 
 _IMPORT = importlib._bootstrap._handle_fromlist  # type: ignore[attr-defined]
 UNSET: Any = NotImplemented
+AS_VALUES = 1  # The default `annotation_format`, which Python 3.14 added to `inspect.signature`.
 
 
 def follow_import(guards: Guards, frame: FrameType, name: str, level: int) -> None:
@@ -40,7 +41,7 @@ def follow_import(guards: Guards, frame: FrameType, name: str, level: int) -> No
 
 def follow_signature(guards: Guards, function: Any, *options: Any) -> None:
     """`inspect.signature` is long and uses addresses, but of a function it reads only these."""
-    if any(options[1:]):
+    if any(options[1:4]) or any(each != AS_VALUES for each in options[4:]):
         raise NotProved("it evaluates annotations")
     function = function.__func__ if type(function) is MethodType else function
     seen = set()

@@ -85,6 +85,19 @@ def hold_across_forks(lock: Any) -> None:
     at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
+def creator_test() -> Callable[[], bool]:
+    """In a child of `multiprocessing`, a test of whether the process that made it still lives."""
+    import multiprocessing
+
+    creator: Any = multiprocessing.parent_process()
+    if sys.platform == "win32":
+        return lambda: creator.is_alive()
+    # Neither test is enough: the parent may be a fork server, which outlives the creator, and the
+    # pipe that `is_alive` watches stays open while any fork of the creator has it.
+    parent = os.getppid()
+    return lambda: creator.is_alive() and os.getppid() == parent
+
+
 def prepare_lock(lock: int, condition: int) -> None:
     """Make a native lock and a condition of the zeros at two addresses."""
     if sys.platform != "win32":  # There, zeros are all that they need.

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.runtime import platform
 from stridewise.eager.runtime.threads import set_num_threads
 from stridewise.random import manual_seed
 
@@ -179,12 +180,8 @@ def _work(info: WorkerInfo, start: Start, set_up: SetUp, inbox: Any, outbox: Any
 
 def _messages(inbox: Any) -> Iterator[tuple[int, Any]]:
     """Requests, until the main process says to stop or is gone."""
-    import multiprocessing
-
-    # Neither test is enough. A fork server outlives the main process, and Windows goes on giving a
-    # dead parent's number; but a pipe to the main process stays open while a fork of that has it.
-    main, parent = multiprocessing.parent_process(), os.getppid()
-    while main is not None and main.is_alive() and os.getppid() == parent:
+    has_creator = platform.creator_test()
+    while has_creator():
         with contextlib.suppress(queue.Empty):
             if (message := inbox.get(timeout=POLL_SECONDS)) is None:
                 return
