@@ -91,7 +91,7 @@ def end_job(error: BaseException) -> None:
         if world:
             world.Abort(1)
         # Before MPI has started, a signal is the only failure that MPICH's launcher acts on.
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows has no other.
 
 
 def _imitate_torchrun() -> None:

@@ -8,7 +8,6 @@ the program computes, a thread does.
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 from stridewise.distributed._errors import DistBackendError
 from stridewise.distributed._watchdog import Watchdog
 from stridewise.eager.core.state import ThreadState
+from stridewise.eager.runtime import platform
 
 T = TypeVar("T")
 # Yields for as long as it must wait: True while data moves, and False while a rank has yet to come.
@@ -129,7 +129,7 @@ class Engine:
                 if now - started > timeout and not is_over():
                     raise DistBackendError(f"timed out after {timeout:g} s: this rank {doing}")
                 if now - last_busy < SPIN and not has_ended:
-                    os.sched_yield()  # There may be more ranks than cores.
+                    platform.give_way()  # There may be more ranks than cores.
                     continue
                 time.sleep(NAP)
                 # While one thread waits, another may yet release the other ranks.
