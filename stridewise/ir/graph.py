@@ -94,6 +94,10 @@ class Node:
         return index_maps.dense_strides(self.shape, self.order)
 
     @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    @property
     def number(self) -> Any:
         """The one value of all its elements, if it is a constant that has one."""
         return self.attrs.get("value")

@@ -69,7 +69,7 @@ def _capped(number: int) -> int:
 
 
 def literals(graph: Graph) -> list[Node]:
-    return [node for node in nested(graph.nodes) if node.op == "constant"]
+    return [node for node in nested(graph.nodes) if node.is_constant]
 
 
 class Match(NamedTuple):

@@ -66,7 +66,7 @@ def _behind(results: list[Node], in_memory: set[Node]) -> list[Node]:
     def visit(node: Node) -> None:
         if node not in found:
             for operand in _operands(node):
-                if operand not in in_memory and operand.op != "constant":
+                if operand not in in_memory and not operand.is_constant:
                     visit(operand)
             found[node] = None
 

@@ -75,7 +75,7 @@ def write_in_place(graph: Graph) -> Graph:
             is_in_memory = is_free and (target.call is not None or target.operation.is_in_place)
             is_long = chain_lengths[first_write[node]] > MOST_FUSED_WRITES
             is_by_product = old in padding or node.inputs[1].origin.operation.kind is Kind.PRODUCT
-            is_in_memory |= is_by_product and old.op == "constant"
+            is_in_memory |= is_by_product and old.is_constant
             is_in_memory |= first_write[node] in records
             if _is_box(node) and not is_in_memory and not is_long:
                 return new.rebuilt(node, inputs)
@@ -121,7 +121,7 @@ def _is_box(write: Node) -> bool:
 
 
 def _copy(graph: Graph, value: Node, order: Order) -> Node:
-    if value.op == "constant":
+    if value.is_constant:
         return graph.add(
             "constant", (), value.shape, value.dtype, order, unique=True, **value.attrs
         )

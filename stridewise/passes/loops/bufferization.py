@@ -101,7 +101,7 @@ def _must_be_stored(graph: Graph) -> set[Node]:
         for operand in node.inputs if operation.kind is Kind.OPAQUE else ():
             if operand.operation.is_view and strided_layout(operand):
                 stored.add(operand.inputs[0])
-            elif operand.op != "constant" or _reads_memory(node, operand):
+            elif not operand.is_constant or _reads_memory(node, operand):
                 stored.add(operand)
     return stored
 

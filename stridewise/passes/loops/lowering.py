@@ -186,7 +186,7 @@ class Lowering:
     def _operand(self, node: Node) -> Operand:
         if node in self.buffers:
             return Operand(self.buffers[node], node.shape, node.dtype, node.strides)
-        if node.op == "constant":
+        if node.is_constant:
             return Operand(None, node.shape, node.dtype, node.strides, value=_number(node))
         layout = strided_layout(node)
         assert layout is not None

@@ -93,7 +93,7 @@ def _as_input(node: Node) -> Node:
 def _details(node: Node) -> Hashable:
     if node.is_call:
         return built_in(node)
-    if node.op == "constant":  # As text, which tells 0.0 from -0.0.
+    if node.is_constant:  # As text, which tells 0.0 from -0.0.
         return printer.attribute_text(node, "value", ())
     return tuple(node.attrs.items())
 
