@@ -235,7 +235,8 @@ def assert_equals_loop(primitive, attrs, samples, dims):
 
 def is_built_in(primitive):
     """Capture and custom operators make primitives too, below the transforms."""
-    return primitive.name not in ("loop", "numpy", "recall") and "::" not in primitive.name
+    of_capture = "fourier_lines", "loop", "numpy", "recall"
+    return primitive.name not in of_capture and "::" not in primitive.name
 
 
 NAMES = [name for name, each in PRIMITIVES.items() if is_built_in(each)]
