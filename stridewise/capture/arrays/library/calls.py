@@ -17,7 +17,7 @@ from stridewise.capture.arrays.tracing.values import Given, Made, is_made_by
 from stridewise.capture.function import CompiledFunction
 
 # `(item for item in items)`, by which any iterable is folded as a generator is.
-_EACH: types.CodeType = (item for item in ()).gi_code  # type: ignore[attr-defined]
+_EACH: types.CodeType = (item for item in range(0)).gi_code  # type: ignore[attr-defined]
 
 
 class _Function(NamedTuple):
