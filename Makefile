@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint gpu-check
+.PHONY: bench test test-all lint gpu-check
 
 bench: $(VENV)/.product
 	$(BIN)/python -m stridewise bench
 
+# A worker for each core. Each takes a stretch of neighbouring tests, which share their kernels.
+PYTEST := $(BIN)/python -m pytest -q -rfEs --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -rfEs
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/.test
+	$(PYTEST)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import pytest
 import stridewise
 from stridewise.passes import pipeline
 
+pytest_plugins = ["tests.sweeps"]
 pytest.register_assert_rewrite("tests.compiled")
 
 

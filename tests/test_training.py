@@ -121,6 +121,7 @@ class Run:
 @pytest.mark.parametrize("mode", WRAPPERS)
 @pytest.mark.parametrize(("dtype", "steps"), [("float64", STEPS), ("float32", 4)])
 @pytest.mark.parametrize("architecture", [mlp, cnn, lstm, gpt])
+@pytest.mark.sweep(one_in=3)
 def test_losses_follow_pytorchs(architecture, dtype, steps, mode):
     expected = Run(pytest.importorskip("torch"), architecture, dtype).losses(steps)
     losses = Run(stridewise, architecture, dtype, WRAPPERS[mode]).losses(steps)

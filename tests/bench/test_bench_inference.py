@@ -37,6 +37,7 @@ def test_networks_compile_whole(workload):
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+@pytest.mark.slow
 def test_peers_compute_the_same_and_keep_their_files(name, tmp_path):
     if not ENGINES[name].is_installed:
         pytest.skip(f"needs {name}")

@@ -45,6 +45,7 @@ def test_the_network_is_transformers_llama(weights):
     np.testing.assert_allclose(ours[PROMPT], expected[-1:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_checks_and_times_each_format(weights, monkeypatch):
     monkeypatch.setattr(bandwidth, "BYTES_PER_TRIAL", 1)
     options = argparse.Namespace(llama=None, formats=list(language.FORMATS), tests=TOKENS, rounds=2)

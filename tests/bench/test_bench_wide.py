@@ -15,6 +15,7 @@ from benchmarks.wide.program import as_a_sample, but_for_near_ties
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
 @pytest.mark.parametrize("name", [OURS, "eager", "torch"])
+@pytest.mark.sweep(one_in=3)
 def test_engines_compute_the_same(name, program):
     engine, inputs = ENGINES[name], program.arrays("tiny")
     pytest.importorskip(engine.package)

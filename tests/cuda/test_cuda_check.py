@@ -91,6 +91,7 @@ def test_a_part_is_cut_off_and_what_it_sent_is_kept(monkeypatch):
     assert (status, heard) == (gpu_parts.OUT_OF_TIME, ["text", {"n": 1}])
 
 
+@pytest.mark.slow
 def test_the_whole_path(check, monkeypatch):
     # Inductor takes half a minute to start, and nothing but the engine's name is different for it.
     monkeypatch.setattr(gpu_check, "COMPILERS", ["compiled"])

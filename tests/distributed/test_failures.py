@@ -43,6 +43,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sweep(one_in=3)
 def test_a_fault_ends_the_job_with_a_message(fault):
     program, messages = FAULTS[fault]
     job = launch(2, "-c", START + program)

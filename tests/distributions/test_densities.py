@@ -30,6 +30,7 @@ def draws(source):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("source", ALL)
+@pytest.mark.sweep(one_in=2)
 def test_values_and_gradients(source, dtype):
     value = "x.detach()" if source in DISCRETE or "OneHotCategorical(l" in source else "x"
     facts = ["mean", "variance", "entropy()", f"log_prob({value})", "cdf(x)", "icdf(u)"]

@@ -199,6 +199,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("entry", "mode"), list(cases()))
+@pytest.mark.sweep(one_in=2)
 def test_matches_pytorch(entry, mode):
     compared = (
         check_sample(entry, sample, mode)

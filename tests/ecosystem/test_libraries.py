@@ -15,6 +15,12 @@ for package in ("torch", "transformers", "accelerate", "peft"):
         pytest.skip(f"{package} is not installed", allow_module_level=True)
 
 
+def test_a_model_matches_pytorch(python, tmp_path):
+    output = python("-m", "tools.sweep_models", "llama", "--cache", tmp_path, "--modes", "compiled")
+    assert "1 of 1 types match" in output
+
+
+@pytest.mark.slow
 def test_models_match_pytorch(python, tmp_path):
     def sweep(types, mode):
         options = ["--cache", tmp_path, "--modes", mode]
@@ -78,9 +84,11 @@ def test_the_example_and_the_pages_chat(standing_in):
     assert len(pages) == len(blocks) > 0 and all(re.match(r" ?w\d+ ", each) for each in pages)
 
 
+@pytest.mark.slow
 def test_quantized_models(python):
     python("-m", "stridewise", "run", HERE / "quantized_models.py")
 
 
+@pytest.mark.slow
 def test_compiled_models_are_accepted(python):
     python("-m", "stridewise", "run", HERE / "compiled_models.py")

@@ -124,6 +124,7 @@ def distilgpt2():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("prompt", "expected"), CONTINUATIONS)
+@pytest.mark.sweep(one_in=2)
 def test_distilgpt2_gives_the_tokens_of_transformers(distilgpt2, prompt, expected, compiled):
     step = torch.compile(gpt2.decode, fullgraph=True) if compiled else gpt2.decode
     assert gpt2.generate(distilgpt2, step, prompt, 20) == expected

@@ -158,6 +158,7 @@ def assert_all_round_trip(run):
 
 
 @pytest.mark.parametrize("seed", range(110, 130))
+@pytest.mark.sweep(one_in=4)
 def test_the_graphs_of_a_random_program_round_trip(seed):
     program = fuzz.generate(seed)
     compiled = torch.compile(program.function(), dynamic=seed % 2 == 0 or None)
@@ -168,6 +169,7 @@ WORKLOADS = cases([*KERNELS, *TRAINING, *MODELS, *ATTENTION, *CACHE_WRITES], ["t
 
 
 @pytest.mark.parametrize("case", WORKLOADS, ids=lambda case: case.workload.name)
+@pytest.mark.sweep(one_in=4)
 def test_the_graphs_of_a_workload_round_trip(case):
     run = ENGINES[OURS].bind(case.workload, case.workload.arrays(case.size), {})
     assert assert_all_round_trip(run)

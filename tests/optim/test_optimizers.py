@@ -88,6 +88,7 @@ def test_follows_pytorch(name, options, is_complex):
 
 @pytest.mark.parametrize("number", [float, np.float64])
 @pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
+@pytest.mark.sweep(one_in=2)
 def test_a_compiled_step_follows_the_eager_one(name, options, number):
     options = {key: number(x) if type(x) is float else x for key, x in options.items()}
 

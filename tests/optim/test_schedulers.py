@@ -80,6 +80,7 @@ def test_follows_pytorch(builder, optimizer):
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
 @pytest.mark.parametrize("builder", BUILDERS)
+@pytest.mark.sweep(one_in=3)
 def test_a_compiled_step_follows_the_schedule(builder, name, is_inside):
     def prepare():
         scheduler = build(sw, builder, name)

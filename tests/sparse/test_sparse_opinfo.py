@@ -97,6 +97,7 @@ def sparse_samples(op, layout, dtype):
 
 
 @pytest.mark.parametrize(("op", "layout"), SAMPLED)
+@pytest.mark.sweep(one_in=3)
 def test_values(op, layout):
     torch.manual_seed(0)
     compared = 0

@@ -35,6 +35,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep(one_in=2)
 def test_batches_are_generated(name, size):
     dtype = torch.float32 if size % 2 else torch.float64
     given = regular(21, size=size, dtype=dtype), noise(21, size, 6, dtype=dtype)
@@ -44,6 +45,7 @@ def test_batches_are_generated(name, size):
 
 @pytest.mark.parametrize(("size", "factor"), [(3, 1), (6, 1), (4, 0.6 + 0.8j)])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep(one_in=3)
 def test_gradients(name, size, factor):
     def prepare():
         a, b = regular(21, size=size), noise(21, size, 6, dtype=torch.float64)

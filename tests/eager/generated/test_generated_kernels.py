@@ -134,6 +134,7 @@ MATRICES = {
 
 @each_of(MATRICES)
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.sweep(one_in=2)
 def test_operators_and_their_gradients(function, layout, launches):
     x = LAYOUTS[layout](normal())
     compare(function, x)

@@ -165,6 +165,7 @@ def test_layer_matches_pytorch(source, inputs, keywords):
 
 
 @pytest.mark.parametrize(("source", "inputs", "keywords"), CASES)
+@pytest.mark.sweep(one_in=3)
 def test_layer_is_the_same_when_compiled(source, inputs, keywords):
     def prepare():
         layer, random = build(stridewise, source), np.random.default_rng(1)
