@@ -89,12 +89,12 @@ def attribute_text(node: Node, name: str, symbols: Container[str]) -> str:
 
 
 def _call_text(kernel: EagerKernel, inputs: Sequence[Node]) -> str:
-    if not kernel.results and not loop_in(kernel):  # One of NumPy's own functions.
-        return kernel.name
     if loop := loop_in(kernel):
         # All of it, since the text of a body is the key to its code.
         kept = ", ".join("all" if len(x) == loop.count else str(x) for x in loop.kept)
         return f"repeat {loop.count} times: carried={loop.carried} fed={loop.fed} kept=[{kept}]"
+    if not (kernel.specs or kernel.results):  # One of NumPy's own functions.
+        return kernel.name
     specs = ", ".join(map(_value_text, kernel.specs))
     name = kernel.primitive.name + ("" if kernel.specs == usual_specs(inputs) else f"({specs})")
     attrs = [f"{key}={_value_text(value)}" for key, value in kernel.attrs.items()]
