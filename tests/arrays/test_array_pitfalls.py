@@ -1,5 +1,6 @@
 """Programs that lean on what the tracer trusts: identities, second names, and unused results."""
 
+import itertools
 import math
 import types
 
@@ -48,6 +49,18 @@ def test_an_attribute_keeps_its_buffer_in_a_loop_that_swaps():
         return types.SimpleNamespace(u=V / 1e9, v=V.copy())
 
     assert_same(compiled(function)(state()), function(state()))
+
+
+def test_a_callee_swaps_its_callers_argument():
+    def relax(a, b):
+        for _ in range(51):
+            b[:] = np.sin(a)
+            a, b = b, a
+        return a
+
+    assert_agrees(lambda a: relax(a, np.zeros(7)), V)
+    assert_agrees(lambda a: (relax(a, np.zeros(7)), a), V, whole=False)
+    assert_agrees(lambda a: (a, relax(a, np.zeros(7))), V, whole=False)
 
 
 def test_writes_are_undone_before_numpy_raises():
@@ -219,3 +232,88 @@ def test_counts_go_into_a_narrow_array():
         return counts
 
     assert_agrees(function, ints(7))
+
+
+def sieve(n):
+    is_prime, counts = np.ones(n, bool), np.arange(n)
+    for i in range(2, n):
+        if is_prime[i]:
+            is_prime[i * i :: i] = False
+            counts[::i] += counts[::-1][::i] + np.arange(0, n, i)
+            for j in range(i, n, i):
+                counts[j] -= n // i + j % i
+    return is_prime, counts
+
+
+def rolls(n):
+    a = np.arange(n)
+    for i in range(-50, 50):
+        a = np.roll(a, i) + np.roll(a, 2 * n + 1) % 3
+    return a
+
+
+def goes_through_pairs(n):
+    a = np.zeros((n, 3, n + 1))
+    for i, j, k in np.ndindex(a.shape):
+        a[i, j, k] = i - j * k
+    for i, j in itertools.product(range(n - 1, 0, -2), range(1, n)):
+        a[i, 0, j] += a[j, 1, i]
+    return a
+
+
+@pytest.mark.parametrize("function", [sieve, rolls, goes_through_pairs])
+def test_steps_and_divisors_may_change(function):
+    ours = assert_agrees_on_each(function, (50,), (61,), (47,))
+    assert stridewise.stats(ours).direct_calls == 3
+
+
+def test_a_step_may_turn_out_not_to_be_positive():
+    def function(a, steps):
+        return sum(a[:: steps[0]].sum() + i for i in range(0, 9, steps[1]))
+
+    assert_agrees_on_each(function, *[(V, np.array(x)) for x in ([2, 3], [-2, 1], [1, -1], [0, 1])])
+
+
+def test_rows_are_selected_without_a_break():
+    def function(x, labels):
+        rows, centre = x[labels == 1], x.mean(0)
+        x[labels > 0] -= centre
+        distances = ((rows - centre) ** 2).sum(axis=1)
+        return rows.mean(axis=0), rows.max(0), rows.sum(), len(rows), rows.size, distances
+
+    assert_agrees(function, floats(20, 3), ints(20, high=3))
+
+
+def test_a_property_is_followed():
+    class Grid:
+        def __init__(self, points):
+            self.points = points
+
+        @property
+        def spacing(self):
+            return 1 / self.points
+
+    ours = compiled(lambda a, grid: a * grid.spacing)
+    for points in (2, 4):
+        assert_same(ours(V, Grid(points)), V / points)
+    assert stridewise.stats(ours).direct_calls == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: np.split(a, -1),
+        lambda a: np.eye(3, k=0.5),
+        lambda a: len(zip(a)),
+        lambda a: np.dot(a[:, None], a[None], out=np.zeros((7, 14))[:, ::2]),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function):
+    assert_agrees(function, V, whole=False)
+
+
+def test_a_filtered_list_is_a_break_and_no_more():
+    def function(a):
+        return [x for x in a if x > 0], np.exp(a)
+
+    assert stridewise.stats(assert_agrees(function, floats(30), whole=False)).graphs_compiled

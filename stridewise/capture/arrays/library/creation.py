@@ -108,10 +108,8 @@ for _dtype in DTYPES:
 
 
 def _counted(start: Any, stop: Any, step: Any) -> Array:
-    start, stop, step = map(integers.index_of, (start, stop, step))
-    step = integers.constant(step)
-    span = integers.larger((stop - start) * (step // abs(step)), 0)
-    shape = shape_from(integer(integers.divided(span + abs(step) - 1, abs(step))[0]))
+    start, stop, step = integers.index_of(start), integers.index_of(stop), integers.step_of(step)
+    shape = shape_from(integer(integers.larger(integers.steps_between(start, stop, step), 0)))
     return elements.iota(shape, start + step * index_maps.coordinates(shape)[0])
 
 
@@ -149,7 +147,7 @@ def _linspace(
 
 
 def _band(compare: Any, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    shape = shape_from((N, N if M is None else M))
+    shape, k = shape_from((N, N if M is None else M)), integer(integers.index_of(k))
     return like(np.empty((2, 2), dtype), compare(positions(shape, 1) - positions(shape, 0), k))
 
 

@@ -52,20 +52,24 @@ class Lookup(NamedTuple):
         return list(map(elements.node_of, self.indices))
 
 
-def _sliced(key: slice, size: Index) -> tuple[Index, int, Index]:
+def _step(key: slice) -> Index:
+    return 1 if key.step is None else integers.step_of(key.step)
+
+
+def _sliced(key: slice, size: Index) -> tuple[Index, Index, Index]:
     """The first position, the step and the length."""
-    step = 1 if key.step is None else integers.constant(index_of(key.step))
-    low, high = (0, size) if step > 0 else (-1, size - 1)
+    is_backward = integers.is_backward(step := _step(key))
+    low, high = (-1, size - 1) if is_backward else (0, size)
 
     def end(given: Any, default: Index) -> Index:
         if given is None:
             return default
         return smaller(larger(from_the_start(index_of(given), size), low), high)
 
-    start = end(key.start, low if step > 0 else high)
-    stop = end(key.stop, high if step > 0 else low)
-    span = larger((stop - start) * (step // abs(step)), 0)
-    length = integers.divided(span + abs(step) - 1, abs(step))[0]
+    start = end(key.start, high if is_backward else low)
+    stop = end(key.stop, low if is_backward else high)
+    span = larger(start - stop if is_backward else stop - start, 0)
+    length = integers.steps_between(0, span, -step if is_backward else step)
     return start, step, size if length == size else integers.size_of(length, size)
 
 
@@ -99,7 +103,7 @@ def _is_array(key: Any) -> bool:
 def _look_up(x: Array, key: Any) -> Lookup:
     items, sizes = _spelt_out(key, x.ndim), iter(x.shape)
     shape: list[Index] = []
-    moves: list[tuple[Index, int, int]] = []  # For each of the array's dimensions.
+    moves: list[tuple[Index, Index, int]] = []  # For each of the array's dimensions.
     arrays: dict[int, Array] = {}  # By the view's dimension.
     advanced: dict[int, int] = {}  # By their place in the key, how many dimensions come before.
     for at, each in enumerate(items):
@@ -151,7 +155,7 @@ def _mask_in(key: Any) -> Array | None:
 def get_item(x: Any, key: Any) -> Any:
     if not _is_array(x):
         raise Unsupported("something is indexed that is no array")
-    if (mask := _mask_in(key)) is not None and mask.ndim == x.ndim and type(key) is not tuple:
+    if (mask := _mask_in(key)) is not None and selections.can_select(x, mask, key):
         return selections.select(x, mask)
     found, items = _look_up(x, key), key if type(key) is tuple else (key,)
     if found.indices:
@@ -166,8 +170,7 @@ translates(get_item)(get_item)
 
 def _small_key(key: Any) -> Any:
     if isinstance(key, slice):
-        is_reversed = key.step is not None and integers.constant(index_of(key.step)) < 0
-        return slice(None, None, -1 if is_reversed else 1)
+        return slice(None, None, -1 if integers.is_backward(_step(key)) else 1)
     if key is None or key is Ellipsis:
         return key
     return np.zeros_like(miniature(as_array(key))) if not types_of(key) else 0

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from stridewise.capture.arrays.library import elements
 from stridewise.capture.arrays.library.table import translates
 from stridewise.capture.arrays.python import operations
 from stridewise.capture.arrays.python.operations import advanced
 from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import NeedsConstant, Unsupported, call, tracer
 from stridewise.capture.arrays.tracing.integers import index_of
+from stridewise.capture.arrays.tracing.scalars import LARGEST
 from stridewise.capture.arrays.tracing.values import (
     Array,
     Given,
@@ -21,10 +27,14 @@ from stridewise.capture.arrays.tracing.values import (
     integer,
     is_made_by,
 )
+from stridewise.ir import routines, symbolic
 from stridewise.ir.symbolic import Index
 
 MOST_ITEMS = 256  # That are taken one by one.
-_ITERATORS = (advanced, enumerate, zip, reversed, operations.start_generator)
+_ITERATORS = (
+    *(advanced, enumerate, zip, reversed),
+    *(itertools.product, np.ndindex, operations.start_generator),
+)
 
 
 def _sequence(value: Any) -> Any:
@@ -36,6 +46,8 @@ def _sequence(value: Any) -> Any:
         and hasattr(value.value, "_fields")
     ):
         return sources.items(value)
+    if is_made_by(value, np.ndindex):
+        return Made(itertools.product, tuple([Made(range, (0, size, 1)) for size in value.args]))
     if is_made_by(value, operations.view_of):
         return list(operations.view_of(*map(sources.resolve, value.args)))
     return list(value) if isinstance(value, dict) else value
@@ -49,10 +61,9 @@ def length(value: Any) -> Index:
         case Array() if value.shape:
             return value.shape[0]
         case Made() if value.maker is range:
-            start, stop, step = _bounds(value)
-            return integers.divided(
-                (stop - start) * (step // abs(step)) + abs(step) - 1, abs(step)
-            )[0]
+            return integers.steps_between(*_bounds(value))
+        case Made() if value.maker is itertools.product:
+            return symbolic.product([integers.larger(length(each), 0) for each in value.args])
         case Made() if value.maker is zip:
             first, *others = map(length, value.args)
             for other in others:
@@ -65,9 +76,25 @@ def length(value: Any) -> Index:
     )
 
 
-def _bounds(numbers: Made) -> tuple[Index, Index, int]:
-    start, stop, step = map(index_of, numbers.args)
-    return start, stop, integers.constant(step)
+def _bounds(numbers: Made) -> tuple[Index, Index, Index]:
+    start, stop, step = numbers.args
+    return index_of(start), index_of(stop), integers.step_of(step)
+
+
+def _of_a_range(numbers: Made, at: Index) -> Any:
+    start, stop, step = _bounds(numbers)
+    if isinstance(step, int):
+        return integer(start + at * step)
+    return integer(integers.let(routines.integer(start + at * step), start, stop - 1))
+
+
+def _of_a_product(ranges: Sequence[Made], at: Index) -> tuple[Any, ...]:
+    first, *others = ranges
+    items = []
+    for numbers in reversed(others):
+        at, place = integers.divided(at, integers.larger(length(numbers), 1))
+        items.append(_of_a_range(numbers, place))
+    return _of_a_range(first, at), *reversed(items)
 
 
 def item(value: Any, at: Index) -> Any:
@@ -75,8 +102,9 @@ def item(value: Any, at: Index) -> Any:
         case Array():
             return call(operator.getitem, value, integer(at))
         case Made() if value.maker is range:
-            start, _, step = _bounds(value)
-            return integer(start + at * step)
+            return _of_a_range(value, at)
+        case Made() if value.maker is itertools.product:
+            return _of_a_product(value.args, at)
         case Made() if value.maker is zip:
             return tuple([item(each, at) for each in value.args])
         case Made() if value.maker is enumerate:
@@ -115,7 +143,7 @@ def is_rollable(iterator: Any) -> bool:
     def is_regular(value: Any) -> bool:
         if is_made_by(value := _sequence(value), zip, enumerate, reversed):
             return all(map(is_regular, value.args if value.maker is zip else value.args[:1]))
-        return isinstance(value, Array) or is_made_by(value, range)
+        return isinstance(value, Array) or is_made_by(value, range, itertools.product)
 
     return is_regular(_parts(iterator)[0])
 
@@ -149,9 +177,29 @@ def _range(*numbers: Any) -> Made:
     start, stop, step = (
         (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[: max(len(numbers), 3)]
     )
-    if not (step := integers.constant(index_of(step))):
-        raise Unsupported("a range has a step of 0")
-    return Made(range, (*[integer(integers.moderate(index_of(x))) for x in (start, stop)], step))
+    ends = [integers.moderate(index_of(each)) for each in (start, stop)]
+    return Made(range, tuple(map(integer, (*ends, integers.step_of(step)))))
+
+
+def _require_few(product: Made) -> Made:
+    """Its length has to fit 64 bits."""
+    sizes = [integers.interval(length(each))[1] for each in _sequence(product).args]
+    if not sizes or math.prod([max(size, 1) for size in sizes]) >= LARGEST:
+        raise NeedsConstant("a product of ranges may be too long")
+    return product
+
+
+@translates(itertools.product)
+def _product(*ranges: Any) -> Made:
+    if not all(is_made_by(each, range) for each in ranges):
+        raise Unsupported("`itertools.product` is given something else than ranges")
+    return _require_few(Made(itertools.product, ranges))
+
+
+@translates(np.ndindex)
+def _indices(*sizes: Any) -> Made:
+    shape = elements.shape_from(sizes[0] if len(sizes) == 1 else sizes)
+    return _require_few(Made(np.ndindex, tuple(map(integer, shape))))
 
 
 @translates(enumerate, is_lazy=True)
@@ -179,7 +227,7 @@ def _len(value: Any) -> Any:
     if is_used_up_by_a_loop(value):
         raise Unsupported("an iterator has no length")
     if isinstance(value, Selected):
-        return call(getattr, value, "size")
+        return call(int, value.mask.sum())
     return integer(integers.larger(length(value), 0))
 
 

@@ -98,12 +98,11 @@ def _roll(model: Any, a: Any, shift: Any, axis: Any = None) -> Array:
 
 def _rolled(x: Array, by: Index, dim: int) -> Array:
     size = x.shape[dim]
-    if isinstance(by, int) and isinstance(size, int):
-        by %= size
-    else:
-        by = integers.from_the_start(by, size)
-    for bound in (by, size - by):
-        integers.require(bound, "a shift is longer than its array")
+    if integers.proves(-1 - by):
+        by += size
+    if not (integers.proves(by) and integers.proves(size - by)):
+        integers.require(size - 1, "an empty array is rolled")
+        by = integers.divided(by, size)[1]
     rolled = filled(x.shape, None, x.dtype)
     for source, target, length in ((size - by, 0, by), (0, by, size - by)):
         if length != 0:

@@ -104,6 +104,8 @@ def _in_place(function: Any, target: Any, value: Any) -> Any:
     if isinstance(resolved, Selected):
         if not np.can_cast(result.values.dtype, resolved.values.dtype, "same_kind"):
             raise Unsupported("NumPy raises TypeError")
+        if result.values.shape != resolved.values.shape:
+            raise Unsupported("NumPy raises ValueError")
         result = Selected(elements.cast(result.values, resolved.values.dtype), result.mask)
         tracer().path.replace(resolved, result)
     return result
@@ -163,7 +165,7 @@ def _on_polynomials(name: str, a: Any, b: Any = None) -> Any:
     if name in ("add", "sub", "mul") or (name == "pow" and b in (0, 1, 2, 3)):
         result = math.prod([a] * b) if name == "pow" else OPERATORS[name](a, b)
         return integer(result) if max(map(abs, integers.interval(result))) < LARGEST else None
-    if name in ("floordiv", "mod") and isinstance(b, int) and b > 0:
+    if name in ("floordiv", "mod") and integers.proves(b - 1):
         return integer(integers.divided(a, b)[name == "mod"])
     if name == "abs" and (is_positive := integers.decide(a)) is not None:
         return integer(a if is_positive else -a)

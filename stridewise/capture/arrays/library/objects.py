@@ -255,8 +255,7 @@ def _import(level: Any, names: Any, namespace: Any, name: Any) -> Any:
     sources, name, names = tracer().sources, _known(name), _known(names)
     if _known(level) or name not in sys.modules:
         raise Unsupported(f"`{name}` is imported")
-    modules = sources.given(sources.script.constant(sys.modules, id(sys.modules)), sys.modules)
-    return sources.item(modules, name if names else name.partition(".")[0])
+    return sources.item(sources.constant(sys.modules), name if names else name.partition(".")[0])
 
 
 @translates(np.errstate)
@@ -290,9 +289,9 @@ def _set_attribute(value: Any, target: Any, name: Any) -> None:
 def _get_attribute(owner: Any, name: Any) -> Any:
     sources, name, value = tracer().sources, _known(name), _resolve(owner)
     if isinstance(value, types.ModuleType) or _is_plain_in_a_class(value, name):
-        return sources.part(sources.given(sources.script.constant(value, id(value)), value), name)
+        return sources.part(sources.constant(value), name)
     if isinstance(value, Given):
-        return sources.attribute(value, name)
+        return _of_an_object(value, name)
     if isinstance(value, Abstract):
         return _of_an_array(value, name)
     if isinstance(value, _INERT) and (name == "type" or not callable(getattr(value, name))):
@@ -304,6 +303,17 @@ def _get_attribute(owner: Any, name: Any) -> Any:
     ):
         return Method(owner, name)
     raise Unsupported(f"the attribute `{name}` has no translation")
+
+
+def _of_an_object(owner: Given, name: str) -> Any:
+    sources = tracer().sources
+    kind = sources.guard_type(owner)
+    is_plain = not isinstance(kind.__getattribute__, types.FunctionType)
+    if not is_plain or type(inspect.getattr_static(kind, name, None)) is not property:
+        return sources.attribute(owner, name)
+    found = sources.part(sources.constant(kind), name)
+    sources.guard_type(found)
+    return call(sources.part(found, "fget"), owner)
 
 
 def _is_plain_in_a_class(owner: Any, name: str) -> bool:

@@ -9,75 +9,88 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.arrays.library import elements, numbers
+from stridewise.capture.arrays.library.elements import stretched
 from stridewise.capture.arrays.library.table import METHODS
 from stridewise.capture.arrays.tracing import context, integers
 from stridewise.capture.arrays.tracing.context import Unsupported
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, Selected
+from stridewise.ir.graph import Node
 
 NEEDS_THE_SIZE = "the size of an array depends on values"
+_REDUCTIONS = ("sum", "mean", "max", "min", "any", "all")
+
+
+def can_select(values: Array, mask: Array, key: Any) -> bool:
+    """Elements, or the rows of a matrix."""
+    is_of_rows = (mask.ndim, values.ndim) == (1, 2)
+    return is_of_rows or (mask.ndim == values.ndim and type(key) is not tuple)
 
 
 def select(values: Array, mask: Array) -> Selected:
     _require_fit(mask, values)
-    return Selected(
-        *[elements.copy_of(each, each.dtype) for each in elements.broadcast(values, mask)]
-    )
+    shape = mask.shape + values.shape[mask.ndim :]
+    return Selected(*[elements.copy_of(x, x.dtype) for x in (stretched(values, shape), mask)])
 
 
-def under(mask: Array, value: Any) -> Any:
-    """A number, or what a selection by the same mask was taken from."""
+def _under(mask: Array, rank: int, value: Any) -> Any:
+    """What a selection by the same mask was taken from, or what is the same for all it selects."""
     if not isinstance(value, Selected):
-        if types_of(value) is None:
+        if types_of(value) is None and elements.as_array(value).ndim > rank - mask.ndim:
             raise Unsupported(NEEDS_THE_SIZE)
         return value
-    if mask.ndim != value.mask.ndim:
+    if (mask.ndim, rank) != (value.mask.ndim, value.values.ndim):
         raise Unsupported(NEEDS_THE_SIZE)
-    first, second = (elements.node_of(each) for each in (mask, value.mask))
-    if not any(
-        x is y
-        for x in (first, *first.inputs[: first.is_copy])
-        for y in (second, *second.inputs[: second.is_copy])
-    ):
-        elements.check(mask == elements.stretched(value.mask, mask.shape))
+    if _copied(mask).isdisjoint(_copied(value.mask)):
+        _require_fit(mask, value.mask)
+        elements.check(mask == value.mask)
     return value.values
 
 
+def _copied(mask: Array) -> set[Node]:
+    """Its node, and any that it is a copy of."""
+    node = elements.node_of(mask)
+    return {node, node.inputs[0]} if node.is_copy else {node}
+
+
 def count(selection: Selected) -> Any:
-    return context.call(int, selection.mask.sum())
+    return context.call(int, _spread(selection.mask, selection.values).sum())
+
+
+def _spread(mask: Array, array: Array) -> Array:
+    """The mask has the array's leading dimensions."""
+    ones = [1] * (array.ndim - mask.ndim)
+    return stretched(elements.reshaped(mask, (*mask.shape, *ones)), array.shape)
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function is operator.setitem and isinstance(args[0], Array) and isinstance(args[1], Array):
+    if function is operator.setitem:
         return _assign(*args)
     is_ufunc = (
         isinstance(function, np.ufunc) and len(args) == function.nin and not function.signature
     )
     if not kwargs and (is_ufunc or function in (*numbers.OPERATORS.values(), abs)):
-        mask = next(each.mask for each in args if isinstance(each, Selected))
-        return Selected(context.call(function, *[under(mask, each) for each in args]), mask)
-    names = [
-        x
-        for x in ("sum", "mean", "max", "min", "any", "all")
-        if function in (getattr(np, x), METHODS[x])
-    ]
-    if kwargs or len(args) > 1 or not names:
-        raise Unsupported(NEEDS_THE_SIZE)
-    return _reduced(names[0], args[0])
+        first = next(each for each in args if isinstance(each, Selected))
+        operands = [_under(first.mask, first.values.ndim, each) for each in args]
+        if not isinstance(values := context.call(function, *operands), Array):
+            raise Unsupported(NEEDS_THE_SIZE)
+        return Selected(values, first.mask)
+    for name in _REDUCTIONS:
+        if function in (getattr(np, name), METHODS[name]) and isinstance(args[0], Selected):
+            return _reduced(name, *args, **kwargs)
+    raise Unsupported(NEEDS_THE_SIZE)
 
 
-def _assign(target: Array, mask: Array, value: Selected) -> None:
-    if mask.dtype != bool or mask.ndim != target.ndim:
+def _assign(target: Any, mask: Any, value: Any) -> None:
+    if not (isinstance(target, Array) and isinstance(mask, Array) and mask.dtype == bool):
         raise Unsupported(NEEDS_THE_SIZE)
-    assign_where(target, mask, under(mask, value))
+    assign_where(target, mask, _under(mask, target.ndim, value))
 
 
 def assign_where(target: Array, mask: Array, value: Any) -> None:
-    """The mask has the target's leading dimensions."""
     _require_fit(mask, target)
-    mask = elements.reshaped(mask, (*mask.shape, *[1] * (target.ndim - mask.ndim)))
-    chosen = elements.select(mask, elements.value_for(target, value, target.shape), target)
-    elements.assign(target, chosen)
+    values = elements.value_for(target, value, target.shape)
+    elements.assign(target, elements.select(_spread(mask, target), values, target))
 
 
 def _require_fit(mask: Array, array: Array) -> None:
@@ -85,27 +98,29 @@ def _require_fit(mask: Array, array: Array) -> None:
         integers.require_equal(size, wanted, "a mask has another shape than its array")
 
 
-def _reduced(name: str, selection: Selected) -> Any:
-    values, mask = selection.values, selection.mask
+def _reduced(name: str, selection: Selected, axis: Any = None, *more: Any, **options: Any) -> Any:
+    if more or options:
+        raise Unsupported(NEEDS_THE_SIZE)
+    values, mask = selection.values, _spread(selection.mask, selection.values)
+    rank = 1 + values.ndim - selection.mask.ndim
+    if axis is not None and elements.axis_of(axis, rank) == 1:  # Within each row.
+        return Selected(getattr(np, name)(values, 1), selection.mask)
+    axis = 0 if axis is not None and rank == 2 else None
+    kept = elements.select(mask, values, elements.as_array(_neutral(name, values), values.dtype))
     if name == "mean":
-        model = np.mean(np.ones(1, values.dtype))
-        total = np.sum(
-            elements.select(mask, values, elements.as_array(0, values.dtype)),
-            dtype=elements.computed_in(model.dtype),
-        )
-        return elements.cast(total / elements.cast(mask.sum(), total.dtype), model.dtype)
+        dtype = np.mean(np.ones(1, values.dtype)).dtype
+        total = np.sum(kept, axis, elements.computed_in(dtype))
+        return elements.cast(total / elements.cast(mask.sum(axis), total.dtype), dtype)
     if name in ("max", "min"):
-        elements.check(mask.any())
-        if values.dtype.kind not in "fiu":
-            raise Unsupported(NEEDS_THE_SIZE)
-        limits = (
-            (-np.inf, np.inf)
-            if values.dtype.kind == "f"
-            else (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
-        )
-        neutral = limits[name == "min"]
-    else:
-        neutral = name == "all"
-    return getattr(np, name)(
-        elements.select(mask, values, elements.as_array(neutral, values.dtype))
-    )
+        elements.check(selection.mask.any())
+    return getattr(np, name)(kept, axis)
+
+
+def _neutral(name: str, values: Array) -> Any:
+    if name not in ("max", "min"):
+        return name == "all"
+    if values.dtype.kind == "f":
+        return np.inf if name == "min" else -np.inf
+    if values.dtype.kind not in "iu":
+        raise Unsupported(NEEDS_THE_SIZE)
+    return np.iinfo(values.dtype).max if name == "min" else np.iinfo(values.dtype).min

@@ -77,6 +77,8 @@ def _computed(function: Any, rule: Any, /, *args: Any, out: Any = None, **kwargs
     modelled(function, *args, out=out, **kwargs)
     if out.dtype != model.dtype:
         raise Unsupported("`out` has another dtype than the result")
+    if function.__name__ == "dot" and out.strides != result.strides:
+        raise Unsupported("`out` of `dot` is not contiguous")  # A miniature has no gaps.
     elements.assign(out, result, may_broadcast=False)
     return out
 

@@ -213,7 +213,8 @@ def _size(a: Any, axis: Any = None) -> Any:
 def _split(x: Array, sections: Any, axis: Any = 0) -> list[Any]:
     dim = axis_of(axis, x.ndim)
     if type(sections) not in (tuple, list):
-        count = integers.constant(integers.index_of(sections))
+        if (count := integers.constant(integers.index_of(sections))) < 1:
+            raise Unsupported("a split has no parts")
         size, left = integers.divided(integers.expanded(x.shape[dim]), count)
         integers.require(-left, "a split is not even")
         sections = [integer(size * at) for at in range(1, count)]

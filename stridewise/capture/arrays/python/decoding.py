@@ -43,7 +43,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **{">": operator.gt, ">=": operator.ge, "[]": operator.getitem},
 }
 _CONVERSIONS = (None, str, repr, ascii)
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+# Python 3.14 has a loop of its own for when a name `is` tuple, all or any. The call does as well.
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, None, None, None)
 
 
 def constant(value: Any) -> Instruction:

@@ -180,21 +180,50 @@ def larger(index: Index, bound: Index) -> Index:
     return _extreme("maximum", index, bound, max)
 
 
-def divided(dividend: Index, divisor: int) -> tuple[Index, Index]:
-    """`divmod`, by a positive number."""
-    if isinstance(dividend, int) or divisor == 1:
+def divided(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    """`divmod`, by a number that is known to be positive."""
+    if divisor == 1:
+        return dividend, 0
+    if isinstance(divisor, int) and all(
+        factor % divisor == 0 for term, factor in symbolic.terms_of(dividend).items() if term
+    ):
         return dividend // divisor, dividend % divisor
-    if all(factor % divisor == 0 for term, factor in dividend.terms.items() if term):
-        return dividend // divisor, dividend % divisor
-    if is_settled(dividend):
-        rest: Index = tracer().sources.remainder(dividend, divisor)
-        return tracer().sources.quotient(dividend, divisor), rest
-    low, high = interval(dividend)
-    typical = symbolic.hint(dividend) // divisor
-    whole = let(
-        _instruction("floor_divide", dividend, divisor), low // divisor, high // divisor, typical
-    )
+    (low, high), (smallest, largest) = interval(dividend), interval(divisor)
+    ends = [x // max(y, 1) for x in (low, high) for y in (smallest, largest)]
+    if is_settled(dividend) and is_settled(divisor):
+        derived = tracer().sources.derived
+        rest = derived(f"({dividend}) % ({divisor})", 0, largest - 1)
+        return derived(f"({dividend}) // ({divisor})", min(ends), max(ends)), rest
+    typical = symbolic.hint(dividend) // max(symbolic.hint(divisor), 1)
+    whole = let(_instruction("floor_divide", dividend, divisor), min(ends), max(ends), typical)
     return whole, let(_instruction("remainder", dividend, divisor), 0, divisor - 1)
+
+
+def step_of(value: Any) -> Index:
+    """Of a range or a slice. One that changes in a loop has to be positive."""
+    if is_settled(step := expanded(index_of(value))):
+        if not (number := constant(step)):
+            raise Unsupported("a step is 0")
+        return number
+    low, high = interval(step)
+    if 1 <= low <= high <= MOST_TRIPS and symbolic.hint(step) >= 2:
+        return step
+    if proves(-step):
+        raise NeedsConstant("a negative step changes in a loop")
+    require(step - 1, "a step is not positive")
+    step = moderate(step)
+    # A symbol of its own, whose range says so.
+    return let(_instruction("maximum", step, 1), 1, interval(step)[1], max(symbolic.hint(step), 2))
+
+
+def is_backward(step: Index) -> bool:
+    return isinstance(step, int) and step < 0
+
+
+def steps_between(start: Index, stop: Index, step: Index) -> Index:
+    """The length of a range, or if it is empty, some number below 1."""
+    span, stride = (start - stop, -step) if is_backward(step) else (stop - start, step)
+    return divided(span + stride - 1, stride)[0]
 
 
 def from_the_start(index: Index, size: Index) -> Index:

@@ -103,8 +103,13 @@ class Path:
         self.cells = {cell: visit(value) for cell, value in self.cells.items()}
 
     def references(self) -> collections.Counter[Memory]:
-        held = [[frame.variables, frame.stack] for frame in self.frames]
+        held = [[_live_variables(frame), frame.stack] for frame in self.frames]
         return collections.Counter(_memories([held, self.cells]))
+
+
+def _live_variables(frame: Frame) -> dict[int, Any]:
+    live = frame.listing.live[frame.position] if frame.position != RETURNED else ()
+    return {slot: value for slot, value in frame.variables.items() if slot in live}
 
 
 def _transformed(function: Callable[[Key, Any], Any], key: Key, value: Any) -> Any:

@@ -18,7 +18,7 @@ from stridewise.capture.arrays.python.operations import (
     advanced,
 )
 from stridewise.capture.arrays.tracing.context import Unsupported
-from stridewise.capture.arrays.tracing.integers import Argument, interval
+from stridewise.capture.arrays.tracing.integers import Argument
 from stridewise.capture.arrays.tracing.scalars import LARGEST
 from stridewise.capture.arrays.tracing.values import (
     PYTHON_NUMBERS,
@@ -100,6 +100,10 @@ class Sources:
 
     def given(self, expression: str, value: Any) -> Given:
         return self._givens.setdefault(expression, Given(expression, value))
+
+    def constant(self, value: Any) -> Given:
+        """An object that is known already, so that its parts can be read."""
+        return self.given(self.script.constant(value, id(value)), value)
 
     def variable(self, expression: str, value: Any) -> Given:
         """One of the frame's own, or an item of its stack."""
@@ -239,13 +243,6 @@ class Sources:
             self._by_value[value] = self._symbol(expression, value, max(least, 0), most)
         self.script.require(f"{expression} == {self._by_value[value]}")
         return self._by_value[value]
-
-    def quotient(self, dividend: Index, divisor: int) -> Index:
-        low, high = interval(dividend)
-        return self.derived(f"({dividend}) // {divisor}", low // divisor, high // divisor)
-
-    def remainder(self, dividend: Index, divisor: int) -> Index:
-        return self.derived(f"({dividend}) % {divisor}", 0, divisor - 1)
 
     def derived(self, expression: str, least: int, most: int) -> Index:
         if expression not in self._derived:
