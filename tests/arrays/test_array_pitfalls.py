@@ -135,6 +135,12 @@ def resumes_an_iterator(a):
     return a[next(numbers)]
 
 
+def resizes_a_result(a):
+    doubled = 2 * a
+    doubled.resize(9)
+    return doubled
+
+
 def reshapes_its_argument(a):
     a.squeeze().shape = (7, 1)
 
@@ -147,6 +153,7 @@ def reshapes_its_argument(a):
         repeats_a_row,
         resumes_an_iterator,
         reshapes_its_argument,
+        resizes_a_result,
         lambda a: sums_twice(zip(a, a)),
         lambda a: 1j / (a[0] * 0),
         lambda a: a[(a[:1] * 0).astype(np.uint64)[0] - np.uint64(1)],
@@ -282,6 +289,20 @@ def test_rows_are_selected_without_a_break():
         return rows.mean(axis=0), rows.max(0), rows.sum(), len(rows), rows.size, distances
 
     assert_agrees(function, floats(20, 3), ints(20, high=3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: (np.cross(a, a[0]), np.cross(a[1], a[2].astype(np.float32)), np.cross(a.T.T, -a)),
+        lambda a: (np.array_equal(a, a + 0), np.array_equal(a, -a), np.array_equal(a, a[0])),
+        lambda a: (a.argsort(axis=0), a[::2].sort(), a.T.sort(0)),
+        lambda a: (a[a > 0].var(), np.std(a[a[:, 0] > 0])),
+        lambda a: sum(a[i % 9, 0] for i in range(70) if i not in range(5, len(a))),
+    ],
+)
+def test_everyday_calls_need_no_break(function):
+    assert_agrees(function, floats(9, 3))
 
 
 def test_a_property_is_followed():

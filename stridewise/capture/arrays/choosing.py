@@ -116,7 +116,8 @@ class Chooser:
         arrays = (VerifiedFunction if verifies else ArrayFunction)(
             self._function, self._cache, Options(False, races)
         )
-        args, frame = (*self._own, *args), arrays.frame_for((*self._own, *args), kwargs)
+        args = (*self._own, *args)
+        frame = arrays.frame_for(args, kwargs)
         match = frame and arrays.match(frame)
         if match and not (match.region.breaks or match.region.obstacle):
             self._arrays = arrays

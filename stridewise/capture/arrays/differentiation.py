@@ -95,28 +95,19 @@ class Machine:
         for buffer, array in self._arrays.items() if isinstance(value, np.ndarray) else ():
             if value is array or np.may_share_memory(value, array):
                 contents = self._contents[buffer]
-                flat = (
-                    _view_as_complex(contents.view(-1, 2)) if array.dtype.kind == "c" else contents
-                )
-                flat = contents if value.dtype != array.dtype else flat
+                is_complex = array.dtype.kind == "c" and value.dtype == array.dtype
+                flat = _view_as_complex(contents.view(-1, 2)) if is_complex else contents
                 start = (value.ctypes.data - array.ctypes.data) // value.itemsize
                 steps = [stride // value.itemsize for stride in value.strides]
-                grid = np.indices(value.shape, sparse=True)
-                return flat[
-                    _tensor(start + sum(map(np.multiply, grid, steps)) + np.zeros(value.shape, int))
-                ]
+                offsets = map(np.multiply, np.indices(value.shape, sparse=True), steps)
+                return flat[_tensor(sum(offsets, np.full(value.shape, start)))]
         return value
 
     def _entered(self, buffer: Buffer, array: Any) -> Tensor:
         if (given := self._tensors.get(id(array))) is None:
-            count = (
-                symbolic.evaluate(buffer.numel, self._sizes)
-                if all(x in self._sizes for x in symbolic.symbols_in(buffer.shape))
-                else 0
-            )
-            first = (
-                array.reshape(1) if not array.ndim else array[(slice(1),) * array.ndim].reshape(1)
-            )
+            is_known = all(x in self._sizes for x in symbolic.symbols_in(buffer.shape))
+            count = symbolic.evaluate(buffer.numel, self._sizes) if is_known else 0
+            first = array[(*[slice(1)] * array.ndim, ...)].reshape(1)
             reals = first.view(buffer.dtype.numpy)
             return _tensor(np.lib.stride_tricks.as_strided(reals, (count,), (reals.itemsize,)))
         order = np.argsort([-stride for stride in array.strides], kind="stable").tolist()
@@ -127,13 +118,10 @@ class Machine:
         return self._homes.get(buffer, buffer)
 
     def _scalar(self, expr: Expr) -> Any:
-        if expr.op in ("index", "load"):
-            is_index = expr.op == "index"
-            return (
-                symbolic.evaluate(expr.indices[0], self._sizes)
-                if is_index
-                else self._contents[self._home(expr.access.buffer)].item()
-            )
+        if expr.op == "index":
+            return symbolic.evaluate(expr.indices[0], self._sizes)
+        if expr.op == "load":
+            return self._contents[self._home(expr.access.buffer)].item()
         function = getattr(np, {"lt": "less"}.get(expr.op, expr.op))
         return function(*map(self._scalar, expr.operands))
 
@@ -150,19 +138,12 @@ class Machine:
         for node in graph.behind(graph.results()):
             if node not in values:
                 values[node] = self._evaluate(node, [values[each] for each in node.inputs])
-        written = [
-            (graph.writes[x], x.order, y)
-            for x, y in zip(graph.inputs, run.inputs)
-            if x in graph.writes
-        ]
-        for node, order, buffer in [
-            *written,
-            *[(*x, y) for x, y in zip(graph.outputs, run.outputs)],
-        ]:
+        inputs, outputs = zip(graph.inputs, run.inputs), zip(graph.outputs, run.outputs)
+        written = [((graph.writes[x], x.order), y) for x, y in inputs if x in graph.writes]
+        for (node, order), buffer in [*written, *outputs]:
             ones = [dim for dim in range(len(node.shape)) if dim not in order]
-            self._contents[self._home(buffer)] = (
-                values[node].permute([*ones, *order]).reshape(-1).contiguous()
-            )
+            flat = values[node].permute([*ones, *order]).reshape(-1)
+            self._contents[self._home(buffer)] = flat.contiguous()
 
     def _shape(self, shape: Sequence[symbolic.Index]) -> list[int]:
         return [symbolic.evaluate(size, self._sizes) for size in shape]
@@ -195,11 +176,10 @@ class Machine:
             return inputs[0].to(node.dtype)
         if operation.kind is Kind.REDUCTION:
             return _primitive(node.op)(inputs[0], **node.attrs, keepdim=True).to(node.dtype)
-        result = (
-            getattr(inputs[0], node.op)(node.attrs["dim"])
-            if operation.kind is Kind.SCAN
-            else _primitive(node.op)(*inputs)
-        )
+        if operation.kind is Kind.SCAN:
+            result = getattr(inputs[0], node.op)(node.attrs["dim"])
+        else:
+            result = _primitive(node.op)(*inputs)
         return (result[0] if isinstance(result, tuple) else result).to(node.dtype)
 
 

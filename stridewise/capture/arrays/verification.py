@@ -31,11 +31,8 @@ class VerifiedFunction(ArrayFunction):
         line, outcome = frame.listing.lines[frame.position], super().run_region(frame, match)
         if outcome >= 0:
             ours = [*_state(frame), *[array for array, _ in before]]
-            if (
-                problem := "NumPy raises"
-                if expected is None
-                else _difference(ours, expected + after)
-            ):
+            problem = "NumPy raises" if expected is None else _difference(ours, expected + after)
+            if problem:
                 raise VerificationError(
                     f"the code that starts at {line} disagrees with NumPy: {problem}"
                 )
@@ -57,8 +54,7 @@ class VerifiedFunction(ArrayFunction):
 
 
 def _state(frame: Frame) -> list[Any]:
-    live = sorted(frame.listing.live[frame.position]) if frame.position != RETURNED else []
-    values = leaves([frame.stack, [frame.variables.get(slot) for slot in live]])
+    values = leaves([frame.stack, [frame.variables.get(slot) for slot in sorted(frame.live)]])
     return [x for x in values if isinstance(x, (np.ndarray, np.generic, int, float, complex))]
 
 

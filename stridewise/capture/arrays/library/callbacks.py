@@ -31,7 +31,7 @@ NUMPY = Primitive("numpy", "*operands", rule=None)  # `NumpyCall` runs it.
 _TRANSFORMS = "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn hfft ihfft"
 CALLED = {
     "numpy": """sort argsort partition argpartition searchsorted digitize median percentile quantile
-        interp convolve correlate gradient polyval cross kron vander unwrap take_along_axis isin
+        interp convolve correlate gradient polyval kron vander unwrap take_along_axis isin
         nansum nanmean nanmax nanmin nanstd nanvar nanargmax nanargmin nanmedian trapezoid i0
         select logspace geomspace hanning hamming blackman bartlett kaiser""",
     "numpy.linalg": "solve inv cholesky det slogdet svd svdvals qr eigh eigvalsh pinv multi_dot",

@@ -159,6 +159,9 @@ def _is_in(item: Any, container: Any) -> Any:
     item, container = _resolve(item), _resolve(container)
     if isinstance(container, dict):
         return _known(item) in container
+    if is_made_by(container, range) and types_of(item) == (int,) and _known(container.args[2]) == 1:
+        start, stop, _ = container.args
+        return call(operator.and_, call(operator.le, start, item), call(operator.lt, item, stop))
     if (
         isinstance(item, Abstract)
         and types_of(item)

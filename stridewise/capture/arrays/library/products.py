@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.arrays.library import elements
+from stridewise.capture.arrays.library import callbacks, elements, views
 from stridewise.capture.arrays.library.elements import as_array, cast, computed_in, reshaped
 from stridewise.capture.arrays.library.reductions import reduced
-from stridewise.capture.arrays.library.table import computes
+from stridewise.capture.arrays.library.table import computes, translates
 from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import Unsupported, block
 from stridewise.capture.arrays.tracing.values import Array
@@ -129,6 +129,19 @@ def _vdot(model: Any, a: Any, b: Any) -> Array:
 @computes(np.outer)
 def _outer(model: Any, a: Any, b: Any) -> Any:
     return np.multiply.outer(*map(elements.flat, _factors(model, a, b)))
+
+
+@translates(np.cross, is_pure=True)
+def _cross(a: Any, b: Any, **axes: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    if axes or not a.shape[-1:] == b.shape[-1:] == (3,):
+        return callbacks.called(np.cross, a, b, **axes)
+    a, b = (cast(each, np.promote_types(a.dtype, b.dtype)) for each in (a, b))
+    pairs = (1, 2), (2, 0), (0, 1)
+    parts = [
+        a[..., i, None] * b[..., j, None] - a[..., j, None] * b[..., i, None] for i, j in pairs
+    ]
+    return views.row_major_copy(np.concatenate(parts, -1))
 
 
 @computes(np.tensordot)

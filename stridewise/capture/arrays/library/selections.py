@@ -75,6 +75,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not isinstance(values := context.call(function, *operands), Array):
             raise Unsupported(NEEDS_THE_SIZE)
         return Selected(values, first.mask)
+    for name in ("var", "std"):
+        if function in (getattr(np, name), METHODS[name]) and len(args) == 1 and not kwargs:
+            return _dispersion(name, args[0])
     for name in _REDUCTIONS:
         if function in (getattr(np, name), METHODS[name]) and isinstance(args[0], Selected):
             return _reduced(name, *args, **kwargs)
@@ -114,6 +117,13 @@ def _reduced(name: str, selection: Selected, axis: Any = None, *more: Any, **opt
     if name in ("max", "min"):
         elements.check(selection.mask.any())
     return getattr(np, name)(kept, axis)
+
+
+def _dispersion(name: str, selection: Selected) -> Any:
+    if selection.values.dtype not in (np.float32, np.float64):
+        raise Unsupported(NEEDS_THE_SIZE)
+    variance = np.mean((selection - np.mean(selection)) ** 2)
+    return np.sqrt(variance) if name == "std" else variance
 
 
 def _neutral(name: str, values: Array) -> Any:

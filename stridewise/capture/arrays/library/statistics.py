@@ -89,6 +89,26 @@ computes(np.isclose)(lambda model, *args, **kwargs: _are_close(*args, **kwargs))
 computes(np.allclose)(lambda model, *args, **kwargs: np.all(_are_close(*args, **kwargs)))
 
 
+@translates(np.array_equal, is_pure=True)
+def _are_equal(a1: Any, a2: Any) -> Any:
+    a, b = as_array(a1), as_array(a2)
+    if a.ndim != b.ndim:
+        return False
+    for first, second in zip(a.shape, b.shape):
+        integers.require_equal(first, second, "arrays of two shapes are compared")
+    return call(bool, np.all(a == b))
+
+
+@translates("sort")
+def _sort_in_place(a: Array, *args: Any, **options: Any) -> None:
+    if options.get("axis", args[0] if args else -1) is None:
+        raise Unsupported("NumPy raises TypeError")
+    elements.assign(a, np.sort(a, *args, **options))
+
+
+translates("argsort")(np.argsort)
+
+
 @translates(np.diff, is_pure=True)
 def _diff(a: Array, n: int = 1, axis: Any = -1) -> Any:
     before = (slice(None),) * elements.axis_of(axis, a.ndim)

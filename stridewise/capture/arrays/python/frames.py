@@ -27,6 +27,11 @@ class Frame:
     def instruction(self) -> Instruction:
         return self.listing.instructions[self.position]
 
+    @property
+    def live(self) -> frozenset[int]:
+        """The slots that may yet be read before they are written."""
+        return frozenset() if self.position == RETURNED else self.listing.live[self.position]
+
     def copy(self) -> Frame:
         return dataclasses.replace(self, variables={**self.variables}, stack=[*self.stack])
 

@@ -22,9 +22,10 @@ from stridewise.eager.capturing.source import SourceLine
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These look at the frame that calls them, and a function that is stepped through has none.
+# `resize` counts the references to its array, which stepping adds to.
 NEED_A_FRAME = frozenset({
     "locals", "globals", "vars", "dir", "eval", "exec", "super", "breakpoint", "_getframe",
-    "currentframe", "evaluate", "query",
+    "currentframe", "evaluate", "query", "resize",
 })  # fmt: skip
 
 

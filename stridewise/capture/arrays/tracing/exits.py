@@ -69,7 +69,7 @@ class Exits:
         lines = [*self._lines, f"kwargs[:] = [{stack}]"]
         if frame.position != RETURNED:
             lines += [f"args[{slot}] = {name}" for slot, name in variables.items()]
-            emptied = frame.listing.live[frame.position] - frame.variables.keys()
+            emptied = frame.live - frame.variables.keys()
             lines += [f"args.pop({slot}, None)" for slot in sorted(emptied)]
         path.block.flush()  # Only then is it known that nothing has failed.
         path.block.overwrite(self.status.memory, elements.contents(elements.as_array(number)))

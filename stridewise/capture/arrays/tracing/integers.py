@@ -243,12 +243,7 @@ def size_of(index: Index, limit: Index | None = None) -> Index:
     """
     if is_settled(index := expanded(index)):
         if _now(index) > 0:
-            if not proves(index - 2):
-                return constant(index)
-            is_typical = symbolic.hint(index) >= 2
-            return (
-                index if is_typical else tracer().sources.derived(str(index), 2, interval(index)[1])
-            )
+            return _settled_size(index)
         limit = 1
     if (bound := least(-index)) is not None and _now(-bound) <= LARGEST:
         limit = -bound if limit is None or _now(-bound) < _now(-(least(-limit) or 0)) else limit
@@ -256,17 +251,21 @@ def size_of(index: Index, limit: Index | None = None) -> Index:
         raise NeedsConstant("the size of an array depends on values")
     known = block().known
     if ("size", index) not in known:
-        typical = max(
-            min(symbolic.hint(index), symbolic.hint(limit)), min(symbolic.hint(limit), TYPICAL), 2
-        )
-        known["size", index] = symbol = variable("n", 0, limit, typical)
-        symbol.definition, block().writer.limits[symbol] = (
-            index,
-            larger(limit, 0) if is_settled(limit) else limit,
-        )
+        typical = min(max(symbolic.hint(index), TYPICAL), symbolic.hint(limit))
+        known["size", index] = symbol = variable("n", 0, limit, max(typical, 2))
+        symbol.definition = index
+        block().writer.limits[symbol] = larger(limit, 0) if is_settled(limit) else limit
         block().emit(Let(symbol, routines.integer(index)))
     named: Index = known["size", index].index
     return named
+
+
+def _settled_size(index: Index) -> Index:
+    if not proves(index - 2):
+        return constant(index)
+    if symbolic.hint(index) >= 2:
+        return index
+    return tracer().sources.derived(str(index), 2, interval(index)[1])
 
 
 def index_of(value: Any) -> Index:

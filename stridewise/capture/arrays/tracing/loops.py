@@ -83,28 +83,28 @@ def arrive(tracer: Tracer, path: Path) -> list[Path] | None:
         return _close(tracer, path, found)
     if lesson.way is Way.IN_PYTHON:
         return None if has_jumped_back else tracer.advance(path)
-    is_counted = frame.instruction.op == "next"
-    if is_counted and not iteration.is_rollable(tracer.resolve_top()):
-        is_unrolled, most = True, iteration.MOST_ITEMS
-    else:
-        is_short = is_counted and not lesson.is_heavy and _is_short(path, frame.listing, found)
-        if is_short and found and tracer.operations - lesson.operations > FEW_OPERATIONS:
-            lesson.is_heavy = True
-            raise Retry
-        lesson.operations = tracer.operations
-        is_unrolled, most = (
-            lesson.way is Way.UNROLLED or found < lesson.peeled or is_short,
-            MOST_UNROLLED,
-        )
-    if not is_unrolled:
+    if not (most := _most_unrolled(tracer, path, lesson, found)):
         return _open(tracer, path, key, lesson)
     if found > most:
         lesson.way = Way.UNROLLED
         raise lesson.give_up()
     path.loops[key] = found + 1
-    if is_counted and lesson.way is Way.UNROLLED:
+    if frame.instruction.op == "next" and lesson.way is Way.UNROLLED:
         _fix_length(frame.stack[-1], lesson)
     return tracer.advance(path)
+
+
+def _most_unrolled(tracer: Tracer, path: Path, lesson: Lesson, done: int) -> int:
+    """How many trips may be traced one by one; 0 if those that are left are to be rolled."""
+    is_counted = path.frame.instruction.op == "next"
+    if is_counted and not iteration.is_rollable(tracer.resolve_top()):
+        return iteration.MOST_ITEMS
+    is_short = is_counted and not lesson.is_heavy and _is_short(path, path.frame.listing, done)
+    if is_short and done and tracer.operations - lesson.operations > FEW_OPERATIONS:
+        lesson.is_heavy = True
+        raise Retry
+    lesson.operations = tracer.operations
+    return MOST_UNROLLED if lesson.way is Way.UNROLLED or done < lesson.peeled or is_short else 0
 
 
 def _fix_length(iterator: Any, lesson: Lesson) -> None:

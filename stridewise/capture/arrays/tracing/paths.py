@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.arrays.library import elements
-from stridewise.capture.arrays.python.frames import RETURNED, Frame
+from stridewise.capture.arrays.python.frames import Frame
 from stridewise.capture.arrays.tracing import scalars
 from stridewise.capture.arrays.tracing.blocks import Block
 from stridewise.capture.arrays.tracing.context import Unsupported, tracer
@@ -64,8 +64,7 @@ class Path:
 
     def forget_the_dead(self) -> None:
         """What no variable holds is not stored. Older objects stay: they may own something."""
-        frame = self.frame
-        live = frame.listing.live[frame.position] if frame.position != RETURNED else ()
+        frame, live = self.frame, self.frame.live
         for slot, value in list(frame.variables.items()):
             if slot not in live and not isinstance(value, Given):
                 del frame.variables[slot]
@@ -84,8 +83,7 @@ class Path:
         """Replace each value in the running frame and the cells. A list or a dict is one."""
         visit = functools.partial(_transformed, function)
         frame = self.frame
-        live = frame.listing.live[frame.position] if frame.position != RETURNED else ()
-        frame.variables = {x: visit((x,), y) for x, y in frame.variables.items() if x in live}
+        frame.variables = {x: visit((x,), y) for x, y in _live_variables(frame).items()}
         frame.stack = [visit(("stack", at), value) for at, value in enumerate(frame.stack)]
         self.cells = {x: visit(("cell", at), y) for at, (x, y) in enumerate(self.cells.items())}
 
@@ -108,8 +106,7 @@ class Path:
 
 
 def _live_variables(frame: Frame) -> dict[int, Any]:
-    live = frame.listing.live[frame.position] if frame.position != RETURNED else ()
-    return {slot: value for slot, value in frame.variables.items() if slot in live}
+    return {slot: value for slot, value in frame.variables.items() if slot in frame.live}
 
 
 def _transformed(function: Callable[[Key, Any], Any], key: Key, value: Any) -> Any:

@@ -56,8 +56,8 @@ class Tracer:
         self.operations = 0
         self.failure: str | None = None
         self.numpy_seconds, self._budget = 0.0, MOST_INSTRUCTIONS
-        variables, live = {}, frame.listing.live[frame.position]
-        for slot in sorted(live):
+        variables = {}
+        for slot in sorted(frame.live):
             if slot in frame.variables:
                 variables[slot] = sources.variable(f"args[{slot}]", frame.variables[slot])
             else:
