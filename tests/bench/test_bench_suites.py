@@ -19,7 +19,7 @@ each_case = pytest.mark.parametrize("case", TINY, ids=lambda case: case.workload
 @each_case
 @pytest.mark.parametrize("name", [OURS, "eager", "torch"])
 def test_engines_compute_the_same(name, case):
-    for actual, expected in results_of(name, case.workload):
+    for actual, expected in results_of(name, case.workload, case.size):
         assert [each.dtype for each in actual] == [np.float32] * len(expected)
         assert max(map(relative_error, actual, expected)) <= report.TOLERANCE
 
