@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-all lint gpu-check
+.PHONY: bench test test-all test-3.14 test-arm lint gpu-check
 
 bench: $(VENV)/.product
 	$(BIN)/python -m stridewise bench
@@ -15,6 +15,16 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(PYTEST)
+
+# What depends on the interpreter: its bytecode, its frames and its counts of references.
+test-3.14:
+	tools/on_python_3.14.sh -m pytest -q -rfE tests/capture --ignore=tests/capture/algebra \
+		tests/eager/test_ownership.py tests/eager/autograd/test_engine_resources.py \
+		tests/codegen/test_launch.py
+
+test-arm: $(VENV)/.product
+	PYTHON=$(BIN)/python tools/on_aarch64.sh -m pytest -q -rfE \
+		tests/platforms/test_anywhere.py tests/platforms/test_processor_check.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
