@@ -18,6 +18,7 @@ from stridewise.eager.autograd.listeners import Listener
 from stridewise.eager.capturing.interrupts import modes_of
 from stridewise.eager.core.state import local
 from stridewise.eager.core.storage import ACTIVE_RECORDERS
+from stridewise.eager.runtime.platform import LASTING_LOCKS
 from stridewise.ir import index_maps, symbolic
 from stridewise.passes import pipeline
 from tests.compiled import via_eager_kernel
@@ -131,6 +132,7 @@ def interrupted(moment, function):
     finally:
         sys.unraisablehook = hook
     assert modes_of(local.state) == modes and not ACTIVE_RECORDERS
+    assert not any(lock._is_owned() for lock in LASTING_LOCKS)
     return next(moments) > moment
 
 
@@ -170,7 +172,7 @@ def test_an_interrupted_backward_pass_is_over():
     class Counter(Listener):
         calls = 0
 
-        def __call__(self):
+        def __call__(self, unchanged):
             self.calls += 1
 
     weight = torch.ones(3, requires_grad=True)

@@ -75,13 +75,20 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
+# The reentrant ones among the locks below. They last as long as the process.
+LASTING_LOCKS: list[Any] = []
+
+
 def release_in_children(lock: Any) -> None:
     """The child of a fork must not inherit a lock from a thread that it does not have."""
+    if hasattr(lock, "_is_owned"):
+        LASTING_LOCKS.append(lock)
     at_fork(after_in_child=lambda: lock._at_fork_reinit())
 
 
 def hold_across_forks(lock: Any) -> None:
     """For a lock whose data a child could not use if it were half changed."""
+    LASTING_LOCKS.append(lock)
     at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
