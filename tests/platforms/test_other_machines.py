@@ -82,7 +82,7 @@ def test_no_object_is_built_for_windows(tmp_path, monkeypatch):
     ["riscv64-unknown-linux-gnu", "i686-pc-linux-gnu", "x86_64-unknown-freebsd14.0"],
 )
 def test_an_unknown_machine_gets_a_warning_and_eager_mode(triple, monkeypatch):
-    monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(target, "TRIPLE", triple)
     monkeypatch.setattr(jit, "object_code", None)
     for function in (lambda x: x.exp().sum(), nn.Linear(3, 2)):
         with pytest.warns(CompilerWarning, match=f"runs eagerly: .*{triple}"):

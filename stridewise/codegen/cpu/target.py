@@ -14,6 +14,8 @@ from stridewise.eager.runtime import platform
 # What code may be held to, and the prefixes of the features that this turns off.
 BEYOND = {"avx512": (), "avx2": ("avx512", "avx10", "avxvnni", "evex", "amx")}
 ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "generic", "arm64": "generic"}  # Their oldest CPUs.
+# Asked for once: a fork in the middle of a call of LLVM would leave llvmlite's lock held.
+TRIPLE: str = binding.get_process_triple()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +70,12 @@ class Target:
 
 def why_no_code() -> str | None:
     """Why code cannot be generated for this machine, if it cannot. LLVM would abort the process."""
-    triple = binding.get_process_triple()
-    architecture, *words = triple.split("-")
+    architecture, *words = TRIPLE.split("-")
     is_known = architecture in ARCHITECTURES and not platform.SYSTEM_CALLS.keys().isdisjoint(words)
     is_windows_on_arm = "windows" in words and architecture != "x86_64"
     if is_known and not is_windows_on_arm and sys.maxsize > 2**32:
         return None
-    return f"Stridewise cannot generate code for this machine ({triple})"
+    return f"Stridewise cannot generate code for this machine ({TRIPLE})"
 
 
 @functools.cache
@@ -83,7 +84,7 @@ def host() -> Target:
         raise RuntimeError(reason)
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
+    triple, features = TRIPLE, binding.get_host_cpu_features()
     if not triple.startswith("x86"):
         features.update(platform.arm_features())
     elif "windows" in triple:
