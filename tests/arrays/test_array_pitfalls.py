@@ -338,3 +338,15 @@ def test_a_filtered_list_is_a_break_and_no_more():
         return [x for x in a if x > 0], np.exp(a)
 
     assert stridewise.stats(assert_agrees(function, floats(30), whole=False)).graphs_compiled
+
+
+@pytest.mark.parametrize("rows", [6, 50])
+def test_a_slice_of_a_single_column_leaves_its_neighbours_alone(rows):
+    def function(a):
+        column = a[:, 1:2].copy()
+        for i in range(len(a) - 1, -1, -1):
+            a[:, 1:2][i + 1 :, i:] = a[0, 0]
+            column[i + 1 :, i:] = column[:1]
+        return column
+
+    assert_agrees(function, floats(rows, 3), whole=False)

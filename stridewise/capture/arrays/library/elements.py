@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.arrays.tracing import integers
-from stridewise.capture.arrays.tracing.context import Unsupported, block, call, tracer
+from stridewise.capture.arrays.tracing.context import (
+    NeedsConstant,
+    Unsupported,
+    block,
+    call,
+    tracer,
+)
 from stridewise.capture.arrays.tracing.scalars import dtype_for, types_of
 from stridewise.capture.arrays.tracing.sources import real_dtype, whole_of
 from stridewise.capture.arrays.tracing.values import (
@@ -281,6 +287,10 @@ def assign(target: Array, value: Any, may_broadcast: bool = True) -> None:
 def require_writeable(target: Any) -> None:
     if not isinstance(target, Array) or not target.is_writeable:
         raise Unsupported("something that is read-only is written")
+    # A slice of a dimension of size 1 is nowhere in the map, and a store must move along each axis.
+    moving = {atom for index in target.map for atom in symbolic.atoms_of(index)}
+    if not moving.issuperset(index_maps.dimension_axes(target.shape).values()):
+        raise NeedsConstant("a slice is written that has one element or none")
     for array in [given.value for given in target.memory.givens]:
         steps = tuple([abs(stride) // array.itemsize for stride in array.strides])
         if not array.flags.writeable or layout.may_overlap_itself(array.shape, steps):

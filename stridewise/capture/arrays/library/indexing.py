@@ -201,6 +201,7 @@ def _set_item(x: Array, key: Any, value: Any) -> None:
 
 def scatter(op: str, found: Lookup, value: Any, accumulate: bool) -> None:
     view, dims = found.view, found.dims
+    elements.require_writeable(view)
     if isinstance(value, Array) and value.memory is view.memory:
         raise Unsupported("an array is scattered into itself")  # NumPy may see its own writes.
     values = elements.value_for(view, value, tuple([found.shape[dim] for dim in dims]))

@@ -141,7 +141,7 @@ def _cross(a: Any, b: Any, **axes: Any) -> Any:
     parts = [
         a[..., i, None] * b[..., j, None] - a[..., j, None] * b[..., i, None] for i, j in pairs
     ]
-    return views.row_major_copy(np.concatenate(parts, -1))
+    return views.row_major_copy(as_array(np.concatenate(parts, -1)))
 
 
 @computes(np.tensordot)
