@@ -350,3 +350,12 @@ def test_a_slice_of_a_single_column_leaves_its_neighbours_alone(rows):
         return column
 
     assert_agrees(function, floats(rows, 3), whole=False)
+
+
+@pytest.mark.parametrize("size", [3, 5, 9])
+def test_the_last_of_a_strided_store_is_right(size):
+    def function(z, w):
+        z[::2] = w
+
+    w = floats(size) + 2j * floats(size)
+    assert_agrees(function, np.zeros(2 * size, complex), w)

@@ -88,7 +88,9 @@ def store(start: Value, value: Value, stride: int, mask: Value | None, streaming
     if stride != 1:
         mask = start.function.constant(I1.times(type.lanes), True) if mask is None else mask
         repeated = value.shuffle([lane // stride for lane in range(type.lanes * stride)])
-        _masked("store", start, repeated.type, _spread(mask, stride), repeated)
+        # Where a constant mask leaves one lane of a register, LLVM may store the wrong element.
+        spread = _spread(mask, stride) ^ start.function.opaque_false()
+        _masked("store", start, repeated.type, spread, repeated)
     elif mask is not None:
         _masked("store", start, type, mask, value)
     elif streaming:
