@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from stridewise.eager.capturing.source import SourceLine
@@ -126,7 +126,25 @@ def guarded(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
     open_questions = undecided(conditions, {})
     if not open_questions:
         return outside if open_questions is None else inside
+    if inside is outside:
+        return inside
+    # Padding comes one side at a time, but one test will do for them all.
+    if _pads_with(inside, outside):
+        both = dict.fromkeys(open_questions + inside.indices)
+        return Expr("guarded", inside.dtype, inside.operands, tuple(both))
+    if _pads_with(outside, inside) and _exclude(open_questions, outside.indices):
+        return outside
     return Expr("guarded", inside.dtype, (inside, outside), open_questions)
+
+
+def _pads_with(expr: Expr, number: Expr) -> bool:
+    is_padded = expr.op == "guarded" and expr.operands[1] is number and number.op == "constant"
+    return is_padded and not any(expr.lookups())
+
+
+def _exclude(first: Iterable[Index], second: Sequence[Index]) -> bool:
+    """Whether two sets of conditions never hold at once."""
+    return any(isinstance(total := a + b, int) and total < 0 for a in first for b in second)
 
 
 def undecided(conditions: Iterable[Index], ranges: Ranges) -> tuple[Index, ...] | None:

@@ -56,7 +56,8 @@ def _buffer(node: Node) -> Buffer:
 
 
 def _number(constant: Node) -> object:
-    return 0 if constant.is_undefined else constant.number
+    number = 0 if constant.is_undefined else constant.number
+    return float(number) if constant.dtype.is_floating_point else number  # One spelling of 0.
 
 
 class Lowering:
