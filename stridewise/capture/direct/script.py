@@ -23,6 +23,7 @@ MISS = object()  # What an entry returns when the call is not one of its own.
 _MISSES = "(LookupError, AttributeError, ValueError, ArithmeticError, TypeError)"
 _HEADING = "def entry(args, kwargs):"
 _NAME = re.compile(r"\b[cv]\d+\b")
+_ASSIGNMENT = re.compile(r"v\d+ = ")
 
 
 class NotProved(Exception):
@@ -40,6 +41,7 @@ class Script:
         self.statements: list[str] = []
         self.constants: dict[str, Any] = {}
         self.lock: Any = None  # If there is one, it is held from the first guard to the end.
+        self.passing: list[str] = []  # Variables that hold memory which later graphs could use.
         self.modules: set[str] = set()  # The variables that hold one.
         self.written: set[str] = set()  # And those whose objects the statements change.
         self._names: dict[Hashable, str] = {}
@@ -116,10 +118,27 @@ class Script:
     @property
     def source(self) -> str:
         handler = [f"except {_MISSES}:", "    return MISS"]
-        body = ["try:", *_indented(self.guards or ["pass"]), *handler, *self.statements]
+        lines, count = self._letting_go(self.guards + self.statements), len(self.guards)
+        body = ["try:", *_indented(lines[:count] or ["pass"]), *handler, *lines[count:]]
         if self.lock is not None:
             body = [f"with {self.constant(self.lock)}:", *_indented(body)]
         return "\n".join([_HEADING, *_indented(body)])
+
+    def _letting_go(self, lines: list[str]) -> list[str]:
+        """Each of the `passing` variables is deleted by the first plain line that is past it."""
+        if not self.passing:
+            return lines
+        last = {name: at for at, line in enumerate(lines) for name in _NAME.findall(line)}
+        dead: dict[int, list[str]] = {}
+        for name in filter(last.__contains__, self.passing):
+            dead.setdefault(last[name] + 1, []).append(name)
+        result, waiting = [], list[str]()
+        for at, line in enumerate(lines):
+            waiting += dead.get(at, ())
+            if waiting and _ASSIGNMENT.match(line):
+                line, waiting = f"del {', '.join(waiting)}; {line}", []
+            result.append(line)
+        return result
 
     def bare_function(self) -> Entry:
         """For an entry to call among its guards. Without a handler, it compiles twice as fast."""

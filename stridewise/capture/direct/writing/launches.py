@@ -204,6 +204,8 @@ class Launches:
             device = script.constant(storage.device)
             made = script.call(Storage, arrays.get(at), script.sized(storage.nbytes()), device)
             self.rebuilder.fresh[storage] = script.compute(made)
+        if len(self.journal.runs) > 1:
+            script.passing += arguments, results, *[self.rebuilder.fresh[x] for x in run.storages]
         if trace.method is not None:
             places = [
                 "({}, {})".format(*self._place(*each)) for each in trace.kept_windows(run.inputs)
