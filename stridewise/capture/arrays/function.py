@@ -65,7 +65,7 @@ class ArrayFunction:
             return None
         if function.__closure__:
             variables.update(enumerate(function.__closure__, listing.first_free))
-        return Frame(listing, function.__globals__, function.__builtins__, variables)  # type: ignore[attr-defined]
+        return Frame(listing, function.__globals__, function.__builtins__, variables)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         frame, before = self.frame_for(args, kwargs), self.compilations
