@@ -1,4 +1,4 @@
-"""Adam's relatives. `_rules` says what a rule may do."""
+"""Adam's relatives. `_update_rule` says what a rule may do."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 from stridewise.eager.capturing import effects
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import maximum
-from stridewise.optim._rules import (
+from stridewise.optim._update_rule import (
     Factors,
     WithBetas,
-    _average,
-    _number,
-    _rate,
-    _rounded,
-    _zeros,
     options,
+    plain_number,
+    rate_of,
+    rounded_as_saved,
+    update_mean,
+    zero_state,
 )
 from stridewise.optim.optimizer import Group, ParamsT, State
 
@@ -38,13 +38,13 @@ class Adamax(WithBetas):
     capturable: bool = False
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return _zeros(param, exp_avg=True, exp_inf=True)
+        return zero_state(param, exp_avg=True, exp_inf=True)
 
     def _update(
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
     ) -> None:
         (beta1, beta2), peak = group["betas"], state["exp_inf"]
-        mean = _average(state["exp_avg"], grad, beta1)
+        mean = update_mean(state["exp_avg"], grad, beta1)
         peak.copy_(maximum(peak * beta2, grad.abs() + group["eps"]))
         param.sub_(mean * factors[0] / peak)
 
@@ -73,10 +73,10 @@ class NAdam(WithBetas):
     _numbers = ("step", "mu_product")
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return {"mu_product": 1.0} | _zeros(param, exp_avg=True, exp_avg_sq=True)
+        return {"mu_product": 1.0} | zero_state(param, exp_avg=True, exp_avg_sq=True)
 
     def _next_factors(self, group: Group, state: State, options: Factors) -> Any:
-        warming = _number(group["momentum_decay"])
+        warming = plain_number(group["momentum_decay"])
         return effects.perform(_advance_nadam, group, state, warming, *options)
 
     def _update(
@@ -89,10 +89,10 @@ class NAdam(WithBetas):
 
 
 def _advance_nadam(group: Group, state: State, warming: float, *options: Any) -> Factors:
-    (lr,), (beta1, beta2, weight_decay) = _rate(group), options
+    (lr,), (beta1, beta2, weight_decay) = rate_of(group), options
     step = state["step"] = state["step"] + 1
     now, following = (float(beta1) * (1 - 0.96 ** (t * warming) / 2) for t in (step, step + 1))
-    product = state["mu_product"] = _rounded(state["mu_product"] * _rounded(now))
+    product = state["mu_product"] = rounded_as_saved(state["mu_product"] * rounded_as_saved(now))
     return (
         1.0 - lr * weight_decay,
         1 / math.sqrt(1 - beta2**step),
@@ -118,7 +118,7 @@ class RAdam(WithBetas):
     differentiable: bool = False
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return _zeros(param, exp_avg=True, exp_avg_sq=True)
+        return zero_state(param, exp_avg=True, exp_avg_sq=True)
 
     def _update(
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any

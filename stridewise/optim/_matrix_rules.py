@@ -1,4 +1,4 @@
-"""Optimizers that look at a parameter as a whole. `_rules` says what a rule may do."""
+"""Optimizers that look at a parameter as a whole. `_update_rule` says what a rule may do."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ from stridewise.eager.capturing import effects
 from stridewise.eager.core.dtypes import finfo
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.functions import addmm, zeros_like
-from stridewise.optim._rules import Factors, UpdateRule, _average, _number, _rate, options
+from stridewise.optim._update_rule import (
+    Factors,
+    UpdateRule,
+    options,
+    plain_number,
+    rate_of,
+    update_mean,
+)
 from stridewise.optim.optimizer import Group, ParamsT, State
 
 
@@ -83,7 +90,7 @@ class Adafactor(_WholeRule):
         param.sub_(change * (scale * rate / excess))
 
     def _factor_options(self, group: Group) -> Factors:
-        return _number(group["weight_decay"]), _number(group["beta2_decay"])
+        return plain_number(group["weight_decay"]), plain_number(group["beta2_decay"])
 
     @staticmethod
     def _factors(lr: Any, step: int, *options: Any) -> Factors:
@@ -116,13 +123,15 @@ class Muon(_WholeRule):
         state, momentum, (rows, columns) = self.state[param], group["momentum"], param.shape
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = zeros_like(grad)
-        mean = _average(state["momentum_buffer"], grad, momentum)
+        mean = update_mean(state["momentum_buffer"], grad, momentum)
         direction = grad + (mean - grad) * momentum if group["nesterov"] else mean
         if group["adjust_lr_fn"] == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
         else:
             gain = math.sqrt(max(1, rows / columns))
-        decay, rate = effects.perform(_muon_factors, group, _number(group["weight_decay"]), gain)
+        decay, rate = effects.perform(
+            _muon_factors, group, plain_number(group["weight_decay"]), gain
+        )
         param.mul_(decay).sub_(_orthogonalized(direction, group).to(param.dtype) * rate)
 
 
@@ -137,7 +146,7 @@ def _unsuited_to_muon(group: Group) -> str | None:
 
 
 def _muon_factors(group: Group, weight_decay: float, gain: float) -> Factors:
-    (lr,) = _rate(group)
+    (lr,) = rate_of(group)
     return 1.0 - lr * weight_decay, lr * gain
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.core.wrappers import Wrapper
-from stridewise.optim._rules import (
+from stridewise.optim._update_rule import (
     Factors,
     WithBetas,
-    _average,
-    _average_square,
-    _number,
-    _zeros,
     options,
+    plain_number,
+    update_mean,
+    update_mean_square,
+    zero_state,
 )
 from stridewise.optim.optimizer import Group, ParamsT, State
 
@@ -44,17 +44,17 @@ class SparseAdam(WithBetas):
         super()._step_one(param, grad, group, options)
 
     def _factor_options(self, group: Group) -> Factors:
-        return tuple(map(_number, group["betas"]))
+        return tuple(map(plain_number, group["betas"]))
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return _zeros(param, exp_avg=True, exp_avg_sq=True)
+        return zero_state(param, exp_avg=True, exp_avg_sq=True)
 
     def _update(
         self, param: Tensor, grad: Tensor, state: State, group: Group, *factors: Any
     ) -> None:
         beta1, beta2 = group["betas"]
-        mean = _average(state["exp_avg"], grad, beta1)
-        square = _average_square(state["exp_avg_sq"], grad, beta2)
+        mean = update_mean(state["exp_avg"], grad, beta1)
+        square = update_mean_square(state["exp_avg_sq"], grad, beta2)
         param.sub_(mean * factors[0] / (square.sqrt() + group["eps"]))
 
     @staticmethod
