@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 from stridewise.eager import functions
@@ -161,3 +161,14 @@ class UninitializedBuffer(UninitializedTensorMixin, Buffer):
 def is_lazy(param: object) -> bool:
     """Whether it is a parameter or buffer that has no shape yet."""
     return isinstance(param, UninitializedTensorMixin)
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    """The `zero_grad` of modules and of optimizers."""
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif (gradient := parameter.grad) is not None:
+            if gradient.requires_grad:
+                parameter.grad = gradient = gradient.detach()
+            gradient.zero_()

@@ -13,6 +13,7 @@ from stridewise.eager import pytree
 from stridewise.eager.autograd.modes import no_grad
 from stridewise.eager.core.tensor import Tensor
 from stridewise.nn.modules.base.handles import Hook, HookTable, RemovableHandle, add_hook
+from stridewise.nn.parameter import clear_gradients
 
 __all__ = ["Optimizer", "register_optimizer_step_post_hook", "register_optimizer_step_pre_hook"]
 
@@ -73,12 +74,7 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the parameters' gradients, or with `set_to_none=False` fill them with zeros."""
         for group in self.param_groups:
-            for param in group["params"]:
-                if set_to_none:
-                    param.grad = None
-                elif param.grad is not None:
-                    param.grad = param.grad.detach() if param.grad.requires_grad else param.grad
-                    param.grad.zero_()
+            clear_gradients(group["params"], set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
         """Start to optimize more parameters, with options of their own."""

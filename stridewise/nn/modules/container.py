@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, cast
 
@@ -181,6 +182,9 @@ class Sequential(_List):
 
     __rmul__ = __mul__
 
+    def __imul__(self, other: int) -> Self:
+        return self.extend(list(self * other)[len(self) :])
+
     def forward(self, input: Any) -> Any:
         for module in self._modules.values():
             input = module(input)
@@ -235,8 +239,10 @@ class ParameterDict(_OfParameters, _Dict):
         self.update(parameters or {})
 
     def update(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        # PyTorch sorts a plain dict, and the order decides which optimizer state is whose.
-        super().update(sorted(parameters.items()) if type(parameters) is dict else parameters)
+        # PyTorch sorts other mappings, and the order decides which optimizer state is whose.
+        if isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict):
+            parameters = sorted(parameters.items())
+        super().update(parameters)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._entries.get(key, default)

@@ -21,6 +21,7 @@ from stridewise.nn.modules.base.global_hooks import (
 )
 from stridewise.nn.modules.base.hooks import Hooked
 from stridewise.nn.modules.base.state import EXTRA_STATE, IncompatibleKeys, Stateful
+from stridewise.nn.parameter import clear_gradients
 
 __all__ = [
     "Module", "register_module_buffer_registration_hook",
@@ -78,11 +79,7 @@ class Module(Stateful, Hooked):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self.parameters():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.detach_().zero_()
+        clear_gradients(self.parameters(), set_to_none)
 
     def to(self, *targets: Any, memory_format: MemoryFormat | None = None, **options: Any) -> Self:
         """Convert in place, as `Tensor.to` would. Integer tensors keep their dtype."""

@@ -61,7 +61,7 @@ class ChannelShuffle(Layer):
     groups: int
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.unflatten(1, (self.groups, -1)).transpose(1, 2).flatten(1, 2).clone()
+        return F.channel_shuffle(input, self.groups)
 
 
 @settings

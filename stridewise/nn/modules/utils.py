@@ -16,5 +16,13 @@ _single, _pair, _triple, _quadruple = map(_ntuple, (1, 2, 3, 4))
 
 def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
     """Strip a wrapper's prefix, such as "module.", from the keys, in place."""
-    for key in [key for key in state_dict if key.startswith(prefix)]:
-        state_dict[key.removeprefix(prefix)] = state_dict.pop(key)
+    _strip(state_dict, prefix)
+    versions = getattr(state_dict, "_metadata", {})  # By the paths of the modules.
+    if (wrapped := prefix.removesuffix(".")) in versions:
+        versions[""] = versions.pop(wrapped)
+    _strip(versions, prefix)
+
+
+def _strip(table: dict[str, Any], prefix: str) -> None:
+    for key in [key for key in table if key.startswith(prefix)]:
+        table[key.removeprefix(prefix)] = table.pop(key)

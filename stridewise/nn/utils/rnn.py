@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from stridewise.eager import functions
 from stridewise.eager.core import dtypes
@@ -14,13 +14,28 @@ __all__ = [
 ]  # fmt: skip
 
 
-class PackedSequence(NamedTuple):
-    """The first element of every sequence, then every second one, with the longest first."""
-
+class _Packed(NamedTuple):
     data: Tensor
     batch_sizes: Tensor  # How many sequences reach each step.
-    sorted_indices: Tensor | None = None
-    unsorted_indices: Tensor | None = None
+    sorted_indices: Tensor | None
+    unsorted_indices: Tensor | None
+
+
+class PackedSequence(_Packed):
+    """The first element of every sequence, then every second one, with the longest first."""
+
+    __slots__ = ()
+
+    def __new__(
+        _cls,  # As a named tuple calls it.
+        data: Tensor,
+        batch_sizes: Tensor,
+        sorted_indices: Tensor | None = None,
+        unsorted_indices: Tensor | None = None,
+    ) -> Self:
+        if unsorted_indices is None and isinstance(sorted_indices, Tensor):
+            unsorted_indices = sorted_indices.argsort()
+        return super().__new__(_cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
         data = self.data.to(*args, **kwargs)
@@ -74,8 +89,8 @@ def pack_padded_sequence(
     present = lengths._new_arange(int(descending[0]))[:, None] < descending
     steps, ranks = present.nonzero(as_tuple=True)
     order = order.to(input.device)
-    orders = () if enforce_sorted else (order, order.argsort())
-    return PackedSequence(input[steps, order[ranks]], present.sum(1), *orders)
+    data = input[steps, order[ranks]]
+    return PackedSequence(data, present.sum(1), None if enforce_sorted else order)
 
 
 def pad_packed_sequence(

@@ -1,5 +1,6 @@
 """`nn.init` and `nn.utils`."""
 
+import collections
 import math
 
 import numpy as np
@@ -168,5 +169,61 @@ def test_choosing_a_kernel_for_attention(backend):
             inside.stride(),
             lib.nn.functional.scaled_dot_product_attention(x, x, x).stride(),
         )
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_a_packed_sequence_finds_the_way_back_from_its_sorted_indices():
+    def scenario(lib):
+        rnn = lib.nn.utils.rnn
+        packed = rnn.pack_sequence([values(lib, n, 2, seed=n) for n in (1, 3, 2)], False)
+        rebuilt = rnn.PackedSequence(*packed[:3])
+        return rebuilt, rnn.pad_packed_sequence(rebuilt)
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_stripping_a_prefix_keeps_the_versions_with_their_modules():
+    def scenario(lib):
+        state = lib.nn.DataParallel(lib.nn.Sequential(lib.nn.BatchNorm1d(1))).state_dict()
+        lib.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
+        return state, state._metadata
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_gradients_that_are_views_can_be_zeroed():
+    def scenario(lib):
+        layer, flat = lib.nn.Linear(2, 1), lib.ones(3)
+        layer.weight.grad, layer.bias.grad = flat[:2].view(1, 2), flat[2:]
+        layer.zero_grad(set_to_none=False)
+        return flat
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_a_parameter_dict_sorts_any_mapping_but_an_ordered_one():
+    def scenario(lib):
+        given = {"b": lib.ones(1), "a": lib.ones(1)}
+        kinds = collections.OrderedDict, collections.UserDict, lib.nn.ParameterDict
+        return [list(lib.nn.ParameterDict(kind(given.items()))) for kind in kinds]
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_a_sequential_is_repeated_in_place():
+    def scenario(lib):
+        model = alias = lib.nn.Sequential(lib.nn.ReLU(), lib.nn.Tanh())
+        model *= 3
+        return repr(alias)
+
+    assert_as_in_pytorch(scenario)
+
+
+def test_shuffling_channels_keeps_their_layout():
+    def scenario(lib):
+        images = values(lib, 2, 4, 3, 3).contiguous(memory_format=lib.channels_last)
+        shuffled = lib.nn.ChannelShuffle(2)(images)
+        return shuffled, shuffled.stride()
 
     assert_as_in_pytorch(scenario)
