@@ -178,3 +178,30 @@ def test_a_workers_error_is_raised_in_its_turn():
 def test_a_lost_worker_does_not_hang_the_reader(sample, timeout, message):
     with pytest.raises(RuntimeError, match=message):
         list(data.DataLoader(Computed(sample), num_workers=1, timeout=timeout))
+
+
+class Batched(data.Dataset):
+    def __getitems__(self, indices):
+        return stridewise.tensor(indices) * 10
+
+    def __len__(self):
+        return 4
+
+
+def test_subsets_and_stacks_ask_for_whole_batches():
+    subset = data.Subset(data.Subset(Batched(), [3, 1, 2]), [2, 0, 1])
+    loader = data.DataLoader(subset, 2, collate_fn=lambda batch: batch)
+    assert [batch.tolist() for batch in loader] == [[20, 30], [10]]
+    (pair,) = data.DataLoader(data.StackDataset(subset, "abc"), 3)
+    (named,) = data.DataLoader(data.StackDataset(x=subset, y="abc"), 3)
+    assert pair[0].tolist() == named["x"].tolist() == [20, 30, 10]
+    assert list(pair[1]) == named["y"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("base", [data.Subset, data.StackDataset])
+def test_a_batch_goes_through_the_getitem_of_a_subclass(base):
+    class Described(base):
+        def __getitem__(self, index):
+            return f"sample {index}"
+
+    assert list(data.DataLoader(Described("ab", [1, 0]), 2)) == [["sample 0", "sample 1"]]

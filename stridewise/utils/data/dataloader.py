@@ -10,7 +10,13 @@ from typing import Any, Generic
 from stridewise.eager import functions
 from stridewise.eager.runtime.generator import Generator
 from stridewise.utils.data.collation import default_collate, default_convert
-from stridewise.utils.data.dataset import Dataset, IterableDataset, Sample, TensorDataset
+from stridewise.utils.data.dataset import (
+    Dataset,
+    IterableDataset,
+    Sample,
+    TensorDataset,
+    samples_at,
+)
 from stridewise.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -151,9 +157,7 @@ def _fetcher(collate: Callable[[Any], Any], is_batched: bool, dataset: Any) -> F
         if is_plain and set(map(type, indices)) == {int}:
             # One gather for each tensor, instead of a view for each row.
             return list(dataset[functions.tensor(indices, device="cpu")])
-        if fetch_many := getattr(dataset, "__getitems__", None):
-            return collate(fetch_many(indices))
-        return collate([dataset[index] for index in indices])
+        return collate(samples_at(dataset, indices))
 
     return fetch
 

@@ -29,6 +29,13 @@ class Dataset(Generic[Sample]):
         return ConcatDataset([self, other])
 
 
+def samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
+    """Several samples: all at once, in whatever form, if the dataset has `__getitems__`."""
+    if fetch_many := getattr(dataset, "__getitems__", None):
+        return fetch_many(indices)
+    return [dataset[index] for index in indices]
+
+
 class IterableDataset(Dataset[Sample], Iterable[Sample]):
     """A stream of samples. Define `__iter__`."""
 
@@ -66,6 +73,14 @@ class StackDataset(Dataset[Any]):
         if isinstance(self.datasets, dict):
             return {name: dataset[index] for name, dataset in self.datasets.items()}
         return tuple([dataset[index] for dataset in self.datasets])
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        if type(self).__getitem__ is not StackDataset.__getitem__:
+            return [self[index] for index in indices]
+        is_named = isinstance(self.datasets, dict)
+        parts = self.datasets.values() if is_named else self.datasets
+        rows = zip(*[samples_at(part, indices) for part in parts], strict=True)
+        return [dict(zip(self.datasets, row)) if is_named else row for row in rows]
 
     def __len__(self) -> int:
         return self._length
@@ -114,6 +129,11 @@ class Subset(Dataset[Any]):
         if isinstance(index, list):
             return self.dataset[[self.indices[each] for each in index]]
         return self.dataset[self.indices[index]]
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:  # A subclass changes the samples.
+            return [self[index] for index in indices]
+        return samples_at(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
