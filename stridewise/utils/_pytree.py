@@ -139,16 +139,22 @@ def register_pytree_node(
 
 
 def register_dataclass(cls: type) -> None:
+    """Make a dataclass a container. A field that is None is part of the structure, and no leaf."""
     names = [field.name for field in dataclasses.fields(cls)]
-    register_pytree_node(
-        cls,
-        lambda tree: ([getattr(tree, name) for name in names], names),
-        lambda new, _: cls(**dict(zip(names, new))),
-        flatten_with_keys_fn=lambda tree: (
-            [(GetAttrKey(name), getattr(tree, name)) for name in names],
-            names,
-        ),
-    )
+
+    def flatten(tree: Any) -> tuple[list[Any], Context]:
+        present = [name for name in names if getattr(tree, name) is not None]
+        absent = [name for name in names if name not in present]
+        return [getattr(tree, name) for name in present], [present, absent]
+
+    def with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Context]:
+        values, context = flatten(tree)
+        return list(zip(map(GetAttrKey, context[0]), values)), context
+
+    def unflatten(values: list[Any], context: Context) -> Any:
+        return cls(**dict(zip(context[0], values)), **dict.fromkeys(context[1]))
+
+    register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=with_keys)
 
 
 def tree_is_leaf(tree: PyTree, is_leaf: IsLeaf = None) -> bool:

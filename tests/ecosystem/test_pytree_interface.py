@@ -48,6 +48,7 @@ TREES = [
     [1, 2],
     Bag(a=1, b=Bag(c=2)),
     Pair(1, [2]),
+    Pair(None, 1),
     {1, 2},
 ]
 CALLS = [
