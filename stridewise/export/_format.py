@@ -137,14 +137,12 @@ def _atom_json(atom: Atom) -> Any:
     return atom.text({})
 
 
-def read(file: IO[bytes], is_whole_file: bool) -> tuple[Contents, dict[str, str]]:
+def read(
+    file: IO[bytes], size: int, opening: bytes, is_whole_file: bool
+) -> tuple[Contents, dict[str, str]]:
     """The verified program, and the extra files."""
-    start = file.tell()
-    size = file.seek(0, os.SEEK_END) - start
-    file.seek(start)
-    if file.read(9)[8:] != b"{":
+    if not container.is_opening(opening):
         raise CorruptFile("it is not a program that stridewise.export.save wrote")
-    file.seek(start)
     metadata, entries = container.read(file, size, is_whole_file)
     if metadata.get("format") != FORMAT:
         raise CorruptFile("it holds no exported program; stridewise.load reads checkpoints")

@@ -17,8 +17,7 @@ from stridewise.export._signature import Signature
 from stridewise.ir.index_maps import shape_text
 from stridewise.nn.modules.module import Module
 from stridewise.serialization import container
-from stridewise.serialization.files import File, reading, writing
-from stridewise.serialization.storages import CorruptFile
+from stridewise.serialization.files import File, loading, writing
 
 
 class ExportedProgram:
@@ -117,12 +116,8 @@ def save(ep: ExportedProgram, f: File, *, extra_files: Mapping[str, str] | None 
 
 def load(f: File, *, extra_files: MutableMapping[str, str] | None = None) -> ExportedProgram:
     """Read and verify what `save` wrote. `extra_files` is given the texts that were saved."""
-    with reading(f) as file:
-        try:
-            contents, texts = _format.read(file, isinstance(f, os.PathLike | str))
-        except CorruptFile as error:
-            name = repr(os.fspath(f)) if isinstance(f, os.PathLike | str) else "the file"
-            raise RuntimeError(f"cannot load {name}: {error}") from None
+    with loading(f) as (file, size, opening):
+        contents, texts = _format.read(file, size, opening, isinstance(f, os.PathLike | str))
     if extra_files is not None:
         extra_files.update(texts)
     return ExportedProgram(contents)

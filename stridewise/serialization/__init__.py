@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 from stridewise.eager.runtime.memory import Array
@@ -98,7 +97,8 @@ def load(
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     is_path = isinstance(f, (str, os.PathLike))
     trust = pickle_load_args if weights_only is False else None
-    with _opened(f) as (file, size, kind):
+    with files.loading(f) as (file, size, opening):
+        kind = _kind_of(opening)
         if kind == "pickles":
             from stridewise.serialization import pytorch_legacy
 
@@ -125,7 +125,8 @@ def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
     """The classes and functions that a file names, and that `load` would now refuse."""
     from stridewise.serialization import pytorch, pytorch_legacy
 
-    with _opened(f) as (file, size, kind):
+    with files.loading(f) as (file, size, opening):
+        kind = _kind_of(opening)
         if kind == "safetensors":
             return []
         pickled = (
@@ -134,24 +135,8 @@ def get_unsafe_globals_in_checkpoint(f: File) -> list[str]:
         return pytorch.unsafe_globals(pickled)
 
 
-@contextlib.contextmanager
-def _opened(f: File) -> Iterator[tuple[IO[bytes], int, str]]:
-    """A file, how many bytes remain of it, and its kind. Its faults are reported with its name."""
-    with files.reading(f) as file:
-        start = file.tell()
-        size = file.seek(0, os.SEEK_END) - start
-        file.seek(start)
-        opening = file.read(9)
-        file.seek(start)
-        try:
-            yield file, size, _kind_of(opening)
-        except CorruptFile as error:
-            name = repr(os.fspath(f)) if isinstance(f, os.PathLike | str) else "the file"
-            raise RuntimeError(f"cannot load {name}: {error}") from None
-
-
 def _kind_of(opening: bytes) -> str:
-    if opening[8:] == b"{":
+    if container.is_opening(opening):
         return "safetensors"
     if opening.startswith(b"PK\x03\x04"):
         return "zip"

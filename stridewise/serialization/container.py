@@ -82,6 +82,11 @@ def _storable(array: Array) -> Array:
     return array if array.dtype.isnative and array.dtype.name in CODES else _flat_bytes(array)
 
 
+def is_opening(first_bytes: bytes) -> bool:
+    """Whether a file that starts so has this layout."""
+    return first_bytes[8:9] == b"{"
+
+
 def read(
     file: IO[bytes], size: int, is_whole_file: bool, mapped: Array | None = None
 ) -> tuple[dict[str, str], dict[str, Entry]]:

@@ -13,12 +13,13 @@ import numpy as np
 
 from stridewise.eager.runtime.mappings import Mapping
 from stridewise.eager.runtime.memory import Array
+from stridewise.serialization.storages import CorruptFile
 
 File = str | os.PathLike[str] | IO[bytes]
 
 
 @contextlib.contextmanager
-def reading(f: File) -> Iterator[IO[bytes]]:
+def _reading(f: File) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open(f, "rb")) if isinstance(f, (str, os.PathLike)) else f
         if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
@@ -26,8 +27,24 @@ def reading(f: File) -> Iterator[IO[bytes]]:
         yield file if file.seekable() else io.BytesIO(file.read())
 
 
+@contextlib.contextmanager
+def loading(f: File) -> Iterator[tuple[IO[bytes], int, bytes]]:
+    """A file, how many bytes remain, and the first nine. Its faults are reported with its name."""
+    with _reading(f) as file:
+        start = file.tell()
+        size = file.seek(0, os.SEEK_END) - start
+        file.seek(start)
+        opening = file.read(9)
+        file.seek(start)
+        try:
+            yield file, size, opening
+        except CorruptFile as error:
+            name = repr(os.fspath(f)) if isinstance(f, os.PathLike | str) else "the file"
+            raise RuntimeError(f"cannot load {name}: {error}") from None
+
+
 def mapped(file: IO[bytes], size: int) -> Array | None:
-    """An open file's bytes, as a private mapping. None for a pipe, which `reading` has read."""
+    """An open file's bytes, as a private mapping. None for a pipe, which `loading` has read."""
     if isinstance(file, io.BytesIO):
         return None
     return np.asarray(Mapping(file.fileno(), size, is_shared=False, filename=None))
@@ -59,6 +76,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
             yield file
+            file.flush()
             os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the data.
         os.replace(partial, path)
     finally:
