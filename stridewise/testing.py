@@ -11,6 +11,7 @@ from stridewise.eager.core import dtypes, overrides
 from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.creation.interchange import tensor
+from stridewise.eager.ops.quantized.tensor import QuantizedTensor
 from stridewise.eager.ops.sparse.elementwise import aligned
 from stridewise.eager.ops.sparse.tensor import SparseTensor
 
@@ -57,6 +58,8 @@ def assert_close(
         problem = None
         if isinstance(left, SparseTensor) or isinstance(right, SparseTensor):
             left, right, problem = _without_layouts(left, right, check_layout)
+        elif isinstance(left, QuantizedTensor) or isinstance(right, QuantizedTensor):
+            left, right, problem = _dequantized(left, right, check_dtype)
         with overrides.suspended():
             left, right = _as_tensor(left), _as_tensor(right)
             problem = (
@@ -98,12 +101,27 @@ def _are_related(left: Any, right: Any, allow_subclasses: bool) -> bool:
 
 def _without_layouts(actual: Any, expected: Any, check_layout: bool) -> tuple[Any, Any, Any]:
     """Dense tensors that are as close as the two are, and what is wrong already."""
-    for name in ("shape", "layout") if check_layout else ("shape",):
-        if (got := getattr(actual, name)) != (wanted := getattr(expected, name)):
-            return 0, 0, f"The values for attribute '{name}' do not match: {got} != {wanted}."
+    if problem := _mismatch(actual, expected, ["shape", *["layout"] * check_layout]):
+        return 0, 0, problem
     if isinstance(actual, SparseTensor) and isinstance(expected, SparseTensor):
         return *aligned(actual, expected), None
     return actual.to_dense(), expected.to_dense(), None
+
+
+def _dequantized(actual: Any, expected: Any, check_dtype: bool) -> tuple[Any, Any, Any]:
+    """The same for quantized tensors."""
+    if problem := _mismatch(actual, expected, ["is_quantized", *["dtype"] * check_dtype]):
+        return 0, 0, problem
+    if actual.qscheme() is not expected.qscheme():
+        return 0, 0, f"The schemes do not match: {actual.qscheme()} != {expected.qscheme()}."
+    return actual.dequantize(), expected.dequantize(), None
+
+
+def _mismatch(actual: Any, expected: Any, attributes: Sequence[str]) -> str | None:
+    for name in attributes:
+        if (got := getattr(actual, name)) != (wanted := getattr(expected, name)):
+            return f"The values for attribute '{name}' do not match: {got} != {wanted}."
+    return None
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -118,16 +136,8 @@ def _as_tensor(value: Any) -> Tensor:
 def _metadata_problem(
     actual: Tensor, expected: Tensor, device: bool, dtype: bool, stride: bool
 ) -> str | None:
-    for name, checked in (
-        ("shape", True),
-        ("strides", stride),
-        ("device", device),
-        ("dtype", dtype),
-    ):
-        got, wanted = getattr(actual._spec, name), getattr(expected._spec, name)
-        if checked and got != wanted:
-            return f"The values for attribute '{name}' do not match: {got} != {wanted}."
-    return None
+    checked = {"shape": True, "strides": stride, "device": device, "dtype": dtype}
+    return _mismatch(actual._spec, expected._spec, [name for name in checked if checked[name]])
 
 
 def _value_problem(

@@ -67,7 +67,7 @@ class _Objective:
         with enable_grad():
             loss = self.closure()
         self.evaluations += 1
-        grads = [zeros_like(param) if param.grad is None else param.grad for param in self.params]
+        grads = [zeros_like(x) if x.grad is None else x.grad.to_dense() for x in self.params]
         return loss, cat([_real(grad).reshape(-1) for grad in grads])
 
     def move(self, change: Tensor) -> None:

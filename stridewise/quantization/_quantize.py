@@ -7,6 +7,7 @@ import fnmatch
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
+from stridewise.eager.core.wrappers import Wrapper
 from stridewise.eager.hints import Tensor
 from stridewise.nn.modules.module import Module
 from stridewise.nn.modules.sparse import Embedding
@@ -115,7 +116,7 @@ def _tied_layers(model: Module, skipped: set[Module]) -> list[list[_Layer]]:
     holders: dict[tuple[int, int], list[_Layer | None]] = {}
     for path, module in model.named_modules():
         for name, tensor in (module._parameters | module._buffers).items():
-            if tensor is not None:
+            if tensor is not None and not isinstance(tensor, Wrapper):
                 is_wanted = name == "weight" and module not in skipped
                 layer = _as_layer(path, _uncompiled(module), tensor) if is_wanted else None
                 holders.setdefault((id(tensor._storage), tensor._offset), []).append(layer)

@@ -140,7 +140,7 @@ class _Pickler(pickle._Pickler):
         if kind is Layout:
             return _name("torch.serialization", "_get_layout"), (f"torch.{obj.name}",)
         if kind is QuantizedTensor:
-            return self._reduce_quantized(obj)
+            return _with_class(self._reduce_quantized(obj), Tensor, vars(obj))
         if isinstance(obj, SparseTensor):
             return self._reduce_sparse(obj)
         if issubclass(kind, Tensor) and kind.__reduce_ex__ is Tensor.__reduce_ex__:
@@ -152,14 +152,8 @@ class _Pickler(pickle._Pickler):
         kind = type(tensor)
         state = None if kind is Buffer else tensor.__getstate__()
         if kind is Parameter:
-            fields: Reduced = tensor.detach(), tensor.requires_grad, OrderedDict()
-            if state:
-                return _name("torch._utils", "_rebuild_parameter_with_state"), (*fields, state)
-            return _name("torch._utils", "_rebuild_parameter"), fields
-        build, arguments = self._reduce_plain(tensor)
-        if state or kind not in (Tensor, Buffer):
-            return _name("torch._tensor", "_rebuild_from_type_v2"), (build, kind, arguments, state)
-        return build, arguments
+            return _reduce_parameter(tensor, state)
+        return _with_class(self._reduce_plain(tensor), Tensor if kind is Buffer else kind, state)
 
     def _reduce_quantized(self, tensor: QuantizedTensor) -> Reduced:
         if tensor.is_meta:
@@ -172,19 +166,16 @@ class _Pickler(pickle._Pickler):
         storage, offset = TypedStorage(levels._storage, tensor.dtype), levels._offset
         layout = offset if levels.numel() else 0, levels._spec.shape, levels._spec.strides
         build = _name("torch._utils", "_rebuild_qtensor")
-        arguments: Reduced = storage, *layout, grid, False, OrderedDict()
-        if state := vars(tensor):
-            typed = build, Tensor, arguments, state
-            return _name("torch._tensor", "_rebuild_from_type_v2"), typed
-        return build, arguments
+        return build, (storage, *layout, grid, False, OrderedDict())
 
     def _reduce_sparse(self, tensor: SparseTensor) -> Reduced:
+        state = None if isinstance(tensor, Buffer) else vars(tensor)
         if isinstance(tensor, Parameter):
-            fields: Reduced = tensor.detach(), tensor.requires_grad, OrderedDict()
-            return _name("torch._utils", "_rebuild_parameter"), fields
+            return _reduce_parameter(tensor, state)
         layout, shape, is_coalesced, *parts = disassemble(tensor)
         fields = *parts, Size(shape), *([is_coalesced] if tensor.is_sparse else [])
-        return _name("torch._utils", "_rebuild_sparse_tensor"), (layout, fields)
+        plain = _name("torch._utils", "_rebuild_sparse_tensor"), (layout, fields)
+        return _with_class(plain, Tensor, state)
 
     def _reduce_plain(self, tensor: Tensor) -> Reduced:
         spec, storage = tensor._spec, tensor._storage
@@ -195,3 +186,18 @@ class _Pickler(pickle._Pickler):
         if self._entry(storage, spec.dtype)[1] is spec.dtype:
             return _name("torch._utils", "_rebuild_tensor_v2"), fields
         return _name("torch._utils", "_rebuild_tensor_v3"), (*fields, spec.dtype)
+
+
+def _reduce_parameter(parameter: Tensor, state: object) -> Reduced:
+    fields: Reduced = parameter.detach(), parameter.requires_grad, OrderedDict()
+    if state:
+        return _name("torch._utils", "_rebuild_parameter_with_state"), (*fields, state)
+    return _name("torch._utils", "_rebuild_parameter"), fields
+
+
+def _with_class(plain: Reduced, kind: type, state: object) -> Reduced:
+    """What rebuilds a plain tensor, and then gives it any subclass and attributes."""
+    if kind is Tensor and not state:
+        return plain
+    build, arguments = plain
+    return _name("torch._tensor", "_rebuild_from_type_v2"), (build, kind, arguments, state)

@@ -15,6 +15,7 @@ from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core import autocast
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
+from stridewise.eager.ops.sparse.tensor import SparseTensor
 from stridewise.eager.runtime.generator import default_generator
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
@@ -108,6 +109,16 @@ class _Finished(BaseException):
     """Ends a recomputation that has filled every placeholder."""
 
 
+def _kept(arg: Any) -> Callable[[_Segment], Any]:
+    """What gives an argument back, or raises if its values have been written to since."""
+    if isinstance(arg, SparseTensor):
+        wrap, values = arg._wrapping(), SavedForUser(arg._taped_part())
+        return lambda segment: wrap(values.unpack(segment))
+    if isinstance(arg, Tensor) and not arg.is_quantized:
+        return SavedForUser(arg).unpack
+    return lambda segment: arg
+
+
 class _Segment:
     """One call of a checkpointed function."""
 
@@ -119,7 +130,7 @@ class _Segment:
         stops_early: bool,
     ) -> None:
         self.function, self.contexts, self.stops_early = function, contexts, stops_early
-        self.args = [SavedForUser(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        self.args = list(map(_kept, args))
         self.placeholders: list[weakref.ref[_Placeholder]] = []
 
     def name(self) -> str:
@@ -138,7 +149,8 @@ class _Segment:
         return placeholder.saved.unpack(None, self)
 
     def _recompute(self) -> None:
-        args = [arg.unpack(self) if isinstance(arg, SavedForUser) else arg for arg in self.args]
+        with enable_grad():
+            args = [restore(self) for restore in self.args]
         unfilled = self.placeholders[::-1]
 
         def fill(tensor: Tensor) -> Tensor:

@@ -33,3 +33,14 @@ def test_the_message_says_where():
         stridewise.testing.assert_close(x, y, msg=lambda text: f"step 3: {text}")
     with pytest.raises(ValueError, match="together"):
         stridewise.testing.assert_close(x, x, rtol=1)
+
+
+def test_quantized_tensors_are_compared_by_their_values():
+    def quantized(value, scale, dtype=stridewise.qint8):
+        return stridewise.quantize_per_tensor(stridewise.full((2,), value), scale, 0, dtype)
+
+    ones, assert_close = quantized(1.0, 0.5), stridewise.testing.assert_close
+    assert_close(ones, quantized(1.0, 0.25))
+    for other in (quantized(2.0, 1.0), quantized(1.0, 0.5, stridewise.quint8), ones.dequantize()):
+        with pytest.raises(AssertionError):
+            assert_close(ones, other)

@@ -173,3 +173,34 @@ def test_bad_indices_in_a_file_are_refused(format):
     a.col_indices()[0] = 4
     with pytest.raises(RuntimeError, match="the index 4"):
         torch.load(saved(torch, a, format=format)) @ torch.ones(4)
+
+
+def test_attributes_go_to_pytorchs_format():
+    tensors = [matrix(3, 3, 4), torch.nn.Parameter(matrix(3, 3, 4))]
+    for tensor in tensors:
+        tensor.tag = "kept"
+    for library in (torch, pytest.importorskip("torch")):
+        loaded = library.load(saved(torch, tensors, format="pytorch"))
+        assert [(x.tag, x.requires_grad) for x in loaded] == [("kept", False), ("kept", True)]
+
+
+def test_lbfgs_takes_sparse_gradients():
+    def trained(sparse):
+        table = torch.nn.Embedding(4, 2, sparse=sparse, _weight=torch.arange(8.0).view(4, 2))
+        optimizer = torch.optim.LBFGS(table.parameters(), max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := table(torch.tensor([1, 1, 3])).square().sum()).backward()
+            return loss.detach()
+
+        optimizer.step(closure)
+        return table.weight
+
+    torch.testing.assert_close(trained(True), trained(False))
+
+
+def test_a_model_with_a_sparse_buffer_is_quantized():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8))
+    model.register_buffer("edges", matrix(3, 3, 4))
+    assert isinstance(torch.quantization.quantize_(model)[0], torch.quantization.QuantizedLinear)

@@ -57,3 +57,25 @@ def test_sequential(segments):
     y = checkpoint_sequential([sw.sin, sw.exp, sw.cos, sw.tanh, sw.sin], segments, x)
     expected = x.sin().exp().cos().tanh().sin()
     assert sw.equal(*[sw.autograd.grad(each.sum(), x)[0] for each in (y, expected)])
+
+
+@pytest.mark.parametrize("layout", [sw.sparse_coo, sw.sparse_csr])
+def test_sparse_and_quantized_arguments(layout):
+    def layer(a, x, levels):
+        return (a @ x * levels.dequantize()).tanh()
+
+    def gradients(wrap):
+        a = sw.arange(4.0).view(2, 2).to_sparse(layout=layout).requires_grad_()
+        x = sw.tensor([0.1, -0.2], requires_grad=True)
+        wrap(layer, a * 2, x, sw.quantize_per_tensor(sw.ones(2), 0.5, 0, sw.qint8)).sum().backward()
+        return a.grad.to_dense().tolist(), x.grad.tolist()
+
+    assert gradients(checkpoint) == gradients(call)
+
+
+def test_a_write_to_a_sparse_argument_is_noticed():
+    a = sw.eye(2).to_sparse()
+    y = checkpoint(lambda a, x: (a @ x).tanh(), a, sw.ones(2, requires_grad=True))
+    a.values().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
