@@ -202,13 +202,12 @@ def register_vmap(op: Any, func: _Function | None = None, /, *, lib: Library | N
     """Give an operator `func(info, in_dims, *args)`, which returns `(output, out_dims)`."""
     operator = _find(_name_of(op))
 
-    def register(rule: _Function) -> _Function:
+    def register(rule: _Function) -> None:
         undo = (lib or _PERMANENT)._undo
         undo.callback(setattr, operator, "batching_rule", operator.batching_rule)
         operator.batching_rule = rule
-        return rule
 
-    return register if func is None else register(func)
+    return _now_or_as_decorator(register, func)
 
 
 def register_backend(device_type: str, *, array_module: Any = np) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import importlib
 import importlib.metadata
 import typing
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from stridewise._stand_in import SITE
 from stridewise._stand_in.foreach import FOREACH
 from stridewise.eager import functions, pytree
 from stridewise.eager.capturing.reasons import Reason
-from stridewise.eager.core import overrides
+from stridewise.eager.core import autocast, overrides
 from stridewise.eager.core.devices import Device
 from stridewise.eager.core.dtypes import DType
 from stridewise.eager.core.layout import MemoryFormat
@@ -25,6 +24,7 @@ from stridewise.eager.core.spec import Size
 from stridewise.eager.core.state import local
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.custom.operators import OPERATORS
+from stridewise.eager.ops.creation.distributions import _sample_dirichlet
 
 (_DISTRIBUTION,) = importlib.metadata.distributions(name="torch", path=[SITE])
 _VERSION = version._Version(_DISTRIBUTION.version)
@@ -62,19 +62,9 @@ def _register_fake(op: Any, func: Any = None, /, **options: Any) -> Callable[...
     return registered
 
 
-def _sample_dirichlet(concentration: Tensor) -> Any:
-    # That namespace is imported only when it is needed.
-    return importlib.import_module("stridewise.distributions").Dirichlet(concentration).sample()
-
-
 def _cast(value: Any, device_type: str, dtype: DType) -> Any:
     """Convert the tensors that autocast would."""
-
-    def convert(tensor: Tensor) -> Tensor:
-        is_narrow = tensor.is_floating_point() and tensor.element_size() < 8
-        return tensor.to(dtype) if is_narrow and tensor.device.type == device_type else tensor
-
-    return pytree.map_tensors(convert, value)
+    return pytree.map_tensors(lambda x: autocast.converted(x, None, dtype, device_type)[0], value)
 
 
 def _parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -117,7 +107,7 @@ _BROADCASTING_LIST = list  # TorchScript's name for "an int, or so many of them"
 SUBSTITUTES: dict[str, dict[str, Any]] = {
     "torch": {
         "__version__": _VERSION,
-        "_sample_dirichlet": _sample_dirichlet,
+        "_sample_dirichlet": lambda input: _sample_dirichlet(input.detach()),
         "_shape_as_tensor": lambda input: functions.tensor(input.shape),
         "legacy_contiguous_format": MemoryFormat.contiguous_format,
         **FOREACH,

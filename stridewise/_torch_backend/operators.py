@@ -49,6 +49,7 @@ ADAPTERS: dict[str, Function] = {
     "sym_size": Tensor.size,
     "sym_numel": Tensor.numel,
     "_unsafe_index_put": Tensor.index_put,
+    "convolution": stridewise.convolution,
     "native_layer_norm": stridewise.native_layer_norm,
     "_scaled_dot_product_flash_attention_for_cpu": attention.forward,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention.backward,
@@ -130,24 +131,6 @@ def _batch_norm(
     return result, x.new_empty(0), x.new_empty(0)
 
 
-@adapts("convolution")
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Any:
-    operands, rank = (x, weight, bias, stride, padding), x.ndim - 2
-    if transposed:
-        return getattr(F, f"conv_transpose{rank}d")(*operands, output_padding, groups, dilation)
-    return getattr(F, f"conv{rank}d")(*operands, dilation, groups)
-
-
 def gradients(
     function: Function, grad: Tensor, operands: Sequence[Any], wanted: Sequence[bool] | None = None
 ) -> list[Tensor | None]:
@@ -208,4 +191,4 @@ def _convolution_gradients(
 ) -> list[Tensor | None]:
     *geometry, wanted = settings
     operands = x, weight, grad.new_zeros(grad.size(1))
-    return gradients(lambda *each: _convolution(*each, *geometry), grad, operands, wanted)
+    return gradients(lambda *each: stridewise.convolution(*each, *geometry), grad, operands, wanted)

@@ -36,9 +36,8 @@ class Channel:
         self.rank: int = 0 if comm is None else comm.rank
         self.size = len(members)
         self.number = next(_numbers)
-        self._receivers: list[
-            tuple[int | None, int]
-        ] = []  # The source and tag that each waits for.
+        # The source and the tag that each waits for.
+        self._receivers: list[tuple[int | None, int]] = []
         self._last: Operation | None = None
         self._nccl: _nccl.Communicator | None = None
         self.branches: list[Any] = []  # Further channels among the same ranks, which end with it.
