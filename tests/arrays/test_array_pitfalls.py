@@ -1,5 +1,6 @@
 """Programs that lean on what the tracer trusts: identities, second names, and unused results."""
 
+import enum
 import itertools
 import math
 import types
@@ -359,3 +360,57 @@ def test_the_last_of_a_strided_store_is_right(size):
 
     w = floats(size) + 2j * floats(size)
     assert_agrees(function, np.zeros(2 * size, complex), w)
+
+
+class Mode(enum.Enum):
+    FAST = enum.auto()
+
+
+MANY = list(range(0, 900, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, mode: np.isin(n, MANY),
+        lambda n, mode: np.isin(n, range(4)),
+        lambda n, mode: n + ((mode, 1) == (Mode.FAST, 1)),
+        lambda n, mode: n + ([range(len(n))] != [range(7)]),
+    ],
+)
+def test_what_stands_for_an_object_is_not_taken_for_it(function):
+    assert_agrees(function, ints(7), Mode.FAST, whole=False)
+
+
+def test_a_list_of_objects_has_a_truth():
+    assert_agrees(lambda a, modes: np.exp(a) if modes else a, V, [Mode.FAST])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a ** np.full(3, 2.5).astype(int)[0],
+        lambda a: (a + 1j) ** np.full(3, 2).astype(bool)[0],
+        lambda a: np.arange(-3, 4) // np.full(7, 0.5).astype(int),
+        lambda a: np.arange(7) ** np.full(7, 200).astype(np.int8),
+    ],
+)
+def test_a_constant_is_what_a_cast_has_made_of_it(function):
+    assert_agrees(function, abs(V), whole=False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: np.pad(a, 2, constant_values=a[:2]),
+        lambda a: np.pad(a, 2, constant_values=None),
+        lambda a: np.full(a.shape, None, float),
+        lambda a: np.full_like(a, None),
+    ],
+)
+def test_a_fill_need_not_be_a_number(function):
+    assert_agrees(function, V, whole=False)
+
+
+def test_a_result_whose_shape_depends_on_values_is_not_broadcast():
+    assert_agrees(lambda a, axis: np.median(a, axis), floats(1, 5), np.array(1), whole=False)

@@ -29,7 +29,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
 
 def evaluate(op: str, arrays: list[Array]) -> Array | None:
     op = {"conjugate": "conj"}.get(op, op)
-    if op == "pow" and [each.origin.number for each in elements.planes(arrays[1])] == [2, 0]:
+    if op == "pow" and list(map(elements.number_of, elements.planes(arrays[1]))) == [2, 0]:
         op, arrays = "square", elements.broadcast(*arrays)[:1]
     if op in COMPOSITES:
         result: Array = COMPOSITES[op](*arrays)

@@ -18,11 +18,12 @@ from stridewise.capture.arrays.tracing.values import Array, Integer, integer
 from stridewise.ir import index_maps
 from stridewise.ir.index_maps import Shape
 
+ANYTHING = object()  # What `empty` fills with. None would not do: NumPy takes that for NaN.
+
 
 def filled(shape: Shape, value: Any, dtype: Any) -> Array:
-    """With None, its elements may be anything."""
     dtype = np.dtype(dtype)
-    if value is not None:
+    if value is not ANYTHING:
         return elements.stretched(as_array(value, dtype), shape)
     return elements.from_node(
         elements.constant_node(None, (*shape, *[2] * (dtype.kind == "c")), real_dtype(dtype)), dtype
@@ -40,13 +41,13 @@ def _new_like(value: Any, model: Any, x: Any, dtype: Any = None, order: str = "K
 
 
 for _value, _plain, _like in (
-    (None, np.empty, np.empty_like),
+    (ANYTHING, np.empty, np.empty_like),
     (0, np.zeros, np.zeros_like),
     (1, np.ones, np.ones_like),
 ):
     translates(_plain)(functools.partial(_new, _value))
     computes(_like)(functools.partial(_new_like, _value))
-translates(np.ndarray)(lambda shape, dtype=float: _new(None, shape, dtype))
+translates(np.ndarray)(lambda shape, dtype=float: _new(ANYTHING, shape, dtype))
 
 
 @translates(np.full)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -25,11 +26,13 @@ from stridewise.capture.arrays.tracing.context import Unsupported, tracer
 from stridewise.capture.arrays.tracing.sources import DTYPES
 from stridewise.capture.arrays.tracing.values import (
     Array,
+    Cell,
     Either,
     Given,
     Made,
     Method,
     Selected,
+    children,
     is_constant,
     is_made_by,
     mapped,
@@ -38,6 +41,7 @@ from stridewise.capture.arrays.tracing.values import (
 FAMILIES = objects, products, statistics  # Importing them fills the table.
 # Their results do not depend on which of two types a number has.
 _IGNORE_TYPES = (range, indexing.get_item, operator.setitem, bool, float)
+_TAKE_OBJECTS = (bool, operator.not_, itertools.product)  # They look only at what they know.
 _OF_LISTS = {"append": operations.append_to, "extend": operations.extend}
 MOST_FOLDED = 1 << 22  # Bytes of a constant array.
 
@@ -85,11 +89,22 @@ def _translate(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         return mapped(_folded, function(*args, **kwargs))
     if any(isinstance(each, Selected) for each in (*args, *kwargs.values())):
         return selections.call(function, args, kwargs)
+    if function not in _TAKE_OBJECTS:
+        _refuse_objects(function, (args, kwargs))
     if function not in _IGNORE_TYPES:
         if any(isinstance(each, Either) for each in args):
             return numbers.for_each_type(function, args, kwargs)
         numbers.settle_types(args, kwargs)
     return _by_rule(entry, args, kwargs)
+
+
+def _refuse_objects(function: Any, value: Any) -> None:
+    """A rule may hand its operands to NumPy or to Python, which would look at our stand-ins."""
+    if isinstance(value, (Given, Made, Method, Cell)):
+        what = f"a {type(value.value).__name__}" if isinstance(value, Given) else "an object"
+        raise Unsupported(f"`{_name_of(function)}` has no translation for {what}")
+    for each in children(value) or ():
+        _refuse_objects(function, each)
 
 
 def _folded(value: Any) -> Any:
@@ -107,6 +122,7 @@ def _method(method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return call(METHODS[name], [owner, *args], kwargs)
     if isinstance(owner, np.ufunc) and name in ufuncs.METHODS:
         args, kwargs = sources.resolve_all((tuple(args), kwargs))
+        _refuse_objects(owner, (args, kwargs))
         if name != "at":  # Its result has the dtype of its target.
             numbers.settle_types(args, kwargs)
         return ufuncs.METHODS[name](owner, *args, **kwargs)

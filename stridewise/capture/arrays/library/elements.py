@@ -63,7 +63,17 @@ def contents(x: Array) -> Node:
 
 def number_in(x: Array) -> Any:
     """Its one value, if that is known now."""
-    return block().read(x.memory).origin.number if x.dtype.kind != "c" else None
+    return number_of(block().read(x.memory)) if x.dtype.kind != "c" else None
+
+
+def number_of(node: Node) -> Any:
+    """That of a constant, after any casts on the way here."""
+    if not node.operation.forwards:
+        return node.number
+    (source,) = node.inputs
+    if (number := number_of(source)) is None or source.dtype is node.dtype:
+        return number
+    return np.array(number, source.dtype.numpy).astype(node.dtype.numpy).item()
 
 
 def from_node(node: Node, dtype: Dtype | None = None, is_scalar: bool = False) -> Array:
@@ -204,9 +214,9 @@ def check(condition: Any) -> None:
 
 def _is_surely_true(node: Node) -> bool:
     """A check costs a copy of what the routine writes, so one on constants is settled now."""
-    if node.op == "ge" and (values := [each.origin.number for each in node.inputs]):
+    if node.op == "ge" and (values := list(map(number_of, node.inputs))):
         return None not in values and values[0] >= values[1]
-    return node.origin.number is True
+    return number_of(node) is True
 
 
 def common_shape(*shapes: Shape) -> Shape:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from stridewise.capture.arrays.library import callbacks, elements, views
-from stridewise.capture.arrays.library.creation import filled
+from stridewise.capture.arrays.library.creation import ANYTHING, filled
 from stridewise.capture.arrays.library.elements import as_array, axis_of, reshaped
 from stridewise.capture.arrays.library.table import computes, translates
 from stridewise.capture.arrays.tracing import integers
 from stridewise.capture.arrays.tracing.context import Unsupported, call
+from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, integer
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.symbolic import Index
@@ -29,7 +30,7 @@ def joined(arrays: list[Array], dim: int, dtype: Any) -> Array:
     length, shape = symbolic.total(each.shape[dim] for each in arrays), [*arrays[0].shape]
     shape[dim] = integers.size_of(length, length)
     start: Index = 0
-    whole = filled(tuple(shape), None, dtype)
+    whole = filled(tuple(shape), ANYTHING, dtype)
     for each in arrays:
         for size, wanted in zip(
             each.shape[:dim] + each.shape[dim + 1 :], shape[:dim] + shape[dim + 1 :]
@@ -103,7 +104,7 @@ def _rolled(x: Array, by: Index, dim: int) -> Array:
     if not (integers.proves(by) and integers.proves(size - by)):
         integers.require(size - 1, "an empty array is rolled")
         by = integers.divided(by, size)[1]
-    rolled = filled(x.shape, None, x.dtype)
+    rolled = filled(x.shape, ANYTHING, x.dtype)
     for source, target, length in ((size - by, 0, by), (0, by, size - by)):
         if length != 0:
             named = integers.size_of(length, size)
@@ -142,7 +143,7 @@ def _tile(a: Any, reps: Any) -> Array:
 def _pad(array: Array, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
     value = options.get("constant_values", 0)
     is_plain = mode in ("constant", "edge", "wrap") and not options.keys() - {"constant_values"}
-    if not is_plain or isinstance(value, (tuple, list)) or (options and mode != "constant"):
+    if not is_plain or types_of(value) is None or (options and mode != "constant"):
         return callbacks.called(np.pad, array, pad_width, mode, **options)
     widths = np.broadcast_to(np.array(pad_width), (array.ndim, 2)).tolist()
     model = np.pad(np.ones([2] * array.ndim, order="F" if _is_fortran(array) else "C"), pad_width)

@@ -50,7 +50,10 @@ class Callback:
         results = self._call.kernel(operands)
         for position, buffer in self._call.results.items():
             whole = Operand(buffer, buffer.shape, buffer.dtype, buffer.strides)
-            _array(whole, addresses, sizes)[...] = results[position]
+            target = _array(whole, addresses, sizes)
+            if results[position].shape != target.shape:  # Assigning it might broadcast.
+                raise ValueError(f"the shape of a result of {self._call.name} depends on values")
+            target[...] = results[position]
 
 
 def _array(operand: Operand, addresses: dict[Buffer, int], sizes: Sizes) -> Array:
