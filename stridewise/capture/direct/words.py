@@ -154,7 +154,7 @@ def _comparer() -> Callable[[Array], Any]:
     module = Module(host())
     function = module.define("recall", POINTER, self=POINTER, arguments=POINTER, count=I64)
     table = function.parameters[1].load(POINTER).offset(ARRAY_DATA).load(POINTER)
-    words, count = (table.offset(at, I64).load(I64) for at in (0, 1))
+    words, count = (table.item(at, I64) for at in (0, 1))
     results = function.call(POINTER, "PyTuple_New", count)  # First, since it may collect garbage.
     with function.when(results.eq(0)):
         function.leave(results)

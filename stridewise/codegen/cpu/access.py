@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from stridewise.codegen.cpu.llvm import I1, I32, VOID, Type, Value, Variable
+from stridewise.codegen.cpu.llvm import I1, I32, I64, VOID, Number, Type, Value, Variable
+
+LINE_BYTES = 64
 
 
 def load(start: Value, type: Type, stride: int, mask: Value | None) -> Value:
@@ -18,6 +20,14 @@ def load(start: Value, type: Type, stride: int, mask: Value | None) -> Value:
     return load_fields(start, type, stride, 0, mask)[0]
 
 
+def load_strided(start: Value, type: Type, stride: Number, mask: Value | None) -> Value:
+    """The same for any stride, which need not be known yet."""
+    if isinstance(stride, int) and stride == 1:
+        return load(start, type, 1, mask)
+    steps = start.function.vector(I64, range(type.lanes)) * stride
+    return gather(start.offset(steps, type), type, mask)
+
+
 def load_fields(
     start: Value, type: Type, length: int, last: int, mask: Value | None
 ) -> list[Value]:
@@ -29,10 +39,10 @@ def load_fields(
             wanted = _of_records(mask, at, length, last)
             vectors.append(_masked("load", start.offset(at, type), type, wanted))
         elif (excess := at + lanes - end) > 0:
-            earlier = start.offset(at - excess, type).load(type)
+            earlier = start.item(at - excess, type)
             vectors.append(earlier.shuffle([min(x + excess, lanes - 1) for x in range(lanes)]))
         else:
-            vectors.append(start.offset(at, type).load(type))
+            vectors.append(start.item(at, type))
     return deinterleaved(vectors)
 
 
@@ -121,6 +131,25 @@ def lanes_below(count: Value, lanes: int) -> Value:
     return count.function.vector(I32, range(lanes)) < limit
 
 
+def mask_for(count: Value, lanes: int) -> Value | None:
+    """The same, or None if they are known to be all."""
+    return None if count.number == lanes else lanes_below(count, lanes)
+
+
+def whole_and_rest(
+    count: Value, lanes: int, is_whole: bool = False
+) -> Iterator[tuple[Value, Value | None]]:
+    """Yields inside a loop over whole vectors, and then for the masked one that may be left."""
+    function = count.function
+    whole = count & -lanes if count.number is None else count.like(count.number // lanes * lanes)
+    if whole.number != 0:
+        with function.loop(0, whole, lanes) as position:
+            yield position, None
+    if not is_whole and (count.number is None or count.number % lanes):
+        with function.when(whole < count):
+            yield whole, lanes_below(count - whole, lanes)
+
+
 def gather(pointers: Value, type: Type, mask: Value | None) -> Value:
     return _masked("gather", pointers, type, mask)
 
@@ -139,6 +168,21 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
             rows[at].shuffle(lanes, rows[at + half]) for at in range(half) for lanes in (low, high)
         ]
     return list(rows)
+
+
+def each_folded(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane `i` combines those of vector `i`. Two share each step, which halves the shuffles."""
+    count = len(vectors)
+
+    def neighbours(a: Value, b: Value | None = None) -> Value:
+        lanes = a.type.lanes * (1 if b is None else 2)
+        return combine(a.shuffle(range(0, lanes, 2), b), a.shuffle(range(1, lanes, 2), b))
+
+    while len(vectors) > 1:
+        vectors = list(map(neighbours, vectors[::2], vectors[1::2]))
+    while vectors[0].type.lanes > count:
+        vectors = [neighbours(vectors[0])]
+    return vectors[0]
 
 
 def _masked(

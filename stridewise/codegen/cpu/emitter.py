@@ -183,7 +183,7 @@ class Emitter:
         if axis not in self.spans:
             return Span(first, last)
         own = self.spans[axis]
-        return Span(own.start.intrinsic("smax", first), own.stop.at_most(last))
+        return Span(own.start.at_least(first), own.stop.at_most(last))
 
     def _step(self, phase: Phase, accumulate: Callable[[Stage, Value], None], scan: Scan) -> None:
         """One iteration of a phase."""

@@ -187,6 +187,9 @@ class Value:
     def at_most(self, limit: Operand) -> Value:
         return self.intrinsic("smin", limit)
 
+    def at_least(self, limit: Operand) -> Value:
+        return self.intrinsic("smax", limit)
+
     def splat(self, lanes: int) -> Value:
         """A scalar in every lane. A vector stays as it is."""
         if self.type.lanes > 1 or lanes == 1:
@@ -236,6 +239,10 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {max(type.bits // 8, 1)}")
 
+    def item(self, at: Value | int, type: Type) -> Value:
+        """What lies so many elements behind this pointer: one of them, or a vector."""
+        return self.offset(at, type).load(type)
+
     def prefetch(self, level: int = 1) -> None:
         """Start to bring this address into a level of the cache. It need not be a valid one."""
         options = [self.function.constant(I32, each) for each in (0, 4 - level, 1)]  # Read data.
@@ -246,6 +253,12 @@ class Value:
 
 
 Operand = Value | float
+Number = Value | int
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, rounded once if the processor can."""
+    return a.intrinsic("fma", b, c) if a.function.module.target.has_fma else a * b + c
 
 
 class Variable:

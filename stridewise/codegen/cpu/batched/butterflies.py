@@ -7,8 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.codegen.cpu.llvm import Operand, Value
-from stridewise.codegen.cpu.vector_math.floats import fma
+from stridewise.codegen.cpu.llvm import Operand, Value, fma
 
 
 class Point(NamedTuple):

@@ -21,9 +21,8 @@ from stridewise.codegen.cpu.vector_math import FUNCTIONS
 from stridewise.ir.loops import Buffer, Call
 from stridewise.ir.symbolic import Index, ceiling
 
-Slot = Callable[
-    [Value, int], Value
-]  # From a point of the lines, and a part, to its vector's address.
+# From a point of the lines, and a part, to its vector's address.
+Slot = Callable[[Value, int], Value]
 
 
 class Lines(NamedTuple):
@@ -72,8 +71,7 @@ class Transforms(Frame):
     def task(self, place: Sequence[Value]) -> None:
         self.matrix, self.first = place[0], place[1] * self.lanes
         self.count = self.part(self.lines, self.first, self.lanes)
-        is_whole = self.count.number == self.lanes
-        self.mask = None if is_whole else access.lanes_below(self.count, self.lanes)
+        self.mask = access.mask_for(self.count, self.lanes)
         for lines in self._sources():
             self._move(lines, is_load=True)
         span = self.length
@@ -139,10 +137,10 @@ class Transforms(Frame):
     def _root(self, power: Value, order: int) -> list[Value]:
         """The parts of a power of a root of unity."""
         table = self._roots.offset(power * (2 * self.length // order), self.element)
-        return [table.offset(part, self.element).load(self.element) for part in range(2)]
+        return [table.item(part, self.element) for part in range(2)]
 
     def _place_of(self, frequency: Value) -> Value:
-        return self._places.offset(frequency, I32).load(I32).cast("zext", I64)
+        return self._places.item(frequency, I32).cast("zext", I64)
 
     def _twiddle(self) -> None:
         """Turn frequency `k` of line `n` by `k * n / whole`. Two short tables give all of these."""
@@ -200,7 +198,7 @@ class Transforms(Frame):
         function, lanes, fields = self.function, self.lanes, len(lines.parts)
         reals, across = self.length * fields, self.index(lines.across)
         width = min(lanes, reals)
-        mask = None if width == lanes else access.lanes_below(function.integer(width), lanes)
+        mask = access.mask_for(function.integer(width), lanes)
         steps = [function.integer(lane).at_most(self.count - 1) * across for lane in range(lanes)]
         with function.loop(0, self.length, width // fields) as unclipped:
             n = unclipped.at_most(self.length - width // fields)

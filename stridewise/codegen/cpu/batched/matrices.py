@@ -101,7 +101,7 @@ class Matrices(Frame):
     @contextlib.contextmanager
     def each_lane(self, starts: Value) -> Iterator[tuple[Value, Value]]:
         with self.function.loop(0, self._count) as lane:
-            yield lane, starts.offset(lane, I64).load(I64)
+            yield lane, starts.item(lane, I64)
 
     def read(self, stack: Stack, start: Value, i: Value, j: Value, targets: list[Value]) -> None:
         """Copy the parts of one number from memory."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.llvm import I8, I64, Value, Variable
-from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
@@ -76,10 +75,10 @@ class TruePositions(Frame):
         function, (buffer, (length,), _, (step,), offset, _) = self.function, self.mask
         assert buffer is not None
         found = PositionList(self.pointers[self.result], size := self.index(self.result.numel))
-        stride = step if isinstance(step, int) else self.index(step)
-        for at, mask in tiles.whole_and_rest(self.index(length), SKIPPED):
+        stride = self.stride(step)
+        for at, mask in access.whole_and_rest(self.index(length), SKIPPED):
             start = self.pointers[buffer].offset(self.index(offset) + at * stride)
-            chosen = tiles.load(start, I8.times(SKIPPED), stride, mask).ne(0)
+            chosen = access.load_strided(start, I8.times(SKIPPED), stride, mask).ne(0)
             with function.when(chosen.any()):
                 found.extend(chosen, at)
         with function.loop(found.count, size) as at:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.llvm import I32, I64, Value
 from stridewise.codegen.cpu.products.frame import Frame
-from stridewise.codegen.cpu.products.tiles import Number
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic
@@ -69,9 +68,6 @@ class Ranking(Frame):
         start = self.index(int(self._start.value))
         is_valid = self._start.value >= 0 and symbolic.is_nonnegative(last - self._start.value)
         return start if is_valid or start.number == 0 else start.intrinsic("umin", self.index(last))
-
-    def stride(self, stride: Index) -> Number:
-        return stride if isinstance(stride, int) else self.index(stride)
 
     def row_at(self, place: Sequence[Value]) -> tuple[Value, Value]:
         """Where a row starts in the operand, and in the result."""

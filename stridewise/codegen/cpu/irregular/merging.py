@@ -53,7 +53,7 @@ class _Sorter:
         left, right = Variable(start + self.block), Variable(middle)
         with self.function.loop(start, end - self.block, self.block) as at:
             a, b = left.get(), right.get()
-            is_less = source.offset(a, I64).load(I64) < source.offset(b, I64).load(I64)
+            is_less = source.item(a, I64) < source.item(b, I64)
             takes_left = (a < middle) & (is_less | (b >= end))
             left.set(takes_left.select(a + self.block, a))
             right.set(takes_left.select(b, b + self.block))
@@ -92,7 +92,7 @@ def _cleaned(block: Block) -> Block:
     if not (half := len(block) // 2):
         return [_cleaned_lanes(block[0], block[0].type.lanes)]
     pairs = list(zip(block[:half], block[half:]))
-    lesser, greater = ([a.intrinsic(name, b) for a, b in pairs] for name in ("smin", "smax"))
+    lesser, greater = [a.at_most(b) for a, b in pairs], [a.at_least(b) for a, b in pairs]
     return _cleaned(lesser) + _cleaned(greater)
 
 
@@ -107,5 +107,5 @@ def _exchanged(vector: Value, flipped: int, upper: int) -> Value:
     """Order the lanes that differ in the bits `flipped`. That with bit `upper` gets the greater."""
     lanes = range(vector.type.lanes)
     partner = vector.shuffle([lane ^ flipped for lane in lanes])
-    lesser, greater = vector.intrinsic("smin", partner), vector.intrinsic("smax", partner)
+    lesser, greater = vector.at_most(partner), vector.at_least(partner)
     return lesser.shuffle([lane + len(lanes) * bool(lane & upper) for lane in lanes], greater)

@@ -14,7 +14,6 @@ from stridewise.codegen.cpu.irregular.keys import (
     widened,
 )
 from stridewise.codegen.cpu.llvm import I64, Value, Variable
-from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir.loops import Call
 from stridewise.ir.symbolic import Index, ceiling, hint
@@ -54,7 +53,7 @@ def comparators(size: int) -> Iterator[tuple[int, int]]:
 
 def _in_order(a: Item, b: Item) -> tuple[Item, Item]:
     if len(a) == 1:
-        return (a[0].intrinsic("smin", b[0]),), (a[0].intrinsic("smax", b[0]),)
+        return (a[0].at_most(b[0]),), (a[0].at_least(b[0]),)
     stays = (a[0] < b[0]) | (a[0].eq(b[0]) & (a[1] < b[1]))
     return tuple(map(stays.select, a, b)), tuple(map(stays.select, b, a))
 
@@ -133,12 +132,12 @@ class AcrossRows(Ranking):
         source = source.offset(first * self.index(step), type)
         if step == 1 and width > 1:
             starts = self._row_starts(source, self.across.reads * type.bits // 8)
-            mask = self._mask(self.index(width))
+            mask = access.mask_for(self.index(width), self.lanes)
             columns = access.transposed([access.load(x, type, 1, mask) for x in starts])[:width]
         else:
             starts = [source.offset(self.index(step * at), type) for at in range(width)]
-            stride, mask = self.stride(self.across.reads), self._mask(self.rows)
-            columns = [tiles.load(start, type, stride, mask) for start in starts]
+            stride, mask = self.stride(self.across.reads), access.mask_for(self.rows, self.lanes)
+            columns = [access.load_strided(start, type, stride, mask) for start in starts]
         keys = [widened(self.keys(column)) for column in columns]
         if self.key_type == I64:
             return [(key, (first + at).splat(self.lanes)) for at, key in enumerate(keys)]
@@ -156,10 +155,11 @@ class AcrossRows(Ranking):
         steps = self.function.vector(I64, range(self.lanes)) * self.index(self.across.writes)
         for at, column in enumerate(columns):
             start = result.offset(self.index(self.along.writes * at), I64)
+            mask = access.mask_for(self.rows, self.lanes)
             if self.across.writes == 1:
-                access.store(start, column, 1, self._mask(self.rows), False)
+                access.store(start, column, 1, mask, False)
             else:
-                access.scatter(start.offset(steps, I64), column, self._mask(self.rows))
+                access.scatter(start.offset(steps, I64), column, mask)
 
     def _row_starts(self, first: Value, nbytes: Index) -> list[Value]:
         """Lanes past the last row repeat it."""
@@ -167,6 +167,3 @@ class AcrossRows(Ranking):
         if self.rows.number != self.lanes:
             rows = [row.at_most(self.rows - 1) for row in rows]
         return [first.offset(row * self.index(nbytes)) for row in rows]
-
-    def _mask(self, count: Value) -> Value | None:
-        return None if count.number == self.lanes else access.lanes_below(count, self.lanes)

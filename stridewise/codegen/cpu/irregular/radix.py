@@ -22,7 +22,7 @@ def radix_sort(words: Value, spare: Value, count: Value, lowest: Value, key_bits
 
         def advance(at: Value) -> tuple[Value, Value]:
             """A word, and its digit's counter before that goes up."""
-            word = old.offset(at, I64).load(I64)
+            word = old.item(at, I64)
             counter = places.offset((word >> (lowest + number * bits)) & (digits - 1), I64)
             before = counter.load(I64)
             counter.store(before + 1)
@@ -45,6 +45,6 @@ def _to_starts(counts: Value, length: Value) -> None:
     """Replace each count with the sum of those before it."""
     total = Variable(length.like(0))
     with counts.function.loop(0, length) as at:
-        count = counts.offset(at, I64).load(I64)
+        count = counts.item(at, I64)
         counts.offset(at, I64).store(total.get())
         total.set(total.get() + count)

@@ -117,7 +117,7 @@ class ScatterEmitter(Emitter):
             with code.about_to_nest(), function.loop(0, extent, BATCH) as first:
                 own = self._own_updates(listed, Span(first, (first + BATCH).at_most(extent)))
                 with code.about_to_nest(), function.loop(0, own.count) as number:  # noqa: SIM117
-                    with code.inside({listed: own.memory.offset(number, I64).load(I64)}):
+                    with code.inside({listed: own.memory.item(number, I64)}):
                         self._updates(phase.axes[at + 1 :])
 
     def _own_updates(self, axis: Axis, span: Span) -> PositionList:

@@ -17,7 +17,6 @@ from stridewise.codegen.cpu.irregular.keys import NAN_KEYS, Ranking, dimensions_
 from stridewise.codegen.cpu.irregular.merging import PADDING, merge_sort
 from stridewise.codegen.cpu.irregular.radix import LEVELS_PER_PASS, passes_for, radix_sort
 from stridewise.codegen.cpu.llvm import I1, I64, Value, Variable
-from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic
@@ -100,8 +99,7 @@ class RowByRow(Ranking):
             self.words.offset(at, I64).store(widened(self._keys_of(at * (self.size // samples))))
         ranked = merge_sort(self.words, self.spare, samples)
         low, end = [
-            self._narrowed(ranked.offset((share + x) * samples // self.shares, I64).load(I64))
-            for x in (0, 1)
+            self._narrowed(ranked.item((share + x) * samples // self.shares, I64)) for x in (0, 1)
         ]
         low, is_last = share.eq(0).select(self.least, low), share.eq(self.shares - 1)
         with function.when(is_last | (low < end)):
@@ -119,10 +117,11 @@ class RowByRow(Ranking):
 
     def _keys_at(self, at: Value, mask: Value | None = None) -> Value:
         stride, type = self.stride(self.along.reads), self.stored.times(self.width)
-        return self.keys(tiles.load(self.row.offset(at * stride, type), type, stride, mask))
+        start = self.row.offset(at * stride, type)
+        return self.keys(access.load_strided(start, type, stride, mask))
 
     def _every_element(self) -> Vectors:
-        for at, mask in tiles.whole_and_rest(self.size, self.width):
+        for at, mask in access.whole_and_rest(self.size, self.width):
             positions = at + self.function.vector(I64, range(self.width))
             yield at, self._keys_at(at, mask), positions, mask
 
@@ -141,10 +140,10 @@ class RowByRow(Ranking):
     def _extremes(self, elements: Elements, lanes: int) -> tuple[Value, Value]:
         low, high = Variable(self.greatest.splat(lanes)), Variable(self.least.splat(lanes))
         for _, keys, _, mask in elements():
-            for variable, name in ((low, "smin"), (high, "smax")):
-                extreme = variable.get().intrinsic(name, keys)
+            for variable, pick in ((low, Value.at_most), (high, Value.at_least)):
+                extreme = pick(variable.get(), keys)
                 variable.set(extreme if mask is None else mask.select(extreme, variable.get()))
-        return low.get().folded(_lesser), high.get().folded(lambda a, b: a.intrinsic("smax", b))
+        return low.get().folded(Value.at_most), high.get().folded(Value.at_least)
 
     def _by_groups(self, start: Value) -> Bracket:
         """If the least keys of k groups are at most some key, then so are the row's least k."""
@@ -158,12 +157,12 @@ class RowByRow(Ranking):
             with function.loop(0, self.size & -(FOLDED * width), FOLDED * width) as at:
                 least, following = self.spare.offset(group.get(), type), group.get() + width
                 keys = [self._keys_at(at + number * width) for number in range(FOLDED)]
-                least.store(functools.reduce(_lesser, [*keys, least.load(type)]))
+                least.store(functools.reduce(Value.at_most, [*keys, least.load(type)]))
                 group.set(following.eq(groups).select(0, following))
             with function.loop(0, groups, width) as at:
-                self.words.offset(at, I64).store(widened(self.spare.offset(at, type).load(type)))
+                self.words.offset(at, I64).store(widened(self.spare.item(at, type)))
             ranked = merge_sort(self.words, self.spare, groups)
-            high.set(self._narrowed(ranked.offset(wanted - 1, I64).load(I64)))
+            high.set(self._narrowed(ranked.item(wanted - 1, I64)))
         return Bracket(self.least, high.get(), self.index(0))
 
     def _by_bisection(self, rank: Value) -> Bracket:
@@ -195,7 +194,7 @@ class RowByRow(Ranking):
         type = self.key_type.times(FOLDED * self.width)
         counts = Variable(self.function.constant(type, 0))
         with self.function.loop(0, self.size, type.lanes) as at:
-            is_counted = self.spare.offset(at, type).load(type) <= key
+            is_counted = self.spare.item(at, type) <= key
             counts.set(is_counted.select(counts.get() + 1, counts.get()))
         return widened(counts.get().folded(operator.add))
 
@@ -231,7 +230,7 @@ class RowByRow(Ranking):
         is_listed = self.shares > 1 or not self.is_whole
         low, high = map(widened, self._extremes(elements, GROUP if is_listed else self.width))
         key_bits = _bit_length(high - low)
-        dropped = (key_bits + bits - 63).intrinsic("smax", 0)
+        dropped = (key_bits + bits - 63).at_least(0)
         for at, keys, positions, _ in elements():
             kept = (widened(keys) - low).binary("lshr", dropped)
             self.words.offset(at, I64).store(kept << bits | positions)
@@ -260,7 +259,7 @@ class RowByRow(Ranking):
         free = words.eq(self.words).select(self.spare, self.words)
 
         def word(memory: Value, at: Value) -> Value:
-            return memory.offset(at, I64).load(I64)
+            return memory.item(at, I64)
 
         with function.loop(1, count + 1) as end:
             differs = ((word(words, end) ^ word(words, end - 1)) >> bits).ne(0)
@@ -279,12 +278,12 @@ class RowByRow(Ranking):
     def _write(self, result: Value, words: Value, count: Value) -> None:
         stride = self.along.writes
         if stride == 1:
-            for at, mask in tiles.whole_and_rest(count, self.lanes):
+            for at, mask in access.whole_and_rest(count, self.lanes):
                 positions = self._position_in(words.offset(at, I64).load(self.zero.type))
                 access.store(result.offset(at, I64), positions, 1, mask, False)
             return
         with self.function.loop(0, count) as at:
-            position = self._position_in(words.offset(at, I64).load(I64))
+            position = self._position_in(words.item(at, I64))
             result.offset(at * self.index(stride), I64).store(position)
 
     def _position_bits(self) -> Value:
@@ -295,10 +294,6 @@ class RowByRow(Ranking):
 
     def _narrowed(self, key: Value) -> Value:
         return key if self.key_type == I64 else key.cast("trunc", self.key_type)
-
-
-def _lesser(a: Value, b: Value) -> Value:
-    return a.at_most(b)
 
 
 def _bit_length(number: Value) -> Value:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection
 
 from stridewise.codegen.cpu.emitter import Emitter, run_stage
-from stridewise.codegen.cpu.products.tiles import multiply_add
+from stridewise.codegen.cpu.llvm import fma
 from stridewise.codegen.cpu.schedule import Schedule, outermost_first, place_buffers
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.transforms import collapse
@@ -51,7 +51,7 @@ class DepthwiseEmitter(Emitter):
             for tap in itertools.product(*[range(hint(axis.extent)) for axis in taps]):
                 term = product.value.substituted(dict(zip(taps, tap)))
                 a, b = map(code.value, term.operands)
-                total = a * b if total is None else multiply_add(a, b, total)
+                total = a * b if total is None else fma(a, b, total)
             assert total is not None
             code.store(product.write, total)
             for stage in epilogue:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import Value
@@ -103,9 +104,8 @@ class ProductEmitter(Frame):
         spacing = (right.count + (right.tile - 1)) // right.tile
         end, step = (spacing, 1) if is_spread else (right.count, right.tile)
         next_tile = self.index(step * (right.factor.side.stride or 0))
-        if (
-            is_paced
-        ):  # Each tile of rows fetches a share of the next columns, so memory never rests.
+        # Each tile of rows fetches a share of the next columns, so memory never rests.
+        if is_paced:
             share = self.depth.like(1 << 16) // ((left.count + (left.tile - 1)) // left.tile)
 
         def of_row(at: int, k: Value, mask: Value | None) -> Value:
@@ -139,7 +139,7 @@ class ProductEmitter(Frame):
         with self.function.loop(0, height) as row:
             place = dict(zip(schedule.rows, self.digits(top + row, extents)))
             with code.inside({**self.positions, **place}), code.about_to_nest():
-                for column, mask in tiles.whole_and_rest(width, lanes, is_whole):
+                for column, mask in access.whole_and_rest(width, lanes, is_whole):
                     at = {schedule.columns: left + column}
                     with code.inside(at, vector=schedule.columns, mask=mask):
                         total = sums.at(row, column).load(self.zero.type)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import access, operations
+from stridewise.codegen.cpu.access import LINE_BYTES
 from stridewise.codegen.cpu.llvm import I64, Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import Factor, ProductSchedule, Style, Walk
-from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Matrix
+from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.ir.symbolic import Index, next_power_of_two, rounded_up
 
 MOST_LISTED = 8192  # Offsets in a table of constants.
@@ -79,15 +80,15 @@ class Reader:
             table = function.stack(I64, self.schedule.block[2])
             with function.loop(0, block.length) as k:
                 table.offset(k, I64).store(self._offset(walk, block.start + k))
-        return lambda line, k: line.offset(table.offset(k, I64).load(I64), self.element)
+        return lambda line, k: line.offset(table.item(k, I64), self.element)
 
     def scalar(self, address: Value) -> Value:
         return self._widened(address.load(self.element))
 
     def vector(self, address: Value, mask: Value | None, stride: Index | None = 1) -> Value:
         assert stride is not None
-        step = stride if isinstance(stride, int) else self.frame.index(stride)
-        return self._widened(tiles.load(address, self.element.times(self.frame.lanes), step, mask))
+        type, step = self.element.times(self.frame.lanes), self.frame.stride(stride)
+        return self._widened(access.load_strided(address, type, step, mask))
 
     def pack(self, target: Matrix, first: Value, count: Value, block: Block) -> None:
         """Copy a block of `count` lines, so that each becomes a column of the target."""

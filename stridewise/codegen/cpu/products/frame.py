@@ -1,4 +1,4 @@
-"""What every kernel of this package starts from: its arguments, and a loop over its tasks."""
+"""What a kernel with an emitter of its own starts from: its arguments, and a loop over tasks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.emitter import define_kernel
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.llvm import Number, Value
 from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.schedule import Schedule
 from stridewise.codegen.cpu.target import Target
@@ -55,6 +55,10 @@ class Frame:
     def index(self, index: Index) -> Value:
         with self._indices.inside(self.positions):
             return self._indices.index(index)
+
+    def stride(self, stride: Index) -> Number:
+        """A plain int if it is one, so that a load can tell that its lanes are neighbours."""
+        return stride if isinstance(stride, int) else self.index(stride)
 
     def digits(self, number: Value, radices: Sequence[Index]) -> list[Value]:
         """The point of a shape that has this number, in row-major order."""

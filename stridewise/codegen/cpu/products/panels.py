@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stridewise.codegen.cpu import operations
-from stridewise.codegen.cpu.llvm import F32, I16, I32, I64, Type, Value
+from stridewise.codegen.cpu.access import LINE_BYTES
+from stridewise.codegen.cpu.llvm import F32, I16, I32, I64, Type, Value, fma
 from stridewise.codegen.cpu.products import dot_instructions
 from stridewise.codegen.cpu.products.factors import Block, Right, Rows, Tile
-from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Sums, multiply_add
+from stridewise.codegen.cpu.products.tiles import Sums
 from stridewise.eager.core import dtypes
 from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES
 
@@ -132,7 +133,7 @@ class Panels(Right):
                 codes = [
                     (x.binary("lshr", shift) & (1 << bits) - 1).cast("sitofp", F32) for x in words
                 ]
-                weights = list(map(multiply_add, codes, factors, offsets))  # Both steps are exact.
+                weights = list(map(fma, codes, factors, offsets))  # Both steps are exact.
                 sums.add(lambda row: rows.scalar(row, k), weights)  # noqa: B023
 
     def _add_integers(
@@ -148,9 +149,7 @@ class Panels(Right):
         places = [
             (x.cast("ptrtoint", I64) - codes.cast("ptrtoint", I64)) // self.group for x in starts
         ]
-        corrections = [
-            dots.start(own_sums.offset(x, I32).load(I32).splat(frame.lanes)) for x in places
-        ]
+        corrections = [dots.start(own_sums.item(x, I32).splat(frame.lanes)) for x in places]
         totals, run = (
             Sums([[x] * len(sums.rows[0]) for x in corrections]),
             math.gcd(self.group, UNROLLED),
@@ -170,9 +169,9 @@ class Panels(Right):
                     partial.add(functools.partial(quad, inputs), quads, dots.add)
         factors = scales()
         for place, outer, inner in zip(places, sums.rows, totals.values()):
-            scale = own_scales.offset(place, F32).load(F32)
+            scale = own_scales.item(place, F32)
             for total, exact, factor in zip(outer, inner, factors):
-                total.set(multiply_add(exact.cast("sitofp", F32), factor * scale, total.get()))
+                total.set(fma(exact.cast("sitofp", F32), factor * scale, total.get()))
 
 
 def _widened(scales: Value) -> Value:

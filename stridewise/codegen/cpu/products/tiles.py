@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.codegen.cpu import access
-from stridewise.codegen.cpu.llvm import I64, Type, Value, Variable
-
-Number = Value | int
-LINE_BYTES = 64
+from stridewise.codegen.cpu.llvm import Number, Type, Value, Variable, fma
 
 
 class Matrix(NamedTuple):
@@ -26,24 +24,14 @@ class Matrix(NamedTuple):
 
     def vector(self, row: Number, column: Number, lanes: int, mask: Value | None) -> Value:
         """Neighbours in a row."""
-        return load(self.at(row, column), self.element.times(lanes), self.column, mask)
+        type = self.element.times(lanes)
+        return access.load_strided(self.at(row, column), type, self.column, mask)
 
     def from_(self, row: Number, column: Number) -> Matrix:
         return self._replace(start=self.at(row, column))
 
     def transposed(self) -> Matrix:
         return self._replace(row=self.column, column=self.row)
-
-
-def load(start: Value, type: Type, stride: Number, mask: Value | None) -> Value:
-    if isinstance(stride, int) and stride == 1:
-        return access.load(start, type, 1, mask)
-    steps = start.function.vector(I64, range(type.lanes)) * stride
-    return access.gather(start.offset(steps, type), type, mask)
-
-
-def multiply_add(a: Value, b: Value, total: Value) -> Value:
-    return b.intrinsic("fma", a, total) if a.function.module.target.has_fma else a * b + total
 
 
 class Sums:
@@ -56,7 +44,7 @@ class Sums:
         self,
         scalar: Callable[[int], Value],
         vectors: Sequence[Any],
-        step: Callable[[Value, Any, Value], Value] = multiply_add,
+        step: Callable[[Value, Any, Value], Value] = fma,
     ) -> None:
         """One outer product."""
         for row, totals in enumerate(self.rows):
@@ -98,42 +86,13 @@ def inner_products(
     """
     rows, columns = shape
     sums = [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
-    for k, mask in whole_and_rest(depth, zero.type.lanes):
+    for k, mask in access.whole_and_rest(depth, zero.type.lanes):
         loaded = [right(column, k, mask) for column in range(columns)]
         for row, totals in enumerate(sums):
             factor = left(row, k, mask)
             for total, vector in zip(totals, loaded):
-                total.set(multiply_add(factor, vector, total.get()))
-    return [_sums_of_lanes([total.get() for total in totals]) for totals in sums]
-
-
-def _sums_of_lanes(vectors: list[Value]) -> Value:
-    """Lane `i` is the sum of vector `i`. Two vectors share each step, which halves the shuffles."""
-    count = len(vectors)
-
-    def neighbours_added(a: Value, b: Value | None = None) -> Value:
-        lanes = a.type.lanes * (1 if b is None else 2)
-        return a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b)
-
-    while len(vectors) > 1:
-        vectors = list(map(neighbours_added, vectors[::2], vectors[1::2]))
-    while vectors[0].type.lanes > count:
-        vectors = [neighbours_added(vectors[0])]
-    return vectors[0]
-
-
-def whole_and_rest(
-    count: Value, lanes: int, is_whole: bool = False
-) -> Iterator[tuple[Value, Value | None]]:
-    """Yields inside a loop over whole vectors, and then for the masked one that may be left."""
-    function = count.function
-    whole = count & -lanes if count.number is None else count.like(count.number // lanes * lanes)
-    if whole.number != 0:
-        with function.loop(0, whole, lanes) as position:
-            yield position, None
-    if not is_whole and (count.number is None or count.number % lanes):
-        with function.when(whole < count):
-            yield whole, access.lanes_below(count - whole, lanes)
+                total.set(fma(factor, vector, total.get()))
+    return [access.each_folded([total.get() for total in totals], operator.add) for totals in sums]
 
 
 def copy_transposed(
@@ -153,7 +112,7 @@ def copy_transposed(
         sources = [column + lane for lane in range(lanes)]
         if columns.number is None or columns.number % lanes:
             sources = [source.at_most(columns - 1) for source in sources]
-        for row, mask in whole_and_rest(rows, lanes, is_whole):
+        for row, mask in access.whole_and_rest(rows, lanes, is_whole):
             square = access.transposed([read(row, source, mask) for source in sources])
             for lane, vector in enumerate(square):
                 target.at(row + lane, column).store(vector)

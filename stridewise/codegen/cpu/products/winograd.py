@@ -19,13 +19,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.llvm import Value, fma
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.factors import Left
 from stridewise.codegen.cpu.products.panels import Panels, Streams
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, microkernel_cycles
-from stridewise.codegen.cpu.products.tiles import Matrix, multiply_add
+from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic, winograd
@@ -145,7 +146,7 @@ class WinogradEmitter(ProductEmitter):
         down, places = self.index(self.schedule.left.depth.steps[0][1]), range(self.side)
         lines = [corner.offset((patch.height + 1).at_most(y) * down, self.element) for y in places]
         across = [(patch.width + 1).at_most(x) * channels for x in places]
-        for channel, mask in tiles.whole_and_rest(corner.function.integer(channels), self.lanes):
+        for channel, mask in access.whole_and_rest(corner.function.integer(channels), self.lanes):
             columns = [
                 self._forward(
                     [
@@ -256,9 +257,7 @@ def _combined(factors: Sequence[float], values: Sequence[Value]) -> Value:
         key=lambda x: x[0] != 1,
     )
     start = first if factor == 1 else first * factor
-    return functools.reduce(
-        lambda total, x: multiply_add(total.like(x[0]), x[1], total), others, start
-    )
+    return functools.reduce(lambda total, x: fma(total.like(x[0]), x[1], total), others, start)
 
 
 def _balanced_sum(values: list[Value]) -> Value:

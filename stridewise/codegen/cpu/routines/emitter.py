@@ -68,8 +68,7 @@ class RoutineEmitter:
         self._fixed = dict(zip(self._private, self.function.parameters[1:]))
         for buffer in self.workspace.scalars:
             self._fixed[buffer] = self.function.stack(operations.memory_type(buffer.dtype))
-        aliases = dict.fromkeys(used[0] for x, used in zip(steps, uses) if type(x) in (Point, Pick))
-        self._aliases = {buffer: Variable(self._home(buffer)) for buffer in aliases}
+        self._aliases = {each: Variable(self._home(each)) for each in self.workspace.aliases}
 
     def emit(self) -> str:
         for step in self._steps:
@@ -156,7 +155,7 @@ class RoutineEmitter:
         function, at, alias = self.function, self._index(pick.at), self._aliases[pick.alias]
         places = [self._positions.get(each, -1) if each else -1 for each in pick.choices]
         table = function.module.table(function, function.label("choices"), I32, places)
-        place = table.offset(at, I32).load(I32).cast("sext", I64)
+        place = table.item(at, I32).cast("sext", I64)
         with function.when(place >= 0):
             alias.set(function.parameters[0].offset(place, I64).load(POINTER))
         for number, choice in enumerate(pick.choices):  # Those of the routine's own.

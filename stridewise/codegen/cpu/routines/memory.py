@@ -28,7 +28,7 @@ class Workspace:
         pointing = [(step, used) for step, used in zip(steps, uses) if type(step) in (Point, Pick)]
         # Their memory changes hands, so there is no telling when it is free.
         self.moving = {buffer for _, used in pointing for buffer in used}
-        self.aliases = {used[0] for _, used in pointing}
+        self.aliases = dict.fromkeys(used[0] for _, used in pointing)
         self.scalars: list[Buffer] = []
         self.offsets: dict[Buffer, Index] = {}
         self.nbytes: Index = 0

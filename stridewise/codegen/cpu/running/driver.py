@@ -75,7 +75,7 @@ def as_builtin(library: jit.Library, name: str) -> Callable[..., Any]:
 def _define_drive(module: Module) -> None:
     function = module.define("drive", POINTER, self=POINTER, arguments=POINTER, count=I64)
     given = function.parameters[1]
-    table, number_array, array_list = (given.offset(at, POINTER).load(POINTER) for at in range(3))
+    table, number_array, array_list = (given.item(at, POINTER) for at in range(3))
     numbers = number_array.offset(ARRAY_DATA).load(POINTER)
     arrays = array_list.offset(LIST_ITEMS).load(POINTER)
     cursor = Variable(table.offset(ARRAY_DATA).load(POINTER))
@@ -90,15 +90,15 @@ def _define_drive(module: Module) -> None:
     thread_state = function.call(POINTER, "PyEval_SaveThread")
     with function.loop(0, next_word()):
         kernel, sharing, count = (next_word() for _ in range(3))
-        tasks, grain = (numbers.offset(sharing + at, I64).load(I64) for at in (0, 1))
+        tasks, grain = (numbers.item(sharing + at, I64) for at in (0, 1))
         stack = function.call(POINTER, "llvm.stacksave.p0")
         arguments = function.emit(POINTER, f"alloca i64, {count}")
         with function.loop(0, count) as position:
             array, argument = next_word(), Variable(next_word())
             with function.when(array.eq(NO_ARRAY)):
-                argument.set(numbers.offset(argument.get(), I64).load(I64))
+                argument.set(numbers.item(argument.get(), I64))
             with function.when(array.ne(NO_ARRAY)):
-                data = arrays.offset(array, POINTER).load(POINTER).offset(ARRAY_DATA).load(I64)
+                data = arrays.item(array, POINTER).offset(ARRAY_DATA).load(I64)
                 argument.set(argument.get() + data)
             arguments.offset(position, I64).store(argument.get())
         function.call(VOID, "run", pool, kernel.cast("inttoptr", POINTER), arguments, tasks, grain)

@@ -195,7 +195,7 @@ def _define_run(module: Module) -> None:
             _pause(function)
         pool.give_way()
     # Half of what the workers did counts as saved, since threads slow one another down.
-    saved = (finished - started) * (tasks - own) // (own.intrinsic("smax", grain) * 2)
+    saved = (finished - started) * (tasks - own) // (own.at_least(grain) * 2)
     _settle(pool, saved, finished)
     pool[Word.BUSY] = 0
     function.leave()
@@ -207,7 +207,7 @@ def _settle(pool: Shared, saved: Value, waiting_since: Value) -> None:
     now = _now(pool.function)
     delay = now - waiting_since
     credit = pool[Word.CREDIT] + saved - delay
-    pool[Word.CREDIT] = credit.intrinsic("smax", 0).at_most(MOST_CREDIT)
+    pool[Word.CREDIT] = credit.at_least(0).at_most(MOST_CREDIT)
     with pool.function.when(credit < 0):
         pool[Word.RESTING_UNTIL] = now + (credit * -REST).at_most(LONGEST_REST)
 
@@ -218,10 +218,10 @@ def _now(function: Function) -> Value:
     if clock is None:
         function.call(I32, "QueryPerformanceCounter", time)
         function.call(I32, "QueryPerformanceFrequency", time.offset(1, I64))
-        ticks, rate = (time.offset(at, I64).load(I64).cast("sitofp", F64) for at in (0, 1))
+        ticks, rate = (time.item(at, I64).cast("sitofp", F64) for at in (0, 1))
         return (ticks * 1e9 / rate).cast("fptosi", I64)
     function.call(I32, "clock_gettime", function.constant(I32, clock), time)
-    return time.load(I64) * 10**9 + time.offset(1, I64).load(I64)
+    return time.load(I64) * 10**9 + time.item(1, I64)
 
 
 def _pause(function: Function) -> None:

@@ -101,7 +101,7 @@ class Band:
     def _diagonals(self, load: Expr, start: Value, count: Value, otherwise: str) -> list[Value]:
         """Where in a table each diagonal begins. All its `count` elements must lie inside."""
         frame, code, pointers = self.frame, self.frame.code, []
-        room = (frame.index(self.column.size) - count + 1).intrinsic("smax", 0)
+        room = (frame.index(self.column.size) - count + 1).at_least(0)
         for diagonal in range(self.diagonals):
             with frame.at({self.entry: start + diagonal}):
                 first = code.scope.known[self.column.index, False] = code.value(self.column.value)
@@ -115,7 +115,7 @@ class Band:
         for load in self.loads:
             type = operations.memory_type(load.dtype).times(frame.lanes)
             if load in tables:
-                vectors = [each.offset(shift, type).load(type) for each in tables[load]]
+                vectors = [each.item(shift, type) for each in tables[load]]
             else:
                 with frame.at({self.entry: start}):
                     pointer = frame.code.pointer(load.access)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.irregular import compaction
 from stridewise.codegen.cpu.llvm import I32, I64, Value, Variable
-from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.segmented.bands import suspected_bands
 from stridewise.codegen.cpu.segmented.rows import RowFrame
 from stridewise.codegen.cpu.target import Target
@@ -55,7 +54,7 @@ class AlongEntries(RowFrame):
                     height.set((last - top).at_most(most.get()))
                     self._any_rows(totals, top, height.get())
                 most.set(top.like(self.lanes) if has_band else (most.get() * 2).at_most(GROUP))
-            for at, mask in tiles.whole_and_rest(height.get(), self.lanes):
+            for at, mask in access.whole_and_rest(height.get(), self.lanes):
                 with self.at({self.segments.row: top + at}, vector=self.segments.row, mask=mask):
                     self.finish(totals.offset(at, self.element).load(self._vector))
             next_top.set(top + height.get())
@@ -80,17 +79,18 @@ class AlongEntries(RowFrame):
             *[function.stack(I32, GROUP) for _ in range(2)],
         )
         longer = self._locate_rows(group, top, height, start, count)
-        for at, mask in tiles.whole_and_rest(count, lanes):
+        for at, mask in access.whole_and_rest(count, lanes):
             group.terms.offset(at, self.element).store(self._terms(start + at, mask))
         with function.loop(0, longer.count) as at:
-            self._shorten(*self._place(group, longer.memory.offset(at, I64).load(I64)))
+            self._shorten(*self._place(group, longer.memory.item(at, I64)))
         with function.loop(0, height, lanes) as at:
             rows = []
             for lane in range(lanes):
                 row, length = self._place(group, at + lane)
                 is_own = function.vector(I32, range(lanes)) < length
                 rows.append(is_own.select(row.load(self._vector), self.reducer.identity))
-            totals.offset(at, self.element).store(self._combined(rows))
+            total, zero = access.each_folded(rows, self.reducer.combine), self.reducer.identity
+            totals.offset(at, self.element).store(self.reducer.combine(zero, total))  # Never -0.
 
     def _locate_rows(
         self, group: Group, top: Value, height: Value, start: Value, count: Value
@@ -111,7 +111,7 @@ class AlongEntries(RowFrame):
 
     def _place(self, group: Group, row: Value) -> tuple[Value, Value]:
         """The address of a row's terms, and their number."""
-        offset, length = [each.offset(row, I32).load(I32) for each in group[1:]]
+        offset, length = [each.item(row, I32) for each in group[1:]]
         return group.terms.offset(offset.cast("zext", I64), self.element), length
 
     def _shorten(self, row: Value, length: Value) -> None:
@@ -128,14 +128,6 @@ class AlongEntries(RowFrame):
         with self.at({self.segments.entry: entry}, vector=self.segments.entry, mask=mask):
             self.check_lookups()
             return self.code.value(self.segments.term).splat(self.lanes)
-
-    def _combined(self, rows: list[Value]) -> Value:
-        """Lane `i` combines row `i`. Two rows share each step, which halves the shuffles."""
-        evens, odds = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
-        while len(rows) > 1:
-            pairs = zip(rows[::2], rows[1::2])
-            rows = [self.reducer.combine(a.shuffle(evens, b), a.shuffle(odds, b)) for a, b in pairs]
-        return self.reducer.combine(self.reducer.identity, rows[0])  # No sum is -0.
 
     def _long_row(self, first: Value, last: Value) -> Value:
         total, combine = Variable(self.reducer.identity), self.reducer.combine

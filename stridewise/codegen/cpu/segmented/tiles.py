@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.access import LINE_BYTES
 from stridewise.codegen.cpu.llvm import Value
-from stridewise.codegen.cpu.products.tiles import LINE_BYTES, Sums, multiply_add
+from stridewise.codegen.cpu.products.tiles import Sums
 from stridewise.codegen.cpu.segmented.rows import UNCACHED_BYTES, RowFrame
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import loops, symbolic
@@ -148,7 +149,7 @@ class InTiles(RowFrame):
 
     def _outer_product(self, sums: Sums, across: Piece) -> None:
         scalars, vectors = self.factors[0], self._vectors(self.factors[1], across)
-        sums.add(lambda row: self.code.value(self._in_row(scalars, row)), vectors, multiply_add)
+        sums.add(lambda row: self.code.value(self._in_row(scalars, row)), vectors)
 
     def _prefetch(self, entry: Value, down: Piece, across: Piece) -> None:
         """The part of the dense factor that a later entry will need for this tile."""

@@ -7,14 +7,8 @@ from __future__ import annotations
 
 import math
 
-from stridewise.codegen.cpu.llvm import Value
-from stridewise.codegen.cpu.vector_math.floats import (
-    bits_of,
-    by_precision,
-    fitted,
-    fma,
-    odd_polynomial,
-)
+from stridewise.codegen.cpu.llvm import Value, fma
+from stridewise.codegen.cpu.vector_math.floats import bits_of, by_precision, fitted, odd_polynomial
 
 
 def atan(x: Value) -> Value:

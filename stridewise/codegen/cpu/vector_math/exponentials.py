@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.llvm import Value, fma
 from stridewise.codegen.cpu.vector_math import avx512
 from stridewise.codegen.cpu.vector_math.floats import (
     at_least,
@@ -16,7 +16,6 @@ from stridewise.codegen.cpu.vector_math.floats import (
     by_precision,
     exponent_bias,
     fitted,
-    fma,
     nearest,
     polynomial,
     power_of_two,

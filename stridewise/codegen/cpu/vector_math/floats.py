@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stridewise.codegen.cpu.llvm import Operand, Type, Value
+from stridewise.codegen.cpu.llvm import Operand, Type, Value, fma
 from stridewise.codegen.cpu.vector_math import coefficients
 
 
@@ -31,11 +31,6 @@ def bits_of(x: Value) -> Value:
 
 def from_bits(bits: Value) -> Value:
     return bits.cast("bitcast", Type("float" if bits.type.bits == 32 else "double"))
-
-
-def fma(a: Value, b: Operand, c: Operand) -> Value:
-    """`a * b + c`, rounded once if the processor can."""
-    return a.intrinsic("fma", b, c) if a.function.module.target.has_fma else a * b + c
 
 
 def polynomial(x: Value, terms: Sequence[Operand]) -> Value:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.llvm import Value, fma
 from stridewise.codegen.cpu.vector_math.exponentials import LN2, LOG2_E
 from stridewise.codegen.cpu.vector_math.floats import (
     at_most,
     by_precision,
     exponent_bias,
     fitted,
-    fma,
     nearest,
     odd_polynomial,
     polynomial,

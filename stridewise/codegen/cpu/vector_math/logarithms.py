@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.llvm import Value, fma
 from stridewise.codegen.cpu.vector_math import avx512
 from stridewise.codegen.cpu.vector_math.exponentials import LN2, LOG2_E
 from stridewise.codegen.cpu.vector_math.floats import (
     bits_of,
     exponent_bias,
     fitted,
-    fma,
     fraction_bits,
     from_bits,
     nearest,

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from stridewise.codegen.cpu.llvm import F32, F64, Value
+from stridewise.codegen.cpu.llvm import F32, F64, Value, fma
 from stridewise.codegen.cpu.vector_math import avx512, libm
 from stridewise.codegen.cpu.vector_math.exponentials import exp2
-from stridewise.codegen.cpu.vector_math.floats import fma
 from stridewise.codegen.cpu.vector_math.logarithms import log2
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.llvm import Value
+from stridewise.codegen.cpu.llvm import Number, Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.tiles import Matrix
@@ -62,7 +62,7 @@ class QueryBlock(Frame):
         element, start = operations.memory_type(buffer.dtype), self.index(offset)
         for position, stride in zip(self.place, strides):
             start = start + position * self.index(stride)
-        row, column = (each if isinstance(each, int) else self.index(each) for each in strides[-2:])
+        row, column = map(self.stride, strides[-2:])
         return Matrix(self.pointers[buffer].offset(start, element), row, column, element)
 
     def of_query(self, source: Matrix, query: Value, at: Value, mask: Value | None) -> Value:
@@ -120,7 +120,7 @@ class QueryBlock(Frame):
                     sink(place, column + at * lanes, vector)
             function.jump(done, done)
 
-    def get(self, matrix: Matrix, row: tiles.Number, column: tiles.Number) -> Value:
+    def get(self, matrix: Matrix, row: Number, column: Number) -> Value:
         return matrix.at(row, column).load(self.zero.type)
 
     def storing_in(self, matrix: Matrix) -> Sink:
@@ -149,5 +149,5 @@ class QueryBlock(Frame):
     def along_rows(self, rows: Value, length: int) -> Iterator[tuple[Value, Value, Value | None]]:
         """Yields inside loops over rows and their vectors: the row, the column, and a mask."""
         with self.function.loop(0, rows) as row:
-            for at, mask in tiles.whole_and_rest(self.index(length), self.lanes):
+            for at, mask in access.whole_and_rest(self.index(length), self.lanes):
                 yield row, at, mask

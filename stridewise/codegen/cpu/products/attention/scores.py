@@ -36,7 +36,7 @@ class Scores:
             mask = block.get(matrix, key, offset)
             score = mask.ne(0).select(score, block.attrs["fill"]) if is_bool else score + mask
         if block.attrs["causal"]:
-            earlier_queries = (self.first + key - block.top - offset).intrinsic("smax", 0)
+            earlier_queries = (self.first + key - block.top - offset).at_least(0)
             score = access.lanes_below(earlier_queries, block.lanes).select(-math.inf, score)
         return score
 
