@@ -1,4 +1,4 @@
-"""Exchange with `scipy.sparse`, which is imported late, as that is slow."""
+"""Exchange with `scipy.sparse`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.hints import Any, Layout, Tensor
 from stridewise.eager.ops.sparse.conversions import in_layout
 from stridewise.eager.ops.sparse.tensor import SparseTensor
+from stridewise.eager.runtime.late_imports import scipy_module
 
 
 @never_trusted
@@ -19,8 +20,7 @@ def from_scipy(matrix: Any) -> Tensor:
 
     Other formats become CSR. Compressed indices that are unsorted or repeat are tidied in a copy.
     """
-    from scipy import sparse
-
+    sparse = scipy_module("sparse")
     if not sparse.issparse(matrix):
         raise TypeError(f"from_scipy() needs a SciPy sparse array, not {type(matrix).__name__}")
     if matrix.format == "coo" or matrix.ndim != 2:
@@ -45,8 +45,7 @@ def _over_compressed(matrix: Any) -> Tensor:
 @never_trusted
 def to_scipy(input: Tensor) -> Any:
     """A SciPy sparse array that shares a matrix's memory. BSC, which SciPy lacks, becomes BSR."""
-    from scipy import sparse
-
+    sparse = scipy_module("sparse")
     if not isinstance(matrix := input, SparseTensor):
         raise NotImplementedError("sparse.to_scipy needs a sparse tensor; use .to_sparse() first")
     if matrix.ndim != 2 or matrix.dense_dim():

@@ -26,7 +26,7 @@ from stridewise.eager.ops.algebra.solving import solution_spec, solve_triangular
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.shared.validation import Range, require_same_dtype
-from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.late_imports import scipy_module
 
 
 class CholeskyFactor(NamedTuple):

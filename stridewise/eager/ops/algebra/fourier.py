@@ -13,7 +13,7 @@ from stridewise.eager.ops.copying.rearranging import constant_pad_nd
 from stridewise.eager.ops.creation.ranges import arange
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.reductions import positions_along
-from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.late_imports import scipy_module
 from stridewise.eager.runtime.memory import is_on_gpu
 from stridewise.eager.runtime.threads import get_num_threads
 

@@ -9,7 +9,7 @@ from stridewise.eager.core.dtypes import Kind
 from stridewise.eager.core.spec import Spec, make_spec
 from stridewise.eager.hints import Any, Callable, DType, Sequence, Tensor
 from stridewise.eager.ops.shared.validation import require
-from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.late_imports import scipy_module
 from stridewise.eager.runtime.memory import allocate
 
 Tensors = tuple[Tensor, ...]

@@ -21,6 +21,7 @@ from stridewise.eager.ops.copying.joins import cat
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.reduction.norms import matrix_norm, squared_magnitude, vector_norm
 from stridewise.eager.ops.shared.validation import require_inexact, require_same_dtype
+from stridewise.eager.runtime.late_imports import scipy_module
 
 Tolerance = Tensor | float | None
 
@@ -182,8 +183,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
 
 
 def _exponential_kernel(xp: Any, x: Any) -> Any:
-    from scipy.linalg import expm
-
+    expm = scipy_module("linalg").expm
     return expm(x.astype(xp.promote_types(x.dtype, "float64"))) if x.size else x
 
 

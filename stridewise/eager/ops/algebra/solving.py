@@ -26,7 +26,7 @@ from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require_same_dtype
-from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.late_imports import scipy_module
 
 
 class Solution(NamedTuple):

@@ -22,7 +22,7 @@ from stridewise.eager.ops.algebra.matrices import (
 from stridewise.eager.ops.algebra.solving import solve
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.runtime.lapack import scipy_module
+from stridewise.eager.runtime.late_imports import scipy_module
 
 Specs = tuple[Spec, ...]
 

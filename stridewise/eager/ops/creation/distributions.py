@@ -23,6 +23,7 @@ from stridewise.eager.ops.creation.random import (
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require, require_same_dtype
+from stridewise.eager.runtime.late_imports import scipy_module
 
 
 def _depending_on(draws: Tensor, *parameters: Operand) -> Tensor:
@@ -165,8 +166,7 @@ def geometric_(input: Tensor, p: float, *, generator: Generator | None = None) -
 
 
 def _poisson_quantile(xp: Any, level: Any, rate: Any) -> Any:
-    from scipy import special
-
+    special = scipy_module("special")
     return xp.where(rate > 0, xp.ceil(special.pdtrik(level, rate)), 0)
 
 
@@ -186,8 +186,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
 
 def _binomial_quantile(xp: Any, level: Any, count: Any, p: Any) -> Any:
     """By bisection: the least number of successes whose cumulative probability reaches `level`."""
-    from scipy import special
-
+    special = scipy_module("special")
     level, count, p = xp.broadcast_arrays(level, count, p)
     low, high = xp.zeros_like(level), xp.floor(count)
     while (is_open := low < high).any():
@@ -217,8 +216,7 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
 
 
 def _log_gamma_quantile(xp: Any, level: Any, shape: Any) -> Any:
-    from scipy import special
-
+    special = scipy_module("special")
     # Near 0 the distribution function is `x ** shape / gamma(shape + 1)`, and x may underflow.
     near_zero = (xp.log(level) + special.gammaln(shape + 1)) / shape
     return xp.where(near_zero < -40, near_zero, xp.log(special.gammaincinv(shape, level)))

@@ -21,6 +21,7 @@ from stridewise.eager.ops.pointwise.arithmetic import conjugate, flat, pow
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import dtype_of, float_dtype_of, upcast
 from stridewise.eager.ops.shared.validation import refuse_numbers, require_real
+from stridewise.eager.runtime.late_imports import scipy_module
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -56,12 +57,10 @@ def instruction(
 
 
 def special(name: str) -> Callable[..., Any]:
-    """A kernel from SciPy, which is slow to import and so is loaded on first use."""
+    """A kernel from `scipy.special`, which is loaded on first use."""
 
     def kernel(xp: Any, *arrays: Any) -> Any:
-        import scipy.special
-
-        return getattr(scipy.special, name)(*arrays)
+        return getattr(scipy_module("special"), name)(*arrays)
 
     return kernel
 

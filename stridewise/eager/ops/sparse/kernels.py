@@ -1,4 +1,4 @@
-"""The sparse primitives on NumPy's arrays. SciPy's `sparse` is imported late, as that is slow."""
+"""The sparse primitives on NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from stridewise.eager.hints import Any
+from stridewise.eager.runtime.late_imports import scipy_module
 from stridewise.eager.runtime.memory import Array
 
 COMBINERS = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
@@ -42,8 +43,7 @@ def dot_segments(a: Array, b: Array, starts: Array, dims: tuple[int, ...]) -> Ar
 
 
 def product(values: Array, x: Array, rows: Any) -> Array:
-    from scipy import sparse
-
+    sparse = scipy_module("sparse")
     starts, others, (height, depth) = rows.starts, rows.others, values.shape[1:] or (1, 1)
     shape = (len(starts) - 1) * height, len(x)
     if not rows.is_checked:
@@ -80,8 +80,7 @@ def sampled(a: Array, b: Array, rows: Array, columns: Array, block: tuple[int, .
 
 def _multiplied(a: Array, b: Array, a_at: Array, b_at: Array, sizes: tuple[int, ...]) -> Any:
     """SciPy checks coordinates. It leaves out the sums that are zero."""
-    from scipy import sparse
-
+    sparse = scipy_module("sparse")
     left = sparse.csr_array((a, tuple(a_at)), sizes[:2])
     result = left @ sparse.csr_array((b, tuple(b_at)), sizes[1:])
     result.sort_indices()

@@ -1,4 +1,4 @@
-"""SciPy's BLAS, LAPACK and FFT, loaded when first needed, and so as not to fight our threads."""
+"""SciPy, which is slow to import, loaded when first needed, and so as not to fight our threads."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SPIN_SETTING, SPIN_EXPONENT = "OPENBLAS_THREAD_TIMEOUT", "18"
 
 @functools.cache
 def scipy_module(name: str) -> ModuleType:
-    """OpenBLAS reads its settings as it is loaded. The user's own setting wins."""
+    """Any of them may load OpenBLAS, which reads its settings then. The user's own setting wins."""
     is_ours = SPIN_SETTING not in os.environ
     os.environ.setdefault(SPIN_SETTING, SPIN_EXPONENT)
     try:
