@@ -25,6 +25,8 @@ from stridewise.eager.ops.sparse import constructors as sparse
 from stridewise.eager.ops.sparse.tensor import SparseTensor
 from stridewise.eager.runtime.backends import backend_of
 from stridewise.eager.runtime.memory import Array
+from stridewise.eager.runtime.moving import new_storage
+from stridewise.eager.runtime.sharing import elements_of
 from stridewise.nn.parameter import Parameter
 
 Reduced = tuple[Any, ...]
@@ -92,15 +94,13 @@ def _reduce_constant(constant: Any) -> Reduced:
 
 
 def _bytes_in(storage: Storage) -> Array:
-    spec = make_spec((storage.nbytes(),), dtypes.uint8, storage.device)
-    return wrap(storage, spec)._read("pickling or copying needs a tensor's values")
+    return elements_of(storage)._read("pickling or copying needs a tensor's values")
 
 
 def _storage_of(contents: Array, device: devices.Device) -> Storage:
-    backend = backend_of(device)
-    memory = backend.allocate(make_spec(contents.shape, dtypes.uint8, device))
-    backend.assign(memory, contents)
-    return Storage(memory, contents.size, device)
+    storage = new_storage(contents.size, device)
+    backend_of(device).assign(storage.memory, contents)
+    return storage
 
 
 def _reduce_storage(storage: Storage) -> Reduced:

@@ -6,11 +6,9 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
+from stridewise.eager.capturing.source import PACKAGE
 from stridewise.eager.core.tensor import Tensor
-
-PACKAGE = str(Path(__file__).parents[2])
 
 
 class Settings:

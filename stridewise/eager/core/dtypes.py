@@ -264,6 +264,14 @@ def _to_float8(array: Any, dtype: DType) -> Any:
     return narrow
 
 
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a real dtype: the identities of maximum and minimum."""
+    if dtype.kind is Kind.INTEGER:
+        limits = iinfo(dtype)
+        return limits.min, limits.max
+    return (False, True) if dtype is bool_ else (-math.inf, math.inf)
+
+
 def check_fits(value: Number, dtype: DType) -> None:
     """Refuse a number that is to be stored in a dtype too narrow for it."""
     if dtype.kind is Kind.INTEGER:

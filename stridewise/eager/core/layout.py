@@ -32,6 +32,9 @@ class MemoryFormat(enum.Enum):
     __str__ = __repr__
 
 
+CHANNELS_LAST = {4: MemoryFormat.channels_last, 5: MemoryFormat.channels_last_3d}  # By rank.
+
+
 class Layout(enum.Enum):
     """How a tensor is stored."""
 
@@ -121,10 +124,9 @@ def contiguous_strides(shape: Shape) -> Strides:
 
 def format_order(memory_format: MemoryFormat, rank: int) -> list[int] | None:
     """The order of dimensions that a format means, or None if it has none for this rank."""
-    needed = {MemoryFormat.channels_last: 4, MemoryFormat.channels_last_3d: 5}.get(memory_format)
-    if needed is None:
+    if memory_format not in CHANNELS_LAST.values():
         return list(reversed(range(rank)))
-    return [1, *range(rank - 1, 1, -1), 0] if rank == needed else None
+    return [1, *range(rank - 1, 1, -1), 0] if CHANNELS_LAST.get(rank) is memory_format else None
 
 
 def is_packed(shape: Shape, strides: Strides, order: Iterable[int]) -> bool:
@@ -221,7 +223,7 @@ def view_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | Non
 
 def suggested_format(shape: Shape, strides: Strides) -> MemoryFormat:
     """The format that strides resemble, gaps or not. Where it is ambiguous, contiguous wins."""
-    candidate = {4: MemoryFormat.channels_last, 5: MemoryFormat.channels_last_3d}.get(len(shape))
+    candidate = CHANNELS_LAST.get(len(shape))
     if candidate is None or 0 in shape or not strides[1]:
         return MemoryFormat.contiguous_format
     reach = 0

@@ -273,6 +273,15 @@ def coordinates(input: Tensor, dim: int, index: Tensor) -> list[Tensor]:
     return result
 
 
+def unravelled(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """The coordinates of flat positions. The first is not wrapped, so it shows any bad position."""
+    inner = []
+    for size in reversed(shape[1:]):
+        inner.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(inner)]
+
+
 def at_least_vector(input: Tensor) -> Tensor:
     return input if input.ndim else input.view(1)
 

@@ -7,10 +7,10 @@ from typing import overload
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.primitive import Primitive
-from stridewise.eager.hints import Any, Literal, Sequence, Tensor
+from stridewise.eager.hints import Any, Literal, Tensor
 from stridewise.eager.ops.aliasing.reshaping import broadcast_tensors
 from stridewise.eager.ops.copying.joins import cat, stack
-from stridewise.eager.ops.index.gathers import pick
+from stridewise.eager.ops.index.gathers import pick, unravelled
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.sizes import deciding_size, is_counted_first
 from stridewise.eager.ops.shared.validation import require, require_same_dtype
@@ -54,18 +54,10 @@ def _flat_mask(input: Tensor) -> Tensor:
     return (input if input.dtype is dtypes.bool_ else input != 0).reshape(-1)
 
 
-def _coordinates(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    coordinates = []
-    for size in reversed(shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat // size
-    return [flat, *reversed(coordinates)]
-
-
 def _counted_coordinates(input: Tensor) -> list[Tensor]:
     mask = _flat_mask(input)
     count = deciding_size(mask.sum(), "nonzero")
-    return _coordinates(TRUE_POSITIONS(mask, size=count), input.shape)
+    return unravelled(TRUE_POSITIONS(mask, size=count), input.shape)
 
 
 @overload
@@ -96,7 +88,7 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     if not (input.ndim and input.numel()):
         return input.new_full((size, input.ndim), fill_value, dtype=dtypes.int64)
     mask = _flat_mask(input)
-    found = stack(_coordinates(TRUE_POSITIONS(mask, size=size), input.shape), 1)
+    found = stack(unravelled(TRUE_POSITIONS(mask, size=size), input.shape), 1)
     return where((input._new_arange(size) < mask.sum()).unsqueeze(1), found, fill_value)
 
 

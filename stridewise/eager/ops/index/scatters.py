@@ -25,6 +25,7 @@ from stridewise.eager.ops.index.gathers import (
     needs_widening,
     pick,
     put,
+    unravelled,
 )
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.validation import require_indices, require_int64
@@ -90,11 +91,8 @@ INDEX_REDUCE: Primitive = Primitive(
 def _neutral(reduce: str, dtype: DType) -> Number:
     if reduce not in ("amax", "amin"):
         return reduce == "prod"
-    if dtype.kind is Kind.INTEGER:
-        return dtypes.iinfo(dtype).min if reduce == "amax" else dtypes.iinfo(dtype).max
-    if dtype.kind is Kind.BOOL:
-        return reduce == "amin"
-    return float("-inf") if reduce == "amax" else float("inf")
+    least, greatest = dtypes.extremes(dtype)
+    return least if reduce == "amax" else greatest
 
 
 @dataclasses.dataclass
@@ -300,10 +298,6 @@ def _put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
     require_int64("put", index)
     if index.numel() != source.numel():
         raise IndexError(f"put() got {index.numel()} indices for {source.numel()} values")
-    flat = index.reshape(-1)
-    indices: list[Tensor] = []
-    for size in reversed(input.shape[1:]):
-        indices.insert(0, flat % max(size, 1))
-        flat = flat // max(size, 1)
+    indices = unravelled(index.reshape(-1), [max(size, 1) for size in input.shape])
     values, reduce = source.reshape(-1), "sum" if accumulate else None
-    return Delivery([flat, *indices], values, Bounds.WRAP, reduce=reduce, keeps_layout=True)
+    return Delivery(indices, values, Bounds.WRAP, reduce=reduce, keeps_layout=True)

@@ -140,7 +140,7 @@ OVERLAP_ADD: Primitive = Samplewise(
 
 
 def _lowest(dtype: DType) -> Number:
-    return -math.inf if dtype.is_floating_point else dtypes.iinfo(dtype).min
+    return dtypes.extremes(dtype)[0]
 
 
 def _pooled(x: Spec, *, window: Window) -> Spec:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core.declare import method, operator
+from stridewise.eager.core.layout import CHANNELS_LAST
 from stridewise.eager.hints import Any, DType, MemoryFormat, Sequence, Tensor
-
-CHANNELS_LAST = {4: MemoryFormat.channels_last, 5: MemoryFormat.channels_last_3d}
 
 
 @operator(out=False)

@@ -9,7 +9,6 @@ from stridewise.eager.core.state import local
 from stridewise.eager.hints import Any, Tensor
 
 REMEDY = "keep the shape fixed, with a mask and torch.where"
-LIMITED = (*dtypes.FLOAT8, *dtypes.WIDE_UNSIGNED)  # Few operators take them.
 
 
 def is_counted_first(input: Tensor) -> bool:
@@ -17,7 +16,7 @@ def is_counted_first(input: Tensor) -> bool:
     state, spec = local.state, input._spec
     if state.recorder is None or state.level or spec.device is not CPU or not spec.numel:
         return False
-    return not (spec.dtype.is_complex or spec.dtype in LIMITED)
+    return not (spec.dtype.is_complex or spec.dtype in dtypes.LIMITED)
 
 
 def deciding_values(values: Tensor, name: str) -> Any:

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from stridewise.eager.core import dtypes
 from stridewise.eager.hints import Any
 from stridewise.eager.runtime.late_imports import scipy_module
 from stridewise.eager.runtime.memory import Array
@@ -15,21 +16,11 @@ SAMPLED_AT_ONCE = 1 << 16  # Elements of each factor, so that what is gathered s
 CHANGED = "the indices of a sparse tensor have been changed through NumPy, and are out of bounds"
 
 
-def _identity(op: str, dtype: np.dtype[Any]) -> Any:
-    if op == "sum":
-        return 0
-    least, most = (-np.inf, np.inf) if dtype.kind == "f" else _limits(dtype)
-    return least if op == "amax" else most
-
-
-def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
-
-
 def reduce_segments(op: str, terms: Array, starts: Array) -> Array:
     starts = np.clip(starts, 0, len(terms))
     is_filled = starts[1:] > starts[:-1]
-    result = np.full((len(is_filled), *terms.shape[1:]), _identity(op, terms.dtype), terms.dtype)
+    identity = 0 if op == "sum" else dtypes.extremes(dtypes.from_numpy(terms.dtype))[op == "amin"]
+    result = np.full((len(is_filled), *terms.shape[1:]), identity, terms.dtype)
     if len(firsts := starts[:-1][is_filled]):
         end = starts[1:][is_filled].max()
         result[is_filled] = COMBINERS[op].reduceat(terms[:end], firsts, 0, terms.dtype)
