@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from stridewise.eager.generated.table import Kernel, Operation
     from stridewise.eager.runtime.backends import Backend
 
-zeros: Callable[[Spec], Tensor]  # `ops.factories`: a tensor with the layout of a dense spec.
+zeros: Callable[[Spec], Tensor]  # `ops.creation.factories`, for any dense spec.
 cuda_backend: Callable[[Device], Backend]  # `cuda._devices`: a new back end for a device.
 vmap: Callable[[Any], Any]  # `autograd`, for batches of gradients.
 compile: Callable[..., Any]  # `_compile`, for `Module.compile` and for copies of what it made.

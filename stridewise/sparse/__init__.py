@@ -8,7 +8,7 @@ from typing import Self
 from stridewise.eager import functions
 from stridewise.eager.core.layout import wrap_dims
 from stridewise.eager.hints import Dims, DType, Layout, Number, Sequence, Tensor
-from stridewise.eager.ops.sparse import products, reductions
+from stridewise.eager.ops.sparse import constructors, products, reductions
 from stridewise.eager.ops.sparse.constructors import checks_invariants
 from stridewise.eager.ops.sparse.conversions import in_layout
 from stridewise.eager.ops.sparse.tensor import SparseTensor
@@ -87,7 +87,7 @@ def spdiags(
         raise RuntimeError("spdiags needs rows of diagonals, integer offsets, and two sizes")
     if not len(rows) == len(steps) == len(set(steps)):
         raise RuntimeError("spdiags needs an offset for each diagonal, and no offset twice")
-    return in_layout(products.diagonals(rows, steps, shape), layout or Layout.sparse_coo)
+    return in_layout(constructors.diagonals(rows, steps, shape), layout or Layout.sparse_coo)
 
 
 class check_sparse_tensor_invariants(contextlib.ContextDecorator):

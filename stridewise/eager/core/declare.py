@@ -182,7 +182,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
             target = kwargs.pop("out", None) if out else None
             if target is None:
                 return body(*args, **kwargs)
-            return _store(name, body(*args, **_options_for(target, body, kwargs)), target)
+            return store(name, body(*args, **_options_for(target, body, kwargs)), target)
         except AttributeError:
             _refuse_non_tensors(name, body, args, kwargs)
             raise
@@ -227,10 +227,10 @@ def _options_for(target: Any, body: Function, kwargs: dict[str, Any]) -> dict[st
     return {**kwargs, "dtype": dtype, "device": kwargs.get("device") or target.device}
 
 
-def _store(name: str, result: Any, target: Any) -> Any:
+def store(name: str, result: Any, target: Any) -> Any:
     """The `out=` form."""
     if isinstance(result, tuple):
-        stored = [_store(name, each, into) for each, into in zip(result, target, strict=True)]
+        stored = [store(name, each, into) for each, into in zip(result, target, strict=True)]
         return getattr(type(result), "_make", tuple)(stored)
     if not isinstance(target, Tensor):
         raise TypeError(f"{name}(): argument 'out' must be Tensor, not {type(target).__name__}")

@@ -42,7 +42,7 @@ class Tensor(TensorMethods):
 
     __array_priority__ = 1000  # `array + tensor` is ours to answer.
 
-    if TYPE_CHECKING:  # These need operators, so `ops.legacy` and `ops.subclasses` supply them.
+    if TYPE_CHECKING:  # These need operators, so `legacy` and `subclasses` in `ops` supply them.
         __torch_function__: ClassVar[Any]
         _make_subclass: ClassVar[Any]
 

@@ -16,7 +16,8 @@ from stridewise.eager.core.tensor import own
 from stridewise.eager.core.transforms import lifted, plain
 from stridewise.eager.cuda import interchange as gpu
 from stridewise.eager.hints import Any, Device, DeviceLike, DType, Layout, MemoryFormat, Tensor
-from stridewise.eager.runtime import capsules, dlpack, mappings, nested, sharing
+from stridewise.eager.ops.creation import nested
+from stridewise.eager.runtime import capsules, dlpack, mappings, sharing
 from stridewise.eager.runtime.backends import HOST
 from stridewise.eager.runtime.memory import Array
 

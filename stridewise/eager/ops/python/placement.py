@@ -126,6 +126,7 @@ def is_pinned(input: Tensor) -> bool:
     return False
 
 
+# Released pickles name it here, so it is not with the other accessors of sparse tensors.
 @method
 def values(input: Tensor) -> Tensor:
     """The stored values of a sparse tensor. They share its memory and its history."""

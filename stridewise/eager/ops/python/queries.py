@@ -5,7 +5,7 @@ from __future__ import annotations
 from stridewise.eager.capturing.trust import never_trusted
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.layout import CHANNELS_LAST
-from stridewise.eager.hints import Any, DType, MemoryFormat, Sequence, Tensor
+from stridewise.eager.hints import Any, MemoryFormat, Sequence, Tensor
 
 
 @operator(out=False)
@@ -30,21 +30,6 @@ def typename(obj: Any) -> str:
 def const_data_ptr(input: Tensor) -> int:
     """`data_ptr`, for reading only."""
     return input.data_ptr()
-
-
-@method
-def dense_dim(input: Tensor) -> int:
-    return input.ndim
-
-
-@method
-def sparse_dim(input: Tensor) -> int:
-    return 0
-
-
-@method
-def to_dense(input: Tensor, dtype: DType | None = None, *, masked_grad: bool = True) -> Tensor:
-    return input.to(dtype)
 
 
 @method

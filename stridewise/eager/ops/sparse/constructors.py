@@ -13,6 +13,7 @@ from stridewise.eager.capturing.trust import watched
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.hints import Any, DeviceLike, DType, Layout, Sequence, Size, Tensor
+from stridewise.eager.ops.copying.joins import cat, stack
 from stridewise.eager.ops.creation.interchange import as_tensor
 from stridewise.eager.ops.sparse import structure
 from stridewise.eager.ops.sparse.caching import derived
@@ -25,7 +26,7 @@ from stridewise.eager.ops.sparse.patterns import (
     compressed_pattern,
     coo_pattern,
 )
-from stridewise.eager.ops.sparse.tensor import SparseTensor, around
+from stridewise.eager.ops.sparse.tensor import SparseTensor, around, coo
 
 constructor = operator(method=False, out=False, verbatim=True)
 checks_invariants = Setting(False)
@@ -228,6 +229,17 @@ def _new_sparse_zeros(input: Tensor, size: Sequence[int], layout: Layout) -> Ten
     starts = input.new_zeros(*batch, count + 1, dtype=dtypes.int64)
     pattern = compressed_pattern(layout, shape, starts, starts.new_empty(*batch, 0), ())
     return SparseTensor(pattern, input.new_empty(*batch, 0))
+
+
+def diagonals(values: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> SparseTensor:
+    """Element `j` of each row of the values goes in column `j`, on that row's diagonal."""
+    indices, entries = [values.new_empty(2, 0, dtype=dtypes.int64)], [values.new_empty(0)]
+    for diagonal, offset in zip(values, offsets):
+        start, stop = max(offset, 0), max(min(shape[0] + offset, shape[1], len(diagonal)), 0)
+        columns = values._new_arange(stop)[start:]
+        indices.append(stack([columns - offset, columns]))
+        entries.append(diagonal[start:stop])
+    return coo(cat(indices, 1), cat(entries), shape, False)
 
 
 def assemble(layout: Any, size: Any, is_coalesced: Any, *parts: Any) -> SparseTensor:

@@ -49,6 +49,11 @@ def add_into(dense: Tensor, input: SparseTensor, values: Tensor) -> Tensor:
     return dense
 
 
+@method
+def to_dense(input: Tensor, dtype: DType | None = None, *, masked_grad: bool = True) -> Tensor:
+    return input.to(dtype)
+
+
 @handles("to_dense")
 def _to_dense(
     func: Operator, input: SparseTensor, dtype: DType | None = None, *, masked_grad: Any = True

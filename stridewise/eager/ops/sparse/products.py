@@ -9,8 +9,8 @@ from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import broadcast_shapes
 from stridewise.eager.core.wrappers import Operator
-from stridewise.eager.hints import Any, Layout, Number, Sequence, Size, Tensor
-from stridewise.eager.ops.copying.joins import cat, stack
+from stridewise.eager.hints import Any, Layout, Number, Size, Tensor
+from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype, unsupported_dtype
@@ -269,14 +269,3 @@ def sspaddmm(
 
 
 handles("sspaddmm")(as_written)
-
-
-def diagonals(values: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> SparseTensor:
-    """Element `j` of each row of the values goes in column `j`, on that row's diagonal."""
-    indices, entries = [values.new_empty(2, 0, dtype=dtypes.int64)], [values.new_empty(0)]
-    for diagonal, offset in zip(values, offsets):
-        start, stop = max(offset, 0), max(min(shape[0] + offset, shape[1], len(diagonal)), 0)
-        columns = values._new_arange(stop)[start:]
-        indices.append(stack([columns - offset, columns]))
-        entries.append(diagonal[start:stop])
-    return coo(cat(indices, 1), cat(entries), shape, False)

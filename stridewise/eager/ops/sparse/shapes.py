@@ -12,8 +12,9 @@ from stridewise.eager.hints import Any, Sequence, Tensor
 from stridewise.eager.ops.copying.joins import cat, stack
 from stridewise.eager.ops.index.searching import searchsorted
 from stridewise.eager.ops.shared.validation import Range, require_indices
-from stridewise.eager.ops.sparse.accessors import emptied, pattern_in, sparse_method, wrong_layout
+from stridewise.eager.ops.sparse.accessors import pattern_in, sparse_method, wrong_layout
 from stridewise.eager.ops.sparse.conversions import as_coo, canonical, like
+from stridewise.eager.ops.sparse.copies import emptied
 from stridewise.eager.ops.sparse.patterns import COO, compressed_pattern, coo_pattern, swapped
 from stridewise.eager.ops.sparse.tensor import SparseTensor, coo, handles, subject
 

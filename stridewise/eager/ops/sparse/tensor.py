@@ -51,10 +51,10 @@ class SparseTensor(Wrapper):
 
     def _store(self, name: str, result: Any, target: Any) -> Any:
         if not (isinstance(result, SparseTensor) or isinstance(target, SparseTensor)):
-            return declare._store(name, result, target)
+            return declare.store(name, result, target)
         if result.layout is not getattr(target, "layout", None):
             raise RuntimeError(f"{name}(): `out` must be a {result.layout.name} tensor")
-        values = declare._store(name, result._entries, target._entries.new_empty(0))
+        values = declare.store(name, result._entries, target._entries.new_empty(0))
         return target._become(SparseTensor(result._pattern, values))
 
     @property
