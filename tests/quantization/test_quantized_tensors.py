@@ -122,6 +122,7 @@ EXPRESSIONS = """
     q.copy_(Q(x, 0.5, 0, lib.qint8)), c.copy_(C(x, t([0.5, 0.2]), t([1, 2]), 0, lib.quint8))
     q.copy_(Q(x, 0.5, 0, lib.quint8))
     q[0].fill_(1), q
+    q.fill_(np.float32(1))
     q.clone().fill_(1), q.int_repr().zero_(), q
     q.__setitem__(0, 1.0), q.__setitem__((1, slice(2)), x[0, :2]), q
     q.__setitem__(0, q[1]), q
@@ -135,7 +136,7 @@ EXPRESSIONS = """
 @pytest.mark.parametrize("source", [line.strip() for line in EXPRESSIONS.strip().splitlines()])
 def test_as_in_pytorch(source):
     def scenario(lib):
-        names = dict(zip("xqcf", examples(lib)), lib=lib, t=lib.tensor)
+        names = dict(zip("xqcf", examples(lib)), lib=lib, t=lib.tensor, np=np)
         names |= {"Q": lib.quantize_per_tensor, "C": lib.quantize_per_channel}
         return parts(outcome(eval, source, names))
 

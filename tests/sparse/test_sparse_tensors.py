@@ -4,6 +4,7 @@ import io
 import pathlib
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import stridewise as torch
@@ -72,6 +73,50 @@ def test_a_leaf_has_a_gradient_of_its_own_pattern():
 def test_an_operator_without_a_kernel_is_named(name):
     with pytest.raises(NotImplementedError, match=f"{name} is not supported for sparse_csr"):
         getattr(matrix(5, 4, 9), name)()
+
+
+SPELLINGS = {
+    "NumPy's zero": lambda a, b: a.sum(np.int64(0), True),
+    "a tensor of zero": lambda a, b: a.sum(torch.tensor(0), True),
+    "axis": lambda a, b: a.sum(axis=1, keepdims=True),
+    "axis of a join": lambda a, b: torch.cat([a, b], axis=1),
+    "factors in reverse": lambda a, b: torch.addmm(a, mat2=b, mat1=a),
+    "every dimension": lambda a, b: a.norm(3, (1, 0)),
+    "an order by name": lambda a, b: torch.linalg.vector_norm(a, ord=1),
+    "scaled bools": lambda a, b: a.bool().add(b.bool(), alpha=2),
+    "scaled integers": lambda a, b: torch.addmm(a.int(), a.int(), b.int(), alpha=2.5),
+}
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_arguments_mean_what_they_do_to_dense_tensors(name, layout):
+    a, b, call = matrix(4, 4, 7, layout), matrix(4, 4, 7, layout, seed=1), SPELLINGS[name]
+    torch.testing.assert_close(call(a, b).to_dense(), call(a.to_dense(), b.to_dense()))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: a.any(0),
+        lambda a: a.count_nonzero(0),
+        lambda a: a.norm(2, 0),
+        lambda a: a.norm(axis=0),
+        lambda a: a.norm(keepdims=True),
+        lambda a: torch.linalg.vector_norm(a, 2, 0),
+        lambda a: torch.linalg.norm(a, None, 0),
+        lambda a: torch.linalg.norm(a, 0),
+    ],
+)
+def test_a_reduction_of_a_part_is_not_taken_for_one_of_the_whole(call):
+    with pytest.raises(NotImplementedError, match="not supported for sparse_csr"):
+        call(matrix(5, 4, 9))
+
+
+def test_alpha_does_not_promote_integers():
+    a, b = matrix(4, 4, 7).int(), matrix(4, 4, 7, seed=1).int()
+    with pytest.raises(RuntimeError, match="alpha must not be float"):
+        a.add(b, alpha=0.5)
 
 
 def test_out_and_meta_and_autocast():

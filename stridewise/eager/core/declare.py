@@ -31,6 +31,7 @@ from stridewise.eager.capturing.effects import Varying
 from stridewise.eager.capturing.trust import trusted
 from stridewise.eager.core import autocast, dtypes, overrides
 from stridewise.eager.core._methods import TensorMethods
+from stridewise.eager.core.arguments import NUMPY_SPELLINGS, standardised
 from stridewise.eager.core.elementwise import Elementwise
 from stridewise.eager.core.primitive import Primitive
 from stridewise.eager.core.state import local
@@ -46,11 +47,7 @@ from stridewise.eager.generated import composites
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
-# It is their own parameter.
-WITH_AXIS = ("fake_quantize_per_channel_affine", "quantize_per_channel", "segment_reduce")
 SPECIAL_KEYWORDS = frozenset({"out", *NUMPY_SPELLINGS})
-SUBTRACTIONS = ("sub", "sub_", "rsub")
 # The operators whose in-place form is a function too, as in `stridewise.abs_(tensor)`.
 IN_PLACE_FUNCTIONS = frozenset((
     "abs", "acos", "acosh", "addmv", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh",
@@ -151,8 +148,6 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
     """Wrap a body in what every call needs: overrides, foreign arguments, `out=`, clear errors."""
     plain_types = overrides.PLAIN_TYPES
     autocasting = () if name in autocast.BY_PARTS else autocast.AUTOCASTING
-    as_number = _as_difference_term if name in SUBTRACTIONS else _as_plain_number
-    spellings = {} if name in WITH_AXIS else NUMPY_SPELLINGS
     is_fusible = name in composites.OPERATORS
 
     @functools.wraps(body)
@@ -177,8 +172,7 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
                     return body(*args, **kwargs)
             if overriders := overrides.find_overriders(args, kwargs):
                 return overrides.call_overriders(overriders, entry, args, kwargs)
-            args = tuple(map(as_number, args))
-            kwargs = {spellings.get(k, k): as_number(v) for k, v in kwargs.items()}
+            args, kwargs = standardised(name, args, kwargs)
             target = kwargs.pop("out", None) if out else None
             if target is None:
                 return body(*args, **kwargs)
@@ -189,18 +183,6 @@ def _entry_point(name: str, body: Function, out: bool) -> Function:
 
     entry.__name__ = entry.__qualname__ = name
     return entry
-
-
-def _as_plain_number(value: Any) -> Any:
-    """NumPy's scalars, and instances of subclasses such as `IntEnum`, become Python's numbers."""
-    if isinstance(value, np.generic):
-        return value.item()
-    return value.real if isinstance(value, (int, float)) and type(value) is not bool else value
-
-
-def _as_difference_term(value: Any) -> Any:
-    """A bool cannot be subtracted, but PyTorch reads NumPy's as a float."""
-    return float(value) if isinstance(value, np.bool_) else _as_plain_number(value)
 
 
 def _refuse_non_tensors(name: str, body: Function, args: Any, kwargs: Any) -> None:

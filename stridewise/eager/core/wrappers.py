@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
 
+from stridewise.eager.core.arguments import standardised
 from stridewise.eager.core.tensor import Tensor
 
 Operator = Callable[..., Any]
@@ -41,9 +42,10 @@ class Wrapper(Tensor):
     def __torch_function__(
         self, func: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, dict(kwargs or {})
+        name = func.__name__
         if name not in self._handlers:
             raise self._unsupported("this attribute" if name == "__get__" else name)
+        args, kwargs = standardised(name, args, kwargs or {})
         target = kwargs.pop("out", None)
         result = self._handlers[name](func, *args, **kwargs)
         return result if target is None else self._store(name, result, target)

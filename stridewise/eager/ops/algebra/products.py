@@ -91,7 +91,7 @@ def unrounded_matmul(input: Tensor, other: Tensor, scale: Number = 1) -> Tensor:
     are_halves = input.dtype is other.dtype and input.dtype in dtypes.HALVES
     if are_halves and input.device.type == "cuda" and not isinstance(scale, complex):
         return _of_any_ranks(functools.partial(WIDE_MATMUL, scale=float(scale)), input, other)
-    return _scaled(matmul(upcast(input), upcast(other)), scale)
+    return scaled(matmul(upcast(input), upcast(other)), scale)
 
 
 def _of_any_ranks(multiply: Multiply, input: Tensor, other: Tensor) -> Tensor:
@@ -163,7 +163,8 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input.unsqueeze(1) * vec2
 
 
-def _scaled(tensor: Tensor, factor: Number) -> Tensor:
+def scaled(tensor: Tensor, factor: Number) -> Tensor:
+    """Times an `alpha` or a `beta`, which is converted to suit integers."""
     if factor == 1:
         return tensor
     return tensor * (factor if tensor.dtype.kind >= Kind.FLOAT else tensor.new_full((), factor))
@@ -178,7 +179,7 @@ def _unrounded(name: str) -> Callable[[Tensor, Tensor, Number], Tensor]:
 
 
 def _scaled_outer(a: Tensor, b: Tensor, scale: Number) -> Tensor:
-    return _scaled(outer(upcast(a), upcast(b)), scale)
+    return scaled(outer(upcast(a), upcast(b)), scale)
 
 
 def _added(
@@ -193,7 +194,7 @@ def _added(
     input, product = upcast(operands[0]), multiply(*operands[1:], alpha)
     if beta == 0:
         input = where(input.new_zeros((), dtype=dtypes.bool_), input, False)
-    total = product + _scaled(input, beta or 1).expand(product.shape)
+    total = product + scaled(input, beta or 1).expand(product.shape)
     return total.to(operands[0].dtype)
 
 
@@ -233,7 +234,7 @@ def baddbmm(
 
 def _summed_bmm(batch1: Tensor, batch2: Tensor, scale: Number) -> Tensor:
     products = _unrounded("bmm")(batch1, batch2, 1)
-    return _scaled(products.sum(0, dtype=products.dtype), scale)
+    return scaled(products.sum(0, dtype=products.dtype), scale)
 
 
 @operator(inplace=True)

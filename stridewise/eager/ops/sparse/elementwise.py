@@ -147,6 +147,11 @@ def _require_alike(name: str, a: Tensor, b: Tensor) -> None:
 
 def _signed(func: Operator, values: Tensor, alpha: Any) -> Tensor:
     scaled = values if type(alpha) is int and alpha == 1 else values * alpha
+    if scaled.dtype is not values.dtype:  # As for dense tensors, `alpha` promotes nothing.
+        if scaled.dtype.kind > dtypes.Kind.INTEGER:
+            kind = scaled.dtype.kind.name.lower()
+            raise RuntimeError(f"for {values.dtype.name} tensors, alpha must not be {kind}")
+        scaled = scaled.to(values.dtype)
     return -scaled if func.__name__.startswith("sub") else scaled
 
 

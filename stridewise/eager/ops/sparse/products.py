@@ -10,6 +10,7 @@ from stridewise.eager.core.declare import operator
 from stridewise.eager.core.layout import broadcast_shapes
 from stridewise.eager.core.wrappers import Operator
 from stridewise.eager.hints import Any, Layout, Number, Size, Tensor
+from stridewise.eager.ops.algebra.products import scaled
 from stridewise.eager.ops.copying.joins import stack
 from stridewise.eager.ops.pointwise.comparison import where
 from stridewise.eager.ops.shared.promotion import upcast
@@ -38,6 +39,7 @@ REDUCTIONS = {
     "max": "amax",
     "min": "amin",
 }
+FACTORS = ("mat1", "mat", "batch1", "mat2", "vec", "batch2")  # As keywords, the left ones first.
 
 
 def _groupings(pattern: Pattern, by_rows: bool, by_columns: bool, keyed: bool) -> list[Grouping]:
@@ -143,14 +145,10 @@ def _linear(func: Operator, input: Tensor, weight: Tensor, bias: Tensor | None =
     return (product if bias is None else product + bias.expand(product.shape)).to(input.dtype)
 
 
-def _scaled(tensor: Tensor, factor: Number) -> Tensor:
-    return tensor if factor == 1 else tensor * factor
-
-
 @handles("addmm addmv baddbmm")
 def _add_product(func: Operator, input: Any, *args: Any, **kwargs: Any) -> Any:
     """The result is sparse only if all three operands are."""
-    factors = [*args, *[x for name, x in kwargs.items() if name not in ("alpha", "beta")]]
+    factors = [*args, *[kwargs[name] for name in FACTORS if name in kwargs]]
     are_sparse = [isinstance(each, SparseTensor) for each in (input, *factors)]
     if not (are_sparse[0] or all(are_sparse[1:])):
         return as_written(func, input, *args, **kwargs)
@@ -161,8 +159,8 @@ def _add_product(func: Operator, input: Any, *args: Any, **kwargs: Any) -> Any:
     if not are_sparse[0]:
         input = (input if beta != 0 else input.new_zeros(())).expand(product.shape)
     elif beta == 0:
-        return in_layout(_scaled(product, kwargs.get("alpha", 1)), input.layout)  # type: ignore[arg-type]
-    return _scaled(input, beta or 1) + _scaled(product, kwargs.get("alpha", 1))
+        return in_layout(scaled(product, kwargs.get("alpha", 1)), input.layout)  # type: ignore[arg-type]
+    return scaled(input, beta or 1) + scaled(product, kwargs.get("alpha", 1))
 
 
 @handles("addmm_ addmv_ baddbmm_")
@@ -185,10 +183,10 @@ def sampled_addmm(input: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Numb
     mask = coalesced(broadcast(input, shape))
     left, right = upcast(a).flatten(0, -2), upcast(b).mT.flatten(0, -2)
     rows, columns = _groupings(mask._pattern, is_tracked(left), is_tracked(right), True)
-    values = _scaled(primitives.sampled(left, right, rows, columns, mask._pattern.block), alpha)
+    values = scaled(primitives.sampled(left, right, rows, columns, mask._pattern.block), alpha)
     own = mask._flat_entries()
     if beta != 0:
-        values = values + _scaled(own, beta)
+        values = values + scaled(own, beta)
     elif is_tracked(own):  # It still gets a gradient, of zeros.
         values = where(own.new_zeros((), dtype=dtypes.bool_), own, values)
     return mask._with_flat_entries(values.to(input.dtype))

@@ -48,8 +48,7 @@ def _sum(
 ) -> Tensor:
     if dim is None and not keepdim:
         return input._entries.sum(dtype=dtype)
-    is_all = dim is None or (not isinstance(dim, int) and not dim)
-    dims = wrap_dims(range(input.ndim) if is_all or dim is None else dim, input.ndim)
+    dims = wrap_dims(() if dim is None else dim, input.ndim) or tuple(range(input.ndim))
     wide = dtype or (dtypes.int64 if input.dtype.kind < Kind.FLOAT else input.dtype)
     source = SparseTensor(input._pattern, input._entries.to(wide))
     total = sum_over(source, dims if input.ndim else (), keepdim)
@@ -58,18 +57,39 @@ def _sum(
     return like(total, input._pattern) if keepdim and not input._pattern.block else total
 
 
-@handles("any count_nonzero norm vector_norm")
-def _of_all_elements(func: Operator, input: SparseTensor, *args: Any, **options: Any) -> Tensor:
-    """Zeros count for nothing in these, if they are taken over the whole tensor."""
-    is_norm = func.__name__.endswith("norm")
-    order = [*args[:is_norm], options.get("p"), options.get("ord")]
-    is_whole = all(each in (None, False) for each in args[is_norm:]) and not options.get("keepdim")
-    is_plain = all(each in (None, "fro") or (each != "nuc" and each >= 0) for each in order)
-    is_matrix_norm = func.__name__ == "norm" and "linalg" in func.__module__ and any(order)
-    if not (is_whole and is_plain and options.get("dim") is None) or is_matrix_norm:
-        raise input._unsupported(f"{func.__name__} with these options")
-    result: Tensor = func(coalesced(input)._entries.flatten(), *args, **options)
-    return result
+def _all_values(func: Operator, input: SparseTensor, dim: Dims | None, keepdim: bool) -> Tensor:
+    """For a reduction of the whole tensor, in which zeros count for nothing."""
+    if keepdim or (dim is not None and len(wrap_dims(dim, input.ndim)) < input.ndim):
+        raise input._unsupported(f"{func.__name__} with keepdim, or of only some dimensions,")
+    return coalesced(input)._entries.flatten()
+
+
+@handles("any count_nonzero")
+def _count(
+    func: Operator, input: SparseTensor, dim: Dims | None = None, keepdim: bool = False
+) -> Any:
+    return func(_all_values(func, input, dim, keepdim))
+
+
+@handles("norm vector_norm")
+def _norm(
+    func: Operator,
+    input: SparseTensor,
+    p: Any = None,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    dtype: DType | None = None,
+    *,
+    ord: Any = None,
+) -> Any:
+    """It serves `norm`, and two functions of `linalg`, which call the order `ord`."""
+    order = ord if p is None else p
+    if order is None:
+        return func(_all_values(func, input, dim, keepdim), dtype=dtype)
+    is_matrix_norm = func.__name__ == "norm" and "linalg" in func.__module__
+    if is_matrix_norm or (order != "fro" and (order == "nuc" or order < 0)):
+        raise input._unsupported(f"{func.__name__} of order {order!r}")
+    return func(_all_values(func, input, dim, keepdim), order, dtype=dtype)
 
 
 def softmax(input: SparseTensor, dim: int, is_log: bool) -> SparseTensor:
