@@ -182,6 +182,26 @@ def test_gradients_at_zeros_and_ties(function, point):
 
 
 @pytest.mark.parametrize(
+    "function", ["x.max()", "x.min()", "x.median()", "x.norm(inf)", "x.norm(-inf)", "x.amax()"]
+)
+def test_gradients_of_an_extreme_that_is_nan(function):
+    gradient = f"t.autograd.grad({function}, x)"
+    assert_matches(f"(lambda x: {gradient})(a.requires_grad_())", a=[1.0, math.nan, 2.0, math.nan])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ldexp_is_exact_over_the_whole_range(dtype):
+    info = np.finfo(dtype)
+    values = [*SPECIALS, info.max, info.tiny, info.smallest_subnormal, 11 * info.smallest_subnormal]
+    x, exponents = np.array(values, dtype)[:, None], np.arange(-3200, 3200)
+    with np.errstate(all="ignore"):
+        expected = np.ldexp(x, exponents)
+    for ldexp in (stridewise.ldexp, stridewise.compile(stridewise.ldexp)):
+        got = ldexp(stridewise.from_numpy(x), stridewise.from_numpy(exponents))
+        np.testing.assert_array_equal(got.numpy(), expected)
+
+
+@pytest.mark.parametrize(
     "function",
     [
         "x.prod()", "x.cumprod(0)", "x.logcumsumexp(0)", "x.logsumexp(0)", "x.var()", "x.std()",

@@ -87,6 +87,7 @@ def reductions():
         real().amax(),
         ints(2, 3).bool().sum(),
     )
+    yield x.clone().requires_grad_().max(), x.clone().requires_grad_().min()
     yield *x.max(1), *x.min(2, True), x.cumsum(1), x.cumprod(0), x.logcumsumexp(2), *x.sort(1)
     yield *x.cummax(1), *x.cummin(0), x.softmax(1), x.log_softmax(0), *x.topk(2, 1)
     yield CUMMAX(x, dim=1), CUMMIN(x, dim=0), (x > 0.5).nonzero_static(size=4)

@@ -192,11 +192,15 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
     x, exponent = widened(dtype, input, other)
     if other.dtype.kind >= Kind.FLOAT:
         return (x * 2**exponent).to(dtype)
-    # In two steps, because the power may overflow where the product does not.
-    limit = 2 * math.floor(math.log2(dtypes.finfo(x.dtype).max) - 1e-3)
-    exponent = exponent.real.clamp(max=limit)
-    half = floor(exponent / 2)
-    return (x * half.exp2() * (exponent - half).exp2()).to(dtype)
+    # The power may be out of range where the product is not. Three normal powers span every
+    # float, and with the greatest last, only that step can round.
+    limit, rest, steps = -dtypes.FLOAT_FORMATS[x.dtype.to_real()].least_exponent, exponent.real, []
+    for _ in range(3):
+        steps.append(rest.clamp(-limit, limit))
+        rest = rest - steps[-1]
+    for step in reversed(steps):
+        x = x * step.exp2()
+    return x.to(dtype)
 
 
 class MantissaAndExponent(NamedTuple):

@@ -23,6 +23,7 @@ from stridewise.eager.ops.reduction.reductions import (
     amin,
     positions_along,
     reduce_nonempty,
+    reduce_with_nan_ties,
     reduced_shape,
     restore,
 )
@@ -88,7 +89,7 @@ def _declare_extreme(
         if other is not None or isinstance(dim, Tensor):
             return pairwise(input, dim if other is None else other)
         if dim is None:
-            return reduce_nonempty(reduction, input, None, False)
+            return reduce_with_nan_ties(reduction, input, (), False)
         dim = wrap_dim(dim, input.ndim)
         if not input.ndim:
             value = reduce_nonempty(reduction, input, None, False)

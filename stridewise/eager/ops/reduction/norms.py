@@ -12,7 +12,14 @@ from stridewise.eager.hints import Dims, DType, Sequence, Tensor
 from stridewise.eager.ops.algebra.matrices import require_matrices
 from stridewise.eager.ops.algebra.spectra import svdvals
 from stridewise.eager.ops.pointwise.comparison import where
-from stridewise.eager.ops.reduction.reductions import Axes, count_along, reduced_dims
+from stridewise.eager.ops.reduction.reductions import (
+    AMAX,
+    AMIN,
+    Axes,
+    count_along,
+    reduce_with_nan_ties,
+    reduced_dims,
+)
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_inexact
 
@@ -46,7 +53,7 @@ def _norm(x: Tensor, order: float, dims: Axes, keepdim: bool) -> Tensor:
     if order == 0:
         return where(x != 0, 1, magnitude).sum(dims, keepdim)
     if math.isinf(order):
-        return magnitude.amax(dims, keepdim) if order > 0 else magnitude.amin(dims, keepdim)
+        return reduce_with_nan_ties(AMAX if order > 0 else AMIN, magnitude, dims, keepdim)
     powers = magnitude**order if order > 1 else flat_power(magnitude, order)
     return flat_power(powers.sum(dims, keepdim), 1 / order)
 

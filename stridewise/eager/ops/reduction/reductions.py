@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 
+from stridewise.eager.autograd.history import is_tracked
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.declare import method, operator
 from stridewise.eager.core.dtypes import Kind
@@ -126,9 +127,11 @@ def _prod_derivative(grad: Tensor, x: Tensor, dims: Axes) -> Tensor:
 
 
 def _extreme_derivative(grad: Tensor, x: Tensor, out: Tensor, dims: Axes) -> Tensor:
-    """Ties share the gradient equally."""
-    chosen = x == restore(out, x._spec, dims)
-    return restore(grad, x._spec, dims) / chosen.sum(dims, keepdim=True) * chosen
+    return _shared_among(x == restore(out, x._spec, dims), grad, dims)
+
+
+def _shared_among(ties: Tensor, grad: Tensor, dims: Axes) -> Tensor:
+    return restore(grad, ties._spec, dims) / ties.sum(dims, keepdim=True) * ties
 
 
 SUM = Reduction(
@@ -157,6 +160,23 @@ AMIN = Reduction(
     derivatives={"x": _extreme_derivative},
     lowers_to="amin",
 )
+
+
+def _where_nan_ties(extreme: Reduction) -> Reduction:
+    """The same values, but the NaNs share the gradient of a NaN, which otherwise is all NaN."""
+
+    def derivative(grad: Tensor, x: Tensor, out: Tensor, dims: Axes) -> Tensor:
+        return _shared_among((x == restore(out, x._spec, dims)) | (x != x), grad, dims)
+
+    return Reduction(
+        f"{extreme.name}_where_nan_ties",
+        kernel=extreme.kernel,
+        decomposition=lambda x, dims, keepdim: extreme(x, dims=dims, keepdim=keepdim),
+        derivatives={"x": derivative},
+    )
+
+
+_WHERE_NAN_TIES = {extreme: _where_nan_ties(extreme) for extreme in (AMAX, AMIN)}
 
 
 def _position_of(extreme: Reduction, name: str) -> Reduction:
@@ -239,6 +259,13 @@ def reduce_nonempty(reduction: Reduction, input: Tensor, dim: Dims | None, keepd
         error = RuntimeError if dim in (None, (), []) else IndexError
         raise error(f"{reduction.name}(): cannot reduce an empty dimension of {list(input.shape)}")
     return reduction(input, dims=dims, keepdim=bool(keepdim))
+
+
+def reduce_with_nan_ties(extreme: Reduction, input: Tensor, dims: Axes, keepdim: bool) -> Tensor:
+    """`amax` or `amin`, with the gradient that PyTorch gives `max()` and the infinity norm."""
+    is_special = is_tracked(input) and input.numel() and input.dtype.is_floating_point
+    reduction = _WHERE_NAN_TIES[extreme] if is_special else extreme
+    return reduce_nonempty(reduction, input, dims, keepdim)
 
 
 @operator()
