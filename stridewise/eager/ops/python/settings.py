@@ -42,7 +42,7 @@ def get_float32_matmul_precision() -> str:
 @setting
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """Demand the same results on every run. It is a hint: only a GPU's atomic sums vary."""
-    _deterministic.set(mode)
+    _deterministic.set(bool(mode))
 
 
 @setting

@@ -25,7 +25,7 @@ def get_num_interop_threads() -> int:
 @setting
 def set_warn_always(b: bool, /) -> None:
     """Ask for every repeat of a warning. It is a hint: only Python's filters hold any back."""
-    _warn_always.set(b)
+    _warn_always.set(bool(b))
 
 
 @setting
