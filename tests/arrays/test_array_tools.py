@@ -28,6 +28,18 @@ def test_explain():
     assert "goto" in str(stridewise.explain(elements)(floats(9, 9)))
 
 
+def test_explain_takes_a_function_that_is_compiled_already():
+    report = stridewise.explain(stridewise.compile(lambda a: np.exp(a) + 1))(floats(40))
+    assert report.summary == "1 graph, 1 kernel, 0 breaks, 0 fallbacks"
+
+
+def test_numpy_code_may_call_a_compiled_function():
+    inner = stridewise.compile(lambda a: np.square(a))
+    outer = stridewise.compile(lambda a: inner(a) + 1)
+    assert_same(outer(floats(40)), np.square(floats(40)) + 1)
+    assert stridewise.stats(outer).direct_calls == 1
+
+
 def test_fullgraph_forbids_breaks():
     ours = compiled(collects, fullgraph=True)
     for _ in range(2):

@@ -49,7 +49,8 @@ def _named_by(function: Any, depth: int = DEEPEST) -> Iterator[Any]:
 
 def _chooser_of(value: Any) -> Chooser | None:
     """None for anything but a compiled function."""
-    found = inspect.getattr_static(value, "_arrays", None)
+    slot = inspect.getattr_static(value, "_arrays", None)  # It runs none of the user's code.
+    found = getattr(value, "_arrays", None) if type(slot) is types.MemberDescriptorType else None
     return found if isinstance(found, Chooser) else None
 
 
