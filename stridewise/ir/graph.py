@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -277,6 +278,15 @@ class Graph:
         """The nodes whose values leave the graph."""
         return [node for node, _ in self.outputs] + list(self.writes.values())
 
+    def uses(self) -> collections.Counter[Node]:
+        """How often each node is an input of another, or leaves the graph."""
+        return collections.Counter(self.results() + [x for node in self.nodes for x in node.inputs])
+
+    def end_like(self, model: Graph, copies: Mapping[Node, Node]) -> None:
+        """Give it the outputs and the writes of the graph whose nodes it has copies of."""
+        self.outputs = [(copies[node], order) for node, order in model.outputs]
+        self.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+
     def behind(self, wanted: Iterable[Node], limits: Container[Node] = ()) -> list[Node]:
         """These nodes and those that they depend on, going no further back than the limits."""
         reached = set(wanted)
@@ -311,6 +321,5 @@ def rewrite(graph: Graph, rules: Rule | Mapping[str, Rule]) -> Graph:
             rule = rules if callable(rules) else rules.get(node.op)
             replacement = rule(new, node, inputs) if rule else None
             replaced[node] = replacement or new.rebuilt(node, inputs)
-    new.outputs = [(replaced[node], order) for node, order in graph.outputs]
-    new.writes = {replaced[old]: replaced[value] for old, value in graph.writes.items()}
+    new.end_like(graph, replaced)
     return new

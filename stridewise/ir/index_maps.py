@@ -80,12 +80,21 @@ def order_of(shape: Shape, strides: Sequence[Index]) -> Order:
     return tuple(sorted(natural_order(shape), key=lambda dim: -steps[dim]))
 
 
+def all_dims(order: Sequence[int], rank: int) -> list[int]:
+    """An order with the dimensions of size 1 too, which go outermost."""
+    return [*[dim for dim in range(rank) if dim not in order], *order]
+
+
 def dense_strides(shape: Shape, order: Order) -> tuple[Index, ...]:
     strides: list[Index] = [0] * len(shape)
     step: Index = 1
     for dim in reversed(order):
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
+
+
+def row_major_strides(shape: Shape) -> tuple[Index, ...]:
+    return dense_strides(shape, natural_order(shape))
 
 
 def address(position: Position, strides: Sequence[Index]) -> Index:
@@ -98,7 +107,7 @@ def strided(shape: Shape, strides: Sequence[Index], offset: Index = 0) -> Index:
 
 
 def row_major(shape: Shape) -> Index:
-    return strided(shape, dense_strides(shape, natural_order(shape)))
+    return strided(shape, row_major_strides(shape))
 
 
 @functools.lru_cache(maxsize=1024)  # The layers of a model ask the same.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,7 +36,7 @@ def interpret(graph: Graph, arrays: Sequence[Array], sizes: Sizes | None = None)
     """Return the graph's outputs, and write to its inputs."""
     interpreter = Interpreter(sizes or {})
     values: dict[Node, Any] = dict(zip(graph.inputs, arrays))
-    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+    uses = graph.uses()
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             if node not in values:
@@ -74,7 +73,7 @@ class Interpreter:
             result = method(node, *inputs)
         else:
             options = {**node.attrs, "keepdim": True} if "dims" in node.attrs else node.attrs
-            result = _lowered_to(node.op).kernel(np, *inputs, **options)
+            result = lowered_to(node.op).kernel(np, *inputs, **options)
         array = np.asarray(result).astype(node.dtype.numpy, copy=False)
         return np.broadcast_to(array, self._shape(node.shape))
 
@@ -188,7 +187,7 @@ class Interpreter:
 
 
 @functools.cache
-def _lowered_to(op: str) -> Primitive:
+def lowered_to(op: str) -> Primitive:
     (primitive,) = [each for each in PRIMITIVES.values() if each.lowers_to == op]
     return primitive
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,12 @@ from stridewise.capture.arrays.regions import Region
 from stridewise.capture.arrays.tracing.values import leaves, mapped
 from stridewise.capture.compile.cache import TraceCache
 from stridewise.eager import functions
-from stridewise.eager.core.primitive import PRIMITIVES
 from stridewise.eager.core.tensor import Tensor
 from stridewise.eager.ops.algebra import factorizations, fourier, solving, spectra
 from stridewise.eager.ops.aliasing.complex_numbers import _view_as_complex, view_as_real
 from stridewise.ir import index_maps, symbolic
 from stridewise.ir.graph import Node
-from stridewise.ir.interpreter import Interpreter
+from stridewise.ir.interpreter import Interpreter, lowered_to
 from stridewise.ir.loops import Buffer, Expr
 from stridewise.ir.ops import Kind
 from stridewise.ir.routines import Jump, Label, Let, Point, Run
@@ -141,8 +140,7 @@ class Machine:
         inputs, outputs = zip(graph.inputs, run.inputs), zip(graph.outputs, run.outputs)
         written = [((graph.writes[x], x.order), y) for x, y in inputs if x in graph.writes]
         for (node, order), buffer in [*written, *outputs]:
-            ones = [dim for dim in range(len(node.shape)) if dim not in order]
-            flat = values[node].permute([*ones, *order]).reshape(-1)
+            flat = values[node].permute(index_maps.all_dims(order, len(node.shape))).reshape(-1)
             self._contents[self._home(buffer)] = flat.contiguous()
 
     def _shape(self, shape: Sequence[symbolic.Index]) -> list[int]:
@@ -150,7 +148,7 @@ class Machine:
 
     def _places(self, node: Node, source: Node) -> Tensor:
         """Where the elements that a node views lie in its source, in row-major order."""
-        strides = index_maps.dense_strides(source.shape, index_maps.natural_order(source.shape))
+        strides = index_maps.row_major_strides(source.shape)
         address = index_maps.address(node.attrs["map"], strides)
         return _tensor(Interpreter(self._sizes).positions([address], node.viewed)[0])
 
@@ -175,22 +173,17 @@ class Machine:
         if operation.forwards:
             return inputs[0].to(node.dtype)
         if operation.kind is Kind.REDUCTION:
-            return _primitive(node.op)(inputs[0], **node.attrs, keepdim=True).to(node.dtype)
+            return lowered_to(node.op)(inputs[0], **node.attrs, keepdim=True).to(node.dtype)
         if operation.kind is Kind.SCAN:
             result = getattr(inputs[0], node.op)(node.attrs["dim"])
         else:
-            result = _primitive(node.op)(*inputs)
+            result = lowered_to(node.op)(*inputs)
         return (result[0] if isinstance(result, tuple) else result).to(node.dtype)
 
 
 def _tensor(values: Any) -> Tensor:
     tensor: Tensor = functions.from_numpy(np.array(values))
     return tensor
-
-
-@functools.cache
-def _primitive(op: str) -> Callable[..., Tensor]:
-    return next(each for each in PRIMITIVES.values() if each.lowers_to == op)
 
 
 def _called(node: Node, operands: list[Tensor]) -> list[Tensor]:

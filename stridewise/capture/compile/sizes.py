@@ -97,8 +97,7 @@ def with_symbols(
             loop = dataclasses.replace(loop, body=with_symbols(loop.body, fitted, varying))
             attrs = {"kernel": dataclasses.replace(attrs["kernel"], attrs={"loop": loop})}
         copies[node] = add_resized(graph, op, inputs, shape, node.dtype, node.order, attrs)
-    graph.outputs = [(copies[node], order) for node, order in model.outputs]
-    graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+    graph.end_like(model, copies)
     return graph
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from stridewise.capture.events import VerificationError
 from stridewise.codegen.launch import Callee, Resumable, host_copy
 from stridewise.eager.runtime.memory import Array, flat_bytes, on_host
-from stridewise.ir import printer
+from stridewise.ir import index_maps, printer
 from stridewise.ir.error_bounds import Estimate, Estimator
 from stridewise.ir.graph import EagerKernel, Graph, Node
 from stridewise.ir.loops import Buffer, Kernel, Program
@@ -103,7 +103,7 @@ def _interpret(
 ) -> dict[Node, Estimate]:
     """The graph's results. The operands of its calls are compared on the way."""
     estimator, values = Estimator({}), dict(zip(graph.inputs, map(Estimate.exact, inputs)))
-    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+    uses = graph.uses()
     for node in graph.nodes:
         call = node.call
         if is_generated(node):  # Its value is what the eager kernel gives, to within rounding.
@@ -125,7 +125,7 @@ def _interpret(
 
 def _reshaped(array: Array, model: Array, order: Sequence[int]) -> Array:
     """An output may come in any shape that has the right bytes."""
-    dims = [*[dim for dim in range(model.ndim) if dim not in order], *order]
+    dims = index_maps.all_dims(order, model.ndim)
     flat = on_host(flat_bytes(array)).view(array.dtype)
     return flat.reshape([model.shape[dim] for dim in dims]).transpose(np.argsort(dims))
 

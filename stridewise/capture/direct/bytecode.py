@@ -5,14 +5,27 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
+import operator
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.capture.direct.script import NotProved
 from stridewise.eager.capturing.source import PACKAGE, SourceLine
 
 MOST_ANALYSES = 4096
+
+# The operators of numbers, by the signs that `dis` gives them.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
+    "//": operator.floordiv, "%": operator.mod, "**": operator.pow, "&": operator.and_,
+    "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift,
+}  # fmt: skip
+COMPARISONS: dict[str, Callable[..., Any]] = {
+    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt,
+    ">=": operator.ge,
+}  # fmt: skip
 
 # These only move references about, make containers, or look at a type, which is always guarded.
 _INERT = """

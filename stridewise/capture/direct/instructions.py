@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import operator
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from stridewise.capture.direct import natives
-from stridewise.capture.direct.bytecode import TESTS, Instruction
+from stridewise.capture.direct.bytecode import ARITHMETIC, TESTS, Instruction
 from stridewise.capture.direct.calls import Calls
 from stridewise.capture.direct.cpython import NULL, Slots
 from stridewise.capture.direct.exposure import Viewer
@@ -27,10 +26,7 @@ UNKNOWN = {
     "MATCH_CLASS": "a class pattern",
 }
 # Those on which NumPy can warn.
-ARITHMETIC = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
-    "//": operator.floordiv, "%": operator.mod, "**": operator.pow,
-}  # fmt: skip
+_COMPUTED_WITH_NUMPY = ("+", "-", "*", "/", "//", "%", "**")
 CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
@@ -231,7 +227,7 @@ def _binary(running: Running, instruction: Instruction) -> bool:
         return bool(_load_item(running, instruction))
     operands = running.operands(instruction, 2)
     kinds, symbol = set(map(type, operands)), str(instruction.meaning).removesuffix("=")
-    if kinds & natives.NUMPY_SCALARS and kinds <= natives.VALUES and symbol in ARITHMETIC:
+    if kinds & natives.NUMPY_SCALARS and kinds <= natives.VALUES and symbol in _COMPUTED_WITH_NUMPY:
         return running.calls.compute_with_numpy(ARITHMETIC[symbol], operands)
     is_template = symbol == "%" and isinstance(operands[0], str)
     running.calls.expose(operands, Viewer.TEXT if is_template else Viewer.C)

@@ -98,8 +98,7 @@ def resized_with_nodes(graph: Graph, resize: Resize) -> tuple[Graph, dict[Node, 
             new._known.clear()  # Nodes that happen to be equal at these sizes stay apart.
             shape = resize(node.shape)
             copies[node] = add_resized(new, node.op, inputs, shape, node.dtype, node.order, attrs)
-    new.outputs = [(copies[node], order) for node, order in graph.outputs]
-    new.writes = {copies[old]: copies[value] for old, value in graph.writes.items()}
+    new.end_like(graph, copies)
     return new, copies
 
 

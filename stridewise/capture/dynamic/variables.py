@@ -15,7 +15,7 @@ from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 from stridewise.capture.direct import bytecode, cpython, natives
-from stridewise.capture.direct.bytecode import Instruction
+from stridewise.capture.direct.bytecode import ARITHMETIC, COMPARISONS, Instruction
 from stridewise.capture.dynamic.program import (
     Name,
     NeedsConstants,
@@ -30,15 +30,6 @@ from stridewise.eager.capturing.symbols import computed
 from stridewise.eager.core.spec import Size
 from stridewise.eager.core.tensor import Tensor
 
-_SYMBOLS = {
-    "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
-    "&": "and_", "|": "or_", "^": "xor", "<<": "lshift", ">>": "rshift",
-}  # fmt: skip
-ARITHMETIC = {symbol: getattr(operator, name) for symbol, name in _SYMBOLS.items()}
-COMPARISONS = {
-    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">": operator.gt,
-    ">=": operator.ge,
-}  # fmt: skip
 UNARY: dict[str, Any] = {"UNARY_NEGATIVE": operator.neg, "UNARY_INVERT": operator.invert}
 # These reach a number only through its special methods, which a symbolic one has.
 TRANSPARENT = (min, max, abs, sum, divmod, round, bool, math.prod, operator.mul, operator.add, Size)

@@ -40,6 +40,10 @@ class EagerWrite(NamedTuple):
     target: Place
     source: Any  # A place or a number.
 
+    @property
+    def written(self) -> Sequence[Storage]:
+        return [self.target.storage]
+
 
 class Checked(NamedTuple):
     """A check on values in memory, or on those that a small graph of its own computes."""
@@ -84,8 +88,10 @@ class Journal:
     rewrites_untouched: bool = False  # The graph stores elements that eager mode leaves alone.
 
     def has_written(self, storage: Storage) -> bool:
-        targets = (x.written if isinstance(x, Run) else [x.target.storage] for x in self.runs)
-        return any(storage in each for each in targets)
+        return any(storage in run.written for run in self.runs)
+
+    def made(self) -> set[Storage]:
+        return {x for run in self.runs if isinstance(run, Run) for x in run.storages}
 
     def note_obstacle(self, reason: str) -> None:
         self.obstacle = self.obstacle or (reason, user_line())

@@ -348,7 +348,7 @@ class Recorder(AdmittingTracer):
         if self.journal is None or not is_own or not 0 < spec.numel <= MOST_READ:
             return tensor._read(reason)
         if storage.recorder is self:
-            made = {x for run in self.journal.runs if isinstance(run, Run) for x in run.storages}
+            made = self.journal.made()
             if any(each.recorder is self and each not in made for each in self.inputs):
                 self.note_obstacle(reason)  # A write to what is older could not be taken back.
             self._break(reason, stores_all)

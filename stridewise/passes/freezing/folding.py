@@ -6,7 +6,6 @@ changes only the rounding inside a product.
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ class Fold(NamedTuple):
 
 def find_folds(graph: Graph, fixed: Container[Node]) -> list[Fold]:
     """Nothing else may use a value on the way."""
-    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+    uses = graph.uses()
     runs: dict[Node, list[Node]] = {}  # By their last nodes.
     for node in graph.nodes:
         if node.callee == "convolution" and node.call is not node:

@@ -61,8 +61,7 @@ def freeze(
     for node in graph.nodes[len(graph.inputs) :]:
         freezer.add(node)
     new, copies = freezer.new, freezer.copies
-    new.outputs = [(copies[node], order) for node, order in graph.outputs]
-    new.writes = {copies[old]: copies[value] for old, value in graph.writes.items()}
+    new.end_like(graph, copies)
     new.nodes = list(dict.fromkeys([*new.inputs, *new.nodes]))  # The new inputs come first too.
     return Frozen(remove_dead_nodes(new), freezer.preparations)
 

@@ -79,7 +79,7 @@ def _follows_groups(groups: Source, matrix: Node, innermost: Axis) -> bool:
 
 def flat_position(node: Node, position: Position) -> Index:
     """In row-major order."""
-    strides = index_maps.dense_strides(node.shape, index_maps.natural_order(node.shape))
+    strides = index_maps.row_major_strides(node.shape)
     return index_maps.address(position, strides)
 
 

@@ -28,9 +28,7 @@ def segmented_stages(node: Node, buffer: Buffer, element: Element) -> list[Stage
     if node.attrs["dims"] or hint(entries) < FEWEST_CHUNKS * chunk:
         return [_stage(node, buffer, element, 0)]
     shape = (symbolic.ceiling(entries, chunk), *slice_shape)
-    totals = Buffer(
-        shape, node.dtype, index_maps.dense_strides(shape, index_maps.natural_order(shape))
-    )
+    totals = Buffer(shape, node.dtype, index_maps.row_major_strides(shape))
     return [_stage(node, totals, element, chunk), _stage(node, buffer, element, chunk, totals)]
 
 

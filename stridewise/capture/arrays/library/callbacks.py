@@ -152,7 +152,7 @@ def _sample(value: Any) -> Any:
     if not isinstance(value, Array) or value.is_scalar:
         return miniature(value) / 4 if isinstance(value, Abstract) else value
     order = index_maps.order_of(value.shape, [abs(symbolic.hint(x)) for x in value.strides])
-    dims = [*[dim for dim in range(value.ndim) if dim not in order], *order]
+    dims = index_maps.all_dims(order, value.ndim)
     sample = np.zeros([symbolic.hint(value.shape[dim]) for dim in dims], value.dtype).transpose(
         np.argsort(dims)
     )

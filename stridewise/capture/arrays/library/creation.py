@@ -11,7 +11,12 @@ from stridewise.capture.arrays.library import elements, views
 from stridewise.capture.arrays.library.elements import as_array, positions, shape_from
 from stridewise.capture.arrays.library.table import computes, like, modelled, translates
 from stridewise.capture.arrays.tracing import integers
-from stridewise.capture.arrays.tracing.context import NeedsConstant, Unsupported, call
+from stridewise.capture.arrays.tracing.context import (
+    NEEDS_THE_SIZE,
+    NeedsConstant,
+    Unsupported,
+    call,
+)
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.sources import DTYPES, real_dtype
 from stridewise.capture.arrays.tracing.values import Array, Integer, integer
@@ -130,7 +135,7 @@ def _constant_range(*ends: Any, dtype: Any) -> Any:
 
 @translates(_constant_range, is_pure=True)
 def _unknown_range(*ends: Any, dtype: Any = None) -> Any:
-    raise NeedsConstant("the size of an array depends on values")
+    raise NeedsConstant(NEEDS_THE_SIZE)
 
 
 @translates(np.linspace, is_pure=True)

@@ -323,7 +323,7 @@ def reshaped(x: Array, shape: Shape, strides: Sequence[Index] | None = None) -> 
         integers.require(size - 1, "an empty array is reshaped")  # They become divisors.
     order = index_maps.natural_order(x.shape)
     position = index_maps.position_at(index_maps.row_major(shape), x.shape, order)
-    dense = index_maps.dense_strides(shape, index_maps.natural_order(shape))
+    dense = index_maps.row_major_strides(shape)
     return x.viewed(
         shape, position, strides=tuple(strides or [step * x.dtype.itemsize for step in dense])
     )

@@ -11,7 +11,7 @@ from stridewise.capture.arrays.library import elements, selections, ufuncs
 from stridewise.capture.arrays.library.elements import as_array
 from stridewise.capture.arrays.library.table import like, miniature, remembered, translates
 from stridewise.capture.arrays.tracing import integers
-from stridewise.capture.arrays.tracing.context import Unsupported, block
+from stridewise.capture.arrays.tracing.context import NEEDS_THE_SIZE, Unsupported, block
 from stridewise.capture.arrays.tracing.integers import from_the_start, index_of, larger, smaller
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, Recipe, leaves
@@ -134,7 +134,7 @@ def _look_up(x: Array, key: Any) -> Lookup:
 
 def _checked(indices: Array, size: Index) -> Array:
     if indices.dtype.kind not in "iu":
-        raise Unsupported(selections.NEEDS_THE_SIZE)
+        raise Unsupported(NEEDS_THE_SIZE)
     integers.require(size - 1, OUT_OF_BOUNDS)
     wide, limit = elements.cast(indices, np.int64), elements.iota((), size)
     elements.check((wide >= -limit) & (wide < limit))
@@ -191,7 +191,7 @@ def _set_item(x: Array, key: Any, value: Any) -> None:
     others = len(key) - 1 if type(key) is tuple else 0
     if (mask := _mask_in(key)) is not None and mask.ndim + others <= x.ndim:
         if types_of(value) is None and as_array(value).ndim > x.ndim - mask.ndim:
-            raise Unsupported(selections.NEEDS_THE_SIZE)
+            raise Unsupported(NEEDS_THE_SIZE)
         selections.assign_where(x, mask, value)
     elif (found := _look_up(x, key)).indices:
         scatter("scatter", found, value, accumulate=False)

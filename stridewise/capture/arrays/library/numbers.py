@@ -18,7 +18,13 @@ from stridewise.capture.arrays.library import elements, ufuncs
 from stridewise.capture.arrays.library.elements import as_array, check
 from stridewise.capture.arrays.library.table import TABLE, Entry, like, modelled, translates
 from stridewise.capture.arrays.tracing import integers, scalars
-from stridewise.capture.arrays.tracing.context import Unsupported, block, call, tracer
+from stridewise.capture.arrays.tracing.context import (
+    CHANGES_AN_OLDER_OBJECT,
+    Unsupported,
+    block,
+    call,
+    tracer,
+)
 from stridewise.capture.arrays.tracing.scalars import LARGEST, types_of
 from stridewise.capture.arrays.tracing.values import (
     PYTHON_NUMBERS,
@@ -92,7 +98,7 @@ def _in_place(function: Any, target: Any, value: Any) -> Any:
     resolved = sources.resolve(target)
     if isinstance(resolved, (list, dict, Given)):
         if name != "add" or not isinstance(target, list):
-            raise Unsupported("an older object is changed")
+            raise Unsupported(CHANGES_AN_OLDER_OBJECT)
         if isinstance(sources.resolve(value), (Array, Selected)):  # Its operator goes first.
             return call(operator.add, target, value)
         tracer().path.replace(target, grown := [*target, *call(tuple, value)])

@@ -17,7 +17,12 @@ from stridewise.capture.arrays.library.iteration import forbid_iterators, items_
 from stridewise.capture.arrays.library.table import METHODS, miniature, translates
 from stridewise.capture.arrays.python import operations as do
 from stridewise.capture.arrays.tracing import integers
-from stridewise.capture.arrays.tracing.context import Unsupported, call, tracer
+from stridewise.capture.arrays.tracing.context import (
+    CHANGES_AN_OLDER_OBJECT,
+    Unsupported,
+    call,
+    tracer,
+)
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import (
     Abstract,
@@ -39,7 +44,6 @@ from stridewise.capture.arrays.tracing.values import (
 # No attribute of these ever changes.
 _INERT = (np.dtype, np.finfo, np.iinfo, np.generic, int, float, complex, slice)
 _UNIQUE = (bool, type, types.BuiltinFunctionType, np.ufunc)  # A given one has been pinned.
-OLDER = "an older object is changed"
 
 
 def _resolve(value: Any) -> Any:
@@ -98,7 +102,7 @@ def _grow(old: Any, new: Any) -> None:
 
 def _own(container: Any, kind: type) -> Any:
     if not isinstance(container, kind):
-        raise Unsupported(OLDER)
+        raise Unsupported(CHANGES_AN_OLDER_OBJECT)
     return container
 
 
@@ -151,7 +155,7 @@ def _set_item(value: Any, container: Any, key: Any) -> None:
     elif isinstance(_resolve(container), Array):
         call(operator.setitem, container, key, value)
     else:
-        raise Unsupported(OLDER)
+        raise Unsupported(CHANGES_AN_OLDER_OBJECT)
 
 
 @translates(do.is_in, is_lazy=True)
@@ -282,7 +286,7 @@ def _set_attribute(value: Any, target: Any, name: Any) -> None:
         return
     is_own = isinstance(target, Array) and (target.is_view or not target.memory.givens)
     if not is_own or _known(name) != "shape":
-        raise Unsupported(OLDER)
+        raise Unsupported(CHANGES_AN_OLDER_OBJECT)
     if (view := call(np.reshape, target, value)).memory is not target.memory:
         raise Unsupported("NumPy raises AttributeError")
     _grow(target, view)

@@ -12,12 +12,11 @@ from stridewise.capture.arrays.library import elements, numbers
 from stridewise.capture.arrays.library.elements import stretched
 from stridewise.capture.arrays.library.table import METHODS
 from stridewise.capture.arrays.tracing import context, integers
-from stridewise.capture.arrays.tracing.context import Unsupported
+from stridewise.capture.arrays.tracing.context import NEEDS_THE_SIZE, Unsupported
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, Selected
 from stridewise.ir.graph import Node
 
-NEEDS_THE_SIZE = "the size of an array depends on values"
 _REDUCTIONS = ("sum", "mean", "max", "min", "any", "all")
 
 

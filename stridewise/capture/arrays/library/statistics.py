@@ -12,7 +12,7 @@ from stridewise.capture.arrays.library import callbacks, elements, indexing, joi
 from stridewise.capture.arrays.library.elements import as_array, axes_of, cast, computed_in
 from stridewise.capture.arrays.library.table import computes, like, miniature, modelled, translates
 from stridewise.capture.arrays.tracing import integers
-from stridewise.capture.arrays.tracing.context import Unsupported, call
+from stridewise.capture.arrays.tracing.context import NEEDS_THE_SIZE, Unsupported, call
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, integer
 
@@ -22,7 +22,7 @@ MOST_BINS = 1 << 20  # A guess in float32 is then off by one at most.
 @computes(np.where)
 def _where(model: Any, condition: Any, *choices: Any) -> Array:
     if not choices:
-        raise Unsupported("the size of an array depends on values")
+        raise Unsupported(NEEDS_THE_SIZE)
     return elements.select(
         cast(as_array(condition), bool), *[as_array(x, model.dtype) for x in choices]
     )
@@ -207,7 +207,7 @@ def _counts(bins: Array, weights: Any, size: Any, dtype: Any) -> Any:
 def _bincount(x: Array, weights: Any = None, minlength: Any = 0) -> Any:
     """Most who give a least length know that nothing lies beyond it."""
     if minlength is None or (isinstance(minlength, int) and not minlength):
-        raise Unsupported("the size of an array depends on values")
+        raise Unsupported(NEEDS_THE_SIZE)
     model = modelled(np.bincount, x, weights)
     x = cast(x, np.int64)
     elements.check((x >= 0) & (x < minlength))

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 from stridewise.capture.arrays.python import operations as do
 from stridewise.capture.arrays.python.operations import NULL, UNBOUND
+from stridewise.capture.direct.bytecode import ARITHMETIC, COMPARISONS
 
 
 class Instruction(NamedTuple):
@@ -34,13 +35,12 @@ class Instruction(NamedTuple):
 JUMPS = ("jump", "branch", "next")
 POP, SPREAD = Instruction("pop"), Instruction("spread")
 
-_SIGNS = "+ - * / // % ** @ & | ^ << >>".split()  # noqa: SIM905
-_NAMES = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_BINARY = {**ARITHMETIC, "@": operator.matmul}
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    **{sign: getattr(operator, f"__{name}__") for sign, name in zip(_SIGNS, _NAMES)},
-    **{f"{sign}=": getattr(operator, f"__i{name}__") for sign, name in zip(_SIGNS, _NAMES)},
-    **dict(zip(dis.cmp_op, (operator.lt, operator.le, operator.eq, operator.ne))),
-    **{">": operator.gt, ">=": operator.ge, "[]": operator.getitem},
+    **_BINARY,
+    **{f"{sign}=": getattr(operator, f"i{f.__name__.rstrip('_')}") for sign, f in _BINARY.items()},
+    **COMPARISONS,
+    "[]": operator.getitem,
 }
 _CONVERSIONS = (None, str, repr, ascii)
 # Python 3.14 has a loop of its own for when a name `is` tuple, all or any. The call does as well.

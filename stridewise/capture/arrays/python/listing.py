@@ -18,6 +18,7 @@ from stridewise.capture.arrays.python.decoding import (
     decode,
     swap,
 )
+from stridewise.capture.direct.bytecode import count_parameters
 from stridewise.eager.capturing.source import SourceLine
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -108,7 +109,7 @@ class Listing:
         """The code of a function with the same parameters, which returns them."""
         code, flags = self.code, self.code.co_flags
         variadic = flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        count = code.co_argcount + code.co_kwonlyargcount + variadic.bit_count()
+        count = count_parameters(code)
         names = [f"p{at}" for at in range(count)]
         items = ", ".join(f"{at}: {name}" for at, name in enumerate(names))
         plain: types.CodeType = eval(f"lambda {', '.join(names)}: {{{items}}}").__code__

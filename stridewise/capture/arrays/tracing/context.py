@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 TRACER: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
+# The reasons that several rules give.
+NEEDS_THE_SIZE = "the size of an array depends on values"
+CHANGES_AN_OLDER_OBJECT = "an older object is changed"
+
 
 class Unsupported(Exception):
     """An instruction has to run on real values."""

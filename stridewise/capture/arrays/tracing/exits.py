@@ -30,7 +30,7 @@ from stridewise.capture.arrays.tracing.values import (
     integer,
 )
 from stridewise.capture.direct.script import listed
-from stridewise.ir import routines
+from stridewise.ir import index_maps, routines
 from stridewise.ir.routines import Let
 from stridewise.ir.symbolic import Index
 
@@ -185,7 +185,7 @@ def _cut_to_size(room: Any, shape: tuple[int, ...], strides: tuple[int, ...]) ->
 
 def _empty_in_order(shape: tuple[int, ...], dtype: Any, order: list[int]) -> Any:
     """It owns its memory, as a result of NumPy's does."""
-    dims = [*[dim for dim in range(len(shape)) if dim not in order], *order]
+    dims = index_maps.all_dims(order, len(shape))
     steps = [len(dims) - dims.index(dim) for dim in range(len(shape))]
     model = np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, steps)
     return np.empty_like(model)

@@ -12,7 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.capture.arrays.tracing.context import NeedsConstant, Unsupported, block, tracer
+from stridewise.capture.arrays.tracing.context import (
+    NEEDS_THE_SIZE,
+    NeedsConstant,
+    Unsupported,
+    block,
+    tracer,
+)
 from stridewise.capture.arrays.tracing.scalars import types_of
 from stridewise.capture.arrays.tracing.values import Array, Either, Integer, Number
 from stridewise.eager.core import dtypes
@@ -248,7 +254,7 @@ def size_of(index: Index, limit: Index | None = None) -> Index:
     if (bound := least(-index)) is not None and _now(-bound) <= LARGEST:
         limit = -bound if limit is None or _now(-bound) < _now(-(least(-limit) or 0)) else limit
     if limit is None:
-        raise NeedsConstant("the size of an array depends on values")
+        raise NeedsConstant(NEEDS_THE_SIZE)
     known = block().known
     if ("size", index) not in known:
         typical = min(max(symbolic.hint(index), TYPICAL), symbolic.hint(limit))

@@ -47,8 +47,7 @@ def fitted(bodies: Sequence[Graph], trip: Trip) -> Graph:
         inputs = [copies[each] for each in node.inputs]
         copies[node] = add_resized(graph, node.op, inputs, shape, node.dtype, node.order, attrs)
     graph.inputs = [copies[node] for node in model.inputs]
-    graph.outputs = [(copies[node], order) for node, order in model.outputs]
-    graph.writes = {copies[old]: copies[new] for old, new in model.writes.items()}
+    graph.end_like(model, copies)
     return graph
 
 

@@ -103,8 +103,7 @@ class EntryWriter:
         """Only the tape of a later call knows what to do with a recipe."""
         kept: set[Storage] = set()
         for run in self.journal.runs:
-            targets = run.written if isinstance(run, Run) else [run.target.storage]
-            if kept and (self.guards.tensors.has_backward_pass or not kept.isdisjoint(targets)):
+            if kept and (self.guards.tensors.has_backward_pass or not kept.isdisjoint(run.written)):
                 raise NotProved("it is several graphs, and one needs what another does not store")
             if isinstance(run, Run) and run.trace.method is not None:
                 kept |= {*run.storages, *[x for x, _ in run.trace.kept_windows(run.inputs)]}

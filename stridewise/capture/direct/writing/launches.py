@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -41,9 +40,8 @@ class Launches:
         self._launch(run) if isinstance(run, Run) else self._write(run)
 
     def guard_writes(self, run: Run | EagerWrite) -> None:
-        script = self.script
-        made = {x for each in self.journal.runs if isinstance(each, Run) for x in each.storages}
-        for storage in run.written if isinstance(run, Run) else [run.target.storage]:
+        script, made = self.script, self.journal.made()
+        for storage in run.written:
             if storage not in made:
                 name = self._known(storage).storage_name
                 others = f"{name}.sharing or {name}.readers or {name}.dependents"
@@ -150,10 +148,8 @@ class Launches:
 
     def _refuse_unsteady(self, weights: list[Storage]) -> None:
         """Unless they are at the launch what they are among the guards."""
-        targets = [
-            x.written if isinstance(x, Run) else [x.target.storage] for x in self.journal.runs
-        ]
-        steady = self.guards.tensors.by_storage.keys() - itertools.chain(*targets)
+        written = {x for run in self.journal.runs for x in run.written}
+        steady = self.guards.tensors.by_storage.keys() - written
         if not steady.issuperset(weights):
             raise NotProved("it makes or changes a weight that it then multiplies by")
 
