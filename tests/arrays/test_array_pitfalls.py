@@ -414,3 +414,23 @@ def test_a_fill_need_not_be_a_number(function):
 
 def test_a_result_whose_shape_depends_on_values_is_not_broadcast():
     assert_agrees(lambda a, axis: np.median(a, axis), floats(1, 5), np.array(1), whole=False)
+
+
+def test_an_object_of_numpy_that_can_be_called_may_still_change():
+    polynomial = np.poly1d([1.0, 2.0, 3.0])
+
+    def function(a):
+        return polynomial(a) + np.sum(polynomial) + np.array(polynomial)[2]
+
+    ours = compiled(function)
+    for _ in range(2):
+        assert_same(ours(V), function(V))
+        polynomial[0] += 1
+
+
+def test_leave_to_overwrite_may_be_given_by_position():
+    def function(a):
+        scratch, twin = a + 1, a + 1
+        return twin - np.median(scratch, None, None, True)
+
+    assert_agrees(function, V, whole=False)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -107,7 +108,8 @@ def call_back(
 
 def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The shapes of its results are found by calling it once, on operands that it cannot refuse."""
-    if any(name == "out" or name.startswith("overwrite") for name in kwargs):
+    names = [*_parameters(function)[: len(args)], *kwargs]
+    if any(name == "out" or name.startswith("overwrite") for name in names):
         raise Unsupported(f"`{function.__name__}` is asked to write to an operand")
     args, kwargs = mapped(_with_plain_sizes, (args, kwargs))
     samples = mapped(_sample, (args, kwargs))
@@ -131,6 +133,13 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
 
     return mapped(result, model)
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # Native code may have no signature.
+        return []
 
 
 def _keep(result: Array) -> None:

@@ -316,4 +316,6 @@ def _is_of_a_library(function: Any) -> bool:
     """Whether it is one of the functions that stay the same object."""
     if isinstance(function, types.BuiltinFunctionType):
         return isinstance(function.__self__, (types.ModuleType, type(None)))
-    return not isinstance(function, types.MethodType) and package_of(function) in ("numpy", "scipy")
+    if isinstance(function, types.MethodType) or package_of(function) not in ("numpy", "scipy"):
+        return False
+    return hasattr(function, "__name__")  # A polynomial has none, and its contents can change.
