@@ -38,3 +38,24 @@ def test_fields_that_are_written_between_reads():
 
     assert_compiles(turn, noise(37, 3), exact=True)
     assert_compiles(swap, noise(37, 3), exact=True)
+
+
+@pytest.mark.parametrize("fields", [2, 3, 4])
+def test_a_field_that_is_read_back_at_once_is_still_stored_with_its_record(fields):
+    def step(x):
+        slope = torch.stack([x[:, at - 1] * x[:, at] - at for at in range(fields)], -1).sqrt()
+        return slope, x + 0.5 * slope
+
+    x = noise(64, fields).abs() + 2
+    assert_compiles(step, x, exact=True)
+    (kernel,) = torch.explain(step)(x).kernels
+    assert "masked.store" not in kernel.source
+
+
+def test_two_tiny_sums_store_the_first_sum_and_not_its_terms():
+    def skin(points, transforms, bones, weights):
+        return ((weights[..., None, None] * transforms[bones]).sum(1) * points[:, None]).sum(-1)
+
+    arguments = noise(50, 4), noise(5, 3, 4), torch.arange(200).view(50, 4) % 5, noise(50, 4)
+    assert_compiles(skin, *arguments)
+    assert not any("48*i" in each.loops for each in torch.explain(skin)(*arguments).kernels)

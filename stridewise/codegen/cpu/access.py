@@ -97,10 +97,11 @@ def store(start: Value, value: Value, stride: int, mask: Value | None, streaming
     type = value.type
     if stride != 1:
         mask = start.function.constant(I1.times(type.lanes), True) if mask is None else mask
-        repeated = value.shuffle([lane // stride for lane in range(type.lanes * stride)])
-        # Where a constant mask leaves one lane of a register, LLVM may store the wrong element.
-        spread = _spread(mask, stride) ^ start.function.opaque_false()
-        _masked("store", start, repeated.type, spread, repeated)
+        for at in range(0, type.lanes * stride, type.lanes):
+            repeated = value.shuffle([lane // stride for lane in range(at, at + type.lanes)])
+            # Where a constant mask leaves one lane of a register, LLVM may store the wrong element.
+            wanted = _of_records(mask, at, stride, 0) ^ start.function.opaque_false()
+            _masked("store", start.offset(at, type), type, wanted, repeated)
     elif mask is not None:
         _masked("store", start, type, mask, value)
     elif streaming:
@@ -205,10 +206,3 @@ def _masked(
 
 def _reversed(vector: Value) -> Value:
     return vector.shuffle(range(vector.type.lanes - 1, -1, -1))
-
-
-def _spread(mask: Value, stride: int) -> Value:
-    """The mask of a vector `stride` times as long, with only every `stride`th lane in use."""
-    lanes = mask.type.lanes
-    picks = [lanes if lane % stride else lane // stride for lane in range(lanes * stride)]
-    return mask.shuffle(picks, mask.like(False))

@@ -33,8 +33,9 @@ class Records:
 
     def __init__(self, code: Evaluator, stages: Sequence[Stage]) -> None:
         self._code, self._vector = code, code.scope.vector
-        self._loads = self._grouped_loads(stages)
         self._stores = self._grouped_stores(stages)
+        self._read_back = self._loads_of_stores(stages)
+        self._loads = self._grouped_loads(stages)
         self._waiting: dict[Stage, Value] = {}
 
     def load(self, stage: Stage) -> None:
@@ -53,6 +54,7 @@ class Records:
         if group is None:
             return False
         self._waiting[stage] = code.value(stage.value).splat(code.schedule.lanes)
+        code.scope.known.update(dict.fromkeys(self._read_back[stage], self._waiting[stage]))
         if all(each in self._waiting for each in group):
             values = [self._waiting[each] for each in group]
             access.store_fields(code.pointer(group[0].write), values, code.scope.mask)
@@ -92,15 +94,33 @@ class Records:
         return groups
 
     def _is_known(self, load: Expr) -> bool:
-        return any(load in scope.known for scope in self._code.scopes)
+        sources = [*self._read_back.values(), *[scope.known for scope in self._code.scopes]]
+        return any(load in each for each in sources)
+
+    def _loads_of_stores(self, stages: Sequence[Stage]) -> dict[Stage, list[Expr]]:
+        """For each grouped store, the later loads of just what it stores."""
+        found: dict[Stage, list[Expr]] = {stage: [] for stage in self._stores}
+        latest: dict[Access, Stage] = {}
+        for stage in stages if found else ():
+            for load in stage.loads:
+                if load.access in latest:
+                    found[latest[load.access]].append(load)
+            group = self._stores.get(stage, ())
+            latest = {
+                at: x for at, x in latest.items() if x in group or at.buffer is not stage.buffer
+            }
+            latest |= {stage.write: stage} if group else {}
+        return found
 
     def _grouped_stores(self, stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
-        """A group has every field, and nothing else touches its buffer in between."""
+        """A group has every field. In between, its buffer is touched only to read those back."""
         groups: dict[Stage, list[Stage]] = {}
         open_: dict[Buffer, tuple[Record, dict[int, Stage]]] = {}
         for stage in stages:
             for read in stage.reads:
-                open_.pop(read.buffer, None)
+                waiting = open_[read.buffer][1].values() if read.buffer in open_ else ()
+                if not any(read == each.write for each in waiting):
+                    open_.pop(read.buffer, None)
             is_plain = stage.kind is StageKind.MAP
             place, earlier = self._record(stage.write), open_.pop(stage.buffer, None)
             if place is None or not is_plain:
