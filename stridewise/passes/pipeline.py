@@ -21,7 +21,7 @@ from stridewise.passes.graph.reductions import (
 from stridewise.passes.graph.scatters import has_crowded_scatters, privatise_scatters
 from stridewise.passes.graph.simplify import simplify
 from stridewise.passes.graph.views import map_views
-from stridewise.passes.graph.writes import drop_overwritten, write_in_place
+from stridewise.passes.graph.writes import drop_overwritten, read_back, stored_twice, write_in_place
 from stridewise.passes.loops.fusion import fuse
 from stridewise.passes.loops.lowering import lower
 from stridewise.passes.loops.recompute import rematerialize, worth_recomputing
@@ -50,7 +50,8 @@ COMMON_PASSES: Pipeline = (
     reshape_reductions,  # After simplify: it goes by the layout that the data really has.
     remove_dead_nodes,
     drop_overwritten,
-    write_in_place,  # Last on graphs: only now is it known who still reads an old value.
+    write_in_place,  # Late: only now is it known who still reads an old value.
+    When(stored_twice, [read_back]),
     lower,
     fuse,
     When(worth_recomputing, [rematerialize, fuse]),  # Only fused loops show what goes to memory.

@@ -14,6 +14,7 @@ from stridewise.ir.graph import Graph, Node, rewrite
 from stridewise.ir.index_maps import Order
 from stridewise.ir.ops import Kind
 from stridewise.passes.graph.dead_nodes import remove_dead_nodes
+from stridewise.passes.graph.simplify import simplify_view
 from stridewise.passes.loops.bufferization import read_by
 
 MOST_FUSED_WRITES = 8  # Each one adds a test to every element.
@@ -88,6 +89,51 @@ def write_in_place(graph: Graph) -> Graph:
     result.outputs = [(rescued.get(node, node), order) for node, order in result.outputs]
     _separate_outputs(result)
     return remove_dead_nodes(result)
+
+
+def stored_twice(graph: Graph) -> dict[Node, Node]:
+    """The values that go into a part of some memory, and are used again while they are there."""
+    stores = [node for node in graph.nodes if node.op == "store"]
+    if not stores:
+        return {}
+    users, results = collections.defaultdict(list), set(graph.results())
+    deadlines: dict[Node, int] = {}
+    for at, node in enumerate(graph.nodes):
+        for used in node.inputs:
+            users[used].append((at, node))
+        if node.operation.is_in_place:
+            deadlines[node.inputs[0]] = at
+    found = {}
+    for store in stores:
+        value = store.inputs[1]
+        (_, first), *later = users[value]
+        is_computed = value.operation.kind is Kind.ELEMENTWISE and value not in results
+        is_part = len(store.inputs) == 2 and value.numel != store.numel and _is_box(store)
+        if is_computed and is_part and first is store and later:
+            deadline = deadlines.get(store, len(graph.nodes))
+            if all(at < deadline and _reads_in_a_loop(user) for at, user in later):
+                found[value] = store
+    return found
+
+
+def read_back(graph: Graph) -> Graph:
+    """Read such values where they were written, so that they need no memory of their own."""
+    stores, views = stored_twice(graph), dict[Node, Node]()
+
+    def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
+        inputs = [views.get(old, each) for old, each in zip(node.inputs, inputs)]
+        if node.op == "view" and node.inputs[0] in views:
+            return simplify_view(new, node, inputs)
+        rebuilt = new.like(node, node.op, inputs, unique=True, **node.attrs)  # Copies stay apart.
+        if node.op == "store" and stores.get(value := node.inputs[1]) is node:
+            views[value] = new.view(rebuilt, value.shape, node.attrs["map"])
+        return rebuilt
+
+    return remove_dead_nodes(rewrite(graph, rule))
+
+
+def _reads_in_a_loop(node: Node) -> bool:
+    return node.op == "view" or node.operation.kind is Kind.ELEMENTWISE
 
 
 def _in_memory(graph: Graph) -> set[Node]:

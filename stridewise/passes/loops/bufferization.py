@@ -180,24 +180,40 @@ def _move(node: Node, position: int) -> object:
 
 
 def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> None:
-    """Store what is costly and would be computed more than once.
+    """Store what is costly and would be computed more than once."""
+    shared, smaller = _shared(graph, stored, costs)
+    if smaller:
+        stored |= smaller
+        shared, _ = _shared(graph, stored, costs)
+    stored |= shared
+
+
+def _shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> tuple[set[Node], set[Node]]:
+    """What too many demands reach; and smaller nodes that could be stored instead of some.
 
     A demand is one way of reaching a node from a loop. Two paths that pass through equal
     views ask for the same elements, and so are one demand.
     """
+    stored, smaller = set(stored), set[Node]()
+    forks: dict[Node, Node] = {}  # The last node on the way to a loop that has several demands.
     demands: dict[Node, dict[object, int]] = collections.defaultdict(dict)  # With how many points.
     paths: dict[tuple[object, object], int] = {}
     for node in reversed(graph.nodes):
         own, numel, kind = demands.pop(node, {}), typical_numel(node.shape), node.operation.kind
-        is_repeated = len(own) > TINY or (len(own) > 1 and sum(own.values()) > numel)
-        if is_repeated and costs[node] > CHEAP and not node.operation.is_view:
-            stored.add(node)
+        if len(own) > 1 and costs[node] > CHEAP and not node.operation.is_view:
+            is_repeated, fork = sum(own.values()) > numel, forks.setdefault(node, node)
+            if node not in stored and (is_repeated or len(own) > TINY):
+                stored.add(node)
+                if not is_repeated and typical_numel(fork.shape) < numel:
+                    smaller.add(fork)
         if node in stored:
             reduces = kind in (Kind.REDUCTION, Kind.SEGMENTED)
             own = {node: typical_numel(node.inputs[0].shape) if reduces else numel}
         for position, source in enumerate(node.inputs):
             if source in stored:
                 continue
+            if node in forks and node not in stored:
+                forks.setdefault(source, forks[node])
             is_part = kind is Kind.WRITE and position > 0
             moves = is_part or kind is Kind.READ
             part = typical_numel(source.shape) if is_part else 0
@@ -205,3 +221,4 @@ def _store_shared(graph: Graph, stored: set[Node], costs: dict[Node, int]) -> No
             for demand, points in own.items():
                 path = paths.setdefault((demand, move), len(paths)) if moves else demand
                 demands[source][path] = points * part // numel if is_part else points
+    return stored, smaller
