@@ -19,6 +19,7 @@ from stridewise.eager.core import dtypes
 from stridewise.ir.loops import Buffer, Call, Kernel
 
 PARALLEL_WORK = 30_000  # With fewer instructions than this, waking another thread does not pay.
+LOOPED_WORK = 10_000  # The same in a loop, which keeps the threads awake.
 CLAIMED_WORK = 10_000  # About how many a thread takes on at a time.
 
 
@@ -38,10 +39,10 @@ class Invocation(NamedTuple):
         return cls(machine, taken, [starts.get(b, 0) * b.dtype.itemsize for b in taken])
 
 
-def grain_for(tasks: Value, work: Value) -> Value:
+def grain_for(tasks: Value, work: Value, least: int = PARALLEL_WORK) -> Value:
     """How many tasks a thread claims at a time, where only native code knows the sizes."""
-    share = tasks * CLAIMED_WORK // work.intrinsic("smax", 1)
-    return (work >= PARALLEL_WORK).select(share, tasks).intrinsic("smax", 1)
+    share = tasks * (CLAIMED_WORK * least // PARALLEL_WORK) // work.intrinsic("smax", 1)
+    return (work >= least).select(share, tasks).intrinsic("smax", 1)
 
 
 def invocation_of(step: Kernel | Call, target: Target, foreign: set[Buffer]) -> Invocation:

@@ -21,6 +21,7 @@ CHUNK = 4096  # Elements of the vector axis in one task.
 STRIP = 1024  # The same, when each element has an accumulator in the first-level cache.
 TILE = (32, 64)  # A transposed block: so many rows, of so many elements of the vector axis.
 LARGE_TRANSPOSITION = 1 << 21  # Elements.
+LEAST_COST = 4  # Instructions. With fewer, a loop waits for memory as long.
 SCAN_COST = 16  # Instructions, for the running totals of a vector's lanes.
 SCAN_TASKS = 4
 MUCH_SHARED = 12  # Instructions.
@@ -83,7 +84,7 @@ class Schedule:
     @property
     def work(self) -> Index:
         """Roughly the instructions that the kernel would take without vectors."""
-        return symbolic.total([loops.iterations(stage.axes) * stage.cost for stage in self.stages])
+        return symbolic.total([loops.iterations(x.axes) * _effort(x) for x in self.stages])
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -94,6 +95,11 @@ class Schedule:
     @property
     def symbols(self) -> list[Symbol]:
         return Kernel(self.outer, self.phases, frozenset()).symbols
+
+
+def _effort(stage: Stage) -> int:
+    """For one point. A vector of 64-bit elements takes two registers."""
+    return max(stage.cost, LEAST_COST) * max(stage.buffer.dtype.itemsize // 4, 1)
 
 
 def schedule_loops(kernel: Kernel, target: Target, aligned: Collection[Buffer]) -> Schedule:

@@ -14,7 +14,7 @@ from typing import Any
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
 from stridewise.codegen.cpu.evaluator import Evaluator
-from stridewise.codegen.cpu.invocations import PARALLEL_WORK, Invocation, grain_for
+from stridewise.codegen.cpu.invocations import LOOPED_WORK, Invocation, grain_for
 from stridewise.codegen.cpu.kernels import Callee
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Module, Value, Variable
 from stridewise.codegen.cpu.routines.callbacks import Callback
@@ -123,11 +123,12 @@ class RoutineEmitter:
         kernel, tasks = self._callee(machine.library), self._index(machine.tasks)
         with self._arguments(buffers, starts, machine.symbols) as arguments:
             work = self._index(machine.work) // machine.lanes
-            is_small = symbolic.greatest(machine.work) // machine.lanes < PARALLEL_WORK
-            for is_shared in [False] if is_small else function.either(work >= PARALLEL_WORK):
+            is_small = symbolic.greatest(machine.work) // machine.lanes < LOOPED_WORK
+            for is_shared in [False] if is_small else function.either(work >= LOOPED_WORK):
                 if is_shared:
                     pool, run = self._address(POOL), self._address(RUN)
-                    function.call(VOID, run, pool, kernel, arguments, tasks, grain_for(tasks, work))
+                    grain = grain_for(tasks, work, LOOPED_WORK)
+                    function.call(VOID, run, pool, kernel, arguments, tasks, grain)
                 else:
                     function.call(VOID, kernel, arguments, self._zero, tasks)
 
