@@ -2,16 +2,27 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import sys
 import tempfile
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from benchmarks.arrays import KERNELS
-from benchmarks.arrays.contenders import CONTENDERS, NUMPY, OURS, PARALLEL, SERIAL, load, measure
+from benchmarks.arrays.contenders import (
+    CONTENDERS,
+    NUMPY,
+    OURS,
+    PARALLEL,
+    SERIAL,
+    conclude,
+    load,
+    measure,
+    prepare,
+)
 from benchmarks.harness.processes import KEEP_MEMORY, caches_in, spawned
 from benchmarks.harness.report import machine, table
-from stridewise.bench.measures import duration
+from stridewise.bench.measures import ROUNDS, alternate, duration
 
 FACTS = ("breaks", "fallbacks", "direct")
 
@@ -62,7 +73,8 @@ def _parser():
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
     parser.add_argument("--contenders", nargs="+", choices=installed, default=installed)
     parser.add_argument("--size", choices=("tiny", "usual"), default="usual")
-    parser.add_argument("--seconds", type=float, default=0.2, help="to spend on each timing")
+    parser.add_argument("--seconds", type=float, default=0.04, help="to spend on each round")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     return parser
 
 
@@ -74,13 +86,22 @@ def _results(options):
             run(load, contender)
         for name in options.kernels:
             print(name, file=sys.stderr, flush=True)
-            for contender, run in workers.items():
-                try:
-                    result = run(measure, contender, name, options.size, options.seconds)
-                except Exception as error:  # The other kernels still count.
-                    result = {"fault": f"{type(error).__name__}: {str(error)[:300]}"}
-                if result:
-                    yield name, contender, result
+            for contender, result in _contest(workers, name, options).items():
+                yield name, contender, result
+
+
+def _contest(workers, name, options):
+    results, timers = {}, {}
+    for contender, run in workers.items():
+        try:
+            if result := run(prepare, contender, name, options.size):
+                results[contender] = result
+                timers[contender] = functools.partial(run, measure, options.seconds)
+        except Exception as error:  # The other kernels still count.
+            results[contender] = {"fault": f"{type(error).__name__}: {str(error)[:300]}"}
+    for contender, samples in alternate(timers, options.rounds).items():
+        results[contender] |= {"seconds": median(samples)} | workers[contender](conclude)
+    return results
 
 
 def _times(rows, contenders):

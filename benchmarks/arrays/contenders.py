@@ -13,7 +13,9 @@ from benchmarks.arrays.kernel import copies, difference, outcome
 
 NUMPY, OURS, SERIAL, PARALLEL = CONTENDERS = ("numpy", "ours", "numba", "numba-parallel")
 WARM_UP_CALLS = 3  # Ours may try NumPy against its own code in these.
-LEAST_CALLS, MOST_CALLS = 5, 50
+LEAST_CALLS, MOST_CALLS = 3, 50
+
+_entry = None
 
 
 def load(contender):
@@ -27,42 +29,60 @@ def load(contender):
         numba.njit(_trivial, parallel=contender == PARALLEL)(np.ones(3))
 
 
-def measure(contender, name, size, seconds):
-    """The times of a contender on a kernel, and any fault. None if it has no version of it."""
-    kernel = KERNELS[name]
-    function = _version(contender, kernel.function)
-    if function is None:
-        return None
-    arguments = kernel.arguments(size)
-    after = copies(arguments)
-    expected = outcome(kernel.function(*after), after)
-    written = [not np.array_equal(old, new) for old, new in zip(arguments, after)]
-    kept = copies(arguments)
+class Entry:
+    """A contender's version of a kernel, with its arguments and what NumPy makes of them."""
 
-    def call():
+    def __init__(self, contender, kernel, function, size):
+        self.contender, self.kernel, self.function = contender, kernel, function
+        self.arguments = kernel.arguments(size)
+        after = copies(self.arguments)
+        self.expected = outcome(kernel.function(*after), after)
+        self.written = [not np.array_equal(old, new) for old, new in zip(self.arguments, after)]
+        self.kept = copies(self.arguments)
+
+    def call(self):
+        """Its time, and its outcome."""
         fresh = [
-            copies([each])[0] if is_written else each for each, is_written in zip(kept, written)
+            copies([x])[0] if is_written else x for x, is_written in zip(self.kept, self.written)
         ]
         start = time.perf_counter()
-        result = function(*fresh)
+        result = self.function(*fresh)
         return time.perf_counter() - start, outcome(result, fresh)
 
-    def fault(actual):
-        return difference(actual, expected, check_types=contender == OURS)  # Numba unboxes scalars.
+    def fault(self, actual):
+        check_types = self.contender == OURS  # Numba unboxes scalars.
+        return difference(actual, self.expected, check_types=check_types)
 
-    first_call, actual = call()
-    first_fault = fault(actual)
+
+def prepare(contender, name, size):
+    """Make and check the first calls. None if the contender has no version of the kernel."""
+    global _entry
+    _entry, kernel = None, KERNELS[name]
+    if (function := _version(contender, kernel.function)) is None:
+        return None
+    _entry = Entry(contender, kernel, function, size)
+    first_call, actual = _entry.call()
+    found = {"first_call": first_call, "fault": _entry.fault(actual)}
     for _ in range(WARM_UP_CALLS):
-        call()
+        _entry.call()
+    return found
+
+
+def measure(seconds):
+    """The median time of a call, in one round."""
+    _entry.call()  # The others have emptied the caches, and its threads are asleep.
     times, deadline = [], time.perf_counter() + seconds
     while len(times) < LEAST_CALLS or (len(times) < MOST_CALLS and time.perf_counter() < deadline):
-        elapsed, actual = call()
-        times.append(elapsed)
-    found = {"seconds": statistics.median(times), "first_call": first_call}
-    found["fault"] = first_fault or fault(actual)
-    return found | (
-        _how_compiled(kernel.function, function, arguments) if contender == OURS else {}
-    )
+        times.append(_entry.call()[0])
+    return statistics.median(times)
+
+
+def conclude():
+    """Any fault of a late call, and for ours how it was compiled."""
+    found = {"fault": fault} if (fault := _entry.fault(_entry.call()[1])) else {}
+    if _entry.contender == OURS:
+        found |= _how_compiled(_entry.kernel.function, _entry.function, _entry.arguments)
+    return found
 
 
 def _how_compiled(function, compiled, arguments):
