@@ -434,3 +434,15 @@ def test_leave_to_overwrite_may_be_given_by_position():
         return twin - np.median(scratch, None, None, True)
 
     assert_agrees(function, V, whole=False)
+
+
+@pytest.mark.parametrize(
+    "operation", [lambda n: n > 2.0**53, lambda n: n == 2.0**53, lambda n: n / 3]
+)
+def test_an_int_is_not_rounded_before_it_is_compared_or_divided(operation):
+    def function(a):
+        return a + 1, operation(int(a[0]))
+
+    ours = compiled(function)
+    for number in (7, 2**53 + 1):
+        assert ours(np.array([number]))[1] == operation(number)

@@ -65,7 +65,8 @@ class ArrayFunction:
             return None
         if function.__closure__:
             variables.update(enumerate(function.__closure__, listing.first_free))
-        return Frame(listing, function.__globals__, function.__builtins__, variables)
+        builtins = getattr(function, "__builtins__")  # noqa: B009 (mypy's cache drops this name)
+        return Frame(listing, function.__globals__, builtins, variables)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         frame, before = self.frame_for(args, kwargs), self.compilations

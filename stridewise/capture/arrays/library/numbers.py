@@ -38,6 +38,7 @@ from stridewise.capture.arrays.tracing.values import (
     leaves,
 )
 
+EXACT_IN_FLOAT = 1 << 53
 SMALL_STEP = 1 << 12  # No loop lives to count that far in such steps.
 UFUNCS: dict[str, np.ufunc] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide},
@@ -144,6 +145,8 @@ def _on_python_numbers(name: str, operands: Sequence[Any]) -> Any:
     _, *rest = arrays = [as_array(each, wide) for each in operands]
     if name in ("truediv", "floordiv", "mod") and not (is_constant(operands[1]) and operands[1]):
         check(rest[0] != 0)
+    if wide.kind in "fc" and (kind is bool or float not in types):
+        _check_conversions(operands, types)
     result = ufuncs.evaluate(UFUNCS[name], arrays)
     if name in ("lshift", "rshift"):
         check(rest[0] >= 0)
@@ -152,6 +155,14 @@ def _on_python_numbers(name: str, operands: Sequence[Any]) -> Any:
     elif kind is int and name in ("add", "sub", "mul", "pow", "lshift"):
         _check_magnitude(name, operands, arrays)
     return like(kind(1), result)
+
+
+def _check_conversions(operands: Sequence[Any], types: Sequence[type]) -> None:
+    """Python compares an int with a float, and divides two ints, without rounding them first."""
+    for each in [each for each, kind in zip(operands, types) if kind is int]:
+        ends = integers.interval(integers.index_of(each)) if type(each) in (int, Integer) else None
+        if ends is None or max(map(abs, ends)) >= EXACT_IN_FLOAT:
+            check(abs(as_array(each, np.dtype(np.float64))) < float(EXACT_IN_FLOAT))
 
 
 def _check_magnitude(name: str, operands: Sequence[Any], arrays: Sequence[Array]) -> None:
