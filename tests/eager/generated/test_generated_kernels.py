@@ -435,3 +435,10 @@ def test_a_large_composite_warns_once_on_every_call(function):
         with pytest.warns(UserWarning) as given:
             function(normal())
         assert [each.filename for each in given] == [__file__]
+
+
+def test_a_replacement_keeps_the_sign_of_its_zero():
+    x = torch.full((300, 300), float("inf"))
+    for function in (torch.nan_to_num, torch.compile(torch.nan_to_num)):
+        assert not function(x, posinf=0.0).signbit().any()
+        assert function(x, posinf=-0.0).signbit().all()

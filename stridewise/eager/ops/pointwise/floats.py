@@ -132,12 +132,11 @@ def nan_to_num(
     if not input.dtype.is_floating_point:
         return input.clone()
     largest = dtypes.finfo(input.dtype).max
-    return NAN_TO_NUM(
-        input,
-        nan=float(nan or 0),
-        posinf=largest if posinf is None else float(posinf),
-        neginf=-largest if neginf is None else float(neginf),
-    )
+    values = {"nan": (nan, 0.0), "posinf": (posinf, largest), "neginf": (neginf, -largest)}
+    numbers = {name: usual if x is None else float(x) for name, (x, usual) in values.items()}
+    if any(x == 0 and math.copysign(1, x) < 0 for x in numbers.values()):
+        return _replace_specials(input, **numbers)  # As an attribute, -0.0 would pass for 0.0.
+    return NAN_TO_NUM(input, **numbers)
 
 
 COPYSIGN = Elementwise(
