@@ -28,6 +28,19 @@ def load_strided(start: Value, type: Type, stride: Number, mask: Value | None) -
     return gather(start.offset(steps, type), type, mask)
 
 
+def load_lanes(start: Value, type: Type, stride: Value) -> Value:
+    """A lane at a time. Gathers and scatters are microcode, and take longer than that."""
+    vector, element = start.function.constant(type, 0), type.times(1)
+    for lane in range(type.lanes):
+        vector = vector.with_lane(lane, start.item(stride * lane, element))
+    return vector
+
+
+def store_lanes(start: Value, vector: Value, stride: Value) -> None:
+    for lane in range(vector.type.lanes):
+        start.offset(stride * lane, vector.type.times(1)).store(vector.lane(lane))
+
+
 def load_fields(
     start: Value, type: Type, length: int, last: int, mask: Value | None
 ) -> list[Value]:

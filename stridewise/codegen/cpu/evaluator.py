@@ -91,6 +91,8 @@ class Evaluator:
             is_aligned = (address - aligned) % lanes == 0
             streaming = buffer in self.schedule.streamed and is_aligned
             access.store(self.pointer(place), value.splat(lanes), stride, mask, streaming)
+        elif stride is not None and mask is None:
+            access.store_lanes(self.pointer(place), value.splat(lanes), self.index(stride))
         else:
             access.scatter(self.pointer(place, every_lane=True), value.splat(lanes), mask)
 
@@ -105,6 +107,8 @@ class Evaluator:
         elif stride in (1, -1) or stride in SHUFFLED_STRIDES:
             assert isinstance(stride, int)
             value = access.load(self.pointer(place), vector, stride, self.scope.mask)
+        elif stride is not None and self.scope.mask is None:
+            value = access.load_lanes(self.pointer(place), vector, self.index(stride))
         elif table := self._short_table(place, vector):
             start, length = table
             places = self.index(place.address - start, every_lane=True)

@@ -205,6 +205,9 @@ class Value:
     def lane(self, lane: int) -> Value:
         return self.function.emit(self.type.times(1), f"extractelement {self}, i32 {lane}")
 
+    def with_lane(self, lane: int, value: Value) -> Value:
+        return self.function.emit(self.type, f"insertelement {self}, {value}, i32 {lane}")
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes; those past this vector's last come from `other`."""
         if len(lanes) == 1:
