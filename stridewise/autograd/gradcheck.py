@@ -227,7 +227,7 @@ def _compare(
 class _WithoutGradient(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.new_zeros(())
+        return tensor.new_zeros((), layout=layout.Layout.strided)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> None:

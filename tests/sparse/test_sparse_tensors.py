@@ -249,3 +249,11 @@ def test_a_model_with_a_sparse_buffer_is_quantized():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8))
     model.register_buffer("edges", matrix(3, 3, 4))
     assert isinstance(torch.quantization.quantize_(model)[0], torch.quantization.QuantizedLinear)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_new_zeros_keeps_the_layout(layout):
+    model = torch.eye(3, dtype=torch.float64).to_sparse(layout=layout)
+    zeros = model.new_zeros(10**6, 10**6)
+    assert (zeros.layout, zeros.dtype, zeros._nnz()) == (layout, torch.float64, 0)
+    assert model.new_zeros(2, layout=torch.strided).tolist() == [0, 0]

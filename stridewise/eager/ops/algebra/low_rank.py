@@ -32,7 +32,8 @@ class _Difference(NamedTuple):
 
 def _range_of(tall: _Difference, rank: int, rounds: int) -> Tensor:
     """Orthonormal columns that span most of the matrix's range, after Halko et al. (2009)."""
-    basis = qr(tall @ tall.matrix.new_empty(tall.matrix.shape[-1], rank).normal_()).Q
+    probes = tall.matrix.new_empty(tall.matrix.shape[-1], rank, layout=Layout.strided).normal_()
+    basis = qr(tall @ probes).Q
     for _ in range(rounds):
         basis = qr(tall @ qr(tall.adjoint() @ basis).Q).Q
     return basis

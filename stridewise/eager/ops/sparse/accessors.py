@@ -126,8 +126,7 @@ handles("is_coalesced")(lambda func, input: pattern_in(func, input, COO).is_coal
 handles("is_same_size")(lambda func, input, other: input.shape == other.shape)
 
 
-@handles("is_floating_point is_complex get_device is_signed is_conj is_inference")
-@handles("new_zeros new_ones new_empty new_full")
+@handles("is_floating_point is_complex get_device is_signed is_conj is_inference new_ones new_full")
 def _as_the_values(func: Operator, input: Any, *args: Any, **kwargs: Any) -> Any:
     return func(subject(func, input)._entries, *args, **kwargs)
 

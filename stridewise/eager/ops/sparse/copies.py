@@ -5,6 +5,7 @@ from __future__ import annotations
 from stridewise.eager.core.wrappers import Operator
 from stridewise.eager.hints import Any, Callable, Layout, MemoryFormat, Tensor
 from stridewise.eager.ops.copying.copies import SHORT_NAMES
+from stridewise.eager.ops.creation.factories import requested_shape
 from stridewise.eager.ops.sparse.conversions import in_layout
 from stridewise.eager.ops.sparse.patterns import (
     COO,
@@ -103,6 +104,25 @@ def _like(
     values = func(source._entries, *args, **how)
     like: Tensor = _with_parts(source, values, lambda part: part.to(values.device, copy=True))
     return like.requires_grad_(requires_grad)
+
+
+@handles("new_zeros new_empty")
+def _new(
+    func: Operator,
+    input: Any,
+    *args: Any,
+    layout: Any = None,
+    requires_grad: bool = False,
+    **how: Any,
+) -> Tensor:
+    source = subject(func, input)
+    layout = layout or source.layout
+    if layout is Layout.strided:
+        dense: Tensor = func(source._entries, *args, requires_grad=requires_grad, **how)
+        return dense
+    shape = requested_shape(args, how.pop("size", None))
+    zeros: Tensor = func(source._entries, 0, **how)._new_sparse_zeros(shape, layout)
+    return zeros.requires_grad_(requires_grad)
 
 
 handles("zero_")(lambda func, input: input._become(emptied(input)))
