@@ -99,12 +99,12 @@ class _BatchNorm(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         mean, var, count = self.running_mean, self.running_var, self.num_batches_tracked
+        if self.training and self.track_running_stats and count is not None:
+            count.add_(1)
         if not self.training or mean is None or var is None:
             return self._normalize(input, mean, var, mean is None, 0.0)
         if not self.track_running_stats:
             return self._normalize(input, None, None, True, 0.0)
-        if count is not None:
-            count.add_(1)
         if self.momentum is not None or count is None:
             return self._normalize(input, mean, var, True, self.momentum or 0.0)
         # The momentum is `1 / count`, and reading that as a number would break a graph.

@@ -263,3 +263,10 @@ def test_bad_input_raises_what_pytorch_raises(source):
         build(torch, source)
     with pytest.raises(expected.type):
         build(stridewise, source)
+
+
+def test_a_batch_norm_counts_batches_without_its_statistics():
+    layer = stridewise.nn.BatchNorm1d(3)
+    layer.running_mean = layer.running_var = None
+    layer(stridewise.ones(2, 3))
+    assert layer.num_batches_tracked == 1
