@@ -290,5 +290,7 @@ def _membership(call: Call) -> Any:
 def _loop(call: Call) -> Any:
     """For what cannot take a batch at once."""
     if not call.size:
-        return call.operands[0].new_empty((0, *call.result.shape), dtype=call.result.dtype)
-    return stack([call.run(*sample) for sample in zip(*call.repeated())])
+        first = call.operands[0]
+        return map_results(lambda x: first.new_empty((0, *x.shape), dtype=x.dtype), call.result)
+    results = [call.run(*sample) for sample in zip(*call.repeated())]
+    return tuple(map(stack, zip(*results))) if type(call.result) is tuple else stack(results)

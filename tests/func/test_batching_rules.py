@@ -20,6 +20,7 @@ from stridewise.eager.core.state import EVERY_KEY, local
 from stridewise.eager.core.writes import WRITE, write
 from stridewise.eager.ops.algebra import packed
 from stridewise.eager.ops.algebra.products import WIDE_MATMUL
+from stridewise.eager.ops.neural.recurrences import STEPS
 from stridewise.eager.ops.reduction.scans import CUMMAX, CUMMIN
 from stridewise.eager.ops.sparse.primitives import SEGMENT_DOT, SEGMENTS
 from stridewise.func import vmap
@@ -92,6 +93,8 @@ def reductions():
     yield *x.cummax(1), *x.cummin(0), x.softmax(1), x.log_softmax(0), *x.topk(2, 1)
     yield CUMMAX(x, dim=1), CUMMIN(x, dim=0), (x > 0.5).nonzero_static(size=4)
     yield (F.ctc_loss(real(4, 2, 3), 1 + ints(2, 2, 2), (4, 3), (2, 1)),)
+    yield STEPS["LSTM"](real(3, 2, 8), real(8, 2), real(8), real(2, 2), real(2, 2))
+    yield STEPS["GRU"](real(3, 2, 6), real(6, 2), real(6), real(2, 2))
     yield F.layer_norm(x, (2,), real(2), real(2)), F.group_norm(x, 2)
     yield x.detach().histc(4), *x.detach().histogram(3)
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from stridewise.eager import functions
 from stridewise.eager.hints import DeviceLike, DType, Sequence, Tensor
+from stridewise.eager.ops.neural.recurrences import STEPS, suits_a_kernel
 from stridewise.nn import functional as F
 from stridewise.nn.modules.base.layer import Layer, fill_by_fan, new_parameter
 from stridewise.nn.utils.rnn import PackedSequence
@@ -209,7 +210,11 @@ class RNNBase(_Recurrent):
     ) -> tuple[Tensor, State]:
         """One direction of one layer. Sequences too short for a step keep their state."""
         weight_ih, weight_hh, bias_ih, bias_hh, projection = weights
-        steps, outputs = F.linear(rows, weight_ih, bias_ih).split(sizes), []
+        inputs = F.linear(rows, weight_ih, bias_ih)
+        has_kernel = self.mode in STEPS and projection is None
+        if has_kernel and suits_a_kernel(sizes, inputs, weight_hh, bias_hh, *state):
+            return self._scan_at_once(inputs, weight_hh, bias_hh, state, backwards)
+        steps, outputs = inputs.split(sizes), []
         for from_input in steps[::-1] if backwards else steps:
             active, is_ragged = len(from_input), len(from_input) < sizes[0]
             old = tuple([part[:active] for part in state]) if is_ragged else state
@@ -221,6 +226,17 @@ class RNNBase(_Recurrent):
                 new = tuple([functions.cat([now, was[active:]]) for now, was in zip(new, state)])
             state = new
         return functions.cat(outputs[::-1] if backwards else outputs), state
+
+    def _scan_at_once(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, state: State, backwards: bool
+    ) -> tuple[Tensor, State]:
+        steps = inputs.unflatten(0, (-1, len(state[0])))
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        parts = STEPS[self.mode].several(
+            steps.flip(0) if backwards else steps, weight, bias, *state
+        )
+        outputs = parts[0].flip(0) if backwards else parts[0].clone()  # The caller may write to it.
+        return outputs.flatten(0, 1), tuple([part[-1] for part in parts])
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._show_changed(
