@@ -23,7 +23,7 @@ MOST_FIELDS = 16  # A last dimension up to this size is a record, such as a comp
 
 def drop_overwritten(graph: Graph) -> Graph:
     """Skip an update whose every element the next one overwrites."""
-    uses = collections.Counter(graph.results() + [x for node in graph.nodes for x in node.inputs])
+    uses = graph.uses()
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         if inputs[0].op != "update" or uses[node.inputs[0]] > 1:
