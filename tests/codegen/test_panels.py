@@ -172,3 +172,14 @@ def test_a_quantized_model_reads_only_integers_in_every_product(dynamic):
     assert [{x.op for x in each.value.operands} for each in products] == [
         {"dequantize", "unpack"}
     ] * 2
+
+
+def test_scales_that_are_read_back_from_memory_of_another_layout():
+    (words, scales), _ = quantized(48, 16, 8, 8)
+
+    def product(x, scales, log):
+        doubled = scales * 2
+        log.neg_().permute(2, 1, 0)[1:] = doubled
+        return packed.packed_linear(x, words[1:], doubled[1:], 32, 8)
+
+    assert_compiles(product, whole(3, 16), scales, whole(16, 2, 4, dtype=scales.dtype), exact=True)

@@ -124,6 +124,8 @@ def read_back(graph: Graph) -> Graph:
         inputs = [views.get(old, each) for old, each in zip(node.inputs, inputs)]
         if node.op == "view" and node.inputs[0] in views:
             return simplify_view(new, node, inputs)
+        if node.operation.kind is Kind.DECODE:  # A view now has the layout of that memory.
+            inputs = [_row_major(new, each) for each in inputs]
         rebuilt = new.like(node, node.op, inputs, unique=True, **node.attrs)  # Copies stay apart.
         if node.op == "store" and stores.get(value := node.inputs[1]) is node:
             views[value] = new.view(rebuilt, value.shape, node.attrs["map"])
