@@ -253,7 +253,7 @@ def smooth_arithmetic(scope):
     return scope.pick(
         "{x} + {y}",
         "{x} * {y}.tanh()",
-        "{x} / ({y} * {y} + {n} ** 2)",
+        "{x} / ({y} * {y} + ({n}) ** 2)",
         "{x}.sin()",
         "{x}.sigmoid()",
         "({x} * {x} + 1).log()",
