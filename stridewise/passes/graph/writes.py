@@ -122,12 +122,12 @@ def read_back(graph: Graph) -> Graph:
 
     def rule(new: Graph, node: Node, inputs: list[Node]) -> Node | None:
         inputs = [views.get(old, each) for old, each in zip(node.inputs, inputs)]
-        if node.op == "view" and node.inputs[0] in views:
+        if node.operation.is_view and node.inputs[0] in views:
             return simplify_view(new, node, inputs)
         if node.operation.kind is Kind.DECODE:  # A view now has the layout of that memory.
             inputs = [_row_major(new, each) for each in inputs]
         rebuilt = new.like(node, node.op, inputs, unique=True, **node.attrs)  # Copies stay apart.
-        if node.op == "store" and stores.get(value := node.inputs[1]) is node:
+        if node.operation.is_in_place and stores.get(value := node.inputs[1]) is node:
             views[value] = new.view(rebuilt, value.shape, node.attrs["map"])
         return rebuilt
 
@@ -135,7 +135,7 @@ def read_back(graph: Graph) -> Graph:
 
 
 def _reads_in_a_loop(node: Node) -> bool:
-    return node.op == "view" or node.operation.kind is Kind.ELEMENTWISE
+    return node.operation.is_view or node.operation.kind is Kind.ELEMENTWISE
 
 
 def _in_memory(graph: Graph) -> set[Node]:
