@@ -27,7 +27,7 @@ HEADERS = (
     ("for t in range({trips}, 0, -1):",),
     ("for t in range(1, {trips} + 1, 1 + ({trips} > 16)):",),
     ("for t in range(1, {trips} + 3 - k):",),
-    ("for u in range(9):", "for t in range(1, min({trips}, 10) + 1):"),
+    *[("for u in range(9):", "for t in range(1, min({trips}, 10) + 1):")] * 3,
     ("for t in range(1, min({trips}, 12) + 1):", "for u in range(2):"),
     ("for u in range(2):", "for t in range(1 + u, {trips} + 1):"),
 )
@@ -46,6 +46,8 @@ WRITES = (
     *("p.copy_(w)", "q.copy_(w); p, q = q, p", "p[..., 1:] = w[..., :-1]", "s[t] = w"),
     *("s[t + 1] = w; p = s[t]", "s[t:] = w", "s[:t] = w; p = w", "p[..., t % len(p.T)] = t % 3"),
 )
+# What an outer loop does after its inner one.
+SEQUELS = ("", "p = p.flip(-1)", "s[0] = p", "s[1:] = s[:-1].clone()", "q = s[1] + 0", "p.copy_(q)")
 COLLECTIONS = ("o.append(w)", "o.append(p)", "o += [w] * (t % 5 == 2)", "o.append(w.amax())", "")
 RESULTS = ("p", "s", "torch.stack(o)", "torch.stack(o, -1)", "torch.cat(o[::-1])", "o[len(o) // 2]")
 
@@ -88,6 +90,7 @@ def _loop(scope, exact):
         *before,
         *["    " * depth + header for depth, header in enumerate(headers)],
         *["    " * len(headers) + line for line in body if line],
+        *["    " + line for line in [choose.choice(SEQUELS)] if line and len(headers) > 1],
         f"v{len(scope.lines)} = {result}",
     ]
 

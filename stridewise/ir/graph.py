@@ -119,6 +119,14 @@ class Node:
         return self.inputs[: self.operation.indices_from]
 
     @property
+    def first_version(self) -> Node:
+        """What the writes that lead to it started from."""
+        node = self
+        while node.operation.kind is Kind.WRITE:
+            node = node.inputs[0]
+        return node
+
+    @property
     def origin(self) -> Node:
         """Where its elements come from, behind any views and conversions."""
         node = self
@@ -294,6 +302,12 @@ class Graph:
             if node in reached and node not in limits:
                 reached.update(node.inputs)
         return [node for node in self.nodes if node in reached]
+
+    def overwrite(self, target: Node, value: Node) -> Node:
+        """The value as a later version of the target, which is what an input must end up with."""
+        if value.first_version is target.first_version:
+            return value
+        return self.like(target, "write", [target, value], strides=target.strides, offset=0)
 
     def versions_of_inputs(self) -> set[Node]:
         """The written inputs, and each write on the way to their final values."""

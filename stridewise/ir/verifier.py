@@ -56,6 +56,7 @@ def verify_graph(graph: Graph) -> None:
         require(
             (target.shape, target.dtype) == (value.shape, value.dtype), "a write changes a type"
         )
+        require(value.first_version is target, "an input's last value is no write to it")
 
 
 def verify_signature(operation: Operation, inputs: Sequence[DType], result: DType) -> None:

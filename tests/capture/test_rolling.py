@@ -319,3 +319,34 @@ def test_what_is_better_unrolled_stays_so():
 def test_verification_and_cuda_see_every_trip():
     assert_compiles(rebinding, square(), verify=True)
     assert not loops_in(torch.explain(rebinding, target="cuda")(square()))
+
+
+@pytest.mark.parametrize("inner", [10, 12])
+def test_nested_loops_that_write_to_a_tensor_of_the_call(inner):
+    def sweeps(x):
+        table, carried = x.clone(), x[0]
+        for _ in range(9):
+            for row in range(inner):
+                carried = 0.5 * carried + table[row]
+                table[row] += carried.sin()
+            table[0] *= 0.5
+        return table
+
+    x = noise(12, 300, dtype=torch.float64)
+    assert_compiles(sweeps, x)
+    assert len(loops_in(torch.explain(sweeps)(x))) == 2
+
+
+def test_the_gradient_of_rows_that_nested_loops_read():
+    def function(x):
+        state = x.clone()
+        table = state + torch.arange(22).view(-1, 1) % 5
+        for _ in range(9):
+            for row in range(10):
+                state = 0.4 * state + 0.1 * (table[row] + row).sin()
+        return state
+
+    x = noise(300, dtype=torch.float64).requires_grad_()
+    losses = [f(x).square().sum() for f in (function, torch.compile(function))]
+    expected, actual = (torch.autograd.grad(loss, x) for loss in losses)
+    torch.testing.assert_close(actual, expected)

@@ -94,6 +94,7 @@ FAULTS = {
     "changes the shape": "%a: float32[5] = update %x, %zero [0]",
     "only inputs": "%a: float32[4] = neg %x\n%a <- %x",
     "changes a type": "%x <- %double",
+    "no write to it": "%a: float32[4] = neg %x\n%x <- %a",
 }
 # The parser refuses these already.
 BUILT_FAULTS = {

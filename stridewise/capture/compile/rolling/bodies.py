@@ -101,7 +101,8 @@ class Wiring:
         add(inner, copies, {slot.of(steps) for slot in (*self.kept, *self.written)})
         outputs = [inner.values[slot.of(steps)] for slot in self.kept]
         graph.outputs = [(node, node.order) for node in outputs]
-        graph.writes = {inputs[slot]: inner.values[slot.of(steps)] for slot in self.written}
+        for slot in self.written:  # An inner loop leaves its last value in memory of its own.
+            graph.writes[inputs[slot]] = graph.overwrite(inputs[slot], inner.values[slot.of(steps)])
         return graph
 
     def _first_value(self, slot: Slot) -> Node:

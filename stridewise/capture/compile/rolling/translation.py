@@ -111,13 +111,9 @@ def _add_loop(wiring: Wiring, loop: Loop) -> None:
     for slot, result in zip(wiring.written, finals):
         old, version = outer.values[wiring.first[slot]], slot.of(trips[-1])
         is_input = version.origin is not None  # Then its last value must be a write to it.
-        outer.values[version] = _overwritten(outer.graph, old, result) if is_input else result
+        outer.values[version] = outer.graph.overwrite(old, result) if is_input else result
     for slot, results in zip(wiring.kept, outputs):
         outer.values.update({slot.of(trips[trip]): node for trip, node in results.items()})
-
-
-def _overwritten(graph: Graph, target: Node, value: Node) -> Node:
-    return graph.like(target, "write", [target, value], strides=target.strides, offset=0)
 
 
 def _call(
