@@ -67,7 +67,7 @@ def add_loop(scope, exact):
         except ERRORS:
             continue
         # What is local to a trip may have other sizes when a later call makes other trips.
-        scope.values |= {x: value for x, value in values.items() if not x.startswith("w")}
+        scope.values |= {x: value for x, value in values.items() if x[0] not in "wi"}
         results = [f"v{len(scope.lines)}", f"p{len(scope.lines)}"]
         scope.lines += lines
         return results

@@ -54,6 +54,8 @@ class Scope:
             exec(line, self.values)
         except ERRORS:
             return
+        finally:
+            self.values.pop("i", None)  # It is one statement's own.
         if name in self.values and self.values[name].numel() > self.largest:
             del self.values[name]
         else:
