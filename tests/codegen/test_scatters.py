@@ -197,3 +197,9 @@ def test_repeats_that_are_data():
     assert_generated(repeat, x, counts.int(), int(counts.sum()))
     for arguments in [(counts,), (counts * 0,), (counts - 1,), (counts, 5)]:
         assert_same(outcome(torch.compile(repeat), x, *arguments), outcome(repeat, x, *arguments))
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_distinct_rows_of_a_transposed_matrix_are_contiguous(columns):
+    x = torch.arange(4 * columns).view(columns, 4).t()
+    assert torch.compile(lambda x: x.unique_consecutive(dim=0))(x).stride() == (columns, 1)

@@ -211,7 +211,7 @@ def _counted_unique(slices: Tensor, consecutive: bool) -> tuple[Tensor, Tensor, 
     places = order.clamp(0, size - 1)  # Its range was forgotten at the break. This spares a check.
     inverse = runs if consecutive else put(runs.new_empty(size), [places], runs, False)
     counts = cat([first[1:], first.new_full((1,), size)]) - first
-    return keys[first].view(-1, *slices.shape[1:]), inverse, counts
+    return keys[first].flatten().view(-1, *slices.shape[1:]), inverse, counts
 
 
 def _unique(input: Tensor, dim: int | None, consecutive: bool, inverse: bool, counts: bool) -> Any:
