@@ -596,3 +596,24 @@ def test_a_loop_that_tests_a_value_compiles_once_for_any_count_of_trips():
         assert_close(compiled(*args), halve(*args))
         counts.append(torch.stats(compiled).graphs_compiled)
     assert counts[-1] == counts[2]
+
+
+@pytest.mark.parametrize("columns", [range(12), range(10, -1, -2), (0, 1, 5)], ids=str)
+def test_the_indices_of_every_trip_are_checked_and_no_others(columns):
+    def function(table, tokens):
+        return sum(table[tokens[:, at]] for at in columns)
+
+    compiled, table = torch.compile(function), torch.arange(5.0)
+    tokens = torch.arange(36).view(3, 12) % 5
+    for _ in range(4):
+        compiled(table, tokens)
+    for column in range(12):
+        spoiled, before = tokens.clone(), torch.stats(compiled).direct_calls
+        spoiled[2, column] = 5
+        if column in columns:
+            with pytest.raises(IndexError, match="index 5"):
+                compiled(table, spoiled)
+        else:
+            assert torch.equal(compiled(table, spoiled), function(table, spoiled))
+            assert torch.stats(compiled).direct_calls == before + 1
+        assert torch.equal(compiled(table, tokens), function(table, tokens))

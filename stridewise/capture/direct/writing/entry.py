@@ -8,6 +8,7 @@ from stridewise.capture.direct.guards import Guards
 from stridewise.capture.direct.script import NotProved
 from stridewise.capture.direct.stores import lasting_stores
 from stridewise.capture.direct.tensors import VARIABLE, gradient_of
+from stridewise.capture.direct.writing.checks import stacked
 from stridewise.capture.direct.writing.launches import Launches
 from stridewise.capture.direct.writing.results import Rebuilder
 from stridewise.capture.dynamic.shadow import Symbols
@@ -81,9 +82,10 @@ class EntryWriter:
             if speculation.credit <= 0:
                 raise NotProved("it branches on values, and too often another way than before")
             script.require(f"{script.constant(speculation)}.credit > 0")
+        checks = self.journal.checks if self.symbols else stacked(self.journal.checks)
         for at in range(early + 1):
-            for count, check in enumerate(self.journal.checks, 1):
-                if check.runs_before == at:
+            for count, check in enumerate(checks, 1):
+                if check is not None and check.runs_before == at:
                     self.launches.check(check)
                     self._write_literals(count)
             if at < early:
