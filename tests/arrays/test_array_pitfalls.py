@@ -446,3 +446,18 @@ def test_an_int_is_not_rounded_before_it_is_compared_or_divided(operation):
     ours = compiled(function)
     for number in (7, 2**53 + 1):
         assert ours(np.array([number]))[1] == operation(number)
+
+
+def test_two_views_of_the_same_elements_stay_two_objects_when_swapped():
+    def function(a, b):
+        if a[0] > -9:
+            a, b = b, a
+        return b
+
+    ours, view = compiled(function), V.T
+    assert ours(V, view) is V and ours(view, V) is view
+
+
+def test_the_layout_of_a_gather_beside_a_slice_of_one():
+    rows = np.asfortranarray(ints(4, 5) % 2)
+    assert_agrees(lambda a, rows: a[rows, 1, :1], floats(2, 4, 5), rows)

@@ -91,9 +91,10 @@ class Region:
         given = {x: tracer.sources.name(x.givens[0]) for x in arrays if x.givens}
         written = [name for x, name in given.items() if any(y.is_written for y in x.partners)]
         tests = [f"not {name}.flags.writeable" for name in written]
-        for a, b in itertools.combinations(given.values(), 2):
-            if a in written or b in written:  # Two that own their memory share none.
-                is_view = f"({a}.base is not None or {b}.base is not None)"
+        for (first, a), (second, b) in itertools.combinations(given.items(), 2):
+            # Afterwards, two that have changed places are told apart by their addresses.
+            if a in written or b in written or second in first.partners:
+                is_view = f"({a}.base is not None or {b}.base is not None)"  # Or they share none.
                 tests.append(f"{a} is {b} or {is_view} and {script.call(_overlap, a, b)}")
         saved = {name: script.variable() for name in written if tracer.writer.may_fail_late}
         return [

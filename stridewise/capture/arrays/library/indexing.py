@@ -159,7 +159,7 @@ def get_item(x: Any, key: Any) -> Any:
         return selections.select(x, mask)
     found, items = _look_up(x, key), key if type(key) is tuple else (key,)
     if found.indices:
-        return like(miniature(x)[tuple(map(_small_key, items))], _gathered(found))
+        return like(miniature(x)[_small_key(key, x.shape)], _gathered(found))
     if found.view.shape or any(each is Ellipsis for each in items):
         return remembered(found.view, Recipe(operator.getitem, (x, key), {}))
     return elements.copy_of(found.view, x.dtype, is_scalar=True)
@@ -168,12 +168,20 @@ def get_item(x: Any, key: Any) -> Any:
 translates(get_item)(get_item)
 
 
-def _small_key(key: Any) -> Any:
-    if isinstance(key, slice):
-        return slice(None, None, -1 if integers.is_backward(_step(key)) else 1)
-    if key is None or key is Ellipsis:
-        return key
-    return np.zeros_like(miniature(as_array(key))) if not types_of(key) else 0
+def _small_key(key: Any, shape: Shape) -> tuple[Any, ...]:
+    """For the miniature of an array with this shape."""
+    sizes = iter(shape)
+    items = _spelt_out(key, len(shape))
+    return tuple([x if x is None or x is Ellipsis else _small_item(x, next(sizes)) for x in items])
+
+
+def _small_item(item: Any, size: Index) -> Any:
+    if isinstance(item, slice):  # A part of length 1 has no say in the layout.
+        _, step, length = _sliced(item, size)
+        return (
+            slice(1) if length == 1 else slice(None, None, -1 if integers.is_backward(step) else 1)
+        )
+    return np.zeros_like(miniature(as_array(item))) if not types_of(item) else 0
 
 
 def _gathered(found: Lookup) -> Array:
