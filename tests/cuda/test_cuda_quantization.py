@@ -22,3 +22,10 @@ def test_a_model_is_quantized_before_or_after_it_moves(options):
     assert_same(on_gpu[1].weight.cpu(), model[1].weight, exact=True)
     for each in (on_gpu, torch.compile(model.cuda())):
         assert_same(repeated(each, ids.cuda())[-1].cpu(), expected)
+
+
+def test_a_quantized_weight_is_lent_only_for_reading():
+    weight = quantize_(nn.Linear(64, 8).cuda()).weight.detach()
+    assert weight.__cuda_array_interface__["data"][1]
+    with pytest.raises(RuntimeError, match="read-only"):
+        weight.zero_()

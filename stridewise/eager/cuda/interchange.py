@@ -119,7 +119,8 @@ def _share(tensor: Tensor, reason: str) -> SharedMemory:
     storage.settle_readers(reason)
     storage.settle(reason)
     if not isinstance(storage.sharing, SharedMemory):
-        storage.sharing = SharedMemory()
+        read_only = storage.sharing is not None and storage.sharing.read_only
+        storage.sharing = SharedMemory(read_only=read_only)
     return storage.sharing
 
 
