@@ -3,10 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from stridewise.codegen.cpu.llvm import I1, I32, I64, VOID, Number, Type, Value, Variable
 
 LINE_BYTES = 64
+
+
+class Matrix(NamedTuple):
+    """Elements in memory, with a stride for each direction."""
+
+    start: Value
+    row: Number
+    column: Number
+    element: Type
+
+    def at(self, row: Number, column: Number) -> Value:
+        down = self.start.offset(row * self.row, self.element)
+        return down.offset(column * self.column, self.element)
+
+    def vector(self, row: Number, column: Number, lanes: int, mask: Value | None) -> Value:
+        """Neighbours in a row."""
+        type = self.element.times(lanes)
+        return load_strided(self.at(row, column), type, self.column, mask)
+
+    def from_(self, row: Number, column: Number) -> Matrix:
+        return self._replace(start=self.at(row, column))
+
+    def transposed(self) -> Matrix:
+        return self._replace(row=self.column, column=self.row)
 
 
 def load(start: Value, type: Type, stride: int, mask: Value | None) -> Value:

@@ -14,7 +14,7 @@ from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products.chains.finding import Chain
 from stridewise.codegen.cpu.schedule import is_worth_streaming
 from stridewise.codegen.cpu.target import Target
-from stridewise.codegen.cpu.transforms import rebased
+from stridewise.codegen.transforms import rebased
 from stridewise.eager.core import dtypes
 from stridewise.ir.loops import Buffer, Call, Kernel
 

@@ -11,6 +11,7 @@ import cachetools
 
 from stridewise.codegen.cpu import batched, jit, segmented
 from stridewise.codegen.cpu.emitter import KERNEL, Emitter
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.irregular import calls as irregular
 from stridewise.codegen.cpu.irregular.scatters import ScatterEmitter, schedule_scatter
 from stridewise.codegen.cpu.products import attention
@@ -22,7 +23,6 @@ from stridewise.codegen.cpu.products.depthwise import (
     schedule_depthwise,
 )
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.products.winograd import winograd_emitter
 from stridewise.codegen.cpu.schedule import Schedule, schedule_loops

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu.target import Target
-from stridewise.codegen.cpu.transforms import collapse, unroll
+from stridewise.codegen.transforms import collapse, unroll
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Buffer, Expr, Kernel, Phase, Stage, StageKind
 from stridewise.ir.symbolic import Axis, Index, Symbol, ceiling, hint, next_power_of_two, rounded_up

@@ -13,9 +13,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 
-from stridewise.codegen.cpu.transforms import collapse, substituted
 from stridewise.codegen.cuda.dataflow import certain_loads
 from stridewise.codegen.cuda.facts import Facts
+from stridewise.codegen.transforms import collapse, substituted
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Access, Expr, Kernel, Phase, Stage
 from stridewise.ir.symbolic import Axis, Index, ceiling, hint, next_power_of_two

@@ -14,8 +14,8 @@ import numpy as np
 
 from stridewise.codegen.cpu import access
 from stridewise.codegen.cpu.batched.butterflies import Point, butterfly
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I32, I64, Value
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.target import Target
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
 from stridewise.ir.loops import Buffer, Call

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from stridewise.codegen.cpu import operations
 from stridewise.codegen.cpu.batched.entries import Entry, Table
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I64, Value
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.eager.core.spec import OperandSpec, is_complex

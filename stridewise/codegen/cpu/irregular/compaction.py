@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I8, I64, Value, Variable
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir.loops import Call

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import operations
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I32, I64, Value
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic

@@ -14,7 +14,7 @@ from stridewise.codegen.cpu.irregular.compaction import GROUP, PositionList
 from stridewise.codegen.cpu.llvm import I8, I64, Type, Value
 from stridewise.codegen.cpu.schedule import Schedule
 from stridewise.codegen.cpu.target import Target
-from stridewise.codegen.cpu.transforms import collapse, unroll
+from stridewise.codegen.transforms import collapse, unroll
 from stridewise.eager.core import dtypes
 from stridewise.ir import loops, symbolic
 from stridewise.ir.loops import Kernel, Lookup, Phase, Stage

@@ -13,7 +13,7 @@ from stridewise.codegen.cpu.emitter import Emitter, run_stage
 from stridewise.codegen.cpu.llvm import fma
 from stridewise.codegen.cpu.schedule import Schedule, outermost_first, place_buffers
 from stridewise.codegen.cpu.target import Target
-from stridewise.codegen.cpu.transforms import collapse
+from stridewise.codegen.transforms import collapse
 from stridewise.ir.loops import Buffer, Kernel, Phase
 from stridewise.ir.symbolic import hint
 

@@ -12,15 +12,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.access import Matrix
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.factors import Block, Left, Right, Rows
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.panels import Panels
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, Style
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import symbolic
 from stridewise.ir.loops import iterations

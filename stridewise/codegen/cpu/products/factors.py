@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import access, operations
-from stridewise.codegen.cpu.access import LINE_BYTES
+from stridewise.codegen.cpu.access import LINE_BYTES, Matrix
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I64, Value
 from stridewise.codegen.cpu.products import tiles
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import Factor, ProductSchedule, Style, Walk
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.ir.symbolic import Index, next_power_of_two, rounded_up
 
 MOST_LISTED = 8192  # Offsets in a table of constants.

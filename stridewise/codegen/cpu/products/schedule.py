@@ -18,7 +18,7 @@ from typing import NamedTuple
 from stridewise.codegen.cpu.prefetch import LARGE_BYTES
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
-from stridewise.codegen.cpu.transforms import collapse
+from stridewise.codegen.transforms import collapse
 from stridewise.eager.core import dtypes
 from stridewise.eager.ops.algebra.packed import PANEL, WORD_BYTES
 from stridewise.ir import symbolic

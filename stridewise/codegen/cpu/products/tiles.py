@@ -4,34 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from stridewise.codegen.cpu import access
-from stridewise.codegen.cpu.llvm import Number, Type, Value, Variable, fma
-
-
-class Matrix(NamedTuple):
-    """Elements in memory, with a stride for each direction."""
-
-    start: Value
-    row: Number
-    column: Number
-    element: Type
-
-    def at(self, row: Number, column: Number) -> Value:
-        down = self.start.offset(row * self.row, self.element)
-        return down.offset(column * self.column, self.element)
-
-    def vector(self, row: Number, column: Number, lanes: int, mask: Value | None) -> Value:
-        """Neighbours in a row."""
-        type = self.element.times(lanes)
-        return access.load_strided(self.at(row, column), type, self.column, mask)
-
-    def from_(self, row: Number, column: Number) -> Matrix:
-        return self._replace(start=self.at(row, column))
-
-    def transposed(self) -> Matrix:
-        return self._replace(row=self.column, column=self.row)
+from stridewise.codegen.cpu.access import Matrix
+from stridewise.codegen.cpu.llvm import Value, Variable, fma
 
 
 class Sums:

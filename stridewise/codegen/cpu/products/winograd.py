@@ -20,13 +20,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.access import Matrix
 from stridewise.codegen.cpu.llvm import Value, fma
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
 from stridewise.codegen.cpu.products.factors import Left
 from stridewise.codegen.cpu.products.panels import Panels, Streams
 from stridewise.codegen.cpu.products.schedule import ProductSchedule, microkernel_cycles
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic, winograd

@@ -11,9 +11,9 @@ from stridewise.codegen.cpu.access import LINE_BYTES
 from stridewise.codegen.cpu.accumulators import Reducer
 from stridewise.codegen.cpu.emitter import run_stage
 from stridewise.codegen.cpu.evaluator import Evaluator
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I64, Value, Variable
 from stridewise.codegen.cpu.prefetch import AHEAD_BYTES
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.running.faults import report_fault
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target

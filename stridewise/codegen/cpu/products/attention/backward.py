@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.access import Matrix
 from stridewise.codegen.cpu.llvm import Value
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
 from stridewise.codegen.cpu.products.attention.scores import (
@@ -14,7 +15,6 @@ from stridewise.codegen.cpu.products.attention.scores import (
     visible_scores,
     weight_of,
 )
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.ir.symbolic import Index, rounded_up
 
 QUERY, KEY, VALUE, GRAD, PEAKS, TOTALS, MEANS, MASKS = range(8)

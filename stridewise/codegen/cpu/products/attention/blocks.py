@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from stridewise.codegen.cpu import access, operations
+from stridewise.codegen.cpu.access import Matrix
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import Number, Value
 from stridewise.codegen.cpu.products import tiles
-from stridewise.codegen.cpu.products.frame import Frame
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.target import Target
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call

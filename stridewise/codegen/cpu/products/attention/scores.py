@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 
 from stridewise.codegen.cpu import access
+from stridewise.codegen.cpu.access import Matrix
 from stridewise.codegen.cpu.llvm import Value, Variable
 from stridewise.codegen.cpu.products import tiles
 from stridewise.codegen.cpu.products.attention.blocks import QueryBlock
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.vector_math import FUNCTIONS
 from stridewise.eager.core import dtypes
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stridewise.codegen.cpu.frame import Frame
 from stridewise.codegen.cpu.llvm import I32, I64, POINTER, VOID, Value, Variable
 from stridewise.codegen.cpu.products.chains.finding import HEIGHT, Chain, RowKernel
 from stridewise.codegen.cpu.products.depthwise import DepthwiseEmitter, schedule_depthwise
 from stridewise.codegen.cpu.products.emitter import ProductEmitter
-from stridewise.codegen.cpu.products.frame import Frame
 from stridewise.codegen.cpu.products.schedule import schedule_product
 from stridewise.codegen.cpu.schedule import Schedule
 from stridewise.codegen.cpu.target import Target

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.codegen.cpu.products.depthwise import is_depthwise
-from stridewise.codegen.cpu.transforms import substituted
+from stridewise.codegen.transforms import substituted
 from stridewise.eager.core import dtypes
 from stridewise.ir import symbolic
 from stridewise.ir.loops import Buffer, Call, Kernel, Program, Stage, accesses_of

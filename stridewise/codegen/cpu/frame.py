@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.codegen.cpu import operations
+from stridewise.codegen.cpu.access import Matrix
 from stridewise.codegen.cpu.emitter import define_kernel
 from stridewise.codegen.cpu.evaluator import Evaluator
 from stridewise.codegen.cpu.llvm import Number, Value
-from stridewise.codegen.cpu.products.tiles import Matrix
 from stridewise.codegen.cpu.schedule import Schedule
 from stridewise.codegen.cpu.target import Target
 from stridewise.eager.core.dtypes import DType
