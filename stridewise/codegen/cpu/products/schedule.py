@@ -34,6 +34,8 @@ SHORT = 128  # Rows of a product, as for the tokens of a sentence.
 STREAMS = 8  # So many of its rows are then read side by side, which the hardware can prefetch.
 LONGEST_STREAMED = 1 << 15  # Such short blocks are added one by one, and their error grows.
 PACKING = 8  # Cycles for each vector.
+FIRST_LEVEL_WORDS = 8192  # Panels with no more stay in the first-level cache.
+PANEL_STEP = 0.8  # Cycles for each cache line of the others, where vectors are shorter than that.
 
 
 class Walk(NamedTuple):
@@ -218,12 +220,13 @@ def _shapes(schedule: ProductSchedule) -> list[tuple[int, int]]:
 
 
 def _choose_panel_tile(schedule: ProductSchedule, target: Target) -> None:
-    (rows, columns, _), lanes, left = map(hint, schedule.sizes), schedule.lanes, schedule.left
+    (rows, columns, depth), lanes, left = map(hint, schedule.sizes), schedule.lanes, schedule.left
     per_word, (run, step) = schedule.right.packing["per_word"], left.depth.steps[-1]
     is_paired = left.buffer.dtype is dtypes.bfloat16 and step == 1 and run % 2 == 0
     has_pairs = per_word == 2 and is_paired and target.multiplies_bfloat16
     schedule.style, schedule.multiplies_words = Style.PANELS, bool(left.packing) or has_pairs
     is_decoded = per_word > 1 and not schedule.multiplies_words
+    waits_for_lines = lanes < PANEL and columns * depth > FIRST_LEVEL_WORDS * per_word
 
     def registers(height: int, vectors: int) -> int:
         if not left.packing:
@@ -232,8 +235,11 @@ def _choose_panel_tile(schedule: ProductSchedule, target: Target) -> None:
         return (height * (1 + (target.registers > 16)) + 2) * vectors + 2
 
     def cycles(shape: tuple[int, int]) -> float:
-        decoding = is_decoded * _ceiling(rows, shape[0]) * _ceiling(columns, lanes)
-        return microkernel_cycles(rows, columns, *shape, lanes) + decoding * min(per_word, 3) / 3
+        passes, width = _ceiling(rows, shape[0]), shape[1] * lanes
+        decoding = is_decoded * _ceiling(columns, lanes) * min(per_word, 3) / 3
+        # A tile that ends inside a panel still fetches its whole cache lines.
+        fetching = waits_for_lines * _ceiling(columns, width) * _ceiling(width, PANEL) * PANEL_STEP
+        return microkernel_cycles(rows, columns, *shape, lanes) + passes * (decoding + fetching)
 
     shapes = [shape for shape in _shapes(schedule) if registers(*shape) <= target.registers]
     height, vectors = min(shapes, key=cycles)
