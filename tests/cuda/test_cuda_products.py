@@ -116,6 +116,26 @@ def test_tf32_is_used_only_while_it_is_allowed(wrap, restored_precision):
     assert_same(multiply(*[x.double() for x in on_gpu]).cpu(), a.double() @ b.double())
 
 
+NEVER_IN_TF32 = {
+    "dot": lambda a, b: a[0].dot(b[0]),
+    "mv": lambda a, b: a.mv(b[0]),
+    "solve": torch.linalg.solve,
+    "lu_solve": lambda a, b: torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b),
+    "lstsq": lambda a, b: torch.linalg.lstsq(a, b).solution,
+    "householder_product": lambda a, b: torch.linalg.householder_product(a / 9, b[0]),
+    "cholesky": lambda a, b: torch.linalg.cholesky(a + a.mT) + b,
+    "svdvals": lambda a, b: torch.linalg.svdvals(a + b),
+}
+
+
+@pytest.mark.parametrize("name", NEVER_IN_TF32)
+def test_tf32_spares_vectors_and_linear_algebra(name, restored_precision):
+    torch.set_float32_matmul_precision("high")
+    step = with_gradients(NEVER_IN_TF32[name])
+    for callee in (step, None):
+        assert_as_on_cpu(step, noise(9, 9) + 9 * torch.eye(9), noise(9, 9, seed=1), callee=callee)
+
+
 def test_the_switches_for_tf32_agree(restored_precision):
     switches = torch.backends.cuda.matmul
     switches.allow_tf32 = True

@@ -26,7 +26,8 @@ class Factor(NamedTuple):
 
 def matmul(xp: Any, a: Array, b: Array) -> Array:
     """The precision is read at each call, so a compiled graph follows it too."""
-    may_round = a.dtype == "float32" and MATMUL_PRECISION.get() != "highest"
+    has_vector = 1 in (*a.shape[-2:], b.shape[-1])  # PyTorch's `dot` and `mv` never round.
+    may_round = a.dtype == "float32" and not has_vector and MATMUL_PRECISION.get() != "highest"
     if a.dtype.itemsize == 2 or may_round:
         return product(xp, a, b, a.dtype, tf32=may_round)
     return xp.matmul(a, b)

@@ -22,6 +22,7 @@ from stridewise.eager.ops.algebra.matrices import (
     routine,
     status_spec,
 )
+from stridewise.eager.ops.algebra.products import precise_matmul
 from stridewise.eager.ops.algebra.solving import solution_spec, solve_triangular, substitute
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.copying.joins import cat
@@ -76,7 +77,7 @@ def _hermitian_from_lower(x: Tensor) -> Tensor:
 
 def _cholesky_derivative(grad: Tensors, out: Tensors) -> Tensor:
     lower = out[0]
-    middle = _hermitian_from_lower(lower.mH @ grad[0]) / 2
+    middle = _hermitian_from_lower(precise_matmul(lower.mH, grad[0])) / 2
     half_done = solve_triangular(lower.mH, middle, upper=True)
     return solve_triangular(lower, half_done, upper=False, left=False)
 
@@ -122,9 +123,10 @@ def _cholesky_solve_derivatives(grad: Tensor, lower: Tensor, out: Tensor) -> Ten
     """As in PyTorch, the triangle that is not read gets the gradient that it would have."""
     by_b = CHOLESKY_SOLVE(lower, grad)
     if 2 * out.shape[-1] < out.shape[-2]:  # With few columns, no two squares need be multiplied.
-        return -(by_b @ (out.mH @ lower) + out @ (by_b.mH @ lower)), by_b
-    by_product = by_b @ out.mH
-    return -(by_product + by_product.mH) @ lower, by_b
+        left, right = precise_matmul(out.mH, lower), precise_matmul(by_b.mH, lower)
+        return -(precise_matmul(by_b, left) + precise_matmul(out, right)), by_b
+    by_product = precise_matmul(by_b, out.mH)
+    return precise_matmul(-(by_product + by_product.mH), lower), by_b
 
 
 CHOLESKY_SOLVE: Primitive = Primitive(
@@ -173,11 +175,12 @@ def _qr_derivative(grad: Tensors, out: Tensors) -> Tensor:
         raise RuntimeError("the complete QR factors of a tall matrix are not differentiable")
     # Columns beyond a square are only `q.mH @ a`, which adds to the gradient of `q`.
     square, beyond, by_beyond = r[..., :size], r[..., size:], by_r[..., size:]
-    by_q = by_q + q @ beyond @ by_beyond.mH
-    lower = square @ by_r[..., :size].mH - by_q.mH @ q
+    by_q = by_q + precise_matmul(q, beyond, by_beyond.mH)
+    lower = precise_matmul(square, by_r[..., :size].mH) - precise_matmul(by_q.mH, q)
     middle = (_hermitian_from_lower(lower) + _hermitian_from_lower(lower).mH) / 2
-    by_square = solve_triangular(square.mH, by_q + q @ middle, upper=False, left=False)
-    return cat([by_square, q @ by_beyond], -1)
+    by_q = by_q + precise_matmul(q, middle)
+    by_square = solve_triangular(square.mH, by_q, upper=False, left=False)
+    return cat([by_square, precise_matmul(q, by_beyond)], -1)
 
 
 QR = Samplewise(
@@ -229,11 +232,14 @@ def _lu_derivative(grad: Tensors, out: Tensors) -> Tensor:
     # What lies beyond the square, on one side or the other, is a triangular solve with it.
     right = over_lower(by_packed[..., :size, size:])
     below = over_upper(by_packed[..., size:, :size])
-    by_lower = (by_packed[..., :size, :size] - right @ upper[..., size:].mH).tril(-1)
-    by_upper = (by_packed[..., :size, :size] - lower[..., size:, :].mH @ below).triu()
-    middle = (square_lower.mH @ by_lower).tril(-1) + (by_upper @ square_upper.mH).triu()
+    by_square = by_packed[..., :size, :size]
+    by_lower = (by_square - precise_matmul(right, upper[..., size:].mH)).tril(-1)
+    by_upper = (by_square - precise_matmul(lower[..., size:, :].mH, below)).triu()
+    middle = precise_matmul(square_lower.mH, by_lower).tril(-1)
+    middle = middle + precise_matmul(by_upper, square_upper.mH).triu()
     square = over_lower(over_upper(middle))
-    return permutation @ (cat([square, right], -1) if right.shape[-1] else cat([square, below], -2))
+    whole = cat([square, right], -1) if right.shape[-1] else cat([square, below], -2)
+    return precise_matmul(permutation, whole)
 
 
 def _row_order_kernel(xp: Any, pivots: Any, *, rows: int) -> Any:
@@ -306,8 +312,10 @@ def lu_solve(
     permutation = lu_unpack(LU, pivots, unpack_data=False).P
     if adjoint:
         half_done = solve_triangular(LU.mH, B, upper=False)
-        return permutation @ solve_triangular(LU.mH, half_done, upper=True, unitriangular=True)
-    half_done = solve_triangular(LU, permutation.mT @ B, upper=False, unitriangular=True)
+        permuted = solve_triangular(LU.mH, half_done, upper=True, unitriangular=True)
+        return precise_matmul(permutation, permuted)
+    permuted = precise_matmul(permutation.mT, B)
+    half_done = solve_triangular(LU, permuted, upper=False, unitriangular=True)
     return solve_triangular(LU, half_done, upper=True)
 
 

@@ -14,6 +14,7 @@ from stridewise.eager.core.spec import Spec
 from stridewise.eager.hints import Any, Callable, Dims, DType, Sequence, Tensor
 from stridewise.eager.ops.algebra import contractions
 from stridewise.eager.ops.algebra.matrices import require_factorable, require_matrices
+from stridewise.eager.ops.algebra.products import precise_matmul
 from stridewise.eager.ops.algebra.solving import holds_vectors, inv, inv_ex
 from stridewise.eager.ops.algebra.spectra import eigh, eigvalsh, svd, svdvals
 from stridewise.eager.ops.copying.diagonals import identity_like
@@ -97,9 +98,9 @@ def _pinv_derivative(grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
     if a.shape[-2] > a.shape[-1]:  # Keep the square intermediates on the shorter side.
         return _pinv_derivative(grad.mH, a.mH, out.mH).mH
     adjoint = grad.mH
-    outside_columns = (adjoint - a @ out @ adjoint) @ out @ out.mH
-    outside_rows = out.mH @ out @ (adjoint - adjoint @ out @ a)
-    return outside_columns + outside_rows - out.mH @ grad @ out.mH
+    outside_columns = precise_matmul(adjoint - precise_matmul(a, out, adjoint), out, out.mH)
+    outside_rows = precise_matmul(out.mH, out, adjoint - precise_matmul(adjoint, out, a))
+    return outside_columns + outside_rows - precise_matmul(out.mH, grad, out.mH)
 
 
 # The value comes from singular vectors, whose own derivatives are infinite where values repeat.
@@ -132,7 +133,8 @@ def pinv(
     else:
         u, values, vh = svd(input.detach(), full_matrices=False)
     kept = _significant(input, values, atol, rtol if rcond is None else rcond)
-    return PSEUDO_INVERSE(input, (vh.mH * where(kept, 1 / values, 0).unsqueeze(-2)) @ u.mH)
+    inverses = where(kept, 1 / values, 0).unsqueeze(-2)
+    return PSEUDO_INVERSE(input, precise_matmul(vh.mH * inverses, u.mH))
 
 
 @operator(out=False)
@@ -155,16 +157,18 @@ def lstsq(
     vectors = holds_vectors(input, b)
     targets = b.unsqueeze(-1) if vectors else b
     rcond = 0.0 if driver == "gels" else rcond
-    solution = pinv(input, rcond) @ targets
+    solution = precise_matmul(pinv(input, rcond), targets)
     values = svdvals(input.detach()).expand(*solution.shape[:-2], -1)
     rank = _significant(input, values, None, rcond).sum(-1)
     rows, columns = input.shape[-2:]
     has_residuals = rows > columns and driver != "gelsy"
     has_residuals = has_residuals and (driver == "gels" or bool((rank == columns).all()))
-    nothing = values.new_empty(0)
+    residuals = nothing = values.new_empty(0)
+    if has_residuals:
+        residuals = squared_magnitude(precise_matmul(input, solution) - targets).sum(-2)
     return LeastSquares(
         solution.squeeze(-1) if vectors else solution,
-        squared_magnitude(input @ solution - targets).sum(-2) if has_residuals else nothing,
+        residuals,
         nothing.long() if driver == "gels" else rank,
         values.clone() if driver in ("gelsd", "gelss") else nothing,
     )

@@ -13,6 +13,7 @@ from stridewise.eager.core.spec import Spec, common_device, make_spec
 from stridewise.eager.hints import Callable, Number, Tensor
 from stridewise.eager.ops.pointwise.arithmetic import conjugate
 from stridewise.eager.ops.pointwise.comparison import where
+from stridewise.eager.ops.python.settings import MATMUL_PRECISION
 from stridewise.eager.ops.reduction.reductions import without_halves
 from stridewise.eager.ops.shared.promotion import upcast
 from stridewise.eager.ops.shared.validation import require_same_dtype
@@ -20,6 +21,7 @@ from stridewise.eager.ops.shared.validation import require_same_dtype
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1)}
+DOUBLES = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
 def _matmul_rule(a: Spec, b: Spec) -> Spec:
@@ -92,6 +94,16 @@ def unrounded_matmul(input: Tensor, other: Tensor, scale: Number = 1) -> Tensor:
     if are_halves and input.device.type == "cuda" and not isinstance(scale, complex):
         return _of_any_ranks(functools.partial(WIDE_MATMUL, scale=float(scale)), input, other)
     return scaled(matmul(upcast(input), upcast(other)), scale)
+
+
+def precise_matmul(first: Tensor, *others: Tensor) -> Tensor:
+    """`first @ ...` for linear algebra, which in PyTorch ignores the switch for TF32."""
+    wide = DOUBLES.get(first.dtype) if first.device.type == "cuda" else None
+    if wide is not None and MATMUL_PRECISION.get() != "highest":
+        return precise_matmul(*[each.to(wide) for each in (first, *others)]).to(first.dtype)
+    for other in others:
+        first = first @ other
+    return first
 
 
 def _of_any_ranks(multiply: Multiply, input: Tensor, other: Tensor) -> Tensor:

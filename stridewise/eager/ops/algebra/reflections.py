@@ -8,6 +8,7 @@ from stridewise.eager.core.declare import namespaced, operator
 from stridewise.eager.core.primitive import Samplewise
 from stridewise.eager.hints import Any, Tensor
 from stridewise.eager.ops.algebra.matrices import by_columns, require_factorable
+from stridewise.eager.ops.algebra.products import precise_matmul
 from stridewise.eager.ops.algebra.solving import solve_triangular
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.shared.validation import no_derivative, require_same_dtype
@@ -47,9 +48,10 @@ def _reflected(name: str, packed: Tensor, tau: Tensor, x: Tensor, adjoint: bool)
         )
     below = packed[..., : tau.size(-1)].tril(-1)
     normals = below + identity_like(below)
-    overlaps = tau.unsqueeze(-1) * (normals.mH @ normals)
+    overlaps = tau.unsqueeze(-1) * precise_matmul(normals.mH, normals)
     t = solve_triangular(overlaps, tau.diag_embed(), upper=True, unitriangular=True)
-    return x - normals @ ((t.mH if adjoint else t) @ (normals.mH @ x))
+    amounts = precise_matmul(t.mH if adjoint else t, precise_matmul(normals.mH, x))
+    return x - precise_matmul(normals, amounts)
 
 
 @namespaced

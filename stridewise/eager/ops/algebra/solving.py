@@ -22,6 +22,7 @@ from stridewise.eager.ops.algebra.matrices import (
     routine,
     status_spec,
 )
+from stridewise.eager.ops.algebra.products import precise_matmul
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.copying.diagonals import identity_like
 from stridewise.eager.ops.pointwise.comparison import where
@@ -93,7 +94,7 @@ def _solve_large(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _solve_derivatives(grad: Tensors, a: Tensor, out: Tensors) -> tuple[Tensor, Tensor]:
     by_b = SOLVE.several(a.mH, grad[0])[0]
-    return -by_b @ out[0].mH, by_b
+    return precise_matmul(-by_b, out[0].mH), by_b
 
 
 SOLVE: Primitive = Primitive(
@@ -132,7 +133,7 @@ def _substitute_derivatives(
     grad: Tensor, a: Tensor, out: Tensor, upper: bool, unit: bool
 ) -> tuple[Tensor, Tensor]:
     by_b = SUBSTITUTE(a.mH, grad, upper=not upper, unit=unit)
-    by_a = -by_b @ out.mH
+    by_a = precise_matmul(-by_b, out.mH)
     return by_a.triu(int(unit)) if upper else by_a.tril(-int(unit)), by_b
 
 
@@ -279,7 +280,8 @@ def _adjugate_of_any(xp: Any, x: Any) -> Any:
 
 def _adjugate_derivative(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
     inverse = inv_ex(x).inverse.mH
-    return (grad * out.conj()).sum((-2, -1), keepdim=True) * inverse - out.mH @ grad @ inverse
+    overlap = (grad * out.conj()).sum((-2, -1), keepdim=True)
+    return overlap * inverse - precise_matmul(out.mH, grad, inverse)
 
 
 def _slogdet_derivative(grad: Tensors, x: Tensor, out: Tensors) -> Tensor:

@@ -19,6 +19,7 @@ from stridewise.eager.ops.algebra.matrices import (
     require_success,
     status_spec,
 )
+from stridewise.eager.ops.algebra.products import precise_matmul
 from stridewise.eager.ops.algebra.solving import solve
 from stridewise.eager.ops.copying.copies import unshared
 from stridewise.eager.ops.pointwise.comparison import where
@@ -121,40 +122,42 @@ def _svd_derivative(grad: Tensors, out: Tensors) -> Tensor:
     u, by_u = out[0][..., :size], grad[0][..., :size]
     vh, by_vh = out[2][..., :size, :], grad[2][..., :size, :]
     row, column = s.unsqueeze(-2), s.unsqueeze(-1)
-    left, right = _skew(u.mH @ by_u), _skew(vh @ by_vh.mH)
+    left, right = _skew(precise_matmul(u.mH, by_u)), _skew(precise_matmul(vh, by_vh.mH))
     diagonal = grad[1] + _over(diagonal_of(left), 2 * s) if u.dtype.is_complex else grad[1]
-    result = u @ (_over_gaps(left * row + column * right, s * s) + diagonal.diag_embed()) @ vh
+    middle = _over_gaps(left * row + column * right, s * s) + diagonal.diag_embed()
+    result = precise_matmul(u, middle, vh)
     # The vectors on the longer side can also leave the space that they span.
     if u.shape[-2] > size:
-        return result + _over(by_u - u @ (u.mH @ by_u), row) @ vh
+        outside = by_u - precise_matmul(u, precise_matmul(u.mH, by_u))
+        return result + precise_matmul(_over(outside, row), vh)
     if vh.shape[-1] > size:
-        return result + u @ _over(by_vh - by_vh @ vh.mH @ vh, column)
+        return result + precise_matmul(u, _over(by_vh - precise_matmul(by_vh, vh.mH, vh), column))
     return result
 
 
 def _svdvals_derivative(grad: Tensors, x: Tensor) -> Tensor:
     u, _, vh = _converged(SVD, x, full_matrices=False)
-    return (u * grad[0].unsqueeze(-2)) @ vh
+    return precise_matmul(u * grad[0].unsqueeze(-2), vh)
 
 
 def _eigh_derivative(grad: Tensors, out: Tensors) -> Tensor:
     values, vectors = out[:2]
-    turns = _over_gaps(_skew(vectors.mH @ grad[1]) / 2, values)
-    return vectors @ (turns + grad[0].diag_embed()) @ vectors.mH
+    turns = _over_gaps(_skew(precise_matmul(vectors.mH, grad[1])) / 2, values)
+    return precise_matmul(vectors, turns + grad[0].diag_embed(), vectors.mH)
 
 
 def _eigvalsh_derivative(grad: Tensors, x: Tensor, UPLO: str) -> Tensor:
     vectors = _converged(EIGH, x, UPLO=UPLO)[1]
-    return (vectors * grad[0].unsqueeze(-2)) @ vectors.mH
+    return precise_matmul(vectors * grad[0].unsqueeze(-2), vectors.mH)
 
 
 def _eig_derivative(grad: Tensors, out: Tensors) -> Tensor:
     values, vectors = out[:2]
-    moves = vectors.mH @ grad[1]
+    moves = precise_matmul(vectors.mH, grad[1])
     # The vectors keep a length of 1, so no gradient acts along them.
-    moves = moves - vectors.mH @ (vectors * diagonal_of(moves).real.unsqueeze(-2))
+    moves = moves - precise_matmul(vectors.mH, vectors * diagonal_of(moves).real.unsqueeze(-2))
     middle = _over_gaps(moves, values.conj()) + grad[0].diag_embed()
-    return solve(vectors.mH, middle @ vectors.mH)
+    return solve(vectors.mH, precise_matmul(middle, vectors.mH))
 
 
 SVD = _iterative("svd", _svd_rule, _svd_derivative)
