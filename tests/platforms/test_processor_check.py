@@ -1,15 +1,19 @@
 """An exported object runs only on a processor that has all that it was built for."""
 
 import ctypes
+import dataclasses
 import shutil
 import subprocess
 import sys
 
+import llvmlite.binding as binding
 import pytest
 
 import stridewise as torch
 from stridewise.codegen.cpu import jit
+from stridewise.codegen.cpu.llvm import I32, Module
 from stridewise.codegen.cpu.target import host
+from stridewise.export._native import processors
 from stridewise.export._native.interface import Status
 from stridewise.export._native.targets import TARGETS
 
@@ -51,6 +55,24 @@ def test_the_check_agrees_with_the_system(cpu, program, tmp_path, monkeypatch):
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
     status = signature(library.address("model_load"))(b"missing", ctypes.byref(ctypes.c_void_p()))
     assert status == (Status.ERROR_FILE if is_able else Status.ERROR_PROCESSOR)
+
+
+@pytest.mark.parametrize(("system", "is_able"), [("apple-darwin", True), ("linux-gnu", False)])
+def test_only_a_mac_may_have_yet_to_turn_on_avx512(system, is_able):
+    kernels = dataclasses.replace(TARGETS["x86-64-v4"], triple=f"x86_64-{system}")
+    function = (module := Module(host())).define("check", I32)
+    function.leave(processors.is_supported(function, kernels).cast("zext", I32))
+    all_features_but_only_avx_saved = f"""
+        define void @{processors.CPUID}(i32, i32, ptr %out) {{
+            store i128 -1, ptr %out, align 4
+            ret void
+        }}
+        define i32 @{processors.XGETBV}() {{ ret i32 7 }}
+    """
+    whole = binding.parse_assembly(str(module))
+    whole.link_in(binding.parse_assembly(all_features_but_only_avx_saved))
+    library = jit.Library(jit.object_code(str(whole), host()), ["check"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(library.address("check"))() == is_able
 
 
 @pytest.mark.skipif(

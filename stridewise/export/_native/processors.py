@@ -72,15 +72,17 @@ def is_supported(function: Function, target: Target) -> Value:
     """Whether the processor that runs `function` can run a target's code."""
     features = checkable_features(target)
     if target.is_x86:
-        return _x86_has(function, features)
+        return _x86_has(function, features, target.system)
     if target.system == "apple":  # Every Mac has them all.
         return function.constant(I1, True)
     needed = sum(1 << HWCAP_BITS[name] for name in features)
     return (function.call(I64, "getauxval", function.constant(I64, AT_HWCAP)) & needed).eq(needed)
 
 
-def _x86_has(function: Function, features: list[str]) -> Value:
+def _x86_has(function: Function, features: list[str], system: str) -> Value:
     states = max([bits for name, bits in SAVED_STATES.items() if name in features], default=0)
+    if system == "apple":  # macOS begins to keep AVX-512's registers when a thread first uses them.
+        states &= SAVED_STATES["avx"]
     masks: dict[tuple[int, int, int], int] = {}
     for flag in [X86_FLAGS[name] for name in features] + [SAVES_REGISTERS] * bool(states):
         masks[flag[:3]] = masks.get(flag[:3], 0) | 1 << flag.bit
