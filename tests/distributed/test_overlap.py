@@ -162,6 +162,24 @@ def a_pass_that_fails_leaves_nothing_behind(rank, size):
 
 
 @SCENARIOS.add
+def a_rank_that_fails_can_try_again_in_parts(rank, size):
+    def in_parts(model, x):
+        model.zero_grad()
+        with model.no_sync():
+            model(x[:2]).square().sum().backward()
+        model(x[2:]).square().sum().backward()
+
+    def step(model, x):
+        if rank == 0:
+            (spoiled := x.clone().requires_grad_() * 2).register_hook(lambda gradient: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                backward(model, spoiled)
+        in_parts(model, x)
+
+    assert_as_without_overlap(layers, rank, step, in_parts)
+
+
+@SCENARIOS.add
 def a_new_model_takes_the_lane_of_an_old_one(rank, size):
     for _ in range(3):
         backward(model := wrapped(layers()), noise(5, 6))

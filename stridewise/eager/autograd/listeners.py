@@ -39,6 +39,9 @@ class Listener:
     def note_batch(self, place: int, batch: Sequence[Tensor]) -> None:
         """The variables of this batch, and of all before it, have got gradients."""
 
+    def note_failure(self) -> None:
+        """A backward pass has raised."""
+
     def end_pass(self, reached: Sequence[Tensor], unchanged: tuple[bool, ...]) -> None:
         if _overlap(self.variables, reached):
             self(unchanged)
@@ -144,7 +147,10 @@ class BackwardPass:
         if local.state.backward_pass is not self:
             return
         local.state.backward_pass = None
-        for listener in guarded(_living) if kind is None else ():
+        for listener in guarded(_living):
+            if kind is not None:
+                call_user(listener.note_failure, (), {})
+                continue
             follower = self._followers.get(id(listener))
             unchanged = () if follower is None else follower.unchanged()
             call_user(listener.end_pass, (self._reached, unchanged), {})

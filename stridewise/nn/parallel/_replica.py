@@ -31,6 +31,7 @@ class Replica(Listener):
         self.model, self.peers, self.bucket_bytes = module, group, bucket_bytes
         # Under `Join`: the number of this model's first task, and whether no rank may be absent.
         self.roll_call: tuple[int, bool] | None = None
+        self.has_failed = False  # A backward pass has raised since the last forward pass.
 
     def compare_parameters(self) -> None:
         own = [
@@ -67,8 +68,13 @@ class Replica(Listener):
         buffers = [buffer.data for buffer in self.shared_buffers()]
         self._copy("the broadcast of buffers", buffers, volunteers)
 
-    def expect_backward(self) -> None:
-        self.is_expecting = True
+    def note_forward(self, averages: bool) -> None:
+        """A pass that failed may be tried again, but only until the next forward pass."""
+        if averages or self.has_failed:
+            self.is_expecting, self.has_failed = averages, False
+
+    def note_failure(self) -> None:
+        self.has_failed = True
 
     def batches(self) -> Sequence[Sequence[Tensor]]:
         """The buckets that can go before the pass ends. If all ranks may be stopped, none can."""

@@ -65,8 +65,8 @@ class DistributedDataParallel(Module):
             device, given = self.device_ids[0], (inputs, kwargs)
             inputs, kwargs = pytree.map_tensors(lambda each: each.to(device), given, pytree.exact)
         output = self.module(*inputs, **kwargs)
-        if averages:
-            self._replica.expect_backward()
+        if is_grad_enabled():
+            self._replica.note_forward(averages)
         return output
 
     def no_sync(self) -> NoSync:
