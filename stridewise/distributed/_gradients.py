@@ -129,6 +129,7 @@ class BeginAverage(Protocol):
                 steps = _summed(lane, self._average.packed(arrays, lane.size))
             steps = _nccl.on_gpu(self.backend, steps, is_aside=True) if self.is_on_gpu else steps
             lane.begun[self.place] = operation = lane.start_collective(label, steps)
+            operation.must_end = False  # If the pass fails, other ranks may never send theirs.
             if lane.mpi.Query_thread() == lane.mpi.THREAD_MULTIPLE:
                 ENGINE.advance_in_background(operation)
         return channel.start_message(label, nothing())

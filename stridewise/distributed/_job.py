@@ -59,10 +59,11 @@ class Job:
         if (uncaught := getattr(sys, "last_value", None)) is not None and not sys.flags.inspect:
             _launcher.end_job(uncaught)  # Our hook has been replaced.
         try:
-            for operation in [each for each in ENGINE.in_flight if each.is_collective]:
+            for operation in [each for each in ENGINE.in_flight if each.must_end]:
                 ENGINE.finish(operation)
             doing = "has reached the end of its program"
             ENGINE.wait(lambda: self._watchdog.all_have_ended, doing, math.inf, has_ended=True)
+            ENGINE.leave_background()
         except BaseException as error:
             _launcher.end_job(error)
 

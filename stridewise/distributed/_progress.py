@@ -40,7 +40,7 @@ class Operation:
 
     def __init__(self, label: str, steps: Steps[Any], timeout: float, is_collective: bool) -> None:
         self.label, self.timeout, self._steps = label, timeout, steps
-        self.is_collective, self.is_done = is_collective, False
+        self.must_end, self.is_done = is_collective, False  # Before the program may.
         self._result: Any = None
         self._error: Exception | None = None
 
@@ -88,6 +88,11 @@ class Engine:
                     target=self._keep_polling, name="stridewise-mpi", daemon=True
                 ).start()
             self._in_background.append(operation)
+
+    def leave_background(self) -> None:
+        """After this, the thread makes no call of MPI."""
+        with self._lock:
+            self._in_background = []
 
     def _keep_polling(self) -> None:
         with contextlib.suppress(DistBackendError):  # Whoever waits next raises it again.

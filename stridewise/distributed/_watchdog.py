@@ -41,7 +41,7 @@ class Watchdog:
         elif self._wave.Test():
             self._wave, self._idle_polls = None, 0
             active, running = self._counts
-            self.all_have_ended = not running
+            self.all_have_ended = not (running or active)  # Data may still be on its way.
             self._quiet_waves = 0 if active else self._quiet_waves + 1
             if running and self._quiet_waves >= QUIET_WAVES:
                 raise disagreement(self._comm, "the ranks wait for each other for ever", doing)

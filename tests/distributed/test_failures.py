@@ -76,6 +76,21 @@ def test_a_rank_may_take_its_time_and_leave_work_unfinished():
     assert sum(map(int, job.stdout.split())) <= max(2, len(os.sched_getaffinity(0)))
 
 
+FAILED_PASS = """
+layers = [torch.nn.Linear(900, 900) for _ in range(4)]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=3)
+model(x[:900]).sum().backward()
+layers[rank + 1].weight.register_hook(lambda gradient: 1 / 0)
+try: model(x[:900]).sum().backward()
+except ZeroDivisionError: dist.destroy_process_group()
+"""
+
+
+def test_a_job_ends_well_after_a_pass_that_failed_at_different_buckets():
+    job = launch(2, "-c", START + FAILED_PASS)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 TRAINING = """
 from pathlib import Path
 path, fatal_step = Path(sys.argv[1]), int(sys.argv[2])
