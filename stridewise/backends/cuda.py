@@ -1,7 +1,7 @@
 """Switches for cuBLAS. Those for TF32 are other names for `set_float32_matmul_precision`."""
 
 from stridewise.cuda import is_available
-from stridewise.eager.ops.python.settings import MATMUL_PRECISION
+from stridewise.eager.ops.python.settings import MATMUL_PRECISION, set_float32_matmul_precision
 
 __all__ = ["is_built", "matmul"]
 
@@ -29,7 +29,7 @@ class _Matmul:
     def fp32_precision(self, name: str) -> None:
         if name not in ("none", "ieee", "tf32"):
             raise RuntimeError(f"unknown precision {name!r}: expected 'none', 'ieee' or 'tf32'")
-        MATMUL_PRECISION.set("high" if name == "tf32" else "highest")
+        set_float32_matmul_precision("high" if name == "tf32" else "highest")
         if name != "tf32":
             self._full_precision = name
 

@@ -116,6 +116,20 @@ def test_tf32_is_used_only_while_it_is_allowed(wrap, restored_precision):
     assert_same(multiply(*[x.double() for x in on_gpu]).cpu(), a.double() @ b.double())
 
 
+def test_a_compiled_function_can_turn_tf32_off_for_one_product(restored_precision):
+    def multiply(a, b):
+        rounded = a @ b
+        torch.backends.cuda.matmul.allow_tf32 = False
+        precise = a @ b
+        torch.set_float32_matmul_precision("high")
+        return rounded, precise
+
+    torch.set_float32_matmul_precision("high")
+    factors = noise(64, 64).cuda(), noise(64, 64, seed=1).cuda()
+    for results in repeated(torch.compile(multiply), *factors):
+        assert_same(moved(results, "cpu"), moved(multiply(*factors), "cpu"), exact=True)
+
+
 NEVER_IN_TF32 = {
     "dot": lambda a, b: a[0].dot(b[0]),
     "mv": lambda a, b: a.mv(b[0]),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from stridewise.eager.capturing.effects import Setting
+from stridewise.eager.capturing.reasons import Reason
 from stridewise.eager.core import devices
 from stridewise.eager.core.declare import operator
 from stridewise.eager.core.state import local
+from stridewise.eager.cuda import runtime
 from stridewise.eager.hints import Device, DeviceLike
 
 setting = operator(method=False, out=False, verbatim=True)
@@ -31,6 +33,10 @@ def set_float32_matmul_precision(precision: str) -> None:
     """Below "highest", a GPU may round the factors of float32 products to TF32. A CPU does not."""
     if precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}: expected one of {PRECISIONS}")
+    recorder = local.state.recorder
+    # A GPU's products read it when they run, so those that were put off must run first.
+    if recorder is not None and precision != MATMUL_PRECISION.get() and runtime.device_count():
+        recorder.flush(Reason("the precision of products changes", "set it outside the function"))
     MATMUL_PRECISION.set(precision)
 
 
