@@ -161,17 +161,26 @@ class Panels(Right):
         with self.function.loop(0, self.group, run) as first:
             step = group * (self.group // per_word) + first // per_word
             for partial in dots.run(totals):
-                for k in range(0, run, WORD_BYTES):
-                    if k % per_word == 0:
-                        words = self._words(step + k // per_word)
-                    quads = [dots.weights(word, k % per_word // WORD_BYTES) for word in words]
-                    inputs = [x.offset(first + k) for x in starts]
-                    partial.add(functools.partial(quad, inputs), quads, dots.add)
+                for at in self._steps(run // per_word, rows):
+                    words = self._words(step + at)
+                    for half in range(per_word // WORD_BYTES):
+                        quads = [dots.weights(word, half) for word in words]
+                        k = first + at * per_word + half * WORD_BYTES
+                        inputs = [x.offset(k) for x in starts]
+                        partial.add(functools.partial(quad, inputs), quads, dots.add)
         factors = scales()
         for place, outer, inner in zip(places, sums.rows, totals.values()):
             scale = own_scales.item(place, F32)
             for total, exact, factor in zip(outer, inner, factors):
                 total.set(fma(exact.cast("sitofp", F32), factor * scale, total.get()))
+
+    def _steps(self, count: int, rows: Rows) -> Iterator[int | Value]:
+        """LLVM takes unrolled steps row by row, and so needs registers for all their weights."""
+        if self.function.module.target.registers > 16 or rows.height == 1:
+            yield from range(count)
+            return
+        with self.function.loop(0, count) as at:
+            yield at
 
 
 def _widened(scales: Value) -> Value:

@@ -232,7 +232,7 @@ def _choose_panel_tile(schedule: ProductSchedule, target: Target) -> None:
         if not left.packing:
             return (height + 1) * vectors + 1 + is_decoded
         # Each sum is kept in integers for a group, and in floats across them, if there is room.
-        return (height * (1 + (target.registers > 16)) + 2) * vectors + 2
+        return (2 * height + 2 if target.registers > 16 else height + 3) * vectors + 2
 
     def cycles(shape: tuple[int, int]) -> float:
         passes, width = _ceiling(rows, shape[0]), shape[1] * lanes
