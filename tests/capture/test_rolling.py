@@ -350,3 +350,18 @@ def test_the_gradient_of_rows_that_nested_loops_read():
     losses = [f(x).square().sum() for f in (function, torch.compile(function))]
     expected, actual = (torch.autograd.grad(loss, x) for loss in losses)
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("frames", [range(12), range(12)[::-1]])
+def test_a_step_that_changes_between_calls_and_goes_backwards(frames):
+    def function(x, hop):
+        state = x[:4]
+        for frame in frames:
+            state = (0.5 * state.flip(0) + x[frame * hop : frame * hop + 4]).sin()
+        return state
+
+    x, ours = noise(200, dtype=torch.float64).requires_grad_(), torch.compile(function)
+    for hop in (6, 3, 9, 5, 7, 11):
+        results = [f(x, hop) for f in (ours, function)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*[torch.autograd.grad(each.sum(), x) for each in results])

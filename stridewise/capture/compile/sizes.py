@@ -118,6 +118,8 @@ class Template:
         integers = [x for node in nested(graph.nodes) for x in _integers(node.shape, node.attrs)]
         wanted: dict[tuple[Index, Any], None] = dict.fromkeys(zip(self._integers, integers))
         sizes = {symbol: value for index, value in wanted if (symbol := self._symbols.get(index))}
+        if len(sizes) < len(self._symbols):  # The step of a backward loop shows its symbol negated.
+            sizes |= {x: -value for index, value in wanted if (x := self._symbols.get(-index))}
         if not all(symbol.least <= value <= symbol.most for symbol, value in sizes.items()):
             return None
         if any(symbolic.evaluate(index, sizes) != value for index, value in wanted):
