@@ -461,3 +461,12 @@ def test_two_views_of_the_same_elements_stay_two_objects_when_swapped():
 def test_the_layout_of_a_gather_beside_a_slice_of_one():
     rows = np.asfortranarray(ints(4, 5) % 2)
     assert_agrees(lambda a, rows: a[rows, 1, :1], floats(2, 4, 5), rows)
+
+
+def test_a_view_keeps_the_bounds_that_it_was_made_with():
+    def function(a, cursor):
+        window = a[cursor : cursor + 2]
+        cursor += 2
+        return window
+
+    assert_agrees(function, V, np.array(1))

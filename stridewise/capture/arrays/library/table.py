@@ -92,7 +92,16 @@ def _viewed(function: Any, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
 def remembered(result: Array, recipe: Recipe) -> Array:
     if result is recipe.args[0] or not result.is_view:
         return result
+    rest, kwargs = mapped(_as_it_is_now, (recipe.args[1:], recipe.kwargs))
+    recipe = Recipe(recipe.function, (recipe.args[0], *rest), kwargs)
     return dataclasses.replace(result, recipe=recipe)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A bound or a size may be a 0-d array, which could be written before the view is made."""
+    if isinstance(value, Array) and not value.shape and not value.is_scalar:
+        return elements.copy_of(value, value.dtype, is_scalar=True)
+    return value
 
 
 def miniature(value: Any) -> Any:
