@@ -470,3 +470,34 @@ def test_a_view_keeps_the_bounds_that_it_was_made_with():
         return window
 
     assert_agrees(function, V, np.array(1))
+
+
+def test_a_list_that_shrinks_while_it_is_gone_through_backwards():
+    def function(a):
+        items = [a[0] + 1, a[1] + 2, a[2] + 3, a[3] + 4]
+        for item in reversed(items):
+            a += item
+            items.pop()
+        return items
+
+    assert_agrees(function, V, whole=False)
+
+
+def test_a_list_that_grows_while_it_is_gone_through_backwards():
+    def function(a):
+        items = [a[0], a[1], a[2]]
+        for item in reversed(items):
+            items.append(2 * item)
+        return items
+
+    assert_agrees(function, V, whole=False)
+
+
+def test_a_dict_that_grows_while_it_is_gone_through():
+    def function(a):
+        totals = {"first": a[0], "second": a[1]}
+        for name in totals:
+            totals["last"] = totals[name]
+
+    with pytest.raises(RuntimeError, match="changed size"):
+        compiled(function)(V)

@@ -56,7 +56,9 @@ def advanced(items: Iterable[Any], position: int) -> Iterable[Any]:
     """An iterator that has yielded so many."""
     if type(items) is range:
         return Counting(items, position)
-    return itertools.islice(items, position, None)
+    iterator = iter(items)
+    next(itertools.islice(iterator, position, position), None)  # Now, before a list can shrink.
+    return iterator
 
 
 def callee_and_arguments(operands: Sequence[Any]) -> tuple[Any, list[Any], dict[str, Any]]:

@@ -28,6 +28,7 @@ from stridewise.capture.arrays.tracing.values import (
     Either,
     Given,
     Integer,
+    Made,
     Memory,
     Number,
     children,
@@ -120,8 +121,18 @@ def _transformed(function: Callable[[Key, Any], Any], key: Key, value: Any) -> A
 
 def _replaced(rebuilt: dict[int, Any], value: Any) -> Any:
     if id(value) not in rebuilt and (items := children(value)):
-        rebuilt[id(value)] = with_children(value, [_replaced(rebuilt, each) for each in items])
+        rebuilt[id(value)] = new = with_children(value, [_replaced(rebuilt, x) for x in items])
+        if isinstance(value, Made):
+            _forbid_growth(value, new)
     return rebuilt.get(id(value), value)
+
+
+def _forbid_growth(old: Made, new: Made) -> None:
+    """`reversed` counts from the end that a list had, and a loop through a dict would raise."""
+    for before, after in zip(old.args, new.args):
+        is_fixed = isinstance(before, (list, dict) if old.maker is reversed else dict)
+        if is_fixed and len(before) != len(after):
+            raise Unsupported("a list or a dict grows while a loop goes through it")
 
 
 def _memories(value: Any) -> Iterator[Memory]:
