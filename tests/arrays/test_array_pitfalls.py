@@ -501,3 +501,12 @@ def test_a_dict_that_grows_while_it_is_gone_through():
 
     with pytest.raises(RuntimeError, match="changed size"):
         compiled(function)(V)
+
+
+@pytest.mark.parametrize("window", [np.hamming, lambda length: np.kaiser(length, 5)])
+def test_a_window_whose_length_is_a_float_that_changes(window):
+    def function(seconds):
+        taps = window(seconds * 100)
+        return len(taps), taps.sum()
+
+    assert_agrees_on_each(function, (0.25,), (0.5,), (0.125,), (0.0,))

@@ -119,8 +119,8 @@ def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise Unsupported(f"NumPy raises {type(error).__name__}") from None
     found = list(leaves(model))
     given = [each for each in leaves(samples) if isinstance(each, np.ndarray)]
-    are_arrays = all(type(x) is np.ndarray or isinstance(x, np.generic) for x in found)
-    if not are_arrays or any(not x.size or np.may_share_memory(x, y) for x in found for y in given):
+    are_arrays = all((type(x) is np.ndarray and x.size) or isinstance(x, np.generic) for x in found)
+    if not are_arrays or any(np.may_share_memory(x, y) for x in found for y in given):
         raise Unsupported(f"`{function.__name__}` gives something else than new arrays")
     results = [(x.shape, x.dtype, index_maps.order_of(x.shape, x.strides)) for x in found]
     arrays = iter(computed := call_back(function, args, kwargs, results))
