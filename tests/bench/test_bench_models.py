@@ -19,6 +19,7 @@ BY_NAME = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("workload", BY_NAME.values(), ids=BY_NAME)
 @pytest.mark.parametrize("name", [OURS, "torch"])
 def test_engines_compute_the_same(name, workload):

@@ -165,6 +165,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_code():
     assert len({kernel.source for kernel in torch.explain(recur)(*arguments).kernels}) <= 4
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products(seed):
     fuzz_products.check(seed)

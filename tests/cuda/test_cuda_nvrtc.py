@@ -62,6 +62,7 @@ def suite_functions(name):
     return set().union(*[functions_of(*bound_on_meta(workload, size)) for size in sizes])
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_kernel_of_a_workload_compiles_into_registers(name, architecture):

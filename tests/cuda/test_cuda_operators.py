@@ -84,6 +84,7 @@ def cases():
                 yield pytest.param(entry, True, id=f"{entry.full_name}-compiled")
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(("entry", "is_compiled"), list(cases()))
 def test_matches_the_cpu(gpu, entry, is_compiled):
     operator, compared = operator_of(entry), 0

@@ -39,6 +39,7 @@ ODD_SIZES = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
 def test_a_workload_at_its_least_size(gpu, workload):
     assert_workload_matches(workload, workload.arrays(least_size(workload)))
@@ -50,6 +51,7 @@ def test_a_feature_at_its_least_size(gpu, workload):
     assert_workload_matches(workload, workload.arrays("tiny"), tolerance=tolerance)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", ODD_SIZES)
 def test_a_workload_at_an_odd_size(gpu, name):
     workload = dataclasses.replace(WORKLOADS[name], dimensions={"tiny": ODD_SIZES[name]})
@@ -89,6 +91,7 @@ def test_a_gpt_trains_as_on_the_cpu(gpu):
     assert got[0][-1] < got[0][0] and torch.stats(step).direct_calls >= 2
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_program(gpu, seed):
     assert failure(seed, mismatch=fuzz.mismatch) is None

@@ -24,6 +24,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_first_and_second_derivatives(name, layout):

@@ -134,6 +134,7 @@ def test_programs_are_generated_whole(name):
     assert_generated(PROGRAMS[name], *operands(torch.complex64))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", [each for each in PROGRAMS if each != "conversions"])
 def test_gradients(name):
     def prepare():

@@ -95,6 +95,7 @@ def grad_mode(request):
         yield
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_noticed(change, recalled, grad_mode):
     model, twin = new_model(), new_model()

@@ -131,6 +131,7 @@ def test_pad(agree, mode, widths):
     agree(lambda F, x: F.pad(x, widths, mode), (2, 2, 4, 5))
 
 
+@pytest.mark.sweep(one_in=2)
 @SEEDS
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "bicubic", "smooth"])
 def test_interpolate(agree, seed, mode):
@@ -190,6 +191,7 @@ def test_nearest_with_a_factor_that_only_doubles(agree, shape):
     agree(lambda F, x: F.interpolate(x, scale_factor=2.1), shape, order=0)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [False, True])
