@@ -64,6 +64,16 @@ def test_every_vector_width(machine):
         ])  # fmt: skip
 
 
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_weights_gradient_whose_last_block_is_short(machine):
+    rng, single, sizes = np.random.default_rng(4), torch.float32, [(259, 131, 45), (2050, 200, 40)]
+    with compiling_for(machine), fenced_memory(at_end=True):
+        check([
+            (matrix(rng, (m, k), "columns", single), matrix(rng, (k, n), "rows", single))
+            for m, k, n in sizes
+        ])  # fmt: skip
+
+
 def test_batches_broadcast():
     rng = np.random.default_rng(2)
     a, b = (

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+from stridewise.codegen.cpu.access import LINE_BYTES
 from stridewise.codegen.cpu.prefetch import LARGE_BYTES
 from stridewise.codegen.cpu.schedule import Schedule, place_buffers
 from stridewise.codegen.cpu.target import Target
@@ -26,6 +27,7 @@ from stridewise.ir.loops import Access, Buffer, Expr, Kernel, Phase, Stage, acce
 from stridewise.ir.symbolic import Axis, Index, Symbol, hint
 
 DEPTH_BYTES = 2304  # Of a block: a tile's rows of the left factor stay in the first-level cache.
+ACROSS_DEPTH = 64  # Of a block, where each step of a low tile uses a small part of a cache line.
 CACHED_BYTES = 5 << 16  # For a task's sums, and again for its panels: both fit the second level.
 NEAR_BYTES = 1024  # Rows this close together are as good as packed.
 FAR_BYTES = 8192  # Rows this far apart crowd one another out of the caches.
@@ -282,6 +284,8 @@ def _choose_block(schedule: ProductSchedule, threads: int) -> None:
         block_depth = STREAMS if rows <= 2 else 2 * STREAMS
     elif schedule.style is Style.PANELS:
         block_depth = _panel_depth(schedule)
+    elif _shares_lines(schedule) and 2 * ACROSS_DEPTH < depth <= LONGEST_STREAMED:
+        block_depth = ACROSS_DEPTH
     elif isinstance(schedule.sizes[2], int):
         block_depth = _share(depth, _ceiling(depth, block_depth), lanes)
     # What a task pays to fetch an element of each factor, in multiply-adds of whole vectors.
@@ -309,6 +313,16 @@ def _choose_block(schedule: ProductSchedule, threads: int) -> None:
 
     blocks = itertools.product(_shares(rows, height), _shares(columns, width))
     schedule.block = (*min(filter(fits, blocks), key=time), block_depth)
+
+
+def _shares_lines(schedule: ProductSchedule) -> bool:
+    """Whether the next tiles need the same cache lines of the left factor, one for each step.
+
+    So it is in a weight's gradient. With AVX-512, tiles are wide enough to hide their fetching.
+    """
+    left, itemsize = schedule.left, schedule.product.buffer.dtype.itemsize
+    is_across = left.side.stride == 1 and hint(left.depth.stride or 0) * itemsize >= NEAR_BYTES
+    return is_across and schedule.lanes * itemsize < LINE_BYTES
 
 
 def _panel_depth(schedule: ProductSchedule) -> int:
