@@ -67,8 +67,17 @@ def erf(x: Value) -> Value:
         return _piecewise_erf(magnitude).intrinsic("copysign", x)
     near = x * polynomial(x * x, fitted("erf", x))
     beyond_one = at_most(magnitude, by_precision(x, 4, 6)) - 1
-    far = 1 - exp(polynomial(beyond_one, fitted("log_erfc", x)))
+    far = 1 - _moderate_exp(polynomial(beyond_one, fitted("log_erfc", x)))
     return (magnitude < 1).select(near, far.intrinsic("copysign", x))
+
+
+def _moderate_exp(x: Value) -> Value:
+    """For results that are known to be normal numbers, which need no bounds and one scaling."""
+    if avx512.is_available(x):
+        return exp(x)
+    n, biased_exponent = nearest(x, LOG2_E, bias=exponent_bias(x))
+    r = remainder(x, n, fitted("ln2", x))
+    return polynomial(r, fitted("exp", r)) * power_of_two(biased_exponent)
 
 
 def _piecewise_erf(magnitude: Value) -> Value:
