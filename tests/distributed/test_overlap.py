@@ -149,16 +149,22 @@ def ranks_reach_buckets_at_different_points(rank, size):
     assert_as_without_overlap(Irregular, rank)
 
 
-@SCENARIOS.add
-def a_pass_that_fails_leaves_nothing_behind(rank, size):
+def assert_recovers(rank, retry):
+    """The first rank's backward pass fails, and then every rank runs `retry`."""
+
     def step(model, x):
         if rank == 0:
             (spoiled := x.clone().requires_grad_() * 2).register_hook(lambda gradient: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 backward(model, spoiled)
-        backward(model, x)
+        retry(model, x)
 
-    assert_as_without_overlap(layers, rank, step, backward)
+    assert_as_without_overlap(layers, rank, step, retry)
+
+
+@SCENARIOS.add
+def a_pass_that_fails_leaves_nothing_behind(rank, size):
+    assert_recovers(rank, backward)
 
 
 @SCENARIOS.add
@@ -169,14 +175,7 @@ def a_rank_that_fails_can_try_again_in_parts(rank, size):
             model(x[:2]).square().sum().backward()
         model(x[2:]).square().sum().backward()
 
-    def step(model, x):
-        if rank == 0:
-            (spoiled := x.clone().requires_grad_() * 2).register_hook(lambda gradient: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
-                backward(model, spoiled)
-        in_parts(model, x)
-
-    assert_as_without_overlap(layers, rank, step, in_parts)
+    assert_recovers(rank, in_parts)
 
 
 @SCENARIOS.add
