@@ -318,7 +318,7 @@ def _choose_block(schedule: ProductSchedule, threads: int) -> None:
 def _shares_lines(schedule: ProductSchedule) -> bool:
     """Whether the next tiles need the same cache lines of the left factor, one for each step.
 
-    So it is in a weight's gradient. With AVX-512, tiles are wide enough to hide their fetching.
+    So it is in a weight's gradient. Short blocks were measured with AVX2, and not with AVX-512.
     """
     left, itemsize = schedule.left, schedule.product.buffer.dtype.itemsize
     is_across = left.side.stride == 1 and hint(left.depth.stride or 0) * itemsize >= NEAR_BYTES
